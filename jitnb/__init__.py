@@ -1,0 +1,46 @@
+"""Compile PyTorch code in a notebook with `%%compile`, and see what the compiler did.
+
+The names in `__all__` are public. Every submodule is internal.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Each name is imported on first use, so that `import jitnb` needs neither IPython nor Triton.
+_HOMES = {
+    "compile": "jitnb.api",
+    "report": "jitnb.api",
+    "reset": "jitnb.api",
+    "assert_no_recompiles": "jitnb.api",
+    "load_report": "jitnb.reporting",
+    "disable": "jitnb.capture",
+    "graph_break": "jitnb.capture",
+    "mark_dynamic": "jitnb.recording",
+    "mark_static": "jitnb.recording",
+    "GraphBreakError": "jitnb.capture",
+    "aot_function": "jitnb.toolkit",
+    "aot_module": "jitnb.toolkit",
+    "memory_efficient_fusion": "jitnb.toolkit",
+    "joint_graph": "jitnb.toolkit",
+    "dashboard": "jitnb.notebook.widgets",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jitnb' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Called by `%load_ext jitnb`."""
+    import_module("jitnb.notebook.magics").register(shell)

@@ -1,0 +1,1 @@
+"""Loop IR in, something callable out."""

@@ -1,0 +1,71 @@
+"""What is recorded of one graph: its nodes at each stage, what it saves for backward, and its kernels."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from jitnb.journal.kernels import KernelRecord
+from jitnb.journal.origin import Origin
+
+
+@dataclass(frozen=True)
+class NodeRecord:
+    name: str
+    op: str  # "input", "output", or the operator: "aten.mul"
+    inputs: tuple[str, ...]
+    type: str  # "float32[n, 4]"
+    origin: Origin | None = None
+    role: str = ""  # of an input or output: "parameter self.a.weight", "gradient of x"
+    forward_node: str = ""  # in a backward graph: the forward node that this differentiates or recomputes
+    recomputed: bool = False
+
+
+@dataclass(frozen=True)
+class Listing:
+    nodes: tuple[NodeRecord, ...]
+    text: str
+
+
+@dataclass(frozen=True)
+class SavedTensor:
+    name: str  # the user's variable where there is one
+    node: str
+    type: str
+    bytes: int
+    origin: Origin | None
+    consumers: tuple[str, ...]  # the backward nodes that read it
+    is_input: bool = False  # an input or parameter, which costs no memory of its own
+
+
+@dataclass(eq=False)
+class GraphRecord:
+    name: str
+    ops: int = 0
+    origin: Origin | None = None
+    backend: str = ""
+    phases: dict[str, float] = field(default_factory=dict)  # seconds: "capture", "autograd", "fusion", "codegen"
+    listings: dict[str, Listing] = field(default_factory=dict)  # "captured", "inference", "forward", "backward"
+    saved: list[SavedTensor] = field(default_factory=list)
+    eager_saved_bytes: int = 0  # what eager autograd would have kept, inputs and parameters aside
+    kernels: list[KernelRecord] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # things that the user should know and that are no fault
+    fallbacks: list[str] = field(default_factory=list)  # why some of this graph ran uncompiled
+    _timed: float = 0.0
+
+    @property
+    def compile_seconds(self) -> float:
+        return sum(self.phases.values())
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        """Charge the block's time to `phase`, less whatever the phases nested in it take."""
+        start, timed_before = time.perf_counter(), self._timed
+        try:
+            yield
+        finally:
+            own = time.perf_counter() - start - (self._timed - timed_before)
+            self.phases[phase] = self.phases.get(phase, 0.0) + own
+            self._timed += own

@@ -1,0 +1,56 @@
+"""The contract between the loop IR and a code generator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import sympy
+import torch
+
+from jitnb.loops.ir import Buffer, Kernel, Size
+from jitnb.loops.routines import Routine
+
+Hints = Mapping[sympy.Symbol, int]  # the value of each size symbol on the first call: for choices, never for meaning
+
+
+class KernelError(RuntimeError):
+    """A kernel's check failed. The caller runs the same operations eagerly, which raises eager's own exception."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive generated steps, with no library call between them. On a CPU it is one native call."""
+
+    steps: tuple[Kernel | Routine, ...]
+    tensors: tuple[Buffer, ...]  # passed by the host, each as a tensor whose `data_ptr()` is the buffer's element 0
+    integers: tuple[sympy.Symbol, ...]  # passed after the tensors, as Python ints
+    floats: tuple[sympy.Symbol, ...]  # passed last, as Python floats
+    arena: Mapping[Buffer, Size]  # buffers that live only within the run -> their byte offsets, multiples of 64
+    arena_bytes: Size  # the target provides this memory, for each calling thread
+
+
+@dataclass(frozen=True)
+class BuiltStep:
+    clock: Callable[[], tuple[int, float]]  # calls and seconds so far; it must not keep the machine code alive
+    listings: dict[str, Callable[[], str]]  # as in `KernelRecord`
+
+
+@dataclass(frozen=True)
+class BuiltRun:
+    launch: Callable[..., object]  # `launch(*tensors, *integers, *floats)`; raises `KernelError`
+    steps: tuple[BuiltStep, ...]
+
+
+class Target(Protocol):
+    name: str
+
+    def handles(self, device: torch.device) -> bool:
+        """Whether it generates kernels for tensors there. Operators on other devices are library calls."""
+
+    def accepts(self, routine: Routine, hints: Hints) -> bool:
+        """Whether it implements this routine, and faster than ATen does."""
+
+    def build(self, runs: Sequence[Run], hints: Hints) -> list[BuiltRun]:
+        """Generate code for all the runs of one program."""

@@ -1,0 +1,37 @@
+"""The settings of one compiled function: a frozen object that is passed to every stage."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: str | Callable[..., Any] = "auto"
+    fullgraph: bool = False  # raise at the first graph break
+    dynamic: bool | None = None  # None: a size or number is a constant until it is seen to change
+    recompile_limit: int = 8  # variants kept at one resume point
+    partitioner: str = "min_cut"  # or "save_all"
+    memory_budget: float = 1.0  # share of the min cut's saved bytes that may be kept; the rest is recomputed
+    rng: str = "eager"  # "philox" draws inside the kernels, and so gives other numbers than eager
+    autotune: bool = False  # time several block sizes of each GPU kernel
+    cuda_graphs: bool = False
+
+
+def is_strict() -> bool:
+    """Whether a failure of the compiler raises, rather than running the code eagerly."""
+    return os.environ.get("JITNB_STRICT", "0") not in ("", "0")
+
+
+def default_backend() -> str:
+    return os.environ.get("JITNB_BACKEND") or "auto"
+
+
+def cache_directory() -> Path:
+    return Path(os.environ.get("JITNB_CACHE_DIR") or platformdirs.user_cache_dir("jitnb"))

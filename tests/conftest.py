@@ -1,0 +1,8 @@
+import os
+import tempfile
+
+# A test of compiled code must fail when the compiler does, since running eagerly would pass it.
+os.environ["JITNB_STRICT"] = "1"
+if "JITNB_CACHE_DIR" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="jitnb-tests-")
+    os.environ["JITNB_CACHE_DIR"] = _cache.name
