@@ -39,7 +39,7 @@ class Window:
 
 @dataclass(eq=False)
 class Convolution(Routine):
-    """A 2-d convolution without bias. A row of the epilogue is a pixel, `(n * H + y) * W + x`; a column is a channel."""
+    """A 2-d convolution without bias. The epilogue has a row for each pixel, and a column for each channel."""
 
     image: View  # (N, C, H, W), dense and channels-last
     weight: View  # (out channels, C / groups, kh, kw), with any strides

@@ -15,10 +15,6 @@ from jitnb.loops.routines import Routine
 Hints = Mapping[sympy.Symbol, int]  # the value of each size symbol on the first call: for choices, never for meaning
 
 
-class KernelError(RuntimeError):
-    """A kernel's check failed. The caller runs the same operations eagerly, which raises eager's own exception."""
-
-
 @dataclass(frozen=True)
 class Run:
     """Consecutive generated steps, with no library call between them. On a CPU it is one native call."""
