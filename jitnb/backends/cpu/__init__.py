@@ -1,0 +1,1 @@
+"""The loop IR in; machine code for this processor, made by LLVM inside the process, out."""

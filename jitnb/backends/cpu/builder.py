@@ -1,0 +1,443 @@
+"""Python calls in; LLVM IR text out.
+
+Text is written directly, which is several times faster than building `llvmlite.ir` objects and printing them.
+`Register`s overload Python's operators and accept plain numbers, so code that computes with a size reads the same
+whether the size is an `int` or is known only at run time. Integers are signed unless an instruction says otherwise.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from jitnb.backends.cpu.machine import Machine
+
+_FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
+
+
+class Type(NamedTuple):
+    element: str
+    lanes: int = 1  # 1 is a scalar
+
+    def __str__(self) -> str:
+        return self.element if self.lanes == 1 else f"<{self.lanes} x {self.element}>"
+
+    def vector(self, lanes: int) -> Type:
+        return Type(self.element, lanes)
+
+    @property
+    def scalar(self) -> Type:
+        return Type(self.element)
+
+    @property
+    def is_float(self) -> bool:
+        return self.element in _FLOAT_BITS
+
+    @property
+    def bits(self) -> int:
+        """Of one element."""
+        return _FLOAT_BITS.get(self.element) or (64 if self.element == "ptr" else int(self.element[1:]))
+
+    @property
+    def suffix(self) -> str:
+        """How the name of an intrinsic spells this type."""
+        element = "p0" if self.element == "ptr" else f"f{self.bits}" if self.is_float else self.element
+        return element if self.lanes == 1 else f"v{self.lanes}{element}"
+
+
+BOOL, I8, I16, I32, I64 = (Type(f"i{bits}") for bits in (1, 8, 16, 32, 64))
+F16, F32, F64, PTR, VOID = map(Type, ("half", "float", "double", "ptr", "void"))
+
+
+def _operator(on_integers: str, on_floats: str = "", reflected: bool = False) -> Any:
+    def method(self: Register, other: Operand) -> Register:
+        left, right = (other, self) if reflected else (self, other)
+        return self.builder.binary(on_floats if self.type.is_float else on_integers, left, right)
+
+    return method
+
+
+def _comparison(predicate: str) -> Any:
+    return lambda self, other: self.builder.compare(predicate, self, other)
+
+
+class Register:
+    """A value in the generated code. `//` and `%` are for integers that are not negative."""
+
+    __slots__ = ("builder", "name", "type")
+
+    def __init__(self, builder: Builder, type: Type, name: str) -> None:
+        self.builder, self.type, self.name = builder, type, name
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"{self} is known only at run time: use Builder.when or Builder.select")
+
+    __add__, __radd__ = _operator("add", "fadd"), _operator("add", "fadd", True)
+    __sub__, __rsub__ = _operator("sub", "fsub"), _operator("sub", "fsub", True)
+    __mul__, __rmul__ = _operator("mul", "fmul"), _operator("mul", "fmul", True)
+    __truediv__, __rtruediv__ = _operator("", "fdiv"), _operator("", "fdiv", True)
+    __floordiv__, __rfloordiv__ = _operator("udiv"), _operator("udiv", "", True)
+    __mod__, __rmod__ = _operator("urem"), _operator("urem", "", True)
+    __and__ = __rand__ = _operator("and")
+    __or__ = __ror__ = _operator("or")
+    __xor__ = _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("ashr")
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("lt", "le", "gt", "ge"))
+
+    def __neg__(self) -> Register:
+        return self.builder.emit(self.type, f"fneg {self}") if self.type.is_float else 0 - self
+
+    def __invert__(self) -> Register:
+        return self ^ -1
+
+
+Operand: TypeAlias = "Register | int | float"
+Integer: TypeAlias = "Register | int"
+
+
+class Variable:
+    """A register that can be assigned to, as in `total.value += x`."""
+
+    def __init__(self, slot: Register, type: Type) -> None:
+        self._slot, self._type = slot, type
+
+    @property
+    def value(self) -> Register:
+        return self._slot.builder.emit(self._type, f"load {self._type}, {self._slot}")
+
+    @value.setter
+    def value(self, value: Operand) -> None:
+        self._slot.builder.line(f"store {self._slot.builder.typed(value, self._type)}, {self._slot}")
+
+
+@dataclass
+class _Function:
+    prologue: list[str] = field(default_factory=list)  # stack slots, and what is loaded once
+    body: list[str] = field(default_factory=list)
+    once: dict[Any, Register] = field(default_factory=dict)  # the prologue's results, by what they mean
+
+
+class Builder:
+    """One LLVM module. Register names are unique in the whole module."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self._globals: dict[str, str] = {}  # declarations and finished functions, by name
+        self._open: list[_Function] = []
+        self._types: dict[str, Type] = {}
+        self._labels = 0
+
+    def text(self) -> str:
+        width = self.machine.vector_bytes * 8
+        # Without these, LLVM splits 512-bit vectors in two on Intel processors.
+        attributes = f'nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
+        return "\n".join([*self._globals.values(), f"attributes #0 = {{ {attributes} }}\n"])
+
+    def lanes(self, type: Type) -> int:
+        """How many elements of this type fill a vector register."""
+        return self.machine.vector_bytes * 8 // type.bits
+
+    # Instructions
+
+    def line(self, text: str) -> None:
+        self._open[-1].body.append(f"  {text}")
+
+    def fresh(self, type: Type, stem: str = "v") -> Register:
+        name = f"%{stem}{len(self._types)}"
+        self._types[name] = type
+        return Register(self, type, name)
+
+    def emit(self, type: Type, instruction: str) -> Register:
+        result = self.fresh(type)
+        self._open[-1].body.append(f"  {result.name} = {instruction}")
+        return result
+
+    def constant(self, value: float | Sequence[float], type: Type) -> Register:
+        """One number in every lane, or a number for each."""
+        if type.lanes == 1:
+            return Register(self, type, _literal(value[0] if isinstance(value, Sequence) else value, type))
+        if isinstance(value, Sequence):
+            items = [f"{type.element} {_literal(item, type)}" for item in value]
+        else:
+            items = [f"{type.element} {_literal(value, type)}"] * type.lanes
+        return Register(self, type, f"<{', '.join(items)}>")
+
+    def typed(self, value: Operand, type: Type) -> Register:
+        """A number as a constant of `type`; a scalar broadcast to its lanes."""
+        return self.splat(value, type.lanes) if isinstance(value, Register) else self.constant(value, type)
+
+    def unify(self, *operands: Operand) -> list[Register]:
+        types = [operand.type for operand in operands if isinstance(operand, Register)]
+        widest = max(types, key=lambda type: type.lanes, default=I64)
+        return [self.typed(operand, widest) for operand in operands]
+
+    def splat(self, value: Register, lanes: int) -> Register:
+        if value.type.lanes == lanes:
+            return value
+        type = value.type.vector(lanes)
+        first = self.emit(type, f"insertelement {type} poison, {value}, i32 0")
+        return self.emit(type, f"shufflevector {first}, {type} poison, <{lanes} x i32> zeroinitializer")
+
+    def binary(self, instruction: str, left: Operand, right: Operand) -> Register:
+        for kept, other in ((left, right), (right, left)):
+            if isinstance(kept, Register) and (instruction, other) in (("add", 0), ("mul", 1)):
+                return kept
+        left, right = self.unify(left, right)
+        return self.emit(left.type, f"{instruction} {left}, {right.name}")
+
+    def compare(self, predicate: str, left: Operand, right: Operand) -> Register:
+        """ "eq", "ne", "lt", "le", "gt" or "ge"; or any predicate of LLVM's, such as "ult" and "uno"."""
+        left, right = self.unify(left, right)
+        if left.type.is_float:
+            instruction = "fcmp " + (
+                predicate if len(predicate) == 3 else "une" if predicate == "ne" else "o" + predicate
+            )
+        else:
+            instruction = "icmp " + ("s" + predicate if predicate in ("lt", "le", "gt", "ge") else predicate)
+        return self.emit(BOOL.vector(left.type.lanes), f"{instruction} {left}, {right.name}")
+
+    def select(self, condition: Register | bool, if_true: Operand, if_false: Operand) -> Register:
+        if_true, if_false = self.unify(if_true, if_false)
+        if isinstance(condition, bool):
+            return if_true if condition else if_false
+        if condition.type.lanes > 1:
+            if_true, if_false = (self.splat(value, condition.type.lanes) for value in (if_true, if_false))
+        return self.emit(if_true.type, f"select {condition}, {if_true}, {if_false}")
+
+    def minimum(self, left: Operand, right: Operand) -> Any:
+        """A number if both are numbers. If either is NaN it gives `right`."""
+        if isinstance(left, Register) or isinstance(right, Register):
+            return self.select(left < right, left, right)
+        return min(left, right)
+
+    def maximum(self, left: Operand, right: Operand) -> Any:
+        if isinstance(left, Register) or isinstance(right, Register):
+            return self.select(left > right, left, right)
+        return max(left, right)
+
+    def fma(self, left: Operand, right: Operand, addend: Operand) -> Register:
+        """`left * right + addend`, rounded once where the machine can."""
+        return self.intrinsic("fmuladd", left, right, addend)
+
+    def convert(self, instruction: str, value: Register, element: Type) -> Register:
+        """A cast such as "sitofp", "trunc" or "bitcast", lane by lane."""
+        type = element.vector(value.type.lanes)
+        return value if type == value.type else self.emit(type, f"{instruction} {value} to {type}")
+
+    def extract(self, vector: Register, lane: Integer) -> Register:
+        if vector.type.lanes == 1:
+            return vector
+        return self.emit(vector.type.scalar, f"extractelement {vector}, {self.typed(lane, I64)}")
+
+    def shuffle(self, first: Register, second: Register, picks: Sequence[int]) -> Register:
+        """Lanes of `first` and `second`, which are numbered as if joined."""
+        picked = self.constant(picks, I32.vector(len(picks)))
+        return self.emit(first.type.vector(len(picks)), f"shufflevector {first}, {second}, {picked}")
+
+    def fold(self, vector: Register, combine: Any) -> Register:
+        """Combine the lanes of a vector pairwise, with `combine(left, right)`, into a scalar."""
+        while (half := vector.type.lanes // 2) > 1:
+            low, high = (self.shuffle(vector, vector, range(start, start + half)) for start in (0, half))
+            vector = combine(low, high)
+        return combine(self.extract(vector, 0), self.extract(vector, 1)) if half else vector
+
+    def any(self, mask: Register) -> Register:
+        if mask.type.lanes == 1:
+            return mask
+        bits = Type(f"i{mask.type.lanes}")
+        return self.compare("ne", self.emit(bits, f"bitcast {mask} to {bits}"), 0)
+
+    def first_lanes(self, count: Integer, lanes: int) -> Register:
+        """A mask of the lanes below `count`, which may be any integer."""
+        if isinstance(count, int):
+            return self.constant([lane < count for lane in range(lanes)], BOOL.vector(lanes))
+        count = self.convert("trunc", self.maximum(self.minimum(count, lanes), 0), I32)
+        return self.constant(range(lanes), I32.vector(lanes)) < count
+
+    # Calls
+
+    def declare(self, name: str, text: str) -> None:
+        self._globals[name] = text
+
+    def call(self, callee: str | Register, returns: Type, *arguments: Integer) -> Register:
+        """Call a function by name, declaring it if it is not defined here, or through a pointer. Numbers are i64."""
+        values = [value if isinstance(value, Register) else self.constant(value, I64) for value in arguments]
+        if isinstance(callee, str) and callee not in self._globals:
+            self.declare(callee, f"declare {returns} @{callee}({', '.join(str(value.type) for value in values)})")
+        target = f"@{callee}" if isinstance(callee, str) else callee.name
+        instruction = f"call {returns} {target}({', '.join(map(str, values))})"
+        if returns == VOID:
+            self.line(instruction)
+            return Register(self, VOID, "")
+        return self.emit(returns, instruction)
+
+    def intrinsic(self, name: str, *operands: Operand) -> Register:
+        """An intrinsic whose operands and result have one type, such as "sqrt" or "copysign"."""
+        values = self.unify(*operands)
+        return self.call(f"llvm.{name}.{values[0].type.suffix}", values[0].type, *values)
+
+    # Memory. A pointer has no type, so each access names one; offsets count its elements.
+
+    def offset(self, pointer: Register, element: Type, index: Integer) -> Register:
+        if not isinstance(index, Register):
+            if index == 0:
+                return pointer
+            index = self.constant(index, I64)
+        return self.emit(PTR.vector(index.type.lanes), f"getelementptr {element.element}, {pointer}, {index}")
+
+    def load(self, type: Type, pointer: Register, index: Integer = 0, mask: Register | None = None) -> Register:
+        """Consecutive elements, or a gather if `index` is a vector. Masked lanes touch no memory, and are 0."""
+        address = self.offset(pointer, type, index)
+        if mask is None and address.type.lanes == 1:
+            return self.emit(type, f"load {type}, {address}, align {type.bits // 8}")
+        if mask is not None and type.lanes == 1:
+            return self.load(type, self.select(mask, address, self._spare()))
+        kind = "load" if address.type.lanes == 1 else "gather"
+        name = f"llvm.masked.{kind}.{type.suffix}.{address.type.suffix}"
+        return self.call(name, type, address, *self._alignment_and_mask(type, mask), self.constant(0, type))
+
+    def store(self, value: Register, pointer: Register, index: Integer = 0, mask: Register | None = None) -> None:
+        """Consecutive elements, or a scatter from the lowest lane up if `index` is a vector."""
+        address, type = self.offset(pointer, value.type, index), value.type
+        if mask is None and address.type.lanes == 1:
+            self.line(f"store {value}, {address}, align {type.bits // 8}")
+        elif mask is not None and type.lanes == 1:
+            with self.when(mask):
+                self.store(value, address)
+        else:
+            kind = "store" if address.type.lanes == 1 else "scatter"
+            name = f"llvm.masked.{kind}.{type.suffix}.{address.type.suffix}"
+            self.call(name, VOID, value, address, *self._alignment_and_mask(type, mask))
+
+    def prefetch(self, address: Register, locality: int = 3) -> None:
+        self.call("llvm.prefetch.p0", VOID, address, *(self.constant(flag, I32) for flag in (0, locality, 1)))
+
+    def stack(self, element: Type, count: int) -> Register:
+        """Memory that lasts as long as the function, aligned to a cache line."""
+        slot = self.fresh(PTR)
+        self._open[-1].prologue.append(f"  {slot.name} = alloca [{count} x {element}], align 64")
+        return slot
+
+    def variable(self, initial: Operand, type: Type = I64) -> Variable:
+        """`type` is that of a plain number."""
+        type = initial.type if isinstance(initial, Register) else type
+        slot = self.fresh(PTR)
+        self._open[-1].prologue.append(f"  {slot.name} = alloca {type}")
+        variable = Variable(slot, type)
+        variable.value = initial
+        return variable
+
+    def _alignment_and_mask(self, type: Type, mask: Register | None) -> tuple[Register, Register]:
+        return self.constant(type.bits // 8, I32), self.typed(1 if mask is None else mask, BOOL.vector(type.lanes))
+
+    def _spare(self) -> Register:
+        """Zeros for a masked scalar load to read, which is cheaper than a branch."""
+        self.declare("zeros", "@zeros = private constant i64 0, align 8")
+        return Register(self, PTR, "@zeros")
+
+    # Control flow
+
+    @contextmanager
+    def function(
+        self, name: str, parameters: Sequence[Type | Register], returns: Type = VOID, exported: bool = False
+    ) -> Iterator[list[Register]]:
+        """Define a function, even in the middle of another. One that returns a value ends with `leave`."""
+        registers = [given if isinstance(given, Register) else self.fresh(given) for given in parameters]
+        self.declare(name, "")
+        self._open.append(function := _Function())
+        yield registers
+        self.line("ret void" if returns == VOID else "unreachable")
+        self._open.pop()
+        linkage = "" if exported else "internal "
+        head = f"define {linkage}{returns} @{name}({', '.join(map(str, registers))}) #0 {{"
+        self.declare(name, "\n".join([head, *function.prologue, *function.body, "}\n"]))
+
+    def defines(self, name: str) -> bool:
+        return name in self._globals
+
+    def leave(self, result: Register | None = None) -> None:
+        self.line("ret void" if result is None else f"ret {result}")
+        self._place(self._label("after"))
+
+    @contextmanager
+    def when(self, condition: Register | bool, likely: bool | None = None) -> Iterator[None]:
+        condition = self.typed(condition, BOOL)
+        if likely is not None:
+            self.declare(
+                "weights", '!0 = !{!"branch_weights", i32 1, i32 999}\n!1 = !{!"branch_weights", i32 999, i32 1}'
+            )
+        then, end = self._label("then"), self._label("end")
+        self.line(f"br {condition}, label %{then}, label %{end}" + ("" if likely is None else f", !prof !{likely:d}"))
+        self._place(then)
+        yield
+        self.line(f"br label %{end}")
+        self._place(end)
+
+    def branches(self, condition: Register | bool) -> Iterator[bool]:
+        """If and else, as `for taken in b.branches(condition)`. A `bool` gives only the side that it takes."""
+        if isinstance(condition, bool):
+            yield condition
+            return
+        then, otherwise, end = self._label("then"), self._label("else"), self._label("end")
+        self.line(f"br {condition}, label %{then}, label %{otherwise}")
+        for label in (then, otherwise):
+            self._place(label)
+            yield label is then
+            self.line(f"br label %{end}")
+        self._place(end)
+
+    @contextmanager
+    def loop(self, start: Integer, stop: Integer, step: Integer = 1) -> Iterator[Register]:
+        """`for i in range(start, stop, step)`, with a positive step."""
+        before, body, latch, end = (self._label(stem) for stem in ("before", "loop", "next", "done"))
+        counter, following = self.fresh(I64, "i"), self.fresh(I64, "i")
+        self.line(f"br label %{before}")
+        self._place(before)
+        self.line(f"br {self.typed(start < stop, BOOL)}, label %{body}, label %{end}")
+        self._place(body)
+        self.line(f"{counter.name} = phi i64 [{self.typed(start, I64).name}, %{before}], [{following.name}, %{latch}]")
+        yield counter
+        self.line(f"br label %{latch}")
+        self._place(latch)
+        self.line(f"{following.name} = add nsw {counter}, {self.typed(step, I64).name}")
+        self.line(f"br {following < stop}, label %{body}, label %{end}")
+        self._place(end)
+
+    @contextmanager
+    def repeat(self) -> Iterator[Any]:
+        """An endless loop. It gives a function `until(condition)`, which leaves the loop there if that holds."""
+        top, end = self._label("repeat"), self._label("done")
+
+        def until(condition: Register) -> None:
+            rest = self._label("rest")
+            self.line(f"br {condition}, label %{end}, label %{rest}")
+            self._place(rest)
+
+        self.line(f"br label %{top}")
+        self._place(top)
+        yield until
+        self.line(f"br label %{top}")
+        self._place(end)
+
+    def _label(self, stem: str) -> str:
+        self._labels += 1
+        return f"{stem}{self._labels}"
+
+    def _place(self, label: str) -> None:
+        self._open[-1].body.append(f"{label}:")
+
+
+def _literal(value: float, type: Type) -> str:
+    if type.is_float:
+        if type.element == "float":  # LLVM spells a float as the double that equals it
+            (value,) = struct.unpack("f", struct.pack("f", value))
+        return "0x" + struct.pack(">d", value).hex().upper()
+    if type.element == "ptr":
+        return f"inttoptr (i64 {value} to ptr)" if value else "null"
+    return ("true" if value else "false") if type.element == "i1" else str(int(value))

@@ -1,0 +1,76 @@
+"""The disk cache: a key in; the bytes that were stored under it, or nothing, out.
+
+An entry is one file: `MAGIC`, the SHA-256 of the key and the payload, and the payload. Entries are machine code, so
+only a directory that no other user can write to is trusted. Whatever goes wrong here costs a recompile and no more.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+MAGIC = b"jitnb object 1\n"
+SIZE_CAP = 256 << 20
+
+
+class DiskCache:
+    def __init__(self, directory: Path, size_cap: int = SIZE_CAP) -> None:
+        self._directory, self._size_cap = directory, size_cap
+
+    def read(self, key: str) -> bytes | None:
+        path = self._directory / key
+        try:
+            entry = path.read_bytes() if self._is_private() else b""
+        except OSError:
+            return None
+        payload = entry[len(MAGIC) + hashlib.sha256().digest_size :]
+        if entry != _entry(key, payload):
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(path)  # the entries used longest ago go first
+        return payload
+
+    def write(self, key: str, payload: bytes) -> None:
+        with contextlib.suppress(OSError):
+            self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not self._is_private():
+                return
+            descriptor, draft = tempfile.mkstemp(dir=self._directory, prefix="draft-")
+            try:
+                with os.fdopen(descriptor, "wb") as file:
+                    file.write(_entry(key, payload))
+                os.replace(draft, self._directory / key)
+            except OSError:
+                os.unlink(draft)
+                return
+            # Listing the directory is slow, so only about one write in 64 does it. Keys are hashes.
+            if hashlib.sha256(key.encode()).digest()[0] < 4:
+                self.trim()
+
+    def trim(self) -> None:
+        """Delete the entries that were used longest ago, until the rest fit under the cap."""
+        entries = []
+        with contextlib.suppress(OSError):
+            for path in self._directory.iterdir():
+                with contextlib.suppress(OSError):  # another process is trimming too
+                    status = path.stat()
+                    entries.append((status.st_mtime, status.st_size, path))
+        kept = 0
+        for _, size, path in sorted(entries, reverse=True):
+            kept += size
+            if kept > self._size_cap:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+    def _is_private(self) -> bool:
+        if not hasattr(os, "getuid"):  # Windows guards a user's cache directory with access lists
+            return True
+        status = self._directory.stat()
+        return status.st_uid == os.getuid() and not status.st_mode & 0o022
+
+
+def _entry(key: str, payload: bytes) -> bytes:
+    return MAGIC + hashlib.sha256(key.encode() + payload).digest() + payload

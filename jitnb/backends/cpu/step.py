@@ -1,0 +1,207 @@
+"""The builder for one step of a run: a kernel or a routine in; an LLVM module with one function, `step`, out.
+
+`step(frame)` finds all that it needs in `frame`, an array of 8-byte words: the calling thread's `Context`, and then
+the arguments in the order of their first use. The text holds no names, so steps that differ only in their buffers
+are compiled once.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeAlias
+
+import sympy
+import torch
+
+from jitnb.backends.cpu.builder import F32, F64, I8, I16, I32, I64, PTR, VOID, Builder, Integer, Register, Type
+from jitnb.backends.cpu.machine import Machine
+from jitnb.loops.ir import Buffer, Size, View
+from jitnb.loops.target import Hints
+
+# As elements lie in memory. Half-precision numbers are only moved and converted, so they are plain bits.
+STORED_TYPES = {
+    **dict.fromkeys([torch.bool, torch.int8, torch.uint8], I8),
+    **dict.fromkeys([torch.int16, torch.uint16, torch.float16, torch.bfloat16], I16),
+    **dict.fromkeys([torch.int32, torch.uint32], I32),
+    **dict.fromkeys([torch.int64, torch.uint64], I64),
+    torch.float32: F32,
+    torch.float64: F64,
+}
+
+
+class Context(ctypes.Structure):
+    """What the runtime offers a step. Each calling thread has its own."""
+
+    _fields_ = [
+        ("parallel", ctypes.c_void_p),  # void (context, task, closure, count)
+        ("reserve", ctypes.c_void_p),  # ptr (context, bytes)
+        ("threads", ctypes.c_int64),
+        ("failure", ctypes.c_int64),
+    ]
+
+
+FAILED_CHECK, OUT_OF_MEMORY = 1, 2  # values of `Context.failure`
+
+
+class Shared(NamedTuple):
+    """A function that serves every size, so that it is compiled once for all programs.
+
+    `emit(builder, *settings, *parameters)` writes its body. It has no buffers or symbols, only parameters.
+    """
+
+    emit: Callable[..., None]  # a module-level function
+    settings: tuple[Any, ...]  # plain data whose `repr` says all about it
+    parameters: tuple[Type, ...]  # after the frame
+
+    def text(self, machine: Machine) -> str:
+        builder = StepBuilder(machine, {})
+        with builder.function("step", [builder.frame, *self.parameters], exported=True) as (_, *parameters):
+            self.emit(builder, *self.settings, *parameters)
+        return builder.text()
+
+
+Argument: TypeAlias = "Buffer | sympy.Symbol | Shared"
+
+
+class StepBuilder(Builder):
+    def __init__(self, machine: Machine, hints: Hints) -> None:
+        super().__init__(machine)
+        self.hints = hints
+        self.arguments: dict[Argument, int] = {}  # -> its word of the frame
+        self.may_use_threads = False
+        self.frame = Register(self, PTR, "%frame")
+
+    @contextmanager
+    def entry(self) -> Iterator[None]:
+        with self.function("step", [self.frame], exported=True):
+            yield
+
+    def subroutine(self, name: str, emit: Callable[..., None], *arguments: Integer) -> None:
+        """Call the function `name`. The first call defines it, by `emit(*parameters)`; numbers are passed as i64.
+
+        It sees the step's buffers and sizes, but none of its caller's registers.
+        """
+        if not self.defines(name):
+            types = [value.type if isinstance(value, Register) else I64 for value in arguments]
+            with self.function(name, [self.frame, *types]) as parameters:
+                emit(*parameters[1:])
+        self.call(name, VOID, self.frame, *arguments)
+
+    # Arguments
+
+    def pointer(self, place: Buffer | View) -> Register:
+        """To a buffer's element 0, or to a view's first element."""
+        if isinstance(place, View):
+            return self.offset(self.pointer(place.buffer), STORED_TYPES[place.buffer.dtype], self.size(place.offset))
+        return self._argument(place, PTR)
+
+    def shared(self, function: Shared) -> Register:
+        """Its address, to call as `b.call(address, VOID, b.frame, *arguments)` or to hand to another function."""
+        self.may_use_threads = True
+        return self._argument(function, PTR)
+
+    def number(self, symbol: sympy.Symbol) -> Register:
+        return self._argument(symbol, F64)
+
+    def size(self, size: Size) -> Any:
+        """An `int`, or a register if the size is symbolic."""
+        if isinstance(size, int) or size.is_Integer:
+            return int(size)
+        if size.is_Symbol:
+            return self._argument(size, I64)
+        once = self._open[-1].once
+        if size not in once:
+            parts = [size.base] * int(size.exp) if size.is_Pow else size.args
+            result, *others = map(self.size, parts)
+            with self._prologue():
+                for other in others:
+                    result = result + other if size.is_Add else result * other
+            once[size] = result
+        return once[size]
+
+    def hint(self, size: Size) -> int:
+        return hint(size, self.hints)
+
+    def _argument(self, key: Argument, type: Type) -> Register:
+        return self._word(self.arguments.setdefault(key, len(self.arguments) + 1), type)
+
+    def _word(self, position: int, type: Type) -> Register:
+        once = self._open[-1].once
+        if ("word", position) not in once:
+            with self._prologue():
+                once["word", position] = self.load(type, self.frame, position)
+        return once["word", position]
+
+    @contextmanager
+    def _prologue(self) -> Iterator[None]:
+        function = self._open[-1]
+        body, function.body = function.body, function.prologue
+        yield
+        function.body = body
+
+    # The runtime
+
+    def _context(self, field: str) -> Register:
+        return self.offset(self._word(0, PTR), I8, getattr(Context, field).offset)
+
+    @property
+    def threads(self) -> Register:
+        """How many threads `parallel` may use: at least 1."""
+        return self.load(I64, self._context("threads"))
+
+    def scratch(self, size_in_bytes: Integer) -> Register:
+        """Uninitialised memory, aligned to 64 bytes. Ask once in a step, in `step` itself and outside `parallel`."""
+        memory = self.call(self.load(PTR, self._context("reserve")), PTR, self._word(0, PTR), size_in_bytes)
+        with self.when(self.compare("eq", memory, 0), likely=False):
+            self.leave()
+        return memory
+
+    def fail_check(self) -> None:
+        self.line(f"store atomic i64 {FAILED_CHECK}, {self._context('failure')} monotonic, align 8")
+
+    @contextmanager
+    def parallel(self, count: Integer, worthwhile: Register | bool = True) -> Iterator[Sequence[Any]]:
+        """Share `range(count)` among the threads, and wait for them: `with b.parallel(n) as (begin, end, thread)`.
+
+        The body becomes a function of its own that is called on disjoint ranges, none empty, perhaps several on one
+        thread. It may read any register from outside. `thread` is below `threads`. These do not nest.
+        """
+        if worthwhile is False:
+            with self.when(count > 0):
+                yield 0, count, 0
+            return
+        self.may_use_threads = True
+        name, known = self._label("task"), set(self._types)
+        with self.function(name, [PTR, I64, I64, I64]) as (closure, *task):
+            yield task
+            # Names are unique in the module, so what the task uses from outside keeps its name inside.
+            function = self._open[-1]
+            used = dict.fromkeys(re.findall(r"%[vi]\d+", "\n".join(function.body)))
+            captured = [self.frame, *(Register(self, self._types[name], name) for name in used if name in known)]
+            layout = "{" + ", ".join(str(register.type) for register in captured) + "}"
+            rest, function.prologue = function.prologue, []
+            with self._prologue():
+                for position, register in enumerate(captured):
+                    self.line(f"{register.name} = load {register.type}, {self._member(layout, closure, position)}")
+            function.prologue += rest
+        closure = self.stack(Type(layout), 1)
+        for position, register in enumerate(captured):
+            self.line(f"store {register}, {self._member(layout, closure, position)}")
+        for shared in self.branches(worthwhile):
+            if shared:
+                start = self.load(PTR, self._context("parallel"))
+                self.call(start, VOID, self._word(0, PTR), Register(self, PTR, f"@{name}"), closure, count)
+            else:
+                with self.when(count > 0):
+                    self.call(name, VOID, closure, 0, count, 0)
+
+    def _member(self, layout: str, record: Register, position: int) -> Register:
+        return self.emit(PTR, f"getelementptr {layout}, {record}, i32 0, i32 {position}")
+
+
+def hint(size: Size, hints: Hints) -> int:
+    """A size's value on the first call."""
+    return size if isinstance(size, int) else int(size.xreplace(hints))
