@@ -1,0 +1,238 @@
+"""The journal's units in; the report's tables (see `schema.py`) out. Every rendering starts from these."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+
+from jitnb.journal.graphs import GraphRecord
+from jitnb.journal.kernels import KernelRecord
+from jitnb.journal.origin import Origin
+from jitnb.journal.units import Unit
+from jitnb.reporting.places import place
+from jitnb.reporting.schema import FORMAT, TABLES, VERSION, Facts, Row
+from jitnb.reporting.source_lines import source_lines
+from jitnb.reporting.verdict import verdict
+
+
+def collect(units: Sequence[Unit], *, brief: bool = False) -> Facts:
+    """`brief` leaves out what is long and slow to make: the nodes, and the text of graphs, kernels and variants."""
+    facts: Facts = {"format": FORMAT, "version": VERSION, **{table: [] for table in TABLES}}
+    for index, unit in enumerate(units):
+        _UnitRows(facts, unit, f"f{index}", brief).add_all()
+    facts["lines"] = source_lines(facts)
+    for table in ("breaks", "boundaries"):
+        facts[table].sort(key=lambda row: (row["file"], row["line"]))
+    return facts
+
+
+def kernel_listing(units: Sequence[Unit], kernel_id: str, language: str) -> str:
+    """A kernel's code in one of its row's `languages`. Assembly and PTX are made only when asked for."""
+    for index, unit in enumerate(units):
+        for graph_id, graph in _graphs(unit, f"f{index}"):
+            for candidate, kernel in _kernels(graph, graph_id):
+                if candidate == kernel_id and language in kernel.listings:
+                    return kernel.listings[language]()
+    raise LookupError(f"the report has no {language} listing of kernel {kernel_id}")
+
+
+def _graphs(unit: Unit, unit_id: str) -> Iterator[tuple[str, GraphRecord]]:
+    return ((f"{unit_id}.g{index}", graph) for index, graph in enumerate(list(unit.graphs)))
+
+
+def _kernels(graph: GraphRecord, graph_id: str) -> Iterator[tuple[str, KernelRecord]]:
+    return ((f"{graph_id}.k{index}", kernel) for index, kernel in enumerate(list(graph.kernels)))
+
+
+def _ratio(part: float, whole: float) -> float:
+    return part / whole if whole > 0 else 0.0
+
+
+class _UnitRows:
+    """Adds the rows of one unit to each table."""
+
+    def __init__(self, facts: Facts, unit: Unit, unit_id: str, brief: bool) -> None:
+        self.facts, self.unit, self.id, self.brief = facts, unit, unit_id, brief
+        self.owner = {"function": unit.name, "function_id": unit_id}
+        self.place = functools.cache(place)
+        self.rows: dict[str, list[Row]] = {table: [] for table in TABLES}
+
+    def add(self, table: str, origin: Origin | None, **columns: object) -> None:
+        self.rows[table].append({**self.owner, **columns, **self.place(origin)})
+
+    def add_all(self) -> None:
+        unit, rows = self.unit, self.rows
+        for graph_id, graph in _graphs(unit, self.id):
+            self.add_graph(graph, graph_id)
+        self.add_variants()
+        self.add_findings()
+        self.add_overheads()
+        rows["verdicts"].append({**self.owner, **verdict(unit, rows["graphs"])})
+        rows["functions"].append(
+            {
+                "id": self.id,
+                "name": unit.name,
+                "calls": unit.calls,
+                "seconds": unit.seconds,
+                "compile_seconds": sum(row["compile_seconds"] for row in rows["graphs"]),
+                **{table: len(rows[table]) for table in ("graphs", "breaks", "recompiles", "fallbacks")},
+                **self.place(unit.origin),
+            }
+        )
+        for table, own in rows.items():
+            self.facts[table].extend(own)
+
+    def add_graph(self, graph: GraphRecord, graph_id: str) -> None:
+        kernels = [self.kernel_row(kernel, kernel_id, graph_id) for kernel_id, kernel in _kernels(graph, graph_id)]
+        self.rows["kernels"].extend(kernels)
+        phases, listings = dict(graph.phases), {} if self.brief else dict(graph.listings)
+        self.add(
+            "graphs",
+            graph.origin,
+            id=graph_id,
+            name=graph.name,
+            ops=graph.ops,
+            backend=graph.backend,
+            calls=sum(variant.hits for variant in self.unit.variants if variant.graph is graph),
+            seconds=sum(row["seconds"] for row in kernels),
+            compile_seconds=sum(phases.values()),
+            phases=phases,
+            saved_bytes=sum(saved.bytes for saved in graph.saved if not saved.is_input),
+            eager_saved_bytes=graph.eager_saved_bytes,
+            notes=list(graph.notes),
+            listings={stage: listing.text for stage, listing in listings.items()},
+        )
+        for reason in graph.fallbacks:
+            self.add("fallbacks", graph.origin, kind="unsupported", reason=reason, culprit="")
+        for saved in graph.saved:
+            self.add(
+                "saved",
+                saved.origin,
+                graph=graph_id,
+                name=saved.name,
+                node=saved.node,
+                type=saved.type,
+                bytes=saved.bytes,
+                consumers=list(saved.consumers),
+                is_input=saved.is_input,
+            )
+        kernel_of = {(row["phase"], node): row["id"] for row in kernels for node in row["nodes"]}
+        for stage, listing in listings.items():
+            for node in listing.nodes:
+                self.add(
+                    "nodes",
+                    node.origin,
+                    graph=graph_id,
+                    stage=stage,
+                    name=node.name,
+                    op=node.op,
+                    inputs=list(node.inputs),
+                    type=node.type,
+                    variable=node.origin.variable if node.origin else "",
+                    module=node.origin.module if node.origin else "",
+                    role=node.role,
+                    forward_node=node.forward_node,
+                    recomputed=node.recomputed,
+                    kernel=kernel_of.get((stage, node.name), ""),
+                )
+
+    def kernel_row(self, kernel: KernelRecord, kernel_id: str, graph_id: str) -> Row:
+        calls, seconds = kernel.clock()
+        places = sorted({(origin.file, origin.line) for origin in kernel.origins})
+        make_source = next(iter(kernel.listings.values()), None)
+        return {
+            **self.owner,
+            "id": kernel_id,
+            "graph": graph_id,
+            "name": kernel.name,
+            "kind": kernel.kind,
+            "phase": kernel.phase,
+            "calls": calls,
+            "seconds": seconds,
+            "share": 0.0,  # known once all of the unit's time is
+            "bytes": kernel.bytes_moved,
+            "flops": kernel.flops,
+            "gb_per_second": _ratio(kernel.bytes_moved * calls / 1e9, seconds),
+            "gflop_per_second": _ratio(kernel.flops * calls / 1e9, seconds),
+            "lines": sorted({line for _, line in places}),
+            "places": [{"file": file, "line": line} for file, line in places],
+            "where": self.place(Origin(*places[0]))["where"] if places else "",
+            "nodes": list(kernel.nodes),
+            "boundary": kernel.boundary,
+            "languages": list(kernel.listings),
+            "source": make_source() if make_source and not self.brief else "",
+        }
+
+    def add_variants(self) -> None:
+        graph_ids = {graph: graph_id for graph_id, graph in _graphs(self.unit, self.id)}
+        for index, variant in enumerate(list(self.unit.variants)):
+            variant_id = f"{self.id}.v{index}"
+            self.add(
+                "variants",
+                variant.origin,
+                id=variant_id,
+                graph=graph_ids.get(variant.graph, "") if variant.graph else "",
+                hits=variant.hits,
+                guards=len(variant.guards),
+                source="" if self.brief else variant.source,
+            )
+            for guard in variant.guards:
+                self.add(
+                    "guards",
+                    guard.origin,
+                    name=guard.name,
+                    text=guard.text,
+                    routine=guard.is_routine,
+                    variant=variant_id,
+                    hits=variant.hits,
+                )
+
+    def add_findings(self) -> None:
+        for record in self.unit.breaks:
+            self.add(
+                "boundaries" if record.is_boundary else "breaks",
+                record.origin,
+                kind=record.kind,
+                reason=record.reason,
+                hint=record.hint,
+                count=record.count,
+                seconds=record.seconds,
+            )
+        for recompile in self.unit.recompiles:
+            self.add(
+                "recompiles",
+                recompile.origin,
+                cause=recompile.cause,
+                call=recompile.call,
+                changes=[asdict(change) for change in recompile.changes],
+                outcome=recompile.outcome,
+                caller=self.place(recompile.caller)["where"],
+                seconds=recompile.seconds,
+            )
+        for fallback in self.unit.fallbacks:
+            self.add("fallbacks", fallback.origin, kind=fallback.kind, reason=fallback.reason, culprit=fallback.culprit)
+        for region in self.unit.regions:
+            self.add("regions", region.origin, name=region.name, reused=region.reused, reason=region.reason)
+
+    def add_overheads(self) -> None:
+        """Account for the time outside kernels, and give every part its share."""
+
+        def total(rows: list[Row]) -> float:
+            return sum(row["seconds"] for row in rows)
+
+        kernels = self.rows["kernels"]
+        backward = total([row for row in kernels if row["phase"] == "backward"])
+        at_breaks, at_boundaries = total(self.rows["breaks"]), total(self.rows["boundaries"])
+        # Backward kernels run within a `backward()` boundary of this unit, or else after its call has returned.
+        parts = {
+            "Python at breaks": at_breaks,
+            "eager work at boundaries": at_boundaries - backward,
+            "guards and calls": self.unit.seconds - (total(kernels) - backward) - at_breaks - at_boundaries,
+        }
+        self.rows["overheads"] = [
+            {**self.owner, "name": name, "seconds": seconds} for name, seconds in parts.items() if seconds > 0
+        ]
+        whole = total(kernels) + total(self.rows["overheads"])
+        for row in kernels + self.rows["overheads"]:
+            row["share"] = _ratio(row["seconds"], whole)

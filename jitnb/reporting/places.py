@@ -1,0 +1,61 @@
+"""A file name and a line number in; how a reader knows that place, and its text, out."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+from typing import Any
+
+from jitnb.journal.origin import Origin
+
+
+def label_of(file: str) -> str:
+    """ "In[3]" for a notebook cell, and otherwise the file's base name."""
+    ipython = sys.modules.get("IPython")  # no cell can exist unless something else has imported it
+    shell = ipython.get_ipython() if hasattr(ipython, "get_ipython") else None  # type: ignore[union-attr]
+    cell = shell.compile.format_code_name(file) if shell else None
+    return cell[1] if cell else os.path.basename(file)
+
+
+def place(origin: Origin | None) -> dict[str, Any]:
+    """The four keys by which every row of a report says where it is."""
+    if origin is None:
+        return {"file": "", "line": 0, "where": "", "code": ""}
+    return {
+        "file": origin.file,
+        "line": origin.line,
+        "where": f"{label_of(origin.file)}:{origin.line}",
+        "code": linecache.getline(origin.file, origin.line).strip(),
+    }
+
+
+def enclosing_block(lines: list[str], line: int) -> range:
+    """The line numbers of the function that holds `line`, or of `line` alone at the top level."""
+
+    def indent(number: int) -> int | None:
+        text = lines[number - 1]
+        code = text.lstrip()
+        # Blank lines, comments and the bracket that closes a long signature say nothing of the nesting.
+        return None if not code or code[0] in "#)" else len(text) - len(code)
+
+    if not 1 <= line <= len(lines):
+        return range(0)
+    depth = sys.maxsize
+    for first in range(line, 0, -1):
+        level = indent(first)
+        if level is None or level >= depth:
+            continue
+        depth = level
+        if lines[first - 1].lstrip().startswith(("def ", "async def ")):
+            break
+    else:
+        return range(line, line + 1)
+    last = line
+    for number in range(line + 1, len(lines) + 1):
+        level = indent(number)
+        if level is not None and level <= depth:
+            break
+        if level is not None:
+            last = number
+    return range(first, last + 1)
