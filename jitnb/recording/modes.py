@@ -1,0 +1,195 @@
+"""The ambient state that changes what an operator does: grad mode, autocast, the default dtype, and other modes.
+
+A trace changes no real mode. It keeps its own copy, puts it in force around each fake operation, and reports what
+it read, what the graph must switch, and what the segment leaves changed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from jitnb.recording import pending_private as private
+
+
+@dataclass(frozen=True)
+class Setting:
+    """`getter(*arguments)` reads it, and `setter(*arguments, value)` changes it."""
+
+    name: str
+    getter: Callable[..., Any]
+    setter: Any = None
+    arguments: tuple[str, ...] = ()
+
+    def read(self) -> Any:
+        return self.getter(*self.arguments)
+
+    def write(self, value: Any) -> None:
+        self.setter(*self.arguments, value)
+
+
+def autocast_enabled(device: str = "cuda") -> Setting:
+    return Setting(f"autocast on {device}", torch.is_autocast_enabled, torch.set_autocast_enabled, (device,))
+
+
+def autocast_dtype(device: str) -> Setting:
+    return Setting(f"the autocast dtype on {device}", torch.get_autocast_dtype, torch.set_autocast_dtype, (device,))
+
+
+def foreign_mode() -> str:
+    """What is active that would have to see each operator, and so rules out a graph; empty if nothing is."""
+    if private.are_functorch_transforms_active():
+        return "a torch.func transform"
+    if private.count_dispatch_modes():
+        return "a torch dispatch mode"
+    if any(type(mode) is not private.DeviceContext for mode in private.function_modes()):
+        return "a torch function mode"
+    if forward_ad._current_level >= 0:
+        return "forward-mode differentiation"
+    return "torch.jit.trace" if private.is_jit_tracing() else ""
+
+
+def default_device() -> str:
+    devices = [mode.device for mode in private.function_modes() if type(mode) is private.DeviceContext]
+    return str(devices[-1]) if devices else "cpu"
+
+
+def leave_autocast() -> None:
+    if torch.autocast_decrement_nesting() == 0:
+        torch.clear_autocast_cache()
+
+
+GRAD = Setting("grad mode", torch.is_grad_enabled, private.set_grad_enabled)
+INFERENCE = Setting("inference mode", torch.is_inference_mode_enabled)
+DEFAULT_DTYPE = Setting("the default dtype", torch.get_default_dtype)
+ANY_AUTOCAST = Setting("autocast", private.is_any_autocast_enabled)
+AUTOCAST_CACHE = Setting("the autocast cache", torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled)
+DEFAULT_DEVICE = Setting("the default device", default_device)
+
+# A function that reads or changes a mode -> the setting, given the arguments that select it.
+GETTERS: dict[Any, Callable[..., Setting]] = {
+    torch.is_grad_enabled: lambda: GRAD,
+    torch.is_inference_mode_enabled: lambda: INFERENCE,
+    torch.get_default_dtype: lambda: DEFAULT_DTYPE,
+    torch.is_autocast_cache_enabled: lambda: AUTOCAST_CACHE,
+    torch.is_autocast_enabled: autocast_enabled,
+    torch.get_autocast_dtype: autocast_dtype,
+    torch.is_autocast_cpu_enabled: lambda: autocast_enabled("cpu"),
+    torch.get_autocast_cpu_dtype: lambda: autocast_dtype("cpu"),
+    torch.get_autocast_gpu_dtype: lambda: autocast_dtype("cuda"),
+    **{
+        getter: lambda getter=getter: Setting(f"{getter.__name__}()", getter)
+        for getter in (
+            torch.get_default_device,
+            torch.are_deterministic_algorithms_enabled,
+            torch.is_anomaly_enabled,
+            torch.get_float32_matmul_precision,
+            torch.get_num_threads,
+            torch._C._get_cudnn_enabled,
+            torch._C._get_mkldnn_enabled,
+            torch._C._is_torch_function_mode_enabled,
+            private.count_dispatch_modes,
+            private.count_function_modes,
+        )
+    },
+}
+SETTERS: dict[Any, Callable[..., Setting]] = {
+    private.set_grad_enabled: lambda: GRAD,
+    torch.set_autocast_cache_enabled: lambda: AUTOCAST_CACHE,
+    torch.set_autocast_enabled: autocast_enabled,
+    torch.set_autocast_dtype: autocast_dtype,
+}
+NESTING = {torch.autocast_increment_nesting: 1, torch.autocast_decrement_nesting: -1}
+FUNCTIONS = {*GETTERS, *SETTERS, *NESTING, torch.clear_autocast_cache, private.is_any_autocast_enabled}
+
+_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
+
+
+class Modes:
+    def __init__(self) -> None:
+        self.foreign = foreign_mode()
+        self.is_consulted = False  # whether anything has depended on the modes
+        self.assumed: dict[Setting, Any] = {}  # values at the segment's start, to be guarded
+        self.changed: dict[Setting, Any] = {}  # values that the traced code has set
+        self.nesting = 0  # autocast blocks entered, less those left
+        self._in_graph: dict[Setting, Any] = {}  # values that the graph has set
+        self._starts_in_autocast = ANY_AUTOCAST.read()
+
+    def get(self, setting: Setting) -> Any:
+        if setting in self.changed:
+            return self.changed[setting]
+        return self.assumed.setdefault(setting, setting.read())
+
+    def call(self, function: Any, args: tuple[Any, ...]) -> Any:
+        """The effect of one of `FUNCTIONS`."""
+        if function in GETTERS:
+            return self.get(GETTERS[function](*args))
+        if function is private.is_any_autocast_enabled:
+            return any(self.get(autocast_enabled(device)) for device in _AUTOCAST_DEVICES)
+        if function in SETTERS:
+            setting = SETTERS[function](*args[:-1])
+            if type(args[-1]) is not type(setting.read()):
+                raise TypeError(f"{setting.name} cannot be {args[-1]!r}")
+            self.changed[setting] = args[-1]
+        elif function in NESTING:
+            self.nesting += NESTING[function]
+            return 1  # only ever compared with 0, to clear the cache, which `leave_autocast` sees to
+        return None
+
+    def consult(self) -> None:
+        """Assume every setting that an operator may depend on."""
+        if self.is_consulted:
+            return
+        self.is_consulted = True
+        settings = [GRAD, INFERENCE, DEFAULT_DTYPE]
+        if self._starts_in_autocast:
+            settings += map(autocast_enabled, _AUTOCAST_DEVICES)
+            settings += [autocast_dtype(device) for device in _AUTOCAST_DEVICES if torch.is_autocast_enabled(device)]
+        else:
+            settings.append(ANY_AUTOCAST)
+        if private.count_function_modes():
+            settings.append(DEFAULT_DEVICE)
+        self.assumed.update({setting: setting.read() for setting in settings})
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        wanted = self.changed
+        if wanted or self._starts_in_autocast:
+            wanted = {**wanted, AUTOCAST_CACHE: False}  # it is global, and must not be left holding fakes
+        before = {setting: setting.read() for setting in wanted}
+        try:
+            for setting, value in wanted.items():
+                setting.write(value)
+            yield
+        finally:
+            for setting, value in before.items():
+                setting.write(value)
+
+    def switches(self, wanted: dict[Setting, Any]) -> list[tuple[Any, tuple[Any, ...]]]:
+        """The calls that bring the graph's modes to `wanted`; what that leaves out returns to how it started."""
+        calls: list[tuple[Any, tuple[Any, ...]]] = []
+        for setting in {**self._in_graph, **wanted}:
+            if setting is AUTOCAST_CACHE:
+                continue
+            initial = self.assumed.setdefault(setting, setting.read())
+            value = wanted.get(setting, initial)
+            if value != self._in_graph.get(setting, initial):
+                self._in_graph[setting] = value
+                calls.append((setting.setter, (*setting.arguments, value)))
+                if setting.setter is torch.set_autocast_enabled and not value:
+                    calls.append((torch.clear_autocast_cache, ()))
+        return calls
+
+    def left_changed(self) -> list[tuple[Any, tuple[Any, ...]]]:
+        """The calls that bring the real modes from the segment's start to its end."""
+        nest = torch.autocast_increment_nesting if self.nesting > 0 else leave_autocast
+        return [(nest, ())] * abs(self.nesting) + [
+            (setting.setter, (*setting.arguments, value))
+            for setting, value in self.changed.items()
+            if self.assumed.get(setting) != value
+        ]

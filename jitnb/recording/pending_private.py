@@ -1,0 +1,45 @@
+"""Private torch names that recording needs."""
+
+from torch._C import _are_functorch_transforms_active as are_functorch_transforms_active
+from torch._C import _disabled_torch_dispatch_impl as disabled_torch_dispatch
+from torch._C import _disabled_torch_function_impl as disabled_torch_function
+from torch._C import _fft as fft_functions
+from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
+from torch._C import _is_tracing as is_jit_tracing
+from torch._C import _len_torch_dispatch_stack as count_dispatch_modes
+from torch._C import _len_torch_function_stack as count_function_modes
+from torch._C import _linalg as linalg_functions
+from torch._C import _nn as nn_functions
+from torch._C import _set_grad_enabled as set_grad_enabled
+from torch._C import _special as special_functions
+from torch._C import _VariableFunctions as torch_functions
+from torch._C._functions import DelayedError
+from torch._guards import Source as SymbolSource
+from torch._library.custom_ops import CustomOpDef
+from torch.overrides import _get_current_function_mode_stack as function_modes
+from torch.utils._device import DeviceContext
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._sympy.printers import PythonPrinter
+
+__all__ = [
+    "CustomOpDef",
+    "DelayedError",
+    "DeviceContext",
+    "PythonPrinter",
+    "SymbolSource",
+    "are_functorch_transforms_active",
+    "count_dispatch_modes",
+    "count_function_modes",
+    "disabled_torch_dispatch",
+    "disabled_torch_function",
+    "fft_functions",
+    "function_modes",
+    "is_any_autocast_enabled",
+    "is_jit_tracing",
+    "linalg_functions",
+    "nn_functions",
+    "no_dispatch",
+    "set_grad_enabled",
+    "special_functions",
+    "torch_functions",
+]

@@ -1,0 +1,136 @@
+"""Which sizes and numbers become symbols: what has been seen to change, and what the user has marked.
+
+In: each value that a trace meets, under its key. Out: whether it is a constant or a symbol in that trace.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+_MARKS = "_jitnb_marks"
+INT64_MAX = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Range:
+    """The sizes that one symbol stands for. Sizes 0 and 1 broadcast and stride differently, so they never do."""
+
+    lower: int = 2
+    upper: int | None = None
+
+
+def mark_dynamic(
+    tensor: torch.Tensor, dim: int | Sequence[int], *, min: int | None = None, max: int | None = None
+) -> None:
+    """Compile for every size of `tensor` along `dim` at once, or for those from `min` to `max`.
+
+    A later size outside the range is no error: it costs one more compile.
+    """
+    for index in _dimensions("mark_dynamic", tensor, dim):
+        size = tensor.shape[index]
+        for name, bound in (("min", min), ("max", max)):
+            if bound is not None and type(bound) is not int:
+                raise TypeError(f"mark_dynamic: {name} must be an int, not {type(bound).__name__}")
+        if min is not None and size < min:
+            raise ValueError(f"mark_dynamic: dimension {index} has size {size}, which is below min={min}")
+        if max is not None and size > max:
+            raise ValueError(f"mark_dynamic: dimension {index} has size {size}, which is above max={max}")
+        _mark(tensor, index, (min if min is not None and min > 2 else 2, max))
+
+
+def mark_static(tensor: torch.Tensor, dim: int | Sequence[int] | None = None) -> None:
+    """Compile for the present size of `tensor` along `dim`, or along every dimension, even if it varies."""
+    for index in _dimensions("mark_static", tensor, dim):
+        _mark(tensor, index, None)
+
+
+def _mark(tensor: torch.Tensor, dim: int, bounds: tuple[int, int | None] | None) -> None:
+    # Plain data, because `torch.save` stores a tensor's attributes and `torch.load` accepts no other classes.
+    setattr(tensor, _MARKS, {**getattr(tensor, _MARKS, {}), dim: bounds})
+
+
+def _dimensions(caller: str, tensor: torch.Tensor, dim: int | Sequence[int] | None) -> list[int]:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{caller} takes a tensor, not {type(tensor).__name__}")
+    rank = tensor.dim()
+    dims = range(rank) if dim is None else dim if isinstance(dim, Sequence) else [dim]
+    for index in dims:
+        if type(index) is not int:
+            raise TypeError(f"{caller}: a dimension must be an int, not {type(index).__name__}")
+        if not -rank <= index < rank:
+            raise IndexError(f"{caller}: dimension {index} is out of range for a tensor with {rank} dimensions")
+    return [index % rank for index in dims]
+
+
+def _marks_of(tensor: torch.Tensor) -> dict[int, Range | None]:
+    """By dimension: a range if it is marked dynamic, None if static. PyTorch's own marks count too."""
+    attributes = vars(tensor)
+    marks: dict[int, Range | None] = dict.fromkeys(attributes.get("_dynamo_static_indices", ()))
+    for name in ("_dynamo_weak_dynamic_indices", "_dynamo_dynamic_indices"):
+        marks.update(dict.fromkeys(attributes.get(name, ()), Range()))
+    marks.update({dim: bounds and Range(*bounds) for dim, bounds in attributes.get(_MARKS, {}).items()})
+    return marks
+
+
+@dataclass
+class History:
+    """The sizes and numbers that one resume point has seen, by input key. It only ever widens."""
+
+    _seen: dict[Hashable, list[Hashable]] = field(default_factory=dict)
+
+    def note(self, key: Hashable, value: Hashable) -> tuple[Hashable, ...]:
+        """Add a value, and return all that have been seen under its key, oldest first."""
+        seen = self._seen.setdefault(key, [])
+        if value not in seen:
+            seen.append(value)
+        return tuple(seen)
+
+
+@dataclass(frozen=True)
+class Varying:
+    """The decision to make a size symbolic."""
+
+    range: Range
+    past: tuple[Hashable, ...]  # the sizes that it has had
+
+
+@dataclass(frozen=True)
+class Policy:
+    history: History
+    dynamic: bool | None
+
+    def sizes(self, tensor: torch.Tensor, key: Hashable, kind: str) -> list[Varying | None]:
+        """For each dimension: how it varies, or None if it is a constant."""
+        marks = _marks_of(tensor)
+        is_parameter = kind == "parameter" or isinstance(tensor, torch.nn.Parameter)
+        rank_varies = len(self.history.note((key, "rank"), tensor.dim())) > 1
+        decisions: list[Varying | None] = []
+        for dim, size in enumerate(tensor.shape):
+            past = self.history.note((key, "size", dim), size)
+            varies = len(past) > 1 or rank_varies or (self.dynamic is True and kind == "user")
+            by_default = Range() if varies and not is_parameter and self.dynamic is not False else None
+            allowed = marks.get(dim, by_default)
+            fits = allowed is not None and allowed.lower <= size <= (allowed.upper or size)
+            decisions.append(Varying(allowed, past) if allowed and fits else None)
+        return decisions
+
+    def stride_varies(self, key: Hashable, dim: int, stride: int) -> bool:
+        """Asked only of a stride that the sizes do not explain, such as that of a slice of a longer row."""
+        if stride < 2 or self.dynamic is False:
+            return False
+        return len(self.history.note((key, "stride", dim), stride)) > 1 or self.dynamic is True
+
+    def number_varies(self, key: Hashable, value: float, is_known_to: bool) -> bool:
+        seen = self.history.note((key, type(value)), repr(value))
+        if not can_be_symbol(value):
+            return False
+        return is_known_to or (len(seen) > 1 if self.dynamic is None else self.dynamic)
+
+
+def can_be_symbol(value: object) -> bool:
+    """Symbolic reasoning assumes finite floats, and kernels take 64-bit ints."""
+    return (type(value) is int and abs(value) <= INT64_MAX) or (type(value) is float and math.isfinite(value))

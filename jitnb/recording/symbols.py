@@ -1,0 +1,176 @@
+"""Sizes and numbers that vary from call to call: where each comes from, and arithmetic on them.
+
+Integer arithmetic that sympy does exactly stays symbolic, so that sizes can be compared. Any other arithmetic makes
+a new symbol, whose value the segment computes in Python: sympy would reorder float operations and change their bits.
+"""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+
+from jitnb.journal.origin import Origin
+from jitnb.recording.pending_private import PythonPrinter, SymbolSource
+from jitnb.recording.policy import Range, can_be_symbol
+from jitnb.recording.refusal import Refusal
+from jitnb.torch_private import DimDynamic, ShapeEnv
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_SIZE_LETTERS = "nmkpqr"
+
+_EXACT_ON_INTS: dict[Any, Any] = {
+    **{getattr(operator, name): getattr(operator, name) for name in ("neg", "eq", "ne", "lt", "le", "gt", "ge")},
+    **{
+        getattr(operator, prefix + name): getattr(operator, name)
+        for name in ("add", "sub", "mul", "floordiv", "mod")
+        for prefix in ("", "i")
+    },
+    min: torch.sym_min,
+    max: torch.sym_max,
+    torch.sym_min: torch.sym_min,
+    torch.sym_max: torch.sym_max,
+}
+
+
+@dataclass(frozen=True)
+class Variable:
+    """One symbol. It is read from an input, or else computed from other numbers."""
+
+    value: Any  # the SymInt or SymFloat
+    label: str  # what the report calls it: "n"
+    name: str  # as the user would write it: "x.shape[0]"
+    origin: Origin | None
+    key: Hashable = None
+    accessor: str = ""  # what follows the input to give this number: ".size(0)"
+    range: Range | None = None  # of a size or stride
+    function: Callable[..., Any] | None = None
+    operands: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True)
+class _NamedSource(SymbolSource):
+    text: str
+
+    @property
+    def name(self) -> str:
+        return self.text
+
+
+def example(number: Any) -> Any:
+    """The value that a symbolic number has in this call."""
+    return number.node.pytype(number.node.hint) if isinstance(number, SYMBOLIC) else number
+
+
+def expression(number: Any) -> sympy.Basic:
+    """A number as it was made, before any equality that has been learnt since is applied."""
+    return number.node._expr if isinstance(number, SYMBOLIC) else sympy.sympify(number)
+
+
+class Symbols:
+    def __init__(self) -> None:
+        self.env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
+        self.variables: dict[sympy.Symbol, Variable] = {}
+        self._derived: dict[Hashable, Any] = {}
+
+    def new_size(
+        self, size: int, allowed: Range, name: str, key: Hashable, accessor: str, origin: Origin | None
+    ) -> Any:
+        symbol = self.env.create_symbol(size, self._source(), DimDynamic.DYNAMIC)
+        value = self.env.create_symintnode(symbol, hint=size)
+        lap, letter = divmod(sum(variable.range is not None for variable in self.variables.values()), 6)
+        label = _SIZE_LETTERS[letter] + (str(lap + 1) if lap else "")
+        self.variables[symbol] = Variable(value, label, name, origin, key, accessor, allowed)
+        torch._check(value >= allowed.lower)
+        if allowed.upper is not None:
+            torch._check(value <= allowed.upper)
+        return value
+
+    def new_number(self, number: float, name: str, origin: Origin | None, **provenance: Any) -> Any:
+        symbol = self.env.create_unspecified_symbol(number, self._source(), DimDynamic.DYNAMIC)
+        wrap = self.env.create_symintnode if type(number) is int else self.env.create_symfloatnode
+        value = wrap(symbol, hint=number)
+        self.variables[symbol] = Variable(value, name, name, origin, **provenance)
+        return value
+
+    def _source(self) -> _NamedSource:
+        return _NamedSource(f"symbol{len(self.variables)}")
+
+    def exact_form(self, function: Any, operands: tuple[Any, ...]) -> Any:
+        """The function that does this arithmetic on SymInts as Python would on ints, if there is one."""
+        if not all(type(operand) in (int, torch.SymInt) for operand in operands) or len(operands) > 2:
+            return None
+        exact = _EXACT_ON_INTS.get(function)
+        if exact in (operator.floordiv, operator.mod) and not operands[1] > 0:  # also guards against dividing by 0
+            return None
+        return exact
+
+    def derive(self, function: Callable[..., Any], operands: tuple[Any, ...], result: Any) -> Any:
+        """A symbol for `function(*operands)`, which is `result` in this call."""
+        if type(result) is not bool and not can_be_symbol(result):
+            return function(*map(self.specialize, operands))
+        signature = (function, *((type(x), expression(x) if isinstance(x, SYMBOLIC) else repr(x)) for x in operands))
+        if signature not in self._derived:
+            name = spell_call(function, [self.describe(operand) for operand in operands], lambda f: f.__name__)
+            name = name if len(name) < 60 else "a computed number"
+            number = int(result) if type(result) is bool else result
+            value = self.new_number(number, name, None, function=function, operands=operands)
+            self._derived[signature] = value != 0 if type(result) is bool else value
+        return self._derived[signature]
+
+    def specialize(self, number: Any) -> Any:
+        if isinstance(number, torch.SymFloat):
+            number.node.guard_float("", 0)
+            return example(number)
+        if isinstance(number, torch.SymInt | torch.SymBool):
+            return number.node.pytype(number)
+        return number
+
+    def conditions(self) -> Iterator[sympy.Basic]:
+        """All that has been assumed of the symbols, apart from the ranges that they were made with."""
+        yield from dict.fromkeys(guard.expr for guard in self.env.guards)
+
+    def describe(self, number: Any) -> str:
+        if not isinstance(number, (*SYMBOLIC, sympy.Basic)):
+            return repr(number)
+        return to_python(expression(number), lambda symbol: self.variables[symbol].label, lambda module: module)
+
+
+def evaluate(function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+    try:
+        return function(*map(example, operands))
+    except Exception as error:
+        raise Refusal("raises", f"{type(error).__name__}: {error}") from None
+
+
+_INFIX = {
+    getattr(operator, prefix + name): sign
+    for name, sign in {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"}.items()
+    for prefix in ("", "i")
+} | {operator.eq: "==", operator.ne: "!=", operator.lt: "<", operator.le: "<=", operator.gt: ">", operator.ge: ">="}
+
+
+def spell_call(function: Callable[..., Any], operands: list[str], name_of: Callable[[Any], str]) -> str:
+    if function in _INFIX:
+        return f" {_INFIX[function]} ".join(text if re.fullmatch(r"[\w.]+", text) else f"({text})" for text in operands)
+    return f"{name_of(function)}({', '.join(operands)})"
+
+
+class _Printer(PythonPrinter):
+    def _print_Float(self, expr: sympy.Float) -> str:
+        return repr(float(expr))
+
+    def _print_Not(self, expr: sympy.Not) -> str:
+        return f"(not ({self._print(expr.args[0])}))"
+
+
+def to_python(expr: sympy.Basic, name_of: Callable[[sympy.Symbol], str], module_name: Callable[[str], str]) -> str:
+    """Python source for an expression. `module_name` says what `math` and `torch` are called there."""
+    text = re.sub(r"\b(math|torch)\.", lambda match: module_name(match[1]) + ".", _Printer().doprint(expr))
+    names = {symbol.name: name_of(symbol) for symbol in expr.free_symbols}
+    return re.sub(r"\w+", lambda match: names.get(match[0], match[0]), text)
