@@ -1,1 +1,5 @@
 """The journal in; tables, text, HTML, plots and saved files out. It needs neither IPython nor the compiler."""
+
+from jitnb.reporting.report import Report, load_report
+
+__all__ = ["Report", "load_report"]

@@ -16,15 +16,31 @@ from jitnb.reporting.source_lines import source_lines
 from jitnb.reporting.verdict import verdict
 
 
-def collect(units: Sequence[Unit], *, brief: bool = False) -> Facts:
-    """`brief` leaves out what is long and slow to make: the nodes, and the text of graphs, kernels and variants."""
+def collect(units: Sequence[Unit], *, sources: bool = True, brief: bool = False) -> Facts:
+    """Without `sources` the text of kernels and variants is left empty. `brief` also leaves out the graphs' nodes."""
     facts: Facts = {"format": FORMAT, "version": VERSION, **{table: [] for table in TABLES}}
     for index, unit in enumerate(units):
-        _UnitRows(facts, unit, f"f{index}", brief).add_all()
+        _UnitRows(facts, unit, f"f{index}", sources and not brief, not brief).add_all()
     facts["lines"] = source_lines(facts)
     for table in ("breaks", "boundaries"):
         facts[table].sort(key=lambda row: (row["file"], row["line"]))
     return facts
+
+
+def fingerprint(units: Sequence[Unit]) -> tuple[tuple[int, ...], ...]:
+    """A cheap value that differs whenever the tables would."""
+    return tuple(
+        (
+            id(unit),
+            unit.calls,
+            len(unit.variants),
+            len(unit.recompiles),
+            len(unit.fallbacks),
+            # The last kernel of a graph is of its backward, which is compiled and run outside any call.
+            *(graph.kernels[-1].clock()[0] if graph.kernels else 0 for graph in list(unit.graphs)),
+        )
+        for unit in units
+    )
 
 
 def kernel_listing(units: Sequence[Unit], kernel_id: str, language: str) -> str:
@@ -52,8 +68,9 @@ def _ratio(part: float, whole: float) -> float:
 class _UnitRows:
     """Adds the rows of one unit to each table."""
 
-    def __init__(self, facts: Facts, unit: Unit, unit_id: str, brief: bool) -> None:
-        self.facts, self.unit, self.id, self.brief = facts, unit, unit_id, brief
+    def __init__(self, facts: Facts, unit: Unit, unit_id: str, with_sources: bool, with_nodes: bool) -> None:
+        self.facts, self.unit, self.id = facts, unit, unit_id
+        self.with_sources, self.with_nodes = with_sources, with_nodes
         self.owner = {"function": unit.name, "function_id": unit_id}
         self.place = functools.cache(place)
         self.rows: dict[str, list[Row]] = {table: [] for table in TABLES}
@@ -86,7 +103,7 @@ class _UnitRows:
     def add_graph(self, graph: GraphRecord, graph_id: str) -> None:
         kernels = [self.kernel_row(kernel, kernel_id, graph_id) for kernel_id, kernel in _kernels(graph, graph_id)]
         self.rows["kernels"].extend(kernels)
-        phases, listings = dict(graph.phases), {} if self.brief else dict(graph.listings)
+        phases, listings = dict(graph.phases), dict(graph.listings) if self.with_nodes else {}
         self.add(
             "graphs",
             graph.origin,
@@ -161,7 +178,7 @@ class _UnitRows:
             "nodes": list(kernel.nodes),
             "boundary": kernel.boundary,
             "languages": list(kernel.listings),
-            "source": make_source() if make_source and not self.brief else "",
+            "source": make_source() if make_source and self.with_sources else "",
         }
 
     def add_variants(self) -> None:
@@ -175,7 +192,7 @@ class _UnitRows:
                 graph=graph_ids.get(variant.graph, "") if variant.graph else "",
                 hits=variant.hits,
                 guards=len(variant.guards),
-                source="" if self.brief else variant.source,
+                source=variant.source if self.with_sources else "",
             )
             for guard in variant.guards:
                 self.add(

@@ -1,0 +1,95 @@
+"""A report's tables in; what is worth a reader's attention out: a summary and the findings of each function."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from jitnb.reporting.schema import Facts, Row
+from jitnb.reporting.wording import count, duration, sentence
+
+_CHANGES_SHOWN = 3
+_RECOMPILES_SHOWN = 3  # the newest; the full tables have them all
+_RECOMPILED = {"input": "recompiled.", "mode": "recompiled for another mode.", "edit": "recompiled after an edit."}
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str  # "break", "recompile", "fallback", "verdict" or "note"
+    where: str  # "In[3]:8" or "call 2"
+    subject: str  # the line's code, or what changed
+    message: str
+
+
+def rows_of(facts: Facts, table: str, function: Row) -> list[Row]:
+    return [row for row in facts[table] if row["function_id"] == function["id"]]
+
+
+def summary(function: Row) -> list[str]:
+    """The parts of a function's one line, such as "3 graphs" and "2 breaks"."""
+    if not any(function[column] for column in ("calls", "graphs", "breaks", "fallbacks")):
+        return ["waiting for a call"]
+    parts = [count(function["graphs"], "graph"), count(function["breaks"], "break")]
+    parts.append(count(function["recompiles"], "recompile"))
+    if function["fallbacks"]:
+        parts.append(count(function["fallbacks"], "fallback"))
+    parts.append(count(function["calls"], "call"))
+    if function["graphs"]:
+        parts.append(f"compiled in {duration(function['compile_seconds'])}")
+    return parts
+
+
+def describe_changes(changes: list[Row], limit: int | None = _CHANGES_SHOWN) -> str:
+    shown = changes[:limit]
+    words = [f"{change['name']} changed {change['old']} -> {change['new']}" for change in shown]
+    return "; ".join(words + ([f"and {len(changes) - len(shown)} more"] if len(changes) > len(shown) else []))
+
+
+def recompile_finding(row: Row) -> Finding:
+    message = f"{_RECOMPILED.get(row['cause'], 'recompiled.')} {sentence(row['outcome'])}".strip()
+    where = "edit" if row["cause"] == "edit" else f"call {row['call']}"
+    return Finding("recompile", where, describe_changes(row["changes"]), message)
+
+
+def fallback_finding(row: Row) -> Finding:
+    blame = f" The culprit is {row['culprit']}." if row["culprit"] and row["culprit"] not in row["reason"] else ""
+    return Finding("fallback", row["where"], row["code"], f"ran eagerly: {sentence(row['reason'])}{blame}")
+
+
+def findings(facts: Facts, function: Row) -> list[Finding]:
+    found = [
+        Finding("break", row["where"], row["code"], f"break: {sentence(row['reason'])} {sentence(row['hint'])}".strip())
+        for row in rows_of(facts, "breaks", function)
+    ]
+    recompiles = rows_of(facts, "recompiles", function)
+    if (earlier := len(recompiles) - _RECOMPILES_SHOWN) > 0:
+        found.append(Finding("recompile", "...", "", f"{count(earlier, 'earlier recompile')}: see %jitnb why."))
+    found += map(recompile_finding, recompiles[-_RECOMPILES_SHOWN:])
+    found += map(fallback_finding, rows_of(facts, "fallbacks", function))
+    for graph in rows_of(facts, "graphs", function):
+        found += (Finding("note", "note", "", sentence(note)) for note in graph["notes"])
+    for row in rows_of(facts, "verdicts", function):
+        if row["text"]:
+            found.append(Finding("fallback" if row["matches"] is False else "verdict", "verdict", "", row["text"]))
+    return list(dict.fromkeys(found))
+
+
+def editor_marks(facts: Facts, limit: int = 40) -> dict[str, Any]:
+    """A display's metadata, from which the JupyterLab extension draws its gutter marks and side panel."""
+
+    def mark(kind: str, row: Row, message: str, hint: str) -> Row:
+        label = row["where"].rpartition(":")[0]
+        number = label.removeprefix("In[").removesuffix("]")
+        cell = int(number) if label.startswith("In[") and number.isdigit() else None
+        spot = {"cell": cell, "line": row["line"], "code": row["code"]}
+        return {"kind": kind, "unit": row["function"], **spot, "message": message, "hint": hint}
+
+    marks = [mark("fallback", row, row["reason"], "") for row in facts["fallbacks"]]
+    marks += (mark("break", row, row["reason"], row["hint"]) for row in facts["breaks"])
+    marks += (
+        mark("recompile", row, describe_changes(row["changes"]), row["outcome"])
+        for row in facts["recompiles"][::-1]
+        if row["cause"] != "edit"
+    )
+    units = [{"name": row["name"], "summary": " | ".join(summary(row))} for row in facts["functions"]]
+    return {"jitnb": {"version": 1, "units": units[:limit], "marks": marks[:limit]}}

@@ -1,0 +1,81 @@
+"""The object that users hold: a live view of the journal, or a report read from a file."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from jitnb.journal.units import Change, Unit
+from jitnb.reporting import files, plots
+from jitnb.reporting.card import card
+from jitnb.reporting.facts import collect
+from jitnb.reporting.findings import editor_marks
+from jitnb.reporting.schema import Facts
+from jitnb.reporting.text import overview
+
+
+class Report:
+    """What the compiler did. It prints as text and displays as HTML, and is up to date each time it is read."""
+
+    def __init__(
+        self, units: Callable[[], list[Unit]], would_recompile: Callable[..., list[Change]] | None = None
+    ) -> None:
+        self._units = units
+        self._would_recompile = would_recompile
+
+    def to_dict(self) -> dict[str, Any]:
+        """Tables of JSON-ready rows: `pandas.DataFrame(report.to_dict()["kernels"])`."""
+        return collect(self._units())
+
+    def would_recompile(self, /, *args: Any, **kwargs: Any) -> list[dict[str, str]]:
+        """What would differ (`name`, `old`, `new`) in a call with these arguments; empty if nothing. Runs nothing."""
+        if self._would_recompile is None:
+            raise ValueError("would_recompile needs the report of one compiled function: jitnb.report(function)")
+        return [asdict(change) for change in self._would_recompile(*args, **kwargs)]
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write JSON (`.json`) or one self-contained page (`.html`). `jitnb.load_report` reads either."""
+        return files.write(self.to_dict(), path)
+
+    def plot(self, kind: str = "kernels", ax: Any = None) -> Any:
+        """Draw "kernels", "roofline", "memory" or "compile" with matplotlib, and return the axes."""
+        return plots.plot(self._brief(), kind, ax)
+
+    def _brief(self) -> Facts:
+        return collect(self._units(), brief=True)
+
+    def __repr__(self) -> str:
+        return overview(self._brief())
+
+    def _repr_html_(self) -> str:
+        return card(self._brief())
+
+    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> tuple[dict[str, str], dict[str, Any]]:
+        facts = self._brief()
+        return {"text/plain": overview(facts), "text/html": card(facts)}, editor_marks(facts)
+
+
+class _SavedReport(Report):
+    def __init__(self, facts: Facts) -> None:
+        super().__init__(list)
+        self._facts = facts
+
+    def to_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(self._facts)
+
+    def _brief(self) -> Facts:
+        return self._facts
+
+
+def load_report(path: str | os.PathLike[str]) -> Report:
+    """Read a report that `Report.save` wrote."""
+    return _SavedReport(files.read(path))
+
+
+def units_of(report: Report) -> list[Unit]:
+    """The journal's records behind a live report. One read from a file has none."""
+    return report._units()
