@@ -1,0 +1,11 @@
+"""The loop IR on a GPU. Importing this package does not import Triton.
+
+kernel --tiling--> layout and blocks --emit--> Triton text --devices--> a GPU, or Triton's interpreter
+                                                           --offline--> PTX and cubins, with no GPU
+"""
+
+from jitnb.backends.triton.availability import unavailable_reason
+from jitnb.backends.triton.offline import listings
+from jitnb.backends.triton.target import TritonTarget
+
+__all__ = ["TritonTarget", "listings", "unavailable_reason"]

@@ -1,0 +1,263 @@
+"""Values, stores and checks of the loop IR -> the statements of one Triton function.
+
+A value is a block with a lane for each point of the block dimensions along which it varies, and one lane along the
+others; or a scalar, if it varies along none. Triton's broadcasting does the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import sympy
+import torch
+
+from jitnb.backends.triton import primitives
+from jitnb.backends.triton.passes import Pass, axes_of
+from jitnb.backends.triton.sizes import extent_of
+from jitnb.backends.triton.source import FAILED
+from jitnb.backends.triton.tiling import Layout
+from jitnb.loops.ir import (
+    Apply,
+    Atom,
+    Axis,
+    Buffer,
+    Constant,
+    Index,
+    Kernel,
+    Load,
+    Lookup,
+    Number,
+    Position,
+    Quotient,
+    Reduce,
+    Size,
+    Store,
+    Value,
+)
+
+
+class Body:
+    """The statements written so far, the variables in scope, and the parameters that they mention."""
+
+    def __init__(self, kernel: Kernel, layout: Layout, buffer_names: dict[Buffer, str]) -> None:
+        self.layout = layout
+        groups = {"y": layout.y, "x": layout.x, "r": kernel.reduction_axes, "s": layout.serial}
+        self.groups = {name: axes for name, axes in groups.items() if axes}
+        self.dimensions = [name for name in self.groups if name != "s"]  # of a block; `s` is a scalar
+        self.index_type = "tl.int64" if layout.wide else "tl.int32"
+        self.buffer_names = buffer_names
+        self.pointers: dict[Buffer, str] = {}
+        self.integers: dict[sympy.Symbol, str] = {}
+        self.floats: dict[sympy.Symbol, str] = {}
+        self.names: dict[Value, str] = {}
+        self._chunks: list[list[str]] = [[]]
+        self._axis_lines: dict[str, tuple[list[str], str]] = {}  # where each group's axes get defined, once used
+        self._indent = "    "
+        self._variables = 0
+
+    def lines(self) -> list[str]:
+        return [line for chunk in self._chunks for line in chunk]
+
+    def line(self, text: str) -> None:
+        self._chunks[-1].append(self._indent + text)
+
+    def assign(self, text: str, prefix: str = "v") -> str:
+        name = f"{prefix}{self._variables}"
+        self._variables += 1
+        self.line(f"{name} = {text}")
+        return name
+
+    @contextmanager
+    def loop(self, header: str) -> Iterator[None]:
+        self.line(header)
+        outer, self._indent = (self.names.copy(), self._indent), self._indent + "    "
+        yield
+        self.names, self._indent = outer
+
+    # Blocks
+
+    def lanes(self, dimension: str, count: str = "") -> str:
+        text = f"tl.arange(0, {count or dimension.upper() + '_BLOCK'})"
+        if len(self.dimensions) > 1:
+            text += f"[{', '.join(':' if other == dimension else 'None' for other in self.dimensions)}]"
+        return text + (".to(tl.int64)" if self.layout.wide else "")
+
+    def define_group(self, group: str, points: str) -> None:
+        self.line(f"{group} = {points}")
+        if group != "s":
+            self.line(f"{group}_mask = {group} < {self.extent(group)}")
+        self._chunks += [[], []]
+        self._axis_lines[group] = (self._chunks[-2], self._indent)
+
+    def extent(self, group: str) -> str:
+        return self.size(extent_of(self.groups[group]))
+
+    def dimensions_of(self, axes: frozenset[Axis]) -> list[str]:
+        return [name for name in self.dimensions if not axes.isdisjoint(self.groups[name])]
+
+    def shape(self, dimensions: Sequence[str]) -> str:
+        return f"[{', '.join(f'{name.upper()}_BLOCK' if name in dimensions else '1' for name in self.dimensions)}]"
+
+    def mask(self, axes: frozenset[Axis], condition: Value | None = None) -> str:
+        masks = [f"{name}_mask" for name in self.dimensions_of(axes)]
+        return " & ".join([*masks, *([self.names[condition]] if condition else [])])
+
+    # Sizes and indices
+
+    def size(self, size: Size) -> str:
+        """Text that binds at least as tightly as a product does."""
+        if isinstance(size, int) or size.is_Integer:
+            return str(size)
+        if size.is_Symbol:
+            return self.integers.setdefault(size, f"n{len(self.integers)}")
+        if size.is_Pow:
+            return " * ".join([self.size(size.base)] * int(size.exp))
+        parts = [self.size(part) for part in size.args]
+        return f"({_sum(parts)})" if size.is_Add else " * ".join(parts)
+
+    def _divisor(self, size: Size) -> str:
+        text = self.size(size)
+        return f"({text})" if " " in text and not sympy.sympify(size).is_Add else text
+
+    def _axis(self, axis: Axis) -> str:
+        group, axes = next(item for item in self.groups.items() if axis in item[1])
+        if len(axes) == 1:
+            return group
+        place = axes.index(axis)
+        text = group if axis is axes[-1] else f"{group} // {self._divisor(extent_of(axes[place + 1 :]))}"
+        text += f" % {self._divisor(axis.extent)}" if place else ""
+        lines, indent = self._axis_lines[group]
+        lines[:] = sorted({*lines, f"{indent}{group}{place} = {text}"})
+        return f"{group}{place}"
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, Axis):
+            return self._axis(atom)
+        if isinstance(atom, Lookup):
+            return self.names[atom.value]
+        operator = "//" if isinstance(atom, Quotient) else "%"
+        return f"({_grouped(self.index(atom.index))} {operator} {self._divisor(atom.divisor)})"
+
+    def index(self, index: Index) -> str:
+        remaining = dict(index.terms)
+        terms: list[tuple[str, Size]] = []
+        for group, axes in self.groups.items():
+            # Where memory is laid out as the group is, the flat position serves, and nothing needs dividing.
+            step = remaining.get(axes[-1])
+            strides = [extent_of(axes[place + 1 :]) for place in range(len(axes))]
+            if step is not None and all(_equal(remaining.get(a, 0), step * s) for a, s in zip(axes, strides)):
+                terms.append((group, step))
+                remaining = {atom: coefficient for atom, coefficient in remaining.items() if atom not in axes}
+        terms += [(self._atom(atom), coefficient) for atom, coefficient in remaining.items()]
+        parts = [name if k == 1 else f"-{name}" if k == -1 else f"{self.size(k)} * {name}" for name, k in terms]
+        return _sum([*parts, *([self.size(index.offset)] if index.offset != 0 or not parts else [])])
+
+    def pointer(self, buffer: Buffer) -> str:
+        return self.pointers.setdefault(buffer, self.buffer_names[buffer])
+
+    def _address(self, buffer: Buffer, index: Index, axes: frozenset[Axis]) -> str:
+        """A pointer for each point of `axes`: Triton broadcasts values and masks to pointers, not the other way."""
+        offset = self.index(index)
+        text = self.pointer(buffer) + ("" if offset == "0" else f" + {_grouped(offset)}")
+        missing = set(self.dimensions_of(axes)).difference(self.dimensions_of(index.axes))
+        return f"{text} + tl.zeros({self.shape(list(missing))}, tl.int32)" if missing else text
+
+    # Values
+
+    def unknown(self, roots: Iterable[Value]) -> list[Value]:
+        """What `roots` need that is not in scope, each value after its operands."""
+        order: dict[Value, None] = {}
+        stack = list(roots)[::-1]
+        while stack:
+            value = stack[-1]
+            waiting = [operand for operand in value.operands if operand not in self.names and operand not in order]
+            if value in self.names or not waiting:
+                order[stack.pop()] = None
+            else:
+                stack += reversed(waiting)
+        return [value for value in order if value not in self.names]
+
+    def compute(self, roots: Iterable[Value]) -> None:
+        for value in self.unknown(roots):
+            if isinstance(value, Constant):
+                self.names[value] = primitives.typed(value.value, value.dtype)
+            elif isinstance(value, Number):
+                self.names[value] = self.floats.setdefault(value.symbol, f"f{len(self.floats)}")
+            else:
+                self.names[value] = self.assign(self._expression(value))
+
+    def _expression(self, value: Value) -> str:
+        match value:
+            case Apply():
+                return primitives.applied(value, [self.names[arg] for arg in value.args])
+            case Position():
+                return f"tl.cast({self.index(value.index)}, tl.int64)"
+            case Load():
+                address = self._address(value.buffer, value.index, value.axes)
+                other = f"other={'0.0' if value.dtype.is_floating_point else '0'}" if value.mask else ""
+                return _call("tl.load", address, self.mask(value.axes, value.mask), other)
+            case Reduce():  # of a row that is all in the block
+                return self.reduce_lanes(value, self.assign(self.masked_operand(value)))
+        raise TypeError(f"Triton kernels cannot compute a {type(value).__name__}")
+
+    def masked_operand(self, reduction: Reduce) -> str:
+        neutral = primitives.typed(primitives.identity(reduction.op, reduction.dtype), reduction.dtype)
+        return f"tl.where(r_mask, {self.names[reduction.value]}, {neutral})"
+
+    def reduce_lanes(self, reduction: Reduce, block: str) -> str:
+        axis = len(self.dimensions) - 1 if self.dimensions_of(reduction.axes) else None
+        return primitives.reduced(reduction.op, reduction.dtype, block, axis)
+
+    # Effects
+
+    def perform(self, work: Pass, read: set[Buffer]) -> None:
+        """Compute all that `work` needs, and only then do its checks and stores."""
+        self.compute(work.roots())
+        for check in work.checks:
+            lanes = self.dimensions_of(check.axes)
+            address = self.pointer(FAILED) + (f" + tl.zeros({self.shape(lanes)}, tl.int32)" if lanes else "")
+            self.line(
+                _call(
+                    "tl.store", address, "1", " & ".join(filter(None, [self.mask(check.axes), f"~{self.names[check]}"]))
+                )
+            )
+        if any(store.buffer in read for store in work.stores):
+            self.line("tl.debug_barrier()  # every thread has read what is about to be overwritten")
+        for store in work.stores:
+            self._store(store)
+
+    def _store(self, store: Store) -> None:
+        axes = axes_of(store)
+        address, mask = self._address(store.buffer, store.index, axes), self.mask(axes, store.mask)
+        value = self.names[store.value]
+        if store.accumulate and store.collides and not self.layout.ordered:
+            self.line(_call("tl.atomic_add", address, value, mask, 'sem="relaxed"'))
+            return
+        if store.accumulate:
+            old = self.assign(_call("tl.load", address, mask))
+            value = self.assign(primitives.combined("sum", store.buffer.dtype, old, value))
+        self.line(_call("tl.store", address, value, mask))
+        if store.collides and self.layout.ordered:
+            self.line("tl.debug_barrier()  # the next step may touch the same element")
+
+    def loop_bound(self, group: str) -> str:
+        """Triton would take a literal between 2**31 and 2**32 for unsigned."""
+        extent = self.extent(group)
+        return primitives.typed(int(extent), torch.int64) if self.layout.wide and extent.isdigit() else extent
+
+
+def _equal(a: Size, b: Size) -> bool:
+    return a == b if isinstance(a, int) and isinstance(b, int) else sympy.expand(a - b) == 0
+
+
+def _sum(parts: list[str]) -> str:
+    return parts[0] + "".join(f" - {part[1:]}" if part[0] == "-" else f" + {part}" for part in parts[1:])
+
+
+def _grouped(text: str) -> str:
+    return f"({text})" if " " in text else text
+
+
+def _call(function: str, *arguments: str) -> str:
+    return f"{function}({', '.join(filter(None, arguments))})"

@@ -1,0 +1,78 @@
+"""The two places where a Triton function can run, behind one interface: a GPU, and Triton's interpreter.
+
+Both take plain addresses for pointers, so everything above them is the same code, and is tested without a GPU.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeAlias
+
+import torch
+
+from jitnb.backends.triton.clocks import EventClock, WallClock
+from jitnb.backends.triton.compiling import Request, compile_request
+from jitnb.backends.triton.offline import TYPICAL_CAPABILITY
+from jitnb.backends.triton.tiling import TYPICAL_PROCESSORS, Tiling, for_interpreter
+
+Launcher: TypeAlias = Callable[[int, Sequence[int | float]], None]  # how many programs, and the run-time arguments
+
+
+class Interpreter:
+    """It is given the text that a typical GPU would get."""
+
+    processors = TYPICAL_PROCESSORS
+    capability = TYPICAL_CAPABILITY
+    new_clock = WallClock
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def selected(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def adapt(self, tiling: Tiling) -> Tiling:
+        return for_interpreter(tiling)
+
+    def load(self, request: Request) -> Launcher:
+        from jitnb.backends.triton import interpreter  # imports Triton
+
+        return interpreter.load(request)
+
+
+class Gpu:
+    new_clock = EventClock
+
+    def __init__(self, device: torch.device) -> None:
+        properties = torch.cuda.get_device_properties(device)
+        self.device = device
+        self.name = properties.name
+        self.processors = properties.multi_processor_count
+        self.capability = 10 * properties.major + properties.minor
+        self._loaded: dict[Request, Launcher] = {}
+
+    def selected(self) -> AbstractContextManager[object]:
+        """Triton loads and launches on the current device, and on that device's current stream."""
+        return torch.cuda.device(self.device.index)
+
+    def is_capturing(self) -> bool:
+        """Whether launches go into a CUDA graph, so that nothing may wait for them."""
+        return torch.cuda.is_current_stream_capturing()
+
+    def adapt(self, tiling: Tiling) -> Tiling:
+        return tiling
+
+    def load(self, request: Request) -> Launcher:
+        if request not in self._loaded:
+            compiled = compile_request(request)
+            compiled[1, 1, 1]  # loads the binary now, so that a failure comes before anything has been written
+            constants = [value for _, value in request.constants]  # the launcher expects them, and skips them
+            self._loaded[request] = lambda programs, arguments: compiled[programs, 1, 1](*arguments, *constants)
+        return self._loaded[request]
+
+
+Device: TypeAlias = Interpreter | Gpu

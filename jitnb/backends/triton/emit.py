@@ -1,0 +1,164 @@
+"""A kernel and its layout -> a module of Triton source. Triton itself is not needed for this.
+
+This file gives each function its outline: which program takes which block, and the loops. `body.py` fills it in.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from jitnb.backends.triton import primitives
+from jitnb.backends.triton.body import Body
+from jitnb.backends.triton.passes import Pass, split_into_passes
+from jitnb.backends.triton.sizes import extent_of
+from jitnb.backends.triton.source import BLOCK_FIELDS, FAILED, Function, Source
+from jitnb.backends.triton.tiling import Layout
+from jitnb.loops.ir import Buffer, Kernel, Load, Reduce, all_values, roots_of
+
+
+def emit(kernel: Kernel, layout: Layout) -> Source:
+    return _Module(kernel, layout).source()
+
+
+class _Module:
+    def __init__(self, kernel: Kernel, layout: Layout) -> None:
+        self.kernel, self.layout = kernel, layout
+        values = all_values(roots_of(kernel))
+        loaded = dict.fromkeys(value.buffer for value in values if isinstance(value, Load))
+        stored = dict.fromkeys(store.buffer for store in kernel.stores)
+        self.read = set(loaded)
+        self.partials: dict[Reduce, Buffer] = {}
+        if layout.style == "split":
+            rows = extent_of(layout.x)
+            self.partials = {
+                v: Buffer("partial", v.dtype, rows, FAILED.device) for v in values if isinstance(v, Reduce)
+            }
+        self.buffer_names = {
+            **{buffer: f"in{n}" for n, buffer in enumerate(b for b in loaded if b not in stored)},
+            **{buffer: f"out{n}" for n, buffer in enumerate(stored)},
+            **{buffer: f"partial{n}" for n, buffer in enumerate(self.partials.values())},
+            FAILED: "failed",
+        }
+        words = re.findall(r"[A-Za-z][A-Za-z0-9]*", kernel.name)
+        self.name = "_".join(["fused", *(word for word in words if word != "fused")])
+        self.functions: list[Function] = []
+        self.definitions: list[str] = []
+
+    def source(self) -> Source:
+        if self.layout.style in ("pointwise", "persistent"):
+            self._single_block()
+        elif self.layout.style == "looped":
+            self._looped()
+        else:
+            self._split()
+        code = "\n".join(self.definitions)
+        helpers = [text for name, text in primitives.HELPERS.items() if re.search(rf"(?<![.\w]){name}\b", code)]
+        imports = "import triton\nimport triton.language as tl"
+        imports += "\nfrom triton.language.extra import libdevice" if "libdevice." in code else ""
+        text = "\n\n\n@triton.jit\n".join([imports, *helpers, *self.definitions]) + "\n"
+        return Source(text, tuple(self.functions), tuple(self.partials.values()))
+
+    # The three outlines
+
+    def _single_block(self) -> None:
+        with self._function(self.name) as body:
+            if "r" in body.groups:
+                body.define_group("r", body.lanes("r"))
+            body.perform(Pass([], list(self.kernel.stores), list(self.kernel.checks)), self.read)
+
+    def _looped(self) -> None:
+        passes, ending = split_into_passes(self.kernel)
+        with self._function(self.name) as body:
+            for work in passes:
+                for reduction, accumulator in self._walk(body, work, "0", "R_BLOCK").items():
+                    body.names[reduction] = body.assign(body.reduce_lanes(reduction, accumulator))
+            body.perform(ending, self.read)
+
+    def _split(self) -> None:
+        passes, ending = split_into_passes(self.kernel)
+        for number, work in enumerate(passes):
+            with self._function(f"{self.name}_pass{number + 1}", is_split=True) as body:
+                self._gather_partials(body, work)
+                for reduction, accumulator in self._walk(body, work, "split * R_BLOCK", "SPLITS * R_BLOCK").items():
+                    part = body.assign(body.reduce_lanes(reduction, accumulator))
+                    address, mask = self._partial(body, reduction, "split")
+                    body.line(f"tl.store({address}, {part}{mask})")
+        if ending.stores or ending.checks:
+            with self._function(f"{self.name}_finish") as body:
+                self._gather_partials(body, ending)
+                body.perform(ending, self.read)
+
+    # Their parts
+
+    def _walk(self, body: Body, work: Pass, first: str, step: str) -> dict[Reduce, str]:
+        """One loop along the row. Each lane has an accumulator of its own, which also keeps long sums accurate."""
+        along = frozenset(self.kernel.reduction_axes)
+        body.compute([value for value in body.unknown(work.roots()) if value.axes.isdisjoint(along)])
+        accumulators = {}
+        for reduction in work.reductions:
+            start = primitives.number(primitives.identity(reduction.op, reduction.dtype), reduction.dtype)
+            shape = body.shape(body.dimensions_of(reduction.axes | along))
+            accumulators[reduction] = body.assign(
+                f"tl.full({shape}, {start}, {primitives.type_of(reduction.dtype)})", "acc"
+            )
+        with body.loop(f"for start in range({first}, {body.loop_bound('r')}, {step}):"):
+            body.define_group("r", f"start + {body.lanes('r')}")
+            body.perform(work, self.read)
+            for reduction, name in accumulators.items():
+                update = primitives.combined(reduction.op, reduction.dtype, name, body.names[reduction.value])
+                body.line(f"{name} = tl.where(r_mask, {update}, {name})")
+        return accumulators
+
+    def _partial(self, body: Body, reduction: Reduce, split: str) -> tuple[str, str]:
+        """The address and the mask argument of a split's partial result."""
+        pointer = body.pointer(self.partials[reduction])
+        if body.dimensions_of(reduction.axes):
+            return f"{pointer} + (x * SPLITS + {split})", ", x_mask"
+        return f"{pointer} + {split}", ""
+
+    def _gather_partials(self, body: Body, work: Pass) -> None:
+        """Finish the earlier passes' reductions that `work` needs. Every program does, which saves a launch."""
+        needed, seen, stack = [], set(), work.roots()
+        while stack:
+            value = stack.pop()
+            if value not in seen:
+                seen.add(value)
+                if isinstance(value, Reduce):
+                    needed.append(value)
+                else:
+                    stack += value.operands
+        for reduction in reversed(needed):
+            address, mask = self._partial(body, reduction, body.lanes("r", "SPLITS"))
+            body.names[reduction] = body.assign(body.reduce_lanes(reduction, body.assign(f"tl.load({address}{mask})")))
+
+    @contextmanager
+    def _function(self, name: str, is_split: bool = False) -> Iterator[Body]:
+        body = Body(self.kernel, self.layout, self.buffer_names)
+        # The grid has one dimension, since CUDA limits the others to 65535 programs.
+        program = "tl.program_id(0)" + (".to(tl.int64)" if self.layout.wide else "")
+        if is_split:
+            body.line(f"split = {program} % SPLITS")
+            program += " // SPLITS"
+        if "y" in body.groups:
+            body.line(f"across = ({body.extent('x')} + X_BLOCK - 1) // X_BLOCK")
+            body.define_group("y", f"{program} // across * Y_BLOCK + {body.lanes('y')}")
+            program += " % across"
+        if "x" in body.groups:
+            body.define_group("x", f"{program} * X_BLOCK + {body.lanes('x')}")
+        if "s" in body.groups:
+            with body.loop(f"for step in range({body.loop_bound('s')}):"):
+                body.define_group("s", f"tl.cast(step, {body.index_type})")
+                yield body
+        else:
+            yield body
+
+        code = "\n".join(body.lines()) or "    pass"
+        pointers = {buffer: text for buffer, text in self.buffer_names.items() if buffer in body.pointers}
+        constants = tuple(constant for constant in BLOCK_FIELDS if constant in code)
+        parameters = [*pointers.values(), *body.integers.values()]
+        parameters += [f"{text}: tl.float64" for text in body.floats.values()]
+        parameters += [f"{constant}: tl.constexpr" for constant in constants]
+        self.definitions.append(f"def {name}({', '.join(parameters)}):\n{code}")
+        self.functions.append(Function(name, pointers, body.integers, body.floats, constants, is_split))

@@ -1,0 +1,55 @@
+"""A kernel, its sizes and a device -> the launches that perform it, ready to be given addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import sympy
+
+from jitnb.backends.triton.devices import Device, Launcher
+from jitnb.backends.triton.sizes import ceil_div, evaluate
+from jitnb.backends.triton.source import Source
+from jitnb.backends.triton.tiling import Tiling
+from jitnb.loops.ir import Buffer, Size
+from jitnb.loops.target import Hints
+
+ALIGNMENT = 128  # bytes: a cache line of the GPU
+
+Slot = Buffer | sympy.Symbol  # something that has an address or a value only at run time
+
+
+@dataclass(frozen=True)
+class Launch:
+    launcher: Launcher
+    programs: int
+    places: tuple[int, ...]  # where each of its arguments is, in the list of all the slots' values
+
+
+def launches_of(
+    source: Source,
+    tiling: Tiling,
+    sizes: Hints,
+    misaligned: Collection[Buffer],
+    slots: Mapping[Slot, int],
+    device: Device,
+) -> list[Launch]:
+    launches = []
+    for function in source.functions if tiling.programs else ():
+        launcher = device.load(source.request(function, tiling, sizes, misaligned))
+        places = tuple(slots[slot] for slot in (*function.pointers, *function.integers, *function.floats))
+        launches.append(Launch(launcher, function.programs(tiling), places))
+    return launches
+
+
+def perform(launches: Sequence[Launch], values: Sequence[int | float]) -> None:
+    for launch in launches:
+        launch.launcher(launch.programs, [values[place] for place in launch.places])
+
+
+def bytes_of(buffer: Buffer, sizes: Hints, copies: int = 1) -> int:
+    return round_up(buffer.length * copies * buffer.dtype.itemsize, sizes)
+
+
+def round_up(size: Size, sizes: Hints) -> int:
+    return ceil_div(evaluate(size, sizes), ALIGNMENT) * ALIGNMENT

@@ -1,0 +1,112 @@
+"""A run of kernels -> a callable that launches them.
+
+Tiling depends on the sizes, so a run keeps a `Plan` for each set of sizes that it has met. Block sizes are powers of
+two, so most new sizes need a new plan but no new binary.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from jitnb.backends.triton.devices import Device, Gpu
+from jitnb.backends.triton.emit import emit
+from jitnb.backends.triton.launches import Launch, Slot, bytes_of, launches_of, perform, round_up
+from jitnb.backends.triton.sizes import evaluate
+from jitnb.backends.triton.source import FAILED, Source
+from jitnb.backends.triton.tiling import Layout, choose_tiling
+from jitnb.backends.triton.tuning import tuned
+from jitnb.errors import KernelError
+from jitnb.loops.ir import Kernel
+from jitnb.loops.target import Hints, Run
+
+PLANS_KEPT = 256
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Its launches take their arguments from one list: the run's own, the error flag, then the working memory."""
+
+    steps: list[list[Launch]]
+    offsets: list[int]  # of the arena's buffers and of the partial results, in the working memory
+    working_bytes: int
+
+
+class CompiledRun:
+    def __init__(self, run: Run, hints: Hints, device: Device, autotune: bool) -> None:
+        self.kernels = [step for step in run.steps if isinstance(step, Kernel)]
+        self.clocks = [device.new_clock() for _ in self.kernels]
+        # While a CUDA graph is being captured the flag cannot be read, and is handed to this instead.
+        self.defer_check: Callable[[torch.Tensor], None] | None = None
+        self._run, self._device, self._autotune = run, device, autotune
+        self._last_check = max((place for place, kernel in enumerate(self.kernels) if kernel.checks), default=None)
+        self._has_scatter = any(store.collides for kernel in self.kernels for store in kernel.stores)
+        self._sources: dict[tuple[Kernel, Layout], Source] = {}
+        self._plans: dict[tuple[Any, ...], Plan] = {}
+        with device.selected():
+            self._plan([0] * len(run.tensors), tuple(hints[symbol] for symbol in run.integers))
+
+    def __call__(self, *arguments: Any) -> None:
+        count, device = len(self._run.tensors), self._device
+        addresses = [tensor.data_ptr() for tensor in arguments[:count]]
+        with device.selected():
+            plan = self._plan(addresses, arguments[count : count + len(self._run.integers)])
+            flag = None if self._last_check is None else torch.zeros((), dtype=torch.int32, device=device.device)
+            values = [*addresses, *arguments[count:], 0 if flag is None else flag.data_ptr()]
+            if plan.offsets:
+                # PyTorch's allocator reuses memory in stream order, so this may be freed before the kernels have run.
+                memory = torch.empty(plan.working_bytes, dtype=torch.uint8, device=device.device)
+                base = memory.data_ptr()
+                values += [base + offset for offset in plan.offsets]
+            for place, launches in enumerate(plan.steps):
+                self.clocks[place].run(perform, launches, values)
+                if flag is not None and place == self._last_check:
+                    self._check(flag)
+
+    def _check(self, flag: torch.Tensor) -> None:
+        """Reading the flag waits for the GPU, so it is read once, after the last kernel that can set it.
+
+        The kernels up to there are safe on any data, and none of them writes to an input of the graph.
+        """
+        if not self._device.is_capturing():
+            if flag.item():
+                raise KernelError("an index is out of range, or an integer divisor is zero")
+        elif self.defer_check:
+            self.defer_check(flag)
+
+    def _plan(self, addresses: list[int], integers: tuple[int, ...]) -> Plan:
+        misaligned = tuple([buffer for buffer, address in zip(self._run.tensors, addresses) if address % 16])
+        key = (integers, misaligned, self._has_scatter and torch.are_deterministic_algorithms_enabled())
+        plan = self._plans.get(key)
+        if plan is None:
+            if len(self._plans) >= PLANS_KEPT:
+                self._plans.clear()
+            plan = self._plans[key] = self._make_plan(*key)
+        return plan
+
+    def _make_plan(self, integers: tuple[int, ...], misaligned: tuple[Any, ...], deterministic: bool) -> Plan:
+        run, device = self._run, self._device
+        sizes = dict(zip(run.integers, integers))
+        given: list[Slot] = [*run.tensors, *run.integers, *run.floats, FAILED, *run.arena]
+        slots = {slot: place for place, slot in enumerate(given)}
+        offsets = [evaluate(offset, sizes) for offset in run.arena.values()]
+        arena_bytes = working_bytes = round_up(run.arena_bytes, sizes)
+        steps = []
+        for kernel in self.kernels:
+            tiling = device.adapt(choose_tiling(kernel, sizes, device.processors, deterministic))
+            if (kernel, tiling.layout) not in self._sources:
+                self._sources[kernel, tiling.layout] = emit(kernel, tiling.layout)
+            source = self._sources[kernel, tiling.layout]
+            if self._autotune and isinstance(device, Gpu):
+                tiling = tuned(source, tiling, sizes, device)
+            end = arena_bytes  # one kernel's partial results are dead before the next kernel starts
+            for partial in source.partials:
+                slots[partial] = len(slots)
+                offsets.append(end)
+                end += bytes_of(partial, sizes, tiling.blocks.splits)
+            working_bytes = max(working_bytes, end)
+            steps.append(launches_of(source, tiling, sizes, misaligned, slots, device))
+        return Plan(steps, offsets, working_bytes)

@@ -1,0 +1,97 @@
+"""Autotuning: a kernel's heuristic tiling -> the fastest of its neighbours on this GPU, remembered on disk.
+
+Each choice is a file `triton-tuning/<key>.json` in the cache directory. One that cannot be read is measured again.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import statistics
+import tempfile
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+
+from jitnb.backends.triton.devices import Gpu
+from jitnb.backends.triton.launches import Launch, Slot, bytes_of, launches_of, perform
+from jitnb.backends.triton.sizes import power_of_two
+from jitnb.backends.triton.source import Source
+from jitnb.backends.triton.tiling import Blocks, Tiling, neighbours
+from jitnb.loops.target import Hints
+from jitnb.options import cache_directory
+
+FORMAT_VERSION = 1
+REPEATS = 9
+FLUSHED_BYTES = 128 * 2**20  # more than the L2 cache holds
+WORTHWHILE = 0.98  # a smaller gain is noise, and the heuristic's choice stays
+
+
+def tuned(source: Source, tiling: Tiling, sizes: Hints, gpu: Gpu) -> Tiling:
+    import triton
+
+    candidates = neighbours(tiling)
+    if len(candidates) == 1 or not tiling.programs:
+        return tiling
+    buckets = [power_of_two(size) for size in (tiling.x_size, tiling.y_size, tiling.r_size)]
+    key = json.dumps([source.text, buckets, asdict(tiling.blocks), gpu.name, triton.__version__])
+    path = cache_directory() / "triton-tuning" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+    best = read_choice(path, candidates)
+    if best is None and not gpu.is_capturing():
+        with suppress(torch.OutOfMemoryError):
+            seconds = _time_all(source, [replace(tiling, blocks=blocks) for blocks in candidates], sizes, gpu)
+            seconds[0] *= WORTHWHILE
+            best = candidates[seconds.index(min(seconds))]
+            write_choice(path, best)
+    return replace(tiling, blocks=best or tiling.blocks)
+
+
+def read_choice(path: Path, candidates: list[Blocks]) -> Blocks | None:
+    """Only a candidate is ever returned: other blocks might not cover a persistent row."""
+    try:
+        stored = json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError, RecursionError):
+        return None
+    if not isinstance(stored, dict) or stored.get("version") != FORMAT_VERSION:
+        return None
+    return next((blocks for blocks in candidates if asdict(blocks) == stored.get("blocks")), None)
+
+
+def write_choice(path: Path, blocks: Blocks) -> None:
+    with suppress(OSError):  # a read-only cache only costs time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, suffix=".tmp", delete=False) as file:
+            json.dump({"version": FORMAT_VERSION, "blocks": asdict(blocks)}, file)
+        os.replace(file.name, path)
+
+
+def _time_all(source: Source, tilings: list[Tiling], sizes: Hints, gpu: Gpu) -> list[float]:
+    """Candidates run on memory of their own, filled with zeros: a kernel may update its operands in place."""
+    splits = tilings[0].blocks.splits
+    memory = {
+        buffer: torch.zeros(
+            bytes_of(buffer, sizes, splits if buffer in source.partials else 1), dtype=torch.uint8, device=gpu.device
+        )
+        for buffer in {buffer for function in source.functions for buffer in function.pointers}
+    }
+    values: dict[Slot, int | float] = {buffer: tensor.data_ptr() for buffer, tensor in memory.items()}
+    for function in source.functions:
+        values |= {symbol: sizes[symbol] for symbol in function.integers} | dict.fromkeys(function.floats, 1.0)
+    slots = {slot: place for place, slot in enumerate(values)}
+    flushed = torch.empty(FLUSHED_BYTES, dtype=torch.uint8, device=gpu.device)
+    loaded = [launches_of(source, tiling, sizes, (), slots, gpu) for tiling in tilings]
+    return [_median_seconds(launches, list(values.values()), flushed) for launches in loaded]
+
+
+def _median_seconds(launches: list[Launch], values: list[int | float], flushed: torch.Tensor) -> float:
+    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(REPEATS)]
+    for start, end in events:
+        flushed.zero_()  # empties the cache, and keeps the GPU busy while Python queues the launch
+        start.record()
+        perform(launches, values)
+        end.record()
+    events[-1][1].synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in events) / 1000
