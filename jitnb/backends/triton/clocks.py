@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,15 @@ import torch
 
 FIRST_TIMED_CALLS = 8
 TIMED_EVERY = 32  # a pair of events costs about as much as a launch, so later calls are sampled
+
+
+class CaptureLog(threading.local):
+    """What was launched while this thread captured a CUDA graph, and so happens again, unseen, on each replay."""
+
+    def __init__(self) -> None:
+        self.is_open = False
+        self.clocks: list[EventClock] = []
+        self.flags: list[torch.Tensor] = []
 
 
 class WallClock:
@@ -31,13 +41,18 @@ class WallClock:
 class EventClock:
     """Only `read` waits for the GPU. Its seconds are the timed calls' mean, times the number of calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, log: CaptureLog) -> None:
         self.calls = 0
+        self._log = log
         self._timed = 0
+        self._first_seconds = 0.0  # kept apart: a library's first call also sets the library up
         self._seconds = 0.0
         self._pending: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
 
     def run(self, work: Callable[..., Any], *args: Any) -> Any:
+        if self._log.is_open:
+            self._log.clocks.append(self)
+            return work(*args)
         self.calls += 1
         if (self.calls > FIRST_TIMED_CALLS and self.calls % TIMED_EVERY) or torch.cuda.is_current_stream_capturing():
             return work(*args)
@@ -51,18 +66,24 @@ class EventClock:
 
     def read(self) -> tuple[int, float]:
         self._collect(wait=True)
-        return self.calls, self._seconds * self.calls / max(self._timed, 1)
+        if self._timed < 2:
+            return self.calls, self._first_seconds * self.calls
+        return self.calls, self._seconds / (self._timed - 1) * self.calls
 
     def _collect(self, wait: bool) -> None:
         pending, self._pending = self._pending, []
         for start, end in pending:
             if wait:
                 end.synchronize()
-            if wait or end.query():
-                self._timed += 1
-                self._seconds += start.elapsed_time(end) / 1000
-            else:
+            elif self._pending or not end.query():
                 self._pending.append((start, end))
+                continue
+            seconds = start.elapsed_time(end) / 1000
+            if self._timed:
+                self._seconds += seconds
+            else:
+                self._first_seconds = seconds
+            self._timed += 1
 
 
 Clock = WallClock | EventClock

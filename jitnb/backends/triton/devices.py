@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import torch
 
-from jitnb.backends.triton.clocks import EventClock, WallClock
+from jitnb.backends.triton.clocks import CaptureLog, EventClock, WallClock
 from jitnb.backends.triton.compiling import Request, compile_request
 from jitnb.backends.triton.offline import TYPICAL_CAPABILITY
 from jitnb.backends.triton.tiling import TYPICAL_PROCESSORS, Tiling, for_interpreter
@@ -24,16 +24,18 @@ class Interpreter:
 
     processors = TYPICAL_PROCESSORS
     capability = TYPICAL_CAPABILITY
-    new_clock = WallClock
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
+    def new_clock(self) -> WallClock:
+        return WallClock()
+
     def selected(self) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def is_capturing(self) -> bool:
-        return False
+    def has_failed(self, flag: torch.Tensor) -> bool:
+        return bool(flag)
 
     def adapt(self, tiling: Tiling) -> Tiling:
         return for_interpreter(tiling)
@@ -45,23 +47,27 @@ class Interpreter:
 
 
 class Gpu:
-    new_clock = EventClock
-
     def __init__(self, device: torch.device) -> None:
         properties = torch.cuda.get_device_properties(device)
         self.device = device
         self.name = properties.name
         self.processors = properties.multi_processor_count
         self.capability = 10 * properties.major + properties.minor
+        self.log = CaptureLog()
         self._loaded: dict[Request, Launcher] = {}
+
+    def new_clock(self) -> EventClock:
+        return EventClock(self.log)
 
     def selected(self) -> AbstractContextManager[object]:
         """Triton loads and launches on the current device, and on that device's current stream."""
         return torch.cuda.device(self.device.index)
 
-    def is_capturing(self) -> bool:
-        """Whether launches go into a CUDA graph, so that nothing may wait for them."""
-        return torch.cuda.is_current_stream_capturing()
+    def has_failed(self, flag: torch.Tensor) -> bool:
+        """Waits for the GPU; but while a CUDA graph is captured nothing has run, and nothing may wait."""
+        if self.log.is_open:
+            self.log.flags.append(flag)
+        return not torch.cuda.is_current_stream_capturing() and bool(flag)
 
     def adapt(self, tiling: Tiling) -> Tiling:
         return tiling

@@ -59,11 +59,17 @@ def _interpreting() -> Iterator[None]:
         undo.enter_context(patch.object(builder, "cast_impl", _cast))
         undo.enter_context(patch.object(builder, "create_splat", _splat))
         undo.enter_context(patch.object(engine.ReduceOps, "generic_reduce", _reduce_by_halves))
+        undo.enter_context(patch.object(tl.tensor, "__index__", _as_int))
         yield
 
 
 def _call_as_python(function: Any, *args: Any, **kwargs: Any) -> Any:
     return function.fn(*args, **kwargs)
+
+
+def _as_int(scalar: Any) -> int:
+    """For `range`. Triton 3.6 converts in a way that newer NumPy refuses."""
+    return int(scalar.handle.data.item())
 
 
 def _block(data: numpy.ndarray, dtype: Any, shape: Sequence[int] = ()) -> Any:

@@ -96,6 +96,8 @@ def can_be_bare(constant: Constant) -> bool:
 
 
 def operation(op: str, dtype: torch.dtype, *operands: str) -> str:
+    if op == "not" and dtype != torch.bool and not dtype.is_signed:  # `~` overflows in Triton 3.6's interpreter
+        return f"{operands[0]} ^ {typed(torch.iinfo(dtype).max, dtype)}"
     special = FLOAT32_TEMPLATES if dtype == torch.float32 else FLOAT_TEMPLATES if dtype.is_floating_point else {}
     return special.get(op, TEMPLATES[op]).format(*operands, all=", ".join(operands))
 

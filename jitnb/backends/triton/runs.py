@@ -6,7 +6,6 @@ two, so most new sizes need a new plan but no new binary.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,9 +38,9 @@ class CompiledRun:
     def __init__(self, run: Run, hints: Hints, device: Device, autotune: bool) -> None:
         self.kernels = [step for step in run.steps if isinstance(step, Kernel)]
         self.clocks = [device.new_clock() for _ in self.kernels]
-        # While a CUDA graph is being captured the flag cannot be read, and is handed to this instead.
-        self.defer_check: Callable[[torch.Tensor], None] | None = None
         self._run, self._device, self._autotune = run, device, autotune
+        # Reading the flag waits for the GPU, so it is read once, after the last kernel that can set it. The kernels
+        # up to there are safe on any data, and none of them writes to an input of the graph.
         self._last_check = max((place for place, kernel in enumerate(self.kernels) if kernel.checks), default=None)
         self._has_scatter = any(store.collides for kernel in self.kernels for store in kernel.stores)
         self._sources: dict[tuple[Kernel, Layout], Source] = {}
@@ -63,19 +62,8 @@ class CompiledRun:
                 values += [base + offset for offset in plan.offsets]
             for place, launches in enumerate(plan.steps):
                 self.clocks[place].run(perform, launches, values)
-                if flag is not None and place == self._last_check:
-                    self._check(flag)
-
-    def _check(self, flag: torch.Tensor) -> None:
-        """Reading the flag waits for the GPU, so it is read once, after the last kernel that can set it.
-
-        The kernels up to there are safe on any data, and none of them writes to an input of the graph.
-        """
-        if not self._device.is_capturing():
-            if flag.item():
-                raise KernelError("an index is out of range, or an integer divisor is zero")
-        elif self.defer_check:
-            self.defer_check(flag)
+                if flag is not None and place == self._last_check and device.has_failed(flag):
+                    raise KernelError("an index is out of range, or an integer divisor is zero")
 
     def _plan(self, addresses: list[int], integers: tuple[int, ...]) -> Plan:
         misaligned = tuple([buffer for buffer, address in zip(self._run.tensors, addresses) if address % 16])

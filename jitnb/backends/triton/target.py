@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch import fx
 
+from jitnb.backends.triton.clocks import Clock
+from jitnb.backends.triton.cuda_graphs import Replayer, devices_of, not_replayed, obstacle_in
 from jitnb.backends.triton.devices import Device, Gpu, Interpreter
 from jitnb.backends.triton.offline import listings
 from jitnb.backends.triton.runs import CompiledRun
 from jitnb.errors import Unsupported
+from jitnb.journal.graphs import GraphRecord
 from jitnb.loops.routines import Routine
 from jitnb.loops.target import BuiltRun, BuiltStep, Hints, Run
 from jitnb.options import Options
@@ -20,20 +25,21 @@ OLDEST_CAPABILITY = (7, 0)
 class TritonTarget:
     name = "triton"
 
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    def __init__(self, options: Options, interpret: bool = True) -> None:
+        """Without `interpret`, operators on CPU tensors are left to ATen."""
+        self._options, self._interpret = options, interpret
         self._devices: dict[torch.device, Device] = {}
 
     def handles(self, device: torch.device) -> bool:
         if device.type == "cuda":
             return torch.cuda.get_device_capability(device) >= OLDEST_CAPABILITY
-        return device.type == "cpu"
+        return device.type == "cpu" and self._interpret
 
     def note(self, device: torch.device) -> str | None:
         """What the report should say of a graph on this device."""
-        if device.type == "cpu":
+        if device.type == "cpu" and self._interpret:
             return "These Triton kernels run on CPU tensors, in Triton's interpreter. That is for study, not for speed."
-        if not self.handles(device):
+        if device.type != "cpu" and not self.handles(device):
             return f"Triton cannot generate code for the device {device}, so its operators run through ATen."
         return None
 
@@ -43,7 +49,7 @@ class TritonTarget:
     def build(self, runs: Sequence[Run], hints: Hints) -> list[BuiltRun]:
         built = []
         for run in runs:
-            device = self._device_of(run)
+            device = self._device(_place_of(run))
             compiled = CompiledRun(run, hints, device, self._options.autotune)
             steps = [
                 BuiltStep(clock.read, listings(kernel, hints, device.processors, device.capability))
@@ -52,11 +58,32 @@ class TritonTarget:
             built.append(BuiltRun(compiled, tuple(steps)))
         return built
 
-    def _device_of(self, run: Run) -> Device:
-        places = {buffer.device for buffer in (*run.tensors, *run.arena)} or {torch.device("cpu")}
-        if len(places) > 1:
-            raise Unsupported(f"a kernel would use tensors on {' and '.join(sorted(map(str, places)))}")
-        (place,) = places
+    def new_clock(self, device: torch.device) -> Clock:
+        """For timing a library call on `device`."""
+        return self._device(device).new_clock()
+
+    def finish(self, call: Callable[..., Any], graph: fx.GraphModule, record: GraphRecord) -> Callable[..., Any]:
+        """The callable for the whole of `graph`, replayed as a CUDA graph if the options ask for that."""
+        if not self._options.cuda_graphs:
+            return call
+        places = devices_of(graph)
+        gpu = self._device(next(iter(places))) if len(places) == 1 else None
+        if not isinstance(gpu, Gpu):
+            record.notes.append(not_replayed("its tensors are not all on one GPU"))
+        elif reason := obstacle_in(graph):
+            record.notes.append(not_replayed(reason))
+        else:
+            return Replayer(call, graph, gpu, record.notes)
+        return call
+
+    def _device(self, place: torch.device) -> Device:
         if place not in self._devices:
             self._devices[place] = Gpu(place) if place.type == "cuda" else Interpreter(place)
         return self._devices[place]
+
+
+def _place_of(run: Run) -> torch.device:
+    places = {buffer.device for buffer in (*run.tensors, *run.arena)} or {torch.device("cpu")}
+    if len(places) > 1:
+        raise Unsupported(f"a kernel would use tensors on {' and '.join(sorted(map(str, places)))}")
+    return places.pop()

@@ -40,7 +40,7 @@ def tuned(source: Source, tiling: Tiling, sizes: Hints, gpu: Gpu) -> Tiling:
     key = json.dumps([source.text, buckets, asdict(tiling.blocks), gpu.name, triton.__version__])
     path = cache_directory() / "triton-tuning" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
     best = read_choice(path, candidates)
-    if best is None and not gpu.is_capturing():
+    if best is None and not torch.cuda.is_current_stream_capturing():
         with suppress(torch.OutOfMemoryError):
             seconds = _time_all(source, [replace(tiling, blocks=blocks) for blocks in candidates], sizes, gpu)
             seconds[0] *= WORTHWHILE

@@ -1,4 +1,6 @@
-"""Hand-built kernels, and running them on the Triton target."""
+"""Hand-built kernels, and running them on the Triton target: on the GPU if there is one, else in the interpreter."""
+
+from dataclasses import replace
 
 import sympy
 import torch
@@ -8,12 +10,12 @@ from jitnb.loops.ir import Apply, Axis, Buffer, Constant, Index, Kernel, Load, L
 from jitnb.loops.target import Run
 from jitnb.options import Options
 
-CPU = torch.device("cpu")
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 N = sympy.Symbol("n", integer=True)
 
 
 def buffer_for(tensor, name="b"):
-    return Buffer(name, tensor.dtype, tensor.numel(), tensor.device)
+    return Buffer(name, tensor.dtype, tensor.numel(), DEVICE)
 
 
 def at(*terms, offset=0):
@@ -27,7 +29,16 @@ def apply(op, *args, dtype=None):
 def build(kernels, buffers, sizes=None, floats=(), **options):
     sizes = sizes or {}
     run = Run(tuple(kernels), tuple(buffers), tuple(sizes), tuple(floats), {}, 0)
-    return TritonTarget(Options(**options)).build([run], sizes)[0]
+    built = TritonTarget(Options(**options)).build([run], sizes)[0]
+
+    def launch(*arguments):
+        """Tests hold CPU tensors."""
+        moved = [tensor.to(DEVICE) for tensor in arguments[: len(buffers)]]
+        built.launch(*moved, *arguments[len(buffers) :])
+        for tensor, result in zip(arguments, moved):
+            tensor.copy_(result)
+
+    return built if DEVICE.type == "cpu" else replace(built, launch=launch)
 
 
 def run(kernel, tensors):
@@ -37,8 +48,8 @@ def run(kernel, tensors):
 def softmax(rows, columns, transposed=False):
     """A kernel with three passes and a store for each row: `x -> (softmax(x), max(x))`."""
     i, j = Axis("i", rows), Axis("j", columns)
-    x, y = (Buffer(name, torch.float32, rows * columns, CPU) for name in "xy")
-    peaks = Buffer("peaks", torch.float32, rows, CPU)
+    x, y = (Buffer(name, torch.float32, rows * columns, DEVICE) for name in "xy")
+    peaks = Buffer("peaks", torch.float32, rows, DEVICE)
     place = at((i, 1), (j, rows)) if transposed else at((i, columns), (j, 1))
     peak = Reduce("max", Load(x, place, None), (j,))
     weight = apply("exp", apply("sub", Load(x, place, None), peak))
@@ -49,8 +60,8 @@ def softmax(rows, columns, transposed=False):
 def index_add(dtype, count=50, slots=7, width=5, accumulate=True):
     """`out[places[i], j] += rows[i, j]`, with a check of `places`."""
     i, j = Axis("i", count), Axis("j", width)
-    places = Buffer("places", torch.int64, count, CPU)
-    rows, out = Buffer("rows", dtype, count * width, CPU), Buffer("out", dtype, slots * width, CPU)
+    places = Buffer("places", torch.int64, count, DEVICE)
+    rows, out = Buffer("rows", dtype, count * width, DEVICE), Buffer("out", dtype, slots * width, DEVICE)
     place = Load(places, at((i, 1)), None)
     inside = apply(
         "and", apply("le", Constant(0, torch.int64), place), apply("lt", place, Constant(slots, torch.int64))

@@ -7,7 +7,7 @@ import torch
 from jitnb.backends.triton.tiling import choose_tiling
 from jitnb.errors import KernelError
 from jitnb.loops.ir import Axis, Buffer, Constant, Kernel, Load, Number, Position, Quotient, Reduce, Remainder, Store
-from tests.backends.triton.building import CPU, N, apply, at, buffer_for, build, index_add, run, softmax
+from tests.backends.triton.building import DEVICE, N, apply, at, buffer_for, build, index_add, run, softmax
 
 pytest.importorskip("triton")
 
@@ -51,7 +51,7 @@ def test_one_run_serves_every_size():
 
 def test_empty_axes():
     i, j, m = Axis("i", N), Axis("j", sympy.Symbol("m", integer=True)), sympy.Symbol("m", integer=True)
-    x, out = Buffer("x", torch.float32, N * m, CPU), Buffer("out", torch.float32, N, CPU)
+    x, out = Buffer("x", torch.float32, N * m, DEVICE), Buffer("out", torch.float32, N, DEVICE)
     total = Reduce("sum", Load(x, at((i, m), (j, 1)), None), (j,))
     built = build([Kernel((i,), (j,), (Store(out, at((i, 1)), total),))], (x, out), {N: 2, m: 2})
     result = torch.ones(3)
@@ -96,7 +96,7 @@ def test_divided_indices_and_masks():
 
 def test_run_time_numbers_keep_64_bits():
     rate, i = sympy.Symbol("rate"), Axis("i", 3)
-    reals, counts = Buffer("reals", torch.float64, 1, CPU), Buffer("counts", torch.int64, 3, CPU)
+    reals, counts = Buffer("reals", torch.float64, 1, DEVICE), Buffer("counts", torch.int64, 3, DEVICE)
     kernels = [
         Kernel((), (), (Store(reals, at(), Number(rate)),)),
         Kernel((i,), (), (Store(counts, at((i, 1)), Position(at((i, N), offset=N * N))),)),
@@ -133,11 +133,16 @@ def test_scatter_adds_every_collision(dtype):
     assert torch.equal(out, wanted)
 
 
-def test_the_last_of_colliding_stores_wins_on_a_cpu():
+@pytest.mark.parametrize("deterministic", [True, *([False] if DEVICE.type == "cpu" else [])])
+def test_the_last_of_colliding_stores_wins(deterministic):
     kernel, buffers = index_add(torch.float32, accumulate=False)
     places, rows, out = torch.randint(7, (50,)), torch.randn(50, 5), torch.zeros(7, 5)
-    wanted = out.index_put((places,), rows)
-    build([kernel], buffers).launch(places, rows, out)
+    wanted, built = out.index_put((places,), rows), build([kernel], buffers)
+    torch.use_deterministic_algorithms(deterministic)
+    try:
+        built.launch(places, rows, out)
+    finally:
+        torch.use_deterministic_algorithms(False)
     assert torch.equal(out, wanted)
 
 

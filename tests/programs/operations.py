@@ -1,0 +1,99 @@
+"""The statements that random programs are made of. Adding an operator is one line here.
+
+Fields: {a} {b} {c} are variables, {d} {e} dimensions of {a}, {ds} several of them, {order} a permutation of them, {k} a
+small number, {j} a small integer, {keep} a bool, {dtype} a type, {slices} a subscript, {other} a tensor or a number.
+
+The kind of a statement says how it treats rounding errors, which differ between eager and compiled code:
+    "exact"   on small multiples of 1/4 it makes none
+    "smooth"  it makes some, and passes on those of its operands in proportion
+    "sharp"   it or its gradient jumps, so it is only applied to values that have none
+"""
+
+ROWS = "ids % {a}.shape[{d}]"
+PLACES = "torch.arange({a}.numel(), device=device).view({a}.shape) * 7 % {a}.shape[{d}]"
+
+# group -> (how often it is drawn, {kind: templates})
+GROUPS = {
+    "arithmetic": (5, {
+        "exact": [
+            "{a} + {other}", "{a} - {other}", "{a} * {other}", "{k} - {a}", "-{a}", "{a} ** 2", "{a}.clone()",
+            "torch.add({a}, {b}, alpha={j})", "torch.addcmul({a}, {b}, {c})", "{a} + {b}.unsqueeze(-1)",
+            "{a} * {a}.shape[{d}]",
+            "{a} + torch.arange({a}.shape[-1], device=device)", "torch.ones_like({a})",
+            "{a}.new_full({a}.shape, {j})", "{a} * torch.tensor({j})", "{a} & {b}", "{a} | {b}", "{a} ^ {b}", "~{a}",
+            "{a} << 2", "{a} >> 1", "{a}.tril({j})", "{a}.triu()",
+        ],
+        "smooth": [
+            "{a}.sin()", "{a}.cos()", "{a}.tanh()", "{a}.sigmoid()", "{a}.erf()", "{a}.atan()", "({a} / 4).exp()",
+            "({a} / 4).expm1()", "({a} * {a} + 1).log()", "({a} * {a}).log1p()", "({a} * {a} + 1).sqrt()",
+            "({a} * {a} + 1).rsqrt()", "({a} * {a} + 1) ** {k}", "{a} / ({b} * {b} + 1)", "{a} / 3", "F.gelu({a})",
+            "F.gelu({a}, approximate='tanh')", "F.silu({a})", "F.softplus({a})", "F.logsigmoid({a})",
+            "torch.lerp({a}, {b}, 0.3)",
+        ],
+        "sharp": [
+            "{a}.relu()", "{a}.abs()", "{a}.sign()", "{a}.floor()", "{a}.round()", "{a}.trunc()", "{a}.isnan()",
+            "{a} > {other}", "{a} == {other}", "{a} <= {other}", "torch.maximum({a}, {b})", "torch.minimum({a}, {b})",
+            "{a}.clamp({j}, 1)", "{a}.clamp(min={b})", "torch.where({c} > 0, {a}, {other})",
+            "{a}.masked_fill({b} < 0, {j})", "{a} // 3", "{a} % 3", "{a} // ({b} | 1)", "{a} % ({b} | 1)",
+            "{a}.fmod(-2)", "torch.div({a}, -2, rounding_mode='trunc')", "torch.logical_and({a}, {b})",
+            "F.leaky_relu({a}, 0.25)", "F.hardtanh({a})", "{a}.nan_to_num(0.5, 2, -2)", "{a}.to({dtype}, copy=True)",
+        ],
+    }),
+    "view": (4, {
+        "exact": [
+            "{a}[{slices}]", "{a}[{slices}]", "{a}.transpose({d}, {e})", "{a}.permute({order})", "{a}.unsqueeze({d})",
+            "{a}.squeeze()", "{a}.flatten()", "{a}.flatten({d})", "{a}.view(-1)", "{a}.reshape(2, -1)",
+            "{a}.reshape({a}.shape[::-1])", "{a}.contiguous()", "{a}.expand(2, *{a}.shape)", "{a}.expand_as({b})",
+            "{a}.select({d}, {j})", "{a}.narrow({d}, 1, 2)", "{a}.diagonal({j}, {d}, {e})", "{a}.unfold({d}, 2, 1)",
+            "{a}.chunk(2, {d})[-1]", "{a}.split(2, {d})[0]", "{a}.unbind({d})[{j}]", "{a}.detach()",
+            "{a}.movedim({d}, {e})",
+        ],
+    }),
+    "movement": (2, {
+        "exact": [
+            "torch.cat([{a}, {b}], {d})", "torch.cat([{a}, {a} * 2, {a}], {d})", "torch.stack([{a}, {b}], {d})",
+            "{a}.flip({ds})", "{a}.roll({j}, {d})", "{a}.repeat_interleave(2, {d})", "{a}.tile(2)",
+            "F.pad({a}, ({j}, 2), value=1)", "F.pad({a}, (1, 1), mode='reflect')", "{a}.diff(dim={d})",
+            "{a} @ {b}", "{a} @ {a}.mT",
+        ],
+    }),
+    "reduction": (3, {
+        "exact": [
+            "{a}.sum()", "{a}.sum({ds}, keepdim={keep})", "{a}.sum({d})", "{a} - {a}.sum({d}, keepdim=True)",
+            "{a}.cumsum({d})",
+        ],
+        "smooth": [
+            "{a}.mean()", "{a}.mean({ds}, keepdim={keep})", "{a}.var({d}, correction=0)", "{a}.softmax({d})",
+            "{a}.log_softmax({d})", "{a}.logsumexp({d})", "F.layer_norm({a}, {a}.shape[-1:], eps=0.5)",
+            "F.rms_norm({a}, {a}.shape[-1:], eps=0.5)", "F.mse_loss({a}, {a} * {b})", "F.avg_pool2d({a}, 2)",
+            "F.batch_norm({a}, None, None, training=True, eps=0.5)",
+            "F.cross_entropy({a}, torch.arange(len({a}), device=device) % {a}.shape[1])",
+        ],
+        "sharp": [
+            "{a}.amax({ds}, keepdim={keep})", "{a}.amin({d})", "{a}.max()", "{a}.max({d}).values", "{a}.argmax({d})",
+            "{a}.argmin()", "{a}.any({d})", "{a}.all()", "{a}.prod({d})", "{a} == {a}.amax({d}, keepdim=True)",
+            "{a}.norm(dim={d})", "F.max_pool2d({a}, 2)",
+        ],
+    }),
+    "indexing": (2, {
+        "exact": [
+            f"{{a}}.index_select({{d}}, {ROWS})", f"{{a}}.gather({{d}}, {PLACES})", "{a}[ids % len({a}) - 1]",
+            "{a}[..., ids % {a}.shape[-1]]", "{a}[ids % len({a}), ..., ids % {a}.shape[-1]]",
+            "F.embedding(ids % len({a}), {a})", f"{{a}}.scatter_add({{d}}, {PLACES}, {{a}})",
+            f"{{a}}.scatter({{d}}, {PLACES}, {{j}})", f"{{a}}.index_fill({{d}}, {ROWS}, {{j}})",
+            f"{{a}}.index_add({{d}}, {ROWS}, {{a}}.index_select({{d}}, ({ROWS}).flip(0)))",
+        ],
+    }),
+    "mutation": (3, {
+        "exact": [
+            "{a}.add_({other})", "{a}.mul_({other})", "{a} -= {other}", "{a}.copy_({b})", "{a}.zero_()",
+            "{a}.fill_({j})", "{a}.neg_()", "{a}[{slices}] = {other}", "{a}[{slices}] += {other}",
+            "{a}[{slices}].mul_({j})", "{a}.transpose({d}, {e}).add_({other})", "{a}.view(-1)[::2] = {j}",
+            "{a}.diagonal().add_(1)", "{a}[ids % len({a})] = {j}", "{a}.copy_({a}.flip({d}))",
+            "{a}.index_put_((ids % len({a}),), {a}[ids.flip(0) % len({a})], accumulate=True)",
+            f"{{a}}.scatter_add_({{d}}, {PLACES}, {{a}} * 2)", "{a}.addcmul_({b}, {c})", "{a}.detach().add_(1)",
+        ],
+        "smooth": ["{a}.sin_()", "{a}.sigmoid_()", "{a}.div_(3)"],
+        "sharp": ["{a}.relu_()", "{a}.clamp_(max=1)", "{a}.masked_fill_({b} > 0, {j})", "{a}[{a} < 0] = {j}"],
+    }),
+}  # fmt: skip
