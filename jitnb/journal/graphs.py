@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from jitnb.journal.comparison import Comparison
 from jitnb.journal.kernels import KernelRecord
 from jitnb.journal.origin import Origin
 
@@ -48,11 +49,13 @@ class GraphRecord:
     backend: str = ""
     phases: dict[str, float] = field(default_factory=dict)  # seconds: "capture", "autograd", "fusion", "codegen"
     listings: dict[str, Listing] = field(default_factory=dict)  # "captured", "inference", "forward", "backward"
+    wrapper: str = ""  # source of the function that runs the graphs, if they need one
     saved: list[SavedTensor] = field(default_factory=list)
     eager_saved_bytes: int = 0  # what eager autograd would have kept, inputs and parameters aside
     kernels: list[KernelRecord] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # things that the user should know and that are no fault
     fallbacks: list[str] = field(default_factory=list)  # why some of this graph ran uncompiled
+    comparison: Comparison | None = None  # against eager, where the user asked for it
     _timed: float = 0.0
 
     @property

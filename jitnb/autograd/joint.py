@@ -1,0 +1,357 @@
+"""A captured graph in, a `Joint` out: the forward is run once on fake tensors, and then autograd's own backward."""
+
+from __future__ import annotations
+
+import contextlib
+import graphlib
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from jitnb.autograd import nodes
+from jitnb.autograd.escapes import Escapes
+from jitnb.autograd.pending_private import (
+    DisableAutocast,
+    force_view_replay,
+    is_any_autocast_enabled,
+    pause_saved_tensor_hooks,
+)
+from jitnb.autograd.plan import Detached, Input, InputBefore, Joint, Place, Role, Stage, StandIn, Value, View, Write
+from jitnb.autograd.stages import Edge, Group, differentiate, edge_of, find_groups
+from jitnb.autograd.tracer import Tracer
+from jitnb.errors import Unsupported
+from jitnb.torch_private import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    GuardOnDataDependentSymNode,
+    UnsupportedOperatorException,
+    enable_python_dispatcher,
+)
+
+_NEEDS_DATA = (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    GuardOnDataDependentSymNode,
+    UnsupportedOperatorException,
+)
+
+
+def trace_joint(
+    captured: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    decompositions: Mapping[Any, Callable[..., Any]] | None = None,
+) -> Joint:
+    """Trace in the current grad and autocast modes. Without a differentiable result there is no backward."""
+    grad_enabled, autocast = torch.is_grad_enabled(), is_any_autocast_enabled()
+    with _tracing_state(captured, example_inputs):
+        trace = _Trace(captured, example_inputs, Tracer(decompositions or {}))
+        try:
+            trace.forward()
+        except _NEEDS_DATA as error:
+            raise Unsupported(f"an operator needs real data: {_first_line(error)}") from error
+        trace.backward()
+        return trace.finish(grad_enabled, autocast)
+
+
+def fake_mode_of(values: Sequence[Any]) -> FakeTensorMode:
+    fakes = (item for item in values if isinstance(item, FakeTensor))
+    if (fake := next(fakes, None)) is not None:
+        return fake.fake_mode
+    environments = (item.node.shape_env for item in values if isinstance(item, nodes.SYMBOLIC))
+    return FakeTensorMode(shape_env=next(environments, None))
+
+
+@contextlib.contextmanager
+def _tracing_state(captured: fx.GraphModule, example_inputs: Sequence[Any]) -> Iterator[None]:
+    grad_enabled = torch.is_grad_enabled()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(fake_mode_of([*example_inputs, *(node.meta.get("val") for node in captured.graph.nodes)]))
+        if any(map(_is_symbolic, example_inputs)):
+            stack.enter_context(enable_python_dispatcher())
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(grad_enabled))
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        stack.enter_context(force_view_replay(True))  # gradients of written views use slices, not `as_strided`
+        stack.callback(pause_saved_tensor_hooks, pause_saved_tensor_hooks(True))
+        for device in ("cpu", "cuda"):
+            stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+            stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+        yield
+
+
+def _is_symbolic(item: Any) -> bool:
+    return item._has_symbolic_sizes_strides if isinstance(item, FakeTensor) else isinstance(item, torch.SymInt)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0] or type(error).__name__
+
+
+class _NotALeaf(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach()
+
+
+def _twin(example: Any) -> Any:
+    """A fake like `example`, whose history the trace is free to change."""
+    if not isinstance(example, torch.Tensor):
+        return example
+    if type(example) is not FakeTensor or example.layout != torch.strided:
+        raise Unsupported("an input is sparse, or of a tensor subclass")
+    if example.is_inference():
+        twin = torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
+    else:
+        twin = example.detach()
+    twin.requires_grad_(example.requires_grad)
+    with torch.enable_grad():
+        return twin if example.is_leaf else _NotALeaf.apply(twin)
+
+
+def _may_overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    spans = []
+    for tensor in (first, second):
+        start = tensor.storage_offset()
+        end = start + 1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride()))
+        if not isinstance(end, int):
+            return True
+        spans.append((start * tensor.element_size(), end * tensor.element_size()))
+    return first.numel() > 0 and second.numel() > 0 and spans[0][0] < spans[1][1] and spans[1][0] < spans[0][1]
+
+
+class _Trace:
+    def __init__(self, captured: fx.GraphModule, examples: Sequence[Any], tracer: Tracer) -> None:
+        self.captured, self.tracer = captured, tracer
+        self.fakes = [_twin(example) for example in examples]
+        self.inputs = [self._add_input(*pair) for pair in zip(nodes.placeholders(captured.graph), self.fakes)]
+        tracer.sizes.bind(self.inputs)
+        self.tensors = {index: fake for index, fake in enumerate(self.fakes) if isinstance(fake, torch.Tensor)}
+        self.overlapping = self._link_overlapping(examples)
+        self.versions = {index: fake._version for index, fake in self.tensors.items()}
+        self.edges = {index: edge_of(fake) for index, fake in self.tensors.items()}
+        self.places: dict[Edge, Place] = {}
+        self.writes: list[Write] = []
+        self.stages: list[Stage] = []
+        self.gradients: list[tuple[Any, Role]] = []
+        self.tangents: list[list[fx.Node]] = []
+
+    def _add_input(self, placeholder: fx.Node, fake: Any) -> fx.Node:
+        info = placeholder.meta.get("input")
+        role = Role(info.kind, info.name) if info else Role("user", placeholder.name)
+        node = self.tracer.add_input(placeholder.name, fake)
+        node.meta.update(role=role, origin=placeholder.meta.get("origin"), input=info)
+        return node
+
+    def _link_overlapping(self, examples: Sequence[Any]) -> frozenset[int]:
+        by_storage = defaultdict(list)
+        for index in self.tensors:
+            by_storage[examples[index].untyped_storage()._cdata].append(index)
+        shared = [indices for indices in by_storage.values() if len(indices) > 1]
+        for indices in shared:
+            for index in indices:
+                others = [i for i in indices if i != index and _may_overlap(examples[index], examples[i])]
+                overlapping = [self.tracer.alias(self.fakes[other]) for other in others]
+                self.tracer.alias(self.fakes[index]).buffer.overlapping = overlapping
+        return frozenset(index for indices in shared for index in indices)
+
+    # --- the forward
+
+    def forward(self) -> None:
+        values = dict(zip(nodes.placeholders(self.captured.graph), self.fakes))
+        with self.tracer:
+            for step in self.captured.graph.nodes:
+                if step.op not in ("placeholder", "output"):
+                    self._note_places(step, step.all_input_nodes, values)
+                    values[step] = self._run(step, values)
+            self.tracer.meta.pop("checkpoint", None)
+            returned = list(fx.node.map_arg(nodes.outputs(self.captured.graph), values.__getitem__))
+            try:
+                self._note_final_places(values)
+            except RuntimeError as error:  # autograd refuses a history to some views whose base was written to
+                raise Unsupported(_first_line(error)) from error
+        self.returned = returned
+
+    def _run(self, step: fx.Node, values: dict[fx.Node, Any]) -> Any:
+        origin = step.meta.get("origin")
+        self.tracer.meta = {"origin": origin}
+        if "checkpoint" in step.meta:
+            self.tracer.meta["checkpoint"] = step.meta["checkpoint"]
+        count = len(self.tracer.graph.nodes)
+        result = nodes.run_node(step, values)
+        if isinstance(result, torch.SymFloat) and not step.kwargs and step.op == "call_function":
+            args = fx.node.map_arg(step.args, values.__getitem__)
+            if all(isinstance(arg, (int, float, *nodes.SYMBOLIC)) for arg in args):
+                self.tracer.sizes.adopt(step.target, args, result)
+        elif isinstance(result, FakeTensor) and origin and origin.variable and len(self.tracer.graph.nodes) > count:
+            node = self.tracer.alias(result).node
+            if node.op != "placeholder" and node.meta.get("origin") is origin:
+                node._rename(re.sub(r"\W+", "_", origin.variable))
+                node.meta["variable"] = origin.variable
+        return result
+
+    def _note_places(self, step: fx.Node, sources: list[fx.Node], values: dict[fx.Node, Any]) -> None:
+        if torch.is_grad_enabled() or step.op == "output":
+            for source in sources:
+                if isinstance(tensor := values[source], torch.Tensor) and tensor.requires_grad:
+                    self.places.setdefault(edge_of(tensor), Place(step, source))
+
+    def _note_final_places(self, values: dict[fx.Node, Any]) -> None:
+        end = self.captured.graph.output_node()
+        sources = [*end.all_input_nodes, *nodes.placeholders(self.captured.graph)]
+        self._note_places(end, sources, values)
+        for source in end.all_input_nodes:
+            if isinstance(tensor := values[source], torch.Tensor) and tensor.requires_grad and tensor._is_view():
+                self.places.setdefault(edge_of(tensor._base), Place(end, source, base=True))
+
+    # --- the backward
+
+    def backward(self) -> None:
+        """Decide what the wrapper must rebuild, split autograd's graph into stages, and trace them."""
+        self.escapes = Escapes(self.tracer, self.inputs, self.returned)
+        with self.tracer:  # asking a view for its history can take the view again
+            outside, heads = self._boundaries()
+        groups = find_groups(list(heads), outside)
+        if not groups:
+            return
+        self.layouts = {edge: tensor for edge, (_, tensor) in heads.items()}
+        made = {edge: value for edge, (value, _) in heads.items()}
+        for edge in (edge for group in groups for edge in group.entries if edge not in made):
+            expected = edge[0]._input_metadata[edge[1]]
+            made[edge] = StandIn(self.escapes.sizes(tuple(expected.shape)), expected.dtype, expected.device)
+            self.layouts[edge] = torch.empty(expected.shape, dtype=expected.dtype, device=expected.device)
+        # The stages that read an input's new value are linked to the input itself, once it is written.
+        rewritten = {write.new: Input(write.index) for write in self.writes if write.tracked}
+        links = {edge: rewritten.get(value, value) for edge, value in made.items()} | outside
+        self._trace_stages(_in_forward_order(groups, made, links, rewritten), made, links)
+
+    def _boundaries(self) -> tuple[dict[Edge, Value], dict[Edge, tuple[Value, torch.Tensor]]]:
+        """The edges that have their history without a stage, and those that a stage must make."""
+        outside: dict[Edge, Value] = {}
+        heads: dict[Edge, tuple[Value, torch.Tensor]] = {}
+        for index, fake in self.tensors.items():
+            alias, tracked = self.tracer.alias(fake), edge_of(fake) != self.edges[index]
+            outside[self.edges[index]] = InputBefore(index) if tracked else Input(index)
+            if tracked and alias.buffer.overlapping:
+                raise Unsupported("a differentiable write to an input that shares memory with another input")
+            if alias.buffer.written or tracked:
+                role = Role("mutation", self.inputs[index].meta["role"].name)
+                node = self.tracer.read(alias)
+                if node.op == "placeholder":
+                    raise Unsupported("the history of an input is changed in place")
+                new: Value = self.escapes.result(node, role)
+                if tracked:
+                    new = Detached(new)
+                    heads[edge_of(fake)] = (new, fake)
+                self.writes.append(Write(index, new, tracked, counted=fake._version != self.versions[index]))
+        for alias, value in self.escapes.views.items():
+            if alias.tensor.requires_grad:
+                outside[edge_of(alias.tensor)] = value
+        for alias, value in self.escapes.anchors.items():
+            if alias.tensor.grad_fn is not None:
+                heads[edge_of(alias.tensor)] = (value, alias.tensor)
+            elif alias.tensor.requires_grad:
+                outside[edge_of(alias.tensor)] = value
+        return outside, heads
+
+    def _trace_stages(self, groups: list[Group], made: dict[Edge, Value], links: dict[Edge, Value]) -> None:
+        tracer = self.tracer
+        tracer.meta, tracer.in_backward = {"backward": True}, True
+        tangents: dict[Edge, fx.Node] = {}
+        for edge in (edge for group in groups for edge in group.entries):
+            name = self._name(made[edge], edge)
+            tangents[edge] = tracer.add_input(_gradient_name(name), torch.empty_like(self.layouts[edge]))
+            tangents[edge].meta["role"] = Role("tangent", name)
+        try:
+            with DisableAutocast(), tracer:
+                gradients = differentiate(groups, lambda edge: nodes.value(tangents[edge]))
+        except Exception as error:  # eager fails only if the user does call `backward()`
+            raise Unsupported(f"the backward cannot be traced: {_first_line(error)}") from error
+        for group, found in zip(groups, gradients):
+            stage = Stage(type(group.nodes[0]).__name__, zero_fills=group.zero_fills)
+            stage.outputs = [made[edge] for edge in group.entries]
+            stage.output_places = [self.places.get(edge) for edge in group.entries]
+            for edge in group.exits:
+                stage.inputs.append(links[edge])
+                stage.input_places.append(self.places.get(edge))
+                stage.gradients.append(len(self.escapes.results) + len(self.gradients))
+                self._add_gradient(tracer.argument(found.get(edge)), self._name(links[edge], edge))
+            for node, running in tracer.backward_effects.items():
+                if running in group.nodes:
+                    node.meta["stage"] = len(self.stages)
+            self.tangents.append([tangents[edge] for edge in group.entries])
+            self.stages.append(stage)
+
+    def _add_gradient(self, node: fx.Node | None, name: str) -> None:
+        self.gradients.append((node, Role("gradient", name)))
+        if node is not None and nodes.is_backward(node) and node.op != "placeholder" and "variable" not in node.meta:
+            node._rename(_gradient_name(name))
+            node.meta["variable"] = name
+
+    def _name(self, value: Value, edge: Edge) -> str:
+        if isinstance(value, (Input, InputBefore)):
+            return self.inputs[value.index].meta["role"].name
+        if (place := self.places.get(edge)) is None:
+            return "intermediate"
+        return getattr(place.node.meta.get("origin"), "variable", "") or place.node.name
+
+    # --- the result
+
+    def finish(self, grad_enabled: bool, autocast: bool) -> Joint:
+        graph = self.tracer.graph
+        graph.output((*self.escapes.results, *(node for node, _ in self.gradients)))
+        _drop_harmless_dead_nodes(graph)
+        positions = {node: position for position, node in enumerate(nodes.placeholders(graph))}
+        for stage, tangents in zip(self.stages, self.tangents):
+            stage.tangents = [positions[node] for node in tangents]
+        for node in self.tracer.constants:
+            node.meta.update(role=Role("constant", node.name), backward=False)
+        return Joint(
+            self.captured,
+            graph,
+            output_roles=self.escapes.roles + [role for _, role in self.gradients],
+            result_count=len(self.escapes.results),
+            constants={positions[node]: tensor for node, tensor in self.tracer.constants.items()},
+            outputs=self.escapes.outputs,
+            writes=self.writes,
+            stages=self.stages,
+            overlapping=self.overlapping,
+            grad_enabled=grad_enabled,
+            autocast=autocast,
+        )
+
+
+def _gradient_name(name: str) -> str:
+    return "grad_" + re.sub(r"\W+", "_", name.removeprefix("self.")).strip("_")
+
+
+def _in_forward_order(
+    groups: list[Group], made: dict[Edge, Value], links: dict[Edge, Value], rewritten: dict[Value, Input]
+) -> list[Group]:
+    makers: dict[Value, Group] = {made[edge]: group for group in groups for edge in group.entries}
+    makers |= {written: makers[new] for new, written in rewritten.items()}
+
+    def feeders(group: Group) -> Iterator[Group]:
+        for edge in group.exits:
+            value = links[edge]
+            while value not in makers and isinstance(value, View):
+                value = value.parent
+            if value in makers:
+                yield makers[value]
+
+    return list(graphlib.TopologicalSorter({group: list(feeders(group)) for group in groups}).static_order())
+
+
+def _drop_harmless_dead_nodes(graph: fx.Graph) -> None:
+    """Other dead nodes stay, since a bad index or a zero divisor raises in eager even if its result goes unused."""
+    for node in reversed(graph.nodes):
+        unused = node.op == "call_function" and not node.users and "symbol" not in node.meta
+        if unused and not nodes.has_effect(node) and (nodes.is_backward(node) or nodes.cannot_raise(node)):
+            graph.erase_node(node)

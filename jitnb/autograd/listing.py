@@ -1,0 +1,112 @@
+"""Graphs in, journal records out: each node as a line of text in the user's names, and what is saved for backward."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from jitnb.autograd import nodes
+from jitnb.autograd.split import Backward
+from jitnb.journal.graphs import Listing, NodeRecord, SavedTensor
+from jitnb.torch_private import OpOverload
+
+
+def type_text(fake: Any) -> str:
+    if isinstance(fake, torch.Tensor):
+        return f"{str(fake.dtype).removeprefix('torch.')}[{', '.join(map(str, fake.shape))}]"
+    if isinstance(fake, (tuple, list)):
+        return f"({', '.join(map(type_text, fake))})"
+    return "None" if fake is None else type(fake).__name__.removeprefix("Sym").lower()
+
+
+def operator_name(node: fx.Node) -> str:
+    target = node.target
+    if isinstance(target, OpOverload):
+        return str(target.overloadpacket)
+    return target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__)
+
+
+def _expression(node: fx.Node) -> str:
+    if node.target is operator.getitem:
+        return f"{node.args[0]}[{node.args[1]!r}]"
+    if node.op == "get_attr":
+        return str(node.target)
+    args = [*map(repr, node.args), *(f"{name}={item!r}" for name, item in node.kwargs.items())]
+    receiver = f"{args.pop(0)}." if node.op == "call_method" else ""
+    return f"{receiver}{operator_name(node)}({', '.join(args)})"
+
+
+def _role(node: fx.Node) -> str:
+    info = node.meta.get("role") or node.meta.get("input")
+    return "" if info is None else str(info) if "role" in node.meta else f"{info.kind} {info.name}"
+
+
+def listing(graph: fx.Graph, title: str) -> Listing:
+    records, parameters, body = [], [], []
+    for node in graph.nodes:
+        kind, origin = type_text(node.meta.get("val")), node.meta.get("origin")
+        if node.op == "placeholder":
+            records.append(NodeRecord(node.name, "input", (), kind, origin, _role(node)))
+            parameters.append(f"    {node.name}: {kind},  # {_role(node)}".removesuffix("  # "))
+        elif node.op == "output":
+            results = node.args[0]
+            for index, (result, role) in enumerate(zip(results, node.meta.get("roles") or [""] * len(results))):
+                if isinstance(result, fx.Node):
+                    kind, origin = type_text(result.meta.get("val")), result.meta.get("origin")
+                    records.append(NodeRecord(f"output {index}", "output", (result.name,), kind, origin, str(role)))
+            body.append(f"    return {tuple(results)!r}")
+        else:
+            forward, recomputed = node.meta.get("forward_node"), node.meta.get("recomputed", False)
+            sources = tuple(source.name for source in node.all_input_nodes)
+            forward_name = forward.name if forward else ""
+            records.append(
+                NodeRecord(node.name, operator_name(node), sources, kind, origin, "", forward_name, recomputed)
+            )
+            remarks = [*([f"line {origin.line}"] if origin else []), *(["recomputed"] if recomputed else [])]
+            body.append(f"    {node.name}: {kind} = {_expression(node)}  # {', '.join(remarks)}".removesuffix("  # "))
+    return Listing(tuple(records), "\n".join([f"def {title}(", *parameters, "):", *body]) + "\n")
+
+
+def backward_listing(backwards: Sequence[Backward]) -> Listing:
+    """The stages in the order in which they run. A value that several of them read is listed once."""
+    titles = ["backward"] if len(backwards) == 1 else [f"backward_{i}" for i in range(len(backwards))]
+    parts = [listing(backward.graph.graph, title) for backward, title in zip(reversed(backwards), titles)]
+    records: dict[str, NodeRecord] = {}
+    outputs = []
+    for record in (record for part in parts for record in part.nodes):
+        if record.op == "output":
+            outputs.append(dataclasses.replace(record, name=f"output {len(outputs)}"))
+        else:
+            records.setdefault(record.name, record)
+    return Listing((*records.values(), *outputs), "\n".join(part.text for part in parts))
+
+
+def saved_tensors(backwards: Sequence[Backward]) -> list[SavedTensor]:
+    consumers: dict[fx.Node, list[str]] = {}
+    for backward in backwards:
+        inputs = nodes.placeholders(backward.graph.graph)[len(backward.numbers) :]
+        for node, placeholder in zip(backward.saved, inputs):
+            consumers.setdefault(node, []).extend(user.name for user in placeholder.users)
+    return [
+        SavedTensor(
+            name=node.meta["role"].name if node.op == "placeholder" else _users_name(node),
+            node=node.name,
+            type=type_text(nodes.value(node)),
+            bytes=nodes.byte_count(nodes.value(node)),
+            origin=node.meta.get("origin"),
+            consumers=tuple(names),
+            is_input=node.op == "placeholder",
+        )
+        for node, names in consumers.items()
+    ]
+
+
+def _users_name(node: fx.Node) -> str:
+    """The variable that holds the tensor, or a view of it."""
+    candidates = [node, *(user for user in node.users if nodes.is_view(user) and not nodes.is_backward(user))]
+    return next((candidate.meta["variable"] for candidate in candidates if "variable" in candidate.meta), node.name)

@@ -1,0 +1,144 @@
+"""A joint graph in; out, the forward tensors to save. The backward recomputes whatever else it reads.
+
+A value that the backward needs is either saved, at the price of its bytes, or recomputed from its arguments, at a
+price that stands for the time. The cheapest choice is a minimum cut. Eager's own choice is one of the cuts and
+recomputes nothing, so the minimum never saves more bytes than eager does.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import fx
+
+from jitnb.autograd import mincut, nodes, recompute
+from jitnb.autograd.nodes import aten, byte_count, storage_owner, value
+from jitnb.autograd.plan import Joint
+
+_LIBRARY_PRICE = 64.0  # of recomputing an operator that does not fuse, which is done only under a memory budget
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What the backward reads of the forward, and what may be kept for it."""
+
+    read: list[fx.Node]
+    eager: set[fx.Node]  # the owners of the memory that eager autograd would keep
+    off_limits: set[fx.Node]  # the caller is free to overwrite these before calling `backward()`
+    pinned: set[fx.Node]  # these are never recomputed
+
+    @property
+    def eager_bytes(self) -> int:
+        return sum(_own_bytes(node) for node in self.eager)
+
+
+def _own_bytes(node: fx.Node) -> int:
+    return 0 if node.op == "placeholder" else byte_count(value(node))
+
+
+def find_needs(joint: Joint) -> Needs:
+    results = nodes.outputs(joint.graph)
+    backward = [node for node in joint.graph.nodes if nodes.is_backward(node)]
+    sources = [source for node in backward for source in node.all_input_nodes] + results[joint.result_count :]
+    read = [n for n in dict.fromkeys(sources) if n is not None and not (nodes.is_backward(n) or nodes.is_number(n))]
+
+    region_inputs, region_outputs = _checkpoint_borders(joint.graph)
+    eager = set()
+    for owner in map(storage_owner, read):
+        eager |= region_inputs[owner.meta["checkpoint"]] if "checkpoint" in owner.meta else {owner}
+
+    inputs = nodes.placeholders(joint.graph)
+    visible = [node for node in inputs if node.meta["role"].kind != "parameter"]
+    visible += [n for n, role in zip(results, joint.output_roles) if role.kind in ("output", "base")]
+    written = [write.index for write in joint.writes]
+    overwritten = {inputs[index] for index in (*written, *(joint.overlapping if written else ()))}
+    off_limits = {*map(storage_owner, visible), *overwritten} - eager - {inputs[index] for index in joint.constants}
+
+    # `amax` finds its winners by comparing for equality, which a value that is rounded differently would fail.
+    compared = [node for node in backward if node.target in (aten.eq.Tensor, aten.ne.Tensor)]
+    pinned = {storage_owner(source) for node in compared for source in node.all_input_nodes} | region_outputs
+    return Needs(read, eager, off_limits, pinned - off_limits)
+
+
+def _checkpoint_borders(graph: fx.Graph) -> tuple[dict[int, set[fx.Node]], set[fx.Node]]:
+    """The inputs of each checkpointed region, and the outputs of all: recomputation stops at those."""
+    inputs: dict[int, set[fx.Node]] = defaultdict(set)
+    outputs = set()
+    for node in graph.nodes:
+        if node.op == "call_function" and not nodes.is_backward(node):
+            region = node.meta.get("checkpoint")
+            for owner in map(storage_owner, filter(nodes.is_tensor, node.all_input_nodes)):
+                if owner.meta.get("checkpoint") != region:
+                    if region is not None:
+                        inputs[region].add(owner)
+                    if "checkpoint" in owner.meta:
+                        outputs.add(owner)
+    return inputs, outputs
+
+
+def save_all(needs: Needs, memory_budget: float) -> set[fx.Node]:
+    """Save what eager saves."""
+    return _cut(needs, lambda node: math.inf)
+
+
+def min_cut(needs: Needs, memory_budget: float) -> set[fx.Node]:
+    """Recompute what is cheap. Under a budget, make time cheaper and cheaper until the saved bytes fit."""
+    saved = _cut(needs, lambda node: recompute.price(node, math.inf))
+    if memory_budget >= 1:
+        return saved
+    allowed = memory_budget * sum(map(_own_bytes, saved))
+    dear, cheap = 0.0, -40.0  # exponents of two
+    saved = _cut(needs, lambda node: recompute.price(node, _LIBRARY_PRICE) * 2**cheap)
+    for _ in range(8):
+        middle = (dear + cheap) / 2
+        candidate = _cut(needs, lambda node, scale=2**middle: recompute.price(node, _LIBRARY_PRICE) * scale)  # type: ignore[misc]
+        if sum(map(_own_bytes, candidate)) <= allowed:
+            saved, cheap = candidate, middle
+        else:
+            dear = middle
+    return saved
+
+
+PARTITIONERS: dict[str, Callable[[Needs, float], set[fx.Node]]] = {"save_all": save_all, "min_cut": min_cut}
+
+
+def _cut(needs: Needs, price_of: Callable[[fx.Node], float]) -> set[fx.Node]:
+    """A node is two vertices. Cutting the edge into the first recomputes it, and the edge between them saves it."""
+
+    def recompute_price(node: fx.Node) -> float:
+        if node.op == "placeholder" or node in needs.pinned or nodes.has_effect(node):
+            return math.inf
+        is_pick = node.target is operator.getitem and not recompute.is_normalised(node)
+        if nodes.is_view(node) or is_pick or "checkpoint" in node.meta:
+            return 0
+        return price_of(node)
+
+    def save_price(node: fx.Node) -> float:
+        # A view keeps all of its base alive, so it is the base that is saved.
+        if not nodes.is_tensor(node) or nodes.is_view(node) or node in needs.off_limits:
+            return math.inf
+        return _own_bytes(node)
+
+    # Whole numbers keep the flow exact.
+    def capacity(price: float) -> float:
+        return price if price == math.inf else math.ceil(price * 2**16)
+
+    vertices = {node: 2 + 2 * index for index, node in enumerate(needs.read)}
+    edges = [(vertex + 1, mincut.SINK, math.inf) for vertex in vertices.values()]
+    pending = list(needs.read)
+    while pending:
+        node = pending.pop()
+        vertex, price = vertices[node], recompute_price(node)
+        edges += [(mincut.SOURCE, vertex, capacity(price)), (vertex, vertex + 1, capacity(save_price(node)))]
+        for source in recompute.sources(node) if price < math.inf else ():
+            if not nodes.is_number(source):
+                if source not in vertices:
+                    vertices[source] = 2 + 2 * len(vertices)
+                    pending.append(source)
+                edges.append((vertices[source] + 1, vertex, math.inf))
+    behind = mincut.sink_side(2 + 2 * len(vertices), edges)
+    return {node for node, vertex in vertices.items() if vertex + 1 in behind and vertex not in behind}

@@ -1,0 +1,93 @@
+"""A captured graph in, a differentiable callable out: trace, partition, split, compile, wrap."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx
+
+from jitnb.autograd import listing, nodes
+from jitnb.autograd.joint import trace_joint
+from jitnb.autograd.partition import PARTITIONERS, find_needs
+from jitnb.autograd.plan import Joint
+from jitnb.autograd.replay import Replay
+from jitnb.autograd.runtime import StageRunner
+from jitnb.autograd.split import Split, split
+from jitnb.autograd.wrapper import build_wrapper
+from jitnb.errors import Unsupported
+from jitnb.journal.graphs import GraphRecord
+from jitnb.options import Options, is_strict
+
+GraphCompiler = Callable[[fx.GraphModule, list[Any]], Callable[..., Sequence[Any]]]
+
+
+@dataclass(frozen=True)
+class Compilers:
+    forward: GraphCompiler
+    backward: GraphCompiler
+    inference: GraphCompiler  # for a graph that has no backward
+    keep_input_writes: bool = False  # whether a graph may end in `copy_` to its inputs
+    decompositions: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
+    choose_saved: Callable[[Joint], Collection[fx.Node]] | None = None  # in place of the options' partitioner
+
+
+def compile_with_autograd(
+    graph: fx.GraphModule, example_inputs: Sequence[Any], compilers: Compilers, options: Options, record: GraphRecord
+) -> Callable[..., Any]:
+    with record.timing("autograd"):
+        record.listings["captured"] = listing.listing(graph.graph, "captured")
+        return compile_joint(trace_joint(graph, example_inputs, compilers.decompositions), compilers, options, record)
+
+
+def compile_joint(joint: Joint, compilers: Compilers, options: Options, record: GraphRecord) -> Callable[..., Any]:
+    saved: Collection[fx.Node] = ()
+    if joint.stages:
+        needs = find_needs(joint)
+        choose = compilers.choose_saved
+        saved = choose(joint) if choose else PARTITIONERS[options.partitioner](needs, options.memory_budget)
+        record.eager_saved_bytes = needs.eager_bytes
+    parts = split(joint, saved, compilers.keep_input_writes)
+
+    phase = "forward" if joint.stages else "inference"
+    record.listings[phase] = listing.listing(parts.forward.graph, phase)
+    if joint.stages:
+        record.listings["backward"] = listing.backward_listing(parts.backwards)
+        record.saved = listing.saved_tensors(parts.backwards)
+
+    forward = getattr(compilers, phase)(parts.forward, _example_inputs(parts.forward))
+    _pass_on_layouts(parts, getattr(forward, "orders", {}))
+
+    def note_fallback(reason: str) -> None:
+        if reason not in record.fallbacks:
+            record.fallbacks.append(reason)
+
+    def compile_backward(graph: fx.GraphModule) -> Callable[..., Any]:
+        try:
+            return compilers.backward(graph, _example_inputs(graph))
+        except Exception as error:
+            if not isinstance(error, Unsupported) and is_strict():
+                raise
+            note_fallback(f"the backward graph runs uncompiled: {error}")
+            return graph
+
+    replay = Replay(joint) if joint.stages else None
+    pairs = zip(joint.stages, parts.backwards)
+    runners = [StageRunner(*pair, compile_backward, replay, note_fallback) for pair in pairs if replay]
+    run, record.wrapper = build_wrapper(joint, parts, forward, runners, replay)
+    return run
+
+
+def _example_inputs(graph: fx.GraphModule) -> list[Any]:
+    return [nodes.value(node) for node in nodes.placeholders(graph.graph)]
+
+
+def _pass_on_layouts(parts: Split, orders: Mapping[int, Sequence[int]]) -> None:
+    """Tell the backward graphs which layouts the compiler chose for the saved tensors."""
+    chosen = {parts.outputs[position]: order for position, order in orders.items()}
+    for backward in parts.backwards:
+        inputs = nodes.placeholders(backward.graph.graph)[len(backward.numbers) :]
+        for node, placeholder in zip(backward.saved, inputs):
+            if node in chosen:
+                placeholder.meta["order"] = chosen[node]

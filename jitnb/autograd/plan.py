@@ -1,0 +1,133 @@
+"""Plain data: the joint graph, and the plan by which its pure results become what eager would have returned."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from jitnb.autograd.views import ViewCall
+
+
+@dataclass(frozen=True)
+class Role:
+    """What an input or output of the joint graph means.
+
+    Inputs are of kind "user", "parameter", "buffer", "constant", "size", "number" or "tangent". Outputs are of
+    kind "output", "mutation" (an input's new value), "base" (memory that outputs view), "size" or "gradient".
+    """
+
+    kind: str
+    name: str  # of the thing itself, or of what it is the tangent, new value or gradient of
+
+    def __str__(self) -> str:
+        return f"{self.kind}{' of' if self.kind in ('tangent', 'mutation', 'gradient') else ''} {self.name}"
+
+
+# --- values that exist while a call runs
+
+
+@dataclass(frozen=True)
+class Input:
+    index: int
+
+
+@dataclass(frozen=True)
+class InputBefore:
+    """An input with the history that it had before the graph wrote to it."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Result:
+    position: int  # among the outputs of the joint graph
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """A view that is taken outside the graph, so that it shares memory and history as it does in eager mode."""
+
+    parent: Value
+    call: ViewCall  # with a `Result` in place of each symbolic size
+    piece: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class Detached:
+    source: Value
+    requires_grad: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class StandIn:
+    """A tensor without data. It carries the gradient of an intermediate that two stages share and nobody sees."""
+
+    shape: tuple[int | Result, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+@dataclass(frozen=True, eq=False)
+class Literal:
+    value: Any
+
+
+Value = Input | InputBefore | Result | View | Detached | StandIn | Literal
+
+
+# --- what the wrapper does with them
+
+
+@dataclass(frozen=True)
+class Write:
+    index: int  # of the input
+    new: Value
+    tracked: bool  # autograd saw the write, so the input takes the history of its new value
+    counted: bool  # the input's version goes up, which it does not for `x.data` or batch norm's statistics
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a tensor is found when the captured graph runs: the value of `node`, just before `step`."""
+
+    step: fx.Node
+    node: fx.Node
+    base: bool = False  # the tensor that this one views
+
+
+@dataclass(eq=False)
+class Stage:
+    """One node of the autograd graph at run time, standing for a group of eager's nodes."""
+
+    name: str  # of eager's last node
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    gradients: list[int] = field(default_factory=list)  # for each input, a position among the joint graph's outputs
+    tangents: list[int] = field(default_factory=list)  # for each output, a position among the joint graph's inputs
+    input_places: list[Place | None] = field(default_factory=list)
+    output_places: list[Place | None] = field(default_factory=list)
+    zero_fills: bool = True  # whether eager, too, puts zeros in place of a tangent that does not arrive
+
+
+@dataclass(eq=False)
+class Joint:
+    """Forward and backward as one pure ATen graph.
+
+    Its inputs are the captured graph's, the constants and the tangents, each with a `meta["role"]`. Its outputs are
+    the results and then the gradients. Nodes of the backward have `meta["backward"]`.
+    """
+
+    captured: fx.GraphModule
+    graph: fx.Graph
+    output_roles: list[Role]
+    result_count: int
+    constants: dict[int, torch.Tensor]  # by position among the inputs
+    outputs: list[Value]  # what the caller gets
+    writes: list[Write]
+    stages: list[Stage]  # each after those that feed it
+    overlapping: frozenset[int]  # inputs that share their storage with another
+    grad_enabled: bool  # the modes in which the graph is called
+    autocast: bool

@@ -1,0 +1,160 @@
+"""The slow path of a backward: run the captured graph again under eager autograd, and differentiate that.
+
+It serves `create_graph=True`, whose gradients must themselves have a history, which compiled kernels cannot give.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.autograd.graph import get_gradient_edge
+
+from jitnb.autograd import nodes
+from jitnb.autograd.plan import Joint, Place, Stage
+
+
+class Past(NamedTuple):
+    """One call's inputs, which no backward holds to their versions unless it takes the slow path."""
+
+    inputs: list[Any]
+    versions: list[int]
+    random_states: list[torch.Tensor]
+
+
+def keep_history(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor whose gradient goes where `tensor`'s goes now, whatever is later written to either."""
+    return tensor if tensor.is_leaf else _unsafe_view(tensor, tensor.shape)
+
+
+_unsafe_view = torch.ops.aten._unsafe_view.default
+
+
+class _Graft(torch.autograd.Function):
+    """One tensor's memory with another's history."""
+
+    @staticmethod
+    def forward(ctx: Any, history: torch.Tensor, memory: list[torch.Tensor]) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return memory[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+        return gradient, None
+
+
+class Replay:
+    def __init__(self, joint: Joint) -> None:
+        self._captured = joint.captured
+        self._grad_enabled = joint.grad_enabled
+        self._autocast = {d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)}
+        inputs = nodes.placeholders(joint.graph)[: len(nodes.placeholders(joint.captured.graph))]
+        tensors = {index: nodes.value(node) for index, node in enumerate(inputs) if nodes.is_tensor(node)}
+        self._names = [node.meta["role"].name for node in inputs]
+        self._written = {write.index for write in joint.writes} | (joint.overlapping if joint.writes else set())
+
+        # Only the inputs on which some gradient depends must be as they were.
+        read = nodes.ancestors(nodes.outputs(joint.graph)[joint.result_count :])
+        read -= {node for node in inputs if node.users and all(_only_updates(user, node) for user in node.users)}
+        self._copied = [i for i in self._written if inputs[i] in read]
+        self._watched = [i for i, t in tensors.items() if inputs[i] in read and i not in self._written]
+        # Any tensor but a parameter may come to have this call in its history, and must not be kept alive by it.
+        self._detached = [i for i in tensors if inputs[i].meta["role"].kind != "parameter" and i not in self._copied]
+        draws = [node for node in joint.graph.nodes if nodes.has_effect(node) and not nodes.is_backward(node)]
+        self._devices = sorted({nodes.device_of(node) for node in draws} - {None}, key=str)
+
+    def remember(self, *inputs: Any) -> Past:
+        kept = list(inputs)
+        for index in self._detached:
+            kept[index] = kept[index].detach()
+        for index in self._copied:
+            kept[index] = kept[index].detach().clone()
+        versions = [0 if (tensor := kept[index]).is_inference() else tensor._version for index in self._watched]
+        return Past(kept, versions, [_random_state(device) for device in self._devices])
+
+    def gradients(
+        self, stage: Stage, past: Past | None, histories: Sequence[torch.Tensor], tangents: Sequence[Any]
+    ) -> tuple[Any, ...]:
+        """The stage's gradients. `histories` stand for its inputs, and are where the gradients' own history leads."""
+        if past is None:
+            raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
+        if None in stage.input_places or None in stage.output_places:
+            raise RuntimeError(
+                "jitnb cannot differentiate this compiled code twice: an intermediate is written through a view and "
+                "feeds several results. Run this code without compiling it."
+            )
+        for index, version in zip(self._watched, past.versions):
+            if not past.inputs[index].is_inference() and past.inputs[index]._version != version:
+                raise RuntimeError(
+                    f"{self._names[index]} has been modified by an inplace operation since the forward pass, and "
+                    "compiled code needs it for create_graph=True. Modify a clone of it instead."
+                )
+        create_graph = torch.is_grad_enabled()
+        with self._as_before(past):
+            sources, sinks = self._run(stage, past, histories)
+        arrived = [(edge, t.reshape(shape)) for (edge, shape), t in zip(sinks, tangents) if t is not None]
+        edges, seeds = zip(*arrived)
+        return torch.autograd.grad(edges, sources, seeds, create_graph=create_graph, allow_unused=True)
+
+    @contextlib.contextmanager
+    def _as_before(self, past: Past) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self._grad_enabled))
+            for device_type in ("cpu", "cuda"):
+                if device_type in self._autocast or torch.is_autocast_enabled(device_type):
+                    dtype = self._autocast.get(device_type)
+                    stack.enter_context(torch.autocast(device_type, dtype, enabled=dtype is not None))
+            for device, state in zip(self._devices, past.random_states):
+                stack.callback(_set_random_state, device, _random_state(device))
+                _set_random_state(device, state)
+            yield
+
+    def _run(self, stage: Stage, past: Past, histories: Sequence[torch.Tensor]) -> tuple[list[Any], list[Any]]:
+        values: dict[fx.Node, Any] = {}
+        for index, (node, item) in enumerate(zip(nodes.placeholders(self._captured.graph), past.inputs)):
+            item = item.detach() if isinstance(item, torch.Tensor) else item
+            values[node] = item.clone() if index in self._written else item
+        sources: list[Any] = [None] * len(stage.inputs)
+        sinks: list[Any] = [None] * len(stage.outputs)
+        grafts, taps = _by_step(stage.input_places), _by_step(stage.output_places)
+        for step in self._captured.graph.nodes:
+            for index, place in grafts.get(step, ()):
+                old = values[place.node]
+                with torch.enable_grad():
+                    new = _Graft.apply(histories[index], [old])
+                sources[index] = get_gradient_edge(new)
+                values.update({node: new for node, item in values.items() if item is old})
+            for index, place in taps.get(step, ()):
+                tensor = values[place.node]
+                tensor = tensor._base if place.base and tensor._base is not None else tensor
+                sinks[index] = (get_gradient_edge(tensor), tensor.shape)
+            if None not in sinks and None not in sources:
+                break
+            if step.op != "placeholder":
+                values[step] = nodes.run_node(step, values)
+        return sources, sinks
+
+
+def _only_updates(user: fx.Node, source: fx.Node) -> bool:
+    return user.target is nodes.aten._native_batch_norm_legit_functional.default and source in user.args[3:5]
+
+
+def _by_step(places: Sequence[Any]) -> dict[fx.Node, list[tuple[int, Place]]]:
+    found: dict[fx.Node, list[tuple[int, Place]]] = {}
+    for index, place in enumerate(places):
+        found.setdefault(place.step, []).append((index, place))
+    return found
+
+
+def _random_state(device: torch.device) -> torch.Tensor:
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
+def _set_random_state(device: torch.device, state: torch.Tensor) -> None:
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)

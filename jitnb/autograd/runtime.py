@@ -1,0 +1,125 @@
+"""What runs inside torch's autograd: one node for each stage, whose backward is compiled when first called."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from jitnb.autograd import nodes
+from jitnb.autograd.pending_private import (
+    DisableAutocast,
+    has_storage,
+    is_any_autocast_enabled,
+    is_backward_keeping_graph,
+    top_saved_tensor_hooks,
+)
+from jitnb.autograd.plan import Stage
+from jitnb.autograd.replay import Replay
+from jitnb.autograd.split import Backward
+
+
+class _Attach(torch.autograd.Function):
+    """Gives a history to tensors that the forward graph has already computed."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], *inputs: torch.Tensor) -> Any:
+        ctx.stage, outputs, saved, ctx.numbers, ctx.shapes, ctx.past, ctx.histories = call
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
+        # A hook may hand a saved tensor back in another layout than the kernels were built for.
+        ctx.strides = top_saved_tensor_hooks(False) and [tensor.stride() for tensor in saved]
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: Any) -> Any:
+        return (None, *ctx.stage.backward(ctx, tangents))
+
+
+@functools.cache
+def attach_function(name: str) -> Callable[..., Any]:
+    """`_Attach.apply`, less its Python checks, for a node with eager's name: a tensor prints as it does in eager."""
+    function = type("Compiled", (_Attach,), {})
+    function._backward_cls.__name__ = name  # type: ignore[attr-defined]
+    return super(torch.autograd.Function, function).apply  # type: ignore[arg-type]
+
+
+class StageRunner:
+    def __init__(
+        self,
+        stage: Stage,
+        backward: Backward,
+        compile_backward: Callable[[fx.GraphModule], Callable[..., Any]],
+        replay: Replay,
+        note_fallback: Callable[[str], None],
+    ) -> None:
+        self._stage, self._graph, self._replay = stage, backward.graph, replay
+        self._compile, self._note_fallback = compile_backward, note_fallback
+        self._compiled: Callable[..., Any] | None = None
+        self._tangents = [nodes.value(node) for node in nodes.placeholders(backward.graph.graph)[-len(stage.outputs) :]]
+        self._conformers = [_conformer(fake) for fake in self._tangents]
+
+    def backward(self, ctx: Any, tangents: Sequence[Any]) -> Sequence[Any]:
+        saved, past = ctx.saved_tensors, ctx.past  # raises as eager does if one is freed or overwritten
+        if not is_backward_keeping_graph():
+            ctx.past = None
+        missing = sum(tangent is None for tangent in tangents)
+        if missing == len(tangents):
+            return [None] * len(self._stage.inputs)
+        if torch.is_grad_enabled() or missing and not self._stage.zero_fills:
+            why = "with create_graph=True" if torch.is_grad_enabled() else "for some of one operator's results"
+            self._note_fallback(f"a backward pass {why} runs uncompiled")
+            return self._replay.gradients(self._stage, past, ctx.histories, tangents)
+        if past is not None and ctx.past is None:
+            ctx.histories = None
+        if missing:
+            tangents = [self._zeros(i, ctx.shapes[i]) if t is None else t for i, t in enumerate(tangents)]
+        if ctx.strides:
+            saved = [_with_strides(tensor, strides) for tensor, strides in zip(saved, ctx.strides)]
+        if all(map(_is_plain, tangents)):
+            run = self._compiled or self._compile_once()
+            tangents = [conform(tangent) for conform, tangent in zip(self._conformers, tangents)]
+        else:
+            self._note_fallback("a backward pass whose gradients are batched, sparse or a subclass runs uncompiled")
+            run = self._graph
+            tangents = [conform(t.to_dense() if t.is_sparse else t) for conform, t in zip(self._conformers, tangents)]
+        if is_any_autocast_enabled():
+            with DisableAutocast():  # the graph holds its casts
+                return run(*ctx.numbers, *saved, *tangents)
+        return run(*ctx.numbers, *saved, *tangents)
+
+    def _compile_once(self) -> Callable[..., Any]:
+        with DisableAutocast():
+            self._compiled = self._compile(self._graph)
+        return self._compiled
+
+    def _zeros(self, index: int, shape: Sequence[int]) -> torch.Tensor:
+        return torch.zeros(shape, dtype=self._tangents[index].dtype, device=self._tangents[index].device)
+
+
+def _is_plain(tangent: torch.Tensor) -> bool:
+    return type(tangent) is torch.Tensor and has_storage(tangent) and not tangent._is_zerotensor()
+
+
+def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    if tensor.stride() == strides:
+        return tensor
+    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
+    result = tensor.new_empty_strided(tensor.shape, strides)
+    result[distinct].copy_(tensor[distinct])
+    return result
+
+
+def _conformer(fake: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A function that brings a gradient into the layout for which the backward was traced."""
+    order = sorted(range(fake.dim()), key=lambda dim: -nodes.hint(fake.stride(dim)))
+    inverse = sorted(range(fake.dim()), key=order.__getitem__)
+    moving = [dim for dim in order if nodes.hint(fake.shape[dim]) != 1]
+    if fake.is_complex():
+        return lambda tangent: tangent.resolve_conj().permute(order).contiguous().permute(inverse)
+    if moving == sorted(moving):
+        return lambda tangent: tangent.contiguous().resolve_neg() if tangent.is_neg() else tangent.contiguous()
+    return lambda tangent: tangent.resolve_neg().permute(order).contiguous().permute(inverse)

@@ -1,0 +1,120 @@
+"""A joint graph and the tensors to save in; out, one forward graph and a backward graph for each stage."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+from jitnb.autograd import nodes, recompute
+from jitnb.autograd.nodes import aten, value
+from jitnb.autograd.plan import Joint, Result, Role, Write
+
+
+@dataclass(frozen=True)
+class Backward:
+    """Takes `numbers`, `saved` and the stage's tangents, and returns a gradient for each of the stage's inputs."""
+
+    graph: fx.GraphModule
+    numbers: list[fx.Node]  # these two are nodes of the joint graph
+    saved: list[fx.Node]
+
+
+@dataclass(frozen=True)
+class Split:
+    forward: fx.GraphModule
+    inputs: list[fx.Node]  # the nodes of the joint graph that `forward` takes and returns
+    outputs: list[fx.Node]
+    kept_writes: list[Write]  # done by `forward` itself
+    backwards: list[Backward]
+
+
+def split(joint: Joint, saved: Collection[fx.Node], keep_input_writes: bool) -> Split:
+    backwards = [_backward(joint, index, saved) for index in range(len(joint.stages))]
+    results, inputs = nodes.outputs(joint.graph), nodes.placeholders(joint.graph)
+    kept = [w for w in joint.writes if keep_input_writes and not w.tracked and w.index not in joint.overlapping]
+    new_values = {write.new.position: inputs[write.index] for write in kept if isinstance(write.new, Result)}
+
+    roles: dict[fx.Node, Role] = {}
+    for position in range(joint.result_count):
+        if position not in new_values:
+            roles.setdefault(results[position], joint.output_roles[position])
+    visible = len(roles)
+    for node in (node for backward in backwards for node in (*backward.numbers, *backward.saved)):
+        if node.op != "placeholder":
+            roles.setdefault(node, Role("saved", node.name))
+
+    graph, copies = fx.Graph(), {}
+    for node in joint.graph.nodes:
+        if node.op != "output" and not nodes.is_backward(node):
+            copies[node] = _copy(graph, node, copies)
+    for position, target in new_values.items():
+        write = graph.call_function(aten.copy_.default, (copies[target], copies[results[position]]))
+        write.meta.update(val=value(target), origin=results[position].meta.get("origin"))
+    graph.output(tuple(copies[node] for node in roles)).meta["roles"] = list(roles.values())
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and not node.users and nodes.is_number(node) and nodes.cannot_raise(node):
+            graph.erase_node(node)
+
+    forward = nodes.as_module(graph)
+    # A tensor that a visible one views, or that the caller's memory backs, has the layout that eager gave it.
+    fixed = {nodes.storage_owner(node) for node in list(roles)[:visible]}
+    forward.meta["free_outputs"] = [
+        i for i, node in enumerate(roles) if nodes.is_tensor(node) and node not in fixed and i >= visible
+    ]
+    return Split(forward, [node for node in inputs if not nodes.is_backward(node)], list(roles), kept, backwards)
+
+
+def _copy(graph: fx.Graph, node: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node:
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
+    copy = graph.create_node(node.op, node.target, args, kwargs, node.name)
+    copy.meta = dict(node.meta)
+    return copy
+
+
+def _sources(node: fx.Node) -> list[fx.Node]:
+    return node.all_input_nodes if nodes.is_backward(node) else recompute.sources(node)
+
+
+def _backward(joint: Joint, index: int, saved: Collection[fx.Node]) -> Backward:
+    stage, results, inputs = joint.stages[index], nodes.outputs(joint.graph), nodes.placeholders(joint.graph)
+    gradients = [results[position] for position in stage.gradients]
+    effects = [node for node in joint.graph.nodes if node.meta.get("stage") == index]
+    used = nodes.ancestors([*gradients, *effects], lambda n: () if n in saved or "symbol" in n.meta else _sources(n))
+    # Every size symbol comes along, since the shape of a saved tensor may be any expression of them.
+    symbols = [node for node in joint.graph.nodes if "symbol" in node.meta]
+    numbers = [node for node in symbols if node in used or not nodes.is_float(node)]
+    kept = [node for node in joint.graph.nodes if node in used and node in saved]
+
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in (*numbers, *kept, *(inputs[position] for position in stage.tangents)):
+        copies[node] = graph.placeholder(node.name)
+        role = node.meta["role"] if nodes.is_backward(node) else Role("saved", node.meta.get("variable", node.name))
+        copies[node].meta.update(val=value(node), origin=node.meta.get("origin"), role=role)
+
+    def ensure(root: Any) -> None:
+        """Copy a node, after what it reads. A recomputed value thus appears no sooner than it is needed."""
+        pending = [root]
+        while pending:
+            node = pending[-1]
+            if node in copies:
+                pending.pop()
+            elif missing := [source for source in _sources(node) if source not in copies]:
+                pending += reversed(missing)
+            elif nodes.is_backward(node) or nodes.is_number(node):
+                copies[node] = _copy(graph, node, copies)
+            else:
+                copies[node] = (recompute.normalise_again if recompute.is_normalised(node) else _copy)(
+                    graph, node, copies
+                )
+                copies[node].meta.update(recomputed=True, forward_node=node)
+
+    for node in [*(node for node in joint.graph.nodes if node in used and nodes.is_backward(node)), *gradients]:
+        if node is not None:
+            ensure(node)
+    end = graph.output(tuple(copies.get(node) for node in gradients))
+    end.meta["roles"] = [joint.output_roles[position] for position in stage.gradients]
+    return Backward(nodes.as_module(graph), numbers, kept)

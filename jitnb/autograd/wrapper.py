@@ -1,0 +1,191 @@
+"""A plan in, Python source out: the function that calls the forward graph and makes its results eager's.
+
+It writes new values to inputs, takes the views that the program returned, and gives each stage its autograd node.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from jitnb.autograd import nodes
+from jitnb.autograd.pending_private import DisableAutocast, increment_versions, set_grad_enabled
+from jitnb.autograd.plan import Detached, Input, InputBefore, Joint, Literal, Result, Stage, StandIn, Value, View, Write
+from jitnb.autograd.replay import Replay, keep_history
+from jitnb.autograd.runtime import StageRunner, attach_function
+from jitnb.autograd.split import Backward, Split
+from jitnb.autograd.views import ViewCall
+
+
+def build_wrapper(
+    joint: Joint, split: Split, forward: Callable[..., Any], runners: Sequence[StageRunner], replay: Replay | None
+) -> tuple[Callable[..., Any], str]:
+    """The function and its source. Where there is nothing to do, that is `forward` itself and no source."""
+    writer = _Writer(joint, split)
+    if writer.is_needless():
+        return forward, ""
+    source = writer.write(forward, runners, replay)
+    exec(compile(source, "<jitnb autograd wrapper>", "exec"), writer.globals)
+    return writer.globals["run"], source
+
+
+def _tuple(items: Sequence[str]) -> str:
+    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
+
+
+class _Writer:
+    def __init__(self, joint: Joint, split: Split) -> None:
+        self.joint, self.split = joint, split
+        self.results = nodes.outputs(joint.graph)
+        self.globals: dict[str, Any] = {}
+        self.lines: list[str] = []
+        self.taken = {"run", *(node.name for node in (*split.inputs, *split.outputs))}
+        self.names: dict[Any, str] = {}
+        self.calls: dict[tuple[str, ViewCall], str] = {}
+        self.grad_enabled = joint.grad_enabled
+        self.switches_grad = False
+        self.differentiable = any(nodes.is_tensor(node) and nodes.value(node).requires_grad for node in split.inputs)
+
+    def is_needless(self) -> bool:
+        joint = self.joint
+        in_order = joint.outputs == [Result(position) for position in range(len(self.split.outputs))]
+        pauses_a_mode = joint.autocast or joint.grad_enabled and self.differentiable
+        return in_order and not (pauses_a_mode or joint.stages or joint.writes or joint.constants)
+
+    def write(self, forward: Callable[..., Any], runners: Sequence[StageRunner], replay: Replay | None) -> str:
+        joint, inputs = self.joint, self.split.inputs
+        self.globals.update({inputs[position].name: tensor for position, tensor in joint.constants.items()})
+        parameters = [node.name for position, node in enumerate(inputs) if position not in joint.constants]
+        if replay:
+            self.past = self.assign("past", f"{self.share('remember', replay.remember)}({', '.join(parameters)})")
+        self.call_forward(forward)
+        for write in joint.writes:
+            if write.tracked:
+                self.set_grad(True)
+                self.name(InputBefore(write.index))
+            elif write not in self.split.kept_writes:
+                self.write_back(write)
+        if counted := [inputs[write.index].name for write in self.split.kept_writes if write.counted]:
+            self.lines.append(f"{self.share('increment_versions', increment_versions)}({_tuple(counted)})")
+        for index, stage in enumerate(joint.stages):
+            self.attach(stage, self.split.backwards[index], runners[index], later=joint.stages[index + 1 :])
+            for write in joint.writes:
+                if write.new in stage.outputs:
+                    self.write_back(write)
+        returned = _tuple([self.name(value) for value in joint.outputs])
+
+        body = [*self.lines, f"return {returned}"]
+        if self.switches_grad:
+            restore = f"    {self.share('set_grad_enabled', set_grad_enabled)}({joint.grad_enabled})"
+            body = ["try:", *(f"    {line}" for line in body), "finally:", restore]
+        return "\n    ".join([f"def run({', '.join(parameters)}):", *body]) + "\n"
+
+    def call_forward(self, forward: Callable[..., Any]) -> None:
+        if self.differentiable:
+            self.set_grad(False)
+        call = f"{self.share('forward', forward)}({', '.join(node.name for node in self.split.inputs)})"
+        line = f"{_tuple([node.name for node in self.split.outputs])} = {call}" if self.split.outputs else call
+        if self.joint.autocast:  # the graph holds its casts
+            self.lines += [f"with {self.share('autocast_off', DisableAutocast)}():", f"    {line}"]
+        else:
+            self.lines.append(line)
+
+    def write_back(self, write: Write) -> None:
+        target, new = self.name(Input(write.index)), self.name(write.new)
+        if self.differentiable:
+            self.set_grad(write.tracked)
+        self.lines.append(f"{target}{'' if write.counted else '.data'}.copy_({new})")
+
+    def attach(self, stage: Stage, backward: Backward, runner: StageRunner, later: Sequence[Stage]) -> None:
+        inputs = [self.name(value) for value in stage.inputs]
+        outputs = [self.name(value) for value in stage.outputs]
+        # A tensor that will have this stage in its history must not be kept alive by it.
+        downstream = {self.results[v.position] for other in later for v in other.outputs if isinstance(v, Result)}
+        saved = [node.name + (".detach()" if node in downstream else "") for node in backward.saved]
+        keep = self.share("keep_history", keep_history)
+        histories = [name if self.is_steady(value) else f"{keep}({name})" for name, value in zip(inputs, stage.inputs)]
+        shapes = [f"{name}.shape" for name in outputs] if len(outputs) > 1 else []
+        numbers = [node.name for node in backward.numbers]
+        call = [
+            self.share("stage", runner),
+            *map(_tuple, (outputs, saved, numbers, shapes)),
+            self.past,
+            _tuple(histories),
+        ]
+        if not inputs:  # its results require a gradient, though none of it goes anywhere
+            inputs = [self.share("unread_leaf", torch.empty((), requires_grad=True))]
+        self.set_grad(True)
+        attach = self.share("attach", attach_function(stage.name))
+        self.lines.append(f"{_tuple(outputs)} = {attach}({_tuple(call)}, {', '.join(inputs)})")
+
+    def is_steady(self, value: Value) -> bool:
+        """Whether nothing will give this value another history."""
+        is_parameter = isinstance(value, Input) and self.split.inputs[value.index].meta["role"].kind == "parameter"
+        return is_parameter or isinstance(value, (StandIn, InputBefore))
+
+    # --- names
+
+    def name(self, value: Value) -> str:
+        """The variable that holds `value`, which is computed here if it has not been."""
+        if isinstance(value, Input):
+            return self.split.inputs[value.index].name
+        if isinstance(value, Result):
+            return self.results[value.position].name
+        if value not in self.names:
+            self.names[value] = self.compute(value)
+        return self.names[value]
+
+    def compute(self, value: Value) -> str:
+        if isinstance(value, Literal):
+            return self.text(value.value)
+        if isinstance(value, InputBefore):
+            now = self.name(Input(value.index))
+            return self.assign(f"{now}_before", f"{self.share('keep_history', keep_history)}({now})")
+        if isinstance(value, Detached):
+            suffix = ".requires_grad_()" if value.requires_grad else ""
+            return self.assign("detached", f"{self.name(value.source)}.detach(){suffix}")
+        if isinstance(value, StandIn):
+            blank = self.share("blank", torch.zeros((), dtype=value.dtype, device=value.device))
+            return self.assign("stand_in", f"{blank}.expand({self.text(list(value.shape))}).detach()")
+        assert isinstance(value, View)
+        parent, call = self.name(value.parent), value.call
+        if (parent, call) not in self.calls:
+            if self.differentiable or self.joint.stages:
+                self.set_grad(call.grad_enabled)
+            args = [parent, *map(self.text, call.args), *(f"{k}={self.text(v)}" for k, v in call.kwargs.items())]
+            op = self.share(call.op.overloadpacket.__name__, call.op)
+            self.calls[parent, call] = self.assign("alias", f"{op}({', '.join(args)})")
+        return self.calls[parent, call] + ("" if value.piece is None else f"[{value.piece}]")
+
+    def text(self, item: Any) -> str:
+        if isinstance(item, Result):
+            return self.name(item)
+        if type(item) in (list, tuple, torch.fx.immutable_collections.immutable_list):
+            return f"[{', '.join(map(self.text, item))}]"
+        return repr(item) if item is None or type(item) in (int, bool) else self.share("literal", item)
+
+    def fresh(self, stem: str) -> str:
+        candidates = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(len(self.taken))))
+        name = next(candidate for candidate in candidates if candidate not in self.taken)
+        self.taken.add(name)
+        return name
+
+    def assign(self, stem: str, expression: str) -> str:
+        name = self.fresh(stem)
+        self.lines.append(f"{name} = {expression}")
+        return name
+
+    def share(self, stem: str, thing: Any) -> str:
+        """A global name for an object that the source refers to."""
+        if id(thing) not in self.names:
+            self.names[id(thing)] = self.fresh(stem)
+            self.globals[self.names[id(thing)]] = thing
+        return self.names[id(thing)]
+
+    def set_grad(self, enabled: bool) -> None:
+        if enabled != self.grad_enabled:
+            self.lines.append(f"{self.share('set_grad_enabled', set_grad_enabled)}({enabled})")
+            self.grad_enabled, self.switches_grad = enabled, True

@@ -1,0 +1,92 @@
+"""Pure forms of the operators that write to their arguments."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from jitnb.autograd.nodes import aten
+from jitnb.autograd.views import copy_with_strides
+from jitnb.torch_private import OpOverload, pytree
+
+# Batch norm updates its running statistics, though these schemas do not say so.
+HIDDEN_WRITES = {
+    aten.native_batch_norm.default: ("running_mean", "running_var"),
+    aten.cudnn_batch_norm.default: ("running_mean", "running_var"),
+    aten.miopen_batch_norm.default: ("running_mean", "running_var"),
+}
+
+
+@functools.cache
+def written_names(op: OpOverload) -> tuple[str, ...]:
+    declared = tuple(a.name for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write)
+    return declared or HIDDEN_WRITES.get(op, ())
+
+
+def by_name(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((a.name for a in op._schema.arguments), args)) | kwargs
+
+
+def written_tensors(op: OpOverload, named: dict[str, Any]) -> list[torch.Tensor]:
+    return [t for t in pytree.tree_leaves([named.get(name) for name in written_names(op)]) if t is not None]
+
+
+@functools.cache
+def pure_twin(op: OpOverload) -> OpOverload | None:
+    """`add.Tensor` for `add_.Tensor` and for `add.out`: the overload that returns what `op` writes."""
+
+    def signature(overload: OpOverload) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out]
+
+    outs = tuple(a.name for a in op._schema.arguments if a.is_out)
+    name = op.overloadpacket.__name__
+    if op.namespace != "aten" or written_names(op) != (outs or ("self",)) or not (outs or name.endswith("_")):
+        return None
+    packet = getattr(aten, name if outs else name[:-1], None)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return next((o for o in overloads if not o._schema.is_mutable and signature(o) == signature(op)), None)
+
+
+@dataclass(frozen=True)
+class OnCopies:
+    """Runs any writing operator on copies. Returns the copies, then those of its results that are new."""
+
+    op: OpOverload
+
+    @property
+    def __name__(self) -> str:
+        return f"{self.op.overloadpacket.__name__.strip('_')}_on_copies"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        named = by_name(self.op, args, kwargs)
+        for name in named.keys() & set(written_names(self.op)):
+            named[name] = pytree.tree_map_only(torch.Tensor, copy_with_strides, named[name])
+        copies = written_tensors(self.op, named)
+        return (*copies, *new_results(self.op(**named), copies))
+
+
+def new_results(results: Any, written: list[torch.Tensor]) -> list[Any]:
+    return [r for r in pytree.tree_leaves(results) if r is not None and not any(r is t for t in written)]
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A random fill such as `bernoulli_`, on a new tensor.
+
+    The numbers land in memory order, so the tensor has the strides that eager's had. The operators' own pure
+    forms allocate a contiguous one, and would give another dropout mask for a transposed input.
+    """
+
+    op: OpOverload
+
+    @property
+    def __name__(self) -> str:
+        return f"draw_{self.op.overloadpacket.__name__.strip('_')}"
+
+    def __call__(
+        self, size: list[int], stride: list[int], dtype: torch.dtype, device: torch.device, /, *args: Any, **kwargs: Any
+    ) -> torch.Tensor:
+        return self.op(torch.empty_strided(size, stride, dtype=dtype, device=device), *args, **kwargs)
