@@ -3,7 +3,21 @@
 The bytecode interpreter drives one `Recorder` for each segment that it traces. Nothing here knows about bytecode.
 """
 
-from jitnb.recording.recorder import Guards, History, Recorder, Recording, is_handled, is_traceable
+from jitnb.recording.guards import Guards
+from jitnb.recording.inputs import is_traceable
+from jitnb.recording.policy import History, mark_dynamic, mark_static
+from jitnb.recording.recorder import Recorder, Recording
 from jitnb.recording.refusal import Refusal
+from jitnb.recording.rules import is_handled
 
-__all__ = ["Guards", "History", "Recorder", "Recording", "Refusal", "is_handled", "is_traceable"]
+__all__ = [
+    "Guards",
+    "History",
+    "Recorder",
+    "Recording",
+    "Refusal",
+    "is_handled",
+    "is_traceable",
+    "mark_dynamic",
+    "mark_static",
+]

@@ -183,5 +183,5 @@ class Inputs:
             fake = FakeTensor(self._mode, meta, source.device, requires_grad=source.requires_grad)
             if not source.is_leaf and source.requires_grad:
                 with torch.enable_grad():
-                    fake = private.DelayedError("a fake tensor has no history to differentiate", 1)(fake)
+                    fake = private.autograd_nodes.DelayedError("a fake tensor has no history to differentiate", 1)(fake)
         return fake

@@ -54,6 +54,15 @@ def foreign_mode() -> str:
     return "torch.jit.trace" if private.is_jit_tracing() else ""
 
 
+# All false, with no forward-mode level open, means no foreign mode.
+FOREIGN_TESTS = (
+    private.are_functorch_transforms_active,
+    private.count_dispatch_modes,
+    private.count_function_modes,
+    private.is_jit_tracing,
+)
+
+
 def default_device() -> str:
     devices = [mode.device for mode in private.function_modes() if type(mode) is private.DeviceContext]
     return str(devices[-1]) if devices else "cpu"

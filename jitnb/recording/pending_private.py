@@ -4,6 +4,7 @@ from torch._C import _are_functorch_transforms_active as are_functorch_transform
 from torch._C import _disabled_torch_dispatch_impl as disabled_torch_dispatch
 from torch._C import _disabled_torch_function_impl as disabled_torch_function
 from torch._C import _fft as fft_functions
+from torch._C import _functions as autograd_nodes
 from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
 from torch._C import _is_tracing as is_jit_tracing
 from torch._C import _len_torch_dispatch_stack as count_dispatch_modes
@@ -13,7 +14,6 @@ from torch._C import _nn as nn_functions
 from torch._C import _set_grad_enabled as set_grad_enabled
 from torch._C import _special as special_functions
 from torch._C import _VariableFunctions as torch_functions
-from torch._C._functions import DelayedError
 from torch._guards import Source as SymbolSource
 from torch._library.custom_ops import CustomOpDef
 from torch.overrides import _get_current_function_mode_stack as function_modes
@@ -23,7 +23,7 @@ from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
     "CustomOpDef",
-    "DelayedError",
+    "autograd_nodes",
     "DeviceContext",
     "PythonPrinter",
     "SymbolSource",

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import operator
+import warnings
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,24 +13,16 @@ import torch
 from torch import fx
 
 from jitnb.journal.origin import Origin
-from jitnb.journal.units import Change, GuardRecord
-
-Spell = Callable[[Hashable], str]  # an input's key -> the local variable that holds it in the generated segment
-Bind = Callable[[Any, str], str]  # (an object, a name to suggest) -> the global that holds it in the generated segment
-
-
-def is_handled(function: Any) -> bool:
-    """Whether calls of `function` go to `Recorder.call`. Other Python functions of torch are to be inlined."""
-    raise NotImplementedError
-
-
-def is_traceable(value: Any) -> bool:
-    """Whether `Recorder.add_tensor` accepts `value`."""
-    raise NotImplementedError
-
-
-class History:
-    """The sizes and numbers that one resume point has seen, by input key. It only ever widens."""
+from jitnb.recording import modes, rewrites, rules
+from jitnb.recording.effects import Effects
+from jitnb.recording.fakes import RecordingMode
+from jitnb.recording.graph import GraphBuilder, plain_arguments
+from jitnb.recording.guards import Bind, Guards, GuardWriter, Number, Spell, Speller
+from jitnb.recording.inputs import Inputs, TensorInput, storage_id
+from jitnb.recording.policy import History, Policy
+from jitnb.recording.refusal import Refusal, refusal_for
+from jitnb.recording.symbols import SYMBOLIC, Symbols, evaluate, example
+from jitnb.torch_private import FakeTensor, enable_python_dispatcher, pytree
 
 
 @dataclass
@@ -39,78 +34,247 @@ class Recording:
     can_raise: bool  # on some values, such as a bad index
 
 
-@dataclass
-class Guards:
-    conditions: list[str]  # Python expressions, to be tested in order; one that raises has failed
-    records: list[GuardRecord]
-    arguments: list[str]  # a Python expression for each input of the graph
-    epilogue: list[str]  # statements to run after the graph: the modes that the segment leaves changed, warnings
-
-    def differences(self, read: Callable[[Hashable], Any]) -> list[tuple[Hashable, Change]]:
-        """After a miss: what changed, with the input's key (None for a mode). `read` gives an input's new value."""
-        raise NotImplementedError
-
-
 class Recorder:
     """Records one segment. It changes no global state, so it can be dropped at any time."""
 
     def __init__(self, history: History, dynamic: bool | None = None) -> None:
-        """Note the ambient modes. Under one that cannot be traced, every later call is refused."""
-
-    def add_tensor(self, tensor: torch.Tensor, key: Hashable, name: str, kind: str, origin: Origin | None) -> Any:
-        """The guarded fake of an outside tensor. One tensor under two keys gives the same fake."""
-        raise NotImplementedError
-
-    def add_number(self, value: float, key: Hashable, name: str, origin: Origin | None, varies: bool = False) -> Any:
-        """A SymInt or SymFloat if the policy or `varies` says so, else `value`. It is guarded either way."""
-        raise NotImplementedError
-
-    def key_of(self, fake: Any) -> Hashable | None:
-        """The key of the input that this very fake stands for, if any."""
-        raise NotImplementedError
-
-    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], origin: Origin) -> Any:
-        """Apply an operator, query or mode switch to pytrees of fakes, symbols and constants, or raise `Refusal`."""
-        raise NotImplementedError
-
-    def get_attribute(self, fake: Any, name: str, origin: Origin) -> Any:
-        """A data attribute of `torch.Tensor`, such as `shape` or `T`."""
-        raise NotImplementedError
-
-    def set_attribute(self, fake: Any, name: str, value: Any, origin: Origin) -> None:
-        raise NotImplementedError
-
-    def type_of(self, fake: Any) -> type:
-        """The class that the real tensor has."""
-        raise NotImplementedError
-
-    def name_result(self, fake: Any, variable: str) -> None:
-        """Note the variable that a result was first assigned to."""
-
-    def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
-        """Python's arithmetic (`operator`, `math`, `int`, `min`, ...) on numbers of which some are symbolic."""
-        raise NotImplementedError
-
-    def specialize(self, number: Any) -> Any:
-        """The present value of a SymInt, SymFloat or SymBool, guarded. Anything else is returned as it is."""
-        raise NotImplementedError
-
-    def example(self, number: Any) -> Any:
-        """The present value of a symbolic number, unguarded."""
-        raise NotImplementedError
-
-    def source(self, number: Any, spell: Spell, bind: Bind) -> str:
-        """A Python expression for a symbolic number, to be evaluated before or after the graph."""
-        raise NotImplementedError
+        self._policy = Policy(history, dynamic)
+        self._symbols = Symbols()
+        self._mode = RecordingMode(self._symbols.env)
+        self._modes = modes.Modes()
+        self._inputs = Inputs(self._mode, self._symbols, self._policy)
+        self._graph = GraphBuilder(self._symbols)
+        self._numbers: dict[Hashable, Number] = {}
+        self._arguments: list[Any] = []
+        self._warnings: list[tuple[Any, ...]] = []
+        self._draws_random = self._can_raise = False
 
     @property
     def ops(self) -> int:
-        raise NotImplementedError
+        return self._graph.ops
+
+    # Inputs
+
+    def add_tensor(self, tensor: torch.Tensor, key: Hashable, name: str, kind: str, origin: Origin | None) -> Any:
+        """The guarded fake of an outside tensor, or `Refusal`. One tensor under two keys gives the same fake."""
+        if self._modes.foreign:
+            self._consult_modes()
+        source = self._inputs.add(tensor, key, name, kind, origin)
+        if not self._graph.holds(source.fake):
+            self._graph.add_input(source)
+        return source.fake
+
+    def add_number(self, value: float, key: Hashable, name: str, origin: Origin | None, varies: bool = False) -> Any:
+        """A SymInt or SymFloat if the policy or `varies` says so, else `value`. It is guarded either way."""
+        if key not in self._numbers:
+            if self._policy.number_varies(key, value, varies):
+                value = self._symbols.new_number(value, name, origin, key=key)
+            self._numbers[key] = Number(key, name, origin, value)
+        return self._numbers[key].value
+
+    def key_of(self, fake: Any) -> Hashable | None:
+        """The key of the input that this very fake stands for, if any."""
+        source = self._inputs.by_fake.get(id(fake))
+        return source.key if source else None
+
+    def type_of(self, fake: Any) -> type:
+        """The class that the real tensor has."""
+        source = self._inputs.by_fake.get(id(fake))
+        return source.cls if source else torch.Tensor
+
+    # Calls
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], origin: Origin) -> Any:
+        """Apply an operator, query or mode switch to pytrees of fakes, symbols and constants, or raise `Refusal`."""
+        try:
+            return self._call(function, tuple(args), kwargs, origin)
+        except Refusal:
+            raise
+        except Exception as error:
+            raise refusal_for(error, rules.display_name(function)) from None
+
+    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], origin: Origin) -> Any:
+        if function in rules.REFUSED:
+            raise Refusal(rules.REFUSED[function], rules.display_name(function))
+        if function in modes.FUNCTIONS:
+            return self._modes.call(function, tuple(map(self.specialize, (*args, *kwargs.values()))))
+        self._consult_modes()
+        if function in rules.CONSTANTS:
+            return rules.CONSTANTS[function]
+        if function is torch.Tensor.requires_grad_:
+            self.set_attribute(args[0], "requires_grad", (*args[1:], *kwargs.values(), True)[0], origin)
+            return args[0]
+        if function in (len, torch.Tensor.__len__):  # `len` itself would turn a symbol into an int
+            function, args = torch.Tensor.size, (*args, 0)
+        operands: list[Any] = []
+        args, kwargs = plain_arguments((args, kwargs), operands)
+        if function in rules.QUERIES:
+            result = function(*args, **kwargs) if function is not torch.Tensor.type else self._type(args, kwargs)
+            if result is not None:
+                self._graph.add_query(function, args, kwargs, result, origin)
+                return result
+        return self._record(rewrites.rewritten(function, args, kwargs), args, kwargs, operands, origin)
+
+    def _type(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        """`x.type()` is a query, and `x.type(dtype)` an operator."""
+        return None if args[1:] or kwargs else torch.empty(0, dtype=args[0].dtype, device=args[0].device).type()
+
+    def _consult_modes(self) -> None:
+        self._modes.consult()
+        if self._modes.foreign:
+            raise Refusal("active_mode", self._modes.foreign)
+
+    def _record(self, function: Any, args: Any, kwargs: dict[str, Any], operands: list[Any], origin: Origin) -> Any:
+        self._check_call(function, args, kwargs, operands)
+        effects = Effects(self._inputs, operands)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            result = self._run(function, args, kwargs, effects)
+        leaves = pytree.tree_leaves(result) if isinstance(result, tuple | list) else [result]
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        self._check_result(function, leaves, tensors, effects)
+        self._warnings += rules.user_warnings(caught, origin)
+        if function in rules.VALUE_READS or not (effects.operators or not all(map(self._graph.holds, tensors))):
+            return result  # as of `x.contiguous()` on a contiguous x
+        for memory, with_history in effects.writes:
+            memory.is_written = True
+            memory.is_written_with_history |= with_history
+        for fake, sizes, strides in effects.reshaped:
+            with self._mode:
+                self._graph.keep_old_value(fake, fake.new_empty_strided(sizes, strides))
+        self._draws_random |= effects.draws_random
+        self._can_raise |= effects.can_raise
+        self._switch_modes(self._modes.changed, origin)
+        self._graph.add_operator(rules.graph_target(function), args, kwargs, result, origin)
+        return result
+
+    def _run(self, function: Any, args: Any, kwargs: dict[str, Any], effects: Effects) -> Any:
+        # Many composite operators can take symbolic sizes only in their Python versions.
+        is_symbolic = self._symbols.variables and any(map(_is_symbolic, effects.operands))
+        in_python = is_symbolic and function not in rules.NATIVE_COMPOSITES
+        dispatcher = enable_python_dispatcher() if in_python else nullcontext()
+        with self._modes.in_force(), self._mode.observed_by(effects.observe), dispatcher:
+            return function(*args, **kwargs)
+
+    def _check_call(self, function: Any, args: Any, kwargs: dict[str, Any], operands: list[Any]) -> None:
+        name = rules.display_name(function)
+        if kwargs.get("requires_grad"):
+            raise Refusal("tensor_identity", f"{name} makes a new leaf that requires grad")
+        if kwargs.get("pin_memory"):
+            raise Refusal("tensor_identity", f"{name} pins memory")
+        if function in rules.STORAGE_READS and storage_id(operands[0]) in self._inputs.memories:
+            raise Refusal("tensor_identity", name)
+        if kwargs.get("out") is not None:
+            others = {key: value for key, value in kwargs.items() if key != "out"}
+            with warnings.catch_warnings(action="ignore"):
+                results = self._run(function, args, others, Effects(self._inputs, operands))
+            pairs = zip(pytree.tree_leaves(results), pytree.tree_leaves(kwargs["out"]))
+            if any(result.shape != out.shape for result, out in pairs):
+                raise Refusal("input_metadata", f"{name} resizes its out= argument")
+
+    def _check_result(self, function: Any, leaves: list[Any], tensors: list[Any], effects: Effects) -> None:
+        name = rules.display_name(function)
+        if not all(type(tensor) is FakeTensor and tensor.layout is torch.strided for tensor in tensors):
+            raise Refusal("unsupported_tensor", f"the result of {name}")
+        if function in rules.VALUE_READS or (not effects.operators and rules.is_python_operator(function)):
+            return
+        has_other_results = any(leaf is not None and not isinstance(leaf, torch.Tensor) for leaf in leaves)
+        if has_other_results:
+            raise Refusal("tensor_value" if effects.operands else "global_state", name)
+        if not tensors and not effects.operators:
+            raise Refusal("tensor_identity" if effects.operands else "global_state", name)
+
+    def _switch_modes(self, wanted: dict[modes.Setting, Any], origin: Origin | None) -> None:
+        for function, args in self._modes.switches(wanted):
+            self._graph.add_node(function, args, {}, None, origin)
+
+    def get_attribute(self, fake: Any, name: str, origin: Origin) -> Any:
+        """A data attribute of `torch.Tensor`, such as `shape` or `T`."""
+        if name == "shape":
+            return self.call(torch.Tensor.size, (fake,), {}, origin)
+        if name in rules.VIEW_ATTRIBUTES:
+            return self.call(getattr, (fake, name), {}, origin)
+        if name in rules.CONSTANT_ATTRIBUTES:
+            return getattr(fake, name)
+        source = self._inputs.by_fake.get(id(fake))
+        if source and name in ("is_leaf", "grad_fn"):
+            source.is_leaf_read = True
+        if name == "is_leaf":
+            return fake.is_leaf
+        if fake.is_leaf and (name == "grad_fn" or (name == "grad" and not source)):
+            return None
+        raise Refusal("tensor_identity", f".{name}")
+
+    def set_attribute(self, fake: Any, name: str, value: Any, origin: Origin) -> None:
+        if name != "requires_grad" or value is not fake.requires_grad:
+            raise Refusal("tensor_identity", f".{name} is set")
+
+    def name_result(self, fake: Any, variable: str) -> None:
+        """Note the variable that a result was first assigned to."""
+        self._graph.name_result(fake, variable)
+
+    # Symbolic numbers
+
+    def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """Python's arithmetic (`operator`, `math`, `int`, `min`, ...) on numbers of which some are symbolic."""
+        result = evaluate(function, operands)
+        if not any(isinstance(operand, SYMBOLIC) for operand in operands):
+            return result
+        if function in (int, float, operator.index, operator.pos) and type(result) is type(example(operands[0])):
+            return operands[0]
+        if function in (bool, operator.truth, operator.not_) and not isinstance(operands[0], torch.SymFloat):
+            truth = operands[0] if isinstance(operands[0], torch.SymBool) else operands[0] != 0
+            return torch.sym_not(truth) if function is operator.not_ else truth
+        exact = self._symbols.exact_form(function, operands)
+        if exact is None:
+            return self._symbols.derive(function, operands, result)
+        result = exact(*operands)
+        self._graph.add_query(exact, operands, {}, result, None)
+        return result
+
+    def specialize(self, number: Any) -> Any:
+        """The present value of a SymInt, SymFloat or SymBool, guarded. Anything else is returned as it is."""
+        return self._symbols.specialize(number)
+
+    def example(self, number: Any) -> Any:
+        """The present value of a symbolic number, unguarded."""
+        return example(number)
+
+    def source(self, number: Any, spell: Spell, bind: Bind) -> str:
+        """A Python expression for a symbolic number. It reads locals that the guards' conditions assign."""
+        return f"({Speller(self._symbols, bind).number(number)})"
+
+    # Results
 
     def finish(self, outputs: Sequence[Any]) -> Recording:
         """Close the graph, with these fakes as its results."""
-        raise NotImplementedError
+        if not self.ops:
+            return Recording(None, [], 0, False, False)
+        self._switch_modes({}, None)
+        graph, self._arguments = self._graph.finish(outputs, self._pristine)
+        example_inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+        return Recording(graph, example_inputs, self.ops, self._draws_random, self._can_raise)
+
+    def _pristine(self, source: TensorInput) -> Any:
+        return self._inputs.make_fake(source) if source.memory.is_written else source.fake
 
     def guards(self, spell: Spell, bind: Bind) -> Guards:
         """Call it after the graph is compiled, since that may add conditions on sizes."""
-        raise NotImplementedError
+        writer = GuardWriter(self._symbols, spell, bind)
+        writer.add_modes(self._modes)
+        writer.add_tensors(self._inputs)
+        writer.add_numbers(list(self._numbers.values()))
+        writer.add_relations()
+        guards, speller = writer.guards, writer.speller
+        guards.arguments = [
+            writer.local(source.key) if isinstance(source, TensorInput) else speller.number(source)
+            for source in self._arguments
+        ]
+        guards.epilogue = [speller.call(function, args) for function, args in self._modes.left_changed()]
+        # A registry of its own makes each warning appear once under the default filter, as eager's does.
+        guards.epilogue += [speller.call(warnings.warn_explicit, (*warning, {})) for warning in self._warnings]
+        return guards
+
+
+def _is_symbolic(operand: Any) -> bool:
+    return operand._has_symbolic_sizes_strides if isinstance(operand, torch.Tensor) else True

@@ -1,5 +1,12 @@
 """The exception by which the recorder declines an operation, and the stable names of its reasons."""
 
+from jitnb.torch_private import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    GuardOnDataDependentSymNode,
+    UnsupportedOperatorException,
+)
+
 KINDS = {
     "tensor_value": "a tensor's value is needed in Python",
     "data_dependent_shape": "the shape of the result depends on a tensor's values",
@@ -22,3 +29,18 @@ class Refusal(Exception):
         super().__init__(f"{KINDS[kind]}: {detail}")
         self.kind = kind
         self.detail = detail
+
+
+def refusal_for(error: Exception, name: str) -> Refusal:
+    """What it means that the call `name` raised `error` on fake tensors."""
+    if isinstance(error, DataDependentOutputException | GuardOnDataDependentSymNode):
+        return Refusal("tensor_value", name)
+    if isinstance(error, DynamicOutputShapeException):
+        return Refusal("data_dependent_shape", name)
+    message = str(error).strip().partition("\n")[0]
+    is_limit = any(
+        words in message for words in ("symbolic", "SymInt", "fake", "Fake", "meta", "data is not allocated")
+    )
+    if is_limit or isinstance(error, UnsupportedOperatorException):
+        return Refusal("unsupported_operator", name)
+    return Refusal("raises", f"{type(error).__name__}: {message}")

@@ -51,6 +51,7 @@ class Variable:
     range: Range | None = None  # of a size or stride
     function: Callable[..., Any] | None = None
     operands: tuple[Any, ...] = ()
+    is_truth: bool = False  # the function gives a bool, of which the symbol is the 0 or 1
 
 
 @dataclass(frozen=True)
@@ -86,9 +87,6 @@ class Symbols:
         lap, letter = divmod(sum(variable.range is not None for variable in self.variables.values()), 6)
         label = _SIZE_LETTERS[letter] + (str(lap + 1) if lap else "")
         self.variables[symbol] = Variable(value, label, name, origin, key, accessor, allowed)
-        torch._check(value >= allowed.lower)
-        if allowed.upper is not None:
-            torch._check(value <= allowed.upper)
         return value
 
     def new_number(self, number: float, name: str, origin: Origin | None, **provenance: Any) -> Any:
@@ -119,7 +117,9 @@ class Symbols:
             name = spell_call(function, [self.describe(operand) for operand in operands], lambda f: f.__name__)
             name = name if len(name) < 60 else "a computed number"
             number = int(result) if type(result) is bool else result
-            value = self.new_number(number, name, None, function=function, operands=operands)
+            value = self.new_number(
+                number, name, None, function=function, operands=operands, is_truth=number is not result
+            )
             self._derived[signature] = value != 0 if type(result) is bool else value
         return self._derived[signature]
 
@@ -134,6 +134,15 @@ class Symbols:
     def conditions(self) -> Iterator[sympy.Basic]:
         """All that has been assumed of the symbols, apart from the ranges that they were made with."""
         yield from dict.fromkeys(guard.expr for guard in self.env.guards)
+
+    def root_key(self, variable: Variable) -> Hashable:
+        """The key of an input that the variable is, or is computed from."""
+        while variable.function:
+            symbols = [s for x in variable.operands if isinstance(x, SYMBOLIC) for s in expression(x).free_symbols]
+            if not symbols:
+                break
+            variable = self.variables[symbols[0]]
+        return variable.key
 
     def describe(self, number: Any) -> str:
         if not isinstance(number, (*SYMBOLIC, sympy.Basic)):

@@ -1,0 +1,83 @@
+"""What one call does besides giving a result, read off the ATen operators that it runs on the fakes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from jitnb.recording.inputs import Inputs, Memory, storage_id
+from jitnb.recording.refusal import Refusal
+from jitnb.torch_private import OpOverload, pytree
+
+# They update the running statistics when training, although their schemas do not say so.
+_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
+_CHECK_FLOAT_VALUES = ("linalg", "cholesky", "assert", "binary_cross_entropy", "hist", "quantile", "ctc")
+
+
+@dataclass(frozen=True)
+class _Traits:
+    written: tuple[tuple[int, str], ...]  # the position and name of each argument that is written
+    is_random: bool
+    checks_floats: bool
+    checks_integers: bool
+
+
+@functools.cache
+def _traits(op: OpOverload) -> _Traits:
+    name = op.overloadpacket.__name__
+    arguments = list(enumerate(op._schema.arguments))
+    written = [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
+    if name in _BATCH_NORMS:
+        written += [(i, a.name) for i, a in arguments if a.name.startswith("running_")]
+    is_custom = op.namespace not in ("aten", "prims")
+    is_random = is_custom or torch.Tag.nondeterministic_seeded in op.tags
+    checks_floats = is_random or any(word in name for word in _CHECK_FLOAT_VALUES)
+    return _Traits(tuple(written), is_random, checks_floats, checks_integers=not op.is_view)
+
+
+def _written_tensors(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[torch.Tensor]:
+    if op.overloadpacket.__name__ in _BATCH_NORMS and not args[5]:
+        return
+    for position, name in _traits(op).written:
+        value = args[position] if position < len(args) else kwargs.get(name)
+        yield from (leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor))
+
+
+@dataclass
+class Effects:
+    """Collected while the call runs, and kept only if it succeeds."""
+
+    inputs: Inputs
+    operands: list[Any]  # the call's fakes and symbols
+    operators: int = 0
+    draws_random: bool = False
+    can_raise: bool = False
+    writes: list[tuple[Memory, bool]] = field(default_factory=list)  # and whether autograd records the write
+    reshaped: list[tuple[Any, Any, Any]] = field(default_factory=list)  # a fake, with its old sizes and strides
+
+    def observe(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        traits = _traits(op)
+        self.operators += 1
+        self.draws_random |= traits.is_random
+        self.can_raise |= traits.checks_floats or (traits.checks_integers and self._has_integer_operand())
+        for tensor in _written_tensors(op, args, kwargs) if traits.written else ():
+            if torch.Tag.inplace_view in op.tags:
+                self._note_reshape(tensor)
+            elif memory := self.inputs.memories.get(storage_id(tensor)):
+                involved = [*self.operands, *(sharer.fake for sharer in memory.tensors)]
+                with_history = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in involved)
+                self.inputs.check_write(memory, with_history)
+                self.writes.append((memory, with_history))
+
+    def _has_integer_operand(self) -> bool:
+        return any(not isinstance(x, torch.Tensor) or not x.dtype.is_floating_point for x in self.operands)
+
+    def _note_reshape(self, tensor: torch.Tensor) -> None:
+        if source := self.inputs.by_fake.get(id(tensor)):
+            raise Refusal("input_metadata", source.name)
+        if any(tensor is operand for operand in self.operands):
+            self.reshaped.append((tensor, tensor.shape, tensor.stride()))

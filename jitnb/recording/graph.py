@@ -1,0 +1,187 @@
+"""The fx graph under construction, and which node holds each fake tensor and symbolic number."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import operator
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from jitnb.journal.origin import InputInfo, Origin
+from jitnb.recording import rules
+from jitnb.recording.inputs import TensorInput
+from jitnb.recording.refusal import Refusal
+from jitnb.recording.symbols import SYMBOLIC, Symbols, expression
+from jitnb.torch_private import FakeTensor
+
+_LITERALS = frozenset(
+    {
+        int,
+        float,
+        bool,
+        complex,
+        str,
+        type(None),
+        type(...),
+        torch.dtype,
+        torch.device,
+        torch.layout,
+        torch.memory_format,
+    }
+)
+_DTYPES: dict[Any, torch.dtype] = {float: torch.float64, int: torch.int64, bool: torch.bool, complex: torch.complex128}
+
+
+def plain_arguments(value: Any, leaves: list[Any]) -> Any:
+    """`value` in the few types that a graph can hold. Its fakes and symbols are appended to `leaves`."""
+    cls = type(value)
+    if cls in _LITERALS:
+        return value
+    if cls is torch.SymBool:
+        return bool(value)
+    if cls is FakeTensor or cls in SYMBOLIC:
+        leaves.append(value)
+        return value
+    if isinstance(value, tuple | list | range):
+        items = [plain_arguments(item, leaves) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    if cls is dict:
+        return {name: plain_arguments(item, leaves) for name, item in value.items()}
+    if cls is slice:
+        return slice(*(plain_arguments(part, leaves) for part in (value.start, value.stop, value.step)))
+    if cls is type and value in _DTYPES:
+        return _DTYPES[value]
+    if isinstance(value, enum.Enum) and isinstance(value, int):
+        return int(value)
+    if isinstance(value, torch.Generator):
+        raise Refusal("generator", "a torch.Generator is passed")
+    raise Refusal("unsupported_operator", f"an argument is a {cls.__name__}")
+
+
+def _identifier(name: str) -> str:
+    """`self.blocks[0].qkv.weight` -> `blocks_0_qkv_weight`"""
+    text = re.sub(r"[^0-9a-zA-Z]+", "_", name.removeprefix("self.")).strip("_")
+    return text if text[:1].isalpha() and text != "self" else f"value_{text}"
+
+
+class GraphBuilder:
+    def __init__(self, symbols: Symbols) -> None:
+        self._symbols = symbols
+        self._graph = fx.Graph()
+        self._tensors: dict[int, fx.Node] = {}  # by the id of a fake, which the node's meta keeps alive
+        self._numbers: dict[sympy.Basic, fx.Node] = {}
+        self._placeholders: dict[fx.Node, Any] = {}  # -> a `TensorInput` or a symbolic number
+        self._optional: set[fx.Node] = set()  # nodes that only compute a size, and go if nothing uses them
+        self._retired: list[Any] = []
+        self.tags: dict[str, Any] = {}  # added to the meta of every new node
+        self.ops = 0
+
+    def holds(self, fake: Any) -> bool:
+        return id(fake) in self._tensors
+
+    def add_input(self, source: TensorInput) -> None:
+        info = InputInfo(source.name, source.kind)
+        self._tensors[id(source.fake)] = self._placeholder(source, source.fake, info, source.origin)
+
+    def _placeholder(self, source: Any, value: Any, info: InputInfo, origin: Origin | None) -> fx.Node:
+        node = self._graph.placeholder(_identifier(info.name))
+        node.target = node.name
+        node.meta.update(val=value, input=info, origin=origin)
+        self._placeholders[node] = source
+        return node
+
+    def _number_node(self, number: Any) -> fx.Node:
+        expr = expression(number)
+        if expr not in self._numbers:
+            variable = self._symbols.variables.get(expr)
+            name = variable.name if variable else self._symbols.describe(number)
+            info = InputInfo(name, "size" if variable and variable.range else "number")
+            self._numbers[expr] = self._placeholder(number, number, info, variable.origin if variable else None)
+        return self._numbers[expr]
+
+    def _to_node(self, value: Any) -> Any:
+        if isinstance(value, FakeTensor):
+            return self._tensors[id(value)]
+        return self._number_node(value) if isinstance(value, SYMBOLIC) else value
+
+    def add_node(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], value: Any, origin: Any) -> fx.Node:
+        method = rules.method_name(function) if args and isinstance(args[0], FakeTensor) else None
+        node_args, node_kwargs = fx.node.map_aggregate((tuple(args), kwargs), self._to_node)
+        node = self._graph.create_node(
+            "call_method" if method else "call_function", method or function, node_args, node_kwargs
+        )
+        node.meta.update(self.tags, val=value, origin=origin)
+        return node
+
+    def add_operator(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any, origin: Origin) -> None:
+        self.ops += 1
+        self._bind(self.add_node(function, args, kwargs, result, origin), result, origin)
+
+    def add_query(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any, origin: Origin | None) -> None:
+        """A call that gives sizes. It gets a node only if one of them has none yet."""
+        numbers = result if isinstance(result, tuple) else (result,)
+        if any(isinstance(n, torch.SymInt) and expression(n) not in self._numbers for n in numbers):
+            node = self.add_node(function, args, kwargs, result, origin)
+            self._optional.add(node)
+            self._bind(node, result, origin)
+
+    def _bind(self, node: fx.Node, result: Any, origin: Origin | None) -> None:
+        if isinstance(result, FakeTensor):
+            self._tensors[id(result)] = node
+        elif isinstance(result, torch.SymInt):
+            self._numbers.setdefault(expression(result), node)
+        elif isinstance(result, tuple | list):
+            for index, item in enumerate(result):
+                if isinstance(item, FakeTensor | torch.SymInt | tuple | list):
+                    child = self.add_node(operator.getitem, (node, index), {}, item, origin)
+                    self._optional.add(child)
+                    self._bind(child, item, origin)
+
+    def keep_old_value(self, fake: Any, old: Any) -> None:
+        """`fake` has had its shape changed in place; the nodes made so far must go on showing the old one."""
+        self._retired.append(fake)
+        for node in self._graph.nodes:
+            if node.meta["val"] is fake:
+                node.meta["val"] = old
+
+    def name_result(self, fake: Any, variable: str) -> None:
+        node = self._tensors.get(id(fake))
+        origin = node and node.op != "placeholder" and node.meta["origin"]
+        if node and origin and not origin.variable:
+            node.meta["origin"] = dataclasses.replace(origin, variable=variable)
+            node._rename(_identifier(variable))
+
+    def finish(
+        self, outputs: Sequence[Any], pristine: Callable[[TensorInput], Any]
+    ) -> tuple[fx.GraphModule, list[Any]]:
+        """The graph, and what each of its inputs is: a `TensorInput` or a symbolic number."""
+        self._graph.output(tuple(map(self._to_node, outputs))).meta.update(val=tuple(outputs), origin=None)
+        for node in reversed(self._graph.nodes):
+            if not node.users and (node in self._optional or node in self._placeholders):
+                self._graph.erase_node(node)
+                self._placeholders.pop(node, None)
+        self._bind_every_symbol()
+        for node, source in reversed(self._placeholders.items()):
+            first = next(iter(self._graph.nodes))
+            if first is not node:
+                first.prepend(node)
+            if isinstance(source, TensorInput):
+                node.meta["val"] = pristine(source)
+        return fx.GraphModule(torch.nn.Module(), self._graph), list(self._placeholders.values())
+
+    def _bind_every_symbol(self) -> None:
+        """Later stages read each symbol from an input that is exactly that symbol, so add those that are missing."""
+        numbers: list[Any] = []
+        for source in self._placeholders.values():
+            numbers += [*source.sizes, *source.strides] if isinstance(source, TensorInput) else [source]
+        exprs = {number.node.expr for number in numbers if isinstance(number, SYMBOLIC)}
+        missing = {symbol for expr in exprs for symbol in expr.free_symbols} - exprs
+        for symbol in sorted(missing, key=str):
+            self._numbers.pop(symbol, None)
+            self._number_node(self._symbols.variables[symbol].value)

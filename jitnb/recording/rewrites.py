@@ -1,0 +1,68 @@
+"""Calls that are recorded as something else, because their fake versions would lose a check or freeze a symbol."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from jitnb.recording.symbols import SYMBOLIC
+from jitnb.torch_private import pytree
+
+
+def one_hot(tensor: torch.Tensor, num_classes: int) -> torch.Tensor:
+    """As a scatter, which rejects a bad class as eager does."""
+    return tensor.new_zeros((*tensor.shape, num_classes)).scatter(-1, tensor.unsqueeze(-1), 1)
+
+
+def tensor_of_numbers(data: Any, dtype: torch.dtype | None = None, device: Any = None) -> torch.Tensor:
+    """`torch.tensor` of nested lists that hold run-time numbers or one-element tensors."""
+    if dtype is None:
+        dtypes = [_dtype_of(leaf) for leaf in pytree.tree_leaves(data)]
+        dtype = dtypes[0]
+        for other in dtypes:
+            dtype = torch.promote_types(dtype, other)
+    if isinstance(data, list | tuple):
+        return torch.stack([tensor_of_numbers(item, dtype, device) for item in data])
+    if isinstance(data, torch.Tensor):
+        return data.detach().reshape(()).to(device=device or torch.get_default_device(), dtype=dtype)
+    return torch.full((), data, dtype=dtype, device=device)
+
+
+def _dtype_of(leaf: Any) -> torch.dtype:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.dtype
+    if isinstance(leaf, bool):
+        return torch.bool
+    return torch.int64 if isinstance(leaf, int | torch.SymInt) else torch.get_default_dtype()
+
+
+def _rewrite_one_hot(tensor: Any, num_classes: Any = -1) -> Any:
+    return one_hot if tensor.dtype is torch.int64 and num_classes > 0 else None
+
+
+def _rewrite_tensor(data: Any, dtype: Any = None, device: Any = None) -> Any:
+    leaves = pytree.tree_leaves(data)
+    is_scalar = [
+        leaf.numel() == 1 if isinstance(leaf, torch.Tensor) else isinstance(leaf, (int, float, *SYMBOLIC))
+        for leaf in leaves
+    ]
+    varies = any(isinstance(leaf, (torch.Tensor, *SYMBOLIC)) for leaf in leaves)
+    return tensor_of_numbers if varies and all(is_scalar) and not isinstance(data, torch.Tensor) else None
+
+
+# A function -> given its arguments, the function to record in its place, or None.
+_REWRITES: dict[Any, Callable[..., Any]] = {
+    F.one_hot: _rewrite_one_hot,
+    torch.tensor: _rewrite_tensor,
+    torch.as_tensor: _rewrite_tensor,
+}
+
+
+def rewritten(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    try:
+        return (function in _REWRITES and _REWRITES[function](*args, **kwargs)) or function
+    except (TypeError, AttributeError):  # arguments that the replacement does not take
+        return function
