@@ -3,6 +3,9 @@
 Text is written directly, which is several times faster than building `llvmlite.ir` objects and printing them.
 `Register`s overload Python's operators and accept plain numbers, so code that computes with a size reads the same
 whether the size is an `int` or is known only at run time. Integers are signed unless an instruction says otherwise.
+
+An instruction without effects is emitted once, and outside every loop that its operands do not vary in. So callers
+simply compute what they need where they need it, and LLVM's slow passes for the same purpose are never run.
 """
 
 from __future__ import annotations
@@ -13,9 +16,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+import llvmlite.binding as llvm
+
 from jitnb.backends.cpu.machine import Machine
 
 _FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
+_HAS_SPLAT_SYNTAX = llvm.llvm_version_info >= (18,)
 
 
 class Type(NamedTuple):
@@ -67,10 +73,11 @@ def _comparison(predicate: str) -> Any:
 class Register:
     """A value in the generated code. `//` and `%` are for integers that are not negative."""
 
-    __slots__ = ("builder", "name", "type")
+    __slots__ = ("builder", "depth", "name", "type")
 
-    def __init__(self, builder: Builder, type: Type, name: str) -> None:
+    def __init__(self, builder: Builder, type: Type, name: str, depth: int = 0) -> None:
         self.builder, self.type, self.name = builder, type, name
+        self.depth = depth  # of the scope that defines it
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -91,7 +98,7 @@ class Register:
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("lt", "le", "gt", "ge"))
 
     def __neg__(self) -> Register:
-        return self.builder.emit(self.type, f"fneg {self}") if self.type.is_float else 0 - self
+        return self.builder.pure(self.type, f"fneg {self}", self) if self.type.is_float else 0 - self
 
     def __invert__(self) -> Register:
         return self ^ -1
@@ -117,10 +124,19 @@ class Variable:
 
 
 @dataclass
+class _Scope:
+    """A function's body, a loop or a branch. Its lines join its parent's when it ends, so until then a line added to
+    the parent comes before it."""
+
+    is_loop: bool = False
+    lines: list[str] = field(default_factory=list)
+    known: dict[str, Register] = field(default_factory=dict)  # the results of its pure instructions, by their text
+
+
+@dataclass
 class _Function:
-    prologue: list[str] = field(default_factory=list)  # stack slots, and what is loaded once
-    body: list[str] = field(default_factory=list)
-    once: dict[Any, Register] = field(default_factory=dict)  # the prologue's results, by what they mean
+    depth: int  # of its outermost scope
+    slots: list[str] = field(default_factory=list)  # on the stack
 
 
 class Builder:
@@ -130,6 +146,7 @@ class Builder:
         self.machine = machine
         self._globals: dict[str, str] = {}  # declarations and finished functions, by name
         self._open: list[_Function] = []
+        self._scopes: list[_Scope] = []
         self._types: dict[str, Type] = {}
         self._labels = 0
 
@@ -146,16 +163,32 @@ class Builder:
     # Instructions
 
     def line(self, text: str) -> None:
-        self._open[-1].body.append(f"  {text}")
+        self._scopes[-1].lines.append(f"  {text}")
 
     def fresh(self, type: Type, stem: str = "v") -> Register:
         name = f"%{stem}{len(self._types)}"
         self._types[name] = type
-        return Register(self, type, name)
+        return Register(self, type, name, len(self._scopes) - 1)
 
     def emit(self, type: Type, instruction: str) -> Register:
         result = self.fresh(type)
-        self._open[-1].body.append(f"  {result.name} = {instruction}")
+        self._scopes[-1].lines.append(f"  {result.name} = {instruction}")
+        return result
+
+    def pure(self, type: Type, instruction: str, *operands: Register, anywhere: bool = False) -> Register:
+        """An instruction that depends only on its operands, and is safe even if a loop around it never runs.
+
+        It stays under the conditions that are outside those loops, unless it is wanted `anywhere` in the function.
+        """
+        depth = min(max([self._open[-1].depth, *[operand.depth for operand in operands]]), len(self._scopes) - 1)
+        for scope in self._scopes[depth:]:
+            if instruction in scope.known:
+                return scope.known[instruction]
+        while not anywhere and depth + 1 < len(self._scopes) and not self._scopes[depth + 1].is_loop:
+            depth += 1
+        result = self._scopes[depth].known[instruction] = self.fresh(type)
+        result.depth = depth
+        self._scopes[depth].lines.append(f"  {result.name} = {instruction}")
         return result
 
     def constant(self, value: float | Sequence[float], type: Type) -> Register:
@@ -164,6 +197,8 @@ class Builder:
             return Register(self, type, _literal(value[0] if isinstance(value, Sequence) else value, type))
         if isinstance(value, Sequence):
             items = [f"{type.element} {_literal(item, type)}" for item in value]
+        elif _HAS_SPLAT_SYNTAX:
+            return Register(self, type, f"splat ({type.element} {_literal(value, type)})")
         else:
             items = [f"{type.element} {_literal(value, type)}"] * type.lanes
         return Register(self, type, f"<{', '.join(items)}>")
@@ -181,15 +216,17 @@ class Builder:
         if value.type.lanes == lanes:
             return value
         type = value.type.vector(lanes)
-        first = self.emit(type, f"insertelement {type} poison, {value}, i32 0")
-        return self.emit(type, f"shufflevector {first}, {type} poison, <{lanes} x i32> zeroinitializer")
+        first = self.pure(type, f"insertelement {type} poison, {value}, i32 0", value)
+        return self.pure(type, f"shufflevector {first}, {type} poison, <{lanes} x i32> zeroinitializer", first)
 
     def binary(self, instruction: str, left: Operand, right: Operand) -> Register:
         for kept, other in ((left, right), (right, left)):
             if isinstance(kept, Register) and (instruction, other) in (("add", 0), ("mul", 1)):
                 return kept
         left, right = self.unify(left, right)
-        return self.emit(left.type, f"{instruction} {left}, {right.name}")
+        if instruction in ("udiv", "urem", "sdiv", "srem") and right.name.startswith("%"):  # it might trap
+            return self.emit(left.type, f"{instruction} {left}, {right.name}")
+        return self.pure(left.type, f"{instruction} {left}, {right.name}", left, right)
 
     def compare(self, predicate: str, left: Operand, right: Operand) -> Register:
         """ "eq", "ne", "lt", "le", "gt" or "ge"; or any predicate of LLVM's, such as "ult" and "uno"."""
@@ -200,7 +237,7 @@ class Builder:
             )
         else:
             instruction = "icmp " + ("s" + predicate if predicate in ("lt", "le", "gt", "ge") else predicate)
-        return self.emit(BOOL.vector(left.type.lanes), f"{instruction} {left}, {right.name}")
+        return self.pure(BOOL.vector(left.type.lanes), f"{instruction} {left}, {right.name}", left, right)
 
     def select(self, condition: Register | bool, if_true: Operand, if_false: Operand) -> Register:
         if_true, if_false = self.unify(if_true, if_false)
@@ -208,7 +245,7 @@ class Builder:
             return if_true if condition else if_false
         if condition.type.lanes > 1:
             if_true, if_false = (self.splat(value, condition.type.lanes) for value in (if_true, if_false))
-        return self.emit(if_true.type, f"select {condition}, {if_true}, {if_false}")
+        return self.pure(if_true.type, f"select {condition}, {if_true}, {if_false}", condition, if_true, if_false)
 
     def minimum(self, left: Operand, right: Operand) -> Any:
         """A number if both are numbers. If either is NaN it gives `right`."""
@@ -228,17 +265,18 @@ class Builder:
     def convert(self, instruction: str, value: Register, element: Type) -> Register:
         """A cast such as "sitofp", "trunc" or "bitcast", lane by lane."""
         type = element.vector(value.type.lanes)
-        return value if type == value.type else self.emit(type, f"{instruction} {value} to {type}")
+        return value if type == value.type else self.pure(type, f"{instruction} {value} to {type}", value)
 
     def extract(self, vector: Register, lane: Integer) -> Register:
         if vector.type.lanes == 1:
             return vector
-        return self.emit(vector.type.scalar, f"extractelement {vector}, {self.typed(lane, I64)}")
+        lane = self.typed(lane, I64)
+        return self.pure(vector.type.scalar, f"extractelement {vector}, {lane}", vector, lane)
 
     def shuffle(self, first: Register, second: Register, picks: Sequence[int]) -> Register:
         """Lanes of `first` and `second`, which are numbered as if joined."""
         picked = self.constant(picks, I32.vector(len(picks)))
-        return self.emit(first.type.vector(len(picks)), f"shufflevector {first}, {second}, {picked}")
+        return self.pure(first.type.vector(len(picks)), f"shufflevector {first}, {second}, {picked}", first, second)
 
     def fold(self, vector: Register, combine: Any) -> Register:
         """Combine the lanes of a vector pairwise, with `combine(left, right)`, into a scalar."""
@@ -251,7 +289,7 @@ class Builder:
         if mask.type.lanes == 1:
             return mask
         bits = Type(f"i{mask.type.lanes}")
-        return self.compare("ne", self.emit(bits, f"bitcast {mask} to {bits}"), 0)
+        return self.compare("ne", self.pure(bits, f"bitcast {mask} to {bits}", mask), 0)
 
     def first_lanes(self, count: Integer, lanes: int) -> Register:
         """A mask of the lanes below `count`, which may be any integer."""
@@ -265,7 +303,7 @@ class Builder:
     def declare(self, name: str, text: str) -> None:
         self._globals[name] = text
 
-    def call(self, callee: str | Register, returns: Type, *arguments: Integer) -> Register:
+    def call(self, callee: str | Register, returns: Type, *arguments: Integer, pure: bool = False) -> Register:
         """Call a function by name, declaring it if it is not defined here, or through a pointer. Numbers are i64."""
         values = [value if isinstance(value, Register) else self.constant(value, I64) for value in arguments]
         if isinstance(callee, str) and callee not in self._globals:
@@ -275,12 +313,12 @@ class Builder:
         if returns == VOID:
             self.line(instruction)
             return Register(self, VOID, "")
-        return self.emit(returns, instruction)
+        return self.pure(returns, instruction, *values) if pure else self.emit(returns, instruction)
 
     def intrinsic(self, name: str, *operands: Operand) -> Register:
         """An intrinsic whose operands and result have one type, such as "sqrt" or "copysign"."""
         values = self.unify(*operands)
-        return self.call(f"llvm.{name}.{values[0].type.suffix}", values[0].type, *values)
+        return self.call(f"llvm.{name}.{values[0].type.suffix}", values[0].type, *values, pure=True)
 
     # Memory. A pointer has no type, so each access names one; offsets count its elements.
 
@@ -289,18 +327,26 @@ class Builder:
             if index == 0:
                 return pointer
             index = self.constant(index, I64)
-        return self.emit(PTR.vector(index.type.lanes), f"getelementptr {element.element}, {pointer}, {index}")
+        return self.pure(
+            PTR.vector(index.type.lanes), f"getelementptr {element.element}, {pointer}, {index}", pointer, index
+        )
 
-    def load(self, type: Type, pointer: Register, index: Integer = 0, mask: Register | None = None) -> Register:
-        """Consecutive elements, or a gather if `index` is a vector. Masked lanes touch no memory, and are 0."""
+    def load(
+        self, type: Type, pointer: Register, index: Integer = 0, mask: Register | None = None, pure: bool = False
+    ) -> Register:
+        """Consecutive elements, or a gather if `index` is a vector. Masked lanes touch no memory, and are 0.
+
+        A `pure` load is of memory that does not change, so that it can be shared and hoisted.
+        """
         address = self.offset(pointer, type, index)
         if mask is None and address.type.lanes == 1:
-            return self.emit(type, f"load {type}, {address}, align {type.bits // 8}")
+            instruction = f"load {type}, {address}, align {type.bits // 8}"
+            return self.pure(type, instruction, address) if pure else self.emit(type, instruction)
         if mask is not None and type.lanes == 1:
-            return self.load(type, self.select(mask, address, self._spare()))
+            return self.load(type, self.select(mask, address, self._spare()), pure=pure)
         kind = "load" if address.type.lanes == 1 else "gather"
         name = f"llvm.masked.{kind}.{type.suffix}.{address.type.suffix}"
-        return self.call(name, type, address, *self._alignment_and_mask(type, mask), self.constant(0, type))
+        return self.call(name, type, address, *self._alignment_and_mask(type, mask), self.constant(0, type), pure=pure)
 
     def store(self, value: Register, pointer: Register, index: Integer = 0, mask: Register | None = None) -> None:
         """Consecutive elements, or a scatter from the lowest lane up if `index` is a vector."""
@@ -321,14 +367,16 @@ class Builder:
     def stack(self, element: Type, count: int) -> Register:
         """Memory that lasts as long as the function, aligned to a cache line."""
         slot = self.fresh(PTR)
-        self._open[-1].prologue.append(f"  {slot.name} = alloca [{count} x {element}], align 64")
+        slot.depth = self._open[-1].depth
+        self._open[-1].slots.append(f"  {slot.name} = alloca [{count} x {element}], align 64")
         return slot
 
     def variable(self, initial: Operand, type: Type = I64) -> Variable:
         """`type` is that of a plain number."""
         type = initial.type if isinstance(initial, Register) else type
         slot = self.fresh(PTR)
-        self._open[-1].prologue.append(f"  {slot.name} = alloca {type}")
+        slot.depth = self._open[-1].depth
+        self._open[-1].slots.append(f"  {slot.name} = alloca {type}")
         variable = Variable(slot, type)
         variable.value = initial
         return variable
@@ -350,13 +398,15 @@ class Builder:
         """Define a function, even in the middle of another. One that returns a value ends with `leave`."""
         registers = [given if isinstance(given, Register) else self.fresh(given) for given in parameters]
         self.declare(name, "")
-        self._open.append(function := _Function())
+        self._open.append(function := _Function(len(self._scopes)))
+        self._scopes.append(body := _Scope())
         yield registers
         self.line("ret void" if returns == VOID else "unreachable")
         self._open.pop()
+        self._scopes.pop()
         linkage = "" if exported else "internal "
         head = f"define {linkage}{returns} @{name}({', '.join(map(str, registers))}) #0 {{"
-        self.declare(name, "\n".join([head, *function.prologue, *function.body, "}\n"]))
+        self.declare(name, "\n".join([head, *function.slots, *body.lines, "}\n"]))
 
     def defines(self, name: str) -> bool:
         return name in self._globals
@@ -373,10 +423,13 @@ class Builder:
                 "weights", '!0 = !{!"branch_weights", i32 1, i32 999}\n!1 = !{!"branch_weights", i32 999, i32 1}'
             )
         then, end = self._label("then"), self._label("end")
-        self.line(f"br {condition}, label %{then}, label %{end}" + ("" if likely is None else f", !prof !{likely:d}"))
-        self._place(then)
-        yield
-        self.line(f"br label %{end}")
+        with self._scope():
+            self.line(
+                f"br {condition}, label %{then}, label %{end}" + ("" if likely is None else f", !prof !{likely:d}")
+            )
+            self._place(then)
+            yield
+            self.line(f"br label %{end}")
         self._place(end)
 
     def branches(self, condition: Register | bool) -> Iterator[bool]:
@@ -385,28 +438,34 @@ class Builder:
             yield condition
             return
         then, otherwise, end = self._label("then"), self._label("else"), self._label("end")
-        self.line(f"br {condition}, label %{then}, label %{otherwise}")
-        for label in (then, otherwise):
-            self._place(label)
-            yield label is then
-            self.line(f"br label %{end}")
+        with self._scope() as scope:
+            self.line(f"br {condition}, label %{then}, label %{otherwise}")
+            for label in (then, otherwise):
+                self._place(label)
+                yield label is then
+                self.line(f"br label %{end}")
+                scope.known.clear()
         self._place(end)
 
     @contextmanager
     def loop(self, start: Integer, stop: Integer, step: Integer = 1) -> Iterator[Register]:
         """`for i in range(start, stop, step)`, with a positive step."""
         before, body, latch, end = (self._label(stem) for stem in ("before", "loop", "next", "done"))
-        counter, following = self.fresh(I64, "i"), self.fresh(I64, "i")
-        self.line(f"br label %{before}")
-        self._place(before)
-        self.line(f"br {self.typed(start < stop, BOOL)}, label %{body}, label %{end}")
-        self._place(body)
-        self.line(f"{counter.name} = phi i64 [{self.typed(start, I64).name}, %{before}], [{following.name}, %{latch}]")
-        yield counter
-        self.line(f"br label %{latch}")
-        self._place(latch)
-        self.line(f"{following.name} = add nsw {counter}, {self.typed(step, I64).name}")
-        self.line(f"br {following < stop}, label %{body}, label %{end}")
+        enters = self.typed(start < stop, BOOL)
+        with self._scope(is_loop=True):
+            counter, following = self.fresh(I64, "i"), self.fresh(I64, "i")
+            self.line(f"br label %{before}")
+            self._place(before)
+            self.line(f"br {enters}, label %{body}, label %{end}")
+            self._place(body)
+            self.line(
+                f"{counter.name} = phi i64 [{self.typed(start, I64).name}, %{before}], [{following.name}, %{latch}]"
+            )
+            yield counter
+            self.line(f"br label %{latch}")
+            self._place(latch)
+            self.line(f"{following.name} = add nsw {counter}, {self.typed(step, I64).name}")
+            self.line(f"br {following < stop}, label %{body}, label %{end}")
         self._place(end)
 
     @contextmanager
@@ -419,18 +478,26 @@ class Builder:
             self.line(f"br {condition}, label %{end}, label %{rest}")
             self._place(rest)
 
-        self.line(f"br label %{top}")
-        self._place(top)
-        yield until
-        self.line(f"br label %{top}")
+        with self._scope(is_loop=True):
+            self.line(f"br label %{top}")
+            self._place(top)
+            yield until
+            self.line(f"br label %{top}")
         self._place(end)
+
+    @contextmanager
+    def _scope(self, is_loop: bool = False) -> Iterator[_Scope]:
+        self._scopes.append(scope := _Scope(is_loop))
+        yield scope
+        self._scopes.pop()
+        self._scopes[-1].lines += scope.lines
 
     def _label(self, stem: str) -> str:
         self._labels += 1
         return f"{stem}{self._labels}"
 
     def _place(self, label: str) -> None:
-        self._open[-1].body.append(f"{label}:")
+        self._scopes[-1].lines.append(f"{label}:")
 
 
 def _literal(value: float, type: Type) -> str:

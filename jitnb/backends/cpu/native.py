@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -17,24 +17,38 @@ _PIPELINE_VERSION = 1  # of how `_optimised` and `_target_machine` treat a text;
 
 
 class Library:
-    """Modules in executable memory, which is freed with this object. Each text defines the function `entry`."""
+    """Modules in executable memory, which is freed with this object."""
 
-    def __init__(self, texts: Iterable[str], machine: Machine, entry: str = "step") -> None:
-        cache = DiskCache(cache_directory() / "cpu")
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._cache = DiskCache(cache_directory() / "cpu")
         self._engine = llvm.create_mcjit_compiler(_parse("", machine), _target_machine(machine))
-        self._symbols: dict[str, str] = {}
-        for text in dict.fromkeys(texts):
-            key = _key(text, machine)
-            symbol = self._symbols[text] = f"{entry}_{key[:24]}"
-            code = cache.read(key)
-            if code is None:
-                code = object_code(text.replace(f"@{entry}(", f"@{symbol}("), machine)
-                cache.write(key, code)
-            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        self._engine.finalize_object()
+        self._keys: set[str] = set()
 
-    def address(self, text: str) -> int:
-        return self._engine.get_function_address(self._symbols[text])
+    def add(self, identity: str, make_text: Callable[[], str] | None = None) -> str:
+        """Add a module, and give the name under which its function `step`, if it has one, is found.
+
+        `identity` is the module's text, or else something that determines the text that `make_text` would give.
+        """
+        key = _key(identity, self._machine)
+        symbol = f"step_{key[:24]}"
+        if key not in self._keys:
+            self._keys.add(key)
+            code = self._cache.read(key)
+            if code is None:
+                text = make_text() if make_text else identity
+                code = object_code(text.replace("@step(", f"@{symbol}("), self._machine)
+                self._cache.write(key, code)
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        return symbol
+
+    def address(self, symbol: str) -> int:
+        self._engine.finalize_object()
+        return self._engine.get_function_address(symbol)
+
+
+def provide_symbol(name: str, address: int) -> None:
+    llvm.add_symbol(name, address)
 
 
 def object_code(text: str, machine: Machine) -> bytes:

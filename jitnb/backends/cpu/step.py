@@ -112,15 +112,10 @@ class StepBuilder(Builder):
             return int(size)
         if size.is_Symbol:
             return self._argument(size, I64)
-        once = self._open[-1].once
-        if size not in once:
-            parts = [size.base] * int(size.exp) if size.is_Pow else size.args
-            result, *others = map(self.size, parts)
-            with self._prologue():
-                for other in others:
-                    result = result + other if size.is_Add else result * other
-            once[size] = result
-        return once[size]
+        result, *others = map(self.size, [size.base] * int(size.exp) if size.is_Pow else size.args)
+        for other in others:
+            result = result + other if size.is_Add else result * other
+        return result
 
     def hint(self, size: Size) -> int:
         return hint(size, self.hints)
@@ -129,18 +124,8 @@ class StepBuilder(Builder):
         return self._word(self.arguments.setdefault(key, len(self.arguments) + 1), type)
 
     def _word(self, position: int, type: Type) -> Register:
-        once = self._open[-1].once
-        if ("word", position) not in once:
-            with self._prologue():
-                once["word", position] = self.load(type, self.frame, position)
-        return once["word", position]
-
-    @contextmanager
-    def _prologue(self) -> Iterator[None]:
-        function = self._open[-1]
-        body, function.body = function.body, function.prologue
-        yield
-        function.body = body
+        address = self.pure(PTR, f"getelementptr i64, {self.frame}, i64 {position}", anywhere=True)
+        return self.pure(type, f"load {type}, {address}", anywhere=True)
 
     # The runtime
 
@@ -178,15 +163,14 @@ class StepBuilder(Builder):
         with self.function(name, [PTR, I64, I64, I64]) as (closure, *task):
             yield task
             # Names are unique in the module, so what the task uses from outside keeps its name inside.
-            function = self._open[-1]
-            used = dict.fromkeys(re.findall(r"%[vi]\d+", "\n".join(function.body)))
+            body = self._scopes[-1]
+            used = dict.fromkeys(re.findall(r"%[vi]\d+", "\n".join(body.lines)))
             captured = [self.frame, *(Register(self, self._types[name], name) for name in used if name in known)]
             layout = "{" + ", ".join(str(register.type) for register in captured) + "}"
-            rest, function.prologue = function.prologue, []
-            with self._prologue():
-                for position, register in enumerate(captured):
-                    self.line(f"{register.name} = load {register.type}, {self._member(layout, closure, position)}")
-            function.prologue += rest
+            rest, body.lines = body.lines, []
+            for position, register in enumerate(captured):
+                self.line(f"{register.name} = load {register.type}, {self._member(layout, closure, position)}")
+            body.lines += rest
         closure = self.stack(Type(layout), 1)
         for position, register in enumerate(captured):
             self.line(f"store {register}, {self._member(layout, closure, position)}")

@@ -1,0 +1,68 @@
+"""A `Reduce` and the registers that it is fed in; its result out. Each lane keeps a running result of its own."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from jitnb.backends.cpu import primitives
+from jitnb.backends.cpu.builder import F64, Builder, Register
+from jitnb.loops.ir import Reduce
+
+_PRIMITIVES = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+_ON_BOOLS = {"sum": "or", "prod": "and", "max": "or", "min": "and"}
+
+
+class Accumulator:
+    def __init__(self, b: Builder, reduce: Reduce, lanes: int, is_long: bool) -> None:
+        """A float sum that `is_long` must be `flush`ed every so often, and after its last `add`."""
+        self._b, self._reduce = b, reduce
+        self._type = primitives.register_type(reduce.dtype).vector(lanes)
+        self._running = b.variable(_identity(reduce), self._type)
+        is_float = reduce.dtype.is_floating_point
+        self._total = b.variable(0.0, F64.vector(lanes)) if is_long and is_float and reduce.op == "sum" else None
+        # The processor's own max and min drop NaNs, and are much quicker than a chain that keeps them.
+        self._last_nan = b.variable(0.0, self._type) if is_float and reduce.op in ("max", "min") else None
+
+    def add(self, value: Register, live: Register | None) -> None:
+        b, old = self._b, self._running.value
+        value = b.splat(value, self._type.lanes)
+        if self._last_nan is None:
+            new = self._combine(old, value)
+        else:
+            is_nan = b.compare("uno", value, value)
+            self._last_nan.value = b.select(is_nan if live is None else is_nan & live, value, self._last_nan.value)
+            new = self._combine(value, old)
+        self._running.value = new if live is None else b.select(live, new, old)
+
+    def flush(self) -> None:
+        """Move a short sum into the float64 total, so that rounding errors do not grow with the length."""
+        if self._total is not None:
+            self._total.value += self._b.convert("fpext", self._running.value, F64)
+            self._running.value = 0.0
+
+    def result(self, across_lanes: bool) -> Register:
+        b = self._b
+        result = (self._total or self._running).value
+        if across_lanes:
+            result = b.fold(result, self._combine)
+        if self._last_nan is not None:
+            is_nan = b.compare("uno", self._last_nan.value, 0.0)
+            return b.select(b.any(is_nan) if across_lanes else is_nan, math.nan, result)
+        return b.convert("fptrunc", result, self._type)
+
+    def _combine(self, left: Register, right: Register) -> Register:
+        op, dtype = self._reduce.op, self._reduce.dtype
+        if self._last_nan is not None:
+            return (self._b.maximum if op == "max" else self._b.minimum)(left, right)
+        return primitives.apply((_ON_BOOLS if dtype == torch.bool else _PRIMITIVES)[op], [left, right], dtype, dtype)
+
+
+def _identity(reduce: Reduce) -> float:
+    if reduce.op in ("sum", "prod") or reduce.dtype == torch.bool:
+        return int(reduce.op in ("prod", "min"))
+    if reduce.dtype.is_floating_point:
+        return -math.inf if reduce.op == "max" else math.inf
+    limits = torch.iinfo(reduce.dtype)
+    return limits.min if reduce.op == "max" else limits.max

@@ -1,0 +1,92 @@
+"""Values and indices in; how they move along an axis, and roughly how many instructions they take, out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from jitnb.backends.cpu.lanes import MAX_SPAN
+from jitnb.backends.cpu.step import hint
+from jitnb.loops.ir import Apply, Axis, Index, Load, Lookup, Position, Quotient, Reduce, Remainder, Size, Store, Value
+from jitnb.loops.target import Hints
+
+_INSTRUCTIONS = {
+    **{
+        "div": 5,
+        "sqrt": 8,
+        "exp": 14,
+        "expm1": 20,
+        "tanh": 24,
+        "erf": 34,
+        "log": 32,
+        "log1p": 44,
+        "sin": 26,
+        "cos": 26,
+    },
+    **{"pow": 180, "atan2": 34, "fmod": 18, "truncdiv": 60, "rem": 60, "maximum": 2, "minimum": 2},
+}
+_SHORTEST_STRETCH = 6  # elements between two wraps of a remainder, below which cutting the loop there does not pay
+
+Division = tuple[Index, Size]
+
+
+def operation_cost(value: Value) -> int:
+    if isinstance(value, Apply):
+        return _INSTRUCTIONS.get(value.op, 1)
+    return 2 if isinstance(value, Load) else int(isinstance(value, Reduce | Position))
+
+
+def access_cost(access: Load | Store, axis: Axis | None, lanes: int, hints: Hints) -> float:
+    """Of one vector along `axis`."""
+    step = slope(access.index, axis, hints) if axis else 0
+    is_store = isinstance(access, Store)
+    if step in (0, 1):
+        return 2
+    if isinstance(step, int) and abs(step) <= MAX_SPAN:
+        return abs(step) * (6 if is_store else 3)
+    if step is None and axis and _repeats_within(access.index, axis, lanes):
+        return 8
+    return lanes * (6 if is_store else 4)
+
+
+def slope(index: Index, axis: Axis, hints: Hints) -> Size | None:
+    """How far an index moves for a step along `axis`, within a stretch where no long remainder wraps; or None."""
+    total: Size = 0
+    for atom, coefficient in index.terms:
+        if isinstance(atom, Axis):
+            total += coefficient if atom is axis else 0
+        elif isinstance(atom, Lookup):
+            if axis in atom.value.axes:
+                return None
+        elif axis in atom.index.axes:
+            inner = slope(atom.index, axis, hints)
+            if inner != 0 and not is_slow((atom.index, atom.divisor), axis, hints):
+                return None
+            total += coefficient * inner if isinstance(atom, Remainder) else 0  # type: ignore[operator]
+    return total
+
+
+def is_slow(division: Division, axis: Axis, hints: Hints) -> bool:
+    """Whether its quotient changes along `axis`, but only now and then."""
+    step = slope(division[0], axis, hints)
+    return isinstance(step, int) and 0 < abs(step) * _SHORTEST_STRETCH <= hint(division[1], hints)
+
+
+def divisions_in(indices: Iterable[Index]) -> Iterator[Division]:
+    """Inner ones first."""
+    for index in indices:
+        for atom, _ in index.terms:
+            if isinstance(atom, Quotient | Remainder):
+                yield from divisions_in([atom.index])
+                yield atom.index, atom.divisor
+
+
+def indices_in(values: Iterable[Value], stores: Iterable[Store]) -> list[Index]:
+    return [value.index for value in values if isinstance(value, Load | Position)] + [store.index for store in stores]
+
+
+def _repeats_within(index: Index, axis: Axis, lanes: int) -> bool:
+    """Whether its divisors all divide a vector, so that every vector has the same pattern, as in upsampling."""
+    if any(isinstance(atom, Lookup) and axis in atom.value.axes for atom, _ in index.terms):
+        return False
+    divisors = [divisor for dividend, divisor in divisions_in([index]) if axis in dividend.axes]
+    return all(isinstance(divisor, int) and lanes % divisor == 0 for divisor in divisors)

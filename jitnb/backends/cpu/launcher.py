@@ -1,0 +1,206 @@
+"""The native code that executes any run: a `Plan` and Python's arguments in; a call of each step, timed, out.
+
+It is a CPython built-in function, since a call through ctypes alone would cost more than a small run does. It is the
+same for every run, which is only a table to it, so a deeper model brings no more code to compile.
+"""
+
+from __future__ import annotations
+
+import ctypes
+
+from jitnb.backends.cpu.builder import F64, I8, I64, PTR, VOID, Builder, Register, Variable
+from jitnb.backends.cpu.machine import Machine
+from jitnb.backends.cpu.step import OUT_OF_MEMORY, Context
+from jitnb.backends.cpu.team import MAX_THREADS, Block, Fields, Workspace, atomic_add, define_team
+
+ZERO_SLOT, ARENA_SLOT, FIRST_ARGUMENT_SLOT = range(3)
+_LARGEST_KEPT_BLOCK = 512 << 20  # one huge call must not hold on to its memory for good
+
+
+class Environment(ctypes.Structure):
+    """The Python objects that the launcher uses."""
+
+    _fields_ = [
+        *((name, ctypes.py_object) for name in ("none", "data_ptr", "get_num_threads", "workspace_key")),
+        *((name, ctypes.py_object) for name in ("kernel_error", "check_message", "type_error", "count_message")),
+        ("has_threads", ctypes.c_int64),
+    ]
+
+
+class Plan(ctypes.Structure):
+    """A run as a table.
+
+    The launcher fills an array of *slots*: 0, the arena's address, the arguments, and then sizes worked out from them.
+    A *term* is three words, `(first, second, constant)`, and stands for `slots[first] + slots[second] + constant`.
+    `words` holds, in order:
+
+    - for each of `sizes`, the terms x, y and z of `x * y + z`
+    - the term for the size of the arena
+    - for each step: its address, its number of arguments, and a term for each argument
+    """
+
+    _fields_ = [
+        *((name, ctypes.c_int64) for name in ("tensors", "integers", "floats", "sizes", "steps")),
+        ("widest_frame", ctypes.c_int64),
+        ("may_use_threads", ctypes.c_int64),
+        ("environment", ctypes.c_void_p),
+        ("words", ctypes.c_void_p),
+        ("clocks", ctypes.c_void_p),  # calls and ticks of each step
+    ]
+
+
+def launcher_text(machine: Machine) -> str:
+    """A module that exports `jitnb_launch(self, arguments, count)` and `jitnb_ticks()`."""
+    b = Builder(machine)
+    define_team(b)
+    with b.function("jitnb_ticks", [], I64, exported=True):
+        b.leave(_ticks(b))
+    with b.function("grow", [PTR, PTR, I64], PTR) as (context, block, size):
+        _grow(b, Fields(b, Context, context), Fields(b, Block, block), size)
+    with b.function("reserve", [PTR, I64], PTR) as (workspace, size):
+        b.leave(b.call("grow", PTR, workspace, Fields(b, Workspace, workspace).address("scratch"), size))
+    with b.function("free_workspace", [PTR]) as (capsule,):
+        workspace = b.call("jitnb_PyCapsule_GetPointer", PTR, capsule, _null(b))
+        _free_blocks(b, Fields(b, Workspace, workspace), above=0)
+        b.call("jitnb_PyMem_RawFree", VOID, workspace)
+    with b.function("jitnb_launch", [PTR, PTR, I64], PTR, exported=True) as (owner, arguments, count):
+        # `owner` is a tuple that keeps the code and the table alive. Its first item is the plan's address.
+        address = b.call("jitnb_PyLong_AsVoidPtr", PTR, b.call("jitnb_PyTuple_GetItem", PTR, owner, 0))
+        _launch(b, Fields(b, Plan, address), arguments, count)
+    return b.text()
+
+
+def _launch(b: Builder, plan: Fields, arguments: Register, count: Register) -> None:
+    environment = Fields(b, Environment, plan["environment"])
+    with b.when(b.compare("ne", count, plan["tensors"] + plan["integers"] + plan["floats"])):
+        b.call("jitnb_PyErr_SetObject", VOID, environment["type_error"], environment["count_message"])
+        b.leave(_null(b))
+    first_size = count + FIRST_ARGUMENT_SLOT
+    slots = b.emit(PTR, f"alloca i64, {first_size + plan['sizes']}")
+    frame = b.emit(PTR, f"alloca i64, {plan['widest_frame'] + 1}")
+    b.store(b.constant(0, I64), slots, ZERO_SLOT)
+    _unpack(b, plan, environment, arguments, count, b.offset(slots, I64, FIRST_ARGUMENT_SLOT))
+    threads = b.variable(1)
+    with b.when((plan["may_use_threads"] & environment["has_threads"]) > 0):
+        wanted = _take_integer(b, b.call("jitnb_PyObject_CallNoArgs", PTR, environment["get_num_threads"]))
+        threads.value = b.minimum(wanted, MAX_THREADS)
+
+    # No Python code runs from here on, so nothing else can be using this thread's workspace.
+    workspace = _workspace(b, environment)
+    context = Fields(b, Context, workspace.pointer)
+    context["threads"], context["failure"] = threads.value, 0
+    b.store(workspace.pointer, frame)
+    cursor = b.variable(plan["words"])
+    with b.loop(0, plan["sizes"]) as size:
+        x, y, z = (_term(b, cursor, slots) for _ in range(3))
+        b.store(x * y + z, slots, first_size + size)
+    arena = b.call("grow", PTR, workspace.pointer, workspace.address("arena"), _term(b, cursor, slots))
+    b.store(arena, slots, ARENA_SLOT)
+    _run_steps(b, plan, context, cursor, slots, frame)
+    b.call("disband", VOID, workspace.pointer)
+    _free_blocks(b, workspace, above=_LARGEST_KEPT_BLOCK)
+
+    with b.when(b.compare("eq", context["failure"], OUT_OF_MEMORY)):
+        b.leave(b.call("jitnb_PyErr_NoMemory", PTR))
+    with b.when(context["failure"] > 0):
+        b.call("jitnb_PyErr_SetObject", VOID, environment["kernel_error"], environment["check_message"])
+        b.leave(_null(b))
+    b.call("jitnb_Py_IncRef", VOID, environment["none"])
+    b.leave(environment["none"])
+
+
+def _unpack(
+    b: Builder, plan: Fields, environment: Fields, arguments: Register, count: Register, slots: Register
+) -> None:
+    first_integer = plan["tensors"]
+    first_float = first_integer + plan["integers"]
+    with b.loop(0, first_integer) as i:
+        address = b.call("jitnb_PyObject_CallOneArg", PTR, environment["data_ptr"], b.load(PTR, arguments, i))
+        b.store(_take_integer(b, address), slots, i)
+    with b.when(first_integer < count):
+        with b.loop(first_integer, first_float) as i:
+            b.store(b.call("jitnb_PyLong_AsLongLong", I64, b.load(PTR, arguments, i)), slots, i)
+        with b.loop(first_float, count) as i:
+            b.store(b.call("jitnb_PyFloat_AsDouble", F64, b.load(PTR, arguments, i)), slots, i)
+        with b.when(b.compare("ne", b.call("jitnb_PyErr_Occurred", PTR), 0)):
+            b.leave(_null(b))
+
+
+def _run_steps(b: Builder, plan: Fields, context: Fields, cursor: Variable, slots: Register, frame: Register) -> None:
+    step, started = b.variable(0), b.variable(_ticks(b))
+    with b.repeat() as until:
+        until((step.value >= plan["steps"]) | (context["failure"] > 0))
+        function, count = b.load(PTR, cursor.value), b.load(I64, cursor.value, 1)
+        cursor.value = b.offset(cursor.value, I64, 2)
+        with b.loop(0, count) as position:
+            b.store(_term(b, cursor, slots), frame, position + 1)
+        b.call(function, VOID, frame)
+        now, clock = _ticks(b), b.offset(plan["clocks"], I64, step.value * 2)
+        atomic_add(b, clock, 1)
+        atomic_add(b, b.offset(clock, I64, 1), b.maximum(now - started.value, 0))
+        step.value, started.value = step.value + 1, now
+
+
+def _term(b: Builder, cursor: Variable, slots: Register) -> Register:
+    first, second, constant = (b.load(I64, cursor.value, position) for position in range(3))
+    cursor.value = b.offset(cursor.value, I64, 3)
+    return b.load(I64, slots, first) + b.load(I64, slots, second) + constant
+
+
+def _workspace(b: Builder, environment: Fields) -> Fields:
+    """The calling thread's. It lives in CPython's dictionary for that thread, and so is freed when the thread ends."""
+    owner, key = b.call("jitnb_PyThreadState_GetDict", PTR), environment["workspace_key"]
+    capsule = b.variable(b.call("jitnb_PyDict_GetItem", PTR, owner, key))
+    with b.when(b.compare("eq", capsule.value, 0), likely=False):
+        context = Fields(b, Context, b.call("jitnb_PyMem_RawCalloc", PTR, 1, ctypes.sizeof(Workspace)))
+        capsule.value = b.call(
+            "jitnb_PyCapsule_New", PTR, context.pointer, _null(b), Register(b, PTR, "@free_workspace")
+        )
+        with b.when(b.compare("eq", capsule.value, 0)):
+            b.leave(_null(b))
+        context["parallel"], context["reserve"] = Register(b, PTR, "@parallel"), Register(b, PTR, "@reserve")
+        status = b.call("jitnb_PyDict_SetItem", I8, owner, key, capsule.value)
+        b.call("jitnb_Py_DecRef", VOID, capsule.value)
+        with b.when(status < 0):
+            b.leave(_null(b))
+    return Fields(b, Workspace, b.call("jitnb_PyCapsule_GetPointer", PTR, capsule.value, _null(b)))
+
+
+def _grow(b: Builder, context: Fields, block: Fields, size: Register) -> None:
+    """Gives `size` bytes at a multiple of 64, or null. What the block held is lost."""
+    with b.when(size >= block["capacity"], likely=False):
+        b.call("jitnb_PyMem_RawFree", VOID, block["allocation"])
+        block["allocation"], block["capacity"] = b.call("jitnb_PyMem_RawMalloc", PTR, size + 128), size + 1
+        with b.when(b.compare("eq", block["allocation"], 0)):
+            block["capacity"], context["failure"] = 0, OUT_OF_MEMORY
+            b.leave(_null(b))
+    b.leave(b.convert("inttoptr", (b.convert("ptrtoint", block["allocation"], I64) + 63) & -64, PTR))
+
+
+def _free_blocks(b: Builder, workspace: Fields, above: int) -> None:
+    for name in ("arena", "scratch"):
+        block = Fields(b, Block, workspace.address(name))
+        with b.when(block["capacity"] > above, likely=False):
+            b.call("jitnb_PyMem_RawFree", VOID, block["allocation"])
+            block["allocation"], block["capacity"] = 0, 0
+
+
+def _take_integer(b: Builder, result: Register) -> Register:
+    """The value of the int that a call of Python gave. If the call raised, so does the launcher."""
+    with b.when(b.compare("eq", result, 0), likely=False):
+        b.leave(_null(b))
+    value = b.convert("ptrtoint", b.call("jitnb_PyLong_AsVoidPtr", PTR, result), I64)
+    b.call("jitnb_Py_DecRef", VOID, result)
+    return value
+
+
+def _ticks(b: Builder) -> Register:
+    if b.machine.is_x86:
+        return b.call("llvm.readcyclecounter", I64)
+    # On ARM the cycle counter is privileged, but the timer is not.
+    b.declare("timer", 'declare i64 @llvm.read_volatile_register.i64(metadata)\n!2 = !{!"cntvct_el0"}')
+    return b.emit(I64, "call i64 @llvm.read_volatile_register.i64(metadata !2)")
+
+
+def _null(b: Builder) -> Register:
+    return b.constant(0, PTR)

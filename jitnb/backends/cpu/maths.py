@@ -1,0 +1,246 @@
+"""Vector maths: registers of float32 or float64, of any width, in; the instructions for a function of them out.
+
+Each function shrinks its argument to a small range, evaluates a polynomial there, and undoes the shrinking. Results
+are within about two units in the last place, and zeros, infinities and NaNs give what the C library gives.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+from jitnb.backends.cpu import polynomials
+from jitnb.backends.cpu.builder import F32, F64, I16, I32, I64, Register, Type
+
+_PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459230781640628")
+_LOG_2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068")
+
+
+class _Format(NamedTuple):
+    integer: Type  # of the same width
+    fraction_bits: int
+    bias: int  # of the exponent
+
+
+_FORMATS = {32: _Format(I32, 23, 127), 64: _Format(I64, 52, 1023)}
+
+
+def exp(x: Register) -> Register:
+    b, form = x.builder, _FORMATS[x.type.bits]
+    lowest, highest = -(form.bias + form.fraction_bits) * math.log(2), (form.bias + 2) * math.log(2)
+    n, biased, r = _split_exponent(b.minimum(highest, x))
+    near_one = _horner(r, (1.0, 1.0, *polynomials.EXP[x.type.bits]))
+    if b.machine.has_avx512 and x.type.lanes * x.type.bits >= 512:
+        result = _by_register(_scale_avx512, near_one, n)
+    else:  # in two steps, since the result may be subnormal or just short of overflow
+        whole = _to_bits(biased) - _to_bits(b.constant(_rounder(x), x.type))
+        result = near_one * _power_of_two(whole >> 1, x.type) * _power_of_two(whole - (whole >> 1), x.type)
+    return b.select(x < lowest, 0.0, result)
+
+
+def expm1(x: Register) -> Register:
+    b, form = x.builder, _FORMATS[x.type.bits]
+    _, biased, r = _split_exponent(b.maximum(-40.0, b.minimum((form.bias + 1.25) * math.log(2), x)))
+    half = _power_of_two(_to_bits(biased) - 1, x.type)  # the whole power might overflow when the result does not
+    result = b.fma(half, _expm1_near_zero(r), half - 0.5) * 2.0
+    return b.select(_abs(x) < 2.0 ** -(form.fraction_bits + 1), x, result)
+
+
+def tanh(x: Register) -> Register:
+    b = x.builder
+    size = b.minimum(20.0, _abs(x))
+    _, biased, r = _split_exponent(size + size)
+    power = _power_of_two(_to_bits(biased), x.type)
+    grown = b.fma(power, _expm1_near_zero(r), power - 1.0)
+    return b.intrinsic("copysign", grown / (grown + 2.0), x)
+
+
+def erf(x: Register) -> Register:
+    b, bits = x.builder, x.type.bits
+    size = _abs(x)
+    near = b.fma(x, _horner(x * x, polynomials.ERF_NEAR[bits]), x)
+    _, biased, r = _split_exponent(
+        _horner(b.minimum(4.0 if bits == 32 else 6.0, size) - 1.0, polynomials.ERF_FAR[bits])
+    )
+    far = b.fma(-_horner(r, (1.0, 1.0, *polynomials.EXP[bits])), _power_of_two(_to_bits(biased), x.type), 1.0)
+    return b.select(size >= 1.0, b.intrinsic("copysign", far, x), near)
+
+
+def log(x: Register) -> Register:
+    b, form = x.builder, _FORMATS[x.type.bits]
+    subnormal = x < 2.0 ** (1 - form.bias)
+    bits = _to_bits(x * b.select(subnormal, b.constant(2.0**form.fraction_bits, x.type), 1.0))
+    # x = 2^e * (1 + f), with 1 + f between sqrt(1/2) and sqrt(2).
+    whole = (bits - _to_bits(b.constant(math.sqrt(0.5), x.type))) >> form.fraction_bits
+    f = b.convert("bitcast", bits - (whole << form.fraction_bits), x.type) - 1.0
+    e = b.convert("sitofp", b.convert("trunc", whole, I32), x.type)
+    e = b.select(subnormal, e - form.fraction_bits, e)
+    # log(1 + f) = 2 atanh(s), arranged so that the largest term, f, is exact.
+    s, half_square = f / (f + 2.0), f * f * 0.5
+    high, low = _pieces(_LOG_2, 2, form.fraction_bits - 10)
+    small = b.fma(s, b.fma(s * s, _horner(s * s, polynomials.LOG[x.type.bits]), half_square), e * low)
+    result = b.fma(e, high, f - (half_square - small))
+    result = b.select(x > 0.0, result, b.select(b.compare("eq", x, 0.0), b.constant(-math.inf, x.type), math.nan))
+    return b.select(x < math.inf, result, x)
+
+
+def log1p(x: Register) -> Register:
+    b, rounded = x.builder, x + 1.0
+    lost = b.select((rounded > 0.0) & (rounded < math.inf), (x - (rounded - 1.0)) / rounded, 0.0)
+    return b.select(b.compare("eq", rounded, 1.0), x, log(rounded) + lost)
+
+
+def sin(x: Register) -> Register:
+    return x.builder.select(x.builder.compare("eq", x, 0.0), x, _sine(x, "sin", quarter_turns=0))
+
+
+def cos(x: Register) -> Register:
+    return _sine(x, "cos", quarter_turns=1)
+
+
+def atan2(y: Register, x: Register) -> Register:
+    b = x.builder
+    steep = _abs(y) > _abs(x)
+    small, large = b.select(steep, _abs(x), _abs(y)), b.select(steep, _abs(y), _abs(x))
+    equal = b.select(large > 0.0, b.constant(1.0, x.type), 0.0)  # 0 / 0 and inf / inf have an angle too
+    t = b.select(b.compare("eq", small, large), equal, small / large)
+    angle = b.fma(t * (t * t), _horner(t * t, polynomials.ATAN[x.type.bits]), t)
+    angle = b.select(steep, math.pi / 2 - angle, angle)
+    return b.intrinsic("copysign", b.select(_to_bits(x) < 0, math.pi - angle, angle), y)
+
+
+def power(x: Register, y: Register) -> Register:
+    b = x.builder
+    if x.type.bits == 64:  # it would need a logarithm with more digits than a register has
+        return _from_c_library("pow", x, y)
+    size = b.convert("fptrunc", exp(b.convert("fpext", y, F64) * log(b.convert("fpext", _abs(x), F64))), F32)
+    whole = b.compare("eq", b.intrinsic("trunc", y), y)
+    odd = whole & b.compare("ne", b.intrinsic("trunc", y * 0.5), y * 0.5)
+    result = b.select(
+        (x < 0.0) & (x > -math.inf) & ~whole, math.nan, b.select(odd, b.intrinsic("copysign", size, x), size)
+    )
+    unit_base = b.compare("eq", x, 1.0) | (b.compare("eq", x, -1.0) & b.compare("eq", _abs(y), math.inf))
+    return b.select(unit_base | b.compare("eq", y, 0.0), 1.0, result)
+
+
+def fmod(x: Register, y: Register) -> Register:
+    b = x.builder
+    if not b.machine.has_fma:
+        return _from_c_library("fmod", x, y)
+    # A fused multiply-add makes the remainder exact. The rounded quotient is too large by at most 1.
+    quotient = b.intrinsic("trunc", _abs(x) / _abs(y))
+    quotient = b.select(b.intrinsic("fma", -quotient, _abs(y), _abs(x)) < 0.0, quotient - 1.0, quotient)
+    result = b.intrinsic("copysign", b.intrinsic("fma", -quotient, _abs(y), _abs(x)), x)
+    hard = (quotient >= 2.0 ** _FORMATS[x.type.bits].fraction_bits) | b.compare("eq", _abs(y), math.inf)
+    return _except_where(hard, result, "fmod", x, y)
+
+
+def _sine(x: Register, name: str, quarter_turns: int) -> Register:
+    """sin(x + quarter_turns * pi / 2)."""
+    b, bits = x.builder, x.type.bits
+    # Each product of the count of quarter turns and a piece of pi / 2 must be exact.
+    if b.machine.has_fma:
+        pieces, limit = _pieces(_PI / 2, 3, _FORMATS[bits].fraction_bits + 1), 2.0 ** (17 if bits == 32 else 30)
+    else:
+        pieces, limit = (_pieces(_PI / 2, 5, 11), 2.0**12) if bits == 32 else (_pieces(_PI / 2, 4, 32), 2.0**20)
+    biased = b.fma(x, 2 / math.pi, _rounder(x))
+    r = x
+    for piece in pieces:
+        r = b.fma(biased - _rounder(x), -piece, r)
+    quadrant, z = _to_bits(biased) + quarter_turns, r * r
+    sine, cosine = b.fma(r * z, _horner(z, polynomials.SIN[bits]), r), _horner(z, (1.0, *polynomials.COS[bits]))
+    unsigned = b.select(b.compare("eq", quadrant & 1, 0), sine, cosine)
+    result = b.convert("bitcast", _to_bits(unsigned) ^ ((quadrant & 2) << (bits - 2)), x.type)
+    return _except_where(_abs(x) > limit, result, name, x)
+
+
+def _except_where(hard: Register, result: Register, name: str, *operands: Register) -> Register:
+    """`result`, but with the C library's function in the rare lanes that are `hard`."""
+    b = result.builder
+    chosen = b.variable(result)
+    with b.when(b.any(hard), likely=False):
+        chosen.value = b.select(hard, _from_c_library(name, *operands), result)
+    return chosen.value
+
+
+def _from_c_library(name: str, *operands: Register) -> Register:
+    b, type = operands[0].builder, operands[0].type
+    function = f"each_{name}_{type.suffix}"
+    if not b.defines(function):
+        with b.function(function, [type] * len(operands), type) as parameters:
+            results = b.stack(type.scalar, type.lanes)
+            with b.loop(0, type.lanes) as lane:
+                scalars = [b.extract(parameter, lane) for parameter in parameters]
+                b.store(b.binary("frem", *scalars) if name == "fmod" else b.intrinsic(name, *scalars), results, lane)
+            b.leave(b.load(type, results))
+    return b.call(function, type, *operands)
+
+
+def _split_exponent(x: Register) -> tuple[Register, Register, Register]:
+    """x = n * log(2) + r. Gives n, a float whose low bits are n, and r."""
+    b = x.builder
+    biased = b.fma(x, 1 / math.log(2), _rounder(x))
+    n = biased - _rounder(x)
+    high, low = _pieces(_LOG_2, 2, _FORMATS[x.type.bits].fraction_bits - 10)
+    return n, biased, b.fma(n, -low, b.fma(n, -high, x))
+
+
+def _expm1_near_zero(r: Register) -> Register:
+    return r.builder.fma(r * r, _horner(r, polynomials.EXP[r.type.bits]), r)
+
+
+def _rounder(x: Register) -> float:
+    """A number so large that adding it rounds to an integer, which is then found in the low bits of the sum."""
+    return 1.5 * 2.0 ** _FORMATS[x.type.bits].fraction_bits
+
+
+def _power_of_two(exponent: Register, type: Type) -> Register:
+    """Only the low bits of `exponent` count."""
+    form = _FORMATS[type.bits]
+    return exponent.builder.convert("bitcast", (exponent + form.bias) << form.fraction_bits, type)
+
+
+def _scale_avx512(x: Register, n: Register) -> Register:
+    b = x.builder
+    every_lane, usual_rounding = b.constant(-1, I16 if x.type.bits == 32 else Type("i8")), b.constant(4, I32)
+    name = f"llvm.x86.avx512.mask.scalef.{'ps' if x.type.bits == 32 else 'pd'}.512"
+    return b.call(name, x.type, x, n, x, every_lane, usual_rounding, pure=True)
+
+
+def _by_register(function: Callable[..., Register], *operands: Register) -> Register:
+    """Apply a function of single registers to vectors that may take several."""
+    b, lanes = operands[0].builder, operands[0].type.lanes
+    if lanes == b.lanes(operands[0].type):
+        return function(*operands)
+    low, high = (
+        _by_register(function, *(b.shuffle(operand, operand, half) for operand in operands))
+        for half in (range(lanes // 2), range(lanes // 2, lanes))
+    )
+    return b.shuffle(low, high, range(lanes))
+
+
+def _pieces(number: Fraction, count: int, bits: int) -> list[float]:
+    """Floats that add up to `number`, all but the last with only `bits` significant bits."""
+    pieces = []
+    for _ in range(count - 1):
+        unit = Fraction(2) ** (math.frexp(number)[1] - bits)
+        pieces.append(round(number / unit) * unit)
+        number -= pieces[-1]
+    return [*map(float, pieces), float(number)]
+
+
+def _horner(x: Register, coefficients: Sequence[float]) -> Register:
+    result = x.builder.constant(coefficients[-1], x.type)
+    for coefficient in reversed(coefficients[:-1]):
+        result = x.builder.fma(result, x, coefficient)
+    return result
+
+
+def _abs(x: Register) -> Register:
+    return x.builder.intrinsic("fabs", x)
+
+
+def _to_bits(x: Register) -> Register:
+    return x.builder.convert("bitcast", x, _FORMATS[x.type.bits].integer)

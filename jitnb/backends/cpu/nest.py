@@ -1,0 +1,290 @@
+"""A kernel and its schedule in; its loop nest, as LLVM IR, out."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+
+from jitnb.backends.cpu.accumulators import Accumulator
+from jitnb.backends.cpu.builder import I8, Integer, Register
+from jitnb.backends.cpu.costs import Division, divisions_in, indices_in
+from jitnb.backends.cpu.lanes import Spread
+from jitnb.backends.cpu.passes import Pass, passes_of, reachable
+from jitnb.backends.cpu.points import Point
+from jitnb.backends.cpu.schedule import THREADS_PAY_FROM, Schedule
+from jitnb.backends.cpu.step import STORED_TYPES, StepBuilder
+from jitnb.backends.cpu.sweeps import Range, ceil_divide, product, sweep_axis, sweep_vectors
+from jitnb.backends.cpu.transpose import transpose
+from jitnb.loops.ir import Axis, Buffer, Kernel, Load, Reduce, Store, Value, all_values, roots_of
+
+_LONGEST_PLAIN_SUM = 128  # additions in one lane
+_FLUSH_EVERY = 64
+
+Ranges = Mapping[Axis, Range]
+
+
+class Nest:
+    def __init__(self, b: StepBuilder, kernel: Kernel, schedule: Schedule) -> None:
+        self.b, self.kernel, self.schedule = b, kernel, schedule
+        self.passes, self.ending = passes_of(kernel)
+        self.divisions = _divisions(all_values(roots_of(kernel)), kernel.stores)
+        self.unrolled = [axis for axis in schedule.unrolled if axis in kernel.axes]
+        self.reduction_nest = [
+            *schedule.reduction_loops,
+            *(axis for axis in schedule.unrolled if axis not in kernel.axes),
+        ]
+        self.folds_lanes = schedule.vector in kernel.reduction_axes
+        self._kept_memory: Register | None = None
+
+    def kept_bytes(self) -> Integer:
+        """The scratch memory that each thread needs."""
+        return self._kept_row_bytes() * (len(self.schedule.kept) * product([axis.extent for axis in self.unrolled]))
+
+    def emit(self, pointer: Callable[[Buffer], Register], scratch: Register | None) -> None:
+        """The whole kernel, on as many threads as pay."""
+        b, schedule = self.b, self.schedule
+        origin = Point(b, pointer, schedule.optional)
+        extents = [b.size(axis.extent) for axis in self.kernel.axes]
+        with b.when(product(extents) > 0):  # what is hoisted out of an empty loop might read an empty buffer
+            counts = [ceil_divide(b.size(axis.extent), self._step(axis)) for axis in schedule.shared]
+            with b.parallel(product(counts), self._is_big()) as (begin, end, thread):
+                if scratch is not None and schedule.kept:
+                    self._kept_memory = b.offset(scratch, I8, thread * self.kept_bytes())
+                for ranges in self._share(counts, begin, end):
+                    self.emit_ranges(origin, ranges)
+
+    def emit_ranges(self, origin: Point, ranges: Ranges) -> None:
+        """The part of the kernel within `ranges`. The other axes are swept whole."""
+        if self.schedule.across:
+            for point in self._sweep(origin, self.schedule.loops[:-2], ranges):
+                self._tiles(point, ranges)
+        else:
+            for point in self._sweep(origin, self.schedule.loops, ranges):
+                self._row(point)
+
+    # Threads
+
+    def _is_big(self) -> Register | bool:
+        axes = [axis for axis in (*self.kernel.axes, *self.kernel.reduction_axes) if axis is not self._chunk_axis]
+        points = product([self.b.size(axis.extent) for axis in axes])
+        return points >= int(THREADS_PAY_FROM / self.schedule.point_cost)
+
+    @property
+    def _chunk_axis(self) -> Axis | None:
+        return self.schedule.chunks[0] if self.schedule.chunks else None
+
+    def _step(self, axis: Axis) -> int:
+        return self.schedule.lanes if axis in (self.schedule.vector, self.schedule.across) else 1
+
+    def _share(self, counts: list[Integer], begin: Integer, end: Integer) -> Iterator[Ranges]:
+        """Items `begin` to `end` of the flattened shared loops, as one run of the innermost of them after another."""
+        b, shared = self.b, self.schedule.shared
+        if not shared or isinstance(begin, int):
+            yield {}
+            return
+
+        def run(first: Integer, last: Integer) -> Range:
+            step = self._step(shared[-1])
+            return Range(first * step, last if step == 1 else b.minimum(last * step, b.size(shared[-1].extent)))
+
+        if len(shared) == 1:
+            yield {shared[0]: run(begin, end)}
+            return
+        with b.loop(begin // counts[-1], (end - 1) // counts[-1] + 1) as outer:
+            first = outer * counts[-1]
+            ranges = {shared[-1]: run(b.maximum(begin - first, 0), b.minimum(end - first, counts[-1]))}
+            for axis, count in zip(shared[-2::-1], counts[-2::-1]):
+                position = (outer if axis is shared[0] else outer % count) * self._step(axis)
+                ranges[axis] = Range(position, b.minimum(position + self._step(axis), b.size(axis.extent)))
+                outer = outer // count
+            yield ranges
+
+    # Loops
+
+    def _range(self, axis: Axis, ranges: Ranges) -> Range:
+        return ranges.get(axis) or Range(0, self.b.size(axis.extent))
+
+    def _sweep(
+        self, point: Point, axes: Sequence[Axis], ranges: Ranges, divisions: list[Division] | None = None
+    ) -> Iterator[Point]:
+        if not axes:
+            yield point
+            return
+        divisions = self.divisions if divisions is None else divisions
+        for inner in sweep_axis(point, axes[0], self._range(axes[0], ranges), self.schedule, divisions):
+            yield from self._sweep(inner, axes[1:], ranges, divisions)
+
+    def _row(self, point: Point) -> None:
+        """All that happens at one point of the parallel loops: a row for each point of the unrolled parallel axes."""
+        rows = list(self._sweep(point, self.unrolled, {}))
+        saved: set[Value] = set()
+        for work in self.passes:
+            self._pass(point, rows, work, saved)
+        _perform(self.ending, rows)
+
+    def _pass(self, point: Point, rows: list[Point], work: Pass, saved: set[Value]) -> None:
+        b, schedule = self.b, self.schedule
+        varies = lambda value: not value.axes.isdisjoint(self.kernel.reduction_axes)
+        needed = reachable(work.roots, lambda value: value in saved or not varies(value))
+        for row, value in itertools.product(rows, needed):
+            if not varies(value):
+                row.value(value)
+        to_save = [value for value in schedule.kept if value in needed and value not in saved]
+        divisions = _divisions([value for value in needed if value not in saved], work.stores)
+        ranges = self._chunk(point)
+        blocked = self._blocked_axis(work, ranges)
+        accumulators = {
+            (number, reduce): Accumulator(b, reduce, self._lanes_of(reduce), is_long=blocked is not None)
+            for number in range(len(rows))
+            for reduce in work.reduces
+        }
+        for block, axes, block_ranges in self._blocks(point, blocked, ranges, divisions):
+            for inner in self._sweep(block, axes, block_ranges, divisions):
+                points = [self._within(row, number, inner, saved) for number, row in enumerate(rows)]
+                for (number, reduce), accumulator in accumulators.items():
+                    accumulator.add(points[number].value(reduce.value), inner.live if self.folds_lanes else None)
+                for (number, here), value in itertools.product(enumerate(points), to_save):
+                    b.store(b.splat(here.value(value), schedule.lanes), self._kept_address(here, value, number))
+                _perform(work, points)
+            for accumulator in accumulators.values():
+                accumulator.flush()
+        for (number, reduce), accumulator in accumulators.items():
+            rows[number].registers[reduce] = accumulator.result(self.folds_lanes)
+        saved.update(to_save)
+
+    def _within(self, row: Point, number: int, inner: Point, saved: set[Value]) -> Point:
+        given = {value: partial(self._load_kept, value, number) for value in saved}
+        return row.inner(axes={**row.axes, **inner.axes}, quotients=inner.quotients, live=inner.live, given=given)
+
+    def _lanes_of(self, reduce: Reduce) -> int:
+        return self.schedule.lanes if self.folds_lanes or self.schedule.vector in reduce.axes else 1
+
+    def _chunk(self, point: Point) -> Ranges:
+        if self.schedule.chunks is None:
+            return {}
+        chunk, cut = self.schedule.chunks
+        start = point.axes[chunk].value(self.b) * (length := self._chunk_length())
+        return {cut: Range(start, self.b.minimum(start + length, self.b.size(cut.extent)))}
+
+    def _chunk_length(self) -> Integer:
+        assert self.schedule.chunks is not None
+        chunk, cut = self.schedule.chunks
+        return ceil_divide(self.b.size(cut.extent), chunk.extent * self._step(cut)) * self._step(cut)
+
+    # Long sums
+
+    def _blocked_axis(self, work: Pass, ranges: Ranges) -> tuple[Axis, int] | None:
+        """The loop to cut into blocks, between which sums are flushed, and the length of a block."""
+        if not any(reduce.op == "sum" and reduce.dtype.is_floating_point for reduce in work.reduces):
+            return None
+        additions = 1
+        for axis in reversed(self.reduction_nest):
+            turns = ceil_divide(self._chunk_length() if axis in ranges else self.b.size(axis.extent), self._step(axis))
+            if not isinstance(turns, int) or additions * turns > _LONGEST_PLAIN_SUM:
+                return axis, max(_FLUSH_EVERY // additions, 1) * self._step(axis)
+            additions *= turns
+        return None
+
+    def _blocks(
+        self, point: Point, blocked: tuple[Axis, int] | None, ranges: Ranges, divisions: list[Division]
+    ) -> Iterator[tuple[Point, Sequence[Axis], Ranges]]:
+        """The loops outside a block. Gives what is left to sweep inside one."""
+        if blocked is None:
+            yield point, self.reduction_nest, ranges
+            return
+        axis, length = blocked
+        depth, span = self.reduction_nest.index(axis), self._range(axis, ranges)
+        for outer in self._sweep(point, self.reduction_nest[:depth], ranges, divisions):
+            with self.b.loop(span.start, span.stop, length) as start:
+                block = Range(start, self.b.minimum(start + length, span.stop))
+                yield outer, self.reduction_nest[depth:], {**ranges, axis: block}
+
+    # Values kept between passes. Whole vectors are written, so each line of a row has room for one past its end.
+
+    def _kept_lengths(self) -> list[Integer]:
+        spare = {self.schedule.vector: self.schedule.lanes}
+        return [self.b.size(axis.extent) + spare.get(axis, 0) for axis in self._kept_axes()]
+
+    def _kept_axes(self) -> list[Axis]:
+        return sorted(self.reduction_nest, key=lambda axis: axis is self.schedule.vector)
+
+    def _kept_row_bytes(self) -> Integer:
+        widest = max((value.dtype.itemsize for value in self.schedule.kept), default=0)
+        per_point = widest * (1 if self.folds_lanes else self.schedule.lanes)
+        return ceil_divide(product(self._kept_lengths()) * per_point, 64) * 64
+
+    def _kept_address(self, point: Point, value: Value, row: int) -> Register:
+        b, kept = self.b, self.schedule.kept
+        assert self._kept_memory is not None
+        position: Integer = 0
+        for axis, length in zip(self._kept_axes(), self._kept_lengths()):
+            position = position * length + _first_lane(point, point.axes[axis])
+        start = b.offset(self._kept_memory, I8, self._kept_row_bytes() * (row * len(kept) + kept.index(value)))
+        return b.offset(start, STORED_TYPES[value.dtype], position * (1 if self.folds_lanes else self.schedule.lanes))
+
+    def _load_kept(self, value: Value, row: int, point: Point) -> Register:
+        return self.b.load(STORED_TYPES[value.dtype].vector(self.schedule.lanes), self._kept_address(point, value, row))
+
+    # Transposition
+
+    def _tiles(self, point: Point, ranges: Ranges) -> None:
+        b, lanes = self.b, self.schedule.lanes
+        across, vector = self.schedule.loops[-2:]
+        rows, columns = self._range(across, ranges), self._range(vector, ranges)
+        with b.loop(rows.start, rows.stop, lanes) as top:
+            height = b.minimum(rows.stop - top, lanes)
+            for strip in sweep_vectors(point, vector, columns, self.schedule):
+                left = _first_lane(strip, strip.axes[vector])
+                for plane in self._sweep(strip, self.unrolled, {}):
+                    self._tile(plane, top, height, left, b.minimum(columns.stop - left, lanes))
+
+    def _tile(self, point: Point, top: Register, height: Integer, left: Integer, width: Integer) -> None:
+        b, lanes = self.b, self.schedule.lanes
+        across, vector = self.schedule.loops[-2:]
+        corner = point.at(across, Spread.of(top)).at(vector, Spread.of(left))
+        types = {access: STORED_TYPES[access.buffer.dtype].vector(lanes) for access in self.schedule.transposed}
+        tiles = {access: b.stack(type, lanes) for access, type in types.items()}
+
+        def in_memory(access: Load | Store) -> tuple[Register, Integer]:
+            first = b.offset(point.pointer(access.buffer), types[access], corner.index(access.index).value(b))
+            return first, b.size(dict(access.index.terms)[vector])
+
+        loads = [access for access in tiles if isinstance(access, Load)]
+        for load in loads:
+            transpose(b, types[load], in_memory(load), (tiles[load], lanes), width, height)
+        with b.loop(0, height) as row:
+            here = point.at(across, Spread.of(top + row))
+            for load in loads:
+                vector_of_tile = b.emit(types[load], f"freeze {b.load(types[load], tiles[load], row * lanes)}")
+                here.registers[load] = here.from_memory(vector_of_tile, load.dtype)
+            for store in self.kernel.stores:
+                if store in tiles:
+                    b.store(
+                        b.splat(here.to_memory(here.value(store.value), store.buffer.dtype), lanes),
+                        tiles[store],
+                        row * lanes,
+                    )
+            _perform(
+                Pass([], [store for store in self.kernel.stores if store not in tiles], self.ending.checks), [here]
+            )
+        for store in self.kernel.stores:
+            if store in tiles:
+                transpose(b, types[store], (tiles[store], lanes), in_memory(store), height, width)
+
+
+def _perform(work: Pass, points: list[Point]) -> None:
+    """Do the stores and checks of `work`."""
+    writes = [point.prepare(store) for point in points for store in work.stores]
+    for point, check in itertools.product(points, work.checks):
+        point.check(check)
+    for write in writes:
+        write()
+
+
+def _first_lane(point: Point, position: Spread) -> Integer:
+    return position._replace(offsets=position.offsets[:1]).value(point.b) if position.parts else position.offsets[0]
+
+
+def _divisions(values: list[Value], stores: Sequence[Store]) -> list[Division]:
+    return list(dict.fromkeys(divisions_in(indices_in(values, stores))))

@@ -1,0 +1,203 @@
+"""Values of the loop IR and a place in the loop nest in; the registers that hold them there out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from jitnb.backends.cpu import lanes, primitives
+from jitnb.backends.cpu.builder import I8, Register
+from jitnb.backends.cpu.lanes import Spread, both
+from jitnb.backends.cpu.step import STORED_TYPES, StepBuilder
+from jitnb.loops.ir import (
+    Apply,
+    Atom,
+    Axis,
+    Buffer,
+    Constant,
+    Index,
+    Load,
+    Lookup,
+    Number,
+    Position,
+    Quotient,
+    Remainder,
+    Store,
+    Value,
+)
+
+_MODEST = 1 << 62  # indices and constants below this can be subtracted without overflow
+
+
+@dataclass
+class Point:
+    """One element of each bound axis, or a vector's worth of consecutive elements of one of them."""
+
+    b: StepBuilder
+    pointer: Callable[[Buffer], Register]
+    # The costly arms of `where`s, to be skipped when no lane takes them -> what they share with other values.
+    optional: Mapping[tuple[Value, int], tuple[Value, ...]]
+    # Values that are not worked out from their operands: results of earlier passes, tiles, a routine's product.
+    given: Mapping[Value, Callable[[Point], Register]] = field(default_factory=dict)
+    axes: Mapping[Axis, Spread] = field(default_factory=dict)
+    quotients: Mapping[tuple[Index, object], Register] = field(default_factory=dict)  # that stay the same for a while
+    live: Register | None = None  # the lanes that are inside the vector axis, if not all are
+    registers: dict[Value, Register] = field(default_factory=dict)
+
+    def inner(self, **changes: object) -> Point:
+        """A point in a loop or branch inside this one's, whose registers are of no use out here."""
+        return replace(self, registers=dict(self.registers), **changes)  # type: ignore[arg-type]
+
+    def at(self, axis: Axis, position: Spread, live: Register | None = None) -> Point:
+        return self.inner(axes={**self.axes, axis: position}, live=self.live if live is None else live)
+
+    def value(self, root: Value) -> Register:
+        """Iterative, since chains can be thousands deep."""
+        pending = [root]
+        while pending:
+            value = pending[-1]
+            if value in self.registers:
+                pending.pop()
+            elif missing := [operand for operand in self._needs(value) if operand not in self.registers]:
+                pending += reversed(missing)
+            else:
+                self.registers[value] = self._compute(value)
+        return self.registers[root]
+
+    def index(self, index: Index) -> Spread:
+        result = Spread.of(self.b.size(index.offset))
+        for atom, coefficient in index.terms:
+            result = result.plus(self._atom(atom).times(self.b, self.b.size(coefficient)))
+        return result
+
+    def prepare(self, store: Store) -> Callable[[], None]:
+        """Work out what a store writes, and give the function that writes it: loads must see the old values."""
+        mask = self.value(store.mask) if store.mask else None
+        if mask is not None and mask.name == "false":
+            return lambda: None
+        b, dtype, spread = self.b, store.buffer.dtype, self.index(store.index)
+        value, pointer = self.value(store.value), self.pointer(store.buffer)
+        is_scalar = spread.is_uniform and all(x is None or x.type.lanes == 1 for x in (value, mask))
+        mask = both(mask, None if is_scalar else self.live)
+
+        def write() -> None:
+            result = value
+            if store.accumulate:
+                old = self.from_memory(lanes.load(b, STORED_TYPES[dtype], pointer, spread, mask, pure=False), dtype)
+                result = primitives.accumulate(old, value, dtype)
+            lanes.store(b, self.to_memory(result, dtype), pointer, spread, mask)
+
+        return write
+
+    def check(self, condition: Value) -> None:
+        failed = ~self.value(condition)
+        if failed.type.lanes > 1 and self.live is not None:
+            failed = failed & self.live
+        with self.b.when(self.b.any(failed), likely=False):
+            self.b.fail_check()
+
+    def from_memory(self, stored: Register, dtype: torch.dtype) -> Register:
+        return self.b.compare("ne", stored, 0) if dtype == torch.bool else stored
+
+    def to_memory(self, value: Register, dtype: torch.dtype) -> Register:
+        return self.b.convert("zext", value, I8) if dtype == torch.bool else value
+
+    def _atom(self, atom: Atom) -> Spread:
+        if isinstance(atom, Axis):
+            return self.axes[atom]
+        if isinstance(atom, Lookup):
+            return Spread.of(self.value(atom.value))
+        dividend, divisor = self.index(atom.index), self.b.size(atom.divisor)
+        steady = self.quotients.get((atom.index, atom.divisor))
+        if steady is None:
+            return dividend.divided(self.b, divisor)[isinstance(atom, Remainder)]
+        return Spread.of(steady) if isinstance(atom, Quotient) else dividend.plus(Spread.of(-(steady * divisor)))
+
+    def _needs(self, value: Value) -> Iterable[Value]:
+        """The operands to work out first. A condition comes before the rest, since it may make them needless."""
+        if value in self.given or _compares_indices(value):
+            return ()
+        if isinstance(value, Load) and value.mask:
+            mask = self.registers.get(value.mask)
+            return [value.mask] if mask is None or mask.name == "false" else value.operands
+        if not (isinstance(value, Apply) and value.op == "where"):
+            return value.operands
+        condition = self.registers.get(value.args[0])
+        if condition is None:
+            return value.args[:1]
+        if condition.name in ("true", "false"):
+            return [value.args[1 if condition.name == "true" else 2]]
+        return [need for arm in (1, 2) for need in self.optional.get((value, arm), [value.args[arm]])]
+
+    def _compute(self, value: Value) -> Register:
+        if value in self.given:
+            return self.given[value](self)
+        match value:
+            case Constant():
+                return primitives.constant(self.b, value.value, value.dtype)
+            case Number():
+                return self.b.number(value.symbol)
+            case Position():
+                return self.index(value.index).value(self.b)
+            case Load():
+                return self._load(value)
+            case Apply(op="where"):
+                return self._where(value)
+            case Apply() if _compares_indices(value):
+                left, right = (
+                    self.index(x.index) if isinstance(x, Position) else Spread.of(x.value) for x in value.args
+                )  # type: ignore[attr-defined]
+                return lanes.compare_with_zero(self.b, value.op, left.plus(right.times(self.b, -1)))
+            case Apply():
+                return self._apply(value)
+        raise TypeError(f"{type(value).__name__} has no meaning at this point of the kernel")
+
+    def _load(self, load: Load) -> Register:
+        mask = self.registers[load.mask] if load.mask else None
+        if mask is not None and mask.name == "false":
+            return primitives.constant(self.b, 0, load.dtype)
+        spread = self.index(load.index)
+        if not spread.is_uniform or (mask is not None and mask.type.lanes > 1):
+            mask = both(mask, self.live)
+        stored = lanes.load(
+            self.b, STORED_TYPES[load.dtype], self.pointer(load.buffer), spread, both(mask, None), pure=True
+        )
+        return self.from_memory(stored, load.dtype)
+
+    def _where(self, where: Apply) -> Register:
+        condition = self.registers[where.args[0]]
+        if condition.name in ("true", "false"):
+            return self.registers[where.args[1 if condition.name == "true" else 2]]
+        return self.b.select(condition, self._arm(where, 1), self._arm(where, 2))
+
+    def _arm(self, where: Apply, arm: int) -> Register:
+        value, condition = where.args[arm], self.registers[where.args[0]]
+        if value in self.registers:
+            return self.registers[value]
+        with self.b.when(self.b.any(condition if arm == 1 else ~condition)):
+            computed = self.inner().value(value)
+            result = self.b.variable(computed)
+        return self.b.emit(computed.type, f"freeze {result.value}")  # it is undefined if the arm was skipped
+
+    def _apply(self, value: Apply) -> Register:
+        operands = [self.registers[operand] for operand in value.args]
+        if value.dtype == torch.bool and (folded := primitives.fold_logic(value.op, operands)) is not None:
+            return folded
+        if value.op in ("truncdiv", "rem") and self.live is not None and operands[1].type.lanes > 1:
+            operands[1] = self.b.select(self.live, operands[1], 1)  # the lanes past the end must not trap
+        return primitives.apply(value.op, operands, value.args[-1].dtype, value.dtype)
+
+
+def _compares_indices(value: Value) -> bool:
+    return isinstance(value, Apply) and value.op in ("eq", "ne", "lt", "le") and all(map(_is_modest_index, value.args))
+
+
+def _is_modest_index(value: Value) -> bool:
+    if isinstance(value, Constant):
+        return value.dtype == torch.int64 and abs(value.value) < _MODEST
+    if not isinstance(value, Position) or value.operands:
+        return False
+    # A bare symbol may be a number of the user's, which can be anything.
+    return abs(value.index.offset) < _MODEST if isinstance(value.index.offset, int) else bool(value.axes)

@@ -1,0 +1,184 @@
+"""A primitive of the loop IR and its operands' registers in; the instructions that compute it out.
+
+In a register a bool is one bit, and a half-precision number is its 16 bits.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+
+import torch
+
+from jitnb.backends.cpu import maths
+from jitnb.backends.cpu.builder import BOOL, F16, F32, I16, I32, I64, Builder, Register, Type
+from jitnb.backends.cpu.step import STORED_TYPES
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def register_type(dtype: torch.dtype) -> Type:
+    return BOOL if dtype == torch.bool else STORED_TYPES[dtype]
+
+
+def constant(b: Builder, value: float, dtype: torch.dtype) -> Register:
+    if dtype in _HALVES:
+        return _narrow(b.constant(value, F32), dtype)
+    return b.constant(value, register_type(dtype))
+
+
+def apply(op: str, operands: list[Register], source: torch.dtype, result: torch.dtype) -> Register:
+    """`source` is the dtype of the operands."""
+    b = operands[0].builder
+    if op == "where":
+        return b.select(*operands)
+    if op == "cast":
+        return _cast(operands[0], source, result)
+    if op == "bitcast":
+        return b.convert("bitcast", operands[0], register_type(result))
+    rules = _ON_FLOATS if source.is_floating_point else _ON_SIGNED if source.is_signed else _ON_UNSIGNED
+    return rules[op](*b.unify(*operands))
+
+
+def accumulate(old: Register, addend: Register, dtype: torch.dtype) -> Register:
+    if dtype in _HALVES:
+        return _narrow(_widen(old, dtype) + _widen(addend, dtype), dtype)
+    return old | addend if dtype == torch.bool else old + addend
+
+
+def fold_logic(op: str, operands: list[Register]) -> Register | None:
+    """The result, if a constant operand decides it. Conditions on an unrolled axis then choose at compile time."""
+    if op == "not" and operands[0].name in ("true", "false"):
+        return operands[0].builder.constant(operands[0].name == "false", BOOL)
+    if op in ("and", "or"):
+        for known, other in (operands, operands[::-1]):
+            if known.name in ("true", "false"):
+                return other if (known.name == "true") == (op == "and") else known
+    return None
+
+
+def _instruction(name: str) -> Callable[..., Register]:
+    return lambda x, y: x.builder.binary(name, x, y)
+
+
+def _intrinsic(name: str) -> Callable[..., Register]:
+    return lambda *operands: operands[0].builder.intrinsic(name, *operands)
+
+
+def _comparison(predicate: str) -> Callable[..., Register]:
+    return lambda x, y: x.builder.compare(predicate, x, y)
+
+
+def _choice(predicate: str) -> Callable[..., Register]:
+    return lambda x, y: x.builder.select(x.builder.compare(predicate, x, y), x, y)
+
+
+def _letting_nan_win(predicate: str) -> Callable[..., Register]:
+    # The inner choice gives x if either is NaN. Where y is a constant, as in relu, that is all that remains.
+    return lambda x, y: x.builder.select(x.builder.compare("uno", y, y), y, _choice(predicate)(y, x))
+
+
+_COMMON: dict[str, Callable[..., Register]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le")},
+    **{name: _comparison(name) for name in ("eq", "ne")},
+}
+_ON_SIGNED = {
+    **_COMMON,
+    **{name: _instruction(name) for name in ("and", "or", "xor", "shl")},
+    "not": operator.invert,
+    "abs": lambda x: x.builder.select(x < 0, -x, x),
+    "maximum": _choice("sgt"),
+    "minimum": _choice("slt"),
+    "shr": _instruction("ashr"),
+    "truncdiv": _instruction("sdiv"),
+    "rem": _instruction("srem"),
+}
+_ON_UNSIGNED = {
+    **_ON_SIGNED,
+    "abs": lambda x: x,
+    "lt": _comparison("ult"),
+    "le": _comparison("ule"),
+    "maximum": _choice("ugt"),
+    "minimum": _choice("ult"),
+    "shr": _instruction("lshr"),
+    "truncdiv": _instruction("udiv"),
+    "rem": _instruction("urem"),
+}
+_ON_FLOATS = {
+    **_COMMON,
+    **{name: _intrinsic(name) for name in ("sqrt", "copysign", "floor", "ceil", "trunc")},
+    **{name: getattr(maths, name) for name in "exp expm1 log log1p tanh erf sin cos atan2 fmod".split()},  # noqa: SIM905
+    "pow": maths.power,
+    "div": operator.truediv,
+    "abs": _intrinsic("fabs"),
+    "round": _intrinsic("rint"),
+    "fma": _intrinsic("fmuladd"),
+    "maximum": _letting_nan_win("gt"),
+    "minimum": _letting_nan_win("lt"),
+}
+
+
+def _cast(x: Register, source: torch.dtype, result: torch.dtype) -> Register:
+    b, type = x.builder, register_type(result)
+    if source == result:
+        return x
+    if source in _HALVES:
+        return _cast(_widen(x, source), torch.float32, result)
+    if result in _HALVES:
+        return _narrow(_cast(x, source, torch.float32), result)
+    if result == torch.bool:
+        return b.compare("ne", x, 0)
+    grows = type.bits > x.type.bits
+    if source.is_floating_point:
+        return b.convert("fpext" if grows else "fptrunc", x, type) if type.is_float else _to_integer(x, result)
+    if type.is_float:
+        return b.convert("sitofp" if source.is_signed else "uitofp", x, type)
+    return b.convert("trunc" if not grows else "sext" if source.is_signed else "zext", x, type)
+
+
+def _to_integer(x: Register, dtype: torch.dtype) -> Register:
+    """LLVM leaves a float that is out of range undefined. Eager gives what the processor does, so spell that out."""
+    b = x.builder
+    wide = I32 if dtype in (torch.int8, torch.int16, torch.int32, torch.uint16) else I64
+    if b.machine.is_x86:
+        fits = b.intrinsic("fabs", x) < 2.0 ** (wide.bits - 1)
+        whole = b.select(fits, b.convert("fptosi", x, wide), -(1 << (wide.bits - 1)))
+    else:
+        type = wide.vector(x.type.lanes)
+        whole = b.call(f"llvm.fptosi.sat.{type.suffix}.{x.type.suffix}", type, x, pure=True)
+    if dtype == torch.uint64:
+        whole = b.select((x >= 2.0**63) & (x < 2.0**64), b.convert("fptoui", x, I64), whole)
+    return b.convert("trunc", whole, register_type(dtype))
+
+
+def _converts_float16(b: Builder) -> bool:
+    return not b.machine.is_x86 or "f16c" in b.machine.features
+
+
+def _widen(x: Register, dtype: torch.dtype) -> Register:
+    b = x.builder
+    bits = b.convert("zext", x, I32)
+    if dtype == torch.bfloat16:
+        return b.convert("bitcast", bits << 16, F32)
+    if _converts_float16(b):
+        return b.convert("fpext", b.convert("bitcast", x, F16), F32)
+    shifted = (bits & 0x7FFF) << 13
+    finite = b.convert("bitcast", b.convert("bitcast", shifted, F32) * 2.0**112, I32)  # corrects the exponent's bias
+    size = b.select(shifted >= 0x7C00 << 13, shifted | 0x7F800000, finite)
+    return b.convert("bitcast", size | ((bits & 0x8000) << 16), F32)
+
+
+def _narrow(x: Register, dtype: torch.dtype) -> Register:
+    """Round float32 to the nearest half-precision number, ties to even."""
+    b = x.builder
+    bits, is_nan = b.convert("bitcast", x, I32), b.compare("uno", x, x)
+    if dtype == torch.bfloat16:
+        return b.convert("trunc", b.select(is_nan, 0x7FC0, (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16), I16)
+    if _converts_float16(b):
+        return b.convert("bitcast", b.convert("fptrunc", x, F16), I16)
+    size = b.minimum(b.intrinsic("fabs", x), 65536.0)
+    size_bits = b.convert("bitcast", size, I32)
+    normal = (size_bits + ((size_bits >> 13) & 1) + (0xFFF - (112 << 23))) >> 13
+    subnormal = b.convert("bitcast", size + 0.5, I32) - 0x3F000000  # the sum's last place is float16's smallest step
+    rounded = b.select(is_nan, 0x7E00, b.select(size < 2.0**-14, subnormal, normal))
+    return b.convert("trunc", rounded | ((bits >> 16) & 0x8000), I16)

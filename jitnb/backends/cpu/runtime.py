@@ -1,0 +1,157 @@
+"""A run and the addresses of its steps in; a built-in function that executes it, and its clocks, out."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import re
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+
+from jitnb.backends.cpu.launcher import ARENA_SLOT, FIRST_ARGUMENT_SLOT, ZERO_SLOT, Environment, Plan, launcher_text
+from jitnb.backends.cpu.machine import host_machine
+from jitnb.backends.cpu.native import Library, provide_symbol
+from jitnb.errors import KernelError
+from jitnb.loops.ir import Buffer, Size
+from jitnb.loops.target import Run
+from jitnb.torch_private import TensorBase
+
+_METH_FASTCALL = 0x80
+_THREAD_FUNCTIONS = ("GOMP_parallel_start", "GOMP_parallel_end", "omp_get_thread_num", "sched_yield")
+
+Clock = Callable[[], tuple[int, float]]
+
+
+class NativeStep(NamedTuple):
+    address: int
+    arguments: Sequence[Buffer | sympy.Symbol | int]  # an int is the address of a shared function
+    may_use_threads: bool
+
+
+class _Term(NamedTuple):
+    first: int = ZERO_SLOT
+    second: int = ZERO_SLOT
+    constant: int = 0
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = [("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p)]
+
+
+class _Runtime:
+    """The launcher, loaded and linked to CPython and to PyTorch's OpenMP library."""
+
+    def __init__(self) -> None:
+        text, openmp = launcher_text(host_machine()), find_openmp()
+        for name in set(re.findall(r"declare \S+ @jitnb_(\w+)", text)):
+            if name not in _THREAD_FUNCTIONS:
+                function = getattr(ctypes.pythonapi, name)
+            else:  # without threads these are never called, but they must still be linked to something
+                function = getattr(openmp, name) if openmp else ctypes.pythonapi.PyErr_BadArgument
+            provide_symbol(f"jitnb_{name}", ctypes.cast(function, ctypes.c_void_p).value or 0)
+        self._library = Library(host_machine())
+        self._library.add(text)
+        self.method = _MethodDefinition(b"launch", self._library.address("jitnb_launch"), _METH_FASTCALL, None)
+        self.environment = Environment(
+            data_ptr=TensorBase.data_ptr,
+            get_num_threads=torch.get_num_threads,
+            none=None,
+            workspace_key="jitnb.workspace",
+            kernel_error=KernelError,
+            check_message="a kernel met an index out of range, a zero divisor or another value that it must refuse",
+            type_error=TypeError,
+            count_message="a run was launched with the wrong number of arguments",
+            has_threads=openmp is not None,
+        )
+        if openmp:  # OpenMP's threads do not survive a fork, and it would wait for them for ever
+            os.register_at_fork(after_in_child=lambda: setattr(self.environment, "has_threads", 0))
+        self._ticks = ctypes.PYFUNCTYPE(ctypes.c_int64)(self._library.address("jitnb_ticks"))
+        self._first_reading = self._ticks(), time.perf_counter()
+
+    def seconds(self, ticks: int) -> float:
+        """The processor's counter runs at a steady rate, which is measured over the time since we started."""
+        first_ticks, first_seconds = self._first_reading
+        return ticks * (time.perf_counter() - first_seconds) / max(self._ticks() - first_ticks, 1)
+
+
+_runtime = functools.cache(_Runtime)
+
+
+def find_openmp() -> ctypes.CDLL | None:
+    """A handle through which the OpenMP functions that PyTorch itself calls are found. A second pool would fight it."""
+    for name in ("libtorch_cpu.so", "libtorch_cpu.dylib"):
+        try:
+            library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / name))
+        except OSError:
+            continue
+        if all(hasattr(library, function) for function in _THREAD_FUNCTIONS):
+            return library
+    return None
+
+
+def make_launch(run: Run, steps: Sequence[NativeStep], code: object) -> tuple[Callable[..., None], list[Clock]]:
+    """`launch(*tensors, *integers, *floats)`, which keeps `code` alive, and a clock for each step, which does not."""
+    runtime, terms = _runtime(), _Terms(run)
+    words = list(terms.of_size(run.arena_bytes))
+    for step in steps:
+        words += [step.address, len(step.arguments)]
+        words += [word for argument in step.arguments for word in terms.of_argument(argument)]
+    words[:0] = [word for size in terms.sizes for term in size for word in term]
+    table, clocks = (ctypes.c_int64 * len(words))(*words), (ctypes.c_int64 * (2 * len(steps)))()
+    plan = Plan(
+        tensors=len(run.tensors),
+        integers=len(run.integers),
+        floats=len(run.floats),
+        sizes=len(terms.sizes),
+        steps=len(steps),
+        widest_frame=max((len(step.arguments) for step in steps), default=0),
+        may_use_threads=any(step.may_use_threads for step in steps),
+        environment=ctypes.addressof(runtime.environment),
+        words=ctypes.addressof(table),
+        clocks=ctypes.addressof(clocks),
+    )
+    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    owner = (ctypes.addressof(plan), plan, table, clocks, code, runtime)
+    launch = prototype(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(runtime.method), owner, None)
+    return launch, [functools.partial(_read_clock, clocks, position) for position in range(len(steps))]
+
+
+def _read_clock(clocks: Any, step: int) -> tuple[int, float]:
+    return clocks[2 * step], _runtime().seconds(clocks[2 * step + 1])
+
+
+class _Terms:
+    """Says where the launcher finds each argument of a step, in the terms of `Plan`."""
+
+    def __init__(self, run: Run) -> None:
+        passed = [*run.tensors, *run.integers, *run.floats]
+        self._known = {key: _Term(FIRST_ARGUMENT_SLOT + position) for position, key in enumerate(passed)}
+        self._first_size = FIRST_ARGUMENT_SLOT + len(passed)
+        self._arena = run.arena
+        self.sizes: list[tuple[_Term, _Term, _Term]] = []
+
+    def of_argument(self, argument: Buffer | sympy.Symbol | int) -> _Term:
+        if isinstance(argument, int):
+            return _Term(constant=argument)
+        if argument in self._arena:
+            return self.of_size(self._arena[argument])._replace(second=ARENA_SLOT)
+        return self._known[argument]
+
+    def of_size(self, size: Size) -> _Term:
+        if isinstance(size, int) or size.is_Integer:
+            return _Term(constant=int(size))
+        if size not in self._known:
+            if size.is_Symbol:
+                raise KeyError(f"the run is not given the size {size}")
+            result, *others = map(self.of_size, [size.base] * int(size.exp) if size.is_Pow else size.args)
+            for other in others:
+                self.sizes.append((result, _Term(constant=1), other) if size.is_Add else (result, other, _Term()))
+                result = _Term(self._first_size + len(self.sizes) - 1)
+            self._known[size] = result
+        return self._known[size]

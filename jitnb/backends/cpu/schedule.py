@@ -1,0 +1,333 @@
+"""A kernel, a machine and the likely sizes in; a `Schedule` out: plain data that says how its loops are laid out.
+
+A schedule decides speed and the order in which reductions round. It never changes what a kernel means.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from jitnb.backends.cpu.costs import access_cost, divisions_in, indices_in, operation_cost, slope
+from jitnb.backends.cpu.machine import Machine
+from jitnb.backends.cpu.passes import axes_of_store, passes_of, reachable
+from jitnb.backends.cpu.step import hint
+from jitnb.loops.ir import Apply, Axis, Kernel, Load, Product, Reduce, Store, Value, all_values, roots_of
+from jitnb.loops.target import Hints
+
+# Costs are in instructions, of which a core does about eight in a nanosecond.
+THREADS_PAY_FROM = 40_000
+_ENOUGH_ITEMS = 64  # for the threads to share evenly
+_UNROLLED_SIZE = 1500
+_WORTH_KEEPING = 8
+_WORTH_SKIPPING = 12
+_KEPT_BYTES = 256 << 10
+
+
+@dataclass(frozen=True)
+class Schedule:
+    loops: tuple[Axis, ...]  # the parallel axes that are not unrolled, outermost first
+    reduction_loops: tuple[Axis, ...]
+    unrolled: tuple[Axis, ...]  # tiny axes of either kind: their points are written out, and share subexpressions
+    vector: Axis | None  # a parallel or a reduction axis
+    lanes: int  # may fill several registers, which gives several accumulators and hides latency
+    always_masked: bool  # one masked body serves whole vectors and the tail alike, which halves the code
+    shared: tuple[Axis, ...]  # the loops that are flattened into one range for the threads
+    point_cost: float  # of one point of all the axes; times the extents, it says whether to use threads
+    chunks: tuple[Axis, Axis] | None = None  # (a new parallel axis, the reduction axis that it cuts up)
+    across: Axis | None = None  # with `vector`, it forms square tiles
+    transposed: tuple[Load | Store, ...] = ()  # those that run along `across`, and so go through a tile
+    kept: tuple[Value, ...] = ()  # costly values that one pass leaves in the cache for a later one
+    optional: Mapping[tuple[Value, int], tuple[Value, ...]] = field(default_factory=dict)  # see `Point`
+
+    def __str__(self) -> str:
+        def names(axes: tuple[Axis, ...]) -> str:
+            return ", ".join(f"{axis.name} < {axis.extent}" for axis in axes)
+
+        facts = {
+            "loops": names(self.loops),
+            "reduction loops": names(self.reduction_loops),
+            "unrolled": names(self.unrolled),
+            "vectors": self.vector and f"{self.lanes} lanes along {self.vector.name}",
+            "threads share": ", ".join(axis.name for axis in self.shared),
+            "reduction split": self.chunks and f"{self.chunks[1].name} into {self.chunks[0].extent} chunks",
+            "transposed in tiles": self.across and f"{len(self.transposed)} along {self.across.name}",
+            "values kept between passes": len(self.kept),
+        }
+        return "\n".join(f"{name}: {fact}" for name, fact in facts.items() if fact)
+
+
+def choose_schedule(kernel: Kernel, machine: Machine, hints: Hints) -> Schedule:
+    """For a kernel that is a step of its own."""
+    return _Chooser(kernel, machine, hints).choose(may_split=True)
+
+
+def choose_unsplit_schedule(kernel: Kernel, machine: Machine, hints: Hints) -> Schedule:
+    return _Chooser(kernel, machine, hints).choose(may_split=False)
+
+
+def choose_tile_schedule(kernel: Kernel, machine: Machine, hints: Hints) -> Schedule:
+    """For an epilogue: its routine has already chosen the tile, the thread and the layout."""
+    chooser, column = _Chooser(kernel, machine, hints), kernel.axes[1]
+    lanes = chooser.register_lanes(column)
+    return Schedule(
+        kernel.axes, (), (), column, lanes, chooser.masks_always(column), (), 0, optional=chooser.optional()
+    )
+
+
+class _Chooser:
+    def __init__(self, kernel: Kernel, machine: Machine, hints: Hints) -> None:
+        self.kernel, self.machine, self.hints = kernel, machine, hints
+        self.values = all_values(roots_of(kernel))
+        self.reduces = [value for value in self.values if isinstance(value, Reduce)]
+        self.accesses: list[Load | Store] = [value for value in self.values if isinstance(value, Load)]
+        self.accesses += kernel.stores
+        self.colliding = frozenset().union(*(store.collides for store in kernel.stores))
+        self.extent = {axis: max(hint(axis.extent, hints), 1) for axis in (*kernel.axes, *kernel.reduction_axes)}
+        # Arithmetic, by the axes that it varies along.
+        self.arithmetic: Counter[frozenset[Axis]] = Counter()
+        for value in self.values:
+            self.arithmetic[value.value.axes if isinstance(value, Reduce) else value.axes] += operation_cost(value)
+        self.size = self.arithmetic.total() + 2 * len(kernel.stores)
+
+    def choose(self, may_split: bool) -> Schedule:
+        candidates = [axis for axis in reversed(self.extent) if axis not in self.colliding]
+        cost, vector = min(((self._cost(axis), axis) for axis in [*candidates, None]), key=lambda pair: pair[0])
+        unrolled = self._unrolled(vector)
+        loops, reduction_loops = self._nest(vector, unrolled)
+        across, transposed = self._tiling(vector)
+        if across and vector:
+            loops = (*(axis for axis in loops if axis not in (across, vector)), across, vector)
+        lanes = self.register_lanes(vector) * (1 if across else self._registers_per_value(vector, unrolled, cost))
+        is_static = all(isinstance(axis.extent, int) for axis in self.extent)
+        is_big = cost >= THREADS_PAY_FROM
+        steps = {axis: lanes for axis in (vector, across) if axis}
+        return Schedule(
+            loops=loops,
+            reduction_loops=reduction_loops,
+            unrolled=unrolled,
+            vector=vector,
+            lanes=lanes,
+            always_masked=self.masks_always(vector),
+            shared=self._shared(loops, steps) if is_big or not is_static else (),
+            point_cost=cost / math.prod(self.extent.values()),
+            chunks=self._chunks(loops, reduction_loops, vector, lanes) if may_split and is_big else None,
+            across=across,
+            transposed=transposed,
+            kept=self._kept(reduction_loops, vector, lanes, unrolled),
+            optional=self.optional(),
+        )
+
+    # The vector axis
+
+    def _cost(self, vector: Axis | None) -> float:
+        """Instructions in all. Each runs once for each turn of the innermost loop that it varies in."""
+        unrolled, lanes = self._unrolled(vector), self.register_lanes(vector)
+        nest = [axis for loops in self._nest(vector, unrolled) for axis in loops]
+        turns = {axis: -(-extent // lanes) if axis is vector else extent for axis, extent in self.extent.items()}
+
+        def count(axes: frozenset[Axis]) -> int:
+            depth = max((position + 1 for position, axis in enumerate(nest) if axis in axes), default=0)
+            return math.prod(turns[axis] for axis in (*nest[:depth], *axes.intersection(unrolled)))
+
+        total: float = sum(cost * count(axes) for axes, cost in self.arithmetic.items())
+        total += 2 * count(frozenset(nest)) + 6 * count(frozenset(nest[:-1]))  # the loops themselves
+        transposed = self._tiling(vector)[1]
+        for access in self.accesses:
+            axes = access.axes if isinstance(access, Load) else axes_of_store(access)
+            total += count(axes) * (10 if access in transposed else access_cost(access, vector, lanes, self.hints))
+        if (
+            vector in self.kernel.reduction_axes
+        ):  # each result is folded across the lanes, and the next pass waits for it
+            total += sum(30 * count(reduce.axes) for reduce in self.reduces)
+        return total
+
+    def register_lanes(self, vector: Axis | None) -> int:
+        """As many of the widest data as fit one register. Indices do not count, and nor does what is under 4 bytes."""
+        if vector is None:
+            return 1
+        data = [value for value in self.values if value.dtype.is_floating_point or isinstance(value, Load | Product)]
+        dtypes = [value.dtype for value in data if vector in value.axes] + [
+            store.buffer.dtype for store in self.kernel.stores
+        ]
+        floats = [dtype for dtype in dtypes if dtype.is_floating_point]
+        lanes = self.machine.vector_bytes // max(4, *(dtype.itemsize for dtype in floats or dtypes or [torch.float32]))
+        while isinstance(vector.extent, int) and lanes >= max(2 * vector.extent, 4):
+            lanes //= 2
+        return lanes
+
+    def _registers_per_value(self, vector: Axis | None, unrolled: tuple[Axis, ...], cost: float) -> int:
+        """A reduction's steps wait for each other, and so do a polynomial's: give the processor several at once."""
+        lanes = self.register_lanes(vector)
+        if vector is None or cost < THREADS_PAY_FROM:
+            return 1
+        if any(
+            access_cost(access, vector, lanes, self.hints) > 2 for access in self.accesses if self._is_inner(access)
+        ):
+            return 1
+        if any(vector in index.axes for index, _ in divisions_in(indices_in(self.values, self.kernel.stores))):
+            return 1
+        copies = math.prod(self.extent[axis] for axis in unrolled)
+        size, accumulators = self.size * copies, len(self.reduces) * copies
+        if not self.reduces:
+            most = 2 if 20 < size < 200 else 1
+        else:
+            most = 4 if size < 30 and (vector in self.kernel.axes or lanes < 16) else 2 if size < 200 else 1
+        while most > 1:
+            wasted = -self.extent[vector] % (lanes * most) - -self.extent[vector] % lanes
+            if wasted * 16 <= self.extent[vector] and accumulators * most <= self.machine.registers // 2:
+                break
+            most //= 2
+        return most
+
+    def _is_inner(self, access: Load | Store) -> bool:
+        return not self.kernel.reduction_axes or not access.index.axes.isdisjoint(self.kernel.reduction_axes)
+
+    def masks_always(self, vector: Axis | None) -> bool:
+        """Only AVX-512 masks for free, and even there making the mask slows a very short body."""
+        has_inner_loop = bool(self.kernel.reduction_axes) and vector in self.kernel.axes
+        return self.machine.has_avx512 and (self.size > 24 or has_inner_loop)
+
+    # The nest
+
+    def _unrolled(self, vector: Axis | None) -> tuple[Axis, ...]:
+        chosen: list[Axis] = []
+        copies = 1
+        for axis in reversed(self.extent):
+            if axis is vector or axis in self.colliding or not isinstance(axis.extent, int) or axis.extent > 4:
+                continue
+            is_inner = axis in self.kernel.reduction_axes or axis is self.kernel.axes[-1]
+            shared_work = sum(cost for axes, cost in self.arithmetic.items() if axes and axis not in axes)
+            is_compared = any(value.dtype == torch.bool and value.axes == {axis} for value in self.values)
+            fits = copies * axis.extent <= 16 and copies * axis.extent * self.size <= _UNROLLED_SIZE
+            if fits and (is_inner or is_compared or shared_work > max(self.size / 2, _WORTH_KEEPING)):
+                chosen.append(axis)
+                copies *= axis.extent
+        return tuple(reversed(chosen))
+
+    def _nest(self, vector: Axis | None, unrolled: tuple[Axis, ...]) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
+        """The vector axis goes innermost, unless the loops inside it are so short that their data stays cached."""
+
+        def ordered(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+            loops = [axis for axis in axes if axis not in unrolled]
+            if vector in loops and math.prod(self.extent[axis] for axis in loops[loops.index(vector) + 1 :]) > 32:
+                loops.sort(key=lambda axis: axis is vector)
+            return tuple(loops)
+
+        return ordered(self.kernel.axes), ordered(self.kernel.reduction_axes)
+
+    def _tiling(self, vector: Axis | None) -> tuple[Axis | None, tuple[Load | Store, ...]]:
+        lanes = self.register_lanes(vector)
+        if vector is None or self.kernel.reduction_axes or self.colliding or self.extent[vector] < lanes:
+            return None, ()
+        strided = [
+            access
+            for access in self.accesses
+            if access_cost(access, vector, lanes, self.hints) >= 4 * lanes
+            and access.mask is None
+            and all(isinstance(atom, Axis) for atom, _ in access.index.terms)
+            and not (isinstance(access, Store) and access.accumulate)
+        ]
+        options = [
+            (axis, tuple(access for access in strided if slope(access.index, axis, self.hints) == 1))
+            for axis in self.kernel.axes
+            if axis is not vector and self.extent[axis] >= max(lanes, 5)
+        ]
+        return max([(None, ()), *options], key=lambda option: len(option[1]))
+
+    # Threads
+
+    def _shared(self, loops: tuple[Axis, ...], steps: Mapping[Axis, int]) -> tuple[Axis, ...]:
+        shared: list[Axis] = []
+        items = 1
+        for axis in loops:
+            if items < _ENOUGH_ITEMS and axis not in self.colliding:
+                shared.append(axis)
+                items *= -(-self.extent[axis] // steps.get(axis, 1))
+        return tuple(shared)
+
+    def _chunks(
+        self, loops: tuple[Axis, ...], reduction_loops: tuple[Axis, ...], vector: Axis | None, lanes: int
+    ) -> tuple[Axis, Axis] | None:
+        """Split a reduction that leaves the threads too little to share, or that would walk far down each column.
+
+        The count of chunks does not depend on the count of threads, so neither does the result.
+        """
+        if not self.reduces or not reduction_loops or self.colliding:
+            return None
+        turns = {axis: -(-extent // lanes) if axis is vector else extent for axis, extent in self.extent.items()}
+        rows, length = (math.prod(turns[axis] for axis in axes) for axes in (loops, reduction_loops))
+        walks_columns = vector in loops and any(
+            {vector, *reduction_loops} <= access.index.axes for access in self.accesses
+        )
+        is_one_pass = len(passes_of(self.kernel)[0]) == 1
+        if length < 128 or not (rows < 8 or (walks_columns and (is_one_pass or length > 1024))):
+            return None
+        count = min(length // 32, 64)
+        cut = next((axis for axis in reduction_loops if turns[axis] >= 8), max(reduction_loops, key=turns.__getitem__))
+        return Axis("chunk", min(count, max(turns[cut], 2))), cut
+
+    # Work that is not repeated
+
+    def _kept(
+        self, reduction_loops: tuple[Axis, ...], vector: Axis | None, lanes: int, unrolled: tuple[Axis, ...]
+    ) -> tuple[Value, ...]:
+        if not reduction_loops:
+            return ()
+        row = math.prod(self.extent[axis] for axis in {*self.kernel.reduction_axes, *unrolled})
+        room = _KEPT_BYTES // (8 * row * (lanes if vector in self.kernel.axes else 1))
+        needed_axes = {reduction_loops[-1], vector or reduction_loops[-1]}
+        kept: list[Value] = []
+        seen: set[Value] = set()
+
+        def is_free(value: Value) -> bool:
+            return value in kept or reduction_loops[-1] not in value.axes
+
+        def cost(value: Value) -> float:
+            is_load = isinstance(value, Load)
+            return access_cost(value, vector, lanes, self.hints) if is_load else operation_cost(value)  # type: ignore[arg-type]
+
+        def keeps(value: Value) -> bool:
+            can_be = value in seen and value.dtype.is_floating_point and needed_axes <= value.axes and len(kept) < room
+            if can_be and sum(cost(x) for x in reachable([value], is_free) if not is_free(x)) >= _WORTH_KEEPING:
+                kept.append(value)
+            return is_free(value)
+
+        for work in passes_of(self.kernel)[0]:
+            seen.update(reachable(work.roots, keeps))
+        return tuple(kept)
+
+    def optional(self) -> dict[tuple[Value, int], tuple[Value, ...]]:
+        """The costly arms of the choices that depend on position alone, as in a concatenation."""
+        reads_memory: set[Value] = set()
+        uses = Counter(roots_of(self.kernel))
+        for value in self.values:
+            uses.update(value.operands)
+            if isinstance(value, Load | Reduce | Product) or not reads_memory.isdisjoint(value.operands):
+                reads_memory.add(value)
+        found = {}
+        for value in self.values:
+            if isinstance(value, Apply) and value.op == "where" and value.args[0] not in reads_memory:
+                for arm in (1, 2):
+                    own, shared = _used_only_by(value.args[arm], uses)
+                    if sum(map(operation_cost, own)) >= _WORTH_SKIPPING and len(own) < 500:
+                        found[value, arm] = shared
+        return found  # type: ignore[return-value]
+
+
+def _used_only_by(root: Value, uses: Counter[Value]) -> tuple[list[Value], tuple[Value, ...]]:
+    """What would be needless without one use of `root`, and what that needs besides."""
+    own: list[Value] = []
+    dropped: Counter[Value] = Counter()
+    pending = [root]
+    while pending and len(own) < 500:
+        dropped[value := pending.pop()] += 1
+        if dropped[value] == uses[value] and not isinstance(value, Reduce):
+            own.append(value)
+            pending += value.operands
+    needless = set(own)
+    return own, tuple(value for value in dropped if value not in needless)
