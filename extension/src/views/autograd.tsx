@@ -1,0 +1,116 @@
+/** Forward beside backward, linked on hover, and the tensors that pass from one to the other. */
+import { useMemo, useState } from "preact/hooks";
+
+import { bytes, count } from "../format";
+import { Canvas } from "../graph/canvas";
+import { GraphPicker, useShownGraph } from "../graph/picker";
+import { counterparts, selectNode, useBoard } from "../links";
+import { Inspector } from "../parts/inspector";
+import { Bars, lineColumn, Link } from "../parts/pieces";
+import { Table } from "../parts/table";
+import { type GraphRow, type NodeRow, operatorName, type SavedRow } from "../report";
+import { sum } from "../rows";
+
+export function AutogradView() {
+  const { report } = useBoard();
+  const differentiated = new Set(
+    [...report.nodes.filter((row) => row.stage === "backward"), ...report.saved].map((row) => row.graph),
+  );
+  const graphs = report.graphs.filter(({ id }) => differentiated.has(id));
+  const [{ graph }, show] = useShownGraph(graphs);
+  const [lit, setLit] = useState<Set<NodeRow>>();
+  if (!graph) return <p class="jitnb-empty">No graph has needed gradients yet.</p>;
+
+  const hover = (nodes: NodeRow[]) =>
+    setLit(nodes.length > 0 ? new Set([...nodes, ...counterparts(report, nodes)]) : undefined);
+  const recomputed = report.nodes.filter((row) => row.graph === graph.id && row.recomputed).length;
+  const kept = report.saved.filter((row) => row.graph === graph.id && !row.is_input).length;
+  return (
+    <>
+      <div class="jitnb-toolbar jitnb-memory">
+        <GraphPicker graphs={graphs} value={graph.id} onChange={show} />
+        <span>
+          {count(kept, "tensor")} saved, {count(recomputed, "operator")} recomputed
+        </span>
+        <span class="jitnb-spacer" />
+        <Bars
+          show={bytes}
+          rows={[
+            ["Saved here", graph.saved_bytes],
+            ["Eager saves", graph.eager_saved_bytes, "plain"],
+          ]}
+        />
+      </div>
+      <div class="jitnb-pair">
+        {["forward", "backward"].map((stage) => (
+          <Canvas graph={graph.id} stage={stage} lit={lit} onHover={hover}>
+            <h3>{stage}</h3>
+          </Canvas>
+        ))}
+      </div>
+      <Inspector invitation="Point at a node to light up its counterparts. Choose one to see its line and kernel." />
+      <SavedTensors graph={graph} onHover={hover} />
+    </>
+  );
+}
+
+function SavedTensors({ graph, onHover }: { graph: GraphRow; onHover: (nodes: NodeRow[]) => void }) {
+  const { report, related } = useBoard();
+  const nodes = useMemo(
+    () => new Map(report.nodes.filter((row) => row.graph === graph.id).map((row) => [`${row.stage} ${row.name}`, row])),
+    [report.nodes, graph.id],
+  );
+  const rows = report.saved.filter((row) => row.graph === graph.id);
+  const producers = (row: SavedRow | undefined) => [nodes.get(`forward ${row?.node}`) ?? []].flat();
+  const consumers = (row: SavedRow) => row.consumers.flatMap((name) => nodes.get(`backward ${name}`) ?? []);
+  const purpose = (node: NodeRow) => {
+    const of = nodes.get(`forward ${node.forward_node}`);
+    const subject = of && (of.variable || operatorName(of));
+    return !subject ? operatorName(node) : node.recomputed ? `recomputing ${subject}` : `gradient through ${subject}`;
+  };
+  const cost = (row: SavedRow) => (row.is_input ? 0 : row.bytes);
+  if (rows.length === 0) return <p class="jitnb-note">Nothing is saved for backward.</p>;
+
+  return (
+    <Table<SavedRow>
+      label="Saved tensors"
+      rows={rows}
+      rankBy="Memory"
+      isLit={(row) => producers(row).some((node) => related.nodes.has(node))}
+      onHover={(row) => onHover(producers(row))}
+      columns={[
+        {
+          title: "Saved tensor",
+          value: (row) => row.name,
+          cell: (row) => (
+            <Link to={{ node: { graph: graph.id, stage: "forward", name: row.node } }}>
+              <code>{row.name}</code>
+            </Link>
+          ),
+          footer: () => "Total",
+        },
+        { title: "Type", value: (row) => row.type, cell: (row) => <code>{row.type}</code> },
+        lineColumn(),
+        {
+          title: "Needed for",
+          value: (row) => consumers(row).map(purpose).join(" "),
+          cell: (row) => (
+            <span class="jitnb-chips">
+              {[...new Map(consumers(row).map((node) => [purpose(node), node]))].map(([text, node]) => (
+                <Link to={selectNode(node)}>{text}</Link>
+              ))}
+            </span>
+          ),
+        },
+        {
+          title: "Memory",
+          help: "An input or parameter is alive anyway, so saving it costs nothing",
+          numeric: true,
+          value: cost,
+          cell: (row) => (row.is_input ? <span class="jitnb-muted">input, {bytes(row.bytes)}</span> : bytes(row.bytes)),
+          footer: (some) => bytes(sum(some, cost)),
+        },
+      ]}
+    />
+  );
+}

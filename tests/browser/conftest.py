@@ -1,0 +1,69 @@
+import contextlib
+import os
+import shutil
+
+import pytest
+
+from tests.browser.lab import Lab, Server
+
+QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+
+@pytest.fixture(scope="package")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api", reason="browser tests need Playwright")
+    names = [os.environ["CHROMIUM"]] if "CHROMIUM" in os.environ else ["chromium", "chromium-browser", "google-chrome"]
+    path = next(filter(None, map(shutil.which, names)), None)
+    if path is None:
+        pytest.skip(f"no browser: found none of {', '.join(names)} (install Chromium, or set CHROMIUM to its path)")
+    playwright.expect.set_options(timeout=60_000)
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=path, args=QUIET)
+
+
+class Witness:
+    """A page, and all that went wrong in it: errors, and requests for anything but `allowed`."""
+
+    def __init__(self, browser, allowed):
+        self.page = browser.new_page(viewport={"width": 1400, "height": 1000})
+        self.page.set_default_timeout(60_000)
+        self.faults = []
+        self.page.on("pageerror", lambda error: self.faults.append(error.stack))
+        self.page.on("console", lambda message: message.type == "error" and self.faults.append(message.text))
+        own = (allowed, "blob:", "data:")
+        self.page.on("request", lambda request: request.url.startswith(own) or self.faults.append(request.url))
+
+    @contextlib.contextmanager
+    def watching(self):
+        yield self.page
+        faults, self.faults = self.faults, []
+        assert faults == []
+
+
+@pytest.fixture
+def page(browser, tmp_path):
+    """For files under `tmp_path`."""
+    with Witness(browser, tmp_path.as_uri()).watching() as page:
+        yield page
+        page.close()
+
+
+@pytest.fixture(scope="package")
+def running_lab(browser, tmp_path_factory):
+    pytest.importorskip("jupyterlab", reason="browser tests need JupyterLab")
+    server = Server(tmp_path_factory.mktemp("jupyter"))
+    try:
+        witness = Witness(browser, server.url)
+        lab = Lab(witness.page, server)
+        lab.start()
+        yield lab, witness
+        witness.page.close()
+    finally:
+        server.stop()
+
+
+@pytest.fixture
+def lab(running_lab):
+    lab, witness = running_lab
+    with witness.watching():
+        yield lab
