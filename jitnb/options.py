@@ -22,6 +22,22 @@ class Options:
     rng: str = "eager"  # "philox" draws inside the kernels, and so gives other numbers than eager
     autotune: bool = False  # time several block sizes of each GPU kernel
     cuda_graphs: bool = False
+    # (captured graph, its compiled form, its record) -> what to run. The magic's --check and --bench use it.
+    observer: Callable[..., Any] | None = None
+
+    def __post_init__(self) -> None:
+        for name, (is_valid, expected) in _RULES.items():
+            if not is_valid(value := getattr(self, name)):
+                raise ValueError(f"{name} must be {expected}, not {value!r}")
+
+
+_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "dynamic": (lambda value: value is None or isinstance(value, bool), "True, False or None"),
+    "recompile_limit": (lambda value: type(value) is int and value >= 1, "a whole number of at least 1"),
+    "partitioner": (lambda value: value in ("min_cut", "save_all") or callable(value), '"min_cut" or "save_all"'),
+    "memory_budget": (lambda value: isinstance(value, int | float) and 0 <= value <= 1, "a number from 0 to 1"),
+    "rng": (lambda value: value in ("eager", "philox"), '"eager" or "philox"'),
+}
 
 
 def is_strict() -> bool:

@@ -18,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDepende
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._sympy import functions as sympy_functions
+from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
     "DataDependentOutputException",
@@ -31,6 +32,7 @@ __all__ = [
     "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
+    "PythonPrinter",
     "ShapeEnv",
     "TensorBase",
     "TorchDispatchMode",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import sympy
 import torch
@@ -37,6 +37,14 @@ class BuiltStep:
 class BuiltRun:
     launch: Callable[..., object]  # `launch(*tensors, *integers, *floats)`; raises `KernelError`
     steps: tuple[BuiltStep, ...]
+
+
+class Clock(Protocol):
+    """Times a library call on a device whose work is still under way when the call returns."""
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any: ...
+
+    def read(self) -> tuple[int, float]: ...
 
 
 class Target(Protocol):

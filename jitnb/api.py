@@ -1,0 +1,119 @@
+"""The public functions, and the pipeline that joins the stages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import fx
+
+from jitnb.autograd import Compilers, compile_with_autograd
+from jitnb.backends import registry
+from jitnb.capture import Compiler
+from jitnb.journal.book import Journal
+from jitnb.journal.graphs import GraphRecord
+from jitnb.journal.units import Unit
+from jitnb.options import Options
+from jitnb.reporting import Report
+
+
+def compile_graph(
+    graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options, record: GraphRecord
+) -> Callable[..., Any]:
+    """Capture calls this with each graph that it finds.
+
+    Autograd makes the graph pure and splits it into forward and backward. It hands each of those to `compilers`,
+    which lower them to fused loops and generate code.
+    """
+    backend = registry.resolve(options.backend)
+    record.backend = backend if isinstance(backend, str) else getattr(backend, "__name__", "custom")
+    if backend == registry.CAPTURE_ONLY:
+        compiled = graph.forward
+    elif isinstance(backend, str | Compilers):
+        compilers = registry.compilers_for(options, record)
+        compiled = compile_with_autograd(graph, example_inputs, compilers, options, record)
+    else:
+        compiled = backend(graph, list(example_inputs))
+    return options.observer(graph, compiled, record) if options.observer else compiled
+
+
+JOURNAL = Journal()
+COMPILER = Compiler(compile_graph, JOURNAL)
+
+
+def compile(
+    fn_or_module: Any = None,
+    *,
+    backend: str | Callable[..., Any] = "auto",
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    recompile_limit: int = 8,
+    partitioner: str = "min_cut",
+    memory_budget: float = 1.0,
+    rng: str = "eager",
+    autotune: bool = False,
+    cuda_graphs: bool = False,
+) -> Any:
+    """Compile a function or an `nn.Module`, on its first call. Also a decorator, with or without arguments.
+
+    The result does all that the original does. A compiled module shares the original's parameters and `state_dict`
+    keys, and the original is left as it was.
+
+    Args:
+        backend: a back end's name, or a callable `(fx.GraphModule, example_inputs) -> callable`.
+        fullgraph: raise `GraphBreakError` rather than break the graph.
+        dynamic: make sizes and numbers symbolic from the start (True), never (False), or once they change (None).
+        recompile_limit: how many variants to keep at one point of the code.
+        partitioner: "min_cut" recomputes cheap values in the backward pass; "save_all" keeps them.
+        memory_budget: from 0 to 1, the share of the min cut's saved bytes that may be kept.
+        rng: "eager" draws eager's random numbers; "philox" draws other ones, inside the kernels.
+        autotune: time several block sizes for each GPU kernel.
+        cuda_graphs: replay GPU work as CUDA graphs.
+    """
+    registry.resolve(backend)
+    options = Options(
+        backend, fullgraph, dynamic, recompile_limit, partitioner, memory_budget, rng, autotune, cuda_graphs
+    )
+    return (
+        partial(COMPILER.compile, options=options) if fn_or_module is None else COMPILER.compile(fn_or_module, options)
+    )
+
+
+def report(target: Any = None) -> Report:
+    """What the compiler did with one compiled function or module, or with all: text in print, HTML on display."""
+    if target is None:
+        return Report(lambda: list(JOURNAL.units))
+    unit = _unit_of(target)
+    return Report(lambda: [unit], partial(COMPILER.would_recompile, target))
+
+
+def reset() -> None:
+    """Forget all compiled code and the journal. The disk cache stays."""
+    COMPILER.reset()
+    JOURNAL.clear()
+
+
+@contextmanager
+def assert_no_recompiles() -> Iterator[None]:
+    """Raise `AssertionError`, saying what changed, if anything inside the block is compiled a second time."""
+    before = {recompile for unit in JOURNAL.units for recompile in unit.recompiles}
+    yield
+    findings = [
+        f"{unit.name}: "
+        + (", ".join(f"{c.name} changed {c.old} -> {c.new}" for c in recompile.changes) or recompile.cause)
+        for unit in JOURNAL.units
+        for recompile in unit.recompiles
+        if recompile not in before
+    ]
+    if findings:
+        raise AssertionError("\n".join(["jitnb recompiled:", *findings]))
+
+
+def _unit_of(target: Any) -> Unit:
+    unit = COMPILER.unit_of(target)
+    if unit is None:
+        name = getattr(target, "__name__", type(target).__name__)
+        raise ValueError(f"{name} is not compiled: pass what jitnb.compile returned, or what a %%compile cell defined")
+    return unit

@@ -1,0 +1,213 @@
+"""A planned program in; the Python function that allocates its tensors, launches its runs and calls ATen, out.
+
+The function is generated as flat source, so a call loops over nothing and looks nothing up.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+
+from jitnb.loops.ir import Buffer, Size, View
+from jitnb.loops.printer import function_name
+from jitnb.loops.program import Handle, LibraryCall, Output, Program, reads, tensors_in, writes
+from jitnb.loops.sizes import same_layout, span
+from jitnb.loops.target import Clock, Run
+from jitnb.torch_private import PythonPrinter
+
+Stage = Run | LibraryCall
+
+
+@dataclass(frozen=True)
+class Driver:
+    function: Callable[..., tuple[Any, ...]]
+    source: str
+    clocks: dict[LibraryCall, Callable[[], tuple[int, float]]]
+
+
+def generate_driver(
+    program: Program,
+    stages: Sequence[Stage],
+    launchers: Mapping[int, Callable[..., object]],
+    device_clocks: Mapping[LibraryCall, Clock],
+    name: str,
+) -> Driver:
+    """`launchers` has the launch function of each run, by its position in `stages`."""
+    writer = _Writer(program, stages)
+    writer.bind_inputs()
+    last_use = {buffer: position for position, stage in enumerate(stages) for buffer in _buffers_of(stage)}
+    kept = program.given | program.returned
+    clocks = {}
+    for position, stage in enumerate(stages):
+        if isinstance(stage, Run):
+            writer.launch(stage, launchers[position])
+        else:
+            clocks[stage] = writer.call(stage, device_clocks.get(stage))
+        if dead := [b.name for b in _buffers_of(stage) if last_use[b] == position and b not in kept]:
+            writer.lines.append(f"del {', '.join(dead)}")
+    source = writer.finish(name)
+    exec(compile(source, f"<jitnb {name}>", "exec"), writer.namespace)
+    # Left in its own globals, the function would be part of a cycle, and its machine code would outlive it.
+    return Driver(writer.namespace.pop(name), source, clocks)
+
+
+def _buffers_of(stage: Stage) -> list[Buffer]:
+    return list(stage.tensors if isinstance(stage, Run) else dict.fromkeys(reads(stage) + writes(stage)))
+
+
+def _conform(
+    tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> torch.Tensor:
+    """A library's result in the layout that tracing predicted, and that the kernels after it were built for."""
+    if tensor.shape != shape or tensor.dtype != dtype:
+        raise RuntimeError(f"tracing predicted {dtype}{list(shape)}, but ATen gave {tensor.dtype}{list(tensor.shape)}")
+    if same_layout(shape, strides, tensor.stride()):
+        return tensor
+    return tensor.new_empty_strided(shape, strides).copy_(tensor)
+
+
+class _Writer:
+    def __init__(self, program: Program, stages: Sequence[Stage]) -> None:
+        self.program = program
+        self.lines: list[str] = []
+        self.parameters = [item.buffer.name if item else f"_number{i}" for i, item in enumerate(program.inputs)]
+        self.namespace: dict[str, Any] = {"_now": time.perf_counter, "_conform": _conform, "math": math, "torch": torch}
+        self.allocators: dict[tuple[torch.dtype, torch.device], str] = {}
+        self.symbols: set[sympy.Symbol] = set()  # those that the function uses
+        calls = [stage for stage in stages if isinstance(stage, LibraryCall)]
+        outputs = [item for item in program.outputs if isinstance(item, Output)]
+        # The Python variable named after a buffer holds a tensor with this layout.
+        self.foreign = tensors_in([program.inputs, list(program.constants), [call.results for call in calls]])
+        arguments = [item for call in calls for item in tensors_in((call.args, call.kwargs)) if _covers(item)]
+        self.bases: dict[Buffer, View | Handle] = {}
+        for item in [*self.foreign, *(output.view for output in outputs if output.is_base), *arguments]:
+            self.bases.setdefault(item.buffer, item)
+        self.defined = {item.buffer for item in self.foreign}
+        self.foreign_buffers = set(self.defined)
+        views = [*(item for call in calls for item in tensors_in((call.args, call.kwargs))), *(o.view for o in outputs)]
+        # Where a library's result is read by its strides, and not only passed on.
+        self.addressed = {buffer for stage in stages if isinstance(stage, Run) for buffer in stage.tensors}
+        self.addressed |= {view.buffer for view in views if view != self.bases.get(view.buffer)}
+
+    def bind_inputs(self) -> None:
+        self.namespace.update({item.buffer.name: tensor for item, tensor in self.program.constants.items()})
+
+    def finish(self, name: str) -> str:
+        results = "".join(self._output(item) + ", " for item in self.program.outputs)
+        body = [*self._symbol_lines(), *self.lines, f"return ({results})"]
+        return "\n    ".join([f"def {name}({', '.join(self.parameters)}):", *body]) + "\n"
+
+    def launch(self, run: Run, launcher: Callable[..., object]) -> None:
+        for buffer in run.tensors:
+            if buffer not in self.defined:
+                self._allocate(buffer)
+        arguments = [buffer.name for buffer in run.tensors] + [self._size(s) for s in run.integers + run.floats]
+        steps = ", ".join(step.name for step in run.steps)
+        self.lines.append(f"{self._constant(launcher, 'run')}({', '.join(arguments)})  # {steps}")
+
+    def call(self, call: LibraryCall, device_clock: Clock | None) -> Callable[[], tuple[int, float]]:
+        arguments = [*map(self._tree, call.args), *(f"{key}={self._tree(arg)}" for key, arg in call.kwargs.items())]
+        function = self._constant(call.function, function_name(call.function).rpartition(".")[2].strip("<>"))
+        expression = f"{function}({', '.join(arguments)})"
+        assignment = f"{self._pattern(call.results)} = " if tensors_in(call.results) else ""
+        if device_clock:
+            self.lines.append(f"{assignment}{self._constant(device_clock.run, 'timed')}(lambda: {expression})")
+            clock = device_clock.read
+        else:
+            counters = [0, 0.0]
+            timer = self._constant(counters, "timer")
+            self.lines += [
+                "_start = _now()",
+                assignment + expression,
+                f"{timer}[1] += _now() - _start; {timer}[0] += 1",
+            ]
+            clock = lambda: (int(counters[0]), counters[1])
+        for view in tensors_in(call.results):
+            if isinstance(view, View) and view.buffer in self.addressed:
+                self._check_layout(view)
+        return clock
+
+    def _check_layout(self, view: View) -> None:
+        name, dtype = view.buffer.name, self._constant(view.buffer.dtype, "dtype")
+        shape, strides = self._sizes(view.shape), self._sizes(view.strides)
+        self.lines.append(f"if {name}.stride() != {strides} or {name}.shape != {shape} or {name}.dtype is not {dtype}:")
+        self.lines.append(f"    {name} = _conform({name}, {shape}, {strides}, {dtype})")
+
+    def _allocate(self, buffer: Buffer) -> None:
+        base = self.bases.setdefault(buffer, View(buffer, (buffer.length,), (1,)))
+        assert isinstance(base, View)
+        kind = (buffer.dtype, buffer.device)
+        if kind not in self.allocators:
+            # A method of an empty tensor: it is quick to call, and heeds no default dtype or device.
+            allocator = torch.empty(0, dtype=buffer.dtype, device=buffer.device).new_empty_strided
+            self.allocators[kind] = self._constant(allocator, f"new_{str(buffer.dtype).removeprefix('torch.')}_")
+        self.lines.append(
+            f"{buffer.name} = {self.allocators[kind]}({self._sizes(base.shape)}, {self._sizes(base.strides)})"
+        )
+        self.defined.add(buffer)
+
+    def _constant(self, value: Any, stem: str) -> str:
+        name = f"_{stem.strip('_') if stem.isidentifier() else 'value'}{len(self.namespace)}"
+        self.namespace[name] = value
+        return name
+
+    def _size(self, size: Size) -> str:
+        if not isinstance(size, int):
+            self.symbols |= size.free_symbols
+        return str(size)
+
+    def _sizes(self, sizes: Sequence[Size]) -> str:
+        return "(" + "".join(self._size(size) + ", " for size in sizes).rstrip() + ")"
+
+    def _symbol_lines(self) -> list[str]:
+        symbols, lines = self.program.symbols, []
+        for expression, symbol in reversed(symbols.derived.items()):
+            if symbol in self.symbols:
+                self.symbols |= expression.free_symbols
+                lines.append(f"{symbol} = {PythonPrinter().doprint(expression)}")
+        for symbol, binding in symbols.bound.items():
+            if symbol in self.symbols:
+                reading = self.parameters[binding.position] + binding.reading
+                is_direct = (binding.factor, binding.offset) == (1, 0)
+                lines.append(
+                    f"{symbol} = {reading if is_direct else f'({reading} - {binding.offset}) // {binding.factor}'}"
+                )
+        return lines[::-1]
+
+    def _view(self, view: View) -> str:
+        name, offset = view.buffer.name, self._size(view.offset)
+        if view.buffer in self.foreign_buffers:
+            offset = f"{name}.storage_offset() + {offset}"
+        start = "" if view.offset == 0 else f", {offset}"
+        return f"{name}.as_strided({self._sizes(view.shape)}, {self._sizes(view.strides)}{start})"
+
+    def _tree(self, item: Any) -> str:
+        if isinstance(item, Handle | View):
+            return item.buffer.name if isinstance(item, Handle) or item == self.bases[item.buffer] else self._view(item)
+        if isinstance(item, list | tuple):
+            inside = "".join(self._tree(part) + ", " for part in item).rstrip()
+            return f"[{inside}]" if isinstance(item, list) else f"({inside})"
+        if isinstance(item, sympy.Expr):
+            return self._size(item)
+        is_literal = item is None or type(item) in (bool, int) or (type(item) is float and math.isfinite(item))
+        return repr(item) if is_literal else self._constant(item, "value")
+
+    def _pattern(self, results: Any) -> str:
+        if isinstance(results, list | tuple):
+            return f"[{', '.join(map(self._pattern, results))}]"
+        return results.buffer.name if results else "_"
+
+    def _output(self, item: Any) -> str:
+        if isinstance(item, Output):
+            return item.view.buffer.name if item.is_base else self._view(item.view)
+        return self._tree(item)
+
+
+def _covers(item: View | Handle) -> bool:
+    return isinstance(item, View) and item.offset == 0 and span(item.shape, item.strides) == item.buffer.length

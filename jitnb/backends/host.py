@@ -1,0 +1,75 @@
+"""A pure ATen graph and a target in; a Python callable out, with each of its kernels entered in the journal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import fx
+
+from jitnb.backends.driver import generate_driver
+from jitnb.journal.graphs import GraphRecord
+from jitnb.journal.kernels import KernelRecord
+from jitnb.loops import work
+from jitnb.loops.ir import Step
+from jitnb.loops.lower import lower
+from jitnb.loops.memory import plan
+from jitnb.loops.printer import step_text
+from jitnb.loops.program import LibraryCall, reads, writes
+from jitnb.loops.target import BuiltStep, Hints, Run, Target
+from jitnb.torch_private import unset_fake_temporarily
+
+MoreListings = Callable[[Step, Hints], dict[str, Callable[[], str]]]
+
+
+def compile_aten(
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    target: Target,
+    record: GraphRecord,
+    phase: str,
+    more_listings: MoreListings = lambda step, hints: {},
+) -> Callable[..., tuple[Any, ...]]:
+    """The graph's nodes carry all that is needed of `example_inputs`, which is here to match other compilers."""
+    with record.timing("fusion"):
+        program = lower(graph, target)
+        stages = plan(program)
+    hints = program.symbols.hints
+    with record.timing("codegen"), unset_fake_temporarily():
+        runs = {position: stage for position, stage in enumerate(stages) if isinstance(stage, Run)}
+        built = dict(zip(runs, target.build(list(runs.values()), hints) if runs else []))
+        launchers = {position: run.launch for position, run in built.items()}
+        driver = generate_driver(program, stages, launchers, _device_clocks(stages, target), phase)
+    for position, stage in enumerate(stages):
+        if isinstance(stage, Run):
+            for step, made in zip(stage.steps, built[position].steps, strict=True):
+                loops = {"loops": partial(step_text, step)}
+                # A Triton kernel's source is its Triton; for machine code, the loops say more than LLVM's text does.
+                listings = made.listings | loops if "triton" in made.listings else loops | made.listings
+                made = BuiltStep(made.clock, listings | (more_listings(step, hints) | listings))
+                record.kernels.append(_entry(step, "generated", phase, made, hints))
+        else:
+            text = step_text(stage)  # now, since the arguments may hold tensors
+            made = BuiltStep(driver.clocks[stage], {"python": partial(str, text)})
+            record.kernels.append(_entry(stage, "library", phase, made, hints))
+    function: Any = driver.function
+    function.orders, function.source = program.orders, driver.source
+    return target.finish(function, graph, record) if hasattr(target, "finish") else function
+
+
+def _device_clocks(stages: list[Run | LibraryCall], target: Any) -> dict[LibraryCall, Any]:
+    clocks = {}
+    for call in stages:
+        if isinstance(call, LibraryCall) and hasattr(target, "new_clock"):
+            device = next((b.device for b in writes(call) + reads(call) if b.device.type == "cuda"), None)
+            if device:
+                clocks[call] = target.new_clock(device)
+    return clocks
+
+
+def _entry(step: Step, kind: str, phase: str, made: BuiltStep, hints: Hints) -> KernelRecord:
+    moved, flops = work.bytes_moved(step, hints), work.flops(step, hints)
+    return KernelRecord(
+        step.name, kind, phase, step.origins, step.nodes, made.clock, made.listings, moved, flops, step.boundary
+    )

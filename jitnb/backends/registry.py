@@ -1,0 +1,80 @@
+"""From the `backend` option to the compilers that turn ATen graphs into callables."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from jitnb.autograd import Compilers
+from jitnb.backends import triton
+from jitnb.backends.cpu import CpuTarget
+from jitnb.backends.debugging import GRAPH_COMPILERS
+from jitnb.backends.host import compile_aten
+from jitnb.backends.reference import ReferenceTarget
+from jitnb.journal.graphs import GraphRecord
+from jitnb.loops.ir import Kernel, Step
+from jitnb.loops.target import Hints, Target
+from jitnb.options import Options, default_backend
+
+PHASES = ("forward", "backward", "inference")
+CAPTURE_ONLY = "eager"  # runs the captured graph as it is, before autograd
+_GENERATORS = ("auto", "cpu", "triton", "reference")
+
+
+def backend_names() -> list[str]:
+    return [*_GENERATORS, CAPTURE_ONLY, *GRAPH_COMPILERS]
+
+
+def resolve(backend: Any) -> Any:
+    """The back end that `backend` stands for: a known name, a callable or a `Compilers`."""
+    origin = "backend"
+    if backend == "auto":
+        backend, origin = default_backend(), "JITNB_BACKEND"
+    if not (backend in backend_names() or callable(backend) or isinstance(backend, Compilers)):
+        raise ValueError(
+            f"{origin} is {backend!r}, which is neither a callable nor one of {', '.join(backend_names())}"
+        )
+    return backend
+
+
+def compilers_for(options: Options, record: GraphRecord) -> Compilers:
+    backend = resolve(options.backend)
+    if isinstance(backend, Compilers):
+        return backend
+    if backend in GRAPH_COMPILERS:
+        return Compilers(*[GRAPH_COMPILERS[backend]] * len(PHASES), keep_input_writes=False)
+    return Compilers(*(partial(_generate, backend, options, record, phase) for phase in PHASES), keep_input_writes=True)
+
+
+def _generate(
+    backend: str, options: Options, record: GraphRecord, phase: str, graph: fx.GraphModule, inputs: Sequence[Any]
+) -> Callable[..., Any]:
+    values = (node.meta.get("val") for node in graph.graph.nodes)
+    devices = {value.device for value in values if isinstance(value, torch.Tensor)}
+    target, notes = _target_for(backend, options, devices)
+    record.backend = target.name
+    record.notes += [note for note in notes if note and note not in record.notes]
+    for kind in sorted({device.type for device in devices if not target.handles(device)} - {"cpu", "meta"}):
+        why = kind == "cuda" and triton.unavailable_reason() or f"the {target.name} back end generates no {kind} code"
+        if (reason := f"operators on {kind} run through ATen: {why}") not in record.fallbacks:
+            record.fallbacks.append(reason)
+    return compile_aten(graph, inputs, target, record, phase, _triton_listings)
+
+
+def _target_for(backend: str, options: Options, devices: set[torch.device]) -> tuple[Target, list[str | None]]:
+    if backend == "reference":
+        return ReferenceTarget(), []
+    if backend == "triton" or (backend == "auto" and any(device.type == "cuda" for device in devices)):
+        if missing := triton.unavailable_reason():
+            return CpuTarget(options), [f"The CPU back end stands in for Triton: {missing}"]
+        target = triton.TritonTarget(options, interpret=backend == "triton")
+        return target, [target.note(device) for device in devices]
+    return CpuTarget(options), []
+
+
+def _triton_listings(step: Step, hints: Hints) -> dict[str, Callable[[], str]]:
+    return triton.listings(step, hints) if isinstance(step, Kernel) else {}

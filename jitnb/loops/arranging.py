@@ -1,0 +1,95 @@
+"""Choosing a kernel's axes: split so that indices need no division, ordered as memory is, merged where possible."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from jitnb.loops import indexing
+from jitnb.loops.ir import Axis, Index, Kernel, Load, Position, Quotient, Remainder, Size, all_values, axes_of, roots_of
+from jitnb.loops.sizes import estimate, exact_quotient, product, surely_at_most, tidy
+from jitnb.loops.target import Hints
+from jitnb.loops.values import Rewriter
+
+
+def indices_in(kernel: Kernel) -> list[Index]:
+    found = [value.index for value in all_values(roots_of(kernel)) if isinstance(value, Load | Position)]
+    return list(dict.fromkeys([*(store.index for store in kernel.stores), *found]))
+
+
+def divisions_in(kernel: Kernel) -> list[Quotient | Remainder]:
+    atoms = (atom for index in indices_in(kernel) for atom in indexing.atoms_in(index))
+    return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Quotient | Remainder)))
+
+
+def without_divisions(kernel: Kernel) -> Kernel:
+    """Turn an axis `i` that is used as `i // d` and `i % d` into two axes."""
+    while cut := next(filter(None, map(_cut_for, divisions_in(kernel))), None):
+        axis, outer_extent, inner_extent = cut
+        parts = Axis(f"{axis.name}o", outer_extent), Axis(f"{axis.name}i", inner_extent)
+        axes, reduction_axes = (
+            tuple(part for old in group for part in (parts if old is axis else [old]))
+            for group in (kernel.axes, kernel.reduction_axes)
+        )
+        whole = indexing.flatten(parts, [outer_extent, inner_extent])
+        kernel = Rewriter({axis: whole}, None, reduction_axes).kernel(kernel, axes)
+    return kernel
+
+
+def _cut_for(division: Quotient | Remainder) -> tuple[Axis, Size, Size] | None:
+    for axis, coefficient in division.index.terms:
+        if isinstance(axis, Axis):
+            inner = exact_quotient(division.divisor, coefficient if surely_at_most(0, coefficient) else -coefficient)
+            outer = None if inner is None else exact_quotient(axis.extent, inner)
+            if outer not in (None, 1) and inner != 1:
+                return axis, outer, inner
+    return None
+
+
+def memory_steps(kernel: Kernel, hints: Hints) -> dict[Axis, int]:
+    """How far each axis moves in the kernel's largest access."""
+    loads = [value.index for value in all_values(roots_of(kernel)) if isinstance(value, Load)]
+    accesses = [*(store.index for store in kernel.stores), *loads]
+    steps: dict[Axis, int] = {}
+    for atom, coefficient in max(accesses, key=lambda index: len(index.axes), default=indexing.ZERO).terms:
+        for axis in axes_of(atom):
+            if atom is axis or axis not in steps:
+                steps[axis] = abs(estimate(coefficient, hints))
+    return steps
+
+
+def in_memory_order(kernel: Kernel, hints: Hints) -> Kernel:
+    if len(kernel.axes) < 2 and len(kernel.reduction_axes) < 2:
+        return kernel
+    steps = memory_steps(kernel, hints)
+    axes, reduction_axes = (
+        tuple(sorted(group, key=lambda axis: -steps.get(axis, 1 << 62)))
+        for group in (kernel.axes, kernel.reduction_axes)
+    )
+    if reduction_axes == kernel.reduction_axes:
+        return replace(kernel, axes=axes)
+    return Rewriter({}, None, reduction_axes).kernel(kernel, axes)
+
+
+def with_final_axes(kernel: Kernel) -> Kernel:
+    """Merge neighbouring axes that every index walks as one, and name the axes `i0, i1, ...` and `r0, r1, ...`."""
+    indices = indices_in(kernel) + [division.index for division in divisions_in(kernel)]
+    tables = [dict(index.terms) for index in indices]
+
+    def run_together(outer: Axis, inner: Axis) -> bool:
+        collide_alike = all((outer in store.collides) == (inner in store.collides) for store in kernel.stores)
+        return collide_alike and all(t.get(outer, 0) == tidy(t.get(inner, 0) * inner.extent) for t in tables)
+
+    moves: dict[Axis, Index] = {}
+    renamed = []
+    for letter, group in (("i", kernel.axes), ("r", kernel.reduction_axes)):
+        runs: list[list[Axis]] = []
+        for axis in group:
+            if runs and run_together(runs[-1][-1], axis):
+                runs[-1].append(axis)
+            else:
+                runs.append([axis])
+        renamed.append(tuple(Axis(f"{letter}{n}", product(a.extent for a in run)) for n, run in enumerate(runs)))
+        for run, merged in zip(runs, renamed[-1]):
+            # Each index is a multiple of the run's flat position, so its last axis can stand for all of it.
+            moves |= dict.fromkeys(run[:-1], indexing.ZERO) | {run[-1]: indexing.index_of(merged)}
+    return Rewriter(moves, None, renamed[1]).kernel(kernel, renamed[0])

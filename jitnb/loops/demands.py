@@ -1,0 +1,66 @@
+"""A look ahead over the ATen graph: how each tensor will be used, through all of its views."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from jitnb.loops.rules.table import rule_for
+from jitnb.torch_private import OpOverload
+
+INPUT_WRITE = torch.ops.aten.copy_.default
+IGNORED = {torch.ops.aten._assert_tensor_metadata.default}  # guards have checked this already
+
+
+@dataclass
+class Demand:
+    readers: int = 0
+    memory: bool = False  # something needs it in memory, in any layout
+    eager_layout: bool = False  # something needs it in memory, laid out as eager would have it
+    is_overwritten: bool = False
+
+
+def is_view(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(node.args[0])
+    rule = rule_for(node.target)
+    return rule is not None and rule.is_view
+
+
+def is_scalar(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), int | float | torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def is_effect(node: fx.Node) -> bool:
+    is_random = isinstance(node.target, OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags
+    # Attention has that tag for the sake of its dropout, and its rule declines any.
+    return bool(node.meta.get("effect")) or (is_random and rule_for(node.target) is None)
+
+
+def find_demands(graph: fx.Graph, free_outputs: set[int]) -> dict[fx.Node, Demand]:
+    demands: dict[fx.Node, Demand] = defaultdict(Demand)
+    owners: dict[fx.Node, fx.Node] = {}
+    for node in graph.nodes:
+        if node.op == "output":
+            for position, result in enumerate(node.args[0]):
+                if isinstance(result, fx.Node):
+                    demand = demands[owners.get(result, result)]
+                    demand.memory = True
+                    demand.eager_layout |= position not in free_outputs or result in owners
+        elif is_view(node):
+            owners[node] = owners.get(node.args[0], node.args[0])
+        elif node.target is INPUT_WRITE:
+            written, source = (owners.get(arg, arg) for arg in node.args[:2])
+            demands[written].is_overwritten = demands[source].memory = True
+        elif node.op == "call_function" and not is_scalar(node) and node.target not in (operator.getitem, *IGNORED):
+            rule = rule_for(node.target)
+            for operand in node.all_input_nodes:
+                demand = demands[owners.get(operand, operand)]
+                demand.readers += 1
+                demand.memory |= rule is None or rule.needs_memory
+                demand.eager_layout |= rule is None
+    return demands

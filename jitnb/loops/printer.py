@@ -1,0 +1,182 @@
+"""The loop IR as text that reads like Python."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from jitnb.loops.ir import (
+    Apply,
+    Atom,
+    Axis,
+    Constant,
+    Index,
+    Kernel,
+    Load,
+    Lookup,
+    Number,
+    Position,
+    Product,
+    Quotient,
+    Reduce,
+    Step,
+    Value,
+    View,
+    all_values,
+    roots_of,
+)
+from jitnb.loops.program import Handle, LibraryCall, Program
+from jitnb.loops.routines import Routine, operands_of, results_of
+from jitnb.torch_private import pytree
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "eq": "==", "ne": "!=", "lt": "<", "le": "<="}
+_INFIX |= {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
+_LONGEST_EXPRESSION = 60  # characters, past which a value gets a line of its own
+
+
+def program_text(program: Program) -> str:
+    return "\n\n".join(f"# {step.name}\n{step_text(step)}" for step in program.steps)
+
+
+def step_text(step: Step) -> str:
+    if isinstance(step, Kernel):
+        return _KernelPrinter(step).text()
+    if isinstance(step, Routine):
+        results, operands = (", ".join(map(_tensor_text, views)) for views in (results_of(step), operands_of(step)))
+        call = f"{results} = {type(step).__name__}({operands})"
+        return f"{call}\n{step_text(step.epilogue)}" if step.epilogue else call
+    assert isinstance(step, LibraryCall)
+    arguments = [*map(_tree_text, step.args), *(f"{name}={_tree_text(arg)}" for name, arg in step.kwargs.items())]
+    return f"{_tree_text(step.results)} = {function_name(step.function)}({', '.join(arguments)})"
+
+
+def function_name(function: Any) -> str:
+    return (
+        str(function.overloadpacket) if hasattr(function, "overloadpacket") else getattr(function, "__name__", "call")
+    )
+
+
+def _tensor_text(item: Any) -> str:
+    if isinstance(item, View):
+        return f"{item.buffer.name}[{' x '.join(map(str, item.shape))}]"
+    return item.buffer.name if isinstance(item, Handle) else repr(item)
+
+
+def _tree_text(tree: Any) -> str:
+    inside = ", ".join(map(_tensor_text, pytree.tree_leaves(tree)))
+    return f"[{inside}]" if isinstance(tree, list | tuple) else inside
+
+
+def _loop_header(axes: tuple[Axis, ...]) -> str:
+    names, extents = ", ".join(axis.name for axis in axes), ", ".join(str(axis.extent) for axis in axes)
+    return f"for {names} in {'range' if len(axes) == 1 else 'grid'}({extents}):"
+
+
+class _KernelPrinter:
+    """Each pass over the reduction axes is one inner loop. A value used in several passes is shown in each."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.inner = frozenset(kernel.reduction_axes)
+        self.values = all_values(roots_of(kernel))
+        self.uses = Counter([*roots_of(kernel), *(operand for value in self.values for operand in value.operands)])
+        self.depth: dict[Value, int] = {}  # how many passes come before it can be computed
+        for value in self.values:
+            self.depth[value] = max((self.depth[o] for o in value.operands), default=0) + isinstance(value, Reduce)
+        self.known: dict[Value, str] = {}
+        self.lines: list[str] = []
+        self.loop: list[str] = []
+        self.name_count = 0
+
+    def text(self) -> str:
+        for number in range(max(self.depth.values(), default=0) + 1):
+            self._pass(number)
+        header = [_loop_header(self.kernel.axes)] if self.kernel.axes else []
+        return "\n".join(header + ["    " * len(header) + line for line in self.lines])
+
+    def _pass(self, number: int) -> None:
+        for check in self.kernel.checks:
+            if self.depth[check] == number:
+                self._say(check.axes, f"require({self._value(check)})")
+        for store in self.kernel.stores:
+            if self.depth[store.value] == number:
+                line = f"{store.buffer.name}[{self._index(store.index)}] {'+' * store.accumulate}= "
+                condition = f"if {self._value(store.mask)}: " if store.mask else ""
+                self._say(store.index.axes | store.value.axes, condition + line + self._value(store.value, bare=True))
+        for value in self.values:
+            if isinstance(value, Reduce) and self.depth[value] == number + 1:
+                term, name = self._value(value.value, bare=True), self._new_name(value.op)
+                self.loop.append(f"{name}.include({term})")
+                self.lines.append(f"{name} = {value.op.capitalize()}()")
+                self.known[value] = name
+        if self.loop:
+            self.lines += [_loop_header(self.kernel.reduction_axes), *("    " + line for line in self.loop)]
+            self.loop = []
+            self.known = {value: text for value, text in self.known.items() if self.inner.isdisjoint(value.axes)}
+
+    def _say(self, axes: frozenset[Axis], line: str) -> None:
+        (self.lines if self.inner.isdisjoint(axes) else self.loop).append(line)
+
+    def _new_name(self, stem: str) -> str:
+        self.name_count += 1
+        return f"{stem}{self.name_count}"
+
+    def _value(self, root: Value, bare: bool = False) -> str:
+        for value in all_values([root]) if root not in self.known else ():
+            if value not in self.known and not self._is_finished_with(value, root):
+                text = self._expression(value)
+                is_shared = self.uses[value] > 1 and isinstance(value, Apply | Load)
+                if is_shared or len(text) > _LONGEST_EXPRESSION:
+                    name = self._new_name("t")
+                    self._say(value.axes, f"{name} = {_bare(value, text)}")
+                    text = name
+                self.known[value] = text
+        return _bare(root, self.known[root]) if bare else self.known[root]
+
+    def _is_finished_with(self, value: Value, root: Value) -> bool:
+        """Whether `root` reaches `value` only through reductions, which have been printed already."""
+        stack, seen = [root], set()
+        while stack:
+            if (other := stack.pop()) is value:
+                return False
+            if other not in seen and other not in self.known:
+                seen.add(other)
+                stack += other.operands
+        return True
+
+    def _expression(self, value: Value) -> str:
+        args = [self.known[operand] for operand in value.operands]
+        match value:
+            case Constant():
+                return f"{value.value:.7g}" if isinstance(value.value, float) else str(value.value)
+            case Number():
+                return str(value.symbol)
+            case Position():
+                return f"({self._index(value.index)})" if len(value.index.terms) > 1 else self._index(value.index)
+            case Load():
+                read = f"{value.buffer.name}[{self._index(value.index)}]"
+                return f"({read} if {self.known[value.mask]} else 0)" if value.mask else read
+            case Product():
+                return f"product[{value.row.name}, {value.column.name}]"
+            case Apply(op="cast"):
+                return f"{str(value.dtype).removeprefix('torch.')}({args[0]})"
+            case Apply() if value.op in _INFIX:
+                return f"({args[0]} {_INFIX[value.op]} {args[1]})"
+        assert isinstance(value, Apply)
+        return f"{value.op}({', '.join(_bare(operand, arg) for operand, arg in zip(value.operands, args))})"
+
+    def _index(self, index: Index) -> str:
+        factor = lambda size: "" if size == 1 else f"({size})*" if " " in str(size) else f"{size}*"
+        terms = [factor(coefficient) + self._atom(atom) for atom, coefficient in index.terms]
+        return " + ".join(terms + [str(index.offset)] * (index.offset != 0 or not terms)).replace("+ -", "- ")
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, Axis):
+            return atom.name
+        if isinstance(atom, Lookup):
+            return self._value(atom.value)
+        return f"(({self._index(atom.index)}) {'//' if isinstance(atom, Quotient) else '%'} ({atom.divisor}))"
+
+
+def _bare(value: Value, text: str) -> str:
+    return text[1:-1] if isinstance(value, Apply) and value.op in _INFIX and text.startswith("(") else text

@@ -1,0 +1,94 @@
+"""What lowering produces: steps over buffers, and how the graph's inputs and outputs map onto those buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from jitnb.loops.ir import Buffer, Kernel, Load, Step, View, all_values, roots_of
+from jitnb.loops.routines import Routine, operands_of, results_of
+from jitnb.loops.symbols import Symbols
+from jitnb.torch_private import pytree
+
+
+@dataclass(frozen=True)
+class Handle:
+    """A value that only library calls can use: a complex, sparse or empty tensor, say. The buffer only names it."""
+
+    buffer: Buffer
+
+
+@dataclass(eq=False)
+class LibraryCall(Step):
+    """An operator left to ATen. In the arguments and results, a tensor is a `View` or a `Handle`."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: Any  # shaped as the function's result is
+    is_ordered: bool  # it draws random numbers, or has some other effect
+    is_needed: bool  # it runs even if nothing reads its results
+
+
+@dataclass(frozen=True)
+class Output:
+    view: View
+    is_base: bool  # the tensor that owns the buffer, rather than one more view of it
+
+
+@dataclass
+class Program:
+    inputs: list[View | Handle | None]  # None for a number
+    steps: list[Step]
+    outputs: list[Any]  # `Output`s, `Handle`s, sizes and constants
+    symbols: Symbols
+    constants: dict[View | Handle, torch.Tensor] = field(default_factory=dict)
+    orders: dict[int, tuple[int, ...]] = field(default_factory=dict)  # the layout chosen for each free output
+    pieced: set[Buffer] = field(default_factory=set)  # written by several kernels, each to a part of its own
+
+    @property
+    def given(self) -> set[Buffer]:
+        """Memory that belongs to the caller."""
+        return {item.buffer for item in [*self.inputs, *self.constants] if item is not None}
+
+    @property
+    def returned(self) -> set[Buffer]:
+        views = [item.view if isinstance(item, Output) else item for item in self.outputs]
+        return {item.buffer for item in tensors_in(views)}
+
+
+def tensors_in(structure: Any) -> list[View | Handle]:
+    return [leaf for leaf in pytree.tree_leaves(structure) if isinstance(leaf, View | Handle)]
+
+
+def loads_of(kernel: Kernel) -> list[Load]:
+    return [value for value in all_values(roots_of(kernel)) if isinstance(value, Load)]
+
+
+def reads(step: Step) -> list[Buffer]:
+    if isinstance(step, Kernel):
+        found = [load.buffer for load in loads_of(step)] + [store.buffer for store in step.stores if store.accumulate]
+    elif isinstance(step, Routine):
+        found = [view.buffer for view in operands_of(step)] + (reads(step.epilogue) if step.epilogue else [])
+    else:
+        assert isinstance(step, LibraryCall)
+        found = [item.buffer for item in tensors_in((step.args, step.kwargs))]
+    return list(dict.fromkeys(found))
+
+
+def writes(step: Step) -> list[Buffer]:
+    if isinstance(step, Kernel):
+        found = [store.buffer for store in step.stores]
+    elif isinstance(step, Routine):
+        found = [view.buffer for view in results_of(step)] + (writes(step.epilogue) if step.epilogue else [])
+    else:
+        assert isinstance(step, LibraryCall)
+        found = [item.buffer for item in tensors_in(step.results)]
+    return list(dict.fromkeys(found))
+
+
+def can_raise(step: Step) -> bool:
+    return isinstance(step, LibraryCall) or (isinstance(step, Kernel) and bool(step.checks))

@@ -1,0 +1,72 @@
+"""Two clean-ups of a program before fusion: dropping steps that nothing needs, and copies that nothing would miss."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from jitnb.loops.ir import Buffer, Kernel, Load, Step
+from jitnb.loops.program import LibraryCall, Program, reads, writes
+from jitnb.loops.sizes import product
+from jitnb.loops.values import Rewriter
+
+
+def drop_dead_steps(program: Program) -> None:
+    needed = program.returned | program.given
+    kept = []
+    for step in reversed(program.steps):
+        if _must_run(step) or needed.intersection(writes(step)):
+            kept.append(step)
+            needed.update(reads(step))
+    program.steps = kept[::-1]
+
+
+def _must_run(step: Step) -> bool:
+    if isinstance(step, LibraryCall):
+        return step.is_ordered or step.is_needed
+    return isinstance(step, Kernel) and bool(step.checks)
+
+
+def copy_in_place(program: Program) -> None:
+    """Where a tensor is copied only to have part of the copy overwritten, and is never read again, overwrite it.
+
+    Without this, filling a tensor row by row would copy all of it for each row.
+    """
+    last_use: dict[Buffer, int] = {}
+    writer_count: dict[Buffer, int] = {}
+    fixed = program.returned | program.given | program.pieced
+    for position, step in enumerate(program.steps):
+        for buffer in (*reads(step), *writes(step)):
+            last_use[buffer] = position
+            if not isinstance(step, Kernel):
+                fixed.add(buffer)
+        for buffer in writes(step):
+            writer_count[buffer] = writer_count.get(buffer, 0) + 1
+    # The older buffer takes the name of the newer, which may be an output.
+    renamed: dict[Buffer, Buffer] = {}
+    kept = []
+    for position, step in reversed(list(enumerate(program.steps))):
+        old, new = _whole_copy(step) or (None, None)
+        if old and new and writer_count[new] > 1 and last_use[old] == position and old not in fixed:
+            renamed[old] = renamed.get(new, new)
+        else:
+            kept.append(_with_buffers(step, renamed) if renamed and isinstance(step, Kernel) else step)
+    program.steps = kept[::-1]
+
+
+def _whole_copy(step: Step) -> tuple[Buffer, Buffer] | None:
+    if not isinstance(step, Kernel) or len(step.stores) != 1:
+        return None
+    store, source = step.stores[0], step.stores[0].value
+    if not isinstance(source, Load) or source.index is not store.index or source.mask or store.mask or store.accumulate:
+        return None
+    is_whole = source.buffer.length == store.buffer.length == product(axis.extent for axis in step.axes)
+    return (source.buffer, store.buffer) if is_whole else None
+
+
+def _with_buffers(kernel: Kernel, renamed: dict[Buffer, Buffer]) -> Kernel:
+    if renamed.keys().isdisjoint([*reads(kernel), *writes(kernel)]):
+        return kernel
+    rename = lambda load: Load(renamed.get(load.buffer, load.buffer), load.index, load.mask)
+    kernel = Rewriter({}, rename, kernel.reduction_axes).kernel(kernel, kernel.axes)
+    stores = tuple(replace(store, buffer=renamed.get(store.buffer, store.buffer)) for store in kernel.stores)
+    return replace(kernel, stores=stores)

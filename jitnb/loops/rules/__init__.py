@@ -1,0 +1,16 @@
+"""One lowering rule for each ATen operator that becomes generated code. Importing a module here registers its rules."""
+
+from jitnb.loops.rules import (  # noqa: F401
+    activations,
+    arithmetic,
+    factories,
+    gathering,
+    joining,
+    losses,
+    normalisation,
+    products,
+    reductions,
+    scattering,
+    views,
+    windows,
+)

@@ -1,0 +1,54 @@
+"""Tensors made from nothing but numbers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from jitnb.loops.builder import Builder
+from jitnb.loops.formulas import Decline, Formula, positions, scalar, where
+from jitnb.loops.rules.promotion import number_as
+from jitnb.loops.rules.table import rule
+
+
+@rule("zeros zeros_like new_zeros zero empty.memory_format empty_like new_empty empty_strided new_empty_strided")
+def zeros(b: Builder, *_: Any, **__: Any) -> Formula:
+    return scalar(0, b.dtype)
+
+
+@rule("ones ones_like new_ones")
+def ones(b: Builder, *_: Any, **__: Any) -> Formula:
+    return scalar(1, b.dtype)
+
+
+@rule("full.default full_like new_full fill scalar_tensor")
+def full(b: Builder, *args: Any, **_: Any) -> Formula:
+    return args[-1] if isinstance(args[-1], Formula) else number_as(b, args[-1], b.dtype)
+
+
+@rule("arange")
+def arange(b: Builder, *bounds: Any, **_: Any) -> Formula:
+    start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
+    if not b.dtype.is_floating_point and any(isinstance(bound, float) for bound in bounds):
+        raise Decline
+    dtype = torch.float64 if b.dtype.is_floating_point else torch.int64
+    steps = positions(b.shape, 0).to(dtype) * step
+    return steps if start == 0 and dtype == torch.int64 else steps + start
+
+
+@rule("linspace.default")
+def linspace(b: Builder, start: Any, end: Any, count: Any, **_: Any) -> Formula:
+    if b.dtype not in (torch.float32, torch.float64):
+        raise Decline
+    start, end, place = scalar(start, b.dtype), scalar(end, b.dtype), positions(b.shape, 0)
+    if count == 1:
+        return start
+    # Each half is counted from its own end, so that both ends are exact.
+    step, is_early = (end - start) / (count - 1), place * 2 + 1 < count
+    return where(is_early, start + step * place.to(b.dtype), end - step * (-place + (count - 1)).to(b.dtype))
+
+
+@rule("eye")
+def eye(b: Builder, *_: Any, **__: Any) -> Formula:
+    return positions(b.shape, 0).eq(positions(b.shape, 1))

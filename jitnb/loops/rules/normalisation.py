@@ -1,0 +1,136 @@
+"""Layer, batch and group normalisation. They differ only in which dimensions share statistics and parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from jitnb.loops.builder import Builder
+from jitnb.loops.formulas import Decline, Formula, scalar, sqrt
+from jitnb.loops.ir import Size
+from jitnb.loops.rules.table import rule
+from jitnb.loops.sizes import exact_quotient, product
+
+Parameter = Formula | None
+
+
+def _statistics(b: Builder, x: Formula, dims: Sequence[int]) -> tuple[Formula, Formula]:
+    """The mean, and then the variance about it: one pass would cancel away when the mean dwarfs the spread."""
+    mean = b.store(b.mean(x, dims))
+    return mean, b.mean((x - mean) * (x - mean), dims)
+
+
+def _affine(x: Formula, weight: Parameter, bias: Parameter) -> Formula:
+    x = x if weight is None else x * weight.to(x.dtype)
+    return x if bias is None else x + bias.to(x.dtype)
+
+
+def _input_gradient(b: Builder, g: Formula, unit: Formula, rstd: Formula, dims: Sequence[int]) -> Formula:
+    """Through `unit = (x - mean) * rstd`, where the mean and rstd depend on x too."""
+    return rstd * (g - b.store(b.mean(g, dims)) - unit * b.store(b.mean(g * unit, dims)))
+
+
+@rule("native_layer_norm")
+def layer_norm(b: Builder, x: Formula, shape: Any, weight: Parameter, bias: Parameter, eps: float) -> Any:
+    x = b.store(x).widened()
+    mean, variance = _statistics(b, x, range(x.ndim - len(shape), x.ndim))
+    rstd = b.store(1 / sqrt(variance + eps))
+    return _affine((x - mean) * rstd, weight, bias), mean, rstd
+
+
+@rule("native_layer_norm_backward")
+def layer_norm_backward(
+    b: Builder, g: Formula, x: Formula, shape: Any, mean: Formula, rstd: Formula, weight: Parameter, *_: Any
+) -> Any:
+    g, x, rows = b.reusable(g).widened(), b.reusable(x).widened(), x.ndim - len(shape)
+    rstd = rstd.to(x.dtype)
+    unit = (x - mean.to(x.dtype)) * rstd
+    gradient = _input_gradient(b, _affine(g, weight, None), unit, rstd, range(rows, x.ndim))
+    return gradient, b.sum(g * unit, range(rows)), b.sum(g, range(rows))
+
+
+def _by_channel(x: Formula, *parameters: Parameter) -> list[Any]:
+    shape = (x.shape[1], *[1] * (x.ndim - 2))
+    return [parameter and parameter.reshape(shape).to(x.dtype) for parameter in parameters]
+
+
+def _all_but_channels(x: Formula) -> list[int]:
+    return [0, *range(2, x.ndim)]
+
+
+@rule("_native_batch_norm_legit_functional")
+def batch_norm(
+    b: Builder, x: Formula, weight: Any, bias: Any, means: Any, variances: Any, training: bool, rate: Any, eps: Any
+) -> Any:
+    """Also gives the new running statistics."""
+    x = (b.reusable(x) if training else x).widened()
+    weight, bias, means, variances = _by_channel(x, weight, bias, means, variances)
+    mean, variance = _statistics(b, x, _all_but_channels(x)) if training else (means, variances)
+    rstd = b.store(1 / sqrt(variance + eps))
+    if training and means:
+        count = scalar(product(x.shape[dim] for dim in _all_but_channels(x)), x.dtype)
+        rate = scalar(rate, x.dtype)
+        means = rate * mean + (1 - rate) * means
+        variances = rate * (variance * count / (count - 1)) + (1 - rate) * variances
+    return _affine(x - mean, b.store(_affine(rstd, weight, None)), bias), mean, rstd, means, variances
+
+
+@rule("_native_batch_norm_legit_no_training")
+def frozen_batch_norm(b: Builder, x: Formula, weight: Any, bias: Any, means: Any, variances: Any, *rest: Any) -> Any:
+    return batch_norm(b, x, weight, bias, means, variances, False, *rest)[:3]
+
+
+@rule("_native_batch_norm_legit.no_stats")
+def untracked_batch_norm(b: Builder, x: Formula, weight: Any, bias: Any, *rest: Any) -> Any:
+    return batch_norm(b, x, weight, bias, None, None, *rest)[:3]
+
+
+@rule("native_batch_norm")
+def plain_batch_norm(b: Builder, x: Formula, weight: Any, bias: Any, means: Any, variances: Any, *rest: Any) -> Any:
+    if means and rest[0]:
+        raise Decline  # it writes to the running statistics, though its schema does not say so
+    return batch_norm(b, x, weight, bias, means, variances, *rest)[:3]
+
+
+@rule("native_batch_norm_backward")
+def batch_norm_backward(b: Builder, g: Formula, x: Formula, *rest: Any) -> Any:
+    g, x, dims = b.reusable(g).widened(), b.reusable(x).widened(), _all_but_channels(x)
+    *parameters, training, eps, _ = rest
+    if training:
+        weight, mean, rstd = _by_channel(x, parameters[0], *parameters[3:])
+    else:
+        weight, mean, variance = _by_channel(x, *parameters[:3])
+        rstd = b.store(1 / sqrt(variance + eps))
+    unit, scale = (x - mean) * rstd, b.store(_affine(rstd, weight, None))
+    return _input_gradient(b, g, unit, scale, dims) if training else g * scale, b.sum(g * unit, dims), b.sum(g, dims)
+
+
+def _in_groups(x: Formula, groups: int, *parameters: Parameter) -> list[Any]:
+    """The tensor as (batch, group, channel, ...), and its parameters to match."""
+    channels = exact_quotient(x.shape[1], groups)
+    if channels is None:
+        raise Decline
+    shape = (groups, channels, *[1] * (x.ndim - 2))
+    grouped = x.reshape((x.shape[0], groups, channels, *x.shape[2:])).widened()
+    return [grouped, *[parameter and parameter.reshape(shape) for parameter in parameters]]
+
+
+@rule("native_group_norm")
+def group_norm(b: Builder, x: Formula, weight: Parameter, bias: Parameter, *rest: Any) -> Any:
+    *_, groups, eps = rest
+    grouped, weight, bias = _in_groups(b.reusable(x), groups, weight, bias)
+    mean, variance = _statistics(b, grouped, range(2, grouped.ndim))
+    rstd = b.store(1 / sqrt(variance + eps))
+    return _affine((grouped - mean) * rstd, weight, bias).reshape(x.shape), mean, rstd
+
+
+@rule("native_group_norm_backward")
+def group_norm_backward(b: Builder, g: Formula, x: Formula, mean: Formula, rstd: Formula, *rest: Any) -> Any:
+    weight, *_, groups, _ = rest
+    (grouped, weight), (g,) = _in_groups(b.reusable(x), groups, weight), _in_groups(b.reusable(g), groups)
+    shape: tuple[Size, ...] = (*mean.shape, *[1] * (x.ndim - 1))
+    rstd = rstd.reshape(shape).to(g.dtype)
+    unit = (grouped - mean.reshape(shape).to(g.dtype)) * rstd
+    gradient = _input_gradient(b, _affine(g, weight, None), unit, rstd, range(2, g.ndim))
+    others = [0, *range(3, g.ndim)]
+    return gradient.reshape(x.shape), b.sum(g * unit, others), b.sum(g, others)

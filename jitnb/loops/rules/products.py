@@ -1,0 +1,160 @@
+"""Matmul, convolution and attention: offered to the target as routines, with bias and scaling left as formulas."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from jitnb.loops.builder import Builder
+from jitnb.loops.formulas import Decline, Formula, Shape, read
+from jitnb.loops.ir import View
+from jitnb.loops.routines import (
+    Attention,
+    AttentionGradient,
+    Convolution,
+    ConvolutionImageGradient,
+    ConvolutionWeightGradient,
+    Matmul,
+    Window,
+)
+from jitnb.loops.rules.promotion import number_as
+from jitnb.loops.rules.table import rule
+from jitnb.loops.sizes import dense_strides
+
+CHANNELS_LAST = (0, 2, 3, 1)
+_THIN = 4  # a product over so few terms is written out, and so fuses with its neighbours
+_TINY = 256  # multiplications in one matrix of a batch, below which a routine's set-up costs more than they do
+
+
+@rule("mm.default bmm.default", needs_memory=True)
+def matmul(b: Builder, left: Formula, right: Formula) -> Formula:
+    if left.dtype != right.dtype or left.dtype == torch.bool:
+        raise Decline
+    shape, terms = (*left.shape[:-1], right.shape[-1]), left.shape[-1]
+    work = shape[-2] * shape[-1] * terms
+    is_small = isinstance(work, int) and work <= _TINY and left.ndim == 3
+    if is_small or shape[-2:] == (1, 1) or (isinstance(terms, int) and terms <= _THIN):
+        products = b.store(left).widened().unsqueeze(-1) * b.store(right).widened().unsqueeze(-3)
+        return b.sum(products, [-2]).reshape(shape)
+    batch = () if left.ndim == 3 else (1,)
+    out = b.allocate((*batch, *shape), left.dtype)
+    b.offer(Matmul(b.view(left.reshape(batch + left.shape)), b.view(right.reshape(batch + right.shape)), out))
+    return read(out).reshape(shape)
+
+
+@rule("mv", needs_memory=True)
+def matrix_vector(b: Builder, matrix: Formula, vector: Formula) -> Formula:
+    return matmul(b, matrix, vector.unsqueeze(1)).reshape(matrix.shape[:1])
+
+
+@rule("dot vdot")
+def dot(b: Builder, x: Formula, y: Formula) -> Formula:
+    return b.sum(x.widened() * y.widened(), [0])
+
+
+def _scaled_sum(b: Builder, bias: Formula, product: Formula, beta: Any, alpha: Any) -> Formula:
+    product = product.widened()
+    product = product * number_as(b, alpha, product.dtype)
+    return product if beta == 0 else product + bias.to(product.dtype) * number_as(b, beta, product.dtype)
+
+
+@rule("addmm.default baddbmm.default", needs_memory=True)
+def add_matmul(b: Builder, bias: Formula, left: Formula, right: Formula, beta: Any, alpha: Any) -> Formula:
+    return _scaled_sum(b, bias, matmul(b, left, right), beta, alpha)
+
+
+@rule("addmv", needs_memory=True)
+def add_matrix_vector(b: Builder, bias: Formula, matrix: Formula, vector: Formula, beta: Any, alpha: Any) -> Formula:
+    return _scaled_sum(b, bias, matrix_vector(b, matrix, vector), beta, alpha)
+
+
+@rule("addr")
+def add_outer(b: Builder, bias: Formula, x: Formula, y: Formula, beta: Any, alpha: Any) -> Formula:
+    return _scaled_sum(b, bias, x.to(b.dtype).widened().unsqueeze(1) * y.to(b.dtype).widened(), beta, alpha)
+
+
+def _window(stride: Any, padding: Any, dilation: Any, transposed: bool, _: Any, groups: Any, rank: int) -> Window:
+    """A 1-d convolution is a 2-d one over an image of height 1."""
+    if rank > 2 or transposed or not all(isinstance(n, int) for n in (*stride, *padding, *dilation, groups)):
+        raise Decline
+    pair = lambda given, neutral: (neutral, given[0]) if rank == 1 else (given[0], given[-1])
+    return Window(pair(stride, 1), pair(padding, 0), pair(dilation, 1), groups)
+
+
+def _planar(shape: Shape) -> Shape:
+    return shape if len(shape) == 4 else (*shape[:2], 1, shape[2])
+
+
+def _image(b: Builder, x: Formula) -> View:
+    return b.view(x.reshape(_planar(x.shape)), CHANNELS_LAST)
+
+
+def _new_image(b: Builder, shape: Shape, dtype: torch.dtype) -> View:
+    return b.allocate(_planar(shape), dtype, dense_strides(_planar(shape), CHANNELS_LAST))
+
+
+@rule("convolution", needs_memory=True)
+def convolution(b: Builder, x: Formula, weight: Formula, bias: Formula | None, *settings: Any) -> Formula:
+    window, out = _window(*settings, x.ndim - 2), _new_image(b, b.shape, x.dtype)  # type: ignore[call-arg]
+    b.offer(Convolution(_image(b, x), b.view(weight.reshape(_planar(weight.shape))), out, window))
+    result = read(out).reshape(b.shape)
+    return result if bias is None else result.widened() + bias.widened().reshape((*bias.shape, *[1] * (x.ndim - 2)))
+
+
+@rule("convolution_backward", needs_memory=True)
+def convolution_backward(b: Builder, g: Formula, x: Formula, weight: Formula, _: Any, *rest: Any) -> Any:
+    *settings, wanted = rest
+    window, gradient = _window(*settings, x.ndim - 2), _image(b, g)  # type: ignore[call-arg]
+    image_gradient, weight_gradient = _new_image(b, x.shape, g.dtype), b.allocate(_planar(weight.shape), g.dtype)
+    if wanted[0]:
+        weights = b.view(weight.reshape(_planar(weight.shape)))
+        b.offer(ConvolutionImageGradient(gradient, weights, image_gradient, window))
+    if wanted[1]:
+        b.offer(ConvolutionWeightGradient(gradient, _image(b, x), weight_gradient, window))
+    bias_gradient = b.sum(read(gradient), [0, 2, 3])
+    return read(image_gradient).reshape(x.shape), read(weight_gradient).reshape(weight.shape), bias_gradient
+
+
+def _rows(b: Builder, x: Formula) -> View:
+    view = b.view(x)
+    return (
+        replace(view, strides=(*view.strides[:-1], 1)) if 1 in (view.strides[-1], x.shape[-1]) else b.view(x, range(4))
+    )
+
+
+def _new_heads(b: Builder, like: Formula) -> View:
+    """Laid out as (batch, place, head, feature), as the layers on either side of attention have it."""
+    return b.allocate(like.shape, like.dtype, dense_strides(like.shape, (0, 2, 1, 3)))
+
+
+def _attention(b: Builder, qkv: list[Formula], results: list[View], settings: tuple[Any, ...]) -> Attention:
+    dropout, is_causal, mask, scale = settings
+    query, key, _ = qkv
+    if dropout != 0 or not isinstance(query.shape[-1], int) or not isinstance(scale, int | float | None):
+        raise Decline
+    if query.ndim != 4 or query.shape[0] != key.shape[0] or (mask is not None and mask.dtype != query.dtype):
+        raise Decline
+    bias = mask and b.view(mask.expand((*query.shape[:3], key.shape[2])))
+    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else float(scale)
+    q, k, v = (_rows(b, x) for x in qkv)
+    return Attention(q, k, v, bias, results[0], results[1], scale, is_causal)
+
+
+@rule("_scaled_dot_product_flash_attention_for_cpu", needs_memory=True)
+def attention(b: Builder, q: Formula, k: Formula, v: Formula, *settings: Any, attn_mask: Any, scale: Any) -> Any:
+    sums = q.shape[:3]
+    results = [_new_heads(b, q), b.allocate(sums, q.dtype, dense_strides(sums, (0, 2, 1)))]
+    b.offer(_attention(b, [q, k, v], results, (*settings, attn_mask, scale)))
+    return [read(view) for view in results]
+
+
+@rule("_scaled_dot_product_flash_attention_for_cpu_backward", needs_memory=True)
+def attention_backward(b: Builder, g: Formula, *rest: Any, attn_mask: Any, scale: Any) -> Any:
+    *qkv, out, sums, dropout, is_causal = rest
+    forward = _attention(b, qkv, [_rows(b, out), b.view(sums)], (dropout, is_causal, attn_mask, scale))
+    gradients = [_new_heads(b, x) for x in qkv]
+    b.offer(AttentionGradient(forward, _rows(b, g), *gradients))
+    return [read(view) for view in gradients]

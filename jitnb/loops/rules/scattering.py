@@ -1,0 +1,83 @@
+"""Writing at places that another tensor gives: copy the base, and then overwrite or add to parts of the copy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from jitnb.loops.builder import Builder
+from jitnb.loops.formulas import Decline, Formula, indices_for, read, resized, scalar, where
+from jitnb.loops.ir import Index, Load, Size, all_values
+from jitnb.loops.rules.gathering import along, elementwise, subscripted
+from jitnb.loops.rules.promotion import number_as
+from jitnb.loops.rules.table import rule
+from jitnb.loops.values import HALVES
+
+
+def scattered(
+    b: Builder, base: Formula, indices: Sequence[Index], source: Formula, add: bool, mask: Formula | None = None
+) -> Formula:
+    if add and b.dtype in (*HALVES, torch.bool):
+        raise Decline  # a kernel does no arithmetic in these types
+    source, home = source.to(b.dtype), base.as_view()
+    if home and any(isinstance(value, Load) and value.buffer is home.buffer for value in all_values([source.value])):
+        source = read(b.copy(source))  # so that it is ready before the base's memory is taken over
+    result = b.copy(base.expand(b.shape))
+    b.scatter(result, indices, source, mask, add)
+    return read(result)
+
+
+def _source(b: Builder, source: Any) -> Formula:
+    return source if isinstance(source, Formula) else number_as(b, source, b.dtype)
+
+
+def _scatter(add: bool, b: Builder, x: Formula, dim: int, places: Formula, source: Any) -> Formula:
+    indices, source = elementwise(b, x, dim, places), _source(b, source)
+    corner = source.at(indices_for(places.shape)) if source.ndim else source.value
+    return scattered(b, x, indices, Formula(places.shape, corner), add)
+
+
+rule("scatter.src scatter.value", can_raise=True)(partial(_scatter, False))
+rule("scatter_add.default", can_raise=True)(partial(_scatter, True))
+
+
+def _write_slices(b: Builder, x: Formula, dim: int, places: Formula, source: Any, add: bool, wraps: bool) -> Formula:
+    if not x.ndim:
+        raise Decline
+    shape = resized(x.shape, dim, places.numel)
+    indices, source = along(b, x, dim, places.reshape([places.numel]), shape, wraps), _source(b, source)
+    return scattered(b, x, indices, source.expand(shape), add)
+
+
+rule("index_copy.default", can_raise=True)(partial(_write_slices, add=False, wraps=False))
+rule("index_fill.int_Scalar index_fill.int_Tensor", can_raise=True)(partial(_write_slices, add=False, wraps=True))
+
+
+@rule("index_add.default", can_raise=True)
+def index_add(b: Builder, x: Formula, dim: int, places: Formula, source: Formula, alpha: Any) -> Formula:
+    return _write_slices(b, x, dim, places, source * number_as(b, alpha, b.dtype), add=True, wraps=False)
+
+
+@rule("index_put.default _unsafe_index_put", can_raise=True)
+def index_put(b: Builder, x: Formula, subscripts: Sequence[Formula | None], source: Formula, add: bool) -> Formula:
+    mask = subscripts[0]
+    if len(subscripts) == 1 and mask is not None and mask.dtype == torch.bool and source.numel == 1:
+        mask, source = mask.reshape((*mask.shape, *[1] * (x.ndim - mask.ndim))), source.reshape(()).to(b.dtype)
+        return where(mask, x.widened() + source.widened() if add else source.widened(), x.widened())
+    shape, indices = subscripted(b, x, subscripts)
+    source = source.reshape(source.shape[max(0, source.ndim - len(shape)) :])
+    if any(size not in (1, wanted) for size, wanted in zip(reversed(source.shape), reversed(shape))):
+        raise Decline  # tracing does not check this, and eager says what is wrong
+    return scattered(b, x, indices, source.expand(shape), add)
+
+
+@rule("embedding_dense_backward")
+def embedding_backward(b: Builder, g: Formula, ids: Formula, count: Size, padding: Size, by_frequency: bool) -> Formula:
+    if by_frequency:
+        raise Decline
+    table = scalar(0, b.dtype).expand(b.shape)
+    mask = None if padding == -1 else ids.to(torch.int64).ne(padding).unsqueeze(-1)
+    return scattered(b, table, along(b, table, 0, ids, g.shape), g, add=True, mask=mask)

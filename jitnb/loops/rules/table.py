@@ -1,0 +1,43 @@
+"""The table from ATen operators to lowering rules.
+
+A rule takes the `Builder` and the operator's arguments, with defaults filled in and each tensor as a `Formula`, and
+returns a formula for each result. The caller casts and broadcasts those to the recorded type, and drops the dimensions
+that a reduction kept. A rule may raise `Decline` at any point.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from jitnb.torch_private import OpOverload
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Rule:
+    lower: Callable[..., Any]
+    is_view: bool = False  # the result shares the first argument's memory
+    needs_memory: bool = False  # its operands will be stored, as for a matmul
+    can_raise: bool = False  # on some data, so it runs even if nothing reads its result
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(names: str, **traits: bool) -> Callable[[Function], Function]:
+    """Register for each of `names`: "sum.dim_IntList" is one overload, and "sum" is all the others."""
+
+    def register(function: Function) -> Function:
+        RULES.update(dict.fromkeys(names.split(), Rule(function, **traits)))
+        return function
+
+    return register
+
+
+def rule_for(target: Any) -> Rule | None:
+    if not isinstance(target, OpOverload) or target.namespace != "aten":
+        return None
+    return RULES.get(target.__name__) or RULES.get(target.overloadpacket.__name__)

@@ -1,0 +1,179 @@
+"""Pooling and nearest-neighbour upsampling, with each small window written out tap by tap."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from jitnb.loops import indexing, values
+from jitnb.loops.builder import Builder
+from jitnb.loops.formulas import Decline, Formula, Shape, indices_for, maximum, scalar, where
+from jitnb.loops.ir import Index, Size, Value
+from jitnb.loops.rules.arithmetic import is_nan
+from jitnb.loops.rules.joining import all_of, overlaid, within
+from jitnb.loops.rules.table import rule
+from jitnb.loops.sizes import exact_quotient, product, tidy
+
+_MOST_TAPS = 27
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """How a window moves along one dimension."""
+
+    size: int
+    stride: int
+    padding: int
+    dilation: int = 1
+
+
+def _sweeps(rank: int, size: Any, stride: Any, padding: Any, dilation: Any = (1,)) -> list[Sweep]:
+    columns = [list(column) * (rank // len(column)) for column in (size, stride or size, padding, dilation)]
+    if not all(isinstance(n, int) for column in columns for n in column) or math.prod(columns[0]) > _MOST_TAPS:
+        raise Decline
+    return [Sweep(*row) for row in zip(*columns)]
+
+
+def _taps(shape: Shape, x: Formula, sweeps: Sequence[Sweep]) -> Iterator[tuple[list[Index], Value]]:
+    """For each place in the window: the indices into `x`, and whether they are inside it."""
+    rank, indices = len(sweeps), indices_for(shape)
+    for offsets in itertools.product(*(range(sweep.size) for sweep in sweeps)):
+        moved = [
+            indexing.combine([(index, sweep.stride)], offset * sweep.dilation - sweep.padding)
+            for index, sweep, offset in zip(indices[-rank:], sweeps, offsets)
+        ]
+        yield indices[:-rank] + moved, all_of([within(index, size) for index, size in zip(moved, x.shape[-rank:])])
+
+
+def _windows_over(shape: Shape, pooled: Formula, sweeps: Sequence[Sweep]) -> Iterator[tuple[list[Index], Value]]:
+    """The reverse: for each window that may cover an element, its indices into `pooled`, and whether it does."""
+    if any(sweep.dilation != 1 for sweep in sweeps):
+        raise Decline
+    rank, indices = len(sweeps), indices_for(shape)
+    for steps_back in itertools.product(*(reversed(range(-(-sweep.size // sweep.stride))) for sweep in sweeps)):
+        windows, covers = [], []
+        for index, sweep, back, count in zip(indices[-rank:], sweeps, steps_back, pooled.shape[-rank:]):
+            padded = indexing.shifted(index, sweep.padding)
+            windows.append(indexing.shifted(indexing.quotient(padded, sweep.stride), -back))
+            offset = indexing.shifted(indexing.remainder(padded, sweep.stride), back * sweep.stride)
+            covers += [within(windows[-1], count), within(offset, sweep.size)]
+        yield indices[:-rank] + windows, all_of(covers)
+
+
+def _flat_place(shape: Shape, indices: Sequence[Index], sizes: Sequence[Size]) -> Formula:
+    return Formula(shape, values.position(indexing.flatten(indices[-len(sizes) :], sizes)))
+
+
+def _max_pool(rank: int, b: Builder, x: Formula, *window: Any) -> tuple[Formula, Formula]:
+    """The first of equal maxima wins, but the last NaN."""
+    x = b.reusable(x).widened()
+    lowest = scalar(-math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).min, x.dtype)
+    best, winner, is_first = lowest, scalar(0, torch.int64), scalar(True, torch.bool)
+    for indices, inside in _taps(b.shape, x, _sweeps(rank, *window[:4])):
+        tap, is_inside = overlaid(b.shape, lowest, x, indices, inside), Formula(b.shape, inside)
+        wins = is_inside & (is_first | (tap > best) | is_nan(tap))
+        winner = where(wins, _flat_place(b.shape, indices, x.shape[-rank:]), winner)
+        best, is_first = maximum(best, tap), is_first & ~is_inside
+    return best, winner
+
+
+def _max_pool_backward(rank: int, b: Builder, g: Formula, x: Formula, *window: Any) -> Formula:
+    g, winners = b.reusable(g).widened(), b.store(window[-1])
+    place, total = _flat_place(b.shape, indices_for(b.shape), b.shape[-rank:]), scalar(0, g.dtype)
+    for indices, covers in _windows_over(b.shape, g, _sweeps(rank, *window[:4])):
+        has_won = Formula(b.shape, covers) & Formula(b.shape, winners.at(indices, covers)).eq(place)
+        total = total + where(has_won, Formula(b.shape, g.at(indices, covers)), 0)
+    return total
+
+
+def _divisor(shape: Shape, x: Formula, sweeps: list[Sweep], counts_padding: bool, override: int | None) -> Formula:
+    count = scalar(override or 1, torch.int64)
+    for index, sweep, size in zip(indices_for(shape)[-len(sweeps) :], sweeps, x.shape[-len(sweeps) :]):
+        margin = sweep.padding if counts_padding else 0
+        taps = [indexing.combine([(index, sweep.stride)], k - sweep.padding + margin) for k in range(sweep.size)]
+        counted = sum(Formula(shape, within(tap, tidy(size + 2 * margin))).to(torch.int64) for tap in taps)
+        count = count if override else count * counted
+    return count.to(x.dtype)
+
+
+def _total(shape: Shape, x: Formula, places: Iterator[tuple[list[Index], Value]]) -> Formula:
+    zero = scalar(0, x.dtype)
+    return sum((overlaid(shape, zero, x, indices, inside) for indices, inside in places), zero)
+
+
+def _average_pool(rank: int, b: Builder, x: Formula, *window: Any) -> Formula:
+    x, sweeps = b.reusable(x).widened(), _sweeps(rank, *window[:3])
+    return _total(b.shape, x, _taps(b.shape, x, sweeps)) / _divisor(b.shape, x, sweeps, *window[4:])
+
+
+def _average_pool_backward(rank: int, b: Builder, g: Formula, x: Formula, *window: Any) -> Formula:
+    sweeps = _sweeps(rank, *window[:3])
+    shares = b.reusable(g.widened() / _divisor(g.shape, x.widened(), sweeps, *window[4:]))
+    return _total(b.shape, shares, _windows_over(b.shape, shares, sweeps))
+
+
+def _blocks(rank: int, large: Shape, small: Shape) -> tuple[Shape, list[int]]:
+    """`large` as whole blocks, one for each element of `small`, and the dimensions that run within a block."""
+    shape = list(small[:-rank])
+    for whole, count in zip(large[-rank:], small[-rank:]):
+        if (block := exact_quotient(whole, count)) is None:
+            raise Decline
+        shape += [count, block]
+    return tuple(shape), list(range(len(small) - rank + 1, len(shape), 2))
+
+
+def _block_sums(rank: int, b: Builder, x: Formula) -> Formula:
+    shape, inner = _blocks(rank, x.shape, b.shape)
+    return b.sum(x.reshape(shape), inner).reshape(b.shape)
+
+
+def _repeated_in_blocks(rank: int, b: Builder, x: Formula) -> Formula:
+    shape, inner = _blocks(rank, b.shape, x.shape)
+    thin = [1 if dim in inner else size for dim, size in enumerate(shape)]
+    return b.reusable(x).reshape(thin).expand(shape).reshape(b.shape)
+
+
+def _adaptive_average_pool(rank: int, b: Builder, x: Formula, _: Any) -> Formula:
+    return _block_sums(rank, b, x) / exact_quotient(x.numel, product(b.shape))
+
+
+def _adaptive_average_pool_backward(rank: int, b: Builder, g: Formula, _: Formula) -> Formula:
+    return _repeated_in_blocks(rank, b, g).widened() / exact_quotient(product(b.shape), g.numel)
+
+
+def _require_whole_scales(rank: int, large: Shape, small: Shape, scales: Sequence[float | None]) -> None:
+    for whole, count, scale in zip(large[-rank:], small[-rank:], scales):
+        factor = exact_quotient(whole, count)
+        # Eager finds the source pixel in floating point, which is exact only for a power of two.
+        if not isinstance(factor, int) or factor & (factor - 1) or scale not in (None, factor):
+            raise Decline
+
+
+def _upsample(rank: int, b: Builder, x: Formula, _: Any, *scales: float | None) -> Formula:
+    _require_whole_scales(rank, b.shape, x.shape, scales)
+    return _repeated_in_blocks(rank, b, x)
+
+
+def _upsample_backward(rank: int, b: Builder, g: Formula, _: Any, __: Any, *scales: float | None) -> Formula:
+    _require_whole_scales(rank, g.shape, b.shape, scales)
+    return _block_sums(rank, b, g)
+
+
+_BY_RANK: dict[str, Any] = {
+    "max_pool{}d_with_indices": _max_pool,
+    "max_pool{}d_with_indices_backward": _max_pool_backward,
+    "avg_pool{}d": _average_pool,
+    "avg_pool{}d_backward": _average_pool_backward,
+    "_adaptive_avg_pool{}d": _adaptive_average_pool,
+    "_adaptive_avg_pool{}d_backward": _adaptive_average_pool_backward,
+    "upsample_nearest{}d.default": _upsample,
+    "upsample_nearest{}d_backward": _upsample_backward,
+}
+for (_name, _function), _rank in itertools.product(_BY_RANK.items(), (1, 2, 3)):
+    rule(_name.format(_rank))(partial(_function, _rank))

@@ -1,0 +1,111 @@
+"""torch's symbolic numbers in; polynomial sizes, and the recipe by which the host computes each symbol, out.
+
+Nothing here asks torch a question about a symbol, since that would add a guard.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+
+from jitnb.errors import Unsupported
+from jitnb.loops.ir import Size
+from jitnb.loops.sizes import estimate, tidy
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@dataclass(frozen=True)
+class Binding:
+    """`symbol = (reading - offset) // factor`, where the reading is an input, or one of its sizes or strides."""
+
+    position: int
+    reading: str  # "", ".size(1)" or ".stride(0)"
+    factor: int = 1
+    offset: int = 0
+
+
+@dataclass
+class Symbols:
+    bound: dict[sympy.Symbol, Binding] = field(default_factory=dict)
+    derived: dict[sympy.Expr, sympy.Symbol] = field(default_factory=dict)  # each after those that it needs
+    hints: dict[sympy.Symbol, int] = field(default_factory=dict)
+
+    def bind_input(self, position: int, example: Any) -> None:
+        readings = {"": example}
+        if isinstance(example, torch.Tensor):
+            readings = {f".size({dim})": size for dim, size in enumerate(example.shape)}
+            if example.layout == torch.strided:
+                readings |= {f".stride({dim})": stride for dim, stride in enumerate(example.stride())}
+                readings[".storage_offset()"] = example.storage_offset()
+        for reading, number in readings.items():
+            if isinstance(number, torch.SymInt | torch.SymFloat):
+                self._bind(position, reading, number)
+
+    def _bind(self, position: int, reading: str, number: Any) -> None:
+        offset, rest = number.node.expr.as_coeff_Add()
+        factor, symbol = rest.as_coeff_Mul()
+        if symbol.is_Symbol and symbol not in self.bound and factor.is_Integer and offset.is_Integer:
+            self.bound[symbol] = Binding(position, reading, int(factor), int(offset))
+            if isinstance(number, torch.SymInt):
+                hint = number.node.hint
+                self.hints[symbol] = 64 if hint is None else (int(hint) - int(offset)) // int(factor)
+
+    def size(self, number: Any) -> Size:
+        return self.polynomial(number.node.expr) if isinstance(number, torch.SymInt) else number
+
+    def shape(self, tensor: torch.Tensor) -> tuple[Size, ...]:
+        return tuple(self.size(size) for size in tensor.shape)
+
+    def strides(self, tensor: torch.Tensor) -> tuple[Size, ...]:
+        return tuple(self._stride(stride) for stride in tensor.stride())
+
+    def _stride(self, stride: Any) -> Size:
+        if not isinstance(stride, torch.SymInt):
+            return stride
+        # torch writes a stride with `max(1, size)`, which matters only to tensors that have no elements.
+        is_clamp = lambda e: type(e).__name__ == "Max" and len(e.args) == 2 and 1 in e.args
+        return self.polynomial(stride.node.expr.replace(is_clamp, lambda e: e.args[e.args[0] == 1]))
+
+    def number(self, number: Any) -> Any:
+        """A graph's scalar: a Python number, a `Size`, or the symbol of a run-time float or bool."""
+        if not isinstance(number, SYMBOLIC):
+            return number
+        if isinstance(number, torch.SymInt):
+            return self.size(number)
+        expression = number.node.expr
+        if not expression.free_symbols:
+            return float(expression) if isinstance(number, torch.SymFloat) else bool(expression)
+        if expression in self.bound:
+            return expression
+        self._require_bound(expression)
+        return self.derived.setdefault(expression, sympy.Symbol(f"f{len(self.derived)}", real=True))
+
+    def polynomial(self, expression: Any) -> Size:
+        """`expression`, with each part that is not a sum or a product replaced by a symbol of its own."""
+        return expression if isinstance(expression, int) else tidy(self._polynomial(expression))
+
+    def _polynomial(self, expression: sympy.Expr) -> sympy.Expr:
+        if expression.is_Integer or expression in self.hints:
+            return expression
+        if expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
+            return self._polynomial(expression.base) ** expression.exp
+        if (expression.is_Add or expression.is_Mul) and all(arg.is_integer for arg in expression.args):
+            return expression.func(*map(self._polynomial, expression.args))
+        if expression not in self.derived:
+            self._require_bound(expression)
+            sign = {"nonnegative": True} if expression.is_nonnegative else {}
+            symbol = self.derived[expression] = sympy.Symbol(f"q{len(self.derived)}", integer=True, **sign)
+            value = expression.xreplace({s: sympy.Integer(hint) for s, hint in self.hints.items()})
+            self.hints[symbol] = int(value) if value.is_number else 64
+        return self.derived[expression]
+
+    def _require_bound(self, expression: sympy.Expr) -> None:
+        if any(symbol not in self.bound and symbol not in self.hints for symbol in expression.free_symbols):
+            raise Unsupported(f"the size {expression} cannot be worked out from the graph's inputs")
+
+    def estimate(self, size: Size) -> int:
+        return estimate(size, self.hints)

@@ -1,0 +1,314 @@
+"""A pure ATen graph in, a `Program` of unfused steps out.
+
+Each node becomes a formula by its rule, or else a library call. A formula is stored only when someone needs it in
+memory, or when it is read several times and is not cheap to compute again.
+"""
+
+from __future__ import annotations
+
+import operator
+import re
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from jitnb.errors import Unsupported
+from jitnb.journal.origin import Origin
+from jitnb.loops import rules  # noqa: F401 (fills the table)
+from jitnb.loops.builder import Builder
+from jitnb.loops.demands import IGNORED, INPUT_WRITE, find_demands, is_effect, is_scalar, is_view
+from jitnb.loops.formulas import Decline, Formula, read, scalar
+from jitnb.loops.ir import Buffer, Size, View, all_values
+from jitnb.loops.layouts import given_strides, is_plain, overlaps_itself
+from jitnb.loops.program import Handle, LibraryCall, Output, Program
+from jitnb.loops.rules.table import Rule, rule_for
+from jitnb.loops.sizes import dense_strides, same_layout, span
+from jitnb.loops.symbols import Symbols
+from jitnb.loops.target import Target
+from jitnb.torch_private import OpOverload, unset_fake_temporarily
+
+_LARGEST_FORMULA = (
+    200  # in values. Past this, a formula is stored, which bounds the time that any one kernel takes to build.
+)
+_OUR_NAMES = re.compile(r"_.*|(buf|[a-z]{1,2})\d+")  # of buffers, symbols and axes: an input must not shadow one
+
+
+def translate(module: fx.GraphModule, target: Target) -> Program:
+    return _Translator(module, target).run()
+
+
+class _Translator:
+    def __init__(self, module: fx.GraphModule, target: Target) -> None:
+        self.module = module
+        self.symbols = Symbols()
+        self.builder = Builder(self.symbols, target)
+        self.program = Program([], self.builder.steps, [], self.symbols, pieced=self.builder.pieced)
+        self.free_outputs = set(module.meta.get("free_outputs", ()))
+        self.demands = find_demands(module.graph, self.free_outputs)
+        self.values: dict[fx.Node, Any] = {}  # a `Formula`, a `Handle`, a `View` made by ATen, or a list of them
+        self.sources: dict[fx.Node, dict[str, Origin | None]] = {}  # the nodes folded into a formula so far
+        self.owners: dict[fx.Node, fx.Node] = {}  # a view -> the node whose memory it shares
+        self.homes: dict[fx.Node, View] = {}  # an owner -> its own memory, in eager's layout
+        self.claimed: set[Buffer] = set()  # the memory of two owners must differ, even if their values do not
+        self.foreign: set[Buffer] = set()  # allocated by the caller or by ATen
+
+    def run(self) -> Program:
+        nodes = list(self.module.graph.nodes)
+        for position, node in enumerate(node for node in nodes if node.op == "placeholder"):
+            self.symbols.bind_input(position, node.meta.get("val"))
+        for node in nodes:
+            if node.op == "placeholder":
+                self.program.inputs.append(self._take_input(node))
+            elif node.op == "get_attr":
+                self._take_constant(node)
+            elif node.op == "output":
+                self._give_outputs(node.args[0])
+            elif node.op != "call_function":
+                raise Unsupported(f"the graph has a {node.op} node, and not only calls of operators")
+            elif node.target is INPUT_WRITE:
+                self.values[node], self.owners[node] = self.values[node.args[0]], self._owner(node.args[0])
+            elif node.target not in IGNORED and (is_effect(node) or not is_scalar(node)):
+                self._take_call(node)
+        self._write_inputs([node for node in nodes if node.target is INPUT_WRITE])
+        return self.program
+
+    # Tensors that come from outside
+
+    def _foreign_tensor(self, value: Any, name: str = "", strides: Any = None) -> View | Handle:
+        builder = self.builder
+        if is_plain(value, self.symbols):
+            builder.device = value.device
+            strides = self.symbols.strides(value) if strides is None else strides
+            found: View | Handle = builder.allocate(self.symbols.shape(value), value.dtype, strides, name)
+        else:
+            found = Handle(builder.allocate((0,), torch.uint8, name=name).buffer)
+        self.claimed.add(found.buffer)
+        self.foreign.add(found.buffer)
+        return found
+
+    def _define(self, node: fx.Node, found: Any) -> None:
+        if isinstance(found, View):
+            self.homes[node] = found
+        self.values[node] = read(found) if isinstance(found, View) else found
+
+    def _take_input(self, node: fx.Node) -> View | Handle | None:
+        if is_scalar(node):
+            return None
+        value, name = node.meta.get("val"), f"in_{node.name}" if _OUR_NAMES.fullmatch(node.name) else node.name
+        strides = given_strides(node.meta, self.symbols) if is_plain(value, self.symbols) else None
+        found = self._foreign_tensor(value, name, strides)
+        self._define(node, found)
+        if isinstance(found, View) and not same_layout(found.shape, found.strides, self.symbols.strides(value)):
+            del self.homes[node]
+        return found
+
+    def _take_constant(self, node: fx.Node) -> None:
+        constant = operator.attrgetter(node.target)(self.module)
+        node.meta.setdefault("val", constant)
+        found = self._foreign_tensor(constant)
+        self.program.constants[found] = constant
+        self._define(node, found)
+        is_literal = all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
+        if isinstance(found, View) and not found.shape and is_literal:
+            with unset_fake_temporarily():
+                self.values[node] = scalar(constant.item(), constant.dtype)
+
+    # Operators
+
+    def _take_call(self, node: fx.Node) -> None:
+        if node.target is operator.getitem and isinstance(self.values.get(node.args[0]), list | tuple):
+            whole = node.args[0]
+            self._define(node, self.values[whole][node.args[1]])
+            self.sources[node] = self.sources.get(whole, {})
+            if whole in self.owners:
+                self.owners[node] = self.owners[whole]
+        else:
+            self.sources[node] = self.builder.sources = self._sources_of(node)
+            rule = rule_for(node.target)
+            try:
+                self.values[node] = self._apply(rule, node)
+            except Decline:
+                self._call_library(node, rule)
+                return
+            if is_view(node):
+                self.owners[node] = self._owner(node.args[0])
+        if isinstance(self.values[node], Formula) and node not in self.owners and node not in self.homes:
+            self._settle(node)
+
+    def _sources_of(self, node: fx.Node) -> dict[str, Origin | None]:
+        found: dict[str, Origin | None] = {}
+        for operand in node.all_input_nodes:
+            found.update(self.sources.get(operand, {}))
+        return found | {node.name: node.meta.get("origin")}
+
+    def _apply(self, rule: Rule | None, node: fx.Node) -> Any:
+        recorded = node.meta.get("val")
+        results = [r for r in (recorded if isinstance(recorded, list | tuple) else [recorded]) if r is not None]
+        if rule is None or is_effect(node) or not results or not is_plain(results[0], self.symbols):
+            raise Decline
+        builder, first = self.builder, results[0]
+        if not builder.target.handles(first.device) or (not rule.is_view and overlaps_itself(first, self.symbols)):
+            raise Decline
+        builder.device, builder.dtype, builder.shape = first.device, first.dtype, self.symbols.shape(first)
+        builder.will_be_stored = self.demands[node].memory
+        args, kwargs = fx.node.map_aggregate(self._with_defaults(node), self._operand)
+        lowered = rule.lower(builder, *args, **kwargs)
+        if isinstance(recorded, list | tuple):
+            return [self._conformed(formula, value) for formula, value in zip(lowered, recorded, strict=True)]
+        return self._conformed(lowered, recorded)
+
+    def _with_defaults(self, node: fx.Node) -> tuple[list[Any], dict[str, Any]]:
+        args, kwargs = list(node.args), {}
+        for parameter in node.target._schema.arguments[len(args) :]:
+            value = node.kwargs.get(parameter.name, parameter.default_value)
+            if parameter.kwarg_only:
+                kwargs[parameter.name] = value
+            else:
+                args.append(value)
+        if node.target is torch.ops.aten.cat.default:
+            args[0] = [piece for piece in args[0] if 0 not in self.symbols.shape(piece.meta["val"])]
+        return args, kwargs
+
+    def _operand(self, argument: Any) -> Any:
+        if not isinstance(argument, fx.Node):
+            return self.symbols.number(argument)
+        if is_scalar(argument):
+            return self.symbols.number(argument.meta["val"])
+        formula = self.values[argument]
+        if formula is not None and (
+            not isinstance(formula, Formula) or argument.meta["val"].device != self.builder.device
+        ):
+            raise Decline
+        return formula
+
+    def _conformed(self, formula: Formula | None, recorded: Any) -> Formula | Handle | None:
+        if recorded is None:
+            return None
+        if not is_plain(recorded, self.symbols):
+            return self._empty_like(recorded)
+        if formula is None:
+            raise Decline
+        shape, formula = self.symbols.shape(recorded), formula.to(recorded.dtype)
+        return formula.reshape(shape) if formula.ndim > len(shape) else formula.expand(shape)
+
+    def _empty_like(self, recorded: torch.Tensor) -> Any:
+        shape, handle = self.symbols.shape(recorded), self._foreign_tensor(recorded)
+        if 0 not in shape:
+            raise Decline
+        options = {"dtype": recorded.dtype, "device": recorded.device}
+        layout = (shape, self.symbols.strides(recorded))
+        self.builder.emit(LibraryCall(torch.empty_strided, layout, options, handle, False, False))
+        return handle
+
+    def _settle(self, node: fx.Node) -> None:
+        """Store the node's formula now if it will be stored anyway, so that all its readers share the work."""
+        builder, demand, formula = self.builder, self.demands[node], self.values[node]
+        builder.sources, builder.device = self.sources[node], node.meta["val"].device
+        if demand.eager_layout:
+            home = self._home(node)
+            if not formula.as_view() and formula.value.axes:
+                formula = read(home)
+        elif demand.memory or len(all_values([formula.value])) > _LARGEST_FORMULA:
+            formula = builder.store(formula)
+        elif demand.readers > 1:
+            formula = builder.reusable(formula)
+        self.values[node] = formula
+        if formula.as_view():
+            self.sources[node] = {}
+
+    # Tensors that go outside, where layout and aliasing are eager's
+
+    def _owner(self, node: fx.Node) -> fx.Node:
+        return self.owners.get(node, node)
+
+    def _claim(self, node: fx.Node, strides: tuple[Size, ...]) -> View:
+        formula, self.builder.device = self.values[node], node.meta["val"].device
+        self.builder.sources = self.sources.get(node) or {node.name: node.meta.get("origin")}
+        view = formula.as_view()
+        fits = view and view.offset == 0 and same_layout(view.shape, view.strides, strides)
+        if not fits or view.buffer in self.claimed or view.buffer.length != span(view.shape, strides):
+            view = self.builder.copy(formula, strides)
+        self.claimed.add(view.buffer)
+        return replace(view, strides=strides)
+
+    def _home(self, owner: fx.Node) -> View:
+        if owner not in self.homes:
+            self.homes[owner] = self._claim(owner, self.symbols.strides(owner.meta["val"]))
+        return self.homes[owner]
+
+    def _eager_view(self, node: fx.Node) -> View:
+        owner, symbols = self._owner(node), self.symbols
+        home, value = self._home(owner), node.meta["val"]
+        if node is owner:
+            return home
+        found = self.values[node].as_view()
+        if found and found.buffer is home.buffer:
+            offset = found.offset
+        else:
+            offset = symbols.size(value.storage_offset() - owner.meta["val"].storage_offset())
+        return View(home.buffer, symbols.shape(value), symbols.strides(value), offset)
+
+    def _exported(self, argument: Any) -> Any:
+        if not isinstance(argument, fx.Node) or is_scalar(argument):
+            return self._operand(argument)
+        value = self.values[argument]
+        return self._eager_view(argument) if isinstance(value, Formula) else value
+
+    def _call_library(self, node: fx.Node, rule: Rule | None) -> None:
+        schema = node.target._schema if isinstance(node.target, OpOverload) else None
+        if schema and schema.is_mutable:
+            raise Unsupported(f"{node.target} writes to one of its arguments")
+        args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), self._exported)
+        aliases = bool(schema and any(result.alias_info for result in schema.returns))
+        if aliases and isinstance(args[0], View) and self.demands[self._owner(node.args[0])].is_overwritten:
+            # No later step could tell that the result is part of an input that is about to change.
+            whole = self.builder.copy(read(View(args[0].buffer, (args[0].buffer.length,), (1,))))
+            args = (replace(args[0], buffer=whole.buffer), *args[1:])
+        results = fx.node.map_aggregate(node.meta.get("val"), lambda v: v if v is None else self._foreign_tensor(v))
+        may_raise = rule.can_raise if rule else not aliases
+        self.builder.sources, self.sources[node] = {node.name: node.meta.get("origin")}, {}
+        self.builder.emit(LibraryCall(node.target, args, dict(kwargs), results, is_effect(node), may_raise))
+        self._define(node, results)
+
+    def _give_outputs(self, results: list[Any]) -> None:
+        views: dict[int, View] = {}
+        for position, node in enumerate(results):
+            is_free = position in self.free_outputs and isinstance(self.values.get(node), Formula)
+            if is_free and node not in self.homes and node not in self.owners and node.op == "call_function":
+                order = self.program.orders[position] = self.builder.natural_order(self.values[node])
+                views[position] = self._claim(node, dense_strides(self.values[node].shape, order))
+        outputs = [views.get(position) or self._exported(node) for position, node in enumerate(results)]
+        bases: dict[Buffer, Any] = {}
+        for node, view in sorted(zip(results, outputs), key=lambda pair: pair[0] in self.owners):
+            if isinstance(view, View) and (node not in self.owners or self._could_be_base(view)):
+                bases.setdefault(view.buffer, node)
+        for node, view in zip(results, outputs):
+            self.program.outputs.append(
+                Output(view, bases.get(view.buffer) is node) if isinstance(view, View) else view
+            )
+
+    def _could_be_base(self, view: View) -> bool:
+        covers = view.offset == 0 and span(view.shape, view.strides) == view.buffer.length
+        return covers and view.buffer not in self.foreign
+
+    def _write_inputs(self, writes: list[fx.Node]) -> None:
+        """Every new value is worked out before any input changes."""
+        builder, pending = self.builder, []
+        for node in writes:
+            place, source = self._exported(node.args[0]), self.values[node.args[1]]
+            builder.sources, builder.device = self._sources_of(node), node.args[1].meta["val"].device
+            is_generated = isinstance(place, View) and place.buffer.device == builder.device
+            if is_generated and isinstance(source, Formula) and builder.target.handles(builder.device):
+                ready = source.as_view()
+                source = source if ready and ready.buffer not in self.foreign else read(builder.copy(source))
+            else:
+                original, source = self._exported(node.args[1]), self._foreign_tensor(None)
+                builder.emit(LibraryCall(torch.clone, (original,), {}, source, False, False))
+            pending.append((builder.sources, place, source))
+        for builder.sources, place, source in pending:
+            if isinstance(source, Formula):
+                builder.write(place, source)
+            else:
+                builder.emit(LibraryCall(INPUT_WRITE, (place, source), {}, Handle(place.buffer), True, True))

@@ -1,0 +1,223 @@
+"""Building values, folding what is known at compile time, and rewriting them onto other axes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from jitnb.loops import indexing
+from jitnb.loops.ir import (
+    PRIMITIVES,
+    Apply,
+    Atom,
+    Axis,
+    Constant,
+    Index,
+    Kernel,
+    Load,
+    Lookup,
+    Position,
+    Quotient,
+    Reduce,
+    Value,
+    all_values,
+    roots_of,
+)
+
+HALVES = (torch.float16, torch.bfloat16)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+DTYPES = frozenset([torch.bool, *INTEGERS, *HALVES, torch.float32, torch.float64])
+TRUE, FALSE = Constant(True, torch.bool), Constant(False, torch.bool)
+
+_COMPARISONS = {"eq": operator.eq, "ne": operator.ne, "lt": operator.lt, "le": operator.le}
+_ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
+# Done on Python's numbers and then rounded or wrapped, these give exactly what the machine would.
+_FOLDS: dict[str, Callable[..., Any]] = {
+    **_COMPARISONS,
+    **{"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg, "abs": abs},
+    **{"and": operator.and_, "or": operator.or_, "xor": operator.xor},
+}
+
+
+def constant(number: bool | int | float, dtype: torch.dtype) -> Constant:
+    """`number`, rounded or wrapped into `dtype`."""
+    if dtype == torch.bool:
+        return TRUE if number else FALSE
+    if not dtype.is_floating_point:
+        low = torch.iinfo(dtype).min
+        return Constant((int(number) - low) % 2 ** (8 * dtype.itemsize) + low, dtype)
+    if dtype == torch.float64:
+        return Constant(float(number), dtype)
+    with np.errstate(over="ignore"):
+        rounded: Any = np.float32(number)
+        if dtype == torch.float16:
+            rounded = np.float16(rounded)
+    if dtype == torch.bfloat16 and rounded == rounded:
+        bits = int(rounded.view(np.uint32))
+        rounded = np.uint32((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(np.float32)
+    return Constant(float(rounded), dtype)
+
+
+def position(index: Index) -> Value:
+    is_known = not index.terms and isinstance(index.offset, int)
+    return Constant(index.offset, torch.int64) if is_known else Position(index)
+
+
+def load(buffer: Any, index: Index, mask: Value | None = None) -> Value:
+    return constant(0, buffer.dtype) if mask is FALSE else Load(buffer, index, None if mask is TRUE else mask)
+
+
+def cast(value: Value, dtype: torch.dtype) -> Value:
+    if value.dtype == dtype:
+        return value
+    if isinstance(value, Constant) and (dtype.is_floating_point or not value.dtype.is_floating_point):
+        return constant(value.value, dtype)
+    if torch.float32 not in (value.dtype, dtype) and (value.dtype in HALVES or dtype in HALVES):
+        return cast(cast(value, torch.float32), dtype)
+    if isinstance(value, Apply) and value.op == "cast" and value.args[0].dtype == dtype and dtype in HALVES:
+        return value.args[0]
+    return Apply("cast", (value,), dtype)
+
+
+def apply(op: str, *args: Value) -> Value:
+    dtype = torch.bool if op in _COMPARISONS else args[-1].dtype
+    if op == "where" and dtype in HALVES:
+        return cast(apply(op, args[0], *(cast(arg, torch.float32) for arg in args[1:])), dtype)
+    if args[-1].dtype == torch.bool:
+        op = _ON_BOOLS.get(op, op)
+        if op in _COMPARISONS:
+            args = tuple(cast(arg, torch.uint8) for arg in args)
+    numbers = [arg.value for arg in args if isinstance(arg, Constant)]
+    if len(numbers) == len(args) and op in _FOLDS:
+        return constant(_FOLDS[op](*numbers), dtype)
+    return _simplified(op, args) or Apply(op, args, dtype)
+
+
+def _simplified(op: str, args: tuple[Value, ...]) -> Value | None:
+    first, last = args[0], args[-1]
+    if op == "where":
+        return args[1] if first is TRUE or args[1] is last else last if first is FALSE else None
+    if op == "not":
+        return FALSE if first is TRUE else TRUE if first is FALSE else None
+    if op in ("and", "or") and first.dtype == torch.bool:
+        neutral, decisive = (TRUE, FALSE) if op == "and" else (FALSE, TRUE)
+        return (
+            decisive if decisive in args else last if first in (neutral, last) else first if last is neutral else None
+        )
+    if op in ("mul", "div") and isinstance(last, Constant) and last.value == 1:
+        return first
+    if op == "mul" and isinstance(first, Constant) and first.value == 1:
+        return last
+    if op in _COMPARISONS and first.dtype == torch.int64:
+        return _decided_by_bounds(op, first, last)
+    return None
+
+
+def is_well_typed(value: Apply) -> bool:
+    if value.op == "cast":
+        return True
+    dtype = value.args[-1].dtype
+    kind = "b" if dtype == torch.bool else "i" if dtype in INTEGERS else "half" if dtype in HALVES else "f"
+    expected = [torch.bool, dtype, dtype] if value.op == "where" else [dtype] * len(value.args)
+    return kind in PRIMITIVES[value.op] and [arg.dtype for arg in value.args] == expected
+
+
+def as_index(value: Value) -> Index | None:
+    if isinstance(value, Position):
+        return value.index
+    return Index((), value.value) if isinstance(value, Constant) else None
+
+
+def _decided_by_bounds(op: str, left: Value, right: Value) -> Value | None:
+    a, b = as_index(left), as_index(right)
+    if a is None or b is None:
+        return None
+    gap = indexing.combine([(b, 1), (a, -1)])
+    if op in ("eq", "ne"):
+        differ = indexing.is_below(gap, 0) or indexing.is_nonnegative(indexing.shifted(gap, -1))
+        return constant(differ == (op == "ne"), torch.bool) if differ or gap is indexing.ZERO else None
+    gap = indexing.shifted(gap, -1 if op == "lt" else 0)
+    return TRUE if indexing.is_nonnegative(gap) else FALSE if indexing.is_below(gap, 0) else None
+
+
+def lookup(value: Value) -> Index:
+    """An int64 value, known to be in range, as an index."""
+    return as_index(value) or indexing.index_of(Lookup(value))
+
+
+class Rewriter:
+    """Replaces axes by indices, all at once. `on_load` then sees each load, and may replace it."""
+
+    def __init__(
+        self,
+        axes: Mapping[Axis, Index],
+        on_load: Callable[[Load], Value] | None = None,
+        reduction_axes: tuple[Axis, ...] = (),
+    ) -> None:
+        self.axes = axes
+        self.on_load = on_load
+        self.reduction_axes = reduction_axes
+        self._values: dict[Value, Value] = {}
+        self._indices: dict[Index, Index] = {}
+
+    def value(self, root: Value) -> Value:
+        if root not in self._values:
+            self.prepare([root])
+        return self._values[root]
+
+    def prepare(self, roots: list[Value]) -> None:
+        for value in all_values(roots):
+            if value not in self._values:
+                self._values[value] = self._rebuilt(value)
+
+    def index(self, index: Index) -> Index:
+        if index not in self._indices:
+            parts = [(self._atom(atom), coefficient) for atom, coefficient in index.terms]
+            self._indices[index] = indexing.combine(parts, index.offset)
+        return self._indices[index]
+
+    def kernel(self, kernel: Kernel, axes: tuple[Axis, ...]) -> Kernel:
+        self.prepare(roots_of(kernel))
+        stores = tuple(
+            replace(
+                store,
+                index=self.index(store.index),
+                value=self.value(store.value),
+                mask=store.mask and self.value(store.mask),
+                collides=frozenset().union(*(self._atom(axis).axes for axis in store.collides)),
+            )
+            for store in kernel.stores
+        )
+        checks = tuple(self.value(check) for check in kernel.checks)
+        return replace(kernel, axes=axes, reduction_axes=self.reduction_axes, stores=stores, checks=checks)
+
+    def _atom(self, atom: Atom) -> Index:
+        if isinstance(atom, Axis):
+            return self.axes.get(atom) or indexing.index_of(atom)
+        if isinstance(atom, Lookup):
+            return lookup(self.value(atom.value))
+        divide = indexing.quotient if isinstance(atom, Quotient) else indexing.remainder
+        return divide(self.index(atom.index), atom.divisor)
+
+    def _rebuilt(self, value: Value) -> Value:
+        done = self._values
+        if isinstance(value, Apply):
+            args = tuple([done[arg] for arg in value.args])
+            if args == value.args:
+                return value
+            if value.op in ("cast", "bitcast"):
+                return cast(args[0], value.dtype) if value.op == "cast" else Apply(value.op, args, value.dtype)
+            return apply(value.op, *args)
+        if isinstance(value, Load):
+            moved = load(value.buffer, self.index(value.index), value.mask and done[value.mask])
+            return self.on_load(moved) if self.on_load and isinstance(moved, Load) else moved
+        if isinstance(value, Position):
+            return position(self.index(value.index))
+        if isinstance(value, Reduce):
+            return Reduce(value.op, done[value.value], self.reduction_axes)
+        return value

@@ -1,0 +1,58 @@
+"""How much memory traffic and arithmetic a step stands for: the report's GB/s and GFLOP/s come from these."""
+
+from __future__ import annotations
+
+import math
+
+from jitnb.loops.ir import Apply, Kernel, Reduce, Size, Step, all_values, roots_of
+from jitnb.loops.program import LibraryCall, loads_of, reads, writes
+from jitnb.loops.routines import (
+    Attention,
+    AttentionGradient,
+    Convolution,
+    ConvolutionImageGradient,
+    ConvolutionWeightGradient,
+    Matmul,
+)
+from jitnb.loops.sizes import estimate
+from jitnb.loops.target import Hints
+
+
+def _count(sizes: list[Size] | tuple[Size, ...], hints: Hints) -> int:
+    return math.prod(estimate(size, hints) for size in sizes)
+
+
+def bytes_moved(step: Step, hints: Hints) -> int:
+    touched = {buffer: estimate(buffer.length, hints) for buffer in reads(step) + writes(step)}
+    if isinstance(step, Kernel):  # which may touch only part of a buffer
+        reached = dict.fromkeys(touched, 0)
+        for access in (*loads_of(step), *step.stores):
+            reached[access.buffer] += _count([axis.extent for axis in access.index.axes], hints)
+        touched = {buffer: min(length, reached[buffer]) for buffer, length in touched.items()}
+    return sum(length * buffer.dtype.itemsize for buffer, length in touched.items())
+
+
+def flops(step: Step, hints: Hints) -> int:
+    """Each primitive counts as one, and a multiply-add as two."""
+    match step:
+        case Kernel():
+            counted = [
+                v.value if isinstance(v, Reduce) else v
+                for v in all_values(roots_of(step))
+                if isinstance(v, Apply | Reduce)
+            ]
+            return sum(_count([axis.extent for axis in value.axes], hints) for value in counted)
+        case Matmul():
+            return 2 * _count((*step.out.shape, step.left.shape[-1]), hints)
+        case Convolution():
+            return 2 * _count(step.out.shape + step.weight.shape[1:], hints)
+        case ConvolutionImageGradient():
+            return 2 * _count(step.gradient.shape + step.weight.shape[1:], hints)
+        case ConvolutionWeightGradient():
+            return 2 * _count(step.gradient.shape + step.out.shape[1:], hints)
+        case Attention():
+            return (2 if step.is_causal else 4) * _count((*step.query.shape, step.key.shape[2]), hints)
+        case AttentionGradient():
+            return flops(step.forward, hints) * 5 // 2
+    assert isinstance(step, LibraryCall)
+    return 0
