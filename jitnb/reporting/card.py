@@ -10,44 +10,58 @@ import keyword
 import re
 from html import escape
 from importlib import resources
+from typing import Any
 
-from jitnb.reporting.findings import Finding, findings, rows_of, summary
+from jitnb.reporting.findings import Finding, editor_marks, findings, rows_of, summary
 from jitnb.reporting.schema import Facts, Row
-from jitnb.reporting.text import NOTHING_COMPILED
+from jitnb.reporting.text import NOTHING_COMPILED, overview
 from jitnb.reporting.views import VIEWS, Cell, View
-from jitnb.reporting.wording import count, shorten
+from jitnb.reporting.wording import count, shorten, within
 
-# A card is stored in the notebook file, beside its text and its metadata.
-MAX_BYTES = 32_000
+# With the editor's marks, a card takes under 50 kB of the notebook file.
+_HTML_BYTES, _TEXT_BYTES = 33_000, 5_000
 _ROW_LIMITS = (80, 40, 20, 10, 5, 2, 0)
 _CELL_WIDTH = 300
 _PYTHON_TOKEN = re.compile(r"""(?P<comment>#.*)|"[^"]*"|'[^']*'|\w+|[^#"'\w]+|.""")
 
 
-def card(facts: Facts) -> str:
-    """Shows as many rows of each view as fit in `MAX_BYTES`, and says how many are left out."""
+def bundle(facts: Facts, progress: str = "") -> tuple[dict[str, str], dict[str, Any]]:
+    """The data and the metadata of a card's display."""
+    lines = overview(facts).split("\n")
+    shown = within(lines, _TEXT_BYTES)
+    if len(shown) < len(lines):
+        shown.append(f"{count(len(lines) - len(shown), 'more line')} in print(jitnb.report())")
+    text = "\n".join([*shown, progress]).rstrip()
+    return {"text/plain": text, "text/html": card(facts, progress)}, editor_marks(facts)
+
+
+def card(facts: Facts, progress: str = "") -> str:
+    """Shows as many rows of each view as fit, and says how many are left out."""
     parts = [
         (function, findings(facts, function), [make(facts, function) for make in VIEWS])
         for function in facts["functions"]
     ]
     for limit in _ROW_LIMITS:
         blocks = [_function(facts, function, found, views, limit) for function, found, views in parts]
-        if len("".join(blocks).encode()) + len(_style()) <= MAX_BYTES:
+        blocks = within(blocks, _HTML_BYTES - len(_style()))
+        if len(blocks) == len(parts):
             break
-    while len("".join(blocks).encode()) + len(_style()) > MAX_BYTES:
-        blocks.pop()
     if len(blocks) < len(parts):
         blocks.append(_left_out(len(parts) - len(blocks), "more function"))
+    if progress:
+        blocks.append(f'<p class="jitnb-dim" role="status">{_text(progress)}</p>')
     return _frame("".join(blocks) or f'<p class="jitnb-dim">{NOTHING_COMPILED}</p>')
 
 
-def notice(name: str, found: list[Finding]) -> str:
-    """What is shown in a cell whose call made another cell's function recompile."""
-    lines = (
-        f'<p><b class="jitnb-name">{_text(name)}</b> <code>{_text(finding.subject)}</code> {_message(finding)}</p>'
-        for finding in found
-    )
-    return _frame("".join(lines))
+def notice(lines: list[tuple[str, Finding]]) -> str:
+    """Findings on their own, each after the name of its function."""
+
+    def line(name: str, finding: Finding) -> str:
+        label = f'<b class="jitnb-name">{_text(name)}</b> ' if name else ""
+        subject = f'<code class="jitnb-subject">{_text(finding.subject)}</code> ' if finding.subject else ""
+        return f"<p>{label}{subject}{_message(finding)}</p>"
+
+    return _frame("".join(line(name, finding) for name, finding in lines))
 
 
 def _frame(body: str) -> str:
@@ -87,11 +101,15 @@ def _findings(found: list[Finding], limit: int) -> str:
     shown = found[: min(limit, 12)]
     rows = "".join(
         f'<tr><td class="jitnb-dim"><code>{_text(finding.where)}</code></td>'
-        + (f"<td><code>{_text(finding.subject)}</code></td><td>" if finding.subject else '<td colspan="2">')
+        + (
+            f'<td><code class="jitnb-subject">{_text(finding.subject)}</code></td><td>'
+            if finding.subject
+            else '<td colspan="2">'
+        )
         + f"{_message(finding)}</td></tr>"
         for finding in shown
     )
-    table = f'<div class="jitnb-scroll jitnb-findings"><table>{rows}</table></div>' if rows else ""
+    table = f'<div class="jitnb-scroll"><table>{rows}</table></div>' if rows else ""
     return table + _left_out(len(found) - len(shown), "more finding")
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import linecache
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
@@ -10,7 +12,7 @@ from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.kernels import KernelRecord
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import Unit
-from jitnb.reporting.places import place
+from jitnb.reporting.places import enclosing_block, place
 from jitnb.reporting.schema import FORMAT, TABLES, VERSION, Facts, Row
 from jitnb.reporting.source_lines import source_lines
 from jitnb.reporting.verdict import verdict
@@ -22,6 +24,7 @@ def collect(units: Sequence[Unit], *, sources: bool = True, brief: bool = False)
     for index, unit in enumerate(units):
         _UnitRows(facts, unit, f"f{index}", sources and not brief, not brief).add_all()
     facts["lines"] = source_lines(facts)
+    _mark_inlined(facts, units)
     for table in ("breaks", "boundaries"):
         facts[table].sort(key=lambda row: (row["file"], row["line"]))
     return facts
@@ -51,6 +54,19 @@ def kernel_listing(units: Sequence[Unit], kernel_id: str, language: str) -> str:
                 if candidate == kernel_id and language in kernel.listings:
                     return kernel.listings[language]()
     raise LookupError(f"the report has no {language} listing of kernel {kernel_id}")
+
+
+def _mark_inlined(facts: Facts, units: Sequence[Unit]) -> None:
+    traced: dict[tuple[str, int], set[Unit]] = defaultdict(set)
+    for unit in units:
+        for origin in {origin for graph in unit.graphs for kernel in graph.kernels for origin in kernel.origins}:
+            caller: Origin | None = origin
+            while caller is not None:
+                traced[caller.file, caller.line].add(unit)
+                caller = caller.caller
+    for row, unit in zip(facts["functions"], units):
+        body = enclosing_block(linecache.getlines(row["file"]), row["line"])
+        row["inlined"] = any(traced[row["file"], line] - {unit} for line in body)
 
 
 def _graphs(unit: Unit, unit_id: str) -> Iterator[tuple[str, GraphRecord]]:
@@ -104,6 +120,8 @@ class _UnitRows:
         kernels = [self.kernel_row(kernel, kernel_id, graph_id) for kernel_id, kernel in _kernels(graph, graph_id)]
         self.rows["kernels"].extend(kernels)
         phases, listings = dict(graph.phases), dict(graph.listings) if self.with_nodes else {}
+        texts = {stage: listing.text for stage, listing in listings.items()}
+        texts["wrapper"] = graph.wrapper if self.with_sources else ""
         self.add(
             "graphs",
             graph.origin,
@@ -118,7 +136,7 @@ class _UnitRows:
             saved_bytes=sum(saved.bytes for saved in graph.saved if not saved.is_input),
             eager_saved_bytes=graph.eager_saved_bytes,
             notes=list(graph.notes),
-            listings={stage: listing.text for stage, listing in listings.items()},
+            listings={stage: text for stage, text in texts.items() if text},
         )
         for reason in graph.fallbacks:
             self.add("fallbacks", graph.origin, kind="unsupported", reason=reason, culprit="")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jitnb.reporting.schema import Facts, Row
-from jitnb.reporting.wording import count, duration, sentence
+from jitnb.reporting.wording import count, duration, sentence, shorten, within
 
 _CHANGES_SHOWN = 3
 _RECOMPILES_SHOWN = 3  # the newest; the full tables have them all
@@ -28,7 +28,7 @@ def rows_of(facts: Facts, table: str, function: Row) -> list[Row]:
 def summary(function: Row) -> list[str]:
     """The parts of a function's one line, such as "3 graphs" and "2 breaks"."""
     if not any(function[column] for column in ("calls", "graphs", "breaks", "fallbacks")):
-        return ["waiting for a call"]
+        return ["inlined into its callers" if function["inlined"] else "waiting for a call"]
     parts = [count(function["graphs"], "graph"), count(function["breaks"], "break")]
     parts.append(count(function["recompiles"], "recompile"))
     if function["fallbacks"]:
@@ -74,7 +74,7 @@ def findings(facts: Facts, function: Row) -> list[Finding]:
     return list(dict.fromkeys(found))
 
 
-def editor_marks(facts: Facts, limit: int = 40) -> dict[str, Any]:
+def editor_marks(facts: Facts) -> dict[str, Any]:
     """A display's metadata, from which the JupyterLab extension draws its gutter marks and side panel."""
 
     def mark(kind: str, row: Row, message: str, hint: str) -> Row:
@@ -82,7 +82,13 @@ def editor_marks(facts: Facts, limit: int = 40) -> dict[str, Any]:
         number = label.removeprefix("In[").removesuffix("]")
         cell = int(number) if label.startswith("In[") and number.isdigit() else None
         spot = {"cell": cell, "line": row["line"], "code": row["code"]}
-        return {"kind": kind, "unit": row["function"], **spot, "message": message, "hint": hint}
+        return {
+            "kind": kind,
+            "unit": row["function"],
+            **spot,
+            "message": shorten(message, 300),
+            "hint": shorten(hint, 300),
+        }
 
     marks = [mark("fallback", row, row["reason"], "") for row in facts["fallbacks"]]
     marks += (mark("break", row, row["reason"], row["hint"]) for row in facts["breaks"])
@@ -92,4 +98,4 @@ def editor_marks(facts: Facts, limit: int = 40) -> dict[str, Any]:
         if row["cause"] != "edit"
     )
     units = [{"name": row["name"], "summary": " | ".join(summary(row))} for row in facts["functions"]]
-    return {"jitnb": {"version": 1, "units": units[:limit], "marks": marks[:limit]}}
+    return {"jitnb": {"version": 1, "units": within(units, 2_000), "marks": within(marks, 8_000)}}

@@ -41,6 +41,9 @@ def enclosing_block(lines: list[str], line: int) -> range:
 
     if not 1 <= line <= len(lines):
         return range(0)
+    start = line
+    while line < len(lines) and lines[line - 1].lstrip().startswith("@"):  # a code object begins at its decorators
+        line += 1
     depth = sys.maxsize
     for first in range(line, 0, -1):
         level = indent(first)
@@ -50,7 +53,7 @@ def enclosing_block(lines: list[str], line: int) -> range:
         if lines[first - 1].lstrip().startswith(("def ", "async def ")):
             break
     else:
-        return range(line, line + 1)
+        return range(start, line + 1)
     last = line
     for number in range(line + 1, len(lines) + 1):
         level = indent(number)
@@ -58,4 +61,4 @@ def enclosing_block(lines: list[str], line: int) -> range:
             break
         if level is not None:
             last = number
-    return range(first, last + 1)
+    return range(min(first, start), last + 1)

@@ -11,9 +11,8 @@ from typing import Any
 
 from jitnb.journal.units import Change, Unit
 from jitnb.reporting import files, plots
-from jitnb.reporting.card import card
+from jitnb.reporting.card import bundle, card
 from jitnb.reporting.facts import collect
-from jitnb.reporting.findings import editor_marks
 from jitnb.reporting.schema import Facts
 from jitnb.reporting.text import overview
 
@@ -55,8 +54,7 @@ class Report:
         return card(self._brief())
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> tuple[dict[str, str], dict[str, Any]]:
-        facts = self._brief()
-        return {"text/plain": overview(facts), "text/html": card(facts)}, editor_marks(facts)
+        return bundle(self._brief())
 
 
 class _SavedReport(Report):

@@ -33,6 +33,7 @@ TABLES: dict[str, dict[str, Any]] = {
         **_columns(str, "id name"),
         **_columns(int, "calls graphs breaks recompiles fallbacks"),
         **_columns(_NUMBER, "seconds compile_seconds"),
+        "inlined": bool,  # its code is in the graphs of another function
     },
     "graphs": {
         **_LOCATED,

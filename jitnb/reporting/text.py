@@ -36,7 +36,7 @@ def finding_lines(found: Sequence[Finding]) -> list[str]:
     return [
         f"  {finding.where:{where}}  "
         + (f"{subject(finding):{width}}   " if finding.subject else "")
-        + " ".join(finding.message.splitlines())
+        + shorten(finding.message, 500)
         for finding in found
     ]
 

@@ -14,9 +14,7 @@ _NOISE = 1.05
 
 def verdict(unit: Unit, graph_rows: list[Row]) -> Row:
     """The columns of the unit's row in `verdicts`. Its text is empty if nothing was compared."""
-    compared = [
-        (row, graph.comparison) for row, graph in zip(graph_rows, unit.graphs) if getattr(graph, "comparison", None)
-    ]
+    compared = [(row, graph.comparison) for row, graph in zip(graph_rows, unit.graphs) if graph.comparison]
     checked = [found for _, found in compared if found.matches is not None]
     errors = [found.max_error for found in checked if found.max_error is not None and math.isfinite(found.max_error)]
     result: Row = {

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from jitnb.reporting.findings import describe_changes, rows_of
@@ -61,6 +60,13 @@ def recompiles(facts: Facts, function: Row) -> View:
         view.rows.append(
             [str(row["call"]), row["caller"], row["cause"], change, duration(row["seconds"]), row["outcome"]]
         )
+    return view
+
+
+def fallbacks(facts: Facts, function: Row) -> View:
+    view = View("Fallbacks", {"line": "code", "kind": "text", "culprit": "code", "why it ran eagerly": "text"})
+    for row in rows_of(facts, "fallbacks", function):
+        view.rows.append([row["where"], row["kind"], row["culprit"], row["reason"]])
     return view
 
 
@@ -135,4 +141,4 @@ def regions(facts: Facts, function: Row) -> View:
     return view
 
 
-VIEWS: tuple[Callable[[Facts, Row], View], ...] = (source, breaks, recompiles, guards, kernels, autograd, regions)
+VIEWS = (source, breaks, recompiles, fallbacks, guards, kernels, autograd, regions)

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+import json
+from typing import Any
+
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
@@ -26,6 +30,14 @@ def shorten(text: str, width: int) -> str:
     """`text` on one line of at most `width` characters."""
     line = " ".join(text.splitlines())
     return line if len(line) <= width else line[: width - 3] + "..."
+
+
+def within(items: list[Any], budget: int) -> list[Any]:
+    """The first items, as many as take up `budget` bytes in a notebook file."""
+    totals = itertools.accumulate(
+        len(json.dumps(item, ensure_ascii=False).encode(errors="replace")) + 2 for item in items
+    )
+    return items[: sum(1 for _ in itertools.takewhile(lambda total: total <= budget, totals))]
 
 
 def sentence(text: str) -> str:

@@ -1,0 +1,169 @@
+"""`%%compile` and `%jitnb`: a cell or a line in; its effects, its value and a report out."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import re
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from IPython.core import magic
+from IPython.core.error import TryNext, UsageError
+from IPython.display import display
+
+import jitnb
+from jitnb import api
+from jitnb.journal.units import Unit
+from jitnb.notebook import blocks, cells, flags
+from jitnb.notebook.cards import Board
+from jitnb.notebook.doctor import diagnosis
+from jitnb.notebook.replay import Observer, Replays
+from jitnb.options import Options
+from jitnb.reporting import Report, text, views
+
+# Cell magics that run their body as Python. Written under `%%compile`, they trade places with it.
+_WRAPPING_MAGIC = re.compile(r"\s*%%(time|capture|prun)(?: +(.*))?\n")
+_TABLES = {
+    "why": (views.breaks, views.recompiles, views.fallbacks),
+    "guards": (views.guards,),
+    "kernels": (views.kernels,),
+}
+
+
+@magic.magics_class
+class CompileMagics(magic.Magics):
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell)
+        self._replays = Replays()
+        shell.events.register("post_execute", self._replays.run)  # before the ticker, which shows what they find
+        self._board = Board(shell, api.JOURNAL)
+
+    @magic.output_can_be_silenced
+    @magic.no_var_expand
+    @magic.cell_magic("compile")
+    def compile_cell(self, line: str, body: str) -> Any:
+        """Compile this cell's functions, `nn.Module` classes and tensor statements, and report what was done.
+
+        Deleting the `%%compile` line changes only the speed and the report. Functions and classes compile on their
+        first call, from any cell. A loop stays in Python, and its body compiles once.
+        """
+        chosen = flags.parse_flags(line, self.shell.user_ns)
+        if chosen.help:
+            print(self.compile_cell.__doc__)
+            return None
+        if wrapper := _WRAPPING_MAGIC.match(body):
+            return self.shell.run_cell_magic(wrapper[1], wrapper[2] or "", f"%%compile {line}\n{body[wrapper.end() :]}")
+        statements, file = cells.parse(self.shell, body)
+        if any(map(blocks.awaits, statements)):
+            return self._run_awaiting(statements, file, chosen)  # `CallRewriter` has written the `await`
+        with self._running(file, chosen) as cell, cells.plain_tracebacks(self.shell, file):
+            return blocks.Block(statements, cell).run()
+
+    async def _run_awaiting(self, statements: list[ast.stmt], file: str, chosen: Namespace) -> Any:
+        with self._running(file, chosen) as cell, cells.plain_tracebacks(self.shell, file):
+            return await blocks.run_awaiting(statements, cell)
+
+    @contextmanager
+    def _running(self, file: str, chosen: Namespace) -> Iterator[blocks.Cell]:
+        """Gives the cell its compiler, and its report when it ends."""
+        observer = Observer(self._replays, chosen.check, chosen.bench) if chosen.check or chosen.bench else None
+        options = Options(chosen.backend, chosen.fullgraph, chosen.dynamic, observer=observer)
+        card = None if chosen.quiet else self._board.open()
+        units: dict[Unit, None] = {}
+        called: dict[Unit, None] = {}  # compiled elsewhere, and reported here if the cell has nothing of its own
+        report = Report(lambda: list(units or called))
+
+        def is_compiled(value: Any) -> bool:
+            if unit := api.COMPILER.unit_of(value):
+                called[unit] = None
+            return unit is not None
+
+        def compile_one(function: Any) -> Any:
+            compiled = api.COMPILER.compile(function, options)
+            if unit := api.COMPILER.unit_of(compiled):
+                units[unit] = None
+                self._board.follow(unit, card)
+            return compiled
+
+        if chosen.output:
+            self.shell.user_ns[chosen.output] = report
+        has_failed = True
+        try:
+            to_code = functools.partial(cells.to_code, self.shell)
+            yield blocks.Cell(file, self.shell.user_ns, to_code, compile_one, is_compiled)
+            self._replays.run()
+            has_failed = False
+        finally:
+            if card:
+                card.units = list(units or called)
+                self._board.close(card, has_failed)
+        if chosen.dashboard:
+            display(jitnb.dashboard(report))
+
+    @magic.line_magic("jitnb")
+    def command(self, line: str) -> None:
+        """Ask about compiled code. TARGET is a compiled function or module; without it, all of them are meant."""
+        name, _, rest = line.strip().partition(" ")
+        if name in ("-h", "--help", "help"):
+            print(self.command.__doc__)
+        elif not name or name.startswith("#"):
+            display(api.report())
+        elif name not in flags.COMMANDS:
+            raise UsageError(f"%jitnb: {flags.unknown('command', name, list(flags.COMMANDS))}")
+        elif name in _TABLES:
+            print(text.tables(self._report_of(rest).to_dict(), *_TABLES[name]))
+        elif name == "graph":
+            print(text.graph_listings(self._report_of(rest).to_dict()))
+        elif name == "dashboard":
+            display(jitnb.dashboard(self._report_of(rest)))
+        elif name == "save":
+            _save(flags.split("%jitnb", rest))
+        elif flags.split("%jitnb", rest):
+            raise UsageError(f"%jitnb {name} takes no argument")
+        elif name == "doctor":
+            print(diagnosis())
+        else:
+            api.reset()
+            print("Compiled code and the journal are forgotten. Functions compile again on their next call.")
+
+    def _report_of(self, expression: str) -> Report:
+        if not expression.partition("#")[0].strip():
+            return api.report()
+        try:
+            target = self.shell.ev(expression.strip())
+            return target if isinstance(target, Report) else api.report(target)
+        except Exception as error:
+            raise UsageError(f"%jitnb: no report of {expression.strip()}: {error}") from None
+
+    compile_cell.__doc__ = f"{inspect.cleandoc(compile_cell.__doc__ or '')}\n\n{flags.FLAG_HELP}"
+    command.__doc__ = f"{command.__doc__}\n\n{flags.COMMAND_HELP}"
+
+
+def _save(words: list[str]) -> None:
+    if len(words) != 1:
+        raise UsageError("%jitnb save takes one file name, which ends in .json or .html")
+    try:
+        print(f"Saved {api.report().save(words[0])}")
+    except (ValueError, OSError) as error:
+        raise UsageError(f"%jitnb save: {error}") from None
+
+
+def _complete(_shell: Any, event: Any) -> list[str]:
+    found = flags.completions(event.text_until_cursor.rpartition("\n")[2].lstrip())
+    if found is None:
+        raise TryNext
+    return found
+
+
+def register(shell: Any) -> None:
+    if CompileMagics.__name__ in shell.magics_manager.registry:  # `%reload_ext` must not double the cards
+        return
+    shell.register_magics(CompileMagics)
+    shell.input_transformers_cleanup.append(cells.lift_magic_over_comments)
+    shell.input_transformers_post.append(cells.CallRewriter(shell))
+    for name in ("%%compile", "%jitnb"):
+        shell.set_hook("complete_command", _complete, str_key=name)

@@ -1,0 +1,355 @@
+"""Top-level statements and the namespace in; whether each is tensor work, out.
+
+A survey looks at the values that names hold now, but calls none of the user's code. It can only guess, and a wrong
+guess costs speed and never correctness: a statement means the same whether it is compiled or not.
+"""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import enum
+import functools
+import inspect
+import itertools
+import sys
+import types
+from collections import UserDict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+
+class Role(enum.IntEnum):
+    """In rising order: a group of statements has the highest role among them."""
+
+    PASSIVE = 0  # can be compiled, but gains nothing alone: `b, t = x.shape`, or a call of compiled code
+    WORK = 1
+    NATIVE = 2  # runs as usual: an import, a plot, the construction of a model
+
+
+class _Guess(enum.Enum):
+    """Stands for a value that does not exist yet."""
+
+    TENSOR = enum.auto()  # or something that holds tensors
+    MEMBERS = enum.auto()  # the layers or the parameters of a model
+    MEMBER = enum.auto()
+    OTHER = enum.auto()
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Tensor methods and torch functions that compute nothing, by what they give.
+_READ_OUT = _names("item tolist numpy equal allclose")
+_METADATA = _names(
+    "shape ndim dtype device requires_grad is_leaf size dim numel stride is_contiguous is_floating_point"
+)
+_HANDLING = _names("detach cpu cuda to pin_memory backward requires_grad_ retain_grad register_hook")
+_MEMBER_LISTS = _names("parameters named_parameters buffers children named_children values items")
+
+_PURE_BUILTINS = _names("abs divmod enumerate isinstance len list max min pow range reversed round slice sum tuple zip")
+_SCOPE_READERS = _names("dir eval exec get_ipython globals locals vars")
+_MODE_SWITCHES = (torch.no_grad, torch.enable_grad, torch.set_grad_enabled, torch.inference_mode, torch.autocast)
+_LAYER_LISTS = (nn.ModuleList, nn.Sequential, nn.ParameterList)
+_UNROLLED_PASSES = 16  # the longest comprehension over data that is worth tracing
+
+
+@dataclass
+class Signs:
+    """What was seen in one statement or expression."""
+
+    works: bool = False
+    calls_model: bool = False  # a module or a function of tensors, not compiled already
+    reads_out: bool = False  # turns a tensor into Python values
+    calls_out: bool = False  # calls something unknown, but gives it no tensor
+    is_native: bool = False
+
+    @property
+    def role(self) -> Role:
+        if self.is_native or (not self.works and (self.reads_out or self.calls_out)):
+            return Role.NATIVE
+        return Role.WORK if self.works else Role.PASSIVE
+
+
+class Survey:
+    """Follows consecutive statements, remembering what each would assign."""
+
+    def __init__(self, namespace: dict[str, Any], is_compiled: Callable[[Any], bool]) -> None:
+        self._namespace = namespace
+        self._is_compiled = is_compiled
+        self._assigned: dict[str, Any] = {}
+        self._signs = Signs()
+
+    def signs(self, expression: ast.expr) -> Signs:
+        self._signs = Signs()
+        self._value(expression)
+        return self._signs
+
+    def role(self, statement: ast.stmt) -> Role:
+        signs = self._signs = Signs()
+        match statement:
+            case ast.Expr(ast.Call(function) as call) if _uses_other_libraries(self._value(function)):
+                self._value(call)
+                return Role.NATIVE  # a helper called for its effect, such as a plot
+            case ast.Expr(value):
+                self._value(value)
+            case ast.Assign(targets, value):
+                result = self._value(value)
+                for target in targets:
+                    self._assign(target, result)
+            case ast.AugAssign(target, _, value):
+                self._assign(target, self._arithmetic([target, value]))
+            case ast.If(test, body, orelse):
+                # A branch on a counter stays in Python, so that neither side is compiled into the other's graph.
+                on_tensor = _holds_tensors(self._value(test)) or signs.reads_out
+                return self._whole(body + orelse, on_tensor and not signs.is_native)
+            case ast.With(items, body):
+                switches = [item.context_expr for item in items]
+                return self._whole(body, all(map(self._is_mode_switch, switches)))
+            case ast.For(target, iterable, body, []):
+                over_members = _is_member_list(self._value(iterable))
+                self._assign(target, _Guess.MEMBER)
+                return self._whole(body, over_members and not signs.is_native)
+            case _:
+                return Role.NATIVE
+        return signs.role
+
+    def _whole(self, body: list[ast.stmt], may_compile: bool) -> Role:
+        """A compound statement is compiled whole, or else runs in Python with its parts surveyed later."""
+        return max(map(self.role, body)) if may_compile else Role.NATIVE
+
+    def _is_mode_switch(self, node: ast.expr) -> bool:
+        return isinstance(node, ast.Call) and any(self._value(node.func) is kind for kind in _MODE_SWITCHES)
+
+    def _assign(self, target: ast.expr, value: Any) -> None:
+        if isinstance(target, ast.Name):
+            self._assigned[target.id] = value
+        elif isinstance(target, ast.Tuple | ast.List):
+            for part in target.elts:
+                self._assign(part, value if value is _Guess.MEMBER else _derived_from([value]))
+        elif isinstance(target, ast.Starred):
+            self._assign(target.value, value)
+        else:
+            self._value(target)
+
+    def _value(self, node: ast.expr) -> Any:
+        """The expression's value if it can be looked up, and otherwise a guess."""
+        match node:
+            case ast.Constant(value):
+                return value
+            case ast.Name(name):
+                self._signs.is_native |= name in _SCOPE_READERS
+                scopes = (self._assigned, self._namespace, vars(builtins))
+                return next((scope[name] for scope in scopes if name in scope), _Guess.OTHER)
+            case ast.Attribute(owner, name):
+                return _attribute(self._value(owner), name)
+            case ast.Subscript(owner, index):
+                container = self._value(owner)
+                return _item(container, self._value(index))
+            case ast.BinOp() | ast.UnaryOp() | ast.Compare():
+                return self._arithmetic(_operands(node))
+            case ast.Call():
+                return self._call(node)
+            case ast.ListComp() | ast.GeneratorExp() | ast.SetComp() | ast.DictComp():
+                for generator in node.generators:
+                    self._comprehension(generator)
+            case ast.FormattedValue(value):
+                self._signs.reads_out |= _holds_tensors(self._value(value))
+                return _Guess.OTHER
+            case ast.Lambda():
+                return _Guess.OTHER
+            case ast.Await() | ast.Yield() | ast.YieldFrom() | ast.NamedExpr():
+                self._signs.is_native = True
+        return _derived_from([self._value(operand) for operand in _operands(node)])
+
+    def _arithmetic(self, operands: list[ast.expr]) -> _Guess:
+        values = [self._value(operand) for operand in operands]
+        self._signs.works |= any(map(_is_tensor, values))
+        return _derived_from(values)
+
+    def _comprehension(self, generator: ast.comprehension) -> None:
+        iterable = self._value(generator.iter)
+        if _is_member_list(iterable):
+            self._assign(generator.target, _Guess.MEMBER)
+            return
+        is_short = type(iterable) in (list, tuple, range) and len(iterable[: _UNROLLED_PASSES + 1]) <= _UNROLLED_PASSES
+        self._signs.is_native |= not is_short and not isinstance(generator.iter, ast.Tuple | ast.List)
+        self._assign(generator.target, _derived_from([iterable]))
+
+    def _call(self, node: ast.Call) -> Any:
+        signs = self._signs
+        arguments = [self._value(argument) for argument in [*node.args, *(word.value for word in node.keywords)]]
+        has_tensors = any(map(_holds_tensors, arguments))
+        if isinstance(node.func, ast.Attribute):
+            owner, name = self._value(node.func.value), node.func.attr
+            if _is_tensor(owner):
+                return self._operator(name, has_tensors=True)
+            if (result := self._method(owner, name)) is not None:
+                return result
+            callee = _attribute(owner, name)
+        else:
+            callee = self._value(node.func)
+        while type(callee) is functools.partial:
+            callee = callee.func
+
+        if _is_operator(callee):
+            return self._operator(callee.__name__, has_tensors)
+        if _is_a(callee, nn.Module) or callee is _Guess.MEMBER or (has_tensors and _is_tensor_function(callee)):
+            entry = _attribute(callee, "forward") if _is_a(callee, nn.Module) else callee
+            if not (self._is_compiled(callee) or self._is_compiled(entry)):
+                signs.works = signs.calls_model = True
+            return _Guess.TENSOR
+        if any(callee is kind for kind in (float, int, bool)):
+            signs.reads_out |= has_tensors
+        elif callee is range and 1 <= len(arguments) <= 2 and all(type(bound) is int for bound in arguments):
+            return range(*arguments)
+        elif any(callee is getattr(builtins, name) for name in _PURE_BUILTINS):
+            if any(callee is kind for kind in (enumerate, list, reversed, zip)) and any(
+                map(_is_member_list, arguments)
+            ):
+                return _Guess.MEMBERS
+            signs.works |= has_tensors and (callee is sum or callee is abs)
+            return _Guess.OTHER if callee is len else _derived_from(arguments)
+        elif not (_is_a(callee, types.BuiltinFunctionType) and callee.__module__ == "math"):
+            builds_model = _is_a(callee, type) and issubclass(callee, nn.Module)
+            signs.is_native |= has_tensors or builds_model
+            signs.calls_out = True
+        return _Guess.OTHER
+
+    def _operator(self, name: str, has_tensors: bool) -> _Guess:
+        self._signs.reads_out |= name in _READ_OUT
+        if name in _READ_OUT or name in _METADATA:
+            return _Guess.OTHER
+        self._signs.works |= has_tensors and name not in _HANDLING
+        return _Guess.TENSOR
+
+    def _method(self, owner: Any, name: str) -> _Guess | None:
+        """The result of a method that training loops are known to call; None for any other."""
+        if _is_a(owner, (torch.optim.Optimizer, nn.Module)) and name == "zero_grad":
+            return _Guess.OTHER
+        if _is_a(owner, torch.optim.Optimizer) and name == "step":
+            self._signs.works = True  # known optimizers' updates become kernels
+            return _Guess.OTHER
+        if _is_a(owner, nn.Module) and name in _MEMBER_LISTS:
+            return _Guess.MEMBERS
+        if _is_a(owner, type) and issubclass(owner, torch.autograd.Function) and name == "apply":
+            self._signs.works = True
+            return _Guess.TENSOR
+        return _Guess.OTHER if type(owner) is list and name == "append" else None
+
+
+def _is_a(value: Any, kinds: Any) -> bool:
+    """`isinstance`, without reading a `__class__` property."""
+    return issubclass(type(value), kinds)
+
+
+def _operands(node: ast.expr) -> list[ast.expr]:
+    return [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
+
+
+def _is_tensor(value: Any) -> bool:
+    return value is _Guess.TENSOR or value is _Guess.MEMBER or _is_a(value, torch.Tensor)
+
+
+def _first_items(value: Any) -> Iterable[Any]:
+    if _is_a(value, UserDict):
+        value = vars(value).get("data")
+    for kind, items in ((dict, dict.values), (list, list.__iter__), (tuple, tuple.__iter__)):
+        if _is_a(value, kind):
+            return itertools.islice(items(value), 4)  # type: ignore[operator]
+    return ()
+
+
+def _holds_tensors(value: Any, depth: int = 2) -> bool:
+    return _is_tensor(value) or (depth > 0 and any(_holds_tensors(item, depth - 1) for item in _first_items(value)))
+
+
+def _derived_from(values: list[Any]) -> _Guess:
+    return _Guess.TENSOR if any(map(_holds_tensors, values)) else _Guess.OTHER
+
+
+def _is_member_list(value: Any) -> bool:
+    if value is _Guess.MEMBERS or _is_a(value, _LAYER_LISTS):
+        return True
+    if type(value) not in (list, tuple) or not value:
+        return False
+    first = value[0]
+    return _is_a(first, (nn.Module, nn.Parameter)) or (
+        type(first) is torch.Tensor and first.requires_grad and first.is_leaf
+    )
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    """An attribute as it is stored: no property runs, and a method stays unbound."""
+    if _is_tensor(owner):
+        return _Guess.OTHER if name in _METADATA else _Guess.TENSOR
+    if _is_a(owner, _Guess):
+        return _Guess.OTHER
+    if _is_a(owner, nn.Module):
+        for table in ("_modules", "_parameters", "_buffers"):
+            if name in vars(owner).get(table, ()):
+                return vars(owner)[table][name]
+    found = inspect.getattr_static(owner, name, _Guess.OTHER)
+    if _is_a(found, (staticmethod, classmethod)):
+        return found.__func__
+    # A field of a named tuple, or of a model's output.
+    return _derived_from([owner]) if inspect.isdatadescriptor(found) or found is _Guess.OTHER else found
+
+
+def _item(container: Any, index: Any) -> Any:
+    if _is_a(container, (*_LAYER_LISTS, nn.ModuleDict)):
+        return _Guess.MEMBER
+    if type(container) is dict and type(index) in (str, int):
+        return container.get(index, _Guess.OTHER)
+    if type(container) in (list, tuple) and type(index) is int and -len(container) <= index < len(container):
+        return container[index]
+    return _Guess.MEMBER if _is_member_list(container) else _derived_from([container])
+
+
+def _package(module_name: Any) -> str:
+    return module_name.partition(".")[0] if isinstance(module_name, str) else ""
+
+
+def _is_operator(callee: Any) -> bool:
+    if not _is_a(callee, (types.FunctionType, types.BuiltinFunctionType)) or _package(callee.__module__) != "torch":
+        return False
+    # `torch.randn` and the other factories are builtins that cannot be overridden, having no tensor to ask.
+    return callee in _overridable_functions() or callee.__qualname__.startswith("_VariableFunctions")
+
+
+@functools.cache
+def _overridable_functions() -> frozenset[Any]:
+    return frozenset(itertools.chain.from_iterable(torch.overrides.get_overridable_functions().values()))
+
+
+def _is_tensor_function(callee: Any) -> bool:
+    """Whether Python code that is given tensors is likely to compute with them."""
+    if _is_a(callee, types.MethodType):
+        callee = callee.__func__
+    elif not _is_a(callee, (types.FunctionType, type)):
+        callee = inspect.getattr_static(type(callee), "__call__", None)
+    if not _is_a(callee, types.FunctionType):
+        return False
+    callee = inspect.unwrap(callee)
+    home = getattr(callee, "__globals__", {})
+    if "__file__" not in home or getattr(callee, "__name__", "") == "forward":
+        return True
+    is_installed = "-packages" in str(home["__file__"]) or _package(home.get("__name__")) in sys.stdlib_module_names
+    if not is_installed:
+        return True
+    # A library's plain functions are traced if it is built on torch. Its methods tend to be whole procedures.
+    is_plain = "." not in callee.__qualname__ and _package(home.get("__name__")) != "torch"
+    return is_plain and any(value is torch for value in home.values())
+
+
+def _uses_other_libraries(callee: Any) -> bool:
+    if not _is_a(callee, types.FunctionType) or _package(callee.__module__) == "torch":
+        return False
+    used = (callee.__globals__.get(name) for name in callee.__code__.co_names)
+    packages = {_package(value.__name__) for value in used if _is_a(value, types.ModuleType)}
+    return bool(packages - {"torch", "jitnb", *sys.stdlib_module_names})
