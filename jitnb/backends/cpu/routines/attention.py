@@ -1,0 +1,174 @@
+"""An `Attention` or `AttentionGradient` step in; its driver out.
+
+Scores exist only a block at a time: some keys by a panel of queries. The forward pass keeps a running maximum and sum
+for each query, and the backward pass makes the block again from the saved logsumexp. With a causal mask, keys after a
+panel's last query are skipped.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from jitnb.backends.cpu.builder import Register
+from jitnb.backends.cpu.routines import softmax
+from jitnb.backends.cpu.routines.copies import copy
+from jitnb.backends.cpu.routines.operands import (
+    THREADED_WORK,
+    Count,
+    Matrix,
+    Scratch,
+    blocks,
+    call_leaf,
+    ceil_div,
+    each_task,
+    element_of,
+    even_block,
+    is_constant,
+    matrix_of,
+    round_up,
+    unravel,
+)
+from jitnb.backends.cpu.routines.rows import dot_rows, fill, scale_rows
+from jitnb.backends.cpu.routines.tiles import multiply, panel_width
+from jitnb.backends.cpu.step import StepBuilder
+from jitnb.loops.ir import View
+from jitnb.loops.routines import Attention, AttentionGradient
+
+_KEY_BLOCK = 128
+
+
+class _Heads:
+    """The sizes of one attention, and the parts that its two passes have in common."""
+
+    def __init__(self, b: StepBuilder, step: Attention) -> None:
+        self.b, self.step, self.element = b, step, element_of(step.out)
+        self.batches, self.heads, self.queries, self.features = map(b.size, step.query.shape)
+        self.key_heads, self.keys = map(b.size, step.key.shape[1:3])
+        self.group = 1 if step.key.shape[1] == step.query.shape[1] else self.heads // self.key_heads
+        self.panel = self._panel()
+        self.layout = softmax.ScoreLayout(self.element, self.panel, step.bias is not None, step.is_causal)
+        self.block_size = _KEY_BLOCK * self.panel
+        self.bias_size = self.block_size if step.bias else 0
+        work = self.batches * self.heads * round_up(self.queries, self.panel) * self.keys * (self.features + 8)
+        self.is_threaded = work >= THREADED_WORK
+
+    def _panel(self) -> int:
+        lanes, width = self.b.lanes(self.element), panel_width(self.b, self.element)
+        if not isinstance(self.queries, int):
+            return 2 * lanes
+        if self.step.is_causal:
+            width = 2 * lanes  # a narrower panel has less of the diagonal to waste
+        return even_block(self.queries, width, lanes)
+
+    def dense(self, memory: Register) -> Matrix:
+        """A matrix with a lane for each query."""
+        return Matrix(memory, self.element, self.panel)
+
+    def by_lanes(self, memory: Register, source: Matrix, rows: Count, queries: Count) -> Matrix:
+        """A transposed copy of `source`, which has a row for each query."""
+        target = self.dense(memory)
+        if not is_constant(queries, self.panel):
+            with self.b.when(queries < self.panel):  # stale denormals in the idle lanes could be slow
+                fill(self.b, target, rows, self.panel)
+        copy(self.b, target, source.transposed, rows, queries)
+        return target
+
+    def logsumexps(self, batch: Count, head: Count, query: Count) -> Matrix:
+        """A column, from this query on."""
+        view = self.step.logsumexp
+        column = View(view.buffer, (*view.shape, 1), (*view.strides, 1), view.offset)
+        return matrix_of(self.b, column, batch, head).at(query)
+
+    @contextmanager
+    def score_blocks(
+        self, place: tuple[Count, Count, Count, Count], query_lanes: Matrix, products: Register, bias: Register
+    ) -> Iterator[tuple[Count, Count, list[Count]]]:
+        """For each block of keys that a panel sees: the first, their number, and a softmax leaf's arguments."""
+        b, step, (batch, head, query, queries) = self.b, self.step, place
+        visible = b.minimum(self.keys, query + queries) if step.is_causal else self.keys
+        with blocks(b, 0, visible, _KEY_BLOCK) as (key, keys):
+            key_rows = matrix_of(b, step.key, batch, head // self.group).at(key)
+            multiply(b, self.dense(products), key_rows, query_lanes, (keys, self.panel, self.features))
+            if step.bias:
+                self.by_lanes(bias, matrix_of(b, step.bias, batch, head).at(query, key), keys, queries)
+            yield key, keys, [products, bias, b.constant(step.scale, self.element), query - key, keys]
+
+
+def emit_attention(b: StepBuilder, step: Attention) -> None:
+    heads = _Heads(b, step)
+    element, panel, features = heads.element, heads.panel, heads.features
+    scratch = Scratch(b, element, [], [features * panel, heads.block_size, heads.bias_size, panel, panel, panel])
+    panels = ceil_div(heads.queries, panel)
+    with each_task(b, heads.batches * heads.heads * panels, heads.is_threaded) as (task, thread):
+        query_memory, weights, bias, maxima, sums, factors = scratch.private(thread)
+        batch, head, index = unravel(task, heads.heads, panels)
+        query = index * panel
+        is_even = is_constant(heads.queries % panel, 0)
+        queries = panel if is_even else b.minimum(heads.queries - query, panel)
+        query_lanes = heads.by_lanes(query_memory, matrix_of(b, step.query, batch, head).at(query), features, queries)
+        fill(b, heads.dense(maxima), 1, panel, -math.inf)
+        fill(b, heads.dense(sums), 1, panel)
+        out = matrix_of(b, step.out, batch, head).at(query)
+        with heads.score_blocks((batch, head, query, queries), query_lanes, weights, bias) as (key, keys, scores):
+            call_leaf(b, softmax.exponentiate, (heads.layout,), *scores, maxima, sums, factors)
+            with b.when(key > 0):
+                scale_rows(b, out, queries, features, factors)
+            values = matrix_of(b, step.value, batch, head // heads.group).at(key)
+            multiply(b, out, heads.dense(weights).transposed, values, (queries, features, keys), accumulate=key > 0)
+        call_leaf(b, softmax.conclude, (element,), panel, maxima, sums)
+        scale_rows(b, out, queries, features, sums)
+        logsumexps = heads.logsumexps(batch, head, query)
+        with b.loop(0, queries) as lane:
+            b.store(b.load(element, maxima, lane), logsumexps.at(lane).pointer)
+
+
+def emit_attention_gradient(b: StepBuilder, step: AttentionGradient) -> None:
+    """A task owns the gradients of one head of keys and values, to which every panel of its queries adds."""
+    heads = _Heads(b, step.forward)
+    sizes = [heads.features * heads.panel] * 4 + [heads.block_size] * 2 + [heads.bias_size, heads.panel, heads.panel]
+    scratch = Scratch(b, heads.element, [], sizes)
+    with each_task(b, heads.batches * heads.key_heads, heads.is_threaded) as (task, thread):
+        batch, key_head = unravel(task, heads.key_heads)
+        for view in (step.key_gradient, step.value_gradient):
+            fill(b, matrix_of(b, view, batch, key_head), heads.keys, heads.features)
+        with b.loop(0, heads.group) as member, blocks(b, 0, heads.queries, heads.panel) as (query, queries):
+            place = batch, key_head * heads.group + member, query, queries
+            _differentiate_panel(heads, step, place, key_head, scratch.private(thread))
+
+
+def _differentiate_panel(
+    heads: _Heads,
+    step: AttentionGradient,
+    place: tuple[Count, Count, Count, Count],
+    key_head: Count,
+    memory: list[Register],
+) -> None:
+    b, forward, element, features = heads.b, step.forward, heads.element, heads.features
+    batch, head, query, queries = place
+    *copies, probabilities, gradients, bias, logsumexps, means = memory
+
+    def of_queries(view: View) -> Matrix:
+        return matrix_of(b, view, batch, head).at(query)
+
+    query_rows, gradient_rows = (Matrix(part, element, features) for part in copies[:2])
+    copy(b, query_rows, of_queries(forward.query), queries, features)
+    copy(b, gradient_rows, of_queries(step.gradient), queries, features)
+    query_lanes = heads.by_lanes(copies[2], query_rows, features, queries)
+    gradient_lanes = heads.by_lanes(copies[3], gradient_rows, features, queries)
+    heads.by_lanes(logsumexps, heads.logsumexps(batch, head, query), 1, queries)
+    fill(b, heads.dense(means), 1, heads.panel)
+    dot_rows(b, means, gradient_rows, of_queries(forward.out), queries, features)
+    with heads.score_blocks(place, query_lanes, probabilities, bias) as (key, keys, scores):
+        key_rows, value_rows, key_gradient, value_gradient = (
+            matrix_of(b, view, batch, key_head).at(key)
+            for view in (forward.key, forward.value, step.key_gradient, step.value_gradient)
+        )
+        multiply(b, heads.dense(gradients), value_rows, gradient_lanes, (keys, heads.panel, features))
+        call_leaf(b, softmax.differentiate, (heads.layout,), *scores, gradients, logsumexps, means)
+        shape = keys, features, queries
+        multiply(b, value_gradient, heads.dense(probabilities), gradient_rows, shape, accumulate=True)
+        multiply(b, key_gradient, heads.dense(gradients), query_rows, shape, accumulate=True)
+        by_query, shape = heads.dense(gradients).transposed, (queries, features, keys)
+        multiply(b, of_queries(step.query_gradient), by_query, key_rows, shape, accumulate=key > 0)

@@ -1,0 +1,83 @@
+"""Any of the three convolution steps in; the choice of a method for it, and that method's driver, out."""
+
+from __future__ import annotations
+
+from jitnb.backends.cpu.machine import Machine
+from jitnb.backends.cpu.routines import depthwise, patches, winograd
+from jitnb.backends.cpu.routines.geometry import AnyConvolution, stencil_of, tensors_of
+from jitnb.backends.cpu.routines.matmul import emit_matmul
+from jitnb.backends.cpu.routines.operands import bytes_of, ceil_div
+from jitnb.backends.cpu.routines.transforms import PLANES, TILE
+from jitnb.backends.cpu.step import StepBuilder, hint
+from jitnb.loops.ir import View
+from jitnb.loops.routines import Convolution, ConvolutionImageGradient, ConvolutionWeightGradient, Matmul, Window
+from jitnb.loops.target import Hints
+
+_DRIVERS = {
+    Convolution: (patches.emit_forward, winograd.emit_forward, depthwise.emit_filter),
+    ConvolutionImageGradient: (patches.emit_image_gradient, winograd.emit_image_gradient, depthwise.emit_filter),
+    ConvolutionWeightGradient: (
+        patches.emit_weight_gradient,
+        winograd.emit_weight_gradient,
+        depthwise.emit_weight_gradient,
+    ),
+}
+
+
+def suits_convolution(step: AnyConvolution) -> bool:
+    weight = tensors_of(step)[1]
+    if not all(isinstance(size, int) for size in (*weight.shape, *weight.strides)):
+        return False
+    stencil = stencil_of(step)
+    if stencil.inputs == stencil.outputs == 1:
+        return stencil.window.groups >= 8
+    return stencil.outputs >= 12 or stencil.window.groups == 1
+
+
+def emit_convolution(b: StepBuilder, step: AnyConvolution) -> None:
+    stencil = stencil_of(step)
+    by_patches, by_winograd, by_channels = _DRIVERS[type(step)]
+    if stencil.size == (1, 1) and stencil.window == Window((1, 1), (0, 0), stencil.window.dilation, 1):
+        emit_matmul(b, _as_matmul(step))
+    elif stencil.inputs == stencil.outputs == 1:
+        by_channels(b, step)
+    elif _suits_winograd(step, b.hints, b.machine):
+        by_winograd(b, step)
+    else:
+        by_patches(b, step)
+
+
+def _suits_winograd(step: AnyConvolution, hints: Hints, machine: Machine) -> bool:
+    element, inputs, outputs, size, window = stencil_of(step)
+    if size != (3, 3) or window != Window((1, 1), window.padding, (1, 1), 1) or min(inputs, outputs) < 16:
+        return False
+    lanes = machine.vector_bytes // bytes_of(element)
+    if machine.vector_bytes < 32 and (inputs % lanes or outputs % lanes):  # there are no masked loads
+        return False
+    count, _, height, width = (hint(size, hints) for size in tensors_of(step)[2].shape)
+    tiles = count * ceil_div(height, TILE) * ceil_div(width, TILE)
+    # Transforming the weights costs about what this many tiles do, and takes four times their memory.
+    return (tiles + 12) * PLANES * 1.5 < count * height * width * 9 and inputs * outputs <= 256 * 256
+
+
+def _as_matmul(step: AnyConvolution) -> Matmul:
+    """A 1x1 convolution of channels-last images is a product of matrices as it stands."""
+
+    def by_pixel(view: View) -> View:
+        count, channels, height, width = view.shape
+        return View(view.buffer, (1, count * height * width, channels), (0, channels, 1), view.offset)
+
+    def transposed(view: View) -> View:
+        (_, rows, columns), (_, row_stride, column_stride) = view.shape, view.strides
+        return View(view.buffer, (1, columns, rows), (0, column_stride, row_stride), view.offset)
+
+    image, weight, result = tensors_of(step)
+    image, result = by_pixel(image), by_pixel(result)
+    weight = View(weight.buffer, (1, *weight.shape[:2]), (0, *weight.strides[:2]), weight.offset)
+    if isinstance(step, Convolution):
+        return Matmul(image, transposed(weight), result, epilogue=step.epilogue)
+    if isinstance(step, ConvolutionImageGradient):
+        return Matmul(result, weight, image)
+    if weight.strides[2] == 1 or weight.shape[2] == 1:
+        return Matmul(transposed(result), image, weight)
+    return Matmul(transposed(image), result, transposed(weight))

@@ -1,0 +1,115 @@
+"""Copy a block with any strides to one with dense rows: how operands are packed for `tiles.multiply`."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from jitnb.backends.cpu.builder import Register, Type
+from jitnb.backends.cpu.routines.operands import Count, Matrix, blocks, call_leaf, is_constant
+from jitnb.backends.cpu.routines.rows import vectors_of
+from jitnb.backends.cpu.routines.tiles import panel_width
+from jitnb.backends.cpu.step import StepBuilder
+
+
+def copy(b: StepBuilder, target: Matrix, source: Matrix, rows: Count, columns: Count) -> None:
+    emit = _copy_rows if source.has_dense_rows else _transpose if is_constant(source.row_stride, 1) else _copy_elements
+    places = [target.pointer, target.row_stride, source.pointer, source.row_stride, source.column_stride]
+    call_leaf(b, emit, (target.element,), *places, rows, columns)
+
+
+def pack_panels(b: StepBuilder, memory: Register, source: Matrix, depth: Count, columns: Count) -> tuple[Matrix, Count]:
+    """Lay each panel of `source` out densely, as tiles read it. Gives the first, and their stride."""
+    width = panel_width(b, source.element)
+    packed = Matrix(memory, source.element, width)
+    with blocks(b, 0, columns, width) as (column, length):
+        copy(b, packed.moved(column * depth), source.at(0, column), depth, length)
+    return packed, width * depth
+
+
+class Dimension(NamedTuple):
+    extent: Count
+    target_stride: int
+    source_stride: int
+
+
+def rearrange(b: StepBuilder, element: Type, target: Register, source: Register, dimensions: list[Dimension]) -> None:
+    """Copy a tensor of any rank, as blocks whose sides are the dimensions in which each of the two is dense."""
+    merged: list[Dimension] = []
+    for outer in sorted(dimensions, key=lambda dimension: dimension.target_stride):
+        inner = merged[-1] if merged and isinstance(merged[-1].extent, int) else None
+        if inner and outer[1:] == (inner.extent * inner.target_stride, inner.extent * inner.source_stride):
+            merged[-1] = inner._replace(extent=inner.extent * outer.extent)
+        elif not is_constant(outer.extent, 1):
+            merged.append(outer)
+    columns = merged.pop(0) if merged and merged[0].target_stride == 1 else Dimension(1, 1, 1)
+    merged.sort(key=lambda dimension: dimension.source_stride)
+    rows = merged.pop(0) if merged else Dimension(1, 1, 1)
+    to = Matrix(target, element, rows.target_stride)
+    of = Matrix(source, element, rows.source_stride, columns.source_stride)
+    with ExitStack() as loops:
+        for dimension in reversed(merged):
+            index = loops.enter_context(b.loop(0, dimension.extent))
+            to, of = to.moved(index * dimension.target_stride), of.moved(index * dimension.source_stride)
+        copy(b, to, of, rows.extent, columns.extent)
+
+
+def _matrices(element: Type, parameters: tuple[Register, ...]) -> tuple[Matrix, Matrix, Register, Register]:
+    target, target_row, source, source_row, source_column, rows, columns = parameters
+    return Matrix(target, element, target_row), Matrix(source, element, source_row, source_column), rows, columns
+
+
+def _copy_elements(b: StepBuilder, element: Type, *parameters: Register) -> None:
+    target, source, rows, columns = _matrices(element, parameters)
+    with b.loop(0, rows) as row, b.loop(0, columns) as column:
+        b.store(b.load(element, source.at(row, column).pointer), target.at(row, column).pointer)
+
+
+def _copy_rows(b: StepBuilder, element: Type, *parameters: Register) -> None:
+    target, source, rows, columns = _matrices(element, parameters)
+    vector = element.vector(b.lanes(element))
+    with b.loop(0, rows) as row:
+        to, of = target.at(row).pointer, source.at(row).pointer
+        for column, mask in vectors_of(b, columns, vector.lanes):
+            b.store(b.load(vector, of, column, mask), to, column, mask)
+
+
+def _transpose(b: StepBuilder, element: Type, *parameters: Register) -> None:
+    """The source has dense columns. Squares of one vector a side are turned over in registers."""
+    target, source, rows, columns = _matrices(element, parameters)
+    lanes = b.lanes(element)
+    vector, source = element.vector(lanes), source._replace(row_stride=1)
+    with b.loop(0, columns, lanes) as column, b.loop(0, rows, lanes) as row:
+        height, width = rows - row, columns - column
+        to, of = target.at(row, column), source.at(row, column)
+        for is_whole in b.branches((height >= lanes) & (width >= lanes)):
+            if is_whole:
+                loaded = [b.load(vector, start) for start in _walk(b, of.transposed, lanes)]
+                for start, turned in zip(_walk(b, to, lanes), _turn_over(b, loaded)):
+                    b.store(turned, start)
+                continue
+            square = b.stack(element, lanes * lanes)
+            with b.loop(0, b.minimum(width, lanes)) as line:
+                b.store(b.load(vector, of.at(0, line).pointer, 0, b.first_lanes(height, lanes)), square, line * lanes)
+            loaded = [b.load(vector, square, line * lanes) for line in range(lanes)]
+            for index, turned in enumerate(_turn_over(b, loaded)):
+                b.store(turned, square, index * lanes)
+            with b.loop(0, b.minimum(height, lanes)) as line:
+                b.store(b.load(vector, square, line * lanes), to.at(line).pointer, 0, b.first_lanes(width, lanes))
+
+
+def _walk(b: StepBuilder, matrix: Matrix, rows: int) -> list[Register]:
+    starts = [matrix.pointer]
+    while len(starts) < rows:
+        starts.append(b.offset(starts[-1], matrix.element, matrix.row_stride))
+    return starts
+
+
+def _turn_over(b: StepBuilder, rows: list[Register]) -> list[Register]:
+    """Interleaving the first half of the rows with the second, log2(n) times, transposes a square."""
+    lanes = len(rows)
+    half = lanes // 2
+    picks = [[start + lane // 2 + lane % 2 * lanes for lane in range(lanes)] for start in (0, half)]
+    for _ in range(lanes.bit_length() - 1):
+        rows = [b.shuffle(rows[row], rows[row + half], pick) for row in range(half) for pick in picks]
+    return rows

@@ -1,0 +1,186 @@
+"""What all routines are written with: strided memory, sizes that may be known only at run time, and calls of leaves.
+
+A routine has two layers. Its *driver* is a few loops, written into the step, where constant sizes fold away in Python.
+The arithmetic is in *leaves*: functions that take every size as an argument, and so are compiled once for all programs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from jitnb.backends.cpu.builder import I64, VOID, Register, Type, Variable
+from jitnb.backends.cpu.step import STORED_TYPES, Shared, StepBuilder
+from jitnb.loops.ir import View
+
+Count = Any  # an `int`, or a register that holds one; the same arithmetic serves both
+Truth = Any  # likewise a `bool`
+
+LINE_BYTES = 64
+# Below this many multiply-adds, waking other threads and sending them the operands costs more than they save.
+THREADED_WORK = 1 << 18
+
+
+class Matrix(NamedTuple):
+    pointer: Register
+    element: Type
+    row_stride: Count
+    column_stride: Count = 1
+
+    def at(self, row: Count, column: Count = 0) -> Matrix:
+        """The part that starts at this element."""
+        return self.moved(_times(row, self.row_stride) + _times(column, self.column_stride))
+
+    def moved(self, elements: Count) -> Matrix:
+        return self._replace(pointer=self.pointer.builder.offset(self.pointer, self.element, elements))
+
+    @property
+    def transposed(self) -> Matrix:
+        return self._replace(row_stride=self.column_stride, column_stride=self.row_stride)
+
+    @property
+    def has_dense_rows(self) -> bool:
+        return is_constant(self.column_stride, 1)
+
+
+def matrix_of(b: StepBuilder, view: View, *leading: Count) -> Matrix:
+    """The last two dimensions of `view`, at these indices of the others."""
+    shape, strides = ([b.size(size) for size in sizes] for sizes in (view.shape, view.strides))
+    last_two = [1 if is_constant(extent, 1) else stride for extent, stride in zip(shape[-2:], strides[-2:])]
+    start = sum(_times(index, stride) for index, stride in zip(leading, strides))
+    return Matrix(b.pointer(view), element_of(view), *last_two).moved(start)
+
+
+def element_of(view: View) -> Type:
+    return STORED_TYPES[view.buffer.dtype]
+
+
+def bytes_of(element: Type) -> int:
+    return element.bits // 8
+
+
+class Scratch:
+    """A step's working memory: parts that all threads share, and parts that each has to itself, sized in elements."""
+
+    def __init__(self, b: StepBuilder, element: Type, shared: list[Count], private: list[Count]) -> None:
+        self._element = element
+        line = LINE_BYTES // bytes_of(element)
+        self._shared, self._private = ([round_up(size, line) for size in sizes] for sizes in (shared, private))
+        self._start = b.scratch((sum(self._shared) + b.threads * sum(self._private)) * bytes_of(element))
+
+    def shared(self) -> list[Register]:
+        return self._parts(0, self._shared)
+
+    def private(self, thread: Count) -> list[Register]:
+        return self._parts(sum(self._shared) + thread * sum(self._private), self._private)
+
+    def _parts(self, start: Count, sizes: list[Count]) -> list[Register]:
+        b = self._start.builder
+        return [b.offset(self._start, self._element, start + sum(sizes[:part])) for part in range(len(sizes))]
+
+
+def leaf(b: StepBuilder, emit: Callable[..., None], settings: tuple[Any, ...], arguments: list[Count]) -> Register:
+    """The address of the leaf that `emit(builder, *settings, *parameters)` writes, for arguments like these."""
+    types = tuple(argument.type if isinstance(argument, Register) else I64 for argument in arguments)
+    return b.shared(Shared(emit, settings, types))
+
+
+def call_leaf(b: StepBuilder, emit: Callable[..., None], settings: tuple[Any, ...], *arguments: Count) -> None:
+    b.call(leaf(b, emit, settings, list(arguments)), VOID, b.frame, *arguments)
+
+
+def planned_threads() -> int:
+    """Work is cut up for the threads that PyTorch has while compiling. Any number may then run the pieces."""
+    return torch.get_num_threads()
+
+
+@contextmanager
+def each_task(b: StepBuilder, count: Count, worthwhile: Truth) -> Iterator[tuple[Count, Count]]:
+    """`with each_task(...) as (task, thread)`: the tasks run in any order, on several threads if that is worthwhile."""
+    if is_constant(count, 1):
+        yield 0, 0
+        return
+    with b.parallel(count, worthwhile) as (begin, end, thread), b.loop(begin, end) as task:
+        yield task, thread
+
+
+@contextmanager
+def each_block(b: StepBuilder, extent: Count, size: Count, worthwhile: Truth) -> Iterator[tuple[Count, Count, Count]]:
+    """`with each_block(...) as (first, length, thread)`: a task for each piece of `range(extent)`."""
+    with each_task(b, ceil_div(extent, size), worthwhile) as (task, thread):
+        yield task * size, size if is_constant(extent % size, 0) else b.minimum(extent - task * size, size), thread
+
+
+@contextmanager
+def blocks(b: StepBuilder, start: Count, stop: Count, size: Count) -> Iterator[tuple[Count, Count]]:
+    """`with blocks(...) as (first, length)`: cut a range into pieces of `size`. What is constant stays so."""
+    if all(isinstance(value, int) for value in (start, stop, size)):
+        if 0 < stop - start <= size:
+            yield start, stop - start
+            return
+        if (stop - start) % size == 0:
+            with b.loop(start, stop, size) as first:
+                yield first, size
+            return
+    with b.loop(start, stop, size) as first:
+        yield first, b.minimum(stop - first, size)
+
+
+def unravel(index: Count, *extents: Count) -> list[Count]:
+    """The digits of `index`, outermost first. The outermost extent is not given."""
+    digits = []
+    for extent in reversed(extents):
+        digit, index = (0, index) if is_constant(extent, 1) else (index % extent, index // extent)
+        digits.append(digit)
+    return [index, *reversed(digits)]
+
+
+def count_on(digits: list[Variable], extents: list[Count]) -> None:
+    """Step the digits of an index, as `unravel` gives them, to those of the next index, without dividing."""
+    *outer, last = digits
+    last.value += 1
+    if outer:
+        with last.value.builder.when(last.value >= extents[-1]):
+            last.value = 0
+            count_on(outer, extents[:-1])
+
+
+def choose(condition: Truth, if_true: Count, if_false: Count) -> Count:
+    if isinstance(condition, bool):
+        return if_true if condition else if_false
+    return condition.builder.select(condition, if_true, if_false)
+
+
+def is_constant(value: Count, constant: int) -> bool:
+    return isinstance(value, int) and value == constant
+
+
+def ceil_div(dividend: Count, divisor: Count) -> Count:
+    return (dividend + (divisor - 1)) // divisor
+
+
+def round_up(value: Count, multiple: Count) -> Count:
+    return ceil_div(value, multiple) * multiple
+
+
+def even_block(extent: Count, limit: Count, multiple: Count = 1) -> Count:
+    """The size that cuts `extent` into the fewest blocks of about `limit` at most, all nearly alike."""
+    return round_up(ceil_div(extent, ceil_div(extent, limit)), multiple)
+
+
+def share_of(b: StepBuilder, extent: Count, least: int, shares: int) -> Count:
+    """The size that cuts `extent` into so many shares, or into fewer if they would be smaller than `least`."""
+    return b.maximum(ceil_div(extent, shares), least)
+
+
+def spread(element: Type, length: int) -> int:
+    """A stride for rows of this length: an odd number of cache lines, so that a column uses all the cache's sets."""
+    line = LINE_BYTES // bytes_of(element)
+    return (ceil_div(length, line) | 1) * line
+
+
+def _times(left: Count, right: Count) -> Count:
+    return 0 if is_constant(left, 0) or is_constant(right, 0) else left * right

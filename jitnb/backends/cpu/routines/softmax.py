@@ -1,0 +1,99 @@
+"""The leaves of attention between its products. Each works on a block of scores with a row for each key and a lane for
+each query, so that a softmax runs down the rows and never across the lanes of a vector.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from jitnb.backends.cpu import maths
+from jitnb.backends.cpu.builder import I32, Register, Type
+from jitnb.backends.cpu.step import StepBuilder
+
+
+class ScoreLayout(NamedTuple):
+    element: Type
+    queries: int  # the length of a row: a whole number of vectors
+    has_bias: bool
+    is_causal: bool
+
+
+class _Scores:
+    """`diagonal` is the position of the first query less that of the first key."""
+
+    def __init__(self, b: StepBuilder, layout: ScoreLayout, *parameters: Register) -> None:
+        self._builder, self._layout = b, layout
+        self.products, self._bias, self._scale, self._diagonal = parameters
+        self.vector = layout.element.vector(b.lanes(layout.element))
+        self.parts = range(0, layout.queries, self.vector.lanes)
+
+    def at(self, key: Register, part: int) -> Register:
+        b, index = self._builder, key * self._layout.queries + part
+        score = b.load(self.vector, self.products, index) * self._scale
+        if self._layout.is_causal:
+            queries = b.constant(range(part, part + self.vector.lanes), I32.vector(self.vector.lanes))
+            score = b.select(queries >= b.convert("trunc", key - self._diagonal, I32), score, -math.inf)
+        return score + b.load(self.vector, self._bias, index) if self._layout.has_bias else score
+
+
+def exponentiate(b: StepBuilder, layout: ScoreLayout, *parameters: Register) -> None:
+    """Turn products into `exp(score - maximum)`, and bring each query's running maximum and sum up to date.
+
+    `factors` gets what earlier blocks' results must be multiplied by, now that the maximum has changed.
+    """
+    *places, keys, maxima, sums, factors = parameters
+    scores = _Scores(b, layout, *places)
+    vector, parts = scores.vector, scores.parts
+    highest = [b.variable(b.load(vector, maxima, part)) for part in parts]
+    with b.loop(0, keys) as key:
+        for part, maximum in zip(parts, highest):
+            score = scores.at(key, part)
+            b.store(score, scores.products, key * layout.queries + part)
+            maximum.value = b.maximum(score, maximum.value)  # a NaN is passed over here, and spoils the sum below
+    shifts = [_finite_shift(b, maximum.value) for maximum in highest]
+    totals = [b.variable(0, vector) for _ in parts]
+    with b.loop(0, keys) as key:
+        row = b.offset(scores.products, layout.element, key * layout.queries)
+        for part, shift, total in zip(parts, shifts, totals):
+            weight = maths.exp(b.load(vector, row, part) - shift)
+            b.store(weight, row, part)
+            total.value += weight
+    for part, maximum, shift, total in zip(parts, highest, shifts, totals):
+        factor = maths.exp(b.load(vector, maxima, part) - shift)
+        b.store(factor, factors, part)
+        b.store(maximum.value, maxima, part)
+        b.store(b.fma(b.load(vector, sums, part), factor, total.value), sums, part)
+
+
+def conclude(b: StepBuilder, element: Type, *parameters: Register) -> None:
+    """Replace each maximum by the logsumexp, and each sum by its reciprocal. A query that sees no key gets 0."""
+    queries, maxima, sums = parameters
+    vector = element.vector(b.lanes(element))
+    with b.loop(0, queries, vector.lanes) as query:
+        total = b.load(vector, sums, query)
+        total = b.select(b.compare("eq", total, 0), 1, total)
+        b.store(_finite_shift(b, b.load(vector, maxima, query)) + maths.log(total), maxima, query)
+        b.store(1 / total, sums, query)
+
+
+def differentiate(b: StepBuilder, layout: ScoreLayout, *parameters: Register) -> None:
+    """Turn products into probabilities, and the probabilities' gradients into the products'.
+
+    `means` has each query's mean of those gradients, weighted by the probabilities.
+    """
+    *places, keys, gradients, logsumexps, means = parameters
+    scores, scale = _Scores(b, layout, *places), places[2]
+    vector = scores.vector
+    statistics = [(b.load(vector, logsumexps, part), b.load(vector, means, part)) for part in scores.parts]
+    with b.loop(0, keys) as key:
+        for part, (logsumexp, mean) in zip(scores.parts, statistics):
+            index = key * layout.queries + part
+            probability = maths.exp(scores.at(key, part) - logsumexp)
+            b.store(probability, scores.products, index)
+            b.store((b.load(vector, gradients, index) - mean) * scale * probability, gradients, index)
+
+
+def _finite_shift(b: StepBuilder, maximum: Register) -> Register:
+    """While every score is -inf, subtracting their maximum would give NaN."""
+    return b.select(b.compare("eq", maximum, -math.inf), 0, maximum)

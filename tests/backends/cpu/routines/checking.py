@@ -1,0 +1,50 @@
+"""Run a case and compare it with ATen in float64. Each tensor ends at a page that faults when touched."""
+
+import ctypes
+import mmap
+import os
+
+import pytest
+import torch
+
+from jitnb.backends.cpu.machine import host_machine, narrowed
+from tests.backends.cpu.routines.cases import Case
+
+# On the largest error, as a share of the largest element.
+TOLERANCES = {torch.float32: 5e-6, torch.float64: 1e-13}
+
+
+def fenced(count, dtype):
+    if os.name != "posix":
+        return torch.empty(count, dtype=dtype)
+    size = count * dtype.itemsize
+    usable = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = mmap.mmap(-1, usable + mmap.PAGESIZE)
+    tensor = torch.frombuffer(memory, dtype=dtype, count=count, offset=usable - size)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(tensor.data_ptr() + size), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    return tensor
+
+
+def new_case(dtype=torch.float32, symbolic=()):
+    torch.manual_seed(0)
+    return Case(dtype, symbolic, fenced)
+
+
+def narrower_machine(level):
+    if not (host_machine().is_x86 and "avx2" in host_machine().features):
+        pytest.skip("only an x86 processor with AVX2 can run the code of narrower ones")
+    return narrowed(host_machine(), level)
+
+
+def check(case, machine=None, hints=None):
+    expected = case.reference(torch.Tensor.double)
+    launch = case.build(machine, hints)
+    for _ in range(2):  # the second call finds the first one's leavings in the scratch memory
+        for result in case.results:
+            result.fill_(torch.nan)
+        launch()
+        for result, wanted in zip(case.results, expected, strict=True):
+            largest = max(wanted.nan_to_num(0, 0, 0).abs().max().item(), 1)
+            torch.testing.assert_close(
+                result.double(), wanted, rtol=0, atol=TOLERANCES[case.dtype] * largest, equal_nan=True
+            )

@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+from tests.backends.cpu.routines.cases import attention
+from tests.backends.cpu.routines.checking import check, new_case
+
+both_passes = pytest.mark.parametrize("which", ["forward", "backward"])
+
+
+@both_passes
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 1, 1, 1), (2, 3, 1, 300, 64), (2, 2, 70, 33, 20), (1, 2, 200, 290, 80)], ids=str
+)
+def test_any_shape(which, sizes, is_causal):
+    check(attention(new_case(), which, *sizes, is_causal))
+
+
+@both_passes
+@pytest.mark.parametrize("shape", [(50, 140), (2, 1, 1, 140), (3, 50, 1)], ids=str)
+def test_a_bias_that_broadcasts(which, shape):
+    check(attention(new_case(), which, 2, 3, 50, 140, 16, bias=torch.randn(shape)))
+
+
+@both_passes
+def test_queries_that_see_no_key_or_only_late_ones(which):
+    bias = torch.zeros(20, 200)
+    bias[3], bias[5, :150] = -torch.inf, -torch.inf
+    check(attention(new_case(), which, 1, 2, 20, 200, 16, bias=bias))
+
+
+def test_a_nan_spoils_only_the_queries_that_see_it():
+    case = attention(new_case(), "forward", 1, 2, 40, 40, 16, is_causal=True)
+    case.tensors[case.step.key.buffer][0, 1, 25, 3] = torch.nan
+    check(case)
+
+
+@both_passes
+def test_shared_keys_in_float64_with_symbolic_sizes(which):
+    check(attention(new_case(torch.float64, symbolic=(2, 45, 150)), which, 2, 6, 45, 150, 24, True, key_heads=3))

@@ -1,0 +1,33 @@
+import pytest
+
+from jitnb.backends.cpu.machine import aarch64_machine
+from jitnb.backends.cpu.native import assembly
+from jitnb.backends.cpu.step import Shared
+from jitnb.backends.cpu.target import step_module
+from tests.backends.cpu.routines.cases import attention, convolution, matmul
+from tests.backends.cpu.routines.checking import check, narrower_machine, new_case
+
+# Together these use every kind of leaf.
+CASES = [
+    (matmul, 1, 50, 70, 37, "NT"),
+    (matmul, 1, 5, 70, 37, "NT"),
+    (attention, "forward", 1, 2, 20, 150, 16, True),
+    (attention, "backward", 1, 2, 20, 150, 16, True),
+    *((convolution, which, (2, 3, 9, 9), 16) for which in ("forward", "image", "weight")),
+    *((convolution, which, (4, 16, 12, 12), 16) for which in ("forward", "weight")),
+    *((convolution, which, (2, 19, 6, 6), 19, 3, 1, 1, 1, 19) for which in ("forward", "weight")),
+]
+
+
+@pytest.mark.parametrize("level", ["avx2", "sse2"])
+def test_narrower_x86(level):
+    for make, *arguments in CASES:
+        check(make(new_case(), *arguments), narrower_machine(level))
+
+
+def test_everything_compiles_for_neon():
+    machine = aarch64_machine()
+    modules = [step_module(make(new_case(), *arguments).step, machine, {}) for make, *arguments in CASES]
+    leaves = {argument for module in modules for argument in module.arguments if isinstance(argument, Shared)}
+    texts = [module.text for module in modules] + [leaf.text(machine) for leaf in leaves]
+    assert "fmla" in "".join(assembly(text, machine) for text in texts)

@@ -1,0 +1,63 @@
+import pytest
+import torch
+
+from tests.backends.cpu.routines.cases import matmul
+from tests.backends.cpu.routines.checking import check, new_case
+
+
+@pytest.mark.parametrize("layout", ["NN", "NT", "TN", "TT", "SS", "BB"])
+@pytest.mark.parametrize(
+    "sizes",
+    [(1, 1, 1, 1), (1, 1, 300, 1100), (1, 700, 33, 1), (3, 5, 70, 10), (1, 31, 600, 130), (2, 101, 1030, 333)],
+    ids=str,
+)
+def test_any_shape_and_layout(sizes, layout):
+    check(matmul(new_case(), *sizes, layout, epilogue=True))
+
+
+@pytest.mark.parametrize("layout", ["NN", "NT", "TN"])
+def test_float64_with_gaps_between_rows(layout):
+    check(matmul(new_case(torch.float64), 1, 50, 530, 77, layout, gap=3))
+
+
+def test_a_transposed_operand_whose_stride_is_a_power_of_two():
+    check(matmul(new_case(), 1, 512, 600, 100, "TN"))
+
+
+@pytest.mark.parametrize("layout", ["NN", "NT"])
+@pytest.mark.parametrize("rows", [3, 20, 250])
+@pytest.mark.parametrize("columns", [15, 128, 241])
+def test_symbolic_sizes_need_not_resemble_their_hints(rows, columns, layout):
+    case = matmul(new_case(symbolic=(2, rows, 300, columns)), 2, rows, 300, columns, layout, epilogue=True)
+    check(case, hints=dict.fromkeys(case.hints, 64))
+
+
+@pytest.mark.parametrize("planned, running", [(12, 2), (1, 3), (4, 1)])
+def test_the_number_of_threads_may_change_after_compiling(planned, running):
+    case, before = matmul(new_case(), 1, 300, 200, 300, epilogue=True), torch.get_num_threads()
+    try:
+        torch.set_num_threads(planned)
+        launch = case.build()
+        torch.set_num_threads(running)
+        launch()
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(case.results, case.reference(torch.clone), rtol=0, atol=1e-4)
+
+
+def test_a_weight_changed_behind_autograds_back_is_seen():
+    case = matmul(new_case(), 1, 100, 100, 100)
+    launch, weight = case.build(), case.tensors[case.step.right.buffer]
+    launch()
+    first = case.results[0].clone()
+    weight.data.mul_(2)
+    launch()
+    assert torch.equal(case.results[0], 2 * first)
+
+
+@pytest.mark.parametrize("rows", [3, 70])
+def test_infinities_and_nans_stay_in_their_rows_and_columns(rows):
+    case = matmul(new_case(), 1, rows, 35, 21)
+    case.tensors[case.step.left.buffer][0, -1, -1] = torch.inf
+    case.tensors[case.step.right.buffer][0, 0, -1] = torch.nan
+    check(case)
