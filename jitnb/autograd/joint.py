@@ -72,8 +72,6 @@ def _tracing_state(captured: fx.GraphModule, example_inputs: Sequence[Any]) -> I
     grad_enabled = torch.is_grad_enabled()
     with contextlib.ExitStack() as stack:
         stack.enter_context(fake_mode_of([*example_inputs, *(node.meta.get("val") for node in captured.graph.nodes)]))
-        if any(map(_is_symbolic, example_inputs)):
-            stack.enter_context(enable_python_dispatcher())
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(grad_enabled))
@@ -89,6 +87,11 @@ def _tracing_state(captured: fx.GraphModule, example_inputs: Sequence[Any]) -> I
 
 def _is_symbolic(item: Any) -> bool:
     return item._has_symbolic_sizes_strides if isinstance(item, FakeTensor) else isinstance(item, torch.SymInt)
+
+
+def _python_dispatcher(wanted: bool) -> contextlib.AbstractContextManager[Any]:
+    """Many composite operators take symbolic sizes only in their Python versions."""
+    return enable_python_dispatcher() if wanted else contextlib.nullcontext()
 
 
 def _first_line(error: Exception) -> str:
@@ -167,17 +170,16 @@ class _Trace:
     def forward(self) -> None:
         values = dict(zip(nodes.placeholders(self.captured.graph), self.fakes))
         with self.tracer:
+            self._note_places(next(iter(self.captured.graph.nodes)), list(values), values)
             for step in self.captured.graph.nodes:
-                if step.op not in ("placeholder", "output"):
+                if step.op != "placeholder":
                     self._note_places(step, step.all_input_nodes, values)
+                if step.op not in ("placeholder", "output"):
                     values[step] = self._run(step, values)
-            self.tracer.meta.pop("checkpoint", None)
-            returned = list(fx.node.map_arg(nodes.outputs(self.captured.graph), values.__getitem__))
-            try:
-                self._note_final_places(values)
-            except RuntimeError as error:  # autograd refuses a history to some views whose base was written to
-                raise Unsupported(_first_line(error)) from error
-        self.returned = returned
+                    if torch.is_grad_enabled():
+                        self._note_places(step.next, [step, *step.all_input_nodes], values)
+        self.tracer.meta.pop("checkpoint", None)
+        self.returned = list(fx.node.map_arg(nodes.outputs(self.captured.graph), values.__getitem__))
 
     def _run(self, step: fx.Node, values: dict[fx.Node, Any]) -> Any:
         origin = step.meta.get("origin")
@@ -185,7 +187,10 @@ class _Trace:
         if "checkpoint" in step.meta:
             self.tracer.meta["checkpoint"] = step.meta["checkpoint"]
         count = len(self.tracer.graph.nodes)
-        result = nodes.run_node(step, values)
+        is_symbolic = any(_is_symbolic(values[source]) for source in step.all_input_nodes)
+        self.tracer.in_python = step.meta.get("python_dispatcher", is_symbolic)
+        with _python_dispatcher(self.tracer.in_python):
+            result = nodes.run_node(step, values)
         if isinstance(result, torch.SymFloat) and not step.kwargs and step.op == "call_function":
             args = fx.node.map_arg(step.args, values.__getitem__)
             if all(isinstance(arg, (int, float, *nodes.SYMBOLIC)) for arg in args):
@@ -198,25 +203,27 @@ class _Trace:
         return result
 
     def _note_places(self, step: fx.Node, sources: list[fx.Node], values: dict[fx.Node, Any]) -> None:
-        if torch.is_grad_enabled() or step.op == "output":
-            for source in sources:
-                if isinstance(tensor := values[source], torch.Tensor) and tensor.requires_grad:
+        """Note where each edge of the autograd graph first appears, so that a replay can find it."""
+        for source in sources:
+            if isinstance(tensor := values[source], torch.Tensor) and tensor.requires_grad:
+                with contextlib.suppress(RuntimeError):  # some views lose their history when their base is written
                     self.places.setdefault(edge_of(tensor), Place(step, source))
-
-    def _note_final_places(self, values: dict[fx.Node, Any]) -> None:
-        end = self.captured.graph.output_node()
-        sources = [*end.all_input_nodes, *nodes.placeholders(self.captured.graph)]
-        self._note_places(end, sources, values)
-        for source in end.all_input_nodes:
-            if isinstance(tensor := values[source], torch.Tensor) and tensor.requires_grad and tensor._is_view():
-                self.places.setdefault(edge_of(tensor._base), Place(end, source, base=True))
+                if tensor._is_view():
+                    self.places.setdefault(edge_of(tensor._base), Place(step, source, base=True))
 
     # --- the backward
 
     def backward(self) -> None:
         """Decide what the wrapper must rebuild, split autograd's graph into stages, and trace them."""
-        self.escapes = Escapes(self.tracer, self.inputs, self.returned)
         with self.tracer:  # asking a view for its history can take the view again
+            try:
+                for item in self.returned:
+                    for alias in self.tracer.alias(item).chain() if isinstance(item, torch.Tensor) else ():
+                        edge_of(alias.tensor)
+            except RuntimeError as error:
+                raise Unsupported(f"a returned view has no valid history: {_first_line(error)}") from error
+        self.escapes = Escapes(self.tracer, self.inputs, self.returned)
+        with self.tracer:
             outside, heads = self._boundaries()
         groups = find_groups(list(heads), outside)
         if not groups:
@@ -270,7 +277,7 @@ class _Trace:
             tangents[edge] = tracer.add_input(_gradient_name(name), torch.empty_like(self.layouts[edge]))
             tangents[edge].meta["role"] = Role("tangent", name)
         try:
-            with DisableAutocast(), tracer:
+            with DisableAutocast(), _python_dispatcher(any(map(_is_symbolic, self.fakes))), tracer:
                 gradients = differentiate(groups, lambda edge: nodes.value(tangents[edge]))
         except Exception as error:  # eager fails only if the user does call `backward()`
             raise Unsupported(f"the backward cannot be traced: {_first_line(error)}") from error

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from jitnb.autograd import nodes
 from jitnb.autograd.plan import Joint, Place, Stage
+from jitnb.autograd.views import copy_with_strides
 
 
 class Past(NamedTuple):
@@ -34,16 +35,19 @@ _unsafe_view = torch.ops.aten._unsafe_view.default
 
 
 class _Graft(torch.autograd.Function):
-    """One tensor's memory with another's history."""
+    """Gives a tensor another's history: in place, so that its views follow, unless it is a view itself."""
 
     @staticmethod
-    def forward(ctx: Any, history: torch.Tensor, memory: list[torch.Tensor]) -> torch.Tensor:
+    def forward(ctx: Any, tensor: torch.Tensor, history: torch.Tensor) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        return memory[0].detach()
+        if tensor._is_view():
+            return tensor.detach()
+        ctx.mark_dirty(tensor)
+        return tensor
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        return gradient, None
+        return None, gradient
 
 
 class Replay:
@@ -71,7 +75,7 @@ class Replay:
         for index in self._detached:
             kept[index] = kept[index].detach()
         for index in self._copied:
-            kept[index] = kept[index].detach().clone()
+            kept[index] = copy_with_strides(kept[index].detach())
         versions = [0 if (tensor := kept[index]).is_inference() else tensor._version for index in self._watched]
         return Past(kept, versions, [_random_state(device) for device in self._devices])
 
@@ -97,12 +101,15 @@ class Replay:
             sources, sinks = self._run(stage, past, histories)
         arrived = [(edge, t.reshape(shape)) for (edge, shape), t in zip(sinks, tangents) if t is not None]
         edges, seeds = zip(*arrived)
-        return torch.autograd.grad(edges, sources, seeds, create_graph=create_graph, allow_unused=True)
+        found = torch.autograd.grad(edges, sources, seeds, create_graph=create_graph, allow_unused=True)
+        return tuple(g if g is None else g.reshape(history.shape) for g, history in zip(found, histories))
 
     @contextlib.contextmanager
     def _as_before(self, past: Past) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(self._grad_enabled))
+            # A graft counts as a write, and these hooks turn off the version check that it would fail.
+            stack.enter_context(saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor))
             for device_type in ("cpu", "cuda"):
                 if device_type in self._autocast or torch.is_autocast_enabled(device_type):
                     dtype = self._autocast.get(device_type)
@@ -115,21 +122,20 @@ class Replay:
     def _run(self, stage: Stage, past: Past, histories: Sequence[torch.Tensor]) -> tuple[list[Any], list[Any]]:
         values: dict[fx.Node, Any] = {}
         for index, (node, item) in enumerate(zip(nodes.placeholders(self._captured.graph), past.inputs)):
-            item = item.detach() if isinstance(item, torch.Tensor) else item
-            values[node] = item.clone() if index in self._written else item
+            item = item.data if isinstance(item, torch.Tensor) else item  # with a version counter of its own
+            values[node] = copy_with_strides(item) if index in self._written else item
         sources: list[Any] = [None] * len(stage.inputs)
         sinks: list[Any] = [None] * len(stage.outputs)
         grafts, taps = _by_step(stage.input_places), _by_step(stage.output_places)
         for step in self._captured.graph.nodes:
             for index, place in grafts.get(step, ()):
-                old = values[place.node]
+                old = _find(place, values)
                 with torch.enable_grad():
-                    new = _Graft.apply(histories[index], [old])
-                sources[index] = get_gradient_edge(new)
+                    new = _Graft.apply(old, histories[index].reshape(old.shape) if place.base else histories[index])
+                    sources[index] = get_gradient_edge(new)
                 values.update({node: new for node, item in values.items() if item is old})
             for index, place in taps.get(step, ()):
-                tensor = values[place.node]
-                tensor = tensor._base if place.base and tensor._base is not None else tensor
+                tensor = _find(place, values)
                 sinks[index] = (get_gradient_edge(tensor), tensor.shape)
             if None not in sinks and None not in sources:
                 break
@@ -140,6 +146,11 @@ class Replay:
 
 def _only_updates(user: fx.Node, source: fx.Node) -> bool:
     return user.target is nodes.aten._native_batch_norm_legit_functional.default and source in user.args[3:5]
+
+
+def _find(place: Place, values: dict[fx.Node, Any]) -> torch.Tensor:
+    tensor = values[place.node]
+    return tensor._base if place.base and tensor._is_view() else tensor
 
 
 def _by_step(places: Sequence[Any]) -> dict[fx.Node, list[tuple[int, Place]]]:

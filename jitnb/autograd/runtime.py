@@ -20,6 +20,7 @@ from jitnb.autograd.pending_private import (
 from jitnb.autograd.plan import Stage
 from jitnb.autograd.replay import Replay
 from jitnb.autograd.split import Backward
+from jitnb.autograd.views import copy_with_strides
 
 
 class _Attach(torch.autograd.Function):
@@ -67,8 +68,8 @@ class StageRunner:
         if not is_backward_keeping_graph():
             ctx.past = None
         missing = sum(tangent is None for tangent in tangents)
-        if missing == len(tangents):
-            return [None] * len(self._stage.inputs)
+        if missing == len(tangents) or not self._stage.inputs:
+            return [None] * (len(ctx.needs_input_grad) - 1)
         if torch.is_grad_enabled() or missing and not self._stage.zero_fills:
             why = "with create_graph=True" if torch.is_grad_enabled() else "for some of one operator's results"
             self._note_fallback(f"a backward pass {why} runs uncompiled")
@@ -78,7 +79,7 @@ class StageRunner:
         if missing:
             tangents = [self._zeros(i, ctx.shapes[i]) if t is None else t for i, t in enumerate(tangents)]
         if ctx.strides:
-            saved = [_with_strides(tensor, strides) for tensor, strides in zip(saved, ctx.strides)]
+            saved = [t if t.stride() == s else copy_with_strides(t, s) for t, s in zip(saved, ctx.strides)]
         if all(map(_is_plain, tangents)):
             run = self._compiled or self._compile_once()
             tangents = [conform(tangent) for conform, tangent in zip(self._conformers, tangents)]
@@ -102,15 +103,6 @@ class StageRunner:
 
 def _is_plain(tangent: torch.Tensor) -> bool:
     return type(tangent) is torch.Tensor and has_storage(tangent) and not tangent._is_zerotensor()
-
-
-def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    if tensor.stride() == strides:
-        return tensor
-    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
-    result = tensor.new_empty_strided(tensor.shape, strides)
-    result[distinct].copy_(tensor[distinct])
-    return result
 
 
 def _conformer(fake: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:

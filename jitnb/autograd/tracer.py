@@ -59,6 +59,7 @@ class Tracer(TorchDispatchMode):
         self.constants: dict[fx.Node, torch.Tensor] = {}
         self.meta: dict[str, Any] = {}  # given to every new node
         self.in_backward = False
+        self.in_python = False  # whether torch's Python versions of composite operators are in use
         self.backward_effects: dict[fx.Node, Any] = {}  # with the autograd node that was running
         self._decompositions = decompositions
         self._aliases: dict[int, Alias] = {}
@@ -167,7 +168,7 @@ class Tracer(TorchDispatchMode):
         if buffer.input is not None and (self.in_backward or buffer.input in self.constants):
             raise Unsupported("a constant is written to, or the backward pass writes to an input")
         if value(new).dtype != tensor.dtype or not surely_equal(value(new).shape, tensor.shape):
-            new = self._laid_out_like(tensor, new)
+            new = self._cast_for(tensor, new)
         if all(alias.view.op in views.INVERSES for alias in through):  # type: ignore[union-attr]
             for alias in through:
                 assert alias.parent is not None and alias.view is not None
@@ -193,6 +194,10 @@ class Tracer(TorchDispatchMode):
         layout = _layout(tensor)
         blank = self.call(aten.empty_strided.default, layout.pop("size"), layout.pop("stride"), **layout)
         return self.emit(aten.copy.default, (blank, source), {}, _fresh_like(tensor))
+
+    def _cast_for(self, tensor: torch.Tensor, source: Any) -> fx.Node:
+        """`source` in the shape and dtype of `tensor`. A view's strides may have gaps, and need not be kept."""
+        return self._laid_out_like(torch.empty_like(tensor) if self.alias(tensor).parent else tensor, source)
 
     def _write_strided(self, tensor: torch.Tensor, through: list[Alias], owner: Alias, new: fx.Node) -> fx.Node:
         for alias in through:
@@ -303,7 +308,7 @@ class Tracer(TorchDispatchMode):
         )
 
     def _copy(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.write(args[0], self._laid_out_like(args[0], args[1]))
+        self.write(args[0], self._cast_for(args[0], args[1]))
         return _forget_constant(args[0])
 
     def _fill(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -319,6 +324,15 @@ class Tracer(TorchDispatchMode):
         fake = torch.empty_strided(**layout)
         self.write(tensor, self.emit_effect(writes.Draw(op), (*layout.values(), *args[1:]), kwargs, fake))
         return _forget_constant(tensor)
+
+    def _dropout(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The Python version of `dropout` calls this, which on a CPU draws another mask than eager's `dropout`."""
+        x, rate = args[:2]
+        if not self.in_python or x.device.type != "cpu" or rate in (0, 1) or args[2] is False:
+            return self._pure(op, args, kwargs)
+        with self:
+            mask = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - rate)
+            return x * (mask.to(x.dtype) / (1 - rate)), mask
 
     def _batch_norm(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         running, training = args[3:5], args[5]
@@ -375,6 +389,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.fill_.Scalar: Tracer._fill,
     aten.zero_.default: Tracer._fill,
     aten.resize_.default: Tracer._resize,
+    aten.native_dropout.default: Tracer._dropout,
     aten._native_batch_norm_legit.default: Tracer._batch_norm,
     **dict.fromkeys(writes.HIDDEN_WRITES, Tracer._batch_norm),
     aten.native_batch_norm_backward.default: Tracer._batch_norm_backward,

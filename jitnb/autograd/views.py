@@ -94,14 +94,21 @@ INVERSES: dict[OpOverload, Callable[[WriteBack], fx.Node]] = {
 }
 
 
-def copy_with_strides(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+def _fill(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """`copy_`, which also takes an expanded target."""
+    distinct = tuple(slice(None) if stride else slice(1) for stride in target.stride())
+    target[distinct].copy_(source[distinct])
+    return target
+
+
+def copy_with_strides(tensor: torch.Tensor, strides: tuple[int, ...] | None = None) -> torch.Tensor:
+    return _fill(tensor.new_empty_strided(tensor.shape, strides or tensor.stride()), tensor)
 
 
 def write_strided(base: torch.Tensor, new: torch.Tensor, strides: list[int], offset: int) -> torch.Tensor:
     """The inverse of any other view: a copy of `base` with `new` written at these strides, counted in its own dtype."""
     result = copy_with_strides(base)
-    new.new_empty(0).set_(result.untyped_storage(), offset, new.shape, strides).copy_(new)
+    _fill(new.new_empty(0).set_(result.untyped_storage(), offset, new.shape, strides), new)
     return result
 
 
@@ -112,7 +119,6 @@ def write_overlap(seen: torch.Tensor, current: torch.Tensor, written: torch.Tens
     end = max(t.storage_offset() + 1 + sum((n - 1) * s for n, s in zip(t.shape, t.stride())) for t in pair)
     memory = seen.new_empty(end - start)
     result, target = (memory.as_strided(t.shape, t.stride(), t.storage_offset() - start) for t in pair)
-    distinct = tuple(slice(None) if stride else slice(1) for stride in seen.stride())
-    result[distinct].copy_(current[distinct])
-    target.copy_(new)
+    _fill(result, current)
+    _fill(target, new)
     return result

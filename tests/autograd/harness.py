@@ -8,6 +8,7 @@ from torch.utils import _pytree as pytree
 
 from jitnb.autograd import Compilers, compile_with_autograd
 from jitnb.journal.graphs import GraphRecord
+from jitnb.journal.origin import InputInfo
 from jitnb.options import Options
 from jitnb.torch_private import FakeTensorMode, ShapeEnv
 
@@ -60,6 +61,8 @@ class Compiled:
     def _capture(self, args):
         graph, (mode, fakes) = fx.Graph(), fakes_of(args)
         recorder = _Recorder(graph, {id(x): (graph.placeholder(f"x{i}"), x) for i, x in enumerate(fakes)})
+        for node, arg in zip(graph.nodes, args):
+            node.meta["input"] = InputInfo(node.name, "parameter" if isinstance(arg, torch.nn.Parameter) else "user")
         if self.whole:
             with mode:
                 leaves, self.structure = pytree.tree_flatten(self.fn(*fakes))
