@@ -43,6 +43,7 @@ class CompiledRun:
         # up to there are safe on any data, and none of them writes to an input of the graph.
         self._last_check = max((place for place, kernel in enumerate(self.kernels) if kernel.checks), default=None)
         self._has_scatter = any(store.collides for kernel in self.kernels for store in kernel.stores)
+        self._hints = hints
         self._sources: dict[tuple[Kernel, Layout], Source] = {}
         self._plans: dict[tuple[Any, ...], Plan] = {}
         with device.selected():
@@ -77,7 +78,9 @@ class CompiledRun:
 
     def _make_plan(self, integers: tuple[int, ...], misaligned: tuple[Any, ...], deterministic: bool) -> Plan:
         run, device = self._run, self._device
-        sizes = dict(zip(run.integers, integers))
+        sizes: Hints = dict(zip(run.integers, integers))
+        if sizes.items() <= self._hints.items():
+            sizes = self._hints  # these also have the symbols that only a buffer's length needs
         given: list[Slot] = [*run.tensors, *run.integers, *run.floats, FAILED, *run.arena]
         slots = {slot: place for place, slot in enumerate(given)}
         offsets = [evaluate(offset, sizes) for offset in run.arena.values()]

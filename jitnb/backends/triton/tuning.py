@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import sympy
 import torch
 
 from jitnb.backends.triton.devices import Gpu
@@ -34,8 +35,9 @@ def tuned(source: Source, tiling: Tiling, sizes: Hints, gpu: Gpu) -> Tiling:
     import triton
 
     candidates = neighbours(tiling)
-    if len(candidates) == 1 or not tiling.programs:
-        return tiling
+    lengths = [sympy.sympify(buffer.length) for function in source.functions for buffer in function.pointers]
+    if len(candidates) == 1 or not tiling.programs or any(length.free_symbols - set(sizes) for length in lengths):
+        return tiling  # nothing to choose; or, on a later call, no way to know how much memory to try it on
     buckets = [power_of_two(size) for size in (tiling.x_size, tiling.y_size, tiling.r_size)]
     key = json.dumps([source.text, buckets, asdict(tiling.blocks), gpu.name, triton.__version__])
     path = cache_directory() / "triton-tuning" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
