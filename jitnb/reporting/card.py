@@ -123,9 +123,10 @@ def _message(finding: Finding) -> str:
 
 
 def _view(view: View, limit: int) -> str:
+    view = view.without_empty_columns()
     kinds = list(view.columns.values())
     head = "".join(
-        f'<th class="jitnb-number">{name}</th>' if kind == "number" else f"<th>{name}</th>"
+        f'<th class="jitnb-number">{name}</th>' if kind in ("number", "share") else f"<th>{name}</th>"
         for name, kind in view.columns.items()
     )
     rows = "".join(f"<tr>{''.join(map(_cell, row, kinds))}</tr>" for row in view.rows[:limit])
@@ -142,6 +143,8 @@ def _left_out(number: int, noun: str) -> str:
 def _cell(cell: Cell, kind: str) -> str:
     if not isinstance(cell, str):
         return f'<td class="jitnb-share" style="--jitnb-share:{cell:.0%}">{cell:.0%}</td>'
+    if kind == "share":
+        return '<td class="jitnb-share"></td>'
     if kind == "source":
         return f"<td><code>{_highlighted(shorten(cell, _CELL_WIDTH))}</code></td>"
     if kind == "code" and cell:

@@ -140,6 +140,8 @@ class _UnitRows:
         )
         for reason in graph.fallbacks:
             self.add("fallbacks", graph.origin, kind="unsupported", reason=reason, culprit="")
+        backward = graph.listings["backward"].nodes if "backward" in graph.listings else ()
+        purposes = {node.name: (node.origin and node.origin.variable) or node.forward_node for node in backward}
         for saved in graph.saved:
             self.add(
                 "saved",
@@ -150,6 +152,7 @@ class _UnitRows:
                 type=saved.type,
                 bytes=saved.bytes,
                 consumers=list(saved.consumers),
+                needed_for=list(dict.fromkeys(purposes.get(name) or name for name in saved.consumers)),
                 is_input=saved.is_input,
             )
         kernel_of = {(row["phase"], node): row["id"] for row in kernels for node in row["nodes"]}

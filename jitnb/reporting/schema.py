@@ -76,7 +76,8 @@ TABLES: dict[str, dict[str, Any]] = {
         **_LOCATED,
         **_columns(str, "graph name node type"),
         "bytes": int,
-        "consumers": list,
+        "consumers": list,  # nodes of the backward graph
+        "needed_for": list,  # what those differentiate or recompute, in the user's names where there are any
         "is_input": bool,
     },
     # The user's source. `code` keeps its indentation here; `graphs` and `kernels` hold ids.

@@ -47,7 +47,7 @@ def tables(facts: Facts, *makers: Callable[[Facts, Row], View]) -> str:
     for function in facts["functions"]:
         for view in (make(facts, function) for make in makers):
             title = f"{function['name']}: {view.title.lower()}"
-            lines = _aligned(view) + ([view.note] if view.note else [])
+            lines = _aligned(view.without_empty_columns()) + ([view.note] if view.note else [])
             blocks.append("\n  ".join([title, *lines]) if lines else f"{title}: none")
     return "\n".join(blocks) or NOTHING_COMPILED
 

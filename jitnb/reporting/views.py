@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jitnb.reporting.findings import describe_changes, rows_of
 from jitnb.reporting.schema import Facts, Row
@@ -18,6 +18,11 @@ class View:
     columns: dict[str, str]  # heading -> "text", "code", "source" (indented Python), "number" or "share"
     rows: list[list[Cell]] = field(default_factory=list)
     note: str = ""
+
+    def without_empty_columns(self) -> View:
+        filled = [any(cell != "" for cell in column) for column in zip(*self.rows)]
+        columns = dict(itertools.compress(self.columns.items(), filled))
+        return replace(self, columns=columns, rows=[list(itertools.compress(row, filled)) for row in self.rows])
 
 
 def source(facts: Facts, function: Row) -> View:
@@ -122,11 +127,11 @@ def _rate(kernel: Row) -> str:
 
 
 def autograd(facts: Facts, function: Row) -> View:
-    columns = {"saved": "code", "type": "code", "size": "number", "line": "code", "needed by": "code"}
+    columns = {"saved": "code", "type": "code", "size": "number", "line": "code", "for the gradient of": "code"}
     view = View("Autograd", columns)
     saved = rows_of(facts, "saved", function)
     for row in sorted((row for row in saved if not row["is_input"]), key=lambda row: -row["bytes"]):
-        view.rows.append([row["name"], row["type"], size(row["bytes"]), row["where"], ", ".join(row["consumers"])])
+        view.rows.append([row["name"], row["type"], size(row["bytes"]), row["where"], ", ".join(row["needed_for"])])
     if saved:
         graphs = rows_of(facts, "graphs", function)
         ours, eager = (sum(row[column] for row in graphs) for column in ("saved_bytes", "eager_saved_bytes"))

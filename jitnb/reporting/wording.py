@@ -13,7 +13,7 @@ def count(number: int, noun: str) -> str:
 
 def duration(seconds: float) -> str:
     if seconds >= 0.1:
-        return f"{seconds:,.1f} s"
+        return f"{seconds:,.{1 if seconds >= 10 else 2}f}".removesuffix("0").removesuffix(".") + " s"
     if seconds >= 1e-3:
         return f"{seconds * 1e3:.1f} ms"
     return f"{seconds * 1e6:.{0 if seconds >= 1e-5 else 1}f} us"
