@@ -98,9 +98,22 @@ class Lab:
     def cell(self, index):
         return self.page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-Cell").nth(index)
 
+    def activate(self, index):
+        self.page.evaluate("i => { jupyterapp.shell.currentWidget.content.activeCellIndex = i }", index)
+
+    def set_source(self, index, source):
+        self.activate(index)
+        self.page.evaluate(
+            "s => jupyterapp.shell.currentWidget.content.activeCell.model.sharedModel.setSource(s)", source
+        )
+
+    def start_running(self, index):
+        self.activate(index)
+        self.page.evaluate("() => { jupyterapp.commands.execute('notebook:run-cell') }")
+
     def run(self, *indices):
         for index in indices:
-            self.page.evaluate("i => { jupyterapp.shell.currentWidget.content.activeCellIndex = i }", index)
+            self.activate(index)
             self.command("notebook:run-cell")
             errors = self.cell(index).locator('[data-mime-type="application/vnd.jupyter.stderr"]').all_inner_texts()
             assert not errors, errors

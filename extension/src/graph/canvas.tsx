@@ -211,7 +211,11 @@ function labelOf({ kind, nodes, part }: Box, saved: Set<string>) {
   const [title, ...details] = {
     group: [`+ ${part.label}`, count(part.nodes.length, "operator"), savedCount > 0 && `${savedCount} saved`],
     operator: [named + operatorName(node), node.type, isSaved && "saved", isRecomputed && "recomputed"],
-    input: [node.role.replace(/^(input|parameter|buffer) (self\.)?/, "") || node.name, node.type, isSaved && "saved"],
+    input: [
+      node.role.replace(/^(input|user|parameter|buffer) (self\.)?/, "") || node.name,
+      node.type,
+      isSaved && "saved",
+    ],
     output: [node.role.replace(/\bself\./, "") || "output", node.type],
   }[kind];
   const label = { title: shorten(title || "", 28), detail: shorten(details.filter(Boolean).join(" · "), 36) };

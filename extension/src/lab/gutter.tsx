@@ -85,7 +85,9 @@ const hover = ViewPlugin.define((view) => {
     if (!marked) return hide();
     const box = marked.getBoundingClientRect();
     const line = view.lineBlockAtHeight((box.top + box.bottom) / 2 - view.documentTop);
-    render(marksAt(view.state, line.from).map(explain), tip);
+    // A helper's line may break in each of its callers, and a line may recompile many times: say the latest few, once.
+    const distinct = new Map(marksAt(view.state, line.from).map((mark) => [mark.message, mark]));
+    render([...distinct.values()].slice(-4).map(explain), tip);
     document.body.append(tip);
     const fitsBelow = box.bottom + tip.offsetHeight + 8 < window.innerHeight;
     tip.style.top = `${fitsBelow ? box.bottom + 4 : box.top - tip.offsetHeight - 4}px`;

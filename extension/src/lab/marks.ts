@@ -52,21 +52,25 @@ export function linesOf(cell: ICellModel): string[] {
 
 export function collect(allCells: Iterable<ICellModel>): UnitFindings[] {
   const cells = [...allCells].filter((cell): cell is ICodeCellModel => cell.type === "code");
-  const units = new Map<string, UnitFindings>();
-  for (const carrier of cells) {
-    for (let index = 0; index < carrier.outputs.length; index++) {
-      const { summaries, marks } = parse(carrier.outputs.get(index).metadata.jitnb);
-      for (const { name, summary } of summaries) {
-        // A function's own card is kept current. A report printed further down is a snapshot.
-        if (units.has(name) && units.get(name)?.carrier !== carrier && !isCompiledCell(carrier)) continue;
-        const findings = marks
-          .filter((mark) => mark.unit === name)
-          .map((mark) => ({ ...mark, home: homeOf(mark, carrier, cells) }));
-        units.set(name, { name, summary, carrier, findings });
-      }
-    }
-  }
-  return [...units.values()];
+  const told = cells.flatMap((carrier) =>
+    Array.from({ length: carrier.outputs.length }, (_, index) =>
+      parse(carrier.outputs.get(index).metadata.jitnb),
+    ).flatMap(({ summaries, marks }) =>
+      summaries.map(({ name, summary }) => {
+        const own = marks.filter((mark) => mark.unit === name);
+        return {
+          name,
+          summary,
+          carrier,
+          findings: own.map((mark) => ({ ...mark, home: homeOf(mark, carrier, cells) })),
+        };
+      }),
+    ),
+  );
+  // A function's own card is kept current. A displayed report is a snapshot, so the last one serves only for want of a card.
+  const cards = new Set(told.filter(({ carrier }) => isCompiledCell(carrier)));
+  const best = new Map([...told, ...cards].map((unit) => [unit.name, unit]));
+  return told.filter((unit) => cards.has(unit) || best.get(unit.name) === unit);
 }
 
 function isCompiledCell(cell: ICellModel): boolean {

@@ -5,8 +5,9 @@ import { bytes, count } from "../format";
 import { Canvas } from "../graph/canvas";
 import { GraphPicker, useShownGraph } from "../graph/picker";
 import { counterparts, selectNode, useBoard } from "../links";
+import { Listing } from "../parts/code";
 import { Inspector } from "../parts/inspector";
-import { Bars, lineColumn, Link } from "../parts/pieces";
+import { Bars, Folded, lineColumn, Link } from "../parts/pieces";
 import { Table } from "../parts/table";
 import { type GraphRow, type NodeRow, operatorName, type SavedRow } from "../report";
 import { sum } from "../rows";
@@ -50,6 +51,11 @@ export function AutogradView() {
       </div>
       <Inspector invitation="Point at a node to light up its counterparts. Choose one to see its line and kernel." />
       <SavedTensors graph={graph} onHover={hover} />
+      {graph.listings.wrapper && (
+        <Folded title="The Python that runs these graphs">
+          <Listing text={graph.listings.wrapper} label="The run-time wrapper" />
+        </Folded>
+      )}
     </>
   );
 }

@@ -38,7 +38,9 @@ function Verdict({ row }: { row: FunctionRow }) {
         <span class="jitnb-muted">
           {row.calls > 0
             ? `${count(row.calls, "call")}, ${seconds(row.seconds / row.calls)} each`
-            : "waiting for a call"}
+            : row.inlined
+              ? "compiled into its callers"
+              : "waiting for a call"}
         </span>
       </div>
       {verdict?.text && <p>{verdict.text}</p>}

@@ -17,6 +17,8 @@ Columns = dict[str, dict[str, list[Any]]]
 
 # When one of these columns changes, something was compiled.
 _SIGNS_OF_A_COMPILE = (("graphs", "compile_seconds"), ("kernels", "name"), ("variants", "id"))
+# These are slow to make and cannot change without one, so they are made for the base only.
+_GENERATED_CODE = ("source", "listings")
 
 
 class Feed:
@@ -50,6 +52,6 @@ def _difference(now: Columns, base: Columns) -> Columns:
     changes: Columns = {}
     for table, columns in now.items():
         for column, values in columns.items():
-            if column != "source" and values != base[table][column]:  # generated code is made for the base only
+            if column not in _GENERATED_CODE and values != base[table][column]:
                 changes.setdefault(table, {})[column] = values
     return changes
