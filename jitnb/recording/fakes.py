@@ -179,7 +179,7 @@ class RecordingMode(FakeTensorMode):
         trial = _run_trial(op, frozen_args, tuple(kwargs), frozen_kwargs, torch.get_default_dtype())
         if self.observer:
             _report(op, trial, predicted)
-        if op._schema.is_mutable or len(trial.results) != len(fakes):
+        if op._schema.returns[0].alias_info or len(trial.results) != len(fakes):
             return result
         fixed = [
             self.like(fake.shape, real)

@@ -17,7 +17,7 @@ from jitnb.journal.origin import InputInfo, Origin
 from jitnb.recording import rules
 from jitnb.recording.inputs import TensorInput
 from jitnb.recording.refusal import Refusal
-from jitnb.recording.symbols import SYMBOLIC, Symbols, expression
+from jitnb.recording.symbols import SYMBOLIC, Symbols, example, expression
 from jitnb.torch_private import FakeTensor
 
 _LITERALS = frozenset(
@@ -119,9 +119,11 @@ class GraphBuilder:
         node.meta.update(self.tags, val=value, origin=origin)
         return node
 
-    def add_operator(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any, origin: Origin) -> None:
+    def add_operator(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any, origin: Origin) -> fx.Node:
         self.ops += 1
-        self._bind(self.add_node(function, args, kwargs, result, origin), result, origin)
+        node = self.add_node(function, args, kwargs, result, origin)
+        self._bind(node, result, origin)
+        return node
 
     def add_query(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any, origin: Origin | None) -> None:
         """A call that gives sizes. It gets a node only if one of them has none yet."""
@@ -162,6 +164,7 @@ class GraphBuilder:
     ) -> tuple[fx.GraphModule, list[Any]]:
         """The graph, and what each of its inputs is: a `TensorInput` or a symbolic number."""
         self._graph.output(tuple(map(self._to_node, outputs))).meta.update(val=tuple(outputs), origin=None)
+        self._inline_specialized_numbers()
         for node in reversed(self._graph.nodes):
             if not node.users and (node in self._optional or node in self._placeholders):
                 self._graph.erase_node(node)
@@ -174,6 +177,15 @@ class GraphBuilder:
             if isinstance(source, TensorInput):
                 node.meta["val"] = pristine(source)
         return fx.GraphModule(torch.nn.Module(), self._graph), list(self._placeholders.values())
+
+    def _inline_specialized_numbers(self) -> None:
+        """A symbol that some operator needed the value of is guarded to have it, and so is a constant after all."""
+        for node in self._numbers.values():
+            number = node.meta["val"]
+            if not number.node.expr.free_symbols:
+                replace = lambda arg, node=node, number=number: example(number) if arg is node else arg
+                for user in list(node.users):
+                    user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), replace)
 
     def _bind_every_symbol(self) -> None:
         """Later stages read each symbol from an input that is exactly that symbol, so add those that are missing."""

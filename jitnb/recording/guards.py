@@ -291,7 +291,7 @@ class GuardWriter:
             if variable.function:
                 code = self.speller.call(variable.function, variable.operands)
                 condition = self._symbol_condition(variable.value, f"int({code})" if variable.is_truth else code)
-                self._check(condition, None, variable.name, example(variable.value), code)
+                self._check_derived(condition, expression(variable.value))
 
     def _equals(self, code: str, value: float) -> str:
         # `==` would confuse 0.0 with -0.0, and never match NaN.
@@ -307,21 +307,24 @@ class GuardWriter:
     def add_relations(self) -> None:
         """What the traced code and the operators found out about the symbols."""
         for relation in self._symbols.conditions():
-            variables = [self._symbols.variables[symbol] for symbol in sorted(relation.free_symbols, key=str)]
-            if not variables:
+            if not relation.free_symbols:
                 continue
-            first, text = variables[0], self._symbols.describe(relation)
-            condition = f"({self.speller.number(relation)})"
-            if isinstance(relation, sympy.Eq) and isinstance(first.value, torch.SymFloat) and len(variables) == 1:
-                condition = self._equals(self.speller.number(first.value), example(first.value))
-            values = [self.speller.number(variable.value) for variable in variables]
-            old = [repr(example(variable.value)) for variable in variables]
-            name = ", ".join(variable.name for variable in variables)
-            if len(variables) == 1:
-                self._check(condition, self._symbols.root_key(first), name, old[0], values[0])
+            symbol, *others = (self._symbols.variables[symbol].value for symbol in relation.free_symbols)
+            if isinstance(relation, sympy.Eq) and isinstance(symbol, torch.SymFloat) and not others:
+                condition = self._equals(self.speller.number(symbol), example(symbol))
             else:
-                self._check(condition, self._symbols.root_key(first), name, _tuple(old), _tuple(values))
-            self._record(re.sub(r"\.(shape\[\d+\]|stride\(\d+\))$", "", first.name), text, first.origin)
+                condition = f"({self.speller.number(relation)})"
+            first = self._check_derived(condition, relation)
+            owner = re.sub(r"\.(shape\[\d+\]|stride\(\d+\))$", "", first.name)
+            self._record(owner, self._symbols.describe(relation), first.origin)
+
+    def _check_derived(self, condition: str, expr: sympy.Basic) -> Variable:
+        """Blame a failure on the inputs that `expr` comes from, and return the first of them."""
+        roots = self._symbols.roots(expr)
+        join = _tuple if len(roots) > 1 else "".join
+        old, new = [repr(example(root.value)) for root in roots], [self.speller.number(root.value) for root in roots]
+        self._check(condition, roots[0].key, ", ".join(root.name for root in roots), join(old), join(new))
+        return roots[0]
 
 
 def _is_contiguous(tensor: TensorInput) -> bool:

@@ -91,7 +91,8 @@ class Recorder:
         except Refusal:
             raise
         except Exception as error:
-            raise refusal_for(error, rules.display_name(function)) from None
+            name = rules.display_name(function)
+            raise Refusal("tensor_value", name) if function in rules.VALUE_READS else refusal_for(error, name) from None
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], origin: Origin) -> Any:
         if function in rules.REFUSED:
@@ -145,13 +146,17 @@ class Recorder:
         self._draws_random |= effects.draws_random
         self._can_raise |= effects.can_raise
         self._switch_modes(self._modes.changed, origin)
-        self._graph.add_operator(rules.graph_target(function), args, kwargs, result, origin)
+        node = self._graph.add_operator(rules.graph_target(function), args, kwargs, result, origin)
+        node.meta["python_dispatcher"] = self._needs_python_dispatcher(function, operands)
         return result
 
+    def _needs_python_dispatcher(self, function: Any, operands: list[Any]) -> bool:
+        """Many composite operators can take symbolic sizes only in their Python versions."""
+        is_symbolic = bool(self._symbols.variables) and any(map(_is_symbolic, operands))
+        return is_symbolic and function not in rules.NATIVE_COMPOSITES
+
     def _run(self, function: Any, args: Any, kwargs: dict[str, Any], effects: Effects) -> Any:
-        # Many composite operators can take symbolic sizes only in their Python versions.
-        is_symbolic = self._symbols.variables and any(map(_is_symbolic, effects.operands))
-        in_python = is_symbolic and function not in rules.NATIVE_COMPOSITES
+        in_python = self._needs_python_dispatcher(function, effects.operands)
         dispatcher = enable_python_dispatcher() if in_python else nullcontext()
         with self._modes.in_force(), self._mode.observed_by(effects.observe), dispatcher:
             return function(*args, **kwargs)
@@ -162,8 +167,10 @@ class Recorder:
             raise Refusal("tensor_identity", f"{name} makes a new leaf that requires grad")
         if kwargs.get("pin_memory"):
             raise Refusal("tensor_identity", f"{name} pins memory")
-        if function in rules.STORAGE_READS and storage_id(operands[0]) in self._inputs.memories:
-            raise Refusal("tensor_identity", name)
+        if function in rules.STORAGE_READS and (memory := self._inputs.memories.get(storage_id(operands[0]))):
+            is_relative = name == "as_strided" and len(args) + len(kwargs) == 3  # no offset is given
+            if not (is_relative and len(memory.tensors) == 1 and memory.tensors[0].fake.is_contiguous()):
+                raise Refusal("tensor_identity", name)
         if kwargs.get("out") is not None:
             others = {key: value for key, value in kwargs.items() if key != "out"}
             with warnings.catch_warnings(action="ignore"):
@@ -225,6 +232,8 @@ class Recorder:
         if function in (bool, operator.truth, operator.not_) and not isinstance(operands[0], torch.SymFloat):
             truth = operands[0] if isinstance(operands[0], torch.SymBool) else operands[0] != 0
             return torch.sym_not(truth) if function is operator.not_ else truth
+        if function is divmod:
+            return self.compute(operator.floordiv, *operands), self.compute(operator.mod, *operands)
         exact = self._symbols.exact_form(function, operands)
         if exact is None:
             return self._symbols.derive(function, operands, result)

@@ -226,4 +226,4 @@ _POWERS: dict[Any, Any] = {operator.pow: pow}
 def user_warnings(caught: list[warnings.WarningMessage], origin: Origin) -> list[tuple[Any, ...]]:
     """The arguments of `warnings.warn_explicit` for each warning, placed on the user's line."""
     unique = dict.fromkeys((str(warning.message), warning.category) for warning in caught)
-    return [(message, category, origin.file, origin.line, None) for message, category in unique]
+    return [(message, category, origin.file, origin.line, origin.file) for message, category in unique]

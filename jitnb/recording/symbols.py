@@ -112,6 +112,8 @@ class Symbols:
         """A symbol for `function(*operands)`, which is `result` in this call."""
         if type(result) is not bool and not can_be_symbol(result):
             return function(*map(self.specialize, operands))
+        if not any(expression(x).free_symbols for x in operands if isinstance(x, SYMBOLIC)):
+            return result
         signature = (function, *((type(x), expression(x) if isinstance(x, SYMBOLIC) else repr(x)) for x in operands))
         if signature not in self._derived:
             name = spell_call(function, [self.describe(operand) for operand in operands], lambda f: f.__name__)
@@ -135,19 +137,22 @@ class Symbols:
         """All that has been assumed of the symbols, apart from the ranges that they were made with."""
         yield from dict.fromkeys(guard.expr for guard in self.env.guards)
 
-    def root_key(self, variable: Variable) -> Hashable:
-        """The key of an input that the variable is, or is computed from."""
-        while variable.function:
-            symbols = [s for x in variable.operands if isinstance(x, SYMBOLIC) for s in expression(x).free_symbols]
-            if not symbols:
-                break
-            variable = self.variables[symbols[0]]
-        return variable.key
+    def roots(self, expr: sympy.Basic) -> list[Variable]:
+        """The variables read from inputs that `expr` depends on, however many computed numbers lie between."""
+        needed = set(expr.free_symbols)
+        for symbol, variable in reversed(self.variables.items()):
+            if symbol in needed:
+                needed.update(*(expression(x).free_symbols for x in variable.operands if isinstance(x, SYMBOLIC)))
+        return [variable for symbol, variable in self.variables.items() if symbol in needed and not variable.function]
 
     def describe(self, number: Any) -> str:
         if not isinstance(number, (*SYMBOLIC, sympy.Basic)):
             return repr(number)
-        return to_python(expression(number), lambda symbol: self.variables[symbol].label, lambda module: module)
+        expr = expression(number)
+        if isinstance(expr, sympy.Eq | sympy.Ne) and expr.lhs in self.variables and self.variables[expr.lhs].is_truth:
+            label = self.variables[expr.lhs].label
+            return label if isinstance(expr, sympy.Ne) else f"not {label}"
+        return to_python(expr, lambda symbol: self.variables[symbol].label, lambda module: module)
 
 
 def evaluate(function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:

@@ -43,7 +43,8 @@ class Variant:
 
         lines = [
             f"def segment({', '.join(map(spell, range(len(args))))}):",
-            f"if not ({' and '.join(self.guards.conditions) or True}): return None",
+            f"try: assert {' and '.join(self.guards.conditions) or True}",
+            "except Exception: return None",
             f"outs = graph({', '.join(self.guards.arguments)})",
             *self.guards.epilogue,
             f"return [{', '.join(map(rebuild, leaves))}]",
