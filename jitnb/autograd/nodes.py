@@ -76,7 +76,7 @@ def storage_owner(node: fx.Node) -> fx.Node:
 
 def hint(size: Any) -> int:
     """A size's value at the call being compiled. Reading it adds no guard."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size
+    return size.node.hint if isinstance(size, SYMBOLIC) else size
 
 
 def byte_count(fake: Any) -> int:

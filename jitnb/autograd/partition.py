@@ -12,6 +12,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import fx
 
@@ -29,6 +30,7 @@ class Needs:
     read: list[fx.Node]
     eager: set[fx.Node]  # the owners of the memory that eager autograd would keep
     off_limits: set[fx.Node]  # the caller is free to overwrite these before calling `backward()`
+    overwritten: set[fx.Node]  # the inputs that the forward itself writes to
     pinned: set[fx.Node]  # these are never recomputed
 
     @property
@@ -61,7 +63,7 @@ def find_needs(joint: Joint) -> Needs:
     # `amax` finds its winners by comparing for equality, which a value that is rounded differently would fail.
     compared = [node for node in backward if node.target in (aten.eq.Tensor, aten.ne.Tensor)]
     pinned = {storage_owner(source) for node in compared for source in node.all_input_nodes} | region_outputs
-    return Needs(read, eager, off_limits, pinned - off_limits)
+    return Needs(read, eager, off_limits, overwritten - eager, pinned - off_limits)
 
 
 def _checkpoint_borders(graph: fx.Graph) -> tuple[dict[int, set[fx.Node]], set[fx.Node]]:
@@ -80,7 +82,7 @@ def _checkpoint_borders(graph: fx.Graph) -> tuple[dict[int, set[fx.Node]], set[f
     return inputs, outputs
 
 
-def save_all(needs: Needs, memory_budget: float) -> set[fx.Node]:
+def save_all(needs: Needs) -> set[fx.Node]:
     """Save what eager saves."""
     return _cut(needs, lambda node: math.inf)
 
@@ -103,7 +105,32 @@ def min_cut(needs: Needs, memory_budget: float) -> set[fx.Node]:
     return saved
 
 
-PARTITIONERS: dict[str, Callable[[Needs, float], set[fx.Node]]] = {"save_all": save_all, "min_cut": min_cut}
+def choose_saved(joint: Joint, needs: Needs, partitioner: str | Callable[..., Any], budget: float) -> set[fx.Node]:
+    if callable(partitioner):
+        return _complete(needs, set(partitioner(nodes.as_module(joint.graph))), joint.graph)
+    return save_all(needs) if partitioner == "save_all" else min_cut(needs, budget)
+
+
+def _complete(needs: Needs, chosen: set[fx.Node], graph: fx.Graph) -> set[fx.Node]:
+    """A user's choice, with what cannot be recomputed added to it: inputs and random draws."""
+    for node in chosen:
+        if (
+            not isinstance(node, fx.Node)
+            or node.graph is not graph
+            or nodes.is_backward(node)
+            or not nodes.is_tensor(node)
+        ):
+            raise ValueError(f"the partitioner chose {node!r}, which is not a tensor of the joint graph's forward part")
+    chosen = set(map(storage_owner, chosen))
+
+    def is_saved(node: fx.Node) -> bool:
+        drawn = node.args[0] if node.target is operator.getitem else node
+        return nodes.is_tensor(node) and (node in chosen or node.op == "placeholder" or nodes.has_effect(drawn))
+
+    saved = set(filter(is_saved, nodes.ancestors(needs.read, lambda n: () if is_saved(n) else recompute.sources(n))))
+    if stale := saved & needs.overwritten:
+        raise ValueError(f"the partitioner's choice needs the input {stale.pop()}, which the forward overwrites")
+    return saved
 
 
 def _cut(needs: Needs, price_of: Callable[[fx.Node], float]) -> set[fx.Node]:

@@ -10,7 +10,7 @@ from torch import fx
 
 from jitnb.autograd import listing, nodes
 from jitnb.autograd.joint import trace_joint
-from jitnb.autograd.partition import PARTITIONERS, find_needs
+from jitnb.autograd.partition import choose_saved, find_needs
 from jitnb.autograd.plan import Joint
 from jitnb.autograd.replay import Replay
 from jitnb.autograd.runtime import StageRunner
@@ -30,7 +30,6 @@ class Compilers:
     inference: GraphCompiler  # for a graph that has no backward
     keep_input_writes: bool = False  # whether a graph may end in `copy_` to its inputs
     decompositions: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
-    choose_saved: Callable[[Joint], Collection[fx.Node]] | None = None  # in place of the options' partitioner
 
 
 def compile_with_autograd(
@@ -45,12 +44,14 @@ def compile_joint(joint: Joint, compilers: Compilers, options: Options, record: 
     saved: Collection[fx.Node] = ()
     if joint.stages:
         needs = find_needs(joint)
-        choose = compilers.choose_saved
-        saved = choose(joint) if choose else PARTITIONERS[options.partitioner](needs, options.memory_budget)
+        saved = choose_saved(joint, needs, options.partitioner, options.memory_budget)
         record.eager_saved_bytes = needs.eager_bytes
     parts = split(joint, saved, compilers.keep_input_writes)
 
     phase = "forward" if joint.stages else "inference"
+    parts.forward.meta.update(name=record.name, phase=phase, **({"joint": joint.graph} if joint.stages else {}))
+    for backward in parts.backwards:
+        backward.graph.meta.update(name=record.name, phase="backward")
     record.listings[phase] = listing.listing(parts.forward.graph, phase)
     if joint.stages:
         record.listings["backward"] = listing.backward_listing(parts.backwards)
