@@ -21,7 +21,7 @@ GROUPS = {
             "{a} * {a}.shape[{d}]",
             "{a} + torch.arange({a}.shape[-1], device=device)", "torch.ones_like({a})",
             "{a}.new_full({a}.shape, {j})", "{a} * torch.tensor({j})", "{a} & {b}", "{a} | {b}", "{a} ^ {b}", "~{a}",
-            "{a} << 2", "{a} >> 1", "{a}.tril({j})", "{a}.triu()",
+            "({a} + 1) << 2", "({a} + 1) >> 1", "{a}.tril({j})", "{a}.triu()",
         ],
         "smooth": [
             "{a}.sin()", "{a}.cos()", "{a}.tanh()", "{a}.sigmoid()", "{a}.erf()", "{a}.atan()", "({a} / 4).exp()",
