@@ -43,6 +43,7 @@ class Cell:
     to_code: Callable[[ast.mod, str, str], types.CodeType]
     compile: Callable[[Any], Any]
     is_compiled: Callable[[Any], bool]
+    left_out: list[int]  # the lines that assign a result computed from tensors, and yet ran as usual
     names_given: Counter[str] = field(default_factory=Counter)
 
 
@@ -129,20 +130,24 @@ def _compiled_step(statements: list[ast.stmt], cell: Cell) -> Step:
     module = ast.parse("def run(): pass")
     definition: Any = module.body[0]
     definition.body = body
-    ast.copy_location(definition, statements[0])
     code = next(const for const in cell.to_code(module, cell.file, "exec").co_consts if inspect.iscode(const))
 
     # The name outlasts most edits, which is how the compiler knows an edit for one.
     name = shorten(", ".join(assigned) or ast.unparse(statements[0]), 40)
     cell.names_given[name] += 1
     name = f"<{name}>" if cell.names_given[name] == 1 else f"<{name} #{cell.names_given[name]}>"
-    function = types.FunctionType(code.replace(co_name="<module>", co_qualname=name), cell.namespace, name)
+    # Named as a cell's own code is, and starting on line 1 as that does, its frame reads as eager's in a traceback.
+    function = types.FunctionType(code.replace(co_name="<module>", co_qualname="<module>"), cell.namespace, name)
+    function.__qualname__ = name
     return cell.compile(function)
 
 
 def _native_step(statement: ast.stmt, cell: Cell) -> Step:
     embedder = _Embedder(cell)
     statement = embedder.statement(statement)
+    assigned = statement.value if isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign) else None
+    if assigned and Survey(cell.namespace, cell.is_compiled).signs(assigned).is_left_out:
+        cell.left_out.append(statement.lineno)
     if isinstance(statement, ast.Expr):
         code = cell.to_code(ast.Expression(statement.value), cell.file, "eval")
     else:

@@ -52,16 +52,19 @@ class Card:
         self.waiting: list[Unit] = []  # those not yet called when it was last drawn
         self.output = Output(shell)
         self.progress = ""
+        self.left_out: list[int] = []
         self._drawn: object = None
 
     def draw(self) -> None:
-        state = (fingerprint(self.units), self.progress)
+        lines = ", ".join(map(str, sorted(self.left_out)[:20]))
+        footnote = self.progress or (lines and f"Ran as usual, uncompiled: line {lines}. In a def it would be traced.")
+        state = (fingerprint(self.units), footnote)
         if state == self._drawn:
             return
         if self.units:
-            self.output.show(*bundle(collect(self.units, brief=True), self.progress))
+            self.output.show(*bundle(collect(self.units, brief=True), footnote))
         else:
-            self.output.show_lines([("", Finding("note", "", "", _NOTHING_TO_COMPILE))])
+            self.output.show_lines([("", Finding("note", "", "", footnote or _NOTHING_TO_COMPILE))])
         self._drawn, self.waiting = state, [unit for unit in self.units if not unit.calls]
 
 

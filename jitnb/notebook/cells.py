@@ -6,8 +6,6 @@ import ast
 import os
 import re
 import types
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from jitnb.notebook.blocks import awaits
@@ -97,21 +95,20 @@ class CallRewriter:
         return ["await " + lines[0]] if awaits(tree) else lines
 
 
-@contextmanager
-def plain_tracebacks(shell: Any, file: str) -> Iterator[None]:
-    """Has IPython show an exception from this block without the frames that running as a magic adds."""
-    try:
-        yield
-    except BaseException as error:
-        # IPython asks an exception for its own rendering first. Ours is there for the one showing.
-        if not hasattr(error, "_render_traceback_") and (frames := _users_frames(error.__traceback__, file)):
+def show_plainly(shell: Any, error: BaseException, file: str) -> None:
+    """Has IPython show `error` without the frames that running as a magic adds."""
+    frames = _users_frames(error.__traceback__, file)
+    if frames is None or hasattr(error, "_render_traceback_"):
+        return
 
-            def render(error: BaseException = error) -> list[str]:
-                vars(error).pop("_render_traceback_", None)
-                return shell.InteractiveTB.structured_traceback(type(error), error, frames, tb_offset=0)
+    def render() -> list[str]:
+        vars(error).pop("_render_traceback_", None)
+        chain: list[BaseException] = [error]
+        while (earlier := chain[-1].__cause__ or chain[-1].__context__) is not None and earlier not in chain:
+            chain.append(earlier.with_traceback(_users_frames(earlier.__traceback__, file) or earlier.__traceback__))
+        return shell.InteractiveTB.structured_traceback(type(error), error, frames, tb_offset=0)
 
-            vars(error)["_render_traceback_"] = render
-        raise
+    vars(error)["_render_traceback_"] = render  # IPython asks an exception for its own rendering first
 
 
 def _users_frames(traceback: types.TracebackType | None, file: str) -> types.TracebackType | None:

@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-import ast
-import functools
 import inspect
 import re
-from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from IPython.core import magic
@@ -17,12 +12,11 @@ from IPython.display import display
 
 import jitnb
 from jitnb import api
-from jitnb.journal.units import Unit
 from jitnb.notebook import blocks, cells, flags
 from jitnb.notebook.cards import Board
 from jitnb.notebook.doctor import diagnosis
-from jitnb.notebook.replay import Observer, Replays
-from jitnb.options import Options
+from jitnb.notebook.replay import Replays
+from jitnb.notebook.runs import CellRun
 from jitnb.reporting import Report, text, views
 
 # Cell magics that run their body as Python. Written under `%%compile`, they trade places with it.
@@ -58,51 +52,11 @@ class CompileMagics(magic.Magics):
         if wrapper := _WRAPPING_MAGIC.match(body):
             return self.shell.run_cell_magic(wrapper[1], wrapper[2] or "", f"%%compile {line}\n{body[wrapper.end() :]}")
         statements, file = cells.parse(self.shell, body)
+        run = CellRun(self.shell, file, chosen, self._board, self._replays)
         if any(map(blocks.awaits, statements)):
-            return self._run_awaiting(statements, file, chosen)  # `CallRewriter` has written the `await`
-        with self._running(file, chosen) as cell, cells.plain_tracebacks(self.shell, file):
+            return run.awaiting(statements)  # `CallRewriter` has written the `await`
+        with run as cell:
             return blocks.Block(statements, cell).run()
-
-    async def _run_awaiting(self, statements: list[ast.stmt], file: str, chosen: Namespace) -> Any:
-        with self._running(file, chosen) as cell, cells.plain_tracebacks(self.shell, file):
-            return await blocks.run_awaiting(statements, cell)
-
-    @contextmanager
-    def _running(self, file: str, chosen: Namespace) -> Iterator[blocks.Cell]:
-        """Gives the cell its compiler, and its report when it ends."""
-        observer = Observer(self._replays, chosen.check, chosen.bench) if chosen.check or chosen.bench else None
-        options = Options(chosen.backend, chosen.fullgraph, chosen.dynamic, observer=observer)
-        card = None if chosen.quiet else self._board.open()
-        units: dict[Unit, None] = {}
-        called: dict[Unit, None] = {}  # compiled elsewhere, and reported here if the cell has nothing of its own
-        report = Report(lambda: list(units or called))
-
-        def is_compiled(value: Any) -> bool:
-            if unit := api.COMPILER.unit_of(value):
-                called[unit] = None
-            return unit is not None
-
-        def compile_one(function: Any) -> Any:
-            compiled = api.COMPILER.compile(function, options)
-            if unit := api.COMPILER.unit_of(compiled):
-                units[unit] = None
-                self._board.follow(unit, card)
-            return compiled
-
-        if chosen.output:
-            self.shell.user_ns[chosen.output] = report
-        has_failed = True
-        try:
-            to_code = functools.partial(cells.to_code, self.shell)
-            yield blocks.Cell(file, self.shell.user_ns, to_code, compile_one, is_compiled)
-            self._replays.run()
-            has_failed = False
-        finally:
-            if card:
-                card.units = list(units or called)
-                self._board.close(card, has_failed)
-        if chosen.dashboard:
-            display(jitnb.dashboard(report))
 
     @magic.line_magic("jitnb")
     def command(self, line: str) -> None:

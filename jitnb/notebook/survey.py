@@ -68,6 +68,13 @@ class Signs:
     reads_out: bool = False  # turns a tensor into Python values
     calls_out: bool = False  # calls something unknown, but gives it no tensor
     is_native: bool = False
+    builds: bool = False  # calls a class
+    hands_over: bool = False  # gives a tensor to code that is not traced
+
+    @property
+    def is_left_out(self) -> bool:
+        """Whether running this as usual leaves tensor work uncompiled that the user may have meant to compile."""
+        return (self.works or self.hands_over) and not self.builds
 
     @property
     def role(self) -> Role:
@@ -217,6 +224,8 @@ class Survey:
             return _Guess.OTHER if callee is len else _derived_from(arguments)
         elif not (_is_a(callee, types.BuiltinFunctionType) and callee.__module__ == "math"):
             builds_model = _is_a(callee, type) and issubclass(callee, nn.Module)
+            signs.builds |= _is_a(callee, type)
+            signs.hands_over |= has_tensors and _is_a(callee, types.FunctionType)
             signs.is_native |= has_tensors or builds_model
             signs.calls_out = True
         return _Guess.OTHER

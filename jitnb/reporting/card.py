@@ -25,17 +25,17 @@ _CELL_WIDTH = 300
 _PYTHON_TOKEN = re.compile(r"""(?P<comment>#.*)|"[^"]*"|'[^']*'|\w+|[^#"'\w]+|.""")
 
 
-def bundle(facts: Facts, progress: str = "") -> tuple[dict[str, str], dict[str, Any]]:
+def bundle(facts: Facts, footnote: str = "") -> tuple[dict[str, str], dict[str, Any]]:
     """The data and the metadata of a card's display."""
     lines = overview(facts).split("\n")
     shown = within(lines, _TEXT_BYTES)
     if len(shown) < len(lines):
         shown.append(f"{count(len(lines) - len(shown), 'more line')} in print(jitnb.report())")
-    text = "\n".join([*shown, progress]).rstrip()
-    return {"text/plain": text, "text/html": card(facts, progress)}, editor_marks(facts)
+    text = "\n".join([*shown, footnote]).rstrip()
+    return {"text/plain": text, "text/html": card(facts, footnote)}, editor_marks(facts)
 
 
-def card(facts: Facts, progress: str = "") -> str:
+def card(facts: Facts, footnote: str = "") -> str:
     """Shows as many rows of each view as fit, and says how many are left out."""
     parts = [
         (function, findings(facts, function), [make(facts, function) for make in VIEWS])
@@ -48,8 +48,8 @@ def card(facts: Facts, progress: str = "") -> str:
             break
     if len(blocks) < len(parts):
         blocks.append(_left_out(len(parts) - len(blocks), "more function"))
-    if progress:
-        blocks.append(f'<p class="jitnb-dim" role="status">{_text(progress)}</p>')
+    if footnote:
+        blocks.append(f'<p class="jitnb-dim" role="status">{_text(footnote)}</p>')
     return _frame("".join(blocks) or f'<p class="jitnb-dim">{NOTHING_COMPILED}</p>')
 
 
