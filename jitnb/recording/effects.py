@@ -57,6 +57,7 @@ class Effects:
     draws_random: bool = False
     can_raise: bool = False
     writes: list[tuple[Memory, bool]] = field(default_factory=list)  # and whether autograd records the write
+    written_storages: list[int] = field(default_factory=list)  # those of intermediates too
     reshaped: list[tuple[Any, Any, Any]] = field(default_factory=list)  # a fake, with its old sizes and strides
 
     def observe(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -65,6 +66,7 @@ class Effects:
         self.draws_random |= traits.is_random
         self.can_raise |= traits.checks_floats or (traits.checks_integers and self._has_integer_operand())
         for tensor in _written_tensors(op, args, kwargs) if traits.written else ():
+            self.written_storages.append(storage_id(tensor))
             if torch.Tag.inplace_view in op.tags:
                 self._note_reshape(tensor)
             elif memory := self.inputs.memories.get(storage_id(tensor)):

@@ -70,6 +70,15 @@ def _identifier(name: str) -> str:
     return text if text[:1].isalpha() and text != "self" else f"value_{text}"
 
 
+@dataclasses.dataclass(frozen=True)
+class Mark:
+    """The state of the graph where a region begins."""
+
+    nodes: int
+    ops: int
+    tensors: dict[int, fx.Node]
+
+
 class GraphBuilder:
     def __init__(self, symbols: Symbols) -> None:
         self._symbols = symbols
@@ -158,6 +167,43 @@ class GraphBuilder:
         if node and origin and not origin.variable:
             node.meta["origin"] = dataclasses.replace(origin, variable=variable)
             node._rename(_identifier(variable))
+
+    def add_parameter(self, fake: Any, name: str) -> fx.Node:
+        """An input of a region that is to be cut out, and none of this graph."""
+        node = self._tensors[id(fake)] = self._graph.placeholder(name)
+        node.meta.update(val=fake, origin=None)
+        return node
+
+    def mark(self) -> Mark:
+        return Mark(len(self._graph.nodes), self.ops, dict(self._tensors))
+
+    def since(self, mark: Mark) -> tuple[list[fx.Node], list[fx.Node]]:
+        """The nodes added since `mark`, and the older nodes and graph inputs that they read."""
+        nodes = [node for node in list(self._graph.nodes)[mark.nodes :] if node not in self._placeholders]
+        inside = set(nodes)
+        return nodes, list(dict.fromkeys(arg for node in nodes for arg in node.all_input_nodes if arg not in inside))
+
+    def cut(self, mark: Mark, outputs: Sequence[Any]) -> tuple[fx.GraphModule, list[Any]]:
+        """Move the nodes since `mark` to a graph of their own, and say which outer values it takes.
+
+        It takes those first, then its parameters, and returns `outputs`.
+        """
+        self._graph.output(tuple(map(self._to_node, outputs)))
+        nodes, free = self.since(mark)
+        inner = fx.Graph()
+        copies = {node: inner.placeholder(node.name) for node in free}
+        for node in sorted(nodes, key=lambda node: node.op != "placeholder"):
+            copies[node] = inner.node_copy(node, copies.__getitem__)
+        for node in reversed(nodes):
+            self._graph.erase_node(node)
+        gone = set(nodes)
+        inputs = {id(node.meta["val"]): node for node in self._placeholders}
+        self._tensors = {
+            key: node for key, node in {**self._tensors, **inputs, **mark.tensors}.items() if node not in gone
+        }
+        self._numbers = {expr: node for expr, node in self._numbers.items() if node not in gone}
+        self.ops = mark.ops
+        return fx.GraphModule(torch.nn.Module(), inner), [node.meta["val"] for node in free]
 
     def finish(
         self, outputs: Sequence[Any], pristine: Callable[[TensorInput], Any]

@@ -116,7 +116,7 @@ SETTERS: dict[Any, Callable[..., Setting]] = {
 NESTING = {torch.autocast_increment_nesting: 1, torch.autocast_decrement_nesting: -1}
 FUNCTIONS = {*GETTERS, *SETTERS, *NESTING, torch.clear_autocast_cache, private.is_any_autocast_enabled}
 
-_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
+AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 
 class Modes:
@@ -134,12 +134,18 @@ class Modes:
             return self.changed[setting]
         return self.assumed.setdefault(setting, setting.read())
 
+    def autocast_devices(self) -> list[str]:
+        self.consult()
+        devices = AUTOCAST_DEVICES if self._starts_in_autocast else ()
+        enabled = [device for device in devices if self.get(autocast_enabled(device))]
+        return enabled + [device for device in AUTOCAST_DEVICES if self.changed.get(autocast_enabled(device))]
+
     def call(self, function: Any, args: tuple[Any, ...]) -> Any:
         """The effect of one of `FUNCTIONS`."""
         if function in GETTERS:
             return self.get(GETTERS[function](*args))
         if function is private.is_any_autocast_enabled:
-            return any(self.get(autocast_enabled(device)) for device in _AUTOCAST_DEVICES)
+            return bool(self.autocast_devices())
         if function in SETTERS:
             setting = SETTERS[function](*args[:-1])
             if type(args[-1]) is not type(setting.read()):
@@ -157,8 +163,8 @@ class Modes:
         self.is_consulted = True
         settings = [GRAD, INFERENCE, DEFAULT_DTYPE]
         if self._starts_in_autocast:
-            settings += map(autocast_enabled, _AUTOCAST_DEVICES)
-            settings += [autocast_dtype(device) for device in _AUTOCAST_DEVICES if torch.is_autocast_enabled(device)]
+            settings += map(autocast_enabled, AUTOCAST_DEVICES)
+            settings += [autocast_dtype(device) for device in AUTOCAST_DEVICES if torch.is_autocast_enabled(device)]
         else:
             settings.append(ANY_AUTOCAST)
         if private.count_function_modes():
@@ -193,6 +199,17 @@ class Modes:
                 if setting.setter is torch.set_autocast_enabled and not value:
                     calls.append((torch.clear_autocast_cache, ()))
         return calls
+
+    @contextmanager
+    def nested(self, settings: dict[Setting, Any]) -> Iterator[dict[Setting, Any]]:
+        """Trace a subgraph, which will be called in the present modes but for `settings`. Yields those modes."""
+        outer = self.changed, self._in_graph
+        start = {**self.changed, **settings}
+        self.changed, self._in_graph = dict(start), dict(start)
+        try:
+            yield start
+        finally:
+            self.changed, self._in_graph = outer
 
     def left_changed(self) -> list[tuple[Any, tuple[Any, ...]]]:
         """The calls that bring the real modes from the segment's start to its end."""

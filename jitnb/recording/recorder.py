@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import operator
 import warnings
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from jitnb.recording.guards import Bind, Guards, GuardWriter, Number, Spell, Spe
 from jitnb.recording.inputs import Inputs, TensorInput, storage_id
 from jitnb.recording.policy import History, Policy
 from jitnb.recording.refusal import Refusal, refusal_for
+from jitnb.recording.regions import Region
 from jitnb.recording.symbols import SYMBOLIC, Symbols, evaluate, example
 from jitnb.torch_private import FakeTensor, enable_python_dispatcher, pytree
 
@@ -47,7 +48,7 @@ class Recorder:
         self._numbers: dict[Hashable, Number] = {}
         self._arguments: list[Any] = []
         self._warnings: list[tuple[Any, ...]] = []
-        self._draws_random = self._can_raise = False
+        self._effects: list[Effects] = []  # of each recorded call
 
     @property
     def ops(self) -> int:
@@ -143,8 +144,7 @@ class Recorder:
         for fake, sizes, strides in effects.reshaped:
             with self._mode:
                 self._graph.keep_old_value(fake, fake.new_empty_strided(sizes, strides))
-        self._draws_random |= effects.draws_random
-        self._can_raise |= effects.can_raise
+        self._effects.append(effects)
         self._switch_modes(self._modes.changed, origin)
         node = self._graph.add_operator(rules.graph_target(function), args, kwargs, result, origin)
         node.meta["python_dispatcher"] = self._needs_python_dispatcher(function, operands)
@@ -220,6 +220,33 @@ class Recorder:
         """Note the variable that a result was first assigned to."""
         self._graph.name_result(fake, variable)
 
+    # Regions
+
+    def region(self) -> Region:
+        """The calls that are recorded from here on."""
+        return Region(self._graph, self._effects)
+
+    @contextmanager
+    def recomputed(self) -> Iterator[None]:
+        """Ask that the block's results be computed again in the backward pass, and not saved."""
+        outer = self._graph.tags
+        self._graph.tags = {"checkpoint": len(self._effects), **outer}
+        try:
+            yield
+        finally:
+            self._graph.tags = outer
+
+    @contextmanager
+    def function_body(self, *, is_backward: bool) -> Iterator[None]:
+        """Trace in the modes in which the autograd engine calls a custom function's forward or backward."""
+        self._consult_modes()
+        settings = {modes.GRAD: False}
+        if is_backward:
+            settings.update({modes.autocast_enabled(device): False for device in self._modes.autocast_devices()})
+        with self._modes.nested(settings) as start:
+            yield
+            self._switch_modes(start, None)
+
     # Symbolic numbers
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
@@ -262,7 +289,8 @@ class Recorder:
         self._switch_modes({}, None)
         graph, self._arguments = self._graph.finish(outputs, self._pristine)
         example_inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
-        return Recording(graph, example_inputs, self.ops, self._draws_random, self._can_raise)
+        draws_random = any(effects.draws_random for effects in self._effects)
+        return Recording(graph, example_inputs, self.ops, draws_random, any(e.can_raise for e in self._effects))
 
     def _pristine(self, source: TensorInput) -> Any:
         return self._inputs.make_fake(source) if source.memory.is_written else source.fake
