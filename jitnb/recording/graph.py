@@ -161,6 +161,11 @@ class GraphBuilder:
             if node.meta["val"] is fake:
                 node.meta["val"] = old
 
+    def is_uninitialised(self, fake: Any) -> bool:
+        node = self._tensors[id(fake)]
+        name = node.target if node.op == "call_method" else rules.display_name(node.target)
+        return node.op != "placeholder" and name in rules.ALLOCATIONS and self._optional.issuperset(node.users)
+
     def name_result(self, fake: Any, variable: str) -> None:
         node = self._tensors.get(id(fake))
         origin = node and node.op != "placeholder" and node.meta["origin"]

@@ -216,6 +216,10 @@ class Recorder:
         if name != "requires_grad" or value is not fake.requires_grad:
             raise Refusal("tensor_identity", f".{name} is set")
 
+    def is_uninitialised(self, fake: Any) -> bool:
+        """Whether it was allocated empty, and only its sizes have been used since."""
+        return self._graph.is_uninitialised(fake)
+
     def name_result(self, fake: Any, variable: str) -> None:
         """Note the variable that a result was first assigned to."""
         self._graph.name_result(fake, variable)

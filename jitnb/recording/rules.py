@@ -107,6 +107,8 @@ NATIVE_COMPOSITES = set(
     _named(F, "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout") + [torch.dropout]
 )
 
+ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+
 CONSTANT_ATTRIBUTES = frozenset(
     [
         "shape",

@@ -208,3 +208,12 @@ def test_custom_operator():
         traced(ramp(3))
     halve.register_fake(torch.empty_like)
     torch.testing.assert_close(traced(ramp(3)), ramp(3) / 2)
+
+
+def test_an_empty_tensor_is_uninitialised_until_it_is_used():
+    recorder, x = start(ramp(3))
+    out = recorder.call(torch.empty_like, (x,), {}, ORIGIN)
+    recorder.get_attribute(out, "shape", ORIGIN)
+    assert recorder.is_uninitialised(out) and not recorder.is_uninitialised(x)
+    recorder.call(operator.getitem, (out, 0), {}, ORIGIN)
+    assert not recorder.is_uninitialised(out)
