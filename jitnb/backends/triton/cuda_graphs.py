@@ -40,7 +40,7 @@ def obstacle_in(graph: fx.GraphModule) -> str | None:
         if node.op != "call_function":
             continue
         if isinstance(node.target, OpOverload) and node.target.namespace in ("aten", "prims"):
-            if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.intersection(node.target.tags):
+            if torch.Tag.data_dependent_output in node.target.tags:
                 return f"{node.target} reads a tensor's values on the host"
         elif node.meta.get("effect") or getattr(node.target, "__module__", "") not in ("_operator", "math", "torch"):
             return f"{getattr(node.target, '__name__', node.target)} may run Python"
