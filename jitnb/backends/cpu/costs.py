@@ -45,7 +45,7 @@ def access_cost(access: Load | Store, axis: Axis | None, lanes: int, hints: Hint
         return abs(step) * (6 if is_store else 3)
     if step is None and axis and _repeats_within(access.index, axis, lanes):
         return 8
-    return lanes * (6 if is_store else 4)
+    return lanes * (6 if is_store else 3 if step is None else 4)  # a long stride touches a cache line for each lane
 
 
 def slope(index: Index, axis: Axis, hints: Hints) -> Size | None:

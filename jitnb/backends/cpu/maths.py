@@ -1,7 +1,7 @@
 """Vector maths: registers of float32 or float64, of any width, in; the instructions for a function of them out.
 
 Each function shrinks its argument to a small range, evaluates a polynomial there, and undoes the shrinking. Results
-are within about two units in the last place, and zeros, infinities and NaNs give what the C library gives.
+are within three units in the last place, and zeros, infinities and NaNs give what the C library gives.
 """
 
 from __future__ import annotations
@@ -28,16 +28,9 @@ _FORMATS = {32: _Format(I32, 23, 127), 64: _Format(I64, 52, 1023)}
 
 
 def exp(x: Register) -> Register:
-    b, form = x.builder, _FORMATS[x.type.bits]
-    lowest, highest = -(form.bias + form.fraction_bits) * math.log(2), (form.bias + 2) * math.log(2)
-    n, biased, r = _split_exponent(b.minimum(highest, x))
+    n, biased, r = _split_exponent(x.builder.minimum(_exp_range(x)[1], x))
     near_one = _horner(r, (1.0, 1.0, *polynomials.EXP[x.type.bits]))
-    if b.machine.has_avx512 and x.type.lanes * x.type.bits >= 512:
-        result = _by_register(_scale_avx512, near_one, n)
-    else:  # in two steps, since the result may be subnormal or just short of overflow
-        whole = _to_bits(biased) - _to_bits(b.constant(_rounder(x), x.type))
-        result = near_one * _power_of_two(whole >> 1, x.type) * _power_of_two(whole - (whole >> 1), x.type)
-    return b.select(x < lowest, 0.0, result)
+    return x.builder.select(x < _exp_range(x)[0], 0.0, _scaled(near_one, n, biased))
 
 
 def expm1(x: Register) -> Register:
@@ -50,40 +43,32 @@ def expm1(x: Register) -> Register:
 
 def tanh(x: Register) -> Register:
     b = x.builder
-    size = b.minimum(20.0, _abs(x))
-    _, biased, r = _split_exponent(size + size)
-    power = _power_of_two(_to_bits(biased), x.type)
-    grown = b.fma(power, _expm1_near_zero(r), power - 1.0)
-    return b.intrinsic("copysign", grown / (grown + 2.0), x)
+    x = b.maximum(-20.0, b.minimum(20.0, x))
+    # x = n * log(2) / 2 + r. The tanh of the first term is (2^n - 1) / (2^n + 1); the rule for a sum does the rest.
+    n, power = _nearest_power(x, 2 / math.log(2))
+    r = b.fma(n, -math.log(2) / 2, x)
+    near_zero = r * _horner(r * r, (1.0, *polynomials.TANH[x.type.bits]))
+    above, below = power + 1.0, 1.0 - power
+    return b.fma(above, near_zero, -below) / b.fma(-below, near_zero, above)
 
 
 def erf(x: Register) -> Register:
-    b, bits = x.builder, x.type.bits
-    size = _abs(x)
-    near = b.fma(x, _horner(x * x, polynomials.ERF_NEAR[bits]), x)
-    _, biased, r = _split_exponent(
-        _horner(b.minimum(4.0 if bits == 32 else 6.0, size) - 1.0, polynomials.ERF_FAR[bits])
-    )
-    far = b.fma(-_horner(r, (1.0, 1.0, *polynomials.EXP[bits])), _power_of_two(_to_bits(biased), x.type), 1.0)
-    return b.select(size >= 1.0, b.intrinsic("copysign", far, x), near)
+    b = x.builder
+    size = b.minimum(4.0 if x.type.bits == 32 else 6.0, _abs(x))
+    log_of_rest = b.fma(size, _horner(size, polynomials.ERF[x.type.bits]), -size)
+    n, power = _nearest_power(log_of_rest, 1 / math.log(2))
+    grown = _expm1_near_zero(b.fma(n, -math.log(2), log_of_rest))
+    return b.intrinsic("copysign", b.fma(-power, grown, 1.0 - power), x)
 
 
 def log(x: Register) -> Register:
     b, form = x.builder, _FORMATS[x.type.bits]
-    subnormal = x < 2.0 ** (1 - form.bias)
-    bits = _to_bits(x * b.select(subnormal, b.constant(2.0**form.fraction_bits, x.type), 1.0))
-    # x = 2^e * (1 + f), with 1 + f between sqrt(1/2) and sqrt(2).
-    whole = (bits - _to_bits(b.constant(math.sqrt(0.5), x.type))) >> form.fraction_bits
-    f = b.convert("bitcast", bits - (whole << form.fraction_bits), x.type) - 1.0
-    e = b.convert("sitofp", b.convert("trunc", whole, I32), x.type)
-    e = b.select(subnormal, e - form.fraction_bits, e)
+    e, f = _split_fraction(x)
     # log(1 + f) = 2 atanh(s), arranged so that the largest term, f, is exact.
     s, half_square = f / (f + 2.0), f * f * 0.5
     high, low = _pieces(_LOG_2, 2, form.fraction_bits - 10)
     small = b.fma(s, b.fma(s * s, _horner(s * s, polynomials.LOG[x.type.bits]), half_square), e * low)
-    result = b.fma(e, high, f - (half_square - small))
-    result = b.select(x > 0.0, result, b.select(b.compare("eq", x, 0.0), b.constant(-math.inf, x.type), math.nan))
-    return b.select(x < math.inf, result, x)
+    return _log_unless_special(x, b.fma(e, high, f - (half_square - small)))
 
 
 def log1p(x: Register) -> Register:
@@ -113,9 +98,15 @@ def atan2(y: Register, x: Register) -> Register:
 
 def power(x: Register, y: Register) -> Register:
     b = x.builder
-    if x.type.bits == 64:  # it would need a logarithm with more digits than a register has
+    # The logarithm needs more digits than the result, since the exponential magnifies its error.
+    if x.type.bits == 32:
+        size = b.convert("fptrunc", exp(b.convert("fpext", y, F64) * log(b.convert("fpext", _abs(x), F64))), F32)
+    elif b.machine.has_fma:
+        high, low = _log_in_two_parts(_abs(x))
+        product, lost = _exact_product(y, high)
+        size = _exp_of_two_parts(product, b.fma(y, low, lost))
+    else:
         return _from_c_library("pow", x, y)
-    size = b.convert("fptrunc", exp(b.convert("fpext", y, F64) * log(b.convert("fpext", _abs(x), F64))), F32)
     whole = b.compare("eq", b.intrinsic("trunc", y), y)
     odd = whole & b.compare("ne", b.intrinsic("trunc", y * 0.5), y * 0.5)
     result = b.select(
@@ -185,6 +176,88 @@ def _split_exponent(x: Register) -> tuple[Register, Register, Register]:
     n = biased - _rounder(x)
     high, low = _pieces(_LOG_2, 2, _FORMATS[x.type.bits].fraction_bits - 10)
     return n, biased, b.fma(n, -low, b.fma(n, -high, x))
+
+
+def _nearest_power(x: Register, scale: float) -> tuple[Register, Register]:
+    """n, the integer nearest to `x * scale`, and 2^n, which must be a normal number."""
+    b, form = x.builder, _FORMATS[x.type.bits]
+    biased = b.fma(x, scale, _rounder(x) + form.bias)
+    return biased - (_rounder(x) + form.bias), b.convert("bitcast", _to_bits(biased) << form.fraction_bits, x.type)
+
+
+def _split_fraction(x: Register) -> tuple[Register, Register]:
+    """x = 2^e * (1 + f), with 1 + f between sqrt(1/2) and sqrt(2). Gives e and f."""
+    b, form = x.builder, _FORMATS[x.type.bits]
+    subnormal = x < 2.0 ** (1 - form.bias)
+    bits = _to_bits(x * b.select(subnormal, b.constant(2.0**form.fraction_bits, x.type), 1.0))
+    whole = (bits - _to_bits(b.constant(math.sqrt(0.5), x.type))) >> form.fraction_bits
+    e = b.convert("sitofp", b.convert("trunc", whole, I32), x.type)
+    f = b.convert("bitcast", bits - (whole << form.fraction_bits), x.type) - 1.0
+    return b.select(subnormal, e - form.fraction_bits, e), f
+
+
+def _log_unless_special(x: Register, usual: Register) -> Register:
+    b = x.builder
+    result = b.select(x > 0.0, usual, b.select(b.compare("eq", x, 0.0), b.constant(-math.inf, x.type), math.nan))
+    return b.select(x < math.inf, result, x)
+
+
+def _log_in_two_parts(x: Register) -> tuple[Register, Register]:
+    """Two float64s whose sum is log(x) to about 65 bits: e * log(2) + 2s + 2s^3/3 + ..., with s = f / (2 + f)."""
+    b = x.builder
+    e, f = _split_fraction(x)
+    divisor, divisor_low = _exact_sum(b.constant(2.0, x.type), f)
+    reciprocal = 1.0 / divisor
+    s = f * reciprocal
+    s_low = (b.intrinsic("fma", -s, divisor, f) - s * divisor_low) * reciprocal
+    square, square_low = _exact_product(s, s)
+    cube, cube_low = _exact_product(square, s)
+    two_thirds, two_thirds_low = _pieces(Fraction(2, 3), 2, 53)
+    third, third_low = _exact_product(cube, b.constant(two_thirds, x.type))
+    third_low = b.fma(b.fma(square_low, s, cube_low), two_thirds, b.fma(cube, two_thirds_low, third_low))
+    rest = b.fma(cube * square, _horner(square, [2 / n for n in range(5, 27, 2)]), third_low)
+    rest = b.fma(s_low + s_low, _horner(square, (1.0, 1.0, 1.0)), rest)  # the series' slope, times what s lacks
+    log_2, log_2_low = _pieces(_LOG_2, 2, 42)
+    series, first_lost = _exact_sum(s + s, third)
+    total, second_lost = _exact_sum(e * log_2, series)
+    high, low = _exact_sum(total, b.fma(e, log_2_low, rest + first_lost + second_lost))
+    return _log_unless_special(x, high), low
+
+
+def _exact_sum(larger: Register, smaller: Register) -> tuple[Register, Register]:
+    """The rounded sum, and what the rounding lost. `larger` may also be 0."""
+    total = larger + smaller
+    return total, smaller - (total - larger)
+
+
+def _exact_product(x: Register, y: Register) -> tuple[Register, Register]:
+    return x * y, x.builder.intrinsic("fma", x, y, -(x * y))
+
+
+def _exp_range(x: Register) -> tuple[float, float]:
+    """Below it exp is 0, and at its top exp has overflowed."""
+    form = _FORMATS[x.type.bits]
+    return -(form.bias + form.fraction_bits) * math.log(2), (form.bias + 2) * math.log(2)
+
+
+def _scaled(x: Register, n: Register, biased: Register) -> Register:
+    """x * 2^n, with n in both forms of `_split_exponent`. It may be subnormal, or overflow."""
+    b = x.builder
+    if b.machine.has_avx512 and x.type.lanes * x.type.bits >= 512:
+        return _by_register(_scale_avx512, x, n)
+    whole = _to_bits(biased) - _to_bits(b.constant(_rounder(x), x.type))
+    return x * _power_of_two(whole >> 1, x.type) * _power_of_two(whole - (whole >> 1), x.type)
+
+
+def _exp_of_two_parts(high: Register, low: Register) -> Register:
+    """exp(high + low), rounded so carefully that a result which a float64 can hold, like 10^3, is exact."""
+    b, (lowest, highest) = high.builder, _exp_range(high)
+    n, biased, r = _split_exponent(clamped := b.minimum(highest, high))
+    log_2, log_2_low = _pieces(_LOG_2, 2, 42)
+    r_low = b.fma(n, -log_2_low, b.fma(n, -log_2, clamped) - r) + b.select(high < highest, low, 0.0)
+    start, lost = _exact_sum(b.constant(1.0, high.type), r)
+    curve = r * r * _horner(r, polynomials.EXP[64])
+    return b.select(high < lowest, 0.0, _scaled(start + (b.fma(r_low, start + curve, lost) + curve), n, biased))
 
 
 def _expm1_near_zero(r: Register) -> Register:

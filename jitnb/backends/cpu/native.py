@@ -2,48 +2,85 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import hashlib
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from jitnb.backends.cpu.cache import DiskCache
 from jitnb.backends.cpu.machine import Machine
 from jitnb.options import cache_directory
 
 _PIPELINE_VERSION = 1  # of how `_optimised` and `_target_machine` treat a text; part of every cache key
+_MOST_THREADS = 8
+_IS_LLVM_15 = llvm.llvm_version_info < (16,)  # llvmlite 0.44: typed pointers by default, and the old pass manager
 
 
-class Library:
-    """Modules in executable memory, which is freed with this object."""
+class Compilation:
+    """Compiles modules on other threads while its caller writes the next ones. Use it in a `with` statement."""
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self._cache = DiskCache(cache_directory() / "cpu")
-        self._engine = llvm.create_mcjit_compiler(_parse("", machine), _target_machine(machine))
-        self._keys: set[str] = set()
+        self._pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "jitnb-llvm")
+        self._code: dict[str, bytes | Future[bytes]] = {}
+
+    def __enter__(self) -> Compilation:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
 
     def add(self, identity: str, make_text: Callable[[], str] | None = None) -> str:
-        """Add a module, and give the name under which its function `step`, if it has one, is found.
+        """Start on a module. Gives its name, which is also the new name of its function `step`, if it has one.
 
         `identity` is the module's text, or else something that determines the text that `make_text` would give.
         """
-        key = _key(identity, self._machine)
-        symbol = f"step_{key[:24]}"
-        if key not in self._keys:
-            self._keys.add(key)
-            code = self._cache.read(key)
-            if code is None:
-                text = make_text() if make_text else identity
-                code = object_code(text.replace("@step(", f"@{symbol}("), self._machine)
-                self._cache.write(key, code)
+        machine = self._machine
+        versions = (_PIPELINE_VERSION, llvmlite.__version__, llvm.llvm_version_info)
+        described = f"{versions} {machine.triple} {machine.cpu} {machine.feature_string}\n{identity}"
+        name = "step_" + hashlib.sha256(described.encode()).hexdigest()[:40]
+        if name not in self._code:
+            self._code[name] = self._cache.read(name) or self._start(name, make_text() if make_text else identity)
+        return name
+
+    def load(self, names: Iterable[str]) -> Library:
+        codes = [self._code[name] for name in dict.fromkeys(names)]
+        return Library([code.result() if isinstance(code, Future) else code for code in codes], self._machine)
+
+    def _start(self, name: str, text: str) -> Future[bytes]:
+        module = _optimised(text.replace("@step(", f"@{name}("), self._machine)
+
+        def finish() -> bytes:
+            self._cache.write(name, code := _emit(module, self._machine, as_object=True))
+            return code
+
+        try:
+            return self._pool.submit(finish)
+        except RuntimeError:  # no thread can be started, as when Python is exiting
+            (done := Future[bytes]()).set_result(finish())
+            return done
+
+
+class Library:
+    """Object code in executable memory, which is freed with this object."""
+
+    def __init__(self, codes: list[bytes], machine: Machine) -> None:
+        empty = llvm.parse_assembly("")
+        empty.triple = machine.triple
+        self._engine = llvm.create_mcjit_compiler(empty, _target_machine(machine))
+        for code in codes:
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        return symbol
+        self._engine.finalize_object()
 
     def address(self, symbol: str) -> int:
-        self._engine.finalize_object()
         return self._engine.get_function_address(symbol)
 
 
@@ -51,46 +88,59 @@ def provide_symbol(name: str, address: int) -> None:
     llvm.add_symbol(name, address)
 
 
-def object_code(text: str, machine: Machine) -> bytes:
-    return _shared_target_machine(machine).emit_object(_optimised(text, machine))
-
-
 def assembly(text: str, machine: Machine) -> str:
-    return _shared_target_machine(machine).emit_assembly(_optimised(text, machine))
-
-
-def _key(text: str, machine: Machine) -> str:
-    versions = (_PIPELINE_VERSION, llvmlite.__version__, llvm.llvm_version_info)
-    return hashlib.sha256(
-        f"{versions} {machine.triple} {machine.cpu} {machine.feature_string}\n{text}".encode()
-    ).hexdigest()
-
-
-def _parse(text: str, machine: Machine) -> llvm.ModuleRef:
-    module = llvm.parse_assembly(text, llvm.create_context())  # a context keeps every constant, so none is shared
-    module.triple = machine.triple
-    module.data_layout = str(_shared_target_machine(machine).target_data)
-    return module
+    return _emit(_optimised(text, machine), machine, as_object=False).decode()
 
 
 def _optimised(text: str, machine: Machine) -> llvm.ModuleRef:
     """The text is already vectorised, unrolled and hoisted, so all that is left is to keep variables in registers."""
-    module = _parse(text, machine)
+    # A context of its own lets another thread work on the module, and takes its constants along when it goes.
+    context = llvm.ContextRef(ffi.lib.LLVMPY_ContextCreate(True)) if _IS_LLVM_15 else llvm.create_context()
+    module, target = llvm.parse_assembly(text, context), _machine_for_passes(machine)
+    module.triple, module.data_layout = machine.triple, str(target.target_data)
     module.verify()
-    passes = llvm.create_new_module_pass_manager()
+    passes = llvm.create_module_pass_manager() if _IS_LLVM_15 else llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
-    passes.add_simplify_cfg_pass()
-    passes.run(module, llvm.create_pass_builder(_shared_target_machine(machine), llvm.create_pipeline_tuning_options()))
+    passes.add_dead_code_elimination_pass()
+    if _IS_LLVM_15:
+        passes.add_cfg_simplification_pass()
+        passes.run(module)
+    else:
+        passes.add_simplify_cfg_pass()
+        passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
     return module
 
 
+def _emit(module: llvm.ModuleRef, machine: Machine, as_object: bool) -> bytes:
+    """Generate machine code, which is most of a compilation's time, and dispose of the module."""
+    with module, _target_machine(machine) as target, ffi.OutputString() as error:
+        buffer = _emit_without_lock()(target, module, as_object, error)
+        if not buffer:
+            raise RuntimeError(f"LLVM could not generate code: {error}")
+        code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+        return code
+
+
+@functools.cache
+def _emit_without_lock() -> Any:
+    """llvmlite holds one lock around every call. LLVM needs none here: each call has its own context and target."""
+    locked = ffi.lib.LLVMPY_TargetMachineEmitToMemory
+    return getattr(locked, "_cfn", locked)
+
+
 def _target_machine(machine: Machine) -> llvm.TargetMachine:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    _initialise()
     target = llvm.Target.from_triple(machine.triple)
     return target.create_target_machine(
         machine.cpu, machine.feature_string, opt=2, reloc="pic", codemodel="small", jit=True
     )
 
 
-_shared_target_machine = functools.cache(_target_machine)  # an engine owns its machine, so it cannot have this one
+_machine_for_passes = functools.cache(_target_machine)
+
+
+@functools.cache
+def _initialise() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()

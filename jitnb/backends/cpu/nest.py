@@ -28,7 +28,9 @@ class Nest:
     def __init__(self, b: StepBuilder, kernel: Kernel, schedule: Schedule) -> None:
         self.b, self.kernel, self.schedule = b, kernel, schedule
         self.passes, self.ending = passes_of(kernel)
-        self.divisions = _divisions(all_values(roots_of(kernel)), kernel.stores)
+        values = all_values(roots_of(kernel))
+        self.loads = [value for value in values if isinstance(value, Load)]
+        self.divisions = _divisions(values, kernel.stores)
         self.unrolled = [axis for axis in schedule.unrolled if axis in kernel.axes]
         self.reduction_nest = [
             *schedule.reduction_loops,
@@ -147,11 +149,27 @@ class Nest:
                 for (number, here), value in itertools.product(enumerate(points), to_save):
                     b.store(b.splat(here.value(value), schedule.lanes), self._kept_address(here, value, number))
                 _perform(work, points)
+                if schedule.fetching_pass is not None and work is self.passes[schedule.fetching_pass]:
+                    for here in points:
+                        self._prefetch(here)
             for accumulator in accumulators.values():
                 accumulator.flush()
         for (number, reduce), accumulator in accumulators.items():
             rows[number].registers[reduce] = accumulator.result(self.folds_lanes)
         saved.update(to_save)
+
+    def _prefetch(self, point: Point) -> None:
+        """Ask for what the next row will read here, and for what this row will write. No address can fault."""
+        b, outer, vector = self.b, self.schedule.loops[-1], self.schedule.vector
+        following = point.at(outer, point.axes[outer].plus(Spread.of(1)))
+        later = [store for work in self.passes[(self.schedule.fetching_pass or 0) + 1 :] for store in work.stores]
+        for access in (*self.loads, *later):
+            steps = dict(access.index.terms)
+            if steps.get(vector) == 1 and outer in steps and all(isinstance(atom, Axis) for atom in steps):
+                first = _first_lane(point, (following if isinstance(access, Load) else point).index(access.index))
+                element = STORED_TYPES[access.buffer.dtype]
+                for lane in range(0, self.schedule.lanes, 512 // element.bits):
+                    b.prefetch(b.offset(point.pointer(access.buffer), element, first + lane))
 
     def _within(self, row: Point, number: int, inner: Point, saved: set[Value]) -> Point:
         given = {value: partial(self._load_kept, value, number) for value in saved}

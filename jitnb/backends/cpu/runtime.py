@@ -16,7 +16,7 @@ import torch
 
 from jitnb.backends.cpu.launcher import ARENA_SLOT, FIRST_ARGUMENT_SLOT, ZERO_SLOT, Environment, Plan, launcher_text
 from jitnb.backends.cpu.machine import host_machine
-from jitnb.backends.cpu.native import Library, provide_symbol
+from jitnb.backends.cpu.native import Compilation, provide_symbol
 from jitnb.errors import KernelError
 from jitnb.loops.ir import Buffer, Size
 from jitnb.loops.target import Run
@@ -55,8 +55,8 @@ class _Runtime:
             else:  # without threads these are never called, but they must still be linked to something
                 function = getattr(openmp, name) if openmp else ctypes.pythonapi.PyErr_BadArgument
             provide_symbol(f"jitnb_{name}", ctypes.cast(function, ctypes.c_void_p).value or 0)
-        self._library = Library(host_machine())
-        self._library.add(text)
+        with Compilation(host_machine()) as compilation:
+            self._library = compilation.load([compilation.add(text)])
         self.method = _MethodDefinition(b"launch", self._library.address("jitnb_launch"), _METH_FASTCALL, None)
         self.environment = Environment(
             data_ptr=TensorBase.data_ptr,
@@ -80,7 +80,7 @@ class _Runtime:
         return ticks * (time.perf_counter() - first_seconds) / max(self._ticks() - first_ticks, 1)
 
 
-_runtime = functools.cache(_Runtime)
+load_runtime = functools.cache(_Runtime)
 
 
 def find_openmp() -> ctypes.CDLL | None:
@@ -97,7 +97,7 @@ def find_openmp() -> ctypes.CDLL | None:
 
 def make_launch(run: Run, steps: Sequence[NativeStep], code: object) -> tuple[Callable[..., None], list[Clock]]:
     """`launch(*tensors, *integers, *floats)`, which keeps `code` alive, and a clock for each step, which does not."""
-    runtime, terms = _runtime(), _Terms(run)
+    runtime, terms = load_runtime(), _Terms(run)
     words = list(terms.of_size(run.arena_bytes))
     for step in steps:
         words += [step.address, len(step.arguments)]
@@ -123,7 +123,7 @@ def make_launch(run: Run, steps: Sequence[NativeStep], code: object) -> tuple[Ca
 
 
 def _read_clock(clocks: Any, step: int) -> tuple[int, float]:
-    return clocks[2 * step], _runtime().seconds(clocks[2 * step + 1])
+    return clocks[2 * step], load_runtime().seconds(clocks[2 * step + 1])
 
 
 class _Terms:

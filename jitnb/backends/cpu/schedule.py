@@ -23,7 +23,7 @@ from jitnb.loops.target import Hints
 THREADS_PAY_FROM = 40_000
 _ENOUGH_ITEMS = 64  # for the threads to share evenly
 _UNROLLED_SIZE = 1500
-_WORTH_KEEPING = 8
+_WORTH_KEEPING = 6
 _WORTH_SKIPPING = 12
 _KEPT_BYTES = 256 << 10
 
@@ -42,6 +42,7 @@ class Schedule:
     across: Axis | None = None  # with `vector`, it forms square tiles
     transposed: tuple[Load | Store, ...] = ()  # those that run along `across`, and so go through a tile
     kept: tuple[Value, ...] = ()  # costly values that one pass leaves in the cache for a later one
+    fetching_pass: int | None = None  # the pass that does the most arithmetic, and so has time to prefetch the next row
     optional: Mapping[tuple[Value, int], tuple[Value, ...]] = field(default_factory=dict)  # see `Point`
 
     def __str__(self) -> str:
@@ -73,7 +74,7 @@ def choose_unsplit_schedule(kernel: Kernel, machine: Machine, hints: Hints) -> S
 def choose_tile_schedule(kernel: Kernel, machine: Machine, hints: Hints) -> Schedule:
     """For an epilogue: its routine has already chosen the tile, the thread and the layout."""
     chooser, column = _Chooser(kernel, machine, hints), kernel.axes[1]
-    lanes = chooser.register_lanes(column)
+    lanes = chooser.register_lanes(column) * chooser.registers_per_value(column, (), chooser.cost(column))
     return Schedule(
         kernel.axes, (), (), column, lanes, chooser.masks_always(column), (), 0, optional=chooser.optional()
     )
@@ -96,13 +97,13 @@ class _Chooser:
 
     def choose(self, may_split: bool) -> Schedule:
         candidates = [axis for axis in reversed(self.extent) if axis not in self.colliding]
-        cost, vector = min(((self._cost(axis), axis) for axis in [*candidates, None]), key=lambda pair: pair[0])
+        cost, vector = min(((self.cost(axis), axis) for axis in [*candidates, None]), key=lambda pair: pair[0])
         unrolled = self._unrolled(vector)
         loops, reduction_loops = self._nest(vector, unrolled)
         across, transposed = self._tiling(vector)
         if across and vector:
             loops = (*(axis for axis in loops if axis not in (across, vector)), across, vector)
-        lanes = self.register_lanes(vector) * (1 if across else self._registers_per_value(vector, unrolled, cost))
+        lanes = self.register_lanes(vector) * (1 if across else self.registers_per_value(vector, unrolled, cost))
         is_static = all(isinstance(axis.extent, int) for axis in self.extent)
         is_big = cost >= THREADS_PAY_FROM
         steps = {axis: lanes for axis in (vector, across) if axis}
@@ -119,12 +120,13 @@ class _Chooser:
             across=across,
             transposed=transposed,
             kept=self._kept(reduction_loops, vector, lanes, unrolled),
+            fetching_pass=self._fetching_pass(loops, vector),
             optional=self.optional(),
         )
 
     # The vector axis
 
-    def _cost(self, vector: Axis | None) -> float:
+    def cost(self, vector: Axis | None) -> float:
         """Instructions in all. Each runs once for each turn of the innermost loop that it varies in."""
         unrolled, lanes = self._unrolled(vector), self.register_lanes(vector)
         nest = [axis for loops in self._nest(vector, unrolled) for axis in loops]
@@ -160,7 +162,7 @@ class _Chooser:
             lanes //= 2
         return lanes
 
-    def _registers_per_value(self, vector: Axis | None, unrolled: tuple[Axis, ...], cost: float) -> int:
+    def registers_per_value(self, vector: Axis | None, unrolled: tuple[Axis, ...], cost: float) -> int:
         """A reduction's steps wait for each other, and so do a polynomial's: give the processor several at once."""
         lanes = self.register_lanes(vector)
         if vector is None or cost < THREADS_PAY_FROM:
@@ -174,12 +176,12 @@ class _Chooser:
         copies = math.prod(self.extent[axis] for axis in unrolled)
         size, accumulators = self.size * copies, len(self.reduces) * copies
         if not self.reduces:
-            most = 2 if 20 < size < 200 else 1
+            most = 1 if not 20 < size < 200 else 4 if size < 80 and cost > 20 * THREADS_PAY_FROM else 2
         else:
             most = 4 if size < 30 and (vector in self.kernel.axes or lanes < 16) else 2 if size < 200 else 1
         while most > 1:
             wasted = -self.extent[vector] % (lanes * most) - -self.extent[vector] % lanes
-            if wasted * 16 <= self.extent[vector] and accumulators * most <= self.machine.registers // 2:
+            if wasted * 16 <= self.extent[vector] and max(accumulators, 3) * most <= self.machine.registers // 2:
                 break
             most //= 2
         return most
@@ -204,7 +206,7 @@ class _Chooser:
             shared_work = sum(cost for axes, cost in self.arithmetic.items() if axes and axis not in axes)
             is_compared = any(value.dtype == torch.bool and value.axes == {axis} for value in self.values)
             fits = copies * axis.extent <= 16 and copies * axis.extent * self.size <= _UNROLLED_SIZE
-            if fits and (is_inner or is_compared or shared_work > max(self.size / 2, _WORTH_KEEPING)):
+            if fits and (is_inner or is_compared or shared_work > max(self.size / 2, 8)):
                 chosen.append(axis)
                 copies *= axis.extent
         return tuple(reversed(chosen))
@@ -270,6 +272,18 @@ class _Chooser:
         count = min(length // 32, 64)
         cut = next((axis for axis in reduction_loops if turns[axis] >= 8), max(reduction_loops, key=turns.__getitem__))
         return Axis("chunk", min(count, max(turns[cut], 2))), cut
+
+    def _fetching_pass(self, loops: tuple[Axis, ...], vector: Axis | None) -> int | None:
+        """Without one, a row's first and last passes only wait for memory, and its middle one only computes."""
+        passes = passes_of(self.kernel)[0]
+        row = 4 * math.prod(self.extent[axis] for axis in self.kernel.reduction_axes)
+        whole = row * math.prod(self.extent[axis] for axis in loops)
+        if len(passes) < 2 or vector not in self.kernel.reduction_axes or not row * 16 < self.machine.l2_bytes < whole:
+            return None
+        is_fixed = lambda value: vector not in value.axes
+        costs = [sum(map(operation_cost, reachable(work.roots, is_fixed))) for work in passes]
+        first_uses = [cost - before for cost, before in zip(costs, [0, *costs])]
+        return first_uses.index(max(first_uses))
 
     # Work that is not repeated
 

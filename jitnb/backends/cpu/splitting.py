@@ -44,7 +44,9 @@ def split_reduction(
     assert schedule.chunks is not None
     chunk = schedule.chunks[0]
     row_axes = tuple(sorted(kernel.axes, key=lambda axis: axis is schedule.vector))
-    chunked = replace(schedule, loops=(chunk, *schedule.loops), shared=(chunk,), kept=(), optional={})
+    chunked = replace(
+        schedule, loops=(chunk, *schedule.loops), shared=(chunk,), kept=(), fetching_pass=None, optional={}
+    )
     parts: list[tuple[Kernel, Schedule]] = []
     buffers: list[Buffer] = []
     loads: dict[Value, Value] = {}

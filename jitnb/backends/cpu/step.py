@@ -49,7 +49,7 @@ FAILED_CHECK, OUT_OF_MEMORY = 1, 2  # values of `Context.failure`
 class Shared(NamedTuple):
     """A function that serves every size, so that it is compiled once for all programs.
 
-    `emit(builder, *settings, *parameters)` writes its body. It has no buffers or symbols, only parameters.
+    `emit(builder, *settings, *parameters)` writes its body. It has no buffers, symbols or threads.
     """
 
     emit: Callable[..., None]  # a module-level function
@@ -100,7 +100,6 @@ class StepBuilder(Builder):
 
     def shared(self, function: Shared) -> Register:
         """Its address, to call as `b.call(address, VOID, b.frame, *arguments)` or to hand to another function."""
-        self.may_use_threads = True
         return self._argument(function, PTR)
 
     def number(self, symbol: sympy.Symbol) -> Register:

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from jitnb.backends.cpu import routines
 from jitnb.backends.cpu.kernels import emit_kernel
 from jitnb.backends.cpu.machine import Machine, host_machine
-from jitnb.backends.cpu.native import Library, assembly
-from jitnb.backends.cpu.runtime import NativeStep, make_launch
+from jitnb.backends.cpu.native import Compilation, Library, assembly
+from jitnb.backends.cpu.runtime import NativeStep, load_runtime, make_launch
 from jitnb.backends.cpu.schedule import choose_schedule
 from jitnb.backends.cpu.step import Argument, Shared, StepBuilder
-from jitnb.loops.ir import Kernel
+from jitnb.loops.ir import Kernel, Step
 from jitnb.loops.routines import Routine
 from jitnb.loops.target import BuiltRun, BuiltStep, Hints, Run
 from jitnb.options import Options
+
+# The address of each shared function, and what keeps it in memory. There are only so many, so they stay.
+_LOADED: dict[tuple[Shared, Machine], tuple[int, Library]] = {}
 
 
 class StepModule(NamedTuple):
@@ -39,30 +43,41 @@ class CpuTarget:
         return device.type == "cpu"
 
     def accepts(self, routine: Routine, hints: Hints) -> bool:
-        from jitnb.backends.cpu import routines
-
         return routines.accepts(routine, hints, self._machine)
 
     def build(self, runs: Sequence[Run], hints: Hints) -> list[BuiltRun]:
-        library = Library(self._machine)
-        modules = [[step_module(step, self._machine, hints) for step in run.steps] for run in runs]
-        symbols = {module.text: library.add(module.text) for run in modules for module in run}
-        built = []
-        for run, steps in zip(runs, modules):
-            natives = [self._native(module, library.address(symbols[module.text])) for module in steps]
+        machine = self._machine
+        modules: dict[Step, StepModule] = {}
+        names: dict[Step, str] = {}
+        new_shared: dict[Shared, str] = {}
+        with Compilation(machine) as compilation:
+            for step in (step for run in runs for step in run.steps):
+                module = modules[step] = step_module(step, machine, hints)
+                names[step] = compilation.add(module.text)
+                for key in module.arguments:
+                    if isinstance(key, Shared) and key not in new_shared and (key, machine) not in _LOADED:
+                        new_shared[key] = compilation.add(_identity(key, machine), functools.partial(key.text, machine))
+            load_runtime()
+            library = compilation.load(names.values())
+            if new_shared:
+                lasting = compilation.load(new_shared.values())
+                for key, name in new_shared.items():
+                    _LOADED.setdefault((key, machine), (lasting.address(name), lasting))
+
+        def built(run: Run) -> BuiltRun:
+            natives = [self._native(modules[step], library.address(names[step])) for step in run.steps]
             launch, clocks = make_launch(run, natives, library)
-            built.append(
-                BuiltRun(
-                    launch, tuple(BuiltStep(clock, self._listings(module)) for clock, module in zip(clocks, steps))
-                )
+            return BuiltRun(
+                launch, tuple(map(BuiltStep, clocks, (self._listings(modules[step]) for step in run.steps)))
             )
-        return built
+
+        return [built(run) for run in runs]
 
     def _native(self, module: StepModule, address: int) -> NativeStep:
-        arguments = [_shared(key, self._machine)[0] if isinstance(key, Shared) else key for key in module.arguments]
+        arguments = [_LOADED[key, self._machine][0] if isinstance(key, Shared) else key for key in module.arguments]
         return NativeStep(address, arguments, module.may_use_threads)
 
-    def _listings(self, module: StepModule) -> dict:
+    def _listings(self, module: StepModule) -> dict[str, Callable[[], str]]:
         text, heading = module.text, module.heading
         return {"llvm": lambda: heading + text, "assembly": functools.partial(assembly, text, self._machine)}
 
@@ -75,19 +90,14 @@ def step_module(step: Kernel | Routine, machine: Machine, hints: Hints) -> StepM
             heading = "".join(f"; {line}\n" for line in str(schedule).splitlines())
             emit_kernel(b, step, schedule)
         else:
-            from jitnb.backends.cpu import routines
-
             routines.emit(b, step)
     return StepModule(b.text(), list(b.arguments), b.may_use_threads, heading)
 
 
-@functools.cache
-def _shared(function: Shared, machine: Machine) -> tuple[int, Library]:
-    """There are only so many of these, so they stay loaded. A hit in the disk cache saves writing the text, too."""
-    library = Library(machine)
+def _identity(function: Shared, machine: Machine) -> str:
+    """What determines its text, so that a hit in the disk cache saves writing the text too."""
     name = f"{function.emit.__module__}.{function.emit.__qualname__}"
-    identity = f"{_source_hash()} {name} {function.settings} {machine.l1_bytes} {machine.l2_bytes}"
-    return library.address(library.add(identity, lambda: function.text(machine))), library
+    return f"{_source_hash()} {name} {function.settings} {function.parameters} {machine.l1_bytes} {machine.l2_bytes}"
 
 
 @functools.cache

@@ -18,8 +18,8 @@ def compiles(tmp_path, monkeypatch):
     """Runs one kernel with the cache under `tmp_path`, and says how many modules that took compiling."""
     apply_each(HOST, [("neg", torch.float32)], torch.ones(3))  # loads the launcher
     monkeypatch.setenv("JITNB_CACHE_DIR", str(tmp_path))
-    texts, object_code = [], native.object_code
-    monkeypatch.setattr(native, "object_code", lambda text, machine: texts.append(text) or object_code(text, machine))
+    texts, optimised = [], native._optimised
+    monkeypatch.setattr(native, "_optimised", lambda text, machine: texts.append(text) or optimised(text, machine))
 
     def run(machine=HOST):
         texts.clear()

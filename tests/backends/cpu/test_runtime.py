@@ -128,7 +128,7 @@ if os.fork() == 0:
 assert os.wait()[1] == 0
 
 runtime.find_openmp = lambda: None
-runtime._runtime.cache_clear()
+runtime.load_runtime.cache_clear()
 assert_works(reverse_and_scale(), 200_000)
 """
 

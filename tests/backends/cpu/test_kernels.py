@@ -1,0 +1,136 @@
+"""Programs that need each of the scheduler's techniques: the results are eager's, and the technique was used."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from jitnb.backends.cpu import CpuTarget
+from jitnb.backends.cpu.machine import aarch64_machine
+from jitnb.backends.cpu.native import assembly
+from jitnb.backends.cpu.target import step_module
+from jitnb.loops.ir import Apply, Axis, Kernel, Load, Store
+from jitnb.options import Options
+from tests.backends.cpu import random_kernels
+from tests.backends.cpu.by_hand import HOST, NARROWER, buffer_for, index, on_every_machine
+from tests.backends.cpu.test_maths import BINARY, UNARY
+from tests.loops.tracing import assert_same, build
+
+
+def forces(position, mass):
+    apart = position[None] - position[:, None]
+    return (apart * (((apart * apart).sum(-1) + 0.5) ** -1.5 * mass)[..., None]).sum(1)
+
+
+# Name -> a function, the shapes of its arguments, and what the LLVM listing of one of its kernels must say.
+TECHNIQUES = {
+    "tiny axis": (forces, [(101, 3), (101,)], "unrolled: i1 < 3"),
+    "transposed load": (lambda x, y: x + y.T, [(70, 131), (131, 70)], "transposed in tiles"),
+    "transposed store": (lambda x: (x + 1, (x * 2).T.contiguous()), [(70, 131)], "transposed in tiles"),
+    "long reduction": (lambda x: x - (x * x).mean(), [(300_007,)], "reduction split"),
+    "column reduction": (lambda x: (x - x.mean(0)) / x.std(0), [(5003, 30)], "reduction split"),
+    "kept row": (lambda x: x.softmax(-1), [(400, 1001)], "values kept between passes"),
+    "kept columns": (lambda x: x.softmax(1), [(3, 21, 999)], "values kept between passes"),
+    "roll": (lambda x: x.roll(3, 1) - x.roll(-1, 0), [(67, 203)], "repeat"),
+}
+
+
+def compiled(function, *arguments, machine=HOST, symbolic=False):
+    def flat(*arguments):
+        result = function(*arguments)
+        return result if isinstance(result, tuple) else (result,)
+
+    run, record = build(flat, *arguments, target=CpuTarget(Options(), machine), symbolic=symbolic)
+    assert {kernel.kind for kernel in record.kernels} == {"generated"}
+    return run, flat, "".join(kernel.listings["llvm"]() for kernel in record.kernels)
+
+
+def random_tensors(shapes):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator) for shape in shapes]
+
+
+@pytest.mark.parametrize("name", TECHNIQUES)
+def test_technique(name):
+    function, shapes, expected = TECHNIQUES[name]
+    arguments = random_tensors(shapes)
+    run, eager, listing = compiled(function, *arguments)
+    assert_same(run(*arguments), eager(*arguments))
+    assert expected in listing
+
+
+@on_every_machine
+def test_random_kernels(machine):
+    for seed in range(60) if machine is HOST else range(100, 120):
+        random_kernels.check(seed, machine)
+
+
+def test_symbolic_sizes_stay_vectorised_at_any_size():
+    run, eager, listing = compiled(lambda x: x.roll(1, 1).softmax(1).sum(0), torch.ones(300, 70), symbolic=True)
+    assert "lanes along" in listing
+    for x in random_tensors([(300, 70), (2, 2), (5, 1003), (4001, 17)]):
+        assert_same(run(x), eager(x))
+
+
+@pytest.mark.parametrize("shape", [(3_000_000, 1), (100_000, 20)])
+def test_long_sums_are_accurate(shape):
+    x = torch.full(shape, 0.1)
+    (total,) = compiled(lambda x: x.sum(0), x)[0](x)
+    torch.testing.assert_close(total, x.double().sum(0).float(), rtol=1e-6, atol=0)
+
+
+def test_a_sum_does_not_depend_on_the_number_of_threads():
+    (x,), before, totals = random_tensors([(1_000_003,)]), torch.get_num_threads(), set()
+    run = compiled(lambda x: x.sum(), x)[0]
+    for count in (1, 3, before):
+        torch.set_num_threads(count)
+        totals.add(run(x)[0].item())
+    assert len(totals) == 1
+
+
+@pytest.mark.parametrize("dimension", [0, 1])
+def test_nan_wins_a_maximum_wherever_it_is(dimension):
+    (x,) = random_tensors([(37, 37)])
+    x.diagonal()[::2] = math.nan
+    x[1], x[:, 3] = -math.inf, math.inf
+    run, eager, _ = compiled(lambda x: (x.amax(dimension), x.amin(dimension)), x)
+    assert_same(run(x), eager(x))
+
+
+@on_every_machine
+def test_integers_and_bools_with_a_ragged_tail(machine):
+    def function(x, y):
+        small = x.to(torch.uint8)
+        return (
+            x // y,
+            x % y,
+            small.amax(1),
+            small.amin(0),
+            (x > 5).any(1),
+            (x > -9).all(0),
+            y.prod(1),
+            F.pad(x > 0, (2, 1)),
+        )
+
+    generator = torch.Generator().manual_seed(0)
+    x, y = torch.randint(-9, 9, (19, 37), generator=generator), torch.randint(1, 4, (19, 37), generator=generator)
+    run, eager, _ = compiled(function, x, y, machine=machine)
+    assert_same(run(x, y), eager(x, y))
+
+
+@pytest.mark.parametrize("level", NARROWER)
+def test_narrower_machines_get_narrower_code(level):
+    case = random_kernels.RandomKernel(0)
+    assert "zmm" not in assembly(step_module(case.kernel, NARROWER[level], case.sizes).text, NARROWER[level])
+
+
+def test_kernels_compile_for_arm():
+    arm, i = aarch64_machine(), Axis("i", 1001)
+    for dtype in (torch.float32, torch.float64):
+        x, place = Load(buffer_for(torch.empty(1001, dtype=dtype)), index((i, 1)), None), index((i, 1))
+        values = [Apply(name, (x,) * (1 + (name in BINARY)), dtype) for name in UNARY + BINARY]
+        kernel = Kernel((i,), (), tuple(Store(buffer_for(torch.empty(1001, dtype=dtype)), place, y) for y in values))
+        assert "fmla" in assembly(step_module(kernel, arm, {}).text, arm)
+    for case in map(random_kernels.RandomKernel, range(15)):
+        assert "ret" in assembly(step_module(case.kernel, arm, case.sizes).text, arm)
