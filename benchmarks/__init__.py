@@ -1,0 +1,1 @@
+"""jitnb beside eager PyTorch and torch.compile. Run with `make bench`."""

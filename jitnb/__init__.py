@@ -24,6 +24,7 @@ _HOMES = {
     "aot_module": "jitnb.toolkit",
     "memory_efficient_fusion": "jitnb.toolkit",
     "joint_graph": "jitnb.toolkit",
+    "minify": "jitnb.toolkit",
     "dashboard": "jitnb.notebook.widgets",
 }
 

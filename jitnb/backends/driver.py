@@ -153,7 +153,7 @@ class _Writer:
         self.defined.add(buffer)
 
     def _constant(self, value: Any, stem: str) -> str:
-        name = f"_{stem.strip('_') if stem.isidentifier() else 'value'}{len(self.namespace)}"
+        name = f"_{stem.strip('_') if stem.isidentifier() else 'value'}_{len(self.namespace)}"
         self.namespace[name] = value
         return name
 
@@ -163,7 +163,7 @@ class _Writer:
         return str(size)
 
     def _sizes(self, sizes: Sequence[Size]) -> str:
-        return "(" + "".join(self._size(size) + ", " for size in sizes).rstrip() + ")"
+        return f"({', '.join(map(self._size, sizes))}{',' * (len(sizes) == 1)})"
 
     def _symbol_lines(self) -> list[str]:
         symbols, lines = self.program.symbols, []

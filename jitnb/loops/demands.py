@@ -58,7 +58,8 @@ def find_demands(graph: fx.Graph, free_outputs: set[int]) -> dict[fx.Node, Deman
             demands[written].is_overwritten = demands[source].memory = True
         elif node.op == "call_function" and not is_scalar(node) and node.target not in (operator.getitem, *IGNORED):
             rule = rule_for(node.target)
-            for operand in node.all_input_nodes:
+            unread = None if rule is None or rule.unread is None else node.args[rule.unread]
+            for operand in (operand for operand in node.all_input_nodes if operand is not unread):
                 demand = demands[owners.get(operand, operand)]
                 demand.readers += 1
                 demand.memory |= rule is None or rule.needs_memory

@@ -111,7 +111,7 @@ class _Fuser:
         try:
             self._join(first, second, self._merged(first, second))
         except Refusal as reason:
-            if first in second.needs:
+            if first in second.needs and not first.step.boundary:
                 first.step.boundary = str(reason)
 
     def _merged(self, first: _Group, second: _Group) -> Kernel:

@@ -172,8 +172,11 @@ def flatten(indices: Sequence[Index | Atom], shape: Sequence[Size]) -> Index:
 
 
 def unflatten(flat: Index, shape: Sequence[Size]) -> list[Index]:
-    parts = [quotient(flat, stride) for stride in dense_strides(shape)]
-    return parts[:1] + [remainder(part, size) for part, size in zip(parts[1:], shape[1:])]
+    parts = []
+    for size in reversed(shape[1:]):
+        parts.append(remainder(flat, size))
+        flat = quotient(flat, size)
+    return [flat, *reversed(parts)] if shape else []
 
 
 def strides_of(index: Index) -> dict[Axis, Size] | None:

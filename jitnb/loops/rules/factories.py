@@ -12,17 +12,20 @@ from jitnb.loops.rules.promotion import number_as
 from jitnb.loops.rules.table import rule
 
 
-@rule("zeros zeros_like new_zeros zero empty.memory_format empty_like new_empty empty_strided new_empty_strided")
+@rule("zeros empty.memory_format empty_strided")
+@rule("zeros_like new_zeros zero empty_like new_empty new_empty_strided", unread=0)
 def zeros(b: Builder, *_: Any, **__: Any) -> Formula:
     return scalar(0, b.dtype)
 
 
-@rule("ones ones_like new_ones")
+@rule("ones")
+@rule("ones_like new_ones", unread=0)
 def ones(b: Builder, *_: Any, **__: Any) -> Formula:
     return scalar(1, b.dtype)
 
 
-@rule("full.default full_like new_full fill scalar_tensor")
+@rule("full.default scalar_tensor")
+@rule("full_like new_full fill", unread=0)
 def full(b: Builder, *args: Any, **_: Any) -> Formula:
     return args[-1] if isinstance(args[-1], Formula) else number_as(b, args[-1], b.dtype)
 

@@ -104,7 +104,7 @@ def nll_loss(b: Builder, x: Formula, target: Formula, weight: Any, reduction: in
     return total / total_weight if reduction == MEAN else total, total_weight
 
 
-@rule("nll_loss_backward nll_loss2d_backward")
+@rule("nll_loss_backward nll_loss2d_backward", unread=1)
 def nll_loss_backward(
     b: Builder, g: Formula, x: Formula, target: Formula, weight: Any, reduction: int, ignored: Any, total: Formula
 ) -> Formula:

@@ -22,6 +22,7 @@ from jitnb.loops.routines import (
 )
 from jitnb.loops.rules.promotion import number_as
 from jitnb.loops.rules.table import rule
+from jitnb.loops.rules.views import roll
 from jitnb.loops.sizes import dense_strides
 
 CHANNELS_LAST = (0, 2, 3, 1)
@@ -53,6 +54,13 @@ def matrix_vector(b: Builder, matrix: Formula, vector: Formula) -> Formula:
 @rule("dot vdot")
 def dot(b: Builder, x: Formula, y: Formula) -> Formula:
     return b.sum(x.widened() * y.widened(), [0])
+
+
+@rule("linalg_cross")
+def cross(b: Builder, x: Formula, y: Formula, dim: int) -> Formula:
+    x, y = (b.reusable(operand).widened().expand(b.shape) for operand in (x, y))
+    (x1, y1), (x2, y2) = ([roll(b, operand, [-by], [dim]) for operand in (x, y)] for by in (1, 2))
+    return x1 * y2 - x2 * y1
 
 
 def _scaled_sum(b: Builder, bias: Formula, product: Formula, beta: Any, alpha: Any) -> Formula:

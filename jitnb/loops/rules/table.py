@@ -22,12 +22,13 @@ class Rule:
     is_view: bool = False  # the result shares the first argument's memory
     needs_memory: bool = False  # its operands will be stored, as for a matmul
     can_raise: bool = False  # on some data, so it runs even if nothing reads its result
+    unread: int | None = None  # the position of a tensor argument of which only the shape and type matter
 
 
 RULES: dict[str, Rule] = {}
 
 
-def rule(names: str, **traits: bool) -> Callable[[Function], Function]:
+def rule(names: str, **traits: Any) -> Callable[[Function], Function]:
     """Register for each of `names`: "sum.dim_IntList" is one overload, and "sum" is all the others."""
 
     def register(function: Function) -> Function:

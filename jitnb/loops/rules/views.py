@@ -36,7 +36,7 @@ def identity(b: Builder, x: Formula, **_: Any) -> Formula:
     return x
 
 
-@rule("copy.default")
+@rule("copy.default", unread=0)
 def overwrite(b: Builder, _: Formula, source: Formula, non_blocking: bool) -> Formula:
     return source
 

@@ -176,4 +176,4 @@ _BY_RANK: dict[str, Any] = {
     "upsample_nearest{}d_backward": _upsample_backward,
 }
 for (_name, _function), _rank in itertools.product(_BY_RANK.items(), (1, 2, 3)):
-    rule(_name.format(_rank))(partial(_function, _rank))
+    rule(_name.format(_rank), unread=1 if "pool" in _name and "backward" in _name else None)(partial(_function, _rank))
