@@ -17,12 +17,14 @@ import torch
 from jitnb.backends.cpu.launcher import ARENA_SLOT, FIRST_ARGUMENT_SLOT, ZERO_SLOT, Environment, Plan, launcher_text
 from jitnb.backends.cpu.machine import host_machine
 from jitnb.backends.cpu.native import Compilation, provide_symbol
+from jitnb.backends.cpu.team import Workspace
 from jitnb.errors import KernelError
 from jitnb.loops.ir import Buffer, Size
 from jitnb.loops.target import Run
 from jitnb.torch_private import TensorBase
 
 _METH_FASTCALL = 0x80
+_WORKSPACE_KEY = "jitnb.workspace"
 _THREAD_FUNCTIONS = ("GOMP_parallel_start", "GOMP_parallel_end", "omp_get_thread_num", "sched_yield")
 
 Clock = Callable[[], tuple[int, float]]
@@ -62,7 +64,7 @@ class _Runtime:
             data_ptr=TensorBase.data_ptr,
             get_num_threads=torch.get_num_threads,
             none=None,
-            workspace_key="jitnb.workspace",
+            workspace_key=_WORKSPACE_KEY,
             kernel_error=KernelError,
             check_message="a kernel met an index out of range, a zero divisor or another value that it must refuse",
             type_error=TypeError,
@@ -95,6 +97,30 @@ def find_openmp() -> ctypes.CDLL | None:
     return None
 
 
+def arena_bytes() -> int:
+    """The working memory that the calling thread holds between runs."""
+    capsule = _thread_dictionary().get(_WORKSPACE_KEY)
+    if capsule is None:
+        return 0
+    unwrap = _python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    workspace = Workspace.from_address(unwrap(capsule, None))
+    return workspace.arena.capacity + workspace.scratch.capacity
+
+
+def release_memory() -> None:
+    """Free the calling thread's working memory. Its next run takes as much as that run needs."""
+    _thread_dictionary().pop(_WORKSPACE_KEY, None)
+
+
+def _thread_dictionary() -> dict[str, object]:
+    return ctypes.cast(_python_api("PyThreadState_GetDict", ctypes.c_void_p)(), ctypes.py_object).value
+
+
+def _python_api(name: str, returns: Any, *parameters: Any) -> Any:
+    """A prototype of our own, since those on `ctypes.pythonapi` are shared with every other library."""
+    return ctypes.PYFUNCTYPE(returns, *parameters)((name, ctypes.pythonapi))
+
+
 def make_launch(run: Run, steps: Sequence[NativeStep], code: object) -> tuple[Callable[..., None], list[Clock]]:
     """`launch(*tensors, *integers, *floats)`, which keeps `code` alive, and a clock for each step, which does not."""
     runtime, terms = load_runtime(), _Terms(run)
@@ -116,9 +142,9 @@ def make_launch(run: Run, steps: Sequence[NativeStep], code: object) -> tuple[Ca
         words=ctypes.addressof(table),
         clocks=ctypes.addressof(clocks),
     )
-    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    new_builtin = _python_api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     owner = (ctypes.addressof(plan), plan, table, clocks, code, runtime)
-    launch = prototype(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(runtime.method), owner, None)
+    launch = new_builtin(ctypes.addressof(runtime.method), owner, None)
     return launch, [functools.partial(_read_clock, clocks, position) for position in range(len(steps))]
 
 

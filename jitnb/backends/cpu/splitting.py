@@ -70,12 +70,18 @@ def split_reduction(
         for name, reduce in zip(original.reduces, work.reduces):
             partial, total = working(reduce.dtype, (chunk, *row_axes)), working(reduce.dtype, row_axes)
             work.stores.append(Store(*partial, reduce))
-            combining.stores.append(Store(*total, Reduce(reduce.op, Load(*partial, None), (chunk,))))
+            combining.stores.append(Store(*total, _combined(reduce.op, Load(*partial, None), chunk)))
             loads[name] = Load(*total, None)
         add_part((chunk, *kernel.axes), kernel.reduction_axes, work)
         add_part(row_axes, (chunk,), combining)
     add_part(kernel.axes, (), _substituted(ending, loads))
     return parts, buffers
+
+
+def _combined(op: str, partial: Value, chunk: Axis) -> Value:
+    if op == "sum" and partial.dtype == torch.float32:  # there are few chunks, so the extra digits cost nothing
+        return Apply("cast", (Reduce(op, Apply("cast", (partial,), torch.float64), (chunk,)),), torch.float32)
+    return Reduce(op, partial, (chunk,))
 
 
 def _product(axes: tuple[Axis, ...]) -> Size:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from jitnb.backends.cpu import routines
 from jitnb.backends.cpu.kernels import emit_kernel
 from jitnb.backends.cpu.machine import Machine, host_machine
 from jitnb.backends.cpu.native import Compilation, Library, assembly
-from jitnb.backends.cpu.runtime import NativeStep, load_runtime, make_launch
+from jitnb.backends.cpu.runtime import NativeStep, load_runtime, make_launch, release_memory
 from jitnb.backends.cpu.schedule import choose_schedule
 from jitnb.backends.cpu.step import Argument, Shared, StepBuilder
 from jitnb.loops.ir import Kernel, Step
@@ -59,6 +60,7 @@ class CpuTarget:
                         new_shared[key] = compilation.add(_identity(key, machine), functools.partial(key.text, machine))
             load_runtime()
             library = compilation.load(names.values())
+            weakref.finalize(library, release_memory)  # the arena may have grown for this program's sake alone
             if new_shared:
                 lasting = compilation.load(new_shared.values())
                 for key, name in new_shared.items():

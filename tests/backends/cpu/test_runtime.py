@@ -12,6 +12,7 @@ import torch
 from jitnb.backends.cpu.launcher import launcher_text
 from jitnb.backends.cpu.machine import aarch64_machine
 from jitnb.backends.cpu.native import Library, assembly
+from jitnb.backends.cpu.runtime import arena_bytes
 from jitnb.errors import KernelError
 from jitnb.loops.ir import Apply, Axis, Buffer, Constant, Kernel, Load, Number, Store
 from tests.backends.cpu.by_hand import build, index
@@ -95,14 +96,16 @@ def test_bad_arguments_raise():
         launch(x, x, 1 << 55, 1.0)
 
 
-def test_machine_code_goes_with_its_launcher():
+def test_machine_code_and_the_arena_go_with_the_launcher():
     run = reverse_and_scale()
     library = weakref.ref(next(item for item in run.launch.__self__ if isinstance(item, Library)))
     assert_works(run, 3)
+    assert arena_bytes() > 0
     steps = run.steps
     del run
     gc.collect()
     assert library() is None
+    assert arena_bytes() == 0
     assert steps[0].clock()[0] == 1
     assert "lanes along i" in steps[0].listings["llvm"]()
     assert "ret" in steps[0].listings["assembly"]()
