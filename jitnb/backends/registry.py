@@ -46,8 +46,10 @@ def compilers_for(options: Options, record: GraphRecord) -> Compilers:
     if isinstance(backend, Compilers):
         return backend
     if backend in GRAPH_COMPILERS:
-        return Compilers(*[GRAPH_COMPILERS[backend]] * len(PHASES), keep_input_writes=False)
-    return Compilers(*(partial(_generate, backend, options, record, phase) for phase in PHASES), keep_input_writes=True)
+        compiler = GRAPH_COMPILERS[backend]
+        return Compilers(compiler, compiler, compiler, keep_input_writes=False)
+    forward, backward, inference = (partial(_generate, backend, options, record, phase) for phase in PHASES)
+    return Compilers(forward, backward, inference, keep_input_writes=True)
 
 
 def _generate(

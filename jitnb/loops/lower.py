@@ -10,7 +10,7 @@ from jitnb.loops.fusion import fuse
 from jitnb.loops.ir import Kernel, Step
 from jitnb.loops.printer import function_name
 from jitnb.loops.program import LibraryCall, Program
-from jitnb.loops.pruning import copy_in_place, drop_dead_steps
+from jitnb.loops.pruning import copy_in_place, drop_dead_steps, write_back_changes_only
 from jitnb.loops.target import Target
 from jitnb.loops.translation import translate
 from jitnb.loops.verifier import verify
@@ -23,6 +23,8 @@ def lower(graph: fx.GraphModule, target: Target) -> Program:
     program = translate(graph, target)
     drop_dead_steps(program)
     copy_in_place(program)
+    write_back_changes_only(program)
+    drop_dead_steps(program)
     fuse(program)
     operators = {node.name: function_name(node.target) for node in graph.graph.nodes if node.op == "call_function"}
     for position, step in enumerate(program.steps):

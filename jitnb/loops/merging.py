@@ -170,9 +170,8 @@ def _require_safe(kernel: Kernel, memory: Memory) -> None:
         if store.buffer in memory.given and (kernel.checks or kernel.reduction_axes):
             raise Refusal("an input is written only after all else has succeeded")
         places[store.buffer] = store.index
-    for load in everything:
-        is_own_output = isinstance(load, Load) and load.buffer in places
-        if is_own_output and (load.buffer not in memory.given or load.index is not places[load.buffer]):
+    for load in (value for value in everything if isinstance(value, Load) and value.buffer in places):
+        if load.buffer not in memory.given or load.index is not places[load.buffer]:
             raise Refusal("the next kernel reads elements other than the one just computed")
 
 

@@ -1,4 +1,4 @@
-"""Two clean-ups of a program before fusion: dropping steps that nothing needs, and copies that nothing would miss."""
+"""Clean-ups of a program before fusion: dropping steps that nothing needs, and copies that nothing would miss."""
 
 from __future__ import annotations
 
@@ -51,6 +51,28 @@ def copy_in_place(program: Program) -> None:
         else:
             kept.append(_with_buffers(step, renamed) if renamed and isinstance(step, Kernel) else step)
     program.steps = kept[::-1]
+
+
+def write_back_changes_only(program: Program) -> None:
+    """Where an input's new value is a copy of it with parts overwritten, overwrite those parts of the input itself.
+
+    Without this, setting one row of a large cache would copy all of it, twice.
+    """
+    given = program.given
+    overwritten = {buffer for step in program.steps for buffer in writes(step) if buffer in given}
+    writers: dict[Buffer, list[Step]] = {}
+    steps: list[Step] = []
+    for step in program.steps:
+        new, place = _whole_copy(step) or (None, None)
+        history = writers.get(new, []) if new and place in overwritten else []
+        is_patched_copy, changes = bool(history) and _whole_copy(history[0]) == (place, new), history[1:]
+        if new and place and is_patched_copy and all(overwritten.isdisjoint(reads(change)) for change in changes):
+            steps += [_with_buffers(change, {new: place}) for change in changes if isinstance(change, Kernel)]
+        else:
+            steps.append(step)
+        for buffer in writes(step):
+            writers.setdefault(buffer, []).append(step)
+    program.steps = steps
 
 
 def _whole_copy(step: Step) -> tuple[Buffer, Buffer] | None:

@@ -32,19 +32,20 @@ from jitnb.loops.ir import (
 HALVES = (torch.float16, torch.bfloat16)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 DTYPES = frozenset([torch.bool, *INTEGERS, *HALVES, torch.float32, torch.float64])
-TRUE, FALSE = Constant(True, torch.bool), Constant(False, torch.bool)
+TRUE: Value = Constant(True, torch.bool)
+FALSE: Value = Constant(False, torch.bool)
 
 _COMPARISONS = {"eq": operator.eq, "ne": operator.ne, "lt": operator.lt, "le": operator.le}
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 # Done on Python's numbers and then rounded or wrapped, these give exactly what the machine would.
 _FOLDS: dict[str, Callable[..., Any]] = {
     **_COMPARISONS,
-    **{"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg, "abs": abs},
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs")},
     **{"and": operator.and_, "or": operator.or_, "xor": operator.xor},
 }
 
 
-def constant(number: bool | int | float, dtype: torch.dtype) -> Constant:
+def constant(number: bool | int | float, dtype: torch.dtype) -> Value:
     """`number`, rounded or wrapped into `dtype`."""
     if dtype == torch.bool:
         return TRUE if number else FALSE

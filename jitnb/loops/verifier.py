@@ -10,6 +10,7 @@ from jitnb.loops import indexing
 from jitnb.loops.ir import Apply, Buffer, Index, Kernel, Load, Reduce, all_values, roots_of
 from jitnb.loops.program import Program, reads, writes
 from jitnb.loops.routines import Routine
+from jitnb.loops.sizes import surely_at_most
 from jitnb.loops.values import is_well_typed
 
 
@@ -52,4 +53,4 @@ def _leaves(index: Index, buffer: Buffer) -> bool:
     if indexing.strides_of(index) is None:
         return False
     low, high = indexing.lower_bound(index), indexing.upper_bound(index)
-    return all(isinstance(n, int) for n in (low, high, buffer.length)) and (low < 0 or high >= buffer.length)
+    return (isinstance(low, int) and low < 0) or (high is not None and surely_at_most(buffer.length, high))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from jitnb.loops.ir import Apply, Kernel, Reduce, Size, Step, all_values, roots_of
+from jitnb.loops.ir import Apply, Kernel, Load, Reduce, Size, Step, Store, all_values, roots_of
 from jitnb.loops.program import LibraryCall, loads_of, reads, writes
 from jitnb.loops.routines import (
     Attention,
@@ -26,7 +26,8 @@ def bytes_moved(step: Step, hints: Hints) -> int:
     touched = {buffer: estimate(buffer.length, hints) for buffer in reads(step) + writes(step)}
     if isinstance(step, Kernel):  # which may touch only part of a buffer
         reached = dict.fromkeys(touched, 0)
-        for access in (*loads_of(step), *step.stores):
+        accesses: list[Load | Store] = [*loads_of(step), *step.stores]
+        for access in accesses:
             reached[access.buffer] += _count([axis.extent for axis in access.index.axes], hints)
         touched = {buffer: min(length, reached[buffer]) for buffer, length in touched.items()}
     return sum(length * buffer.dtype.itemsize for buffer, length in touched.items())

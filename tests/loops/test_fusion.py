@@ -119,6 +119,19 @@ def test_an_update_in_place_is_one_kernel():
     assert len(record.kernels) == 1
 
 
+def test_a_write_to_part_of_an_input_touches_only_that_part():
+    def function(cache, row, places):
+        cache.copy_(cache.select_scatter(row, 0, 3).index_put([places], row * 2, accumulate=True))
+        return []
+
+    (ours, row), (theirs, _), places = shaped((1000, 8), (8,)), shaped((1000, 8), (8,)), torch.tensor([3, 7, 7])
+    compiled, record = build(function, ours, row, places)
+    compiled(ours, row, places)
+    function(theirs, row, places)
+    assert_same([ours], [theirs])
+    assert sum(kernel.bytes_moved for kernel in record.kernels) < ours.nbytes / 10
+
+
 def test_a_failed_check_leaves_inputs_unwritten():
     def function(x, rows):
         new, picked = x + 1, x[rows]
