@@ -191,11 +191,7 @@ class _Trace:
         self.tracer.in_python = step.meta.get("python_dispatcher", is_symbolic)
         with _python_dispatcher(self.tracer.in_python):
             result = nodes.run_node(step, values)
-        if isinstance(result, torch.SymFloat) and not step.kwargs and step.op == "call_function":
-            args = fx.node.map_arg(step.args, values.__getitem__)
-            if all(isinstance(arg, (int, float, *nodes.SYMBOLIC)) for arg in args):
-                self.tracer.sizes.adopt(step.target, args, result)
-        elif isinstance(result, FakeTensor) and origin and origin.variable and len(self.tracer.graph.nodes) > count:
+        if isinstance(result, FakeTensor) and origin and origin.variable and len(self.tracer.graph.nodes) > count:
             node = self.tracer.alias(result).node
             if node.op != "placeholder" and node.meta.get("origin") is origin:
                 node._rename(re.sub(r"\W+", "_", origin.variable))
@@ -332,6 +328,7 @@ class _Trace:
             overlapping=self.overlapping,
             grad_enabled=grad_enabled,
             autocast=autocast,
+            decompositions=self.tracer.decompositions,
         )
 
 

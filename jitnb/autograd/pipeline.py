@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from jitnb.autograd import listing, nodes
+from jitnb.autograd import listing, nodes, philox
 from jitnb.autograd.joint import trace_joint
 from jitnb.autograd.partition import choose_saved, find_needs
 from jitnb.autograd.plan import Joint
@@ -37,7 +37,8 @@ def compile_with_autograd(
 ) -> Callable[..., Any]:
     with record.timing("autograd"):
         record.listings["captured"] = listing.listing(graph.graph, "captured")
-        return compile_joint(trace_joint(graph, example_inputs, compilers.decompositions), compilers, options, record)
+        decompositions = {**(philox.DECOMPOSITIONS if options.rng == "philox" else {}), **compilers.decompositions}
+        return compile_joint(trace_joint(graph, example_inputs, decompositions), compilers, options, record)
 
 
 def compile_joint(joint: Joint, compilers: Compilers, options: Options, record: GraphRecord) -> Callable[..., Any]:

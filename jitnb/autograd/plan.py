@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -120,7 +121,7 @@ class Joint:
     the results and then the gradients. Nodes of the backward have `meta["backward"]`.
     """
 
-    captured: fx.GraphModule
+    captured: fx.GraphModule | None  # None once `graph` has been edited, and so computes something else
     graph: fx.Graph
     output_roles: list[Role]
     result_count: int
@@ -131,3 +132,4 @@ class Joint:
     overlapping: frozenset[int]  # inputs that share their storage with another
     grad_enabled: bool  # the modes in which the graph is called
     autocast: bool
+    decompositions: Mapping[Any, Callable[..., Any]]

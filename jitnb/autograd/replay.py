@@ -6,7 +6,7 @@ It serves `create_graph=True`, whose gradients must themselves have a history, w
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from jitnb.autograd import nodes
 from jitnb.autograd.plan import Joint, Place, Stage
 from jitnb.autograd.views import copy_with_strides
+from jitnb.torch_private import TorchDispatchMode
 
 
 class Past(NamedTuple):
@@ -50,12 +51,27 @@ class _Graft(torch.autograd.Function):
         return None, gradient
 
 
+class _Decomposing(TorchDispatchMode):
+    """Replaces the operators that the trace replaced. Philox's draws, for one, are not ATen's."""
+
+    def __init__(self, table: Mapping[Any, Callable[..., Any]]) -> None:
+        super().__init__()
+        self._table = table
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        with self:
+            result = self._table[op](*args, **(kwargs or {})) if op in self._table else NotImplemented
+        return op(*args, **(kwargs or {})) if result is NotImplemented else result
+
+
 class Replay:
     def __init__(self, joint: Joint) -> None:
         self._captured = joint.captured
         self._grad_enabled = joint.grad_enabled
         self._autocast = {d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)}
-        inputs = nodes.placeholders(joint.graph)[: len(nodes.placeholders(joint.captured.graph))]
+        self._decompositions = joint.decompositions
+        inputs = [n for i, n in enumerate(nodes.placeholders(joint.graph)) if i not in joint.constants]
+        inputs = [node for node in inputs if not nodes.is_backward(node)]
         tensors = {index: nodes.value(node) for index, node in enumerate(inputs) if nodes.is_tensor(node)}
         self._names = [node.meta["role"].name for node in inputs]
         self._written = {write.index for write in joint.writes} | (joint.overlapping if joint.writes else set())
@@ -83,6 +99,8 @@ class Replay:
         self, stage: Stage, past: Past | None, histories: Sequence[torch.Tensor], tangents: Sequence[Any]
     ) -> tuple[Any, ...]:
         """The stage's gradients. `histories` stand for its inputs, and are where the gradients' own history leads."""
+        if self._captured is None:
+            raise RuntimeError("an edited joint graph gives first derivatives only, and needs all of its tangents")
         if past is None:
             raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
         if None in stage.input_places or None in stage.output_places:
@@ -98,7 +116,7 @@ class Replay:
                 )
         create_graph = torch.is_grad_enabled()
         with self._as_before(past):
-            sources, sinks = self._run(stage, past, histories)
+            sources, sinks = self._run(self._captured.graph, stage, past, histories)
         arrived = [(edge, t.reshape(shape)) for (edge, shape), t in zip(sinks, tangents) if t is not None]
         edges, seeds = zip(*arrived)
         found = torch.autograd.grad(edges, sources, seeds, create_graph=create_graph, allow_unused=True)
@@ -114,20 +132,24 @@ class Replay:
                 if device_type in self._autocast or torch.is_autocast_enabled(device_type):
                     dtype = self._autocast.get(device_type)
                     stack.enter_context(torch.autocast(device_type, dtype, enabled=dtype is not None))
+            if self._decompositions:
+                stack.enter_context(_Decomposing(self._decompositions))
             for device, state in zip(self._devices, past.random_states):
                 stack.callback(_set_random_state, device, _random_state(device))
                 _set_random_state(device, state)
             yield
 
-    def _run(self, stage: Stage, past: Past, histories: Sequence[torch.Tensor]) -> tuple[list[Any], list[Any]]:
+    def _run(
+        self, graph: fx.Graph, stage: Stage, past: Past, histories: Sequence[torch.Tensor]
+    ) -> tuple[list[Any], list[Any]]:
         values: dict[fx.Node, Any] = {}
-        for index, (node, item) in enumerate(zip(nodes.placeholders(self._captured.graph), past.inputs)):
+        for index, (node, item) in enumerate(zip(nodes.placeholders(graph), past.inputs)):
             item = item.data if isinstance(item, torch.Tensor) else item  # with a version counter of its own
             values[node] = copy_with_strides(item) if index in self._written else item
         sources: list[Any] = [None] * len(stage.inputs)
         sinks: list[Any] = [None] * len(stage.outputs)
         grafts, taps = _by_step(stage.input_places), _by_step(stage.output_places)
-        for step in self._captured.graph.nodes:
+        for step in graph.nodes:
             for index, place in grafts.get(step, ()):
                 old = _find(place, values)
                 with torch.enable_grad():

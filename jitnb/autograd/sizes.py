@@ -70,13 +70,6 @@ class Sizes:
         """The node or constant that stands for a symbolic number."""
         return self._build(number.node.expr)
 
-    def adopt(self, function: Callable[..., Any], args: tuple[Any, ...], result: Any) -> None:
-        """Keep the user's own arithmetic on floats, which sympy would rearrange and so round differently."""
-        expression = result.node.expr
-        if expression.free_symbols and expression not in self._nodes:
-            args = tuple(self.argument(arg) if isinstance(arg, SYMBOLIC) else arg for arg in args)
-            self._nodes[expression] = self._emit(function, args, result)
-
     def _is_new_symbol(self, number: Any) -> bool:
         return number.node.expr.is_Symbol and number.node.expr not in self._nodes
 

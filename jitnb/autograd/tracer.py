@@ -61,7 +61,7 @@ class Tracer(TorchDispatchMode):
         self.in_backward = False
         self.in_python = False  # whether torch's Python versions of composite operators are in use
         self.backward_effects: dict[fx.Node, Any] = {}  # with the autograd node that was running
-        self._decompositions = decompositions
+        self.decompositions = decompositions
         self._aliases: dict[int, Alias] = {}
         self._last_input: fx.Node | None = None
         # Autograd numbers its nodes in order, so a number leads back to the forward operator that made the node.
@@ -218,9 +218,9 @@ class Tracer(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if op is _DEVICE_QUERY:
             return args[0].fake_device
-        if op in self._decompositions:
+        if op in self.decompositions:
             with self:
-                result = self._decompositions[op](*args, **(kwargs or {}))
+                result = self.decompositions[op](*args, **(kwargs or {}))
             if result is not NotImplemented:
                 return result
         return _handler(op)(self, op, args, kwargs or {})

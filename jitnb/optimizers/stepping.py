@@ -1,0 +1,132 @@
+"""An optimizer in, its step done. One kernel, compiled for flat tensors of any length, serves every parameter."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from jitnb.errors import Unsupported
+from jitnb.journal.graphs import GraphRecord
+from jitnb.journal.origin import Origin
+from jitnb.journal.units import Unit
+from jitnb.optimizers.pending_private import global_step_hooks
+from jitnb.optimizers.rules import RULES, Update
+from jitnb.options import Options, is_strict
+from jitnb.recording import History, Recorder
+
+_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_TYPICAL_LENGTH = 1 << 18  # the kernel is tuned for it
+
+
+class FusedSteps:
+    def __init__(self, compile_graph: Callable[..., Callable[..., Any]]) -> None:
+        self._compile_graph = compile_graph
+        self._kernels: weakref.WeakKeyDictionary[Unit, dict[Any, Callable[..., Any]]] = weakref.WeakKeyDictionary()
+
+    def __call__(self, optimizer: Any, options: Options, unit: Unit, origin: Origin) -> bool:
+        """Do what `optimizer.step()` does, or do nothing and return False."""
+        rule = RULES.get(type(optimizer))
+        if rule is None or not _generates_code(options) or not _has_plain_step(optimizer):
+            return False
+        work = [(group, p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        if not all(_is_plain(param, optimizer.state.get(param, {})) for _, param in work):
+            return False
+        if "step" in vars(optimizer):
+            optimizer._opt_called = True  # all that a scheduler's wrapper of `step` does
+        kernels = self._kernels.setdefault(unit, {})
+        with torch.no_grad():
+            for group, param in work:
+                update = rule(group, optimizer.state, param)
+                key = (update.arithmetic, len(update.state), param.dtype, param.device)
+                if key not in kernels:
+                    record = GraphRecord(f"{type(optimizer).__name__}.step", origin=origin)
+                    kernels[key] = self._compile(update, param, options, record)
+                    unit.graphs.append(record)
+                tensors = (param, param.grad, *update.state.values())
+                if flat := _flattened(tensors):
+                    kernels[key](*flat, *update.numbers.values())
+                else:
+                    update.arithmetic(*tensors, *update.numbers.values())
+        return True
+
+    def _compile(
+        self, update: Update, param: torch.Tensor, options: Options, record: GraphRecord
+    ) -> Callable[..., Any]:
+        try:
+            with record.timing("capture"):
+                graph, inputs = _capture(update, param, record)
+            return self._compile_graph(graph, inputs, dataclasses.replace(options, observer=None), record)
+        except Exception as error:  # the step is under way, and must be finished
+            if is_strict() and not isinstance(error, Unsupported):
+                raise
+            record.fallbacks.append(f"the optimizer's update runs uncompiled: {error}")
+            return update.arithmetic
+
+
+def _capture(update: Update, param: torch.Tensor, record: GraphRecord) -> tuple[fx.GraphModule, Sequence[Any]]:
+    def step(*inputs: Any) -> torch.Tensor:
+        update.arithmetic(*inputs)
+        return inputs[0]
+
+    recorder, origin = Recorder(History(), dynamic=True), record.origin
+    assert origin is not None
+    inputs = [
+        recorder.add_tensor(param.new_empty(_TYPICAL_LENGTH), name, name, "user", origin)
+        for name in ("param", "grad", *update.state)
+    ]
+    inputs += [recorder.add_number(0.5, name, name, origin, varies=True) for name in update.numbers]
+    recorder.call(step, inputs, {}, origin)
+    recording = recorder.finish([])
+    record.ops = recording.ops
+    return recording.graph, recording.example_inputs
+
+
+def _generates_code(options: Options) -> bool:
+    """A back end that studies graphs is better served by torch's own step."""
+    return options.backend in ("auto", "cpu", "triton", "reference")
+
+
+def _has_plain_step(optimizer: Any) -> bool:
+    step = vars(optimizer).get("step")
+    if step is not None and not getattr(step, "_wrapped_by_lr_sched", False):
+        return False
+    if not inspect.unwrap(type(optimizer).step).__module__.startswith("torch.optim."):
+        return False
+    hooks = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks, *global_step_hooks)
+    settings = (
+        group.get(name) for group in optimizer.param_groups for name in ("fused", "capturable", "differentiable")
+    )
+    return not (any(hooks) or any(settings) or hasattr(optimizer, "grad_scale") or torch.is_inference_mode_enabled())
+
+
+def _is_plain(param: Any, state: dict[str, Any]) -> bool:
+    """Whether the kernel may be trusted with these tensors. If not, torch's own step works or says what is wrong."""
+    dtype, shape, device = param.dtype, param.shape, param.device
+    if dtype not in _DTYPES or type(param) not in (torch.nn.Parameter, torch.Tensor) or param.layout != torch.strided:
+        return False
+    return all(
+        type(t) is torch.Tensor
+        and t.layout is torch.strided
+        and t.dtype is dtype
+        and t.shape == shape
+        and t.device == device
+        for t in (param.grad, *(tensor for name, tensor in state.items() if name != "step"))
+    )
+
+
+def _flattened(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
+    """The tensors as vectors in memory order, if they are dense and all laid out alike."""
+    first = tensors[0]
+    if first.numel() == 0 or first.data_ptr() == tensors[1].data_ptr():
+        return None
+    if all(map(torch.Tensor.is_contiguous, tensors)):
+        return list(tensors) if first.dim() == 1 and first.numel() > 1 else [tensor.view(-1) for tensor in tensors]
+    order = sorted(range(first.dim()), key=first.stride, reverse=True)
+    permuted = [tensor.permute(order) for tensor in tensors]
+    return [tensor.view(-1) for tensor in permuted] if all(map(torch.Tensor.is_contiguous, permuted)) else None

@@ -1,0 +1,167 @@
+"""A function and example arguments in; out, its joint graph, which can be edited and then compiled."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from jitnb import api
+from jitnb.autograd import Compilers, GraphCompiler, nodes
+from jitnb.autograd.joint import fake_mode_of, trace_joint
+from jitnb.autograd.listing import listing, type_text
+from jitnb.autograd.pipeline import compile_joint
+from jitnb.autograd.plan import Joint, Role
+from jitnb.backends import registry
+from jitnb.capture import Compiler
+from jitnb.errors import Unsupported
+from jitnb.journal.book import Journal
+from jitnb.journal.graphs import GraphRecord
+from jitnb.options import Options
+from jitnb.toolkit.aot import Decompositions, decomposition_table, graph_compilers
+
+
+class _Stop(BaseException):
+    """Carries a result or an error out of capture, which would answer an `Exception` by running the code eagerly."""
+
+
+def joint_graph(
+    fn_or_module: Any,
+    args: Sequence[Any] = (),
+    kwargs: dict[str, Any] | None = None,
+    *,
+    decompositions: Decompositions | None = None,
+) -> JointGraph:
+    """The forward and backward of one call as a single pure ATen graph. Nothing is run, and a graph break raises."""
+    if not isinstance(args, (tuple, list)):
+        raise TypeError(f"args must be a tuple of the arguments, not {type(args).__name__}")
+    table = decomposition_table(decompositions)
+
+    def stop(graph: fx.GraphModule, inputs: Sequence[Any], options: Options, record: GraphRecord) -> Any:
+        try:
+            raise _Stop(trace_joint(graph, inputs, table))
+        except Unsupported as error:
+            raise _Stop(ValueError(f"this call has no joint graph: {error}")) from None
+
+    try:
+        Compiler(stop, Journal()).compile(fn_or_module, Options(fullgraph=True, dynamic=False))(*args, **(kwargs or {}))
+    except _Stop as stopped:
+        if isinstance(found := stopped.args[0], Joint):
+            return JointGraph(fn_or_module, found, table)
+        raise found from None
+    raise ValueError("this call has no joint graph: no tensor operation was captured")
+
+
+class JointGraph:
+    """`graph` is an `fx.GraphModule`. Edit it, keeping its inputs and the types of its outputs, then `compile`.
+
+    `inputs` and `outputs` give each position's role, which has a `kind` and a `name`.
+    """
+
+    def __init__(self, target: Any, joint: Joint, decompositions: dict[Any, Any]) -> None:
+        self.graph = nodes.as_module(joint.graph)
+        self.inputs: tuple[Role, ...] = tuple(node.meta["role"] for node in nodes.placeholders(joint.graph))
+        self.outputs: tuple[Role, ...] = tuple(joint.output_roles)
+        self._target, self._decompositions = target, decompositions
+        self._original = _fingerprint(joint)
+        self._fakes = [nodes.value(node) for node in nodes.placeholders(joint.graph)]
+        self._types = [type_text(node and nodes.value(node)) for node in nodes.outputs(joint.graph)]
+
+    def __repr__(self) -> str:
+        roles = "".join(f"#   {position}: {role}\n" for position, role in enumerate(self.outputs))
+        return f"{listing(self.graph.graph, 'joint').text}# returns\n{roles}"
+
+    def compile(
+        self,
+        fw_compiler: str | GraphCompiler | None = None,
+        bw_compiler: str | GraphCompiler | None = None,
+        *,
+        partitioner: str | Callable[..., Any] = "min_cut",
+        memory_budget: float = 1.0,
+    ) -> Callable[..., Any]:
+        """A function that is called as the original is, and runs the graph as it stands now.
+
+        Without `fw_compiler` the graph becomes fused kernels. A call that would have another graph raises.
+        """
+        edited = self._checked_copy()
+        backend: Any = "auto"
+        if fw_compiler is not None:
+            backend = Compilers(*graph_compilers(fw_compiler, bw_compiler, None))
+        elif bw_compiler is not None:
+            raise ValueError("bw_compiler needs a fw_compiler")
+
+        def use_edited(graph: fx.GraphModule, inputs: Sequence[Any], options: Options, record: GraphRecord) -> Any:
+            try:
+                joint = trace_joint(graph, inputs, self._decompositions)
+                if _fingerprint(joint) != self._original:
+                    raise ValueError(
+                        "this call does not match the joint graph: its shapes, dtypes, strides, constants, grad mode "
+                        "or code differ from those given to joint_graph"
+                    )
+                joint = dataclasses.replace(joint, graph=edited, captured=None)
+                return _never_redone(compile_joint(joint, registry.compilers_for(options, record), options, record))
+            except Exception as error:
+                raise _Stop(error) from None
+
+        options = Options(backend, True, False, 1 << 30, partitioner, memory_budget)
+        compiled = Compiler(use_edited, api.JOURNAL).compile(self._target, options)
+
+        @functools.wraps(self._target, updated=())
+        def call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return compiled(*args, **kwargs)
+            except _Stop as stopped:
+                raise stopped.args[0] from None
+
+        return call
+
+    def _checked_copy(self) -> fx.Graph:
+        """The edited graph, with a fake value for each node. What reads the backward part belongs to it."""
+        source, graph, copies = self.graph.graph, fx.Graph(), {}
+        source.lint()
+        roles = [node.meta.get("role") for node in nodes.placeholders(source)]
+        if roles != list(self.inputs) or len(nodes.outputs(source)) != len(self.outputs):
+            raise ValueError("an edit may not add, remove or reorder the joint graph's inputs and outputs")
+        values = dict(zip(nodes.placeholders(source), self._fakes))
+        for node in source.nodes:
+            if node.op in ("get_attr", "call_module"):
+                raise ValueError(f"{node.name} is a {node.op} node, and a joint graph holds only calls of functions")
+            copy = copies[node] = graph.node_copy(node, copies.__getitem__)
+            if node.op == "call_method":
+                copy.op, copy.target = "call_function", getattr(torch.Tensor, node.target)
+            if node.op not in ("placeholder", "output"):
+                with fake_mode_of(self._fakes), torch.no_grad():
+                    values[node] = copy.meta["val"] = nodes.run_node(node, values)
+                reads_backward = any(map(nodes.is_backward, copy.all_input_nodes))
+                copy.meta.update(backward=nodes.is_backward(node) or reads_backward, origin=node.meta.get("origin"))
+        for role, expected, node in zip(self.outputs, self._types, nodes.outputs(graph)):
+            found = type_text(node and nodes.value(node))
+            if found != expected and not (role.kind == "gradient" and node is None):
+                raise ValueError(f"the {role} must be {expected}, but the edited graph gives {found}")
+            if role.kind != "gradient" and nodes.is_backward(node):
+                raise ValueError(f"the {role} reads the backward pass, which has not run by then")
+        return graph
+
+
+def _fingerprint(joint: Joint) -> Any:
+    tensors = map(nodes.value, filter(nodes.is_tensor, nodes.placeholders(joint.graph)))
+    layouts = [(fake.stride(), fake.device, fake.requires_grad) for fake in tensors]
+    return [
+        (n.name, str(n.target), repr(n.args), repr(n.kwargs), type_text(n.meta.get("val"))) for n in joint.graph.nodes
+    ], layouts
+
+
+def _never_redone(run: Callable[..., Any]) -> Callable[..., Any]:
+    """Capture would answer an error by running the original code, which lacks the edits."""
+
+    def guarded(*inputs: Any) -> Any:
+        try:
+            return run(*inputs)
+        except Exception as error:
+            raise _Stop(error) from None
+
+    return guarded
