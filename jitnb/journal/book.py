@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from jitnb.journal.units import Unit
 
+UNITS_KEPT = 256  # the oldest are dropped
+
 # Called with "compiling", "compiled" or "fallback". Never called on a warm call, which only counts.
 Listener = Callable[[str, Unit], None]
 
@@ -17,7 +19,9 @@ class Journal:
     listeners: list[Listener] = field(default_factory=list)
 
     def add(self, unit: Unit) -> None:
-        self.units.append(unit)
+        if unit not in self.units:
+            self.units.append(unit)
+            del self.units[:-UNITS_KEPT]
 
     def announce(self, event: str, unit: Unit) -> None:
         for listener in list(self.listeners):

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.origin import Origin
+
+RECORDS_KEPT = 256  # of each sort in one unit; the oldest are dropped
 
 
 @dataclass(eq=False)
@@ -86,3 +89,25 @@ class Unit:
     recompiles: list[RecompileRecord] = field(default_factory=list)
     fallbacks: list[FallbackRecord] = field(default_factory=list)
     regions: list[RegionRecord] = field(default_factory=list)
+    graphs_compiled: int = 0  # those that have been dropped included
+
+    def add_variant(self, variant: VariantRecord) -> None:
+        _keep(self.variants, variant)
+        if variant.graph:
+            self.graphs_compiled += 1
+            _keep(self.graphs, variant.graph)
+
+    def add_break(self, record: BreakRecord) -> None:
+        _keep(self.breaks, record)
+
+    def add_recompile(self, record: RecompileRecord) -> None:
+        _keep(self.recompiles, record)
+
+    def add_fallback(self, record: FallbackRecord) -> None:
+        _keep(self.fallbacks, record)
+
+
+def _keep(records: list[Any], record: Any) -> None:
+    if record not in records:
+        records.append(record)
+        del records[:-RECORDS_KEPT]

@@ -1,0 +1,193 @@
+"""A function or module in, its compiled twin out. One that is defined again finds the code of its earlier self."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import platform
+import types
+import weakref
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from torch import nn
+
+from jitnb.capture.bytecode import decoder
+from jitnb.capture.bytecode.instructions import content_key
+from jitnb.capture.running.jumps import MISS, Jump, follow
+from jitnb.capture.running.misses import nearest_miss
+from jitnb.capture.running.program import Program
+from jitnb.journal.book import UNITS_KEPT, Journal
+from jitnb.journal.origin import Origin
+from jitnb.journal.units import Change, Unit
+from jitnb.options import Options
+
+
+class Compiler:
+    """`compile_graph(graph, example_inputs, options, record)` makes a callable of each graph that is found.
+
+    `step_optimizer(optimizer, options, unit, origin)` is offered each plain `optimizer.step()`, and says if it did it.
+    """
+
+    def __init__(
+        self,
+        compile_graph: Callable[..., Callable[..., Any]],
+        journal: Journal,
+        step_optimizer: Callable[..., bool] | None = None,
+    ) -> None:
+        self._compile_graph = compile_graph
+        self._journal = journal
+        self._step_optimizer = step_optimizer
+        self._by_identity: dict[Any, Program] = {}  # the most recently used comes last
+        self._programs: weakref.WeakSet[Program] = weakref.WeakSet()
+
+    def compile(self, target: Any, options: Options) -> Any:
+        if isinstance(target, type) or not callable(target):
+            advice = "an instance, or its `forward`" if isinstance(target, type) else "a function or an nn.Module"
+            raise TypeError(f"jitnb.compile takes {advice}, not {target!r}")
+        if (found := _parts_of(target)) and _entry_of(target, exactly=True):
+            target = found[1]
+        program = self._program_for(target, options)
+        if not decoder.IS_SUPPORTED:
+            program.give_up(f"jitnb does not know the bytecode of Python {platform.python_version()}")
+        if isinstance(target, nn.Module):
+            program.subject = "self"
+            return _compiled_module(target, _entry(program, target))
+        return functools.update_wrapper(
+            _entry(program, target), target, updated=("__dict__",) * inspect.isfunction(target)
+        )
+
+    def unit_of(self, compiled: Any) -> Unit | None:
+        found = _parts_of(compiled)
+        return found[0].unit if found else None
+
+    def would_recompile(self, compiled: Any, /, *args: Any, **kwargs: Any) -> list[Change]:
+        """What would keep this call from reusing code, up to its first graph break. Nothing is run."""
+        found = _parts_of(compiled)
+        if not found:
+            raise ValueError(f"{compiled!r} is not compiled")
+        program, target = found
+        if not _is_twin(compiled) and not isinstance(compiled, types.FunctionType):
+            args = (compiled.__self__ if isinstance(compiled, types.MethodType) else compiled, *args)
+        if not program.entry.segments:
+            return [Change(program.unit.name, "not compiled", "first call")]
+        state = target, args, kwargs
+        return min((nearest_miss([each], state).changes for each in program.entry.segments), key=len)
+
+    def reset(self) -> None:
+        self._by_identity.clear()
+        for program in list(self._programs):
+            program.reset()
+
+    def _program_for(self, target: Any, options: Options) -> Program:
+        name, origin, identity = _identify(target)
+        key = (
+            identity,
+            tuple(value if isinstance(value, (str, int, float)) else _token(value) for value in vars(options).values()),
+        )
+        program = self._by_identity.pop(key, None)
+        if program is None:
+            program = Program(Unit(name, origin), options, self._journal, self._compile_graph, self._step_optimizer)
+            self._programs.add(program)
+        program.unit.origin = origin
+        program.renew()
+        self._by_identity[key] = program
+        if len(self._by_identity) > UNITS_KEPT:
+            del self._by_identity[next(iter(self._by_identity))]
+        self._journal.add(program.unit)
+        return program
+
+
+def _token(option: Any) -> Any:
+    try:
+        hash(option)
+    except TypeError:
+        return id(option)
+    return option
+
+
+def _entry(program: Program, target: Any) -> Any:
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        unit = program.unit
+        unit.calls += 1
+        start = perf_counter()
+        result = program.entry.run(target, args, kwargs)
+        if type(result) is Jump:
+            result = follow(program.entry.search(target, args, kwargs) if result is MISS else result)
+            if type(result) is Jump:  # raised here, so that the traceback has no more of our frames than this one
+                context = result.state[0].__context__
+                try:
+                    raise result.state[0]
+                finally:
+                    result.state[0].__context__, result = context, None
+                    unit.seconds += perf_counter() - start
+        unit.seconds += perf_counter() - start
+        return result
+
+    return compiled
+
+
+_ENTRY_CODE = _entry(None, None).__code__  # type: ignore[arg-type]
+
+
+def _compiled_module(module: nn.Module, entry: Any) -> nn.Module:
+    """Another object with the very same `__dict__`, of a subclass that differs only in how it is called."""
+    cls = type(module)
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> nn.Module:
+        duplicate = copy.deepcopy(module, memo)
+        return _compiled_module(duplicate, _entry(_cell(entry, "program"), duplicate))
+
+    def __reduce_ex__(self: Any, protocol: int) -> Any:
+        return copy.copy, (module,)  # a saved model loads as the plain module, with or without jitnb
+
+    members = {"__call__": staticmethod(entry), "__deepcopy__": __deepcopy__, "__reduce_ex__": __reduce_ex__}
+    members |= {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
+    twin: Any = object.__new__(types.new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(members)))
+    object.__setattr__(twin, "__dict__", module.__dict__)
+    return twin
+
+
+def _cell(entry: Any, name: str) -> Any:
+    return entry.__closure__[entry.__code__.co_freevars.index(name)].cell_contents
+
+
+def _is_twin(value: Any) -> bool:
+    call = vars(type(value)).get("__call__")
+    return type(call) is staticmethod and getattr(call.__func__, "__code__", None) is _ENTRY_CODE
+
+
+def _entry_of(value: Any, *, exactly: bool = False) -> Any:
+    """The compiled function behind a twin, or else behind a bound method or a module with a compiled `forward`."""
+    if _is_twin(value):
+        value = vars(type(value))["__call__"].__func__
+    elif not exactly and type(value) is types.MethodType:
+        value = value.__func__
+    elif not exactly and issubclass(value if issubclass(type(value), type) else type(value), nn.Module):
+        value = inspect.getattr_static(value, "forward", None)
+    return value if type(value) is types.FunctionType and value.__code__ is _ENTRY_CODE else None
+
+
+def _parts_of(value: Any) -> tuple[Program, Any] | None:
+    entry = _entry_of(value)
+    return entry and (_cell(entry, "program"), _cell(entry, "target"))
+
+
+def _identify(target: Any) -> tuple[str, Origin, Any]:
+    """A name, a place, and what stays the same when the target is defined again or edited."""
+    function, structure = target, None
+    if isinstance(target, nn.Module):
+        function = type(target).forward
+        structure = tuple((name, type(each).__qualname__) for name, each in target.named_modules())
+        structure += tuple((name, getattr(each.data, "shape", None)) for name, each in target.named_parameters())
+    while isinstance(function, functools.partial):
+        function = function.func
+    function = inspect.unwrap(getattr(function, "__func__", function))
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    name = type(target).__qualname__ if structure else getattr(function, "__qualname__", type(function).__qualname__)
+    origin = Origin(code.co_filename, code.co_firstlineno, code.co_qualname) if code else Origin("<built in>", 0, name)
+    content = content_key(code) if code and code.co_name == "<lambda>" else None
+    identity = name, id(getattr(function, "__globals__", None)), content, structure
+    return name.rpartition("<locals>.")[2], origin, identity

@@ -1,0 +1,245 @@
+"""`iter`, `next` and generators, and the builtins that make iterators."""
+
+from __future__ import annotations
+
+import itertools
+import types
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from jitnb.capture import limits
+from jitnb.capture.breaks import Break
+from jitnb.capture.bytecode.instructions import EMPTY, Op
+from jitnb.capture.bytecode.machine import Raised
+from jitnb.capture.handlers import dictionaries, folding, sequences, stand_ins, tensors
+from jitnb.capture.handlers.attributes import special
+from jitnb.capture.handlers.table import handles, handles_each, stands_in
+from jitnb.capture.handlers.world import attributes_of, error, is_error, iterate, kind_of, new_object
+from jitnb.capture.tracing.storage import Items, Table
+from jitnb.capture.tracing.values import Generator, Lazy, Number, Object, View, is_tensor
+
+if TYPE_CHECKING:
+    from jitnb.capture.tracing.tracer import Tracer
+
+for _original, _stand_in in {
+    enumerate: stand_ins.Enumerate,
+    zip: stand_ins.Zip,
+    map: stand_ins.Map,
+    filter: stand_ins.Filter,
+    itertools.count: stand_ins.Count,
+    itertools.repeat: stand_ins.Repeat,
+    itertools.chain: stand_ins.chain,
+    vars(itertools.chain)["from_iterable"]: stand_ins.chain_from,
+    itertools.islice: stand_ins.islice,
+    itertools.accumulate: stand_ins.accumulate,
+    itertools.starmap: stand_ins.starmap,
+    itertools.pairwise: stand_ins.pairwise,
+    itertools.zip_longest: stand_ins.zip_longest,
+}.items():
+    stands_in(_original, _stand_in)  # type: ignore[arg-type]
+
+
+def _iterator(t: Tracer, cls: type, **state: Any) -> Object:
+    made = new_object(t, cls)
+    attributes_of(t, made).entries.update(state)
+    return made
+
+
+def _walk(t: Tracer, sequence: Any, start: Any = 0, step: int = 1) -> Object:
+    return _iterator(t, stand_ins.SequenceIterator, sequence=sequence, index=start, step=step)
+
+
+def _walk_dictionary(t: Tracer, mapping: Object, part: str, step: int = 1) -> Object:
+    entries = mapping.table.all()
+    if not issubclass(mapping.kind, dict):
+        return _walk(t, tuple(getattr(entries, part)())[::step])
+    keys = _walk(t, tuple(entries)[::step])
+    return _iterator(t, stand_ins.DictIterator, mapping=mapping, part=part, keys=keys, size=len(entries))
+
+
+@handles(iter)
+def _iter(t: Tracer, iterable: Any) -> Any:
+    if sequences.unopened(t, iterable):
+        return _walk(t, iterable)
+    value = t.resolve(iterable)
+    kind = type(value)
+    if is_tensor(value):
+        return _iter_tensor(t, value)
+    if isinstance(value, (tuple, str, bytes)) or kind_of(t, value) is range:
+        return _walk(t, value)
+    if kind is frozenset:
+        return _walk(t, tuple(value))
+    if kind is View:
+        return _walk_dictionary(t, value.owner, value.part)
+    if kind is Generator:
+        return value
+    if (method := special(t, value, "__iter__")) is not EMPTY:
+        if type(t.resolve(method.function)) is types.WrapperDescriptorType and hasattr(kind_of(t, value), "__next__"):
+            return value
+        return t.call(method)
+    if special(t, value, "__getitem__") is EMPTY:
+        raise Break("raises")
+    return t.call(stand_ins.walk_by_index, value)
+
+
+@handles(torch.Tensor.__iter__)
+def _iter_tensor(t: Tracer, tensor: Any) -> Object:
+    if t.concrete(tensors.record(t, len, (tensor,), {})) > limits.UNROLLED_PASSES:
+        raise Break("limit", "the tensor has too many rows to unroll")
+    return _walk(t, tuple(tensors.record(t, torch.Tensor.unbind, (tensor,), {})))
+
+
+@handles(tuple.__iter__, list.__iter__, deque.__iter__, set.__iter__)
+def _iter_container(t: Tracer, container: Any) -> Object:
+    value = t.resolve(container)
+    if kind_of(t, value) is list:
+        return _walk(t, value)  # the list itself, so that the loop sees what is added to it
+    return _walk(t, tuple(sequences.values_of(t, value)))
+
+
+@handles_each(*dictionaries.methods("__iter__", "__reversed__"))
+def _iter_dictionary(t: Tracer, method: Any, mapping: Any) -> Object:
+    return _walk_dictionary(t, t.resolve(mapping), "keys", 1 if method.__name__ == "__iter__" else -1)
+
+
+@handles(reversed)
+def _reversed(t: Tracer, sequence: Any) -> Any:
+    value = t.resolve(sequence)
+    if type(value) is View:
+        return _walk_dictionary(t, value.owner, value.part, -1)
+    method = special(t, value, "__reversed__") if type(value) is Object else EMPTY
+    if method is not EMPTY and method.function not in (list.__reversed__, deque.__reversed__):
+        return t.call(method)
+    if is_tensor(value):
+        return t.call(torch.Tensor.flip, value, 0)
+    if not hasattr(kind_of(t, value), "__getitem__"):
+        raise Break("raises")
+    return _walk(t, value, t.invoke(stand_ins.total, (t.invoke(len, value), -1)), -1)
+
+
+@handles(range)
+def _range(t: Tracer, *bounds: Any) -> Any:
+    values = [t.resolve(each) for each in bounds]
+    if any(type(each) is Number and each.varies for each in values) and all(type(e) in (int, Number) for e in values):
+        return folding.compute(t, range, values)
+    return folding.evaluate(t, range, *[sequences.index(t, each) for each in values])
+
+
+@handles_each(itertools.product, itertools.permutations, itertools.combinations)
+def _arrange(t: Tracer, function: Any, *args: Any, **options: Any) -> Object:
+    pools = len(args) if function is itertools.product else 1
+    operands = [tuple(iterate(t, each)) for each in args[:pools]] + [t.concrete(each) for each in args[pools:]]
+    made = folding.evaluate(t, function, *operands, **{name: t.concrete(each) for name, each in options.items()})
+    values = tuple(itertools.islice(made, limits.UNROLLED_PASSES + 1))
+    if len(values) > limits.UNROLLED_PASSES:
+        raise Break("native_call")
+    return _walk(t, values)
+
+
+@handles(stand_ins.counter)
+def _counter(t: Tracer, number: Any) -> Any:
+    if type(number) is Lazy and not any(loop.is_over_layers for frame in t.frames for _, loop in frame.open_loops()):
+        t.outside.expect_change(number.source)
+    return number
+
+
+@handles(next)
+def _next(t: Tracer, iterator: Any, *default: Any) -> Any:
+    iterator = t.resolve(iterator)
+    try:
+        if type(iterator) is Generator:
+            return _resume(t, iterator, None)
+        if (method := special(t, iterator, "__next__")) is EMPTY:
+            raise Break("raises")
+        if type(t.resolve(method.function)) is types.WrapperDescriptorType:
+            raise Break("outside_iterator", "the loop" if default else "")
+        return t.invoke(method)
+    except Raised as raised:
+        if default and is_error(t, raised, StopIteration):
+            return default[0]
+        raise
+
+
+# --- generators
+
+
+def _generator(t: Tracer, value: Any) -> Generator:
+    if type(value := t.resolve(value)) is not Generator:
+        raise Break("outside_iterator")
+    return value
+
+
+@handles(types.GeneratorType.send, types.GeneratorType.__next__)
+def _resume(t: Tracer, generator: Any, sent: Any = None) -> Any:
+    generator = _generator(t, generator)
+    frame = generator.frame
+    if generator.is_finished:
+        raise error(t, StopIteration)
+    if frame in t.frames or (not generator.is_started and t.resolve(sent) is not None):
+        raise Break("raises")
+    frame.stack.append(sent)
+    frame.position += generator.is_started
+    return _run(t, generator)
+
+
+def _run(t: Tracer, generator: Generator) -> Any:
+    t.outside.oldest_write = min(t.outside.oldest_write, generator.born)
+    generator.is_started = generator.is_finished = True
+    try:
+        value = t.finish(generator.frame)
+    except Raised as raised:
+        if is_error(t, raised, StopIteration):
+            raise t.restart_for(generator) from None  # Python turns it into a RuntimeError
+        raise
+    if generator.frame.instruction.op is Op.RETURN:
+        raise error(t, StopIteration, *([] if value is None else [value]))
+    generator.is_finished = False
+    return value
+
+
+@handles(types.GeneratorType.throw)
+def _throw(t: Tracer, generator: Any, exception: Any, *legacy: Any) -> Any:
+    generator = _generator(t, generator)
+    exception = t.resolve(legacy[0] if legacy else exception)
+    if generator.is_finished or not generator.is_started or not issubclass(kind_of(t, exception), BaseException):
+        raise t.restart_for(generator)
+    frame = generator.frame
+    if frame.decoded.instructions[frame.position - 1].op is Op.JUMP:  # it waits in a `yield from`
+        raise t.restart_for(generator)
+    if not (handler := frame.instruction.handler):
+        generator.is_finished = True
+        raise Raised(exception)
+    frame.enter_handler(handler, exception)
+    return _run(t, generator)
+
+
+@handles(types.GeneratorType.close)
+def _close(t: Tracer, generator: Any) -> None:
+    generator = _generator(t, generator)
+    if generator.is_started and not generator.is_finished and generator.frame.instruction.handler:
+        raise t.restart_for(generator)
+    generator.is_finished = True
+
+
+def survey(iterator: Any) -> tuple[int | None, bool]:
+    """How many passes a new loop will make if that is plain, and whether it walks modules. Nothing is guarded."""
+    if type(iterator) is not Object or not issubclass(iterator.kind, stand_ins.Iterator) or iterator.source:
+        return None, False
+    state = iterator.attributes.entries if iterator.attributes else {}
+    if "sequence" not in state and "mapping" not in state:
+        inner = [survey(each) for each in state.get("inners", (state.get("inner"),))]
+        return min((length for length, _ in inner if length), default=None), any(layers for _, layers in inner)
+    values = _glimpse(state["sequence"] if "sequence" in state else state["mapping"])
+    if not isinstance(values, (tuple, list, range, dict)):
+        return None, False
+    first = next(iter(values.values() if isinstance(values, dict) else values), None)
+    is_layer = issubclass(first.kind if type(first) is Object else type(_glimpse(first)), torch.nn.Module)
+    return len(values), is_layer and len(values) <= limits.UNROLLED_LAYERS
+
+
+def _glimpse(value: Any) -> Any:
+    if type(value) is Object and isinstance(value.content, (Items, Table)) and not value.source:
+        return value.content.all()
+    return value.real if type(value) in (Lazy, Number, Object) else value

@@ -1,0 +1,147 @@
+"""`nn.Module`, the boundaries of a training step, and the calls by which code asks about the compiler."""
+
+from __future__ import annotations
+
+import sys
+import typing
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from jitnb.capture import markers
+from jitnb.capture.breaks import Break
+from jitnb.capture.bytecode.instructions import EMPTY
+from jitnb.capture.handlers import attributes, stand_ins
+from jitnb.capture.handlers.table import DECLINE, HANDLERS, handles
+from jitnb.capture.handlers.world import attributes_of, error
+from jitnb.capture.ownership import is_torch_file
+from jitnb.capture.tracing.frames import TracedFrame
+from jitnb.capture.tracing.storage import Table
+from jitnb.capture.tracing.values import Lazy, Object
+
+if TYPE_CHECKING:
+    from jitnb.capture.tracing.tracer import Tracer
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_NO_HOOKS = "not (" + " or ".join(f"{{0}}['{name}']" for name in _HOOKS) + ")"
+_NO_GLOBAL_HOOKS = _NO_HOOKS.replace("['", "['_global")
+_MODULE_GLOBALS = vars(sys.modules[nn.Module.__module__])
+_MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+@handles(nn.Module.__call__)
+def _call_module(t: Tracer, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    module = t.resolve(module)
+    if _has_no_hooks(t, module):
+        result = t.call(attributes.get_attribute(t, module, "forward"), *args, **kwargs)
+    else:
+        own = attributes_of(t, module)
+        if any(t.resolve(own.get(name)).table.all() for name in _HOOKS[2:]):
+            raise Break("backward_hook")
+        result = t.call(nn.Module._call_impl, module, *args, **kwargs)
+    if type(result) is TracedFrame:
+        result.is_forward = True
+        if module.source:
+            result.module = module.source.name.removeprefix("self").removeprefix(".")
+    return result
+
+
+def _has_no_hooks(t: Tracer, module: Object) -> bool:
+    """One guard for all four kinds of hook, since this is asked of every module on every call."""
+    own, checklist = attributes_of(t, module), t.outside.checklist
+    if any(_MODULE_GLOBALS["_global" + name] for name in _HOOKS):
+        return False
+    everywhere, show = (checklist.constant(_MODULE_GLOBALS, "every module"),), lambda _: "a hook"
+    checklist.guard("absence", _NO_GLOBAL_HOOKS, everywhere, "has no hooks", "no hook", show=show)
+    if own.source is None or any(name in own.entries for name in _HOOKS):
+        return not any(own.get(name) is EMPTY or t.resolve(own.get(name)).table.all() for name in _HOOKS)
+    if not all(name in own.real for name in _HOOKS):
+        raise Break("raises")
+    if any(own.real[name] for name in _HOOKS):
+        return False
+    checklist.guard("absence", _NO_HOOKS, (own.source,), "has no hooks", "no hook", show=show, is_routine=True)
+    return True
+
+
+@handles(nn.Module.__getattr__)
+def _find_member(t: Tracer, module: Any, name: Any) -> Any:
+    module, name = t.resolve(module), t.concrete(name)
+    own = attributes_of(t, module)
+    if own.source and not own.writes:
+        # `nn.Module` keeps a name in one table only, so the others need no guard.
+        for table in _MEMBER_TABLES:
+            if name in own.real.get(table, ()) and (found := _members(t, own, table).get(name)) is not EMPTY:
+                return found
+    for table in _MEMBER_TABLES:
+        if own.get(table) is not EMPTY and (found := _members(t, own, table).get(name)) is not EMPTY:
+            return found
+    raise error(t, AttributeError, f"{module.kind.__name__!r} object has no attribute {name!r}")
+
+
+def _members(t: Tracer, own: Table, name: str) -> Table:
+    members = own.get(name)
+    if type(members) is Lazy and type(members.real) is dict:
+        return t.outside.namespace(members.real, members.source, "")
+    members = t.resolve(members)
+    if not isinstance(members.content, Table):
+        raise Break("native_call")
+    return members.table
+
+
+# --- calls that always run natively
+
+_NATIVE = {
+    print: "print",
+    warnings.warn: "native_call",
+    markers.graph_break: "requested",
+    "torch._dynamo.decorators.graph_break": "requested",
+    torch.Tensor.backward: "backward",
+    torch.autograd.backward: "backward",
+    torch.autograd.grad: "backward",
+    nn.Module.zero_grad: "optimizer",
+    stand_ins.step: "optimizer",
+    stand_ins.zero_grad: "optimizer",
+    "torch.optim.optimizer.Optimizer.profile_hook_step.<locals>.wrapper": "optimizer",
+}
+
+
+def _breaker(kind: str) -> Any:
+    def handler(t: Tracer, /, *args: Any, **kwargs: Any) -> None:
+        raise Break(kind)
+
+    return handler
+
+
+HANDLERS.update({callee: _breaker(kind) for callee, kind in _NATIVE.items()})
+
+
+# --- questions with a fixed answer
+
+_ANSWERS = {
+    torch.jit.is_scripting: False,
+    torch.jit.is_tracing: False,
+    torch.compiler.is_exporting: False,
+    "torch._jit_internal.is_scripting": False,
+    torch._C._get_tracing_state: None,
+    torch._C._log_api_usage_once: None,
+}
+HANDLERS.update({callee: lambda t, *_, answer=answer: answer for callee, answer in _ANSWERS.items()})
+
+
+@handles(torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, "torch._dynamo.external_utils.is_compiling")
+def _is_compiling(t: Tracer) -> bool:
+    """True, so that libraries take their traceable paths. torch's own layers are told no: theirs change results."""
+    return not is_torch_file(t.frames[-1].decoded.code.co_filename)
+
+
+@handles(typing.cast, torch.jit.annotate)
+def _cast(t: Tracer, annotation: Any, value: Any) -> Any:
+    return value
+
+
+@handles("torch._compile._disable_dynamo.<locals>.inner")
+def _call_past_torchs_mark(t: Tracer, marked: Object, /, *args: Any, **kwargs: Any) -> Any:
+    wrapped = attributes_of(t, marked).get("__wrapped__")
+    return DECLINE if wrapped is EMPTY else t.call(wrapped, *args, **kwargs)

@@ -1,0 +1,264 @@
+"""Making objects, and asking about their classes: `type`, `isinstance`, `__new__` and `__init__`."""
+
+from __future__ import annotations
+
+import abc
+import enum
+import functools
+import types
+import typing
+from collections import OrderedDict, defaultdict, deque
+from typing import TYPE_CHECKING, Any
+
+from jitnb.capture.breaks import Break
+from jitnb.capture.bytecode.instructions import EMPTY
+from jitnb.capture.handlers import attributes, folding, stand_ins
+from jitnb.capture.handlers.table import DECLINE, handles, handles_each
+from jitnb.capture.handlers.world import (
+    ancestors,
+    attributes_of,
+    builtin_base,
+    class_of,
+    fields_of,
+    is_class,
+    iterate,
+    kind_of,
+    lookup,
+    new_dict,
+    new_object,
+    real_class,
+)
+from jitnb.capture.tracing.storage import Items, Table
+from jitnb.capture.tracing.values import Object, is_constant, is_tensor
+
+if TYPE_CHECKING:
+    from jitnb.capture.tracing.tracer import Tracer
+
+# The built-in exceptions whose constructors only keep their arguments, or little more.
+_EXCEPTIONS = [
+    *(BaseException, Exception, ArithmeticError, AssertionError, AttributeError, FloatingPointError, GeneratorExit),
+    *(ImportError, IndexError, KeyError, LookupError, NameError, NotImplementedError, OverflowError, RuntimeError),
+    *(StopIteration, TypeError, UnboundLocalError, ValueError, ZeroDivisionError, ModuleNotFoundError),
+]
+
+
+def call_class(t: Tracer, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if isinstance(cls, enum.EnumType):
+        result = folding.fold(t, cls, args, kwargs)
+        if result is DECLINE:
+            raise Break("native_call")
+        return result
+    return t.call(attributes.special(t, cls, "__call__"), *args, **kwargs)
+
+
+@handles(type.__call__)
+def _instantiate(t: Tracer, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    cls = t.resolve(cls)
+    if hasattr(real_class(cls), "__del__"):
+        raise Break("native_call")
+    made = t.resolve(t.invoke(attributes.find(t, cls, "__new__"), cls, *args, **kwargs))
+    if not any(each is cls for each in ancestors(t, class_of(t, made))):
+        return made
+    initializer = t.resolve(lookup(t, class_of(t, made), "__init__"))
+    if initializer is object.__init__:
+        if (args or kwargs) and real_class(cls).__new__ is object.__new__:
+            raise Break("raises")
+        return made
+    if type(initializer) is types.WrapperDescriptorType:
+        t.invoke(initializer, made, *args, **kwargs)
+        return made
+    return t.call(stand_ins.initialize, initializer, made, *args, **kwargs)
+
+
+@handles(object.__new__)
+def _new_object(t: Tracer, cls: Any, /, *args: Any, **kwargs: Any) -> Object:
+    cls = t.resolve(cls)
+    if builtin_base(real_class(cls)) is not object or getattr(real_class(cls), "__abstractmethods__", None):
+        raise Break("native_call")
+    return new_object(t, cls)
+
+
+@handles(object.__init__)
+def _init_object(t: Tracer, made: Any) -> None:
+    return None
+
+
+@handles(dict.__new__, list.__new__, set.__new__, deque.__new__, types.SimpleNamespace.__new__)
+def _new_container(t: Tracer, cls: Any, /, *args: Any, **kwargs: Any) -> Object:
+    cls = t.resolve(cls)
+    base = builtin_base(real_class(cls))
+    if base in (dict, OrderedDict, defaultdict):
+        return new_object(t, cls, Table(t.outside), **({"default_factory": None} if base is defaultdict else {}))
+    if base in (list, set, deque):
+        return new_object(t, cls, Items(t.outside, base, base()))
+    if base is types.SimpleNamespace:
+        return new_object(t, cls)
+    raise Break("native_call")
+
+
+@handles(types.SimpleNamespace.__init__)
+def _init_namespace(t: Tracer, made: Any, /, **entries: Any) -> None:
+    for name, value in entries.items():
+        attributes_of(t, t.resolve(made)).set(name, value)
+
+
+@handles(tuple.__new__)
+def _new_tuple(t: Tracer, cls: Any, values: Any = ()) -> Any:
+    cls, items = t.resolve(cls), tuple(iterate(t, values))
+    if cls is tuple:
+        return items
+    if builtin_base(real_class(cls)) is not tuple:
+        raise Break("native_call")
+    return new_object(t, cls, items, (tuple.__new__, cls, items))
+
+
+@handles(*[cls.__new__ for cls in _EXCEPTIONS])
+def _new_exception(t: Tracer, cls: Any, /, *args: Any, **kwargs: Any) -> Object:
+    cls = t.resolve(cls)
+    if builtin_base(real_class(cls)) not in _EXCEPTIONS:
+        raise Break("native_call")
+    fields = {"__cause__": None, "__context__": None, "__suppress_context__": False, "__traceback__": None}
+    return new_object(t, cls, args=args, **fields)
+
+
+@handles(*[cls.__init__ for cls in _EXCEPTIONS])
+def _init_exception(t: Tracer, made: Any, /, *args: Any) -> None:
+    made = t.resolve(made)
+    fields_of(t, made).set("args", args)
+    if issubclass(made.kind, StopIteration):
+        fields_of(t, made).set("value", args[0] if args else None)
+
+
+@handles(BaseException.with_traceback)
+def _with_traceback(t: Tracer, exception: Any, traceback: Any) -> Any:
+    return exception if t.resolve(traceback) is None and t.resolve(exception).source is None else DECLINE
+
+
+@handles(functools.partial)
+def _partial(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Object:
+    keywords = new_dict(t, kwargs)
+    made = new_object(t, functools.partial, None, (stand_ins.make_partial, function, args, keywords))
+    made.memo["untouched"] = {"func": function, "args": args, "keywords": keywords}
+    fields_of(t, made).entries.update(made.memo["untouched"])
+    return made
+
+
+@handles(functools.partial.__call__)
+def _call_partial(t: Tracer, partial: Any, /, *args: Any, **kwargs: Any) -> Any:
+    fields = fields_of(t, t.resolve(partial))
+    keywords = {**t.resolve(fields.get("keywords")).table.all(), **kwargs}
+    return t.call(fields.get("func"), *t.resolve(fields.get("args")), *args, **keywords)
+
+
+@handles(staticmethod.__call__)
+def _call_static(t: Tracer, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return t.call(fields_of(t, t.resolve(method)).get("__func__"), *args, **kwargs)
+
+
+@handles(type(functools.cache(len)).__call__)
+def _call_cached(t: Tracer, cached: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A library's cached query is asked for real. The user's is left to Python, since a hit skips its effects."""
+    cached = t.resolve(cached)
+    wrapped = t.resolve(attributes_of(t, cached).get("__wrapped__"))
+    if type(wrapped) is not types.FunctionType:
+        raise Break("native_call")
+    real_args = folding.to_real(t, (args, tuple(kwargs.items())))
+    if real_args is DECLINE:
+        return t.call(wrapped, *args, **kwargs)
+    result = folding.evaluate(t, cached.real, *real_args[0], **dict(real_args[1]))
+    return t.outside.constant(result, f"{wrapped.__name__}()")
+
+
+# --- questions about classes
+
+
+@handles(type)
+def _type(t: Tracer, *args: Any) -> Any:
+    if len(args) != 1:
+        raise Break("native_call", "making a class")
+    return class_of(t, args[0])
+
+
+@handles(isinstance)
+def _isinstance(t: Tracer, value: Any, classes: Any) -> bool:
+    return any(_is_instance(t, t.resolve(value), each) for each in _alternatives(t, classes))
+
+
+@handles(issubclass)
+def _issubclass(t: Tracer, cls: Any, classes: Any) -> bool:
+    cls = t.resolve(cls)
+    if not is_class(cls):
+        raise Break("raises")
+    return any(_is_subclass(t, cls, each) for each in _alternatives(t, classes))
+
+
+def _alternatives(t: Tracer, classes: Any) -> list[Any]:
+    classes = t.resolve(classes)
+    if is_class(classes):
+        return [classes]
+    kind = kind_of(t, classes)
+    if kind is not tuple:
+        is_union = typing.get_origin(real_class(classes)) in (types.UnionType, typing.Union)
+        if kind.__module__ not in ("types", "typing"):
+            raise Break("raises")
+        part = "__args__" if is_union else "__origin__"
+        if type(classes) is Object:
+            classes = t.outside.read(getattr(classes.real, part), f"{{0}}.{part}", classes.source)  # type: ignore[arg-type]
+        else:
+            classes = getattr(classes, part)
+        return _alternatives(t, classes)
+    return [cls for each in classes for cls in _alternatives(t, each)]
+
+
+def _is_instance(t: Tracer, value: Any, cls: Any) -> bool:
+    check = type(real_class(cls)).__instancecheck__
+    if check is type.__instancecheck__ or check is abc.ABCMeta.__instancecheck__:
+        return _is_subclass(t, class_of(t, value), cls)
+    if real_class(cls).__module__.partition(".")[0] == "torch":
+        # torch's metaclasses answer for a tensor by its flags or its dtype, and for anything else by its class.
+        if is_tensor(value) and (found := t.outside.origin_of(value)):
+            return isinstance(found[0], cls)
+        if is_tensor(value) and type(cls).__name__ == "tensortype":
+            return value.dtype == cls.dtype and value.is_cuda == cls.is_cuda
+        return _is_subclass(t, class_of(t, value), cls, by_ancestry=True)
+    if type(cls) is not Object and is_constant(value):
+        return isinstance(value, cls)
+    return t.concrete(t.invoke(bool, t.invoke(attributes.special(t, cls, "__instancecheck__"), value)))
+
+
+def _is_subclass(t: Tracer, cls: Any, base: Any, *, by_ancestry: bool = False) -> bool:
+    if type(cls) is Object or type(base) is Object:
+        # A class of the user's may be another object on the next call, so the relation itself is guarded.
+        answer = issubclass(real_class(cls), real_class(base))
+        if cls is base:
+            return True
+        sources = tuple(
+            each.source if type(each) is Object else t.outside.checklist.constant(each) for each in (cls, base)
+        )
+        if type(base) is not Object and type(base) is type:
+            return any(each is base for each in ancestors(t, cls))
+        text = f"{'is' if answer else 'is not'} a subclass of {real_class(base).__name__}"
+        condition = f"{'' if answer else 'not '}issubclass({{0}}, {{1}})"
+        t.outside.checklist.guard(
+            "type", condition, sources, text, text, show=lambda _: "the opposite", is_routine=True
+        )  # type: ignore[arg-type]
+        return answer
+    return base in cls.__mro__ if by_ancestry else issubclass(cls, base)
+
+
+@handles(callable)
+def _callable(t: Tracer, value: Any) -> bool:
+    return lookup(t, class_of(t, value), "__call__") is not EMPTY
+
+
+@handles_each(object.__eq__, object.__ne__)
+def _compare_by_identity(t: Tracer, method: Any, first: Any, second: Any) -> Any:
+    if method is object.__eq__:
+        return True if t.concrete(t.invoke(stand_ins.is_same, first, second)) else NotImplemented
+    equal = t.resolve(t.invoke(attributes.special(t, first, "__eq__"), second))
+    return equal if equal is NotImplemented else not t.concrete(t.invoke(bool, equal))
+
+
+@handles(object.__lt__, object.__le__, object.__gt__, object.__ge__)
+def _have_no_order(t: Tracer, first: Any, second: Any) -> Any:
+    return NotImplemented

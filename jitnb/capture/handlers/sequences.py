@@ -1,0 +1,324 @@
+"""The methods of tuples, lists, deques and sets. Most are the real method, run on a container of traced values."""
+
+from __future__ import annotations
+
+import operator
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from jitnb.capture.breaks import Break
+from jitnb.capture.bytecode import primitives
+from jitnb.capture.handlers import folding, stand_ins, tensors
+from jitnb.capture.handlers.table import DECLINE, handles, handles_each
+from jitnb.capture.handlers.world import error, iterate, kind_of, new_list, new_object, new_set
+from jitnb.capture.tracing.sources import Source
+from jitnb.capture.tracing.storage import Items
+from jitnb.capture.tracing.values import SYMBOLS, Lazy, Number, Object, is_constant, is_literal, is_tensor
+
+if TYPE_CHECKING:
+    from jitnb.capture.tracing.tracer import Tracer
+
+_SHORT_TUPLE = 8
+_ORDERINGS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
+
+
+def _methods(names: Any, *classes: type) -> list[Any]:
+    return [vars(cls)[name] for cls in classes for name in names if name in vars(cls)]
+
+
+def _items(t: Tracer, container: Any) -> Items:
+    content = getattr(t.resolve(container), "content", None)
+    if not isinstance(content, Items):
+        raise Break("raises")
+    return content
+
+
+def values_of(t: Tracer, container: Any) -> Any:
+    """The traced values in a tuple, list, deque or set, whatever methods its class overrides."""
+    container = t.resolve(container)
+    content = t.resolve(container.content) if type(container) is Object else container
+    return content if isinstance(content, (tuple, frozenset)) else _items(t, container).all()
+
+
+def index(t: Tracer, key: Any) -> Any:
+    key = t.concrete(key)
+    if is_tensor(key):
+        return t.concrete(tensors.record(t, int, (key,), {}))
+    if not is_constant(key):
+        raise Break("native_call")
+    return key
+
+
+def unopened(t: Tracer, value: Any) -> Source | None:
+    """The source of a long outside tuple, which can be indexed without reading all of it."""
+    if type(value) is Lazy and not value.is_known and type(value.real) is tuple and len(value.real) > _SHORT_TUPLE:
+        t.outside.guard_class(value.source, tuple)
+        return value.source
+    return None
+
+
+def read_item(t: Tracer, real: Any, source: Source, key: Any) -> Lazy | None:
+    """An item of an outside sequence, with no guard on the length, nor on an index that comes from outside."""
+    key = t.resolve(key)
+    position = key.real if type(key) is Number else key
+    if type(position) is not int or not -len(real) <= position < len(real):
+        return None
+    if type(key) is not Number:
+        return t.outside.read(real[key], f"{{0}}[{key}]", source)
+    return t.outside.read(real[position], "{0}[{1}]", source, key.source)
+
+
+# --- displays
+
+
+@handles(primitives.build_tuple)
+def _build_tuple(t: Tracer, *values: Any) -> tuple[Any, ...]:
+    return values
+
+
+@handles(primitives.build_list)
+def _build_list(t: Tracer, *values: Any) -> Object:
+    return new_list(t, values)
+
+
+@handles(primitives.build_set)
+def _build_set(t: Tracer, *values: Any) -> Object:
+    return new_set(t, {t.outside.key(each) for each in values})
+
+
+@handles(slice)
+def _build_slice(t: Tracer, *bounds: Any) -> slice:
+    return slice(*bounds)
+
+
+@handles(torch.Size)
+def _build_size(t: Tracer, sizes: Any = ()) -> Any:
+    operands = [t.outside.operand(each) for each in iterate(t, sizes)]
+    if not all(type(each) in (int, torch.SymInt) for each in operands):
+        raise Break("native_call")
+    return torch.Size(operands)
+
+
+@handles(torch.Size.numel)
+def _count_elements(t: Tracer, size: Any) -> Any:
+    return t.invoke(stand_ins.product, size)
+
+
+# --- reading
+
+
+@handles(*_methods(["__len__"], tuple, list, deque, set))
+def _length(t: Tracer, container: Any) -> Any:
+    content = getattr(t.resolve(container), "content", None)
+    if isinstance(content, Items) and content.source and content.values is None and type(content.real) is content.base:
+        if not content.writes:
+            return t.outside.measure(content.real, content.source)
+        if content.base is list:  # it has only been added to
+            added = sum(len(args[0]) if method == "extend" else 1 for method, args in content.writes)
+            return t.invoke(operator.add, t.outside.measure(content.real, content.source), added)
+    return len(values_of(t, container))
+
+
+@handles(*_methods(["__getitem__"], tuple, list, deque, torch.Size))
+def _get_item(t: Tracer, container: Any, key: Any) -> Any:
+    content = getattr(t.resolve(container), "content", None)
+    if isinstance(content, Items) and content.source and content.values is None:
+        if content.is_untouched and (found := read_item(t, content.real, content.source, key)):
+            return found
+        if content.writes and content.writes[-1][0] == "append" and type(key) is int and key == -1:
+            return content.writes[-1][1][0]
+    found = folding.evaluate(t, operator.getitem, values_of(t, container), index(t, key))
+    return new_list(t, found) if type(found) is list else found
+
+
+@handles(*_methods(["__contains__"], tuple, list, deque))
+def _contains(t: Tracer, container: Any, item: Any) -> Any:
+    return t.call(primitives.contains, item, tuple(values_of(t, container)))
+
+
+def _positions(t: Tracer, container: Any, item: Any) -> Any:
+    for position, each in enumerate(tuple(values_of(t, container))):
+        if t.concrete(t.invoke(primitives.contains, item, (each,))):
+            yield position
+
+
+@handles(*_methods(["index"], tuple, list, deque))
+def _find(t: Tracer, container: Any, item: Any, start: Any = 0, stop: Any = None) -> int:
+    allowed = range(len(values_of(t, container)))[index(t, slice(start, stop))]
+    for position in _positions(t, container, item):
+        if position in allowed:
+            return position
+    raise error(t, ValueError, "the item is not in the sequence")
+
+
+@handles(*_methods(["count"], tuple, list, deque))
+def _count(t: Tracer, container: Any, item: Any) -> int:
+    return len(list(_positions(t, container, item)))
+
+
+@handles(list.copy, deque.copy, set.copy)
+def _copy(t: Tracer, container: Any) -> Object:
+    items = _items(t, container)
+    return new_object(t, items.base, Items(t.outside, items.base, items.all().copy()))
+
+
+@handles_each(*_methods(["__add__", "__radd__"], tuple, list, torch.Size))
+def _concatenate(t: Tracer, method: Any, first: Any, second: Any) -> Any:
+    base = list if method.__objclass__ is list else tuple
+    if not issubclass(kind_of(t, second), base):
+        return NotImplemented
+    first, second = (second, first) if method.__name__ == "__radd__" else (first, second)
+    values = (*values_of(t, first), *values_of(t, second))
+    if method.__objclass__ is torch.Size and all(kind_of(t, each) is int for each in values):
+        return _build_size(t, values)
+    return new_list(t, values) if base is list else values
+
+
+@handles_each(*_methods(["__mul__", "__rmul__"], tuple, list, torch.Size))
+def _repeat(t: Tracer, method: Any, container: Any, times: Any) -> Any:
+    if type(times := index(t, times)) not in (int, bool):
+        return NotImplemented
+    values = values_of(t, container) * times
+    return new_list(t, values) if type(values) is list else values
+
+
+@handles_each(*_methods(_ORDERINGS, tuple, list, deque, torch.Size))
+def _compare(t: Tracer, method: Any, first: Any, second: Any) -> Any:
+    if not issubclass(kind_of(t, second), tuple if method.__objclass__ is torch.Size else method.__objclass__):
+        return NotImplemented
+    name, first, second = method.__name__, tuple(values_of(t, first)), tuple(values_of(t, second))
+    if name in ("__eq__", "__ne__"):
+        pairs = zip(first, second)
+        is_equal = len(first) == len(second) and all(
+            t.concrete(t.invoke(primitives.contains, a, (b,))) for a, b in pairs
+        )
+        return is_equal is (name == "__eq__")
+    return t.invoke(stand_ins.compare_sequences, getattr(operator, name), first, second)
+
+
+# --- writing
+
+
+@handles_each(*_methods(["append", "appendleft", "clear", "reverse", "popleft"], list, deque), set.clear)
+def _change(t: Tracer, method: Any, container: Any, *values: Any) -> Any:
+    return _items(t, container).change(method.__name__, *values)
+
+
+@handles_each(*_methods(["pop", "insert", "rotate", "__delitem__", "__setitem__"], list, deque))
+def _change_at(t: Tracer, method: Any, container: Any, *args: Any) -> Any:
+    if args:
+        key = index(t, args[0])
+        args = (key, *([tuple(iterate(t, each)) for each in args[1:]] if type(key) is slice else args[1:]))
+    return _items(t, container).change(method.__name__, *args)
+
+
+@handles_each(*_methods(["extend", "extendleft", "__iadd__"], list, deque))
+def _extend(t: Tracer, method: Any, container: Any, values: Any) -> Any:
+    is_operator = method.__name__ == "__iadd__"
+    _items(t, container).change("extend" if is_operator else method.__name__, tuple(iterate(t, values)))
+    return container if is_operator else None
+
+
+@handles(list.__imul__)
+def _repeat_in_place(t: Tracer, container: Any, times: Any) -> Any:
+    _items(t, container).change("__imul__", index(t, times))
+    return container
+
+
+@handles(list.remove, deque.remove)
+def _remove(t: Tracer, container: Any, item: Any) -> None:
+    _items(t, container).change("__delitem__", _find(t, container, item))
+
+
+@handles(list.__init__, set.__init__, deque.__init__)
+def _fill(t: Tracer, container: Any, iterable: Any = (), maxlen: Any = None) -> None:
+    items = _items(t, container)
+    if items.source:
+        raise Break("native_call")
+    if items.base is set:
+        items.values = set()
+        items.values.update(_keys(t, iterable))
+    elif items.base is deque:
+        items.values = deque(iterate(t, iterable), t.concrete(maxlen))
+    else:
+        items.values = list(iterate(t, iterable))
+
+
+@handles(list.sort)
+def _sort(t: Tracer, container: Any, *, key: Any = None, reverse: Any = False) -> None:
+    values = values_of(t, container)
+    keys = tuple(values) if t.resolve(key) is None else tuple(t.invoke(key, each) for each in values)
+    if (real := folding.to_real(t, keys)) is DECLINE:
+        raise Break("tensor_value" if any(is_tensor(t.resolve(each)) for each in keys) else "native_call")
+    order = folding.evaluate(t, sorted, range(len(real)), key=real.__getitem__, reverse=t.concrete(reverse))
+    _items(t, container).change("__setitem__", slice(None), tuple(values[each] for each in order))
+
+
+@handles(sorted)
+def _sorted(t: Tracer, values: Any, /, **options: Any) -> Object:
+    made = new_list(t, iterate(t, values))
+    t.invoke(list.sort, made, **options)
+    return made
+
+
+# --- sets hold keys, so Python's own set gives the same order as it would for the real values
+
+_SET_QUERIES = ["union", "intersection", "difference", "symmetric_difference", "issubset", "issuperset", "isdisjoint"]
+_SET_OPERATORS = [f"__{side}{name}__" for side in ("", "r") for name in ("or", "and", "sub", "xor")] + [*_ORDERINGS]
+_SET_UPDATES = ["update", "intersection_update", "difference_update", "symmetric_difference_update"]
+
+
+def _keys(t: Tracer, iterable: Any) -> Any:
+    if issubclass(kind_of(t, iterable), (set, frozenset)):
+        return values_of(t, iterable)
+    return tuple(t.outside.key(each) for each in iterate(t, iterable))
+
+
+@handles(set.__contains__)
+def _has_member(t: Tracer, container: Any, item: Any) -> Any:
+    items = _items(t, container)
+    if items.is_untouched and items.values is None and type(t.resolve(item)) not in SYMBOLS:
+        assert items.source
+        key = t.outside.key(item)
+        if found := (key, t.outside.checklist.literal(key)) if is_constant(key) else t.outside.origin_of(key):
+            return t.outside.read(found[0] in items.real, "{1} in {0}", items.source, found[1])
+    return t.outside.key(item) in items.all()
+
+
+@handles_each(*_methods(_SET_QUERIES + _SET_OPERATORS, set, frozenset))
+def _combine_sets(t: Tracer, method: Any, container: Any, *others: Any) -> Any:
+    if method.__name__ in _SET_OPERATORS and not issubclass(kind_of(t, others[0]), (set, frozenset)):
+        return NotImplemented
+    result = folding.evaluate(t, method, values_of(t, container), *[_keys(t, each) for each in others])
+    if type(result) is frozenset and not is_literal(result):
+        raise Break("native_call")
+    return new_set(t, result) if type(result) is set else result
+
+
+@handles_each(*_methods(_SET_UPDATES, set))
+def _update_set(t: Tracer, method: Any, container: Any, *others: Any) -> None:
+    items, keys = _items(t, container), [_keys(t, each) for each in others]
+    items.change(method.__name__, *([tuple(each) for each in keys] if items.source else keys))
+
+
+@handles_each(set.__ior__, set.__iand__, set.__isub__, set.__ixor__)
+def _update_set_in_place(t: Tracer, method: Any, container: Any, other: Any) -> Any:
+    name = _SET_UPDATES[("__ior__", "__iand__", "__isub__", "__ixor__").index(method.__name__)]
+    if not issubclass(kind_of(t, other), (set, frozenset)):
+        return NotImplemented
+    _update_set(t, getattr(set, name), container, other)
+    return container
+
+
+@handles_each(set.add, set.discard, set.remove)
+def _change_set(t: Tracer, method: Any, container: Any, item: Any) -> None:
+    _items(t, container).change(method.__name__, t.outside.key(item))
+
+
+@handles(set.pop)
+def _pop_member(t: Tracer, container: Any) -> Any:
+    if _items(t, container).source:
+        raise Break("native_call")
+    return _items(t, container).change("pop")

@@ -1,0 +1,44 @@
+"""The table from a callable to the handler that traces its calls.
+
+A handler takes the tracer and the call's arguments. It returns a value, a frame to be run, or `DECLINE`; or it raises
+`Break`, or `Raised` for an exception of the traced program.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from jitnb.capture.bytecode.instructions import Sentinel
+
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+DECLINE = Sentinel("DECLINE")  # treat the call as if it had no handler
+
+HANDLERS: dict[Any, Callable[..., Any]] = {}
+
+
+def handles(*callables: Any) -> Callable[[Handler], Handler]:
+    """Register a handler. A Python function that may not be imported yet is named by its "module.qualname"."""
+
+    def register(handler: Handler) -> Handler:
+        HANDLERS.update(dict.fromkeys(callables, handler))
+        return handler
+
+    return register
+
+
+def handles_each(*callables: Any) -> Callable[[Handler], Handler]:
+    """Register a handler that serves several callables, and takes the one that was called after the tracer."""
+
+    def register(handler: Handler) -> Handler:
+        for each in callables:
+            HANDLERS[each] = lambda t, /, *args, _callee=each, **kwargs: handler(t, _callee, *args, **kwargs)
+        return handler
+
+    return register
+
+
+def stands_in(original: Any, stand_in: Callable[..., Any]) -> None:
+    """Trace calls of `original` by interpreting a Python function that does the same."""
+    HANDLERS[original] = lambda t, /, *args, **kwargs: t.call(stand_in, *args, **kwargs)

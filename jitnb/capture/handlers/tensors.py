@@ -1,0 +1,116 @@
+"""The bridge to the recorder: traced values in, calls on fake tensors out."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from jitnb.capture.breaks import Break
+from jitnb.capture.bytecode.instructions import EMPTY
+from jitnb.capture.handlers.table import DECLINE
+from jitnb.capture.handlers.world import new_dict, new_list
+from jitnb.capture.tracing.sources import describe
+from jitnb.capture.tracing.values import Method, Object, Value
+from jitnb.recording import Refusal
+
+if TYPE_CHECKING:
+    from jitnb.capture.tracing.tracer import Tracer
+
+_METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+
+
+class _NotAnOperand(Exception):
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+@contextmanager
+def refusals_as_breaks() -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        raise Break(refusal.kind) from None
+
+
+def record(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Apply an operator or a query. A Python function whose arguments no graph could hold is declined, and inlined."""
+    try:
+        operands = [_operand(t, each) for each in args]
+        keywords = {name: _operand(t, each) for name, each in kwargs.items()}
+    except _NotAnOperand as problem:
+        if type(function) is types.FunctionType:
+            return DECLINE
+        raise _break_for(problem.value) from None
+    with refusals_as_breaks():
+        return _value(t, t.recorder.call(function, operands, keywords, t.origin))
+
+
+def _break_for(value: Any) -> Break:
+    kind = getattr(value, "kind", object)
+    if issubclass(kind, torch.Tensor):
+        return Break("unsupported_tensor")
+    if issubclass(kind, torch.Generator):
+        return Break("generator")
+    return Break("native_call", f"an operator on {describe(value.real)}" if getattr(value, "source", None) else "")
+
+
+def _operand(t: Tracer, value: Any) -> Any:
+    value = t.outside.operand(value)
+    kind = type(value)
+    if kind is tuple:
+        return tuple([_operand(t, each) for each in value])
+    if kind is slice:
+        return slice(_operand(t, value.start), _operand(t, value.stop), _operand(t, value.step))
+    if kind is Object:
+        if value.kind is list:
+            return [_operand(t, each) for each in value.items.all()]
+        if value.kind is dict:
+            return {key: _operand(t, each) for key, each in value.table.all().items()}
+        if issubclass(value.kind, tuple):
+            return _operand(t, value.content)
+    if isinstance(value, Value):
+        raise _NotAnOperand(value)
+    return value
+
+
+def _value(t: Tracer, result: Any) -> Any:
+    kind = type(result)
+    if kind is list:
+        return new_list(t, [_value(t, each) for each in result])
+    if kind is dict:
+        return new_dict(t, {key: _value(t, each) for key, each in result.items()})
+    return tuple([_value(t, each) for each in result]) if kind is tuple else result
+
+
+def find_attribute(t: Tracer, tensor: Any, name: str) -> Any:
+    cls = t.recorder.type_of(tensor)
+    if name == "__class__":
+        return cls
+    member = next((vars(each)[name] for each in cls.__mro__ if name in vars(each)), EMPTY)
+    if type(member) in _METHODS:
+        return Method(member, tensor)
+    found = t.outside.origin_of(tensor)
+    if found and name == "grad" and (found[0].is_leaf or found[0].retains_grad):
+        return t.outside.read(found[0].grad, "{0}.grad", found[1])
+    if member is EMPTY:
+        if not found:
+            return EMPTY
+        namespace = t.outside.checklist.derive("{0}.__dict__", (found[1],), "{0}")
+        return t.outside.namespace(vars(found[0]), namespace, "{0}.{key}").get(name)
+    with refusals_as_breaks():
+        return _value(t, t.recorder.get_attribute(tensor, name, t.origin))
+
+
+def set_attribute(t: Tracer, tensor: Any, name: str, value: Any) -> None:
+    if not hasattr(torch.Tensor, name) or name == "grad" or value is EMPTY:
+        raise Break("tensor_identity")
+    try:
+        operand = _operand(t, value)
+    except _NotAnOperand:
+        raise Break("raises") from None
+    with refusals_as_breaks():
+        t.recorder.set_attribute(tensor, name, operand, t.origin)

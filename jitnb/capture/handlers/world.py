@@ -1,0 +1,208 @@
+"""What every handler needs: the class and the namespaces of a value, new objects, and exceptions."""
+
+from __future__ import annotations
+
+import types
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from jitnb.capture.breaks import Break
+from jitnb.capture.bytecode.instructions import DONE, EMPTY
+from jitnb.capture.bytecode.machine import Raised
+from jitnb.capture.ownership import is_builtin_class, is_permanent
+from jitnb.capture.tracing import storage
+from jitnb.capture.tracing.storage import Items, Table
+from jitnb.capture.tracing.values import SYMBOLS, Generator, Method, Number, Object, Super, View, is_tensor
+
+if TYPE_CHECKING:
+    from jitnb.capture.tracing.tracer import Tracer
+
+# --- classes
+
+
+def class_of(t: Tracer, value: Any) -> Any:
+    """`type(value)`, as a value."""
+    value = t.resolve(value)
+    kind = type(value)
+    if kind is Object:
+        return value.cls
+    if is_tensor(value):
+        return t.recorder.type_of(value)
+    if kind is Number:
+        return type(value.real)
+    if kind is Method:
+        function = t.resolve(value.function)
+        is_builtin = type(function) in (types.MethodDescriptorType, types.ClassMethodDescriptorType)
+        return types.BuiltinMethodType if is_builtin else types.MethodType
+    if kind is View:
+        return type(getattr(OrderedDict() if issubclass(value.owner.kind, OrderedDict) else {}, value.part)())
+    return SYMBOLS.get(kind) or {Generator: types.GeneratorType, Super: super}.get(kind, kind)
+
+
+def real_class(cls: Any) -> Any:
+    return cls.real if type(cls) is Object else cls
+
+
+def kind_of(t: Tracer, value: Any) -> type:
+    return real_class(class_of(t, value))
+
+
+def is_class(value: Any) -> bool:
+    return issubclass(value.kind if type(value) is Object else type(value), type)
+
+
+def builtin_base(cls: type) -> Any:
+    """The class written in C that gives instances their layout."""
+    while not is_builtin_class(cls):
+        cls = cls.__base__  # type: ignore[assignment]
+    return cls
+
+
+def ancestors(t: Tracer, cls: Any) -> tuple[Any, ...]:
+    """The method resolution order, as values."""
+    if type(cls) is not Object:
+        return cls.__mro__
+    if "mro" not in cls.memo:
+        assert cls.source
+        outside, mro = t.outside, cls.real.__mro__
+        source = outside.checklist.derive("{0}.__mro__", (cls.source,))
+        source.is_routine = True
+        own = next(index for index, each in enumerate(mro) if all(map(is_permanent, mro[index:])))
+        rest = outside.checklist.constant(mro[own:])
+        text = ", ".join(each.__name__ for each in mro[own:])
+        show = lambda now: ", ".join(each.__name__ for each in now[own:])
+        outside.checklist.guard("code", f"{{0}}[{own}:] == {{1}}", (source, rest), f"ends in {text}", text, show=show)
+        middle = [t.resolve(outside.read(mro[i], f"{{0}}[{i}]", source, label=mro[i].__name__)) for i in range(1, own)]
+        cls.memo["mro"] = (cls, *middle, *mro[max(own, 1) :])
+    return cls.memo["mro"]
+
+
+def lookup(t: Tracer, cls: Any, name: str, after: Any = None) -> Any:
+    """An attribute of a class or its ancestors (those beyond `after`), unbound; or EMPTY."""
+    classes = ancestors(t, cls)
+    if after is not None:
+        classes = classes[[each is after for each in classes].index(True) + 1 :]
+    # Nobody swaps the special methods of a library's class, `__call__` aside, between two calls.
+    is_special = name.startswith("__") and name != "__call__"
+    for each in classes:
+        if type(each) is Object or not (is_special or is_builtin_class(each) or each.__module__.startswith("jitnb.")):
+            found = attributes_of(t, as_object(t, each)).get(name)
+        elif (found := each.__dict__.get(name, EMPTY)) is not EMPTY:
+            found = t.outside.constant(found, f"{each.__name__}.{name}")
+        if found is not EMPTY:
+            return found
+    return EMPTY
+
+
+# --- namespaces
+
+
+def as_object(t: Tracer, value: Any) -> Object:
+    """A resolved value as an `Object`, through which the state of a library's class, module or function is read."""
+    if type(value) is Object:
+        return value
+    if id(value) not in t.memo:
+        name = getattr(value, "__name__", "") if isinstance(value, (type, types.ModuleType)) else ""
+        t.memo[id(value)] = Object(type(value), type(value), t.outside.checklist.constant(value, name), value)
+    return t.memo[id(value)]
+
+
+def has_attributes(kind: type) -> bool:
+    return kind.__dictoffset__ != 0
+
+
+def attributes_of(t: Tracer, owner: Object) -> Table:
+    """The object's `__dict__`."""
+    if owner.attributes is None:
+        checklist, source = t.outside.checklist, owner.source
+        if source is None:
+            owner.attributes = Table(t.outside)
+            owner.attributes.born = owner.born
+            return owner.attributes
+        is_plain = type(owner.kind.__getattribute__) is types.WrapperDescriptorType
+        real = owner.real.__dict__ if is_plain else object.__getattribute__(owner.real, "__dict__")
+        if source.template:
+            template = "{0}.__dict__" if is_plain else "object.__getattribute__({0}, '__dict__')"
+            namespace = checklist.derive(template, (source,), owner.real.__name__ if is_class(owner) else "{0}")
+        else:
+            namespace = checklist.constant(real, source.name)
+        if is_class(owner):
+            owner.attributes = Table(t.outside, namespace, real, storage.CLASS, "{0}.{key}")
+            owner.attributes.owner = source
+        else:
+            owner.attributes = t.outside.namespace(real, namespace, "{0}.{key}")
+    return owner.attributes
+
+
+def fields_of(t: Tracer, owner: Object) -> Table:
+    """What the object holds outside its `__dict__`: slots, and the members of a class written in C."""
+    if owner.fields is None:
+        access, label = storage.FIELDS, "{0}.{key}"
+        if owner.kind is types.CellType:
+            access, label = storage.CELL, "{0}"
+        elif owner.kind is types.FunctionType:
+            access = storage.FUNCTION
+        owner.fields = Table(t.outside, owner.source, owner.real, access, label)
+        owner.fields.born = owner.born
+    return owner.fields
+
+
+# --- new objects
+
+
+def new_object(t: Tracer, cls: Any, content: Any = None, recipe: tuple[Any, ...] = (), **fields: Any) -> Object:
+    kind = real_class(cls)
+    made = Object(
+        cls, kind, recipe=recipe or (builtin_base(kind).__new__, cls), content=content, born=t.outside.changes
+    )
+    if fields:
+        fields_of(t, made).entries.update(fields)
+    return made
+
+
+def new_list(t: Tracer, values: Iterable[Any]) -> Object:
+    return new_object(t, list, Items(t.outside, list, list(values)))
+
+
+def new_set(t: Tracer, keys: set[Any]) -> Object:
+    return new_object(t, set, Items(t.outside, set, keys))
+
+
+def new_dict(t: Tracer, entries: dict[Any, Any], cls: Any = dict) -> Object:
+    table = Table(t.outside)
+    table.entries = entries
+    return new_object(t, cls, table)
+
+
+# --- exceptions and iteration
+
+
+def error(t: Tracer, cls: type[BaseException], *args: Any) -> Raised:
+    """An exception of the traced program. If nothing catches it, Python raises the real one in its own words."""
+    return Raised(t.invoke(cls, *args))
+
+
+def is_error(t: Tracer, raised: Raised, cls: Any) -> bool:
+    return any(each is cls for each in ancestors(t, class_of(t, raised.error)))
+
+
+def iterate(t: Tracer, iterable: Any) -> Iterator[Any]:
+    """The items of an iterable, each made only when it is asked for."""
+    value = t.resolve(iterable)
+    if isinstance(value, tuple):
+        yield from value
+    elif type(value) is Object and value.kind in (list, set) and value.content:
+        yield from list(value.items.all())
+    elif type(value) is Object and value.kind in (dict, OrderedDict):
+        yield from list(value.table.all())
+    elif type(value) is View:
+        entries = value.owner.table.all()
+        yield from list(getattr(entries, value.part)())
+    else:
+        iterator = t.invoke(iter, value)
+        for _ in range(100_000):
+            if (item := t.invoke(next, iterator, DONE)) is DONE:
+                return
+            yield item
+        raise Break("limit", "the sequence is too long to trace")

@@ -1,0 +1,14 @@
+"""How far capture goes before it cuts a graph or leaves code to Python."""
+
+INLINING_DEPTH = 100  # frames
+CALLS_PER_TRACE = 1_000_000  # interpreted calls and operators
+OPERATORS_PER_GRAPH = 20_000
+
+UNROLLED_OPERATORS = 2_000  # of one loop, over all its passes
+UNROLLED_PASSES = 2_000
+PASSES_ALWAYS_UNROLLED = 16
+UNROLLED_LAYERS = 256  # a loop over this many modules is unrolled whatever it holds
+OPERATORS_WORTH_A_SEGMENT = 6  # a long loop with fewer in each pass is faster in Python
+
+OPERATORS_LEFT_TO_A_LIBRARY = 12  # a library call that breaks after fewer runs natively as a whole
+SEGMENTS_KEPT = 64  # at one resume point, those of earlier edits included

@@ -1,0 +1,80 @@
+"""Whose code is this? A library's stays the same for the life of the process; the user's is defined again and again.
+
+So a library's classes and functions are guarded by identity, and the user's by what they contain.
+"""
+
+from __future__ import annotations
+
+import enum
+import os
+import sys
+import sysconfig
+import types
+from functools import cache
+from typing import Any
+
+import torch
+
+HEAP_TYPE, IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_LIBRARIES = (_OURS, _TORCH, sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_DESCRIPTORS = (
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.ClassMethodDescriptorType,
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+)
+
+
+def is_our_file(file: str) -> bool:
+    return file.startswith(_OURS)
+
+
+def is_torch_file(file: str) -> bool:
+    return file.startswith(_TORCH)
+
+
+@cache
+def is_library_file(file: str) -> bool:
+    return file.startswith(_LIBRARIES) or not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+
+
+def is_builtin_class(cls: type) -> bool:
+    """Whether the class is written in C and cannot be given new attributes."""
+    return not cls.__flags__ & HEAP_TYPE or bool(cls.__flags__ & IMMUTABLE_TYPE)
+
+
+def is_library_class(cls: type) -> bool:
+    if is_builtin_class(cls):
+        return True
+    module = str(cls.__module__)
+    package = sys.modules.get(module.partition(".")[0])
+    if not is_library_file(
+        getattr(package, "__file__", None) or ("<frozen " if module != "__main__" and package else "")
+    ):
+        return False
+    found: Any = sys.modules.get(module)
+    for name in cls.__qualname__.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    return found is cls and module != "__main__"
+
+
+def is_permanent(value: Any) -> bool:
+    """Whether compiled code may hold `value` and guard it by identity."""
+    kind = type(value)
+    if kind is types.FunctionType:
+        code = value.__code__
+        return is_library_file(code.co_filename) and "<locals>" not in code.co_qualname
+    if kind is types.BuiltinFunctionType:
+        owner = value.__self__
+        if isinstance(owner, type):
+            return is_builtin_class(owner)
+        return owner is None or isinstance(owner, types.ModuleType) or "pybind" in type(owner).__name__.lower()
+    if issubclass(kind, type):
+        return is_library_class(value) or issubclass(value, enum.Enum)
+    if kind in _DESCRIPTORS:
+        return is_library_class(value.__objclass__)
+    return issubclass(kind, (types.ModuleType, enum.Enum))

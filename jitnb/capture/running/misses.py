@@ -1,0 +1,91 @@
+"""Segments and the values that they refused in; what changed, old -> new, out. This runs only after a miss."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jitnb.capture.bytecode.instructions import content_key
+from jitnb.capture.running.segments import Segment
+from jitnb.capture.tracing.sources import Guard, Source, describe
+from jitnb.journal.origin import Origin
+from jitnb.journal.units import Change
+
+_SEGMENTS_COMPARED = 8
+
+
+@dataclass
+class Miss:
+    changes: list[Change] = field(default_factory=list)
+    guards: list[Guard] = field(default_factory=list)  # those that failed, the recorder's aside
+    cause: str = "input"  # or "mode", or "edit"
+    origin: Origin | None = None
+
+
+def nearest_miss(segments: Sequence[Segment], state: Sequence[Any]) -> Miss:
+    """The difference from the segment that comes closest. One that was made from the same code is always closer."""
+    best = None
+    for segment in segments[:_SEGMENTS_COMPARED]:
+        miss = explain(segment, state)
+        if best is None or (miss.cause == "edit", len(miss.changes)) < (best.cause == "edit", len(best.changes)):
+            best = miss
+        if best.cause != "edit" and len(best.changes) <= 1:
+            break
+    return best or Miss()
+
+
+def explain(segment: Segment, state: Sequence[Any]) -> Miss:
+    """Go down the checklist one step at a time, skipping whatever lies behind a step that has failed."""
+    names, miss = segment.names, Miss()
+    scope = {**names.namespace, **dict(zip(segment.parameters, state))}
+    scope["adopt"] = lambda name, code: content_key(scope[name]) == content_key(code)
+    value_of = lambda source: eval(names.of(source), scope)
+    blocked: set[Source] = set()
+    for step in segment.steps:
+        if isinstance(step, Source):
+            if not blocked.isdisjoint(step.parents):
+                blocked.add(step)
+                continue
+            try:
+                scope[names.of(step)] = eval(names.fill(step.template, step.parents), scope)
+            except Exception:
+                blocked.add(step)
+                miss.changes.append(Change(step.name, "present", "absent"))
+        elif blocked.isdisjoint(step.sources) and not _holds(names.fill(step.condition, step.sources), scope):
+            _note(miss, step, value_of)
+            if step.kind in ("type", "length", "identity", "value"):
+                blocked.add(step.sources[0])
+            if step.kind == "code":
+                break
+    if blocked.isdisjoint(segment.inputs.values()) and all(names.of(each) in scope for each in segment.inputs.values()):
+        differences = segment.tensor_guards.differences(lambda key: value_of(segment.inputs[key]))  # type: ignore[index]
+        if differences and not miss.changes and all(key is None for key, _ in differences):
+            miss.cause = "mode"
+        miss.changes += [change for _, change in differences]
+    miss.changes = list(dict.fromkeys(miss.changes))
+    return miss
+
+
+def _holds(condition: str, scope: dict[str, Any]) -> bool:
+    try:
+        return bool(eval(condition, scope))
+    except Exception:
+        return False
+
+
+def _note(miss: Miss, guard: Guard, value_of: Any) -> None:
+    try:
+        new = guard.show(value_of(guard.sources[0]))
+    except Exception:
+        new = describe(value_of(guard.sources[0]))
+    inputs = [Change(source.name, old, describe(value_of(source))) for source, old in guard.inputs]
+    changes = [each for each in inputs if each.old != each.new]
+    # The same name for another thing: a function, class or enumeration has been defined again.
+    if guard.kind in ("code", "identity", "type") and guard.old.partition(" (")[0] == new.partition(" (")[0]:
+        miss.cause, new = "edit", new if new != guard.old else f"{new} (defined again)"
+    elif guard.kind == "code" and "(version" not in guard.old:
+        miss.cause = "edit"
+    miss.changes += changes or [Change(guard.name, guard.old, new)]
+    miss.guards.append(guard)
+    miss.origin = miss.origin or guard.origin

@@ -1,0 +1,138 @@
+"""Resume points, and what can lie between two segments: a native call, and the redoing of a graph that raised."""
+
+from __future__ import annotations
+
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from jitnb.capture import limits
+from jitnb.capture.bytecode.instructions import FUNCTION, HANDLING
+from jitnb.capture.handlers import stand_ins
+from jitnb.capture.ownership import is_our_file
+from jitnb.capture.running import native
+from jitnb.capture.running.concrete import Concrete
+from jitnb.capture.running.jumps import MISS, Jump
+from jitnb.capture.running.segments import Segment, restore_random_state
+from jitnb.capture.tracing.frames import Shape, rebuild
+from jitnb.capture.tracing.outside import Memory
+from jitnb.errors import KernelError
+from jitnb.journal.units import BreakRecord
+
+if TYPE_CHECKING:
+    from jitnb.capture.running.program import Program
+
+
+class Point:
+    """A place where execution can go on, and the segments that start there."""
+
+    def __init__(self, program: Program, shape: Shape) -> None:
+        self.program = program
+        self.shape = shape
+        self.memory = Memory()
+        self.segments: list[Segment] = []  # the last one to run comes first
+        self.run: Any = self.search
+        self.renew()
+
+    def renew(self) -> None:
+        self.spent = 0  # of the recompile budget
+        self.splits = 0
+        self.refusals = 0  # calls that have run eagerly since the budget was spent
+        self.is_broken = False
+
+    def forget(self) -> None:
+        self.segments, self.run = [], self.search
+        self.renew()
+
+    def add(self, segment: Segment) -> None:
+        others = [each for each in self.segments if each is not segment]
+        self.segments, self.run = [segment, *others[: limits.SEGMENTS_KEPT - 1]], segment.run
+
+    def search(self, *state: Any) -> Any:
+        """Go on once the first segment has missed."""
+        for segment in self.segments[1:]:
+            if (result := segment.run(*state)) is not MISS:
+                self.add(segment)
+                return result
+        return self.program.extend(self, state)
+
+
+class NativeCall:
+    """The operation at a break. It has two successors: the next point, and for an exception the nearest handler."""
+
+    def __init__(self, program: Program, shape: Shape, after: Point, record: BreakRecord) -> None:
+        self.program = program
+        self.shape = shape
+        self.after = after
+        self.record = record
+        places = rebuild(shape, range(sum(sum(each.passed) for each in shape)))  # where each slot is in the state
+        is_ours = is_our_file(shape[-1].decoded.code.co_filename)
+        self.function = None if is_ours else places[-1].slots[FUNCTION]
+        self.handling = [
+            each.slots[HANDLING] for each in reversed(places) if any(step.handler for step in each.decoded.instructions)
+        ]
+        self.stub: Any = native.stub_for(None, shape[-1].decoded, 0) if is_ours else None
+        self.stub_owner: Any = None
+
+    def __call__(self, callee: Any, args: Any, kwargs: Any, state: tuple[Any, ...]) -> Any:
+        if self.function is not None:
+            function = state[self.function]
+            if function.__code__ is not self.stub_owner or function.__globals__ is not self.stub.__globals__:
+                self.stub = native.stub_for(function, self.shape[-1].decoded, self.shape[-1].position)
+                self.stub_owner = function.__code__
+        record, start = self.record, perf_counter()
+        try:
+            if record.is_boundary and self._stepped_by_compiled_optimizer(callee, args, kwargs):
+                result = None
+            else:
+                handling = [state[each] for each in self.handling] if self.handling else ()
+                result = native.call_through(self.stub, handling, callee, args, kwargs)
+        except BaseException as caught:
+            error = native.hide_our_frames(caught)
+        else:
+            record.seconds += perf_counter() - start
+            record.count += 1
+            if record.count == 1 and record.kind == "raises":
+                self.program.report_break(record)
+            return Jump(self.after, (*state, result))
+        return self.program.catch(rebuild(self.shape, state), error)
+
+    def _stepped_by_compiled_optimizer(self, callee: Any, args: Any, kwargs: Any) -> bool:
+        step, options = self.program.step_optimizer, self.program.options
+        if not step or args or kwargs or getattr(callee, "__func__", None) is not stand_ins.step:
+            return False
+        return isinstance(callee.__self__, torch.optim.Optimizer) and step(
+            callee.__self__, options, self.program.unit, self.record.origin
+        )
+
+
+class Redo:
+    """A graph has raised, and has written to none of its inputs. Python does its work again, and raises as eager."""
+
+    def __init__(self, point: Point, can_raise: bool) -> None:
+        self.point = point
+        self.can_raise = can_raise
+        # The segment is guarded on these, so they are what it started with.
+        self.grad_mode = torch.is_grad_enabled()
+        self.autocast = [
+            (each, torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in ("cpu", "cuda")
+        ]
+
+    def run(self, error: Exception, random_state: Any, *state: Any) -> Any:
+        torch.set_grad_enabled(self.grad_mode)
+        for device, is_enabled, dtype in self.autocast:
+            torch.set_autocast_enabled(device, is_enabled)
+            torch.set_autocast_dtype(device, dtype)
+        if random_state:
+            restore_random_state(random_state)
+        program = self.point.program
+        machine = Concrete(rebuild(self.point.shape, state), program.lessons.cut_loops)
+        result = program.run_concretely(machine)
+        is_about_data = isinstance(error, KernelError) or (
+            self.can_raise and isinstance(error, (RuntimeError, IndexError))
+        )
+        if not (machine.has_raised or is_about_data):
+            self.point.forget()
+            program.report_bug(self.point, error)
+        return result

@@ -1,0 +1,302 @@
+"""One compiled function: its resume points, what happens on a miss, and the record of it all in the journal."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from types import CodeType
+from typing import Any
+
+from jitnb.capture.breaks import KINDS, Break, GraphBreakError
+from jitnb.capture.bytecode.machine import Frame, Raised
+from jitnb.capture.ownership import is_library_file
+from jitnb.capture.running.concrete import Concrete, ReachedLoop
+from jitnb.capture.running.jumps import MISS, THROW, Jump
+from jitnb.capture.running.misses import Miss, nearest_miss
+from jitnb.capture.running.native import hide_our_frames
+from jitnb.capture.running.points import NativeCall, Point, Redo
+from jitnb.capture.running.relocation import relocate
+from jitnb.capture.running.segments import Draft, Segment
+from jitnb.capture.tracing.frames import Shape, after_call, entry_shape, origin_of, rebuild, shape_of, values_of
+from jitnb.capture.tracing.tracer import Abandon, Lessons, Restart, Stop, Tracer
+from jitnb.errors import Unsupported
+from jitnb.journal.book import Journal
+from jitnb.journal.graphs import GraphRecord
+from jitnb.journal.origin import Origin
+from jitnb.journal.units import BreakRecord, FallbackRecord, RecompileRecord, Unit, VariantRecord
+from jitnb.options import Options, is_strict
+from jitnb.recording import Recording
+from jitnb.recording.modes import foreign_mode
+
+_SPLITS_PER_POINT = 4
+_COMPILING = threading.RLock()  # tracing sets torch's modes and Python's warning filters
+
+
+class Program:
+    def __init__(
+        self,
+        unit: Unit,
+        options: Options,
+        journal: Journal,
+        compile_graph: Callable[..., Callable[..., Any]],
+        step_optimizer: Callable[..., bool] | None,
+    ) -> None:
+        self.unit = unit
+        self.options = options
+        self.journal = journal
+        self.compile_graph = compile_graph
+        self.step_optimizer = step_optimizer
+        self.subject = unit.name  # what guards call the function or module itself
+        self.lessons = Lessons()
+        self.entry = Point(self, entry_shape())
+        self.points = {self.entry.shape: self.entry}
+
+    def point(self, shape: Shape) -> Point:
+        if shape not in self.points:
+            self.points[shape] = Point(self, shape)
+        return self.points[shape]
+
+    def renew(self) -> None:
+        """The function has been compiled again, which gives it a fresh budget."""
+        for point in self.points.values():
+            point.renew()
+
+    def reset(self) -> None:
+        self.unit, self.lessons = Unit(self.unit.name, self.unit.origin), Lessons()
+        self.entry = Point(self, entry_shape())
+        self.points = {self.entry.shape: self.entry}
+
+    # --- running without a segment
+
+    def run_natively(self, function: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            return Jump(THROW, (hide_our_frames(error),))
+
+    def run_concretely(self, machine: Concrete) -> Any:
+        try:
+            return machine.run()
+        except Raised as raised:
+            return Jump(THROW, (raised.error,))
+        except ReachedLoop:
+            return self._jump_to(machine.frames)
+
+    def catch(self, frames: Sequence[Frame], error: BaseException) -> Jump:
+        """Go on at the handler of an exception that a native call has raised."""
+        machine = Concrete(frames)
+        try:
+            machine.unwind(error)
+        except Raised:
+            return Jump(THROW, (error,))
+        return self._jump_to(machine.frames)
+
+    def _jump_to(self, frames: Sequence[Frame]) -> Jump:
+        shape = shape_of(frames)
+        return Jump(self.point(shape), tuple(values_of(frames, shape)))
+
+    # --- a miss
+
+    def extend(self, point: Point, state: tuple[Any, ...]) -> Any:
+        """No segment applies. Make one and run it, or failing that run the frames as they are."""
+        start = perf_counter()
+        try:
+            with _COMPILING:
+                segment = self._segment_for(point, state)
+        except GraphBreakError as error:
+            return Jump(THROW, (error.with_traceback(None),))
+        except Exception as error:
+            segment = None
+            self.report_bug(point, error)
+        finally:
+            self.unit.seconds -= perf_counter() - start
+        if segment is not None:
+            if (result := segment.run(*state)) is not MISS:
+                return result
+            changes = nearest_miss([segment], state).changes
+            point.segments.remove(segment)
+            point.run = point.segments[0].run if point.segments else point.search
+            self.report_bug(point, AssertionError(f"a new segment refused the values it was made for: {changes}"))
+        if point is self.entry:
+            return self.run_natively(*state)
+        return self.run_concretely(Concrete(rebuild(point.shape, state), self.lessons.cut_loops))
+
+    def _segment_for(self, point: Point, state: tuple[Any, ...]) -> Segment | None:
+        if point.is_broken:
+            return None
+        if mode := foreign_mode():
+            self._fall_back("unsupported", f"the call runs eagerly under {mode}", self.unit.origin)
+            return None
+        if point.refusals & (point.refusals - 1):  # an edit is looked for, but less and less often
+            point.refusals += 1
+            return None
+        miss = nearest_miss(point.segments, state) if point.segments else None
+        if miss and miss.cause == "edit":
+            point.renew()
+        if miss and point.spent >= self.options.recompile_limit and not self._make_room(point, miss):
+            point.refusals += 1
+            return None
+        self.journal.add(self.unit)
+        self.journal.announce("compiling", self.unit)
+        start = perf_counter()
+        try:
+            segment = self._compile(point, state)
+            if segment and miss and (segment.record.graph or any(each.record.graph for each in point.segments)):
+                self._report_recompile(miss, segment, perf_counter() - start)
+        finally:
+            self.journal.announce("compiled", self.unit)
+        if segment:
+            point.spent += 1
+            point.add(segment)
+        return segment
+
+    def _make_room(self, point: Point, miss: Miss) -> bool:
+        """Past the budget, end the segment at the operation whose guard keeps failing, if that can help."""
+        guard = miss.guards[0] if miss.guards else None
+        culprit = miss.changes[0].name if miss.changes else ""
+        kinds = ("length", "branch") if point is self.entry else ("length", "branch", "value", "identity", "absence")
+        may_split = point.splits < _SPLITS_PER_POINT and not self.options.fullgraph
+        if (
+            may_split
+            and guard
+            and guard.kind in kinds
+            and guard.place[1:]
+            and guard.place not in self.lessons.native_places
+        ):
+            self.lessons.native_places[guard.place] = Break("varying", culprit)
+            point.splits += 1
+            point.spent -= 1
+            return True
+        limit = self.options.recompile_limit
+        reason = f"{culprit or 'something'} keeps changing: after {limit} variants, new cases run eagerly"
+        self._fall_back("budget", reason, miss.origin or self.unit.origin, culprit)
+        return False
+
+    def _compile(self, point: Point, state: tuple[Any, ...]) -> Segment | None:
+        start = perf_counter()
+        try:
+            draft, stop = self._trace(point, state)
+        except Abandon as abandon:
+            self.lessons.native_code[abandon.code] = abandon.cause
+            for each in self.points.values():
+                each.forget()
+            self._fall_back("limit", abandon.cause.reason, self.unit.origin)
+            return None
+        tracer, links = draft.tracer, {}
+        origin = origin_of(rebuild(point.shape, ())) if point is not self.entry else None
+        record = VariantRecord(origin or self.unit.origin)
+        cause = stop.cause and self._record_of(stop.cause, origin_of(tracer.frames) or self.unit.origin)
+        if cause and cause.kind != "raises":
+            self.report_break(cause)
+        if stop.call:
+            assert cause
+            after = self.point(after_call(draft.shape))
+            links["call_natively"] = NativeCall(self, draft.shape, after, cause).__call__
+        elif tracer.frames:
+            links["next_point"] = self.point(draft.shape)  # type: ignore[assignment]
+        if draft.recording.graph is not None:
+            record.graph = GraphRecord(self._graph_name(), draft.recording.ops, record.origin)
+            record.graph.phases["capture"] = perf_counter() - start
+            links["graph"] = self._compile_graph(draft.recording, record.graph)
+            links["redo"] = Redo(point, draft.recording.can_raise)  # type: ignore[assignment]
+        segment = draft.finish(record, self.follow_code, **links)
+        self.unit.add_variant(record)
+        return segment
+
+    def _trace(self, point: Point, state: tuple[Any, ...]) -> tuple[Draft, Stop]:
+        plan = Restart()
+        while True:
+            tracer = Tracer(point.memory, self.lessons, self.options, self.unit.origin, plan)
+            try:
+                stop = tracer.trace(point.shape, state, self.subject)
+                return Draft(tracer, stop), stop
+            except Restart as restart:
+                # Once a loop has been cut, the steps are others.
+                assert restart.step is None or plan.step is None or restart.step < plan.step, (
+                    "the trace does not repeat"
+                )
+                plan = restart
+
+    def _graph_name(self) -> str:
+        count = self.unit.graphs_compiled
+        return f"{self.unit.name}#{count + 1}" if count else self.unit.name
+
+    def _compile_graph(self, recording: Recording, record: GraphRecord) -> Callable[..., Any]:
+        assert recording.graph is not None
+        try:
+            with warnings.catch_warnings(action="ignore"):  # the segment repeats those that eager would give
+                compiled = self.compile_graph(recording.graph, recording.example_inputs, self.options, record)
+        except Unsupported as error:
+            self._fall_back("unsupported", str(error), record.origin)
+            compiled = recording.graph.forward
+        return compiled
+
+    # --- the journal
+
+    def follow_code(self, pairs: list[tuple[CodeType, CodeType]]) -> None:
+        relocate(self.unit, pairs)
+
+    def _record_of(self, cause: Break, origin: Origin) -> BreakRecord:
+        kind = KINDS[cause.kind]
+        for each in self.unit.breaks:
+            if (each.reason, each.origin.file, each.origin.line) == (cause.reason, origin.file, origin.line):
+                return each
+        return BreakRecord(cause.kind, origin, cause.reason, kind.hint, kind.is_boundary)
+
+    def report_break(self, record: BreakRecord) -> None:
+        if self.options.fullgraph and not record.is_boundary:
+            record.count = 0
+            place = f"{record.origin.file}, line {record.origin.line}"
+            raise GraphBreakError(f"Graph break ({record.kind}) at {place}: {record.reason}. {record.hint}")
+        self.unit.add_break(record)
+        if record.kind == "limit":
+            self._fall_back("limit", record.reason, record.origin)
+
+    def _report_recompile(self, miss: Miss, segment: Segment, seconds: float) -> None:
+        outcome = ""
+        inputs = {source.name for source in segment.inputs.values()}
+        numbers = [guard.name for guard in miss.guards if guard.kind == "value"]
+        if names := [each.name for each in miss.changes if each.name in inputs and (numbers or miss.guards)]:
+            outcome = f"{', '.join(names)} {'is now an input' if len(names) == 1 else 'are now inputs'}"
+            outcome += ", so other values reuse this."
+        elif any("shape" in each.name for each in miss.changes) and self.options.dynamic is not False:
+            outcome = "Sizes that changed are now symbolic where they can be."
+        record = RecompileRecord(miss.cause, self.unit.calls, miss.changes, outcome, miss.origin, _caller(), seconds)
+        self.unit.add_recompile(record)
+
+    def _fall_back(self, kind: str, reason: str, origin: Origin | None, culprit: str = "") -> bool:
+        """Whether this is news."""
+        if any(each.reason == reason for each in self.unit.fallbacks):
+            return False
+        self.journal.add(self.unit)
+        self.unit.add_fallback(FallbackRecord(kind, reason, origin, culprit))
+        self.journal.announce("fallback", self.unit)
+        return True
+
+    def give_up(self, reason: str) -> None:
+        self.entry.is_broken = True
+        if self._fall_back("unsupported", reason, self.unit.origin):
+            print(f"{reason}, so {self.unit.name} runs eagerly.", file=sys.stderr)
+
+    def report_bug(self, point: Point, error: Exception) -> None:
+        if is_strict():
+            raise error
+        point.is_broken = True
+        summary = traceback.format_exception_only(error)[-1].strip().splitlines()[0]
+        if self._fall_back("bug", f"jitnb failed with {summary}", self.unit.origin):
+            print(
+                f"jitnb: {self.unit.name} runs eagerly, because compiling it failed with {summary}. "
+                "Set JITNB_STRICT=1 to see where.",
+                file=sys.stderr,
+            )
+
+
+def _caller() -> Origin | None:
+    frame: Any = sys._getframe()
+    while frame and is_library_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame and Origin(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_qualname)

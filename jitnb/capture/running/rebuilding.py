@@ -1,0 +1,161 @@
+"""Traced values in, the Python statements that make the real ones out. They run after the graph."""
+
+from __future__ import annotations
+
+import re
+import types
+from collections import OrderedDict, deque
+from typing import Any
+
+from jitnb.capture.bytecode import primitives
+from jitnb.capture.bytecode.instructions import EMPTY
+from jitnb.capture.running.helpers import NAMESPACE
+from jitnb.capture.tracing.sources import Source
+from jitnb.capture.tracing.storage import Items, Table
+from jitnb.capture.tracing.tracer import Tracer
+from jitnb.capture.tracing.values import SYMBOLS, Generator, Method, Object, Super, Value, View, is_constant, is_tensor
+
+
+class Names:
+    """The variables of one generated segment, and the globals that hold its constants."""
+
+    def __init__(self) -> None:
+        self.namespace: dict[str, Any] = dict(NAMESPACE)
+        self._bound: dict[int, str] = {}
+        self._variables: dict[Source, str] = {}
+        self._count = 0
+
+    def fresh(self, hint: str) -> str:
+        self._count += 1
+        words = re.findall(r"[A-Za-z][A-Za-z0-9]*", hint)
+        return f"{words[-1] if words else 'v'}__{self._count}"
+
+    def bind(self, value: Any, hint: str = "") -> str:
+        if id(value) not in self._bound:
+            name = self._bound[id(value)] = self.fresh(hint or "constant").upper()
+            self.namespace[name] = value
+        return self._bound[id(value)]
+
+    def of(self, source: Source) -> str:
+        if not source.parents:
+            return source.template or self.bind(source.constant, source.name)
+        if source not in self._variables:
+            self._variables[source] = self.fresh(source.name).lower()
+        return self._variables[source]
+
+    def fill(self, template: str, sources: tuple[Source, ...]) -> str:
+        return template.format(*map(self.of, sources))
+
+
+class Rebuilder:
+    def __init__(self, tracer: Tracer, names: Names) -> None:
+        self.tracer = tracer
+        self.names = names
+        self.lines: list[str] = []
+        self.outputs: dict[str, Any] = {}  # variable -> fake tensor that the graph must return
+        self.symbols: dict[str, Any] = {}  # variable -> symbolic number
+        self._made: dict[int, tuple[str, Any]] = {}
+
+    def has_made(self, value: Any) -> bool:
+        return id(value) in self._made
+
+    def spell(self, value: Any) -> str:
+        """An expression for the real value. One object is made once, in the state that the trace left it in."""
+        if type(value) is Source:
+            return self.names.of(value)
+        if found := self.tracer.outside.origin_of(value):
+            return self.names.of(found[1])
+        if type(value) in (str, bool, type(None)) or (type(value) is int and abs(value) < 1 << 64):
+            return repr(value)
+        if is_constant(value):
+            return self.names.bind(value, getattr(value, "__name__", "") if callable(value) else "")
+        if id(value) not in self._made:
+            if type(value) is Object:
+                self._make_object(value)
+            elif is_tensor(value) or type(value) in SYMBOLS:
+                name = self._name(value, "tensor" if is_tensor(value) else "number")
+                (self.outputs if is_tensor(value) else self.symbols)[name] = value
+            else:
+                self._assign(value, self._expression(value))
+        return self._made[id(value)][0]
+
+    def spell_tuple(self, values: Any) -> str:
+        return f"({''.join(self.spell(each) + ', ' for each in values)})".replace(", )", ",)")
+
+    def _name(self, value: Any, hint: str) -> str:
+        self._made[id(value)] = self.names.fresh(hint), value
+        return self._made[id(value)][0]
+
+    def _assign(self, value: Any, expression: str) -> bool:
+        """False if a cycle has made the value while its parts were being spelt."""
+        if id(value) in self._made:
+            return False
+        self.lines.append(f"{self._name(value, getattr(value, 'kind', type(value)).__name__.lower())} = {expression}")
+        return True
+
+    def _call(self, function: Any, *args: Any) -> str:
+        return f"{self.spell(function)}({', '.join(map(self.spell, args))})"
+
+    def _expression(self, value: Any) -> str:
+        kind = type(value)
+        if kind is tuple:
+            return self.spell_tuple(value)
+        if kind is slice:
+            return self._call(slice, value.start, value.stop, value.step)
+        if kind is Method:
+            if type(value.function) is types.ClassMethodDescriptorType:
+                return f"{self.spell(value.function)}.__get__(None, {self.spell(value.owner)})"
+            if type(value.function) in (types.MethodDescriptorType, types.WrapperDescriptorType):
+                return f"{self.spell(value.function)}.__get__({self.spell(value.owner)})"
+            return self._call(types.MethodType, value.function, value.owner)
+        if kind is Super:
+            return self._call(super, value.cls, value.owner)
+        if kind is View:
+            base = next(cls for cls in (OrderedDict, dict, types.MappingProxyType) if issubclass(value.owner.kind, cls))
+            return self._call(getattr(base, value.part), value.owner)
+        if kind is Generator:
+            raise self.tracer.restart_for(value)
+        assert not isinstance(value, Value), kind
+        return f"{self.spell(kind)}({self.spell_tuple(value)})"  # torch.Size, or one of torch's named results
+
+    def _make_object(self, made: Object) -> None:
+        """Make it empty and then fill it, since what it holds may refer back to it."""
+        fields = dict(made.fields.entries) if made.fields else {}
+        if made.kind is types.FunctionType:
+            expression = self._call(primitives.make_function, fields.pop("__code__"), made.memo["parent"])
+            if closure := fields.pop("__closure__"):
+                expression = (
+                    f"{self.spell(primitives.with_attribute)}({self.spell(closure)}, {expression}, '__closure__')"
+                )
+        elif made.kind in (list, dict) and made.recipe[0] is not vars:
+            expression = repr(made.kind())
+        else:
+            expression = self._call(*made.recipe)
+        if not self._assign(made, expression) or made.recipe[0] is vars:
+            return
+        name = self._made[id(made)][0]
+        self._fill(name, made)
+        if made.attributes and made.attributes.entries:
+            self.lines.append(f"object.__getattribute__({name}, '__dict__').update({self._entries(made.attributes)})")
+        untouched = made.memo.get("untouched", {})
+        for key, value in fields.items():
+            if untouched.get(key, EMPTY) is not value:
+                self.lines.append(f"object.__setattr__({name}, {key!r}, {self.spell(value)})")
+
+    def _fill(self, name: str, made: Object) -> None:
+        content = made.content
+        if isinstance(content, Table) and issubclass(made.kind, OrderedDict):
+            for key, value in content.entries.items():
+                self.lines.append(f"OrderedDict.__setitem__({name}, {self.spell(key)}, {self.spell(value)})")
+        elif isinstance(content, Table) and content.entries:
+            self.lines.append(f"dict.update({name}, {self._entries(content)})")
+        elif isinstance(content, Items) and content.base is deque:
+            self.lines.append(f"deque.__init__({name}, {self.spell_tuple(content.values)}, {content.values.maxlen})")
+        elif isinstance(content, Items) and content.base is set and all(map(is_constant, content.values)):
+            self.lines.append(f"set.update({name}, {self.names.bind(content.values, 'members')})")  # keeps their order
+        elif isinstance(content, Items) and content.values:
+            method = "set.update" if content.base is set else "list.extend"
+            self.lines.append(f"{method}({name}, {self.spell_tuple(content.values)})")
+
+    def _entries(self, table: Table) -> str:
+        return "{" + ", ".join(f"{self.spell(key)}: {self.spell(value)}" for key, value in table.entries.items()) + "}"

@@ -1,0 +1,142 @@
+"""A finished trace in, a segment out: one Python function that checks the guards, runs the graph, replays the effects,
+rebuilds the live values, and says what comes next. A warm call runs that function and interprets nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import torch
+
+from jitnb.capture.bytecode.instructions import EMPTY, content_key
+from jitnb.capture.running.jumps import MISS, Jump
+from jitnb.capture.running.rebuilding import Names, Rebuilder
+from jitnb.capture.tracing.frames import is_live, shape_of, values_of
+from jitnb.capture.tracing.sources import Guard, Source
+from jitnb.capture.tracing.tracer import Stop, Tracer
+from jitnb.journal.units import GuardRecord, VariantRecord
+from jitnb.recording import Guards
+
+
+class Segment:
+    """What is kept of a trace. It holds none of the user's objects."""
+
+    def __init__(self, draft: Draft, guards: Guards, record: VariantRecord, moved: Callable[..., None]) -> None:
+        self.record = record
+        self.names = draft.names
+        self.steps = draft.steps
+        self.parameters = [each.template for each in draft.tracer.parameters]
+        self.tensor_guards = guards
+        self.inputs = {key: value.source for key, value in draft.tracer.outside.inputs.items()}
+        self._moved = moved
+        namespace = self.names.namespace
+        namespace.update(MISS=MISS, Jump=Jump, adopt=self._adopt, variant=record)
+        exec(compile(record.source, f"{__file__}:segment", "exec"), namespace)
+        self.run: Callable[..., Any] = namespace["segment"]
+
+    def _adopt(self, name: str, code: CodeType) -> bool:
+        """Accept a function that has been defined again with the same content, and expect it from now on."""
+        namespace = self.names.namespace
+        old = namespace[name]
+        if content_key(old) != content_key(code):
+            return False
+        pairs = list(_nested_code(old, code))
+        for key, value in list(namespace.items()):
+            namespace[key] = next((new for before, new in pairs if before is value), value)
+        self._moved(pairs)
+        return True
+
+
+def _nested_code(old: CodeType, new: CodeType) -> Any:
+    yield old, new
+    for before, after in zip(old.co_consts, new.co_consts):
+        if isinstance(before, CodeType):
+            yield from _nested_code(before, after)
+
+
+class Draft:
+    """A segment whose graph is still to be compiled. Making one may raise `Restart`."""
+
+    def __init__(self, tracer: Tracer, stop: Stop) -> None:
+        self.tracer = tracer
+        self.names = Names()
+        self.rebuilder = rebuilder = Rebuilder(tracer, self.names)
+        self.effects = [
+            each.template.format(*["" if value is EMPTY else rebuilder.spell(value) for value in each.operands])
+            for each in tracer.outside.effects
+        ]
+        self.shape = shape_of(tracer.frames)
+        self.last_line = self._spell_ending(stop)
+        tracer.outside.guard_distinctness()
+        self.steps = tracer.outside.checklist.steps
+        self.recording = tracer.recorder.finish(list(rebuilder.outputs.values()))
+
+    def _spell_ending(self, stop: Stop) -> str:
+        spell, frames = self.rebuilder.spell, self.tracer.frames
+        if not frames:
+            return f"return {spell(stop.result)}"
+        operands = "next_point"
+        if stop.call:
+            callee, args, kwargs = stop.call
+            keywords = ", ".join(f"{name!r}: {spell(value)}" for name, value in kwargs.items())
+            operands = f"{spell(callee)}, {self.rebuilder.spell_tuple(args)}, {{{keywords}}}"
+        dead = [(frame, slot) for frame in frames for slot in range(len(frame.slots)) if not is_live(frame, slot)]
+        held = [frame.slots[slot] for frame, slot in dead]
+        for frame, slot in dead:
+            frame.slots[slot] = None
+        self.rebuilder.spell_tuple(values_of(frames, self.shape))
+        # A dead variable keeps its object alive, as it would in Python, unless the object need never be made.
+        for (frame, slot), value in zip(dead, held):
+            if self.tracer.outside.origin_of(value) or self.rebuilder.has_made(value):
+                frame.slots[slot] = value
+        state = self.rebuilder.spell_tuple(values_of(frames, self.shape))
+        return f"return {'call_natively' if stop.call else 'Jump'}({operands}, {state})"
+
+    def finish(self, record: VariantRecord, moved: Callable[..., None], **links: Any) -> Segment:
+        """`links` are the globals `graph`, `redo`, and `next_point` or `call_natively`."""
+        names, recorder, inputs = self.names, self.tracer.recorder, self.tracer.outside.inputs
+        spell = lambda key: names.of(inputs[key].source)
+        guards = recorder.guards(spell, names.bind)
+        parameters = "".join(f"{each.template}, " for each in self.tracer.parameters)
+        checks = [line_of(step, names) for step in self.steps]
+        checks += [f"if not ({condition}): return MISS" for condition in guards.conditions]
+        body = ["try:", *[f"    {line}" for line in checks or ["pass"]], "except Exception:", "    return MISS"]
+        body.append("variant.hits += 1")
+        if self.recording.graph is not None:
+            draws = self.recording.draws_random
+            targets = "".join(f"{name}, " for name in self.rebuilder.outputs)
+            body += [f"random_state = {names.bind(save_random_state, 'save')}()"] * draws
+            body += ["try:", f"    {targets and targets + '= '}graph({', '.join(guards.arguments)})"]
+            state = f"(error, {'random_state' if draws else None}, {parameters})"
+            body += ["except Exception as error:", f"    return Jump(redo, {state})"]
+        body += guards.epilogue
+        body += [
+            f"{name} = {recorder.source(each, spell, names.bind)}" for name, each in self.rebuilder.symbols.items()
+        ]
+        body += [*self.rebuilder.lines, *self.effects, self.last_line]
+        record.source = "\n    ".join([f"def segment({parameters.rstrip(', ')}):", *body]) + "\n"
+        record.guards = [*guards.records, *[_record_of(step) for step in self.steps if isinstance(step, Guard)]]
+        names.namespace.update(links)
+        return Segment(self, guards, record, moved)
+
+
+def line_of(step: Source | Guard, names: Names) -> str:
+    if isinstance(step, Source):
+        return f"{names.of(step)} = {names.fill(step.template, step.parents)}"
+    return f"if not ({names.fill(step.condition, step.sources)}): return MISS"
+
+
+def _record_of(guard: Guard) -> GuardRecord:
+    return GuardRecord(guard.name, f"{guard.name} {guard.text}", guard.origin, guard.is_routine)
+
+
+def save_random_state() -> tuple[Any, Any]:
+    return torch.get_rng_state(), torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
+
+
+def restore_random_state(state: tuple[Any, Any]) -> None:
+    torch.set_rng_state(state[0])
+    if state[1] is not None:
+        torch.cuda.set_rng_state_all(state[1])

@@ -1,0 +1,130 @@
+"""Frames during a trace, and the shape that they leave behind when it stops: a resume point's key."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from jitnb.capture.bytecode.decoder import IS_SUPPORTED, decode
+from jitnb.capture.bytecode.instructions import EMPTY, Decoded
+from jitnb.capture.bytecode.machine import Frame
+from jitnb.capture.ownership import is_library_file, is_our_file
+from jitnb.journal.origin import Origin
+
+
+def enter(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The bottom frame of every compiled call. With it, the first call is traced like any other."""
+    return function(*args, **kwargs)
+
+
+@dataclass
+class Loop:
+    """A loop that a frame is in."""
+
+    passes: int = 0
+    ops_before: int = 0
+    length: int | None = None
+    is_over_layers: bool = False  # each pass then has resume points of its own, since the layers may differ
+
+
+class TracedFrame(Frame):
+    def __init__(self, decoded: Decoded, slots: list[Any], stack: list[Any], position: int = 0) -> None:
+        super().__init__(decoded, slots, stack, position)
+        self.born: int | None = None  # the step that made it; None if it was running when the trace began
+        self.ops_before = 0
+        self.module = ""  # the path of the running nn.Module
+        self.is_forward = decoded.code.co_name == "forward"
+        self.is_users = not is_library_file(decoded.code.co_filename)
+        self.loops: dict[int, Loop] = {}  # by the position of the head
+
+    def open_loops(self) -> Iterator[tuple[int, Loop]]:
+        for head, loop in self.loops.items():
+            if head <= self.position <= self.decoded.instructions[head].arg:
+                yield head, loop
+
+
+@dataclass(frozen=True)
+class FrameShape:
+    """All of a frame but its values."""
+
+    code: bytes
+    position: int
+    passed: tuple[bool, ...]  # for each slot and then each place on the stack: it has a value in the state
+    laps: tuple[tuple[int, int], ...]  # the head and the pass of each open loop over layers
+    decoded: Decoded = field(compare=False)
+    module: str = field(compare=False, default="")
+
+
+Shape = tuple[FrameShape, ...]
+
+
+def shape_of(frames: Sequence[Frame]) -> Shape:
+    shapes = []
+    for frame in frames:
+        decoded, position = frame.decoded, frame.position
+        if decoded.code is enter.__code__:
+            passed = [False] * len(frame.slots)
+        else:
+            # A dead variable is passed whether it is bound or not, so that it does not multiply the points.
+            passed = [each is not EMPTY or not is_live(frame, slot) for slot, each in enumerate(frame.slots)]
+        passed += [each is not EMPTY for each in frame.stack]
+        laps, module = (), ""
+        if isinstance(frame, TracedFrame):
+            laps = tuple((head, loop.passes) for head, loop in frame.open_loops() if loop.is_over_layers)  # type: ignore[assignment]
+            module = frame.module
+        shapes.append(FrameShape(decoded.key, position, tuple(passed), laps, decoded, module))
+    return tuple(shapes)
+
+
+def after_call(shape: Shape) -> Shape:
+    """The shape once the top frame has received the result of its call."""
+    top = shape[-1]
+    return (*shape[:-1], replace(top, position=top.position + 1, passed=(*top.passed, True)))
+
+
+def is_live(frame: Frame, slot: int) -> bool:
+    return frame.decoded.is_live(slot, frame.position)
+
+
+def values_of(frames: Sequence[Frame], shape: Shape) -> list[Any]:
+    """The state: the values that the shape leaves out, in order."""
+    pairs = zip(frames, shape)
+    return [value for frame, each in pairs for value, passed in zip(frame.slots + frame.stack, each.passed) if passed]
+
+
+def rebuild(shape: Shape, state: Sequence[Any]) -> list[TracedFrame]:
+    """Frames from a shape and a state, whose values may be real or stand-ins."""
+    values, frames = iter(state), []
+    for each in shape:
+        held = [next(values, EMPTY) if passed else EMPTY for passed in each.passed]
+        size = len(each.decoded.names) + 2
+        frame = TracedFrame(each.decoded, held[:size], held[size:], each.position)
+        frame.module = each.module
+        frame.loops = {head: Loop(passes, is_over_layers=True) for head, passes in each.laps}
+        frames.append(frame)
+    return frames
+
+
+def current_code(decoded: Decoded, function: Any) -> Decoded:
+    """The same instructions as the running function has them, since a cell that is run again has other lines."""
+    code = getattr(function, "__code__", decoded.code)
+    if code is decoded.code or code.co_code != decoded.code.co_code:
+        return decoded
+    return decode(code)
+
+
+def origin_of(frames: Sequence[TracedFrame]) -> Origin | None:
+    """The innermost line of the user's, with its callers; failing that, of a library's."""
+    origin = None
+    shown = [each for each in frames if each.is_users]
+    for frame in shown or [each for each in frames if not is_our_file(each.decoded.code.co_filename)][-1:]:
+        code = frame.decoded.code
+        module = frames[-1].module if not shown or frame is shown[-1] else frame.module
+        origin = Origin(code.co_filename, frame.instruction.line, code.co_qualname, "", module, origin)
+    return origin
+
+
+def entry_shape() -> Shape:
+    decoded = decode(enter.__code__) if IS_SUPPORTED else Decoded(enter.__code__, [], ())
+    return (FrameShape(decoded.key, 0, (True, True, True, False, False), (), decoded),)

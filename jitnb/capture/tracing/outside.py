@@ -1,0 +1,339 @@
+"""The world outside the trace, as the trace sees it: real values in, guarded stand-ins out.
+
+Whatever reveals something about an outside value also records the guard that keeps it true, so none can be forgotten.
+"""
+
+from __future__ import annotations
+
+import types
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from jitnb.capture.breaks import Break
+from jitnb.capture.bytecode.instructions import EMPTY, Sentinel, content_key
+from jitnb.capture.ownership import is_permanent
+from jitnb.capture.running.helpers import same_value
+from jitnb.capture.tracing import storage
+from jitnb.capture.tracing.sources import NUMBER_TYPE, Checklist, Source, describe
+from jitnb.capture.tracing.storage import Effect, Items, Table
+from jitnb.capture.tracing.values import SYMBOLS, Lazy, Method, Number, Object, Value, is_literal, is_tensor
+from jitnb.journal.origin import Origin
+from jitnb.recording import History, Recorder, Refusal, is_handled, is_traceable
+
+_PLAIN_DICTS = (dict, OrderedDict, types.MappingProxyType)
+
+
+@dataclass
+class Memory:
+    """What one resume point has seen in earlier traces."""
+
+    shapes: History = field(default_factory=History)
+    numbers: dict[int, Any] = field(default_factory=dict)  # by source: the one value seen, or EMPTY after a second
+
+
+class Outside:
+    def __init__(self, memory: Memory, dynamic: bool | None, locate: Callable[[], tuple[Origin | None, Any]]) -> None:
+        self.memory = memory
+        self.dynamic = dynamic
+        self.locate = locate
+        self.checklist = Checklist(locate)
+        self.recorder = Recorder(memory.shapes, dynamic)
+        self.effects: list[Effect] = []
+        self.storage: list[Table | Items] = []  # all that is outside
+        self.changes = 0  # counts writes to any storage
+        self.oldest_write = 0  # the least `born` of the storage written since this was last set; -1 for outside storage
+        self.inputs: dict[int, Lazy | Number] = {}  # by the key under which the recorder knows them
+        self.compared: dict[int, Object] = {}  # outside objects whose identity mattered
+        self._lazies: dict[Source, Lazy] = {}
+        self._objects: dict[int, Object] = {}
+        self._namespaces: dict[int, Table] = {}
+
+    def note_write(self, target: Table | Items) -> None:
+        self.changes += 1
+        self.oldest_write = min(self.oldest_write, -1 if target.source else target.born)
+
+    def lazy(self, real: Any, source: Source) -> Lazy:
+        if source not in self._lazies:
+            self._lazies[source] = Lazy(real, source)
+        return self._lazies[source]
+
+    def constant(self, real: Any, name: str = "") -> Any:
+        """An object that a library holds for good, such as a default argument."""
+        if is_literal(real) or is_permanent(real):
+            return real
+        return self.lazy(real, self.checklist.constant(real, name))
+
+    def read(self, real: Any, template: str, *parents: Source, label: str = "") -> Lazy:
+        return self.lazy(real, self.checklist.derive(template, parents, label))
+
+    def read_sequence(self, real: Any, source: Source) -> list[Lazy]:
+        size, show = len(real), lambda now: str(len(now))
+        name = f"len({source.name})"
+        self.checklist.guard(
+            "length", f"len({{0}}) == {size}", (source,), f"is {size}", str(size), name=name, show=show
+        )
+        return [self.read(each, f"{{0}}[{index}]", source) for index, each in enumerate(real)]
+
+    # --- from an unguarded value to a guarded one
+
+    def resolve(self, value: Any) -> Any:
+        """What a value stands for, with enough guards to know its type. The result is never `Lazy`."""
+        if type(value) is not Lazy:
+            return value
+        if not value.is_known:
+            value.known, value.is_known = self._classify(value), True
+        return value.known
+
+    def _classify(self, lazy: Lazy) -> Any:
+        real, source = lazy.real, lazy.source
+        kind = type(real)
+        if kind in NUMBER_TYPE:
+            self.checklist.guard("type", NUMBER_TYPE[kind], (source,), f"is {_a(kind)}", describe(real))
+            return Number(real, source, self._varies(real, source))
+        if issubclass(kind, torch.Tensor) and is_traceable(real):
+            return self._tensor(lazy)
+        if kind is Sentinel or is_permanent(real) or (callable(real) and is_handled(real)):
+            self.guard_identity(source, real)
+            return real
+        if is_literal(real) and (kind not in (tuple, torch.Size, slice) or source.is_setting):
+            self.checklist.guard_value(source, real, _recorded(lazy.inputs))
+            return real
+        if kind in (tuple, torch.Size) or kind.__module__ == "torch.return_types":
+            self.guard_class(source, kind)
+            items = self.read_sequence(real, source)
+            return tuple(items) if kind is tuple else kind([self.operand(each) for each in items])
+        if kind is slice:
+            self.guard_class(source, kind)
+            return slice(
+                *(self.read(getattr(real, part), f"{{0}}.{part}", source) for part in ("start", "stop", "step"))
+            )
+        if kind is types.MethodType:
+            self.guard_class(source, kind)
+            owner = self.read(real.__self__, "{0}.__self__", source, label="self")
+            return Method(self.read(real.__func__, "{0}.__func__", source, label="{0}"), owner)
+        if kind in (types.BuiltinMethodType, types.MethodWrapperType) and (
+            method := self._builtin_method(real, source)
+        ):
+            return method
+        return self.object(real, source)
+
+    def expect_change(self, source: Source) -> None:
+        """Take the number at `source` as an input from the first, with no need to see it change."""
+        self.memory.numbers[source.key] = EMPTY
+
+    def _varies(self, real: Any, source: Source) -> bool:
+        if self.dynamic is False:
+            return False
+        seen = self.memory.numbers.setdefault(source.key, real)
+        if seen is not EMPTY and not same_value(seen, real):
+            seen = self.memory.numbers[source.key] = EMPTY
+        return seen is EMPTY or bool(self.dynamic and not source.is_setting and not source.is_routine)
+
+    def _tensor(self, lazy: Lazy) -> Any:
+        source = lazy.source
+        kind = "parameter" if isinstance(lazy.real, torch.nn.Parameter) else "buffer" if source.is_setting else "user"
+        try:
+            fake = self.recorder.add_tensor(lazy.real, source.key, source.name, kind, self.locate()[0])
+        except Refusal as refusal:
+            raise Break(refusal.kind) from None
+        self.inputs[source.key] = lazy
+        return fake
+
+    def _builtin_method(self, real: Any, source: Source) -> Method | None:
+        function = getattr(type(real.__self__), real.__name__, None)
+        if not isinstance(function, (types.MethodDescriptorType, types.WrapperDescriptorType)):
+            return None
+        if function.__get__(real.__self__) != real:
+            return None
+        self.guard_class(source, type(real))
+        owner = self.read(real.__self__, "{0}.__self__", source)
+        sources = source, self.checklist.constant(function), owner.source
+        self.checklist.guard("identity", "{0} == {1}.__get__({2})", sources, f"is {real.__name__}", real.__name__)
+        return Method(function, owner)
+
+    def guard_identity(self, source: Source, real: Any) -> None:
+        text, is_code = describe(real), callable(real) or isinstance(real, types.ModuleType)
+        sources = source, self.checklist.constant(real)
+        self.checklist.guard("identity", "{0} is {1}", sources, f"is {text}", text, is_routine=is_code)
+
+    def guard_code(self, source: Source, code: types.CodeType, function: Source | None) -> None:
+        """`adopt` accepts other code with the same content, and makes it the one that the segment expects."""
+        assert function
+        sources, show = (source, self.checklist.constant(code, "code")), _version
+        condition, old = "{0} is {1} or adopt('{1}', {0})", _version(code)
+        self.checklist.guard(
+            "code", condition, sources, "is unchanged", old, name=function.name, show=show, is_routine=True
+        )
+
+    def guard_class(self, source: Source, cls: Any) -> None:
+        other, kind = (cls.source, cls.real) if type(cls) is Object else (self.checklist.constant(cls), cls)
+        routine = kind in (types.FunctionType, types.MethodType) or issubclass(kind, type)
+        self.checklist.guard(
+            "type", "type({0}) is {1}", (source, other), f"is {_a(kind)}", _a(kind), is_routine=routine
+        )
+
+    def object(self, real: Any, source: Source, *, is_type_known: bool = False) -> Object:
+        """One object is one stand-in, however many sources reach it."""
+        if (found := self._objects.get(id(real))) is not None:
+            self._guard_same(source, found.source)
+            return found
+        kind = type(real)
+        if is_permanent(kind):
+            cls: Any = kind
+        elif id(kind) in self._objects:
+            cls = self._objects[id(kind)]
+        else:
+            cls, is_type_known = self.object(kind, self.checklist.derive("type({0})", (source,))), True
+        if not is_type_known:
+            self.guard_class(source, cls)
+        if issubclass(kind, torch.nn.Module):
+            source.is_setting = True
+        made = self._objects[id(real)] = Object(cls, kind, source, real)
+        made.content = self._content(real, source)
+        return made
+
+    def _guard_same(self, source: Source, other: Source | None) -> None:
+        if other and source is not other:
+            text, show = f"is {other.name}", lambda _: "another object"
+            self.checklist.guard(
+                "identity", "{0} is {1}", (source, other), text, other.name, show=show, is_routine=True
+            )
+
+    def _content(self, real: Any, source: Source) -> Any:
+        kind = type(real)
+        if kind in _PLAIN_DICTS:
+            return self.namespace(real, source, "")
+        if issubclass(kind, dict):
+            access = storage.ORDERED_DICT_SUBCLASS if issubclass(kind, OrderedDict) else storage.DICT_SUBCLASS
+            return Table(self, source, real, access)
+        for base in (list, deque, set):
+            if issubclass(kind, base):
+                return Items(self, base, None, source, real)
+        if issubclass(kind, tuple):
+            items = tuple(tuple.__iter__(real))
+            return self.read(items, "tuple(tuple.__iter__({0}))", source, label="{0}")
+        return None
+
+    def namespace(self, real: Any, source: Source, label: str) -> Table:
+        """The table of a plain dictionary, which may also be reached as globals or as an object's `__dict__`."""
+        if (found := self._namespaces.get(id(real))) is not None:
+            self._guard_same(source, found.source)
+            return found
+        table = self._namespaces[id(real)] = Table(self, source, real, label=label)
+        return table
+
+    # --- numbers
+
+    def concrete(self, value: Any) -> Any:
+        """Like `resolve`, but a number is guarded by value, and so are those in a tuple or slice."""
+        value = self.resolve(value)
+        kind = type(value)
+        if kind is Number:
+            # Guard what the user would name, unless that is known to change: `i % 2` outlasts `i`.
+            for each in value.inputs if value.inputs and not value.varies else (value,):
+                self.checklist.guard_value(each.source, each.real, _recorded(each.inputs))
+            return value.real
+        if kind in SYMBOLS:
+            return self.recorder.specialize(value)
+        if kind is tuple or kind is torch.Size:
+            return kind([self.concrete(each) for each in value])
+        if kind is slice:
+            return slice(*self.concrete((value.start, value.stop, value.step)))
+        return value
+
+    def operand(self, value: Any) -> Any:
+        """Like `resolve`, but a number becomes one that the recorder takes: a symbol if it varies, else a constant."""
+        value = self.resolve(value)
+        if type(value) is not Number:
+            return value
+        if not value.varies or type(value.real) is range:
+            return self.concrete(value)
+        source = value.source
+        self.inputs[source.key] = value
+        return self.recorder.add_number(value.real, source.key, source.name, self.locate()[0], varies=True)
+
+    def compute(self, real: Any, template: str, operands: list[Any], label: str = "") -> Any:
+        """A result that the segment works out again from outside values. Each operand is one, or a constant."""
+        sources = [each.source if isinstance(each, Value) else self.checklist.literal(each) for each in operands]  # type: ignore[attr-defined]
+        source = self.checklist.derive(template, tuple(sources), label)
+        inputs: dict[Number, None] = {}
+        for each in operands:
+            if type(each) is Number:
+                inputs.update(dict.fromkeys(each.inputs or (each,)))
+        if type(real) in NUMBER_TYPE:
+            return Number(real, source, any(each.varies for each in inputs), tuple(inputs))
+        result = self.lazy(real, source)
+        result.inputs = tuple(inputs)
+        return result
+
+    def measure(self, real: Any, source: Source) -> Number:
+        """The length of an outside container, as a number that may change."""
+        length = self.checklist.derive("len({0})", (source,))
+        return Number(len(real), length, self._varies(len(real), length))
+
+    # --- identity
+
+    def key(self, value: Any) -> Any:
+        """A stand-in that hashes and compares as the real value would, for use in a dictionary or set."""
+        value = self.concrete(value)
+        if type(value) is tuple:
+            return tuple(map(self.key, value))
+        if type(value) is Object:
+            if value.kind.__eq__ is not object.__eq__ or value.kind.__hash__ is None:
+                raise Break("native_call", f"hashing {_a(value.kind)}")
+            self.note_compared(value)
+        elif isinstance(value, Value):
+            raise Break("native_call", "hashing this object")
+        return value
+
+    def note_compared(self, value: Any) -> None:
+        if type(value) is Object and value.source:
+            self.compared[id(value)] = value
+
+    def origin_of(self, value: Any) -> tuple[Any, Source] | None:
+        """The real object and the source of a resolved value that came from outside."""
+        if is_tensor(value) and (key := self.recorder.key_of(value)) is not None:
+            value = self.inputs[key]  # type: ignore[index]
+        if type(value) in (Lazy, Number, Object) and value.source:
+            return value.real, value.source
+        return None
+
+    def guard_distinctness(self) -> None:
+        """Objects that were taken to be different must stay so, where one was written or identity was asked."""
+        groups = [[each.source for each in self.compared.values()]]
+        tables = [each for each in self.storage if isinstance(each, Table)]
+        written: dict[Any, list[Table]] = defaultdict(list)
+        for table in tables:
+            for key in {key for key, _ in table.writes}:
+                written[key].append(table)
+        if written:
+            shared = [each for each in tables if each.is_complete or not written.keys().isdisjoint(each.entries)]
+            groups.append([each.owner or each.source for each in shared])
+        sequences = [each for each in self.storage if isinstance(each, Items)]
+        if any(each.writes for each in sequences):
+            groups.append([each.source for each in sequences])
+        for group in groups:
+            sources: tuple[Any, ...] = tuple(dict.fromkeys(group))
+            if len(sources) > 1:
+                ids = ", ".join(f"id({{{index}}})" for index in range(len(sources)))
+                condition = "{0} is not {1}" if len(sources) == 2 else f"len({{{{{ids}}}}}) == {len(sources)}"
+                name, show = ", ".join(each.name for each in sources[:4]), lambda _: "one object twice"
+                self.checklist.guard(
+                    "identity", condition, sources, "are different", "different", name=name, show=show, is_routine=True
+                )
+
+
+def _recorded(numbers: tuple[Number, ...]) -> tuple[tuple[Source, str], ...]:
+    return tuple((each.source, describe(each.real)) for each in numbers)
+
+
+def _version(code: types.CodeType) -> str:
+    return f"{code.co_name} (version {content_key(code).hex()[:4]})"
+
+
+def _a(kind: type) -> str:
+    return f"{'an' if kind.__name__[0] in 'AEIOUaeiou' else 'a'} {kind.__name__}"

@@ -1,0 +1,150 @@
+"""Where each outside value comes from, and the guards on it: the checklist that opens every segment.
+
+A source is one Python expression over earlier sources, so the checklist runs top to bottom and shares every lookup.
+"""
+
+from __future__ import annotations
+
+import re
+import reprlib
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from jitnb.journal.origin import Origin
+
+_LONGEST_NAME = 120
+_MEMBER = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")  # of an nn.Module
+
+
+class Source:
+    """`template` is Python with "{0}" for the first parent. `label` is the same for the name that the user knows."""
+
+    def __init__(self, template: str, parents: tuple[Source, ...] = (), label: str = "", constant: Any = None) -> None:
+        self.template = template
+        self.parents = parents
+        self.constant = constant  # a source with no template stands for this object
+        self.name = label.format(*[each.name for each in parents])[:_LONGEST_NAME] if parents else label
+        if "._" in self.name:
+            self.name = _MEMBER.sub(lambda m: f"[{m[1]}]" if m[1].isdigit() else f".{m[1]}", self.name)
+        # Equal for the same path in another trace, so that a resume point can remember what it saw there.
+        self.key: int = hash((template, *[each.key for each in parents])) if template else id(constant)
+        # Layer sizes and a library's settings stay constants even when the user asks for dynamic numbers.
+        self.is_setting: bool = any(each.is_setting for each in parents)
+        self.is_routine: bool = bool(parents) and parents[0].is_routine  # of no interest to the user until it changes
+
+
+@dataclass(eq=False)
+class Guard:
+    kind: str  # "value", "branch", "length", "type", "identity", "absence" or "code"
+    condition: str  # Python over `sources`, the first of which is its subject
+    sources: tuple[Source, ...]
+    name: str
+    text: str  # finishes the sentence that `name` starts
+    old: str  # what the subject was, in the words of `show`
+    show: Callable[[Any], str]
+    origin: Origin | None
+    place: Any  # the instruction that needed it
+    is_routine: bool
+    inputs: tuple[tuple[Source, str], ...] = ()  # of a computed subject: the outside values, and what they were
+
+
+class Checklist:
+    def __init__(self, locate: Callable[[], tuple[Origin | None, Any]]) -> None:
+        self._locate = locate
+        self._steps: dict[Any, Source | Guard] = {}
+        self._constants: dict[int, Source] = {}
+
+    @property
+    def steps(self) -> list[Source | Guard]:
+        return list(self._steps.values())
+
+    def constant(self, value: Any, name: str = "") -> Source:
+        if id(value) not in self._constants:
+            source = self._constants[id(value)] = Source("", label=name or describe(value), constant=value)
+            source.is_routine = True
+        return self._constants[id(value)]
+
+    def literal(self, value: Any) -> Source:
+        """A constant that is spelt out where it can be, so that equal values are one source in every trace."""
+        if type(value) in (int, str, bool, type(None)) and (type(value) is not int or abs(value) < 1 << 64):
+            text = repr(value)
+            return Source(f"({text})" if text[0] == "-" else text, label=text)
+        source = Source("", label=describe(value), constant=value)
+        source.key = hash(source.name)
+        return source
+
+    def derive(self, template: str, parents: tuple[Source, ...], label: str = "") -> Source:
+        """A step that computes a value. If it raises, the segment does not apply."""
+        key = (template, *map(_identity, parents))
+        if key not in self._steps:
+            self._steps[key] = Source(template, parents, label or template)
+        return self._steps[key]  # type: ignore[return-value]
+
+    def guard(
+        self,
+        kind: str,
+        condition: str,
+        sources: tuple[Source, ...],
+        text: str,
+        old: str,
+        *,
+        name: str = "",
+        show: Callable[[Any], str] | None = None,
+        is_routine: bool = False,
+        inputs: tuple[tuple[Source, str], ...] = (),
+    ) -> None:
+        key = (kind, condition, *map(_identity, sources))
+        if key not in self._steps:
+            subject = sources[0]
+            routine = is_routine or subject.is_routine
+            self._steps[key] = Guard(
+                kind,
+                condition,
+                sources,
+                name or subject.name,
+                text,
+                old,
+                show or describe,
+                *self._locate(),
+                routine,
+                inputs,
+            )
+
+    def guard_value(self, source: Source, value: Any, inputs: tuple[tuple[Source, str], ...] = ()) -> None:
+        """Guard an immutable value by type and bits. This takes the place of a number's type guard."""
+        condition = "{0} is {1}" if value is None or type(value) is bool else "{0} is {1} or same_value({0}, {1})"
+        sources = source, self.literal(value) if value is None or type(value) is bool else self.constant(value)
+        text = describe(value)
+        weaker = self._steps.get(("type", NUMBER_TYPE.get(type(value)), _identity(source)))
+        if isinstance(weaker, Guard):
+            weaker.kind, weaker.condition, weaker.sources, weaker.text = "value", condition, sources, f"is {text}"
+            weaker.origin, weaker.place = self._locate()
+        else:
+            kind = "branch" if inputs and type(value) is bool else "value"
+            self.guard(kind, condition, sources, f"is {text}", text, inputs=inputs)
+
+
+NUMBER_TYPE: dict[type, str] = {cls: f"type({{0}}) is {cls.__name__}" for cls in (int, float, range)}
+
+
+def _identity(source: Source) -> Any:
+    return source if source.parents else source.template or source
+
+
+def describe(value: Any) -> str:
+    """A few words for a value, found without running any of the user's code."""
+    kind = type(value)
+    if kind in (int, float, bool, str, bytes, complex, range, type(None), torch.dtype, torch.device, torch.Size):
+        return reprlib.repr(value) if kind in (str, bytes, int) else repr(value)
+    if kind in (tuple, list) and len(value) <= 6:
+        items = ", ".join("..." if type(each) in (tuple, list) else describe(each) for each in value)
+        return f"[{items}]" if kind is list else f"({items}{',' * (len(value) == 1)})"
+    if kind in (types.FunctionType, types.BuiltinFunctionType) or issubclass(kind, (type, types.ModuleType)):
+        return str(value.__name__)
+    if hasattr(kind, "__members__") and hasattr(value, "_name_"):
+        return f"{kind.__name__}.{value._name_}"
+    return f"{'an' if kind.__name__[0] in 'AEIOUaeiou' else 'a'} {kind.__name__}"

@@ -1,0 +1,220 @@
+"""Mutable storage during a trace. Reads of outside storage leave guards, and writes to it go to the effect log."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, deque
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from jitnb.capture.breaks import Break
+from jitnb.capture.bytecode.instructions import EMPTY
+from jitnb.capture.running.helpers import get_field
+from jitnb.capture.tracing.sources import Source, describe
+from jitnb.capture.tracing.values import is_constant, is_literal
+
+if TYPE_CHECKING:
+    from jitnb.capture.tracing.outside import Outside
+
+
+@dataclass(frozen=True)
+class Effect:
+    """One statement to run after the graph: Python with "{0}" for the first operand, a value or a source."""
+
+    template: str
+    operands: tuple[Any, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    """How the segment reaches into a table ("{0}") at a key ("{1}"). An empty `has` means that `get` raises."""
+
+    get: str
+    lacks: str
+    set: str
+    delete: str
+    has: str = ""
+
+
+DICT = Access("{0}[{1}]", "{1} not in {0}", "{0}[{1}] = {2}", "del {0}[{1}]")
+CLASS = Access("{0}[{1}]", "{1} not in {0}", "type.__setattr__({3}, {1}, {2})", "type.__delattr__({3}, {1})")
+CELL = Access("{0}.cell_contents", "get_field({0}, {1}) is EMPTY", "{0}.cell_contents = {2}", "del {0}.cell_contents")
+FUNCTION = Access("getattr({0}, {1})", "not hasattr({0}, {1})", "setattr({0}, {1}, {2})", "delattr({0}, {1})")
+FIELDS = Access(
+    "object.__getattribute__({0}, {1})",
+    "get_field({0}, {1}) is EMPTY",
+    "object.__setattr__({0}, {1}, {2})",
+    "object.__delattr__({0}, {1})",
+)
+
+
+def _past_overrides(base: str) -> Access:
+    lookup = "dict.__contains__({0}, {1})"
+    writes = f"{base}.__setitem__({{0}}, {{1}}, {{2}})", f"{base}.__delitem__({{0}}, {{1}})"
+    return Access("dict.__getitem__({0}, {1})", f"not {lookup}", *writes, has=lookup)
+
+
+DICT_SUBCLASS, ORDERED_DICT_SUBCLASS = _past_overrides("dict"), _past_overrides("OrderedDict")
+
+
+class Table:
+    """A dictionary, a namespace, a cell or an object's slots. Only the keys that are used are guarded."""
+
+    def __init__(
+        self, outside: Outside, source: Source | None = None, real: Any = None, access: Access = DICT, label: str = ""
+    ) -> None:
+        self.outside = outside
+        self.source = source
+        self.real = real
+        self.access = access
+        self.label = label  # how an entry is named, with "{0}" for the table and "{key}" for the key
+        self._lookup = get_field if access in (CELL, FIELDS, FUNCTION) else _get_entry
+        self.owner: Source | None = None  # the class, if this is its namespace
+        self.entries: dict[Any, Any] = {}  # until it is complete, EMPTY marks a key that is known to be missing
+        self.is_complete = source is None
+        self.writes: list[tuple[Any, Any]] = []
+        self.born = outside.changes
+        if source:
+            outside.storage.append(self)
+
+    def get(self, key: Any) -> Any:
+        """The entry, or EMPTY. `key` comes from `Outside.key`."""
+        if self.is_complete:
+            return self.entries.get(key, EMPTY)
+        if key not in self.entries:
+            self.entries[key] = self._read(key)
+        return self.entries[key]
+
+    def set(self, key: Any, value: Any) -> None:
+        """Write an entry, or with EMPTY delete one that is known to be there."""
+        self.outside.note_write(self)
+        if self.source:
+            self.writes.append((key, value))
+            template = self.access.delete if value is EMPTY else self.access.set
+            self.outside.effects.append(Effect(template, (self.source, key, value, self.owner)))
+        if value is EMPTY and self.is_complete:
+            del self.entries[key]
+        else:
+            self.entries[key] = value
+
+    def all(self) -> dict[Any, Any]:
+        """Every entry in order, which guards the keys."""
+        if not self.is_complete:
+            entries = {key: self._read(key) for key in self._read_keys()}
+            for key, value in self.writes:
+                entries[key] = value
+                if value is EMPTY:
+                    del entries[key]
+            self.entries, self.is_complete = entries, True
+        return self.entries
+
+    def _read_keys(self) -> list[Any]:
+        assert self.source
+        checklist, is_ordered = self.outside.checklist, isinstance(self.real, OrderedDict)
+        base: Any = OrderedDict if is_ordered else dict if isinstance(self.real, dict) else type(self.real)
+        keys = tuple(base.__iter__(self.real))
+        if not keys and not self.access.has:
+            show = lambda real: describe(tuple(real))
+            checklist.guard("length", "not {0}", (self.source,), "is empty", "()", show=show)
+            return []
+        template = f"tuple({base.__name__}.__iter__({{0}}))" if self.access.has else "tuple({0})"
+        source = checklist.derive(template, (self.source,), "the keys of {0}")
+        if all(type(key) is str for key in keys):
+            text = describe(keys)
+            checklist.guard("length", "{0} == {1}", (source, checklist.constant(keys)), f"are {text}", text)
+            return list(keys)
+        return [self.outside.key(each) for each in self.outside.resolve(self.outside.lazy(keys, source))]
+
+    def _read(self, key: Any) -> Any:
+        assert self.source
+        checklist = self.outside.checklist
+        if type(key) is str or is_constant(key):
+            real_key, key_source = key, checklist.literal(key)
+        elif found := self.outside.origin_of(key):
+            real_key, key_source = found
+        elif isinstance(key, tuple):
+            raise Break("native_call", "a lookup by a tuple of objects")
+        else:
+            return EMPTY  # an object made in the trace is in no outside table
+        sources = self.source, key_source
+        label = (
+            self.label.replace("{key}", str(key).replace("{", "{{").replace("}", "}}")) if self.label else "{0}[{1}]"
+        )
+        real = self._lookup(self.real, real_key)
+        if real is EMPTY:
+            name = label.format(self.source.name, key_source.name)
+            lookup, kept_key = self._lookup, key if is_constant(key) else None
+            show = lambda table: "present" if kept_key is None else describe(lookup(table, kept_key))
+            kind = "code" if self.access is CLASS and not self.source.is_routine else "absence"
+            checklist.guard(
+                kind, self.access.lacks, sources, "is absent", "absent", name=name, show=show, is_routine=True
+            )
+            return EMPTY
+        if self.access.has:
+            name = label.format(self.source.name, key_source.name)
+            show = lambda table: "absent"
+            checklist.guard("absence", self.access.has, sources, "is present", "present", name=name, show=show)
+        template = f"{{0}}.{key}" if self.access is FUNCTION else self.access.get
+        return self.outside.lazy(real, checklist.derive(template, sources, label))
+
+
+def _get_entry(table: Any, key: Any) -> Any:
+    return dict.get(table, key, EMPTY) if isinstance(table, dict) else table.get(key, EMPTY)
+
+
+class Items:
+    """A list, deque or set. An outside one can be added to, and indexed, with no guard on its length."""
+
+    def __init__(self, outside: Outside, base: Any, values: Any = None, source: Source | None = None, real: Any = None):
+        self.outside = outside
+        self.base = base
+        self.values = values  # a real container of traced values, or None until an outside one is read whole
+        self.source = source
+        self.real = real
+        self.writes: list[tuple[str, tuple[Any, ...]]] = []
+        self.born = outside.changes
+        if source:
+            outside.storage.append(self)
+
+    @property
+    def is_untouched(self) -> bool:
+        """Whether the outside container still holds just what this does."""
+        return self.source is not None and not self.writes and type(self.real) is self.base
+
+    def all(self) -> Any:
+        if self.values is None:
+            self.values = self._read()
+            for method, args in self.writes:
+                getattr(self.values, method)(*args)
+        return self.values
+
+    def change(self, method: str, *args: Any) -> Any:
+        """Call a mutating method of the container's built-in class."""
+        result = None
+        if self.values is not None or method not in ("append", "appendleft", "extend", "add"):
+            try:
+                result = getattr(self.all(), method)(*args)
+            except (LookupError, TypeError, ValueError):
+                raise Break("raises") from None
+        self.outside.note_write(self)
+        if self.source:
+            self.writes.append((method, args))
+            operands = ", ".join(f"{{{i}}}" for i in range(len(args) + 1))
+            self.outside.effects.append(Effect(f"{self.base.__name__}.{method}({operands})", (self.source, *args)))
+        return result
+
+    def _read(self) -> Any:
+        assert self.source
+        checklist, real, source = self.outside.checklist, self.real, self.source
+        if self.base is set or type(real) is not self.base:
+            real = tuple(self.base.__iter__(real))
+            source = checklist.derive(f"tuple({self.base.__name__}.__iter__({{0}}))", (source,), "{0}")
+        if self.base is set:
+            if not is_literal(real):
+                raise Break("native_call", "a walk over a set of objects")
+            checklist.guard_value(source, real)
+            return set.copy(self.real)
+        values = self.outside.read_sequence(real, source)
+        if self.base is list:
+            return values
+        checklist.guard_value(checklist.derive("{0}.maxlen", (self.source,)), self.real.maxlen)
+        return deque(values, self.real.maxlen)

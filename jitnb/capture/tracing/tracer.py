@@ -1,0 +1,281 @@
+"""The tracer: a resume point and its live values in; a graph, guards, effects and a `Stop` out.
+
+A trace changes nothing outside itself. So when it learns that it should have stopped earlier, it raises `Restart`, and
+is simply run again. A *step* is a call made by a frame that could be resumed, and steps repeat exactly in a new run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from jitnb.capture import limits
+from jitnb.capture.breaks import KINDS, Break
+from jitnb.capture.bytecode.instructions import EMPTY, FUNCTION
+from jitnb.capture.bytecode.machine import Machine, Raised
+from jitnb.capture.handlers import calls, iteration
+from jitnb.capture.ownership import is_our_file
+from jitnb.capture.tracing.frames import Loop, Shape, TracedFrame, current_code, enter, origin_of, rebuild
+from jitnb.capture.tracing.outside import Memory, Outside
+from jitnb.capture.tracing.sources import Source
+from jitnb.capture.tracing.values import Generator, Object, is_tensor
+from jitnb.journal.origin import Origin
+from jitnb.options import Options
+
+Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
+Place = tuple[tuple[bytes, int], ...]  # the code and position of each frame
+
+
+@dataclass
+class Lessons:
+    """What earlier traces of one compiled function have learnt."""
+
+    cut_loops: dict[tuple[bytes, int], Break | None] = field(default_factory=dict)  # each pass is a segment, and why
+    native_code: dict[bytes, Break] = field(default_factory=dict)
+    native_places: dict[Place, Break] = field(default_factory=dict)
+
+
+@dataclass
+class Stop(Exception):
+    """How a trace ended. With no frames left it returned `result`; with no `call` it reached the head of a loop."""
+
+    result: Any = None
+    call: Call | None = None
+    cause: Break | None = None
+
+
+@dataclass
+class Restart(Exception):
+    """Trace again, and if `step` is given run that step natively."""
+
+    step: int | None = None
+    cause: Break | None = None
+
+
+@dataclass
+class Abandon(Exception):
+    """A frame that is already half run gains nothing from capture."""
+
+    code: bytes
+    cause: Break
+
+
+class Tracer(Machine):
+    frames: list[TracedFrame]
+
+    def __init__(self, memory: Memory, lessons: Lessons, options: Options, home: Origin, plan: Restart) -> None:
+        self.lessons = lessons
+        self.options = options
+        self.home = home  # the origin of whatever has no line of its own
+        self.plan = plan
+        self.outside = Outside(memory, options.dynamic, lambda: (self.origin, self.place))
+        self.recorder = self.outside.recorder
+        self.resolve, self.concrete = self.outside.resolve, self.outside.concrete
+        self.frames = []
+        self.parameters: list[Source] = []
+        self.generators: list[Generator] = []
+        self.memo: dict[Any, Any] = {}  # what handlers have worked out about constants
+        self.step = 0
+        self._calls = 0
+        self._resumable: int | None = None  # while a handler runs frames of its own: how many lie under those
+        self._located: tuple[int, Origin, Place] | None = None
+
+    def trace(self, shape: Shape, state: Sequence[Any], name: str) -> Stop:
+        self._load(shape, state, name)
+        try:
+            stop = Stop(self.run())
+        except Stop as caught:
+            stop = caught
+        for generator in self.generators:
+            # CPython would run its `finally` clauses as it was dropped.
+            if generator.is_started and not generator.is_finished and generator.frame.instruction.handler:
+                raise self.restart_for(generator)
+        return stop
+
+    def _load(self, shape: Shape, state: Sequence[Any], name: str) -> None:
+        labels = []
+        for each in shape:
+            names = (*each.decoded.names, "the exception", each.decoded.code.co_name)
+            labels += [names[i] if i < len(names) else "a value" for i, passed in enumerate(each.passed) if passed]
+        self.parameters = [Source(f"live_{index}", label=label) for index, label in enumerate(labels)]
+        self.frames += rebuild(shape, [self.outside.lazy(*pair) for pair in zip(state, self.parameters)])
+        for frame in self.frames:
+            frame.decoded = current_code(frame.decoded, getattr(frame.slots[FUNCTION], "real", None))
+        top = self.frames[-1]
+        if top.decoded.code is enter.__code__ and top.position == 0:
+            function, args, kwargs = top.slots[:3]
+            function.source.name = name
+            # The compiled function made this tuple and this dictionary, so their types need no guard.
+            args.known, args.is_known = tuple(self.outside.read_sequence(args.real, args.source)), True
+            kwargs.known, kwargs.is_known = self.outside.object(kwargs.real, kwargs.source, is_type_known=True), True
+        elif top.stack and top.stack[-1] is not EMPTY and type(top.stack[-1].real) is float:
+            self.outside.expect_change(top.stack[-1].source)  # what `item()`, a clock or `random()` gave
+
+    # --- where we are
+
+    @property
+    def origin(self) -> Origin:
+        return self._locate()[1]
+
+    @property
+    def place(self) -> Place:
+        return self._locate()[2]
+
+    def _locate(self) -> tuple[int, Origin, Place]:
+        if self._located is None or self._located[0] != self._calls:
+            place = tuple((each.decoded.key, each.position) for each in self.frames[: self._resumable])
+            self._located = self._calls, origin_of(self.frames) or self.home, place
+        return self._located
+
+    # --- what handlers use
+
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The result of a call, or a frame for the machine to run. A handler may return either."""
+        return calls.dispatch(self, function, args, kwargs)
+
+    def invoke(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The result of a call, interpreted to the end. A break inside makes the whole of the current step native."""
+        return self.finish(calls.dispatch(self, function, args, kwargs))
+
+    def finish(self, result: Any) -> Any:
+        """Run `result`, if it is a frame, until it returns or yields."""
+        if type(result) is not TracedFrame:
+            return result
+        floor, resumable = len(self.frames), self._resumable
+        self._resumable = floor if resumable is None else resumable
+        self.outside.changes += 1
+        self.frames.append(result)
+        try:
+            return self.run(floor)
+        finally:
+            del self.frames[floor:]
+            self._resumable, self._located = resumable, None
+
+    @contextmanager
+    def watching_effects(self) -> Iterator[Callable[[], bool]]:
+        """Yields a function that tells whether anything older than the block has been written to."""
+        outside = self.outside
+        outside.changes += 1
+        start, earlier = outside.changes, outside.oldest_write
+        outside.oldest_write = start
+        try:
+            yield lambda: outside.oldest_write < start
+        finally:
+            outside.oldest_write = min(earlier, outside.oldest_write)
+
+    def restart_for(self, generator: Generator) -> Restart:
+        return Restart(generator.frame.born, Break("live_generator", generator.frame.decoded.code.co_name))
+
+    # --- the machine's questions
+
+    def perform(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._calls += 1
+        if self._calls > limits.CALLS_PER_TRACE:
+            self._give_up(self.frames[1], Break("limit", f"tracing took over {limits.CALLS_PER_TRACE:,} steps"))
+        if self._resumable is not None:
+            return calls.dispatch(self, function, args, kwargs)
+        self.step += 1
+        call = function, args, kwargs
+        if self.step == self.plan.step:
+            calls.guard_callee(self, *call)
+            raise self._stop(call, self.plan.cause)
+        before = self.outside.changes, self.recorder.ops
+        try:
+            if before[1] >= limits.OPERATORS_PER_GRAPH:
+                raise Stop(call=call, cause=Break("limit", f"the graph reached {before[1]:,} operators"))
+            if self.lessons.native_places and (known := self.lessons.native_places.get(self.place)):
+                raise self._stop(call, known)
+            return calls.dispatch(self, function, args, kwargs)
+        except Break as caught:
+            cause = caught
+        except Raised as raised:
+            first = raised.error.memo.setdefault("step", self.step) if type(raised.error) is Object else self.step
+            if any(each.instruction.handler for each in self.frames):
+                raise
+            # Nothing catches it. Let Python raise it, from the line that first did.
+            cause = Break("raises")
+            if first != self.step:
+                raise Restart(first, cause) from None
+        cause.subject = cause.subject or calls.name_of(self, *call)
+        if frame := self._library_call_around(cause):
+            raise Restart(frame.born, cause if cause.kind != "native_call" else Break(cause.kind))
+        if before != (self.outside.changes, self.recorder.ops):
+            raise Restart(self.step, cause)
+        raise self._stop(call, cause)
+
+    def _library_call_around(self, cause: Break) -> TracedFrame | None:
+        """The outermost frame of a library that is better called natively than resumed in its middle."""
+        found = None
+        for frame in reversed(self.frames):
+            if frame.is_users or frame.is_forward or frame.born is None:
+                break
+            if self.recorder.ops - frame.ops_before > limits.OPERATORS_LEFT_TO_A_LIBRARY:
+                break
+            if cause.kind == "raises" and not is_our_file(frame.decoded.code.co_filename):
+                break  # stay where the guards that led to the exception are kept
+            found = frame
+        return found
+
+    def _stop(self, call: Call, cause: Break | None) -> Stop:
+        assert cause
+        cause.subject = cause.subject or calls.name_of(self, *call)
+        if cause.kind != "raises" and (not self.options.fullgraph or KINDS[cause.kind].is_boundary):
+            heads = [
+                (frame.decoded.key, head)
+                for frame in self.frames
+                for head, loop in frame.open_loops()
+                if not loop.is_over_layers and (frame.decoded.key, head) not in self.lessons.cut_loops
+            ]
+            if heads:  # or else the passes before and after the break would be unrolled into every segment
+                self.lessons.cut_loops.update(dict.fromkeys(heads))
+                raise Restart
+        return Stop(call=call, cause=cause)
+
+    def decide(self, condition: Any) -> bool:
+        return condition if type(condition) is bool else self.concrete(condition)
+
+    def items_of(self, values: Any) -> Any:
+        return self.resolve(values)
+
+    def note_store(self, frame: TracedFrame, slot: int) -> None:
+        value = frame.slots[slot]
+        if is_tensor(value) and frame.is_users and slot >= 0:
+            self.recorder.name_result(value, frame.decoded.names[slot])
+        elif getattr(value, "source", None) and value.source.name == "a value" and slot >= 0:
+            value.source.name = frame.decoded.names[slot]
+
+    def reach_loop(self, frame: TracedFrame) -> None:
+        head, end = frame.position, frame.instruction.arg
+        frame.loops = {at: loop for at, loop in frame.loops.items() if not head < at <= end}
+        if head not in frame.loops:
+            length, is_over_layers = iteration.survey(frame.stack[-1]) if frame.stack else (None, False)
+            frame.loops[head] = Loop(0, self.recorder.ops, length, is_over_layers)
+        loop, key = frame.loops[head], (frame.decoded.key, head)
+        loop.passes += 1
+        if loop.is_over_layers:
+            return
+        if key in self.lessons.cut_loops and self._resumable is None and (self.step or loop.passes > 1):
+            raise Stop(cause=self.lessons.cut_loops[key])
+        if loop.passes > limits.PASSES_ALWAYS_UNROLLED:
+            self._check_unrolling(frame, loop, key)
+
+    def _check_unrolling(self, frame: TracedFrame, loop: Loop, key: tuple[bytes, int]) -> None:
+        ops_per_pass = (self.recorder.ops - loop.ops_before) / (loop.passes - 1)
+        passes = max(loop.passes, loop.length or 0)
+        most = limits.OPERATORS_PER_GRAPH if self.options.fullgraph else limits.UNROLLED_OPERATORS
+        if passes * ops_per_pass <= most and passes <= max(most, limits.UNROLLED_PASSES):
+            return
+        if ops_per_pass >= limits.OPERATORS_WORTH_A_SEGMENT and self._resumable is None:
+            self.lessons.cut_loops[key] = Break("long_loop")
+            raise Restart
+        name = frame.decoded.code.co_name
+        self._give_up(frame, Break("limit", f"{name} has a loop that is too long to unroll, so it runs in Python"))
+
+    def _give_up(self, frame: TracedFrame, cause: Break) -> None:
+        if self._resumable is not None and frame in self.frames[self._resumable :]:
+            raise Restart(self.step, cause)
+        if frame.born is None:
+            raise Abandon(frame.decoded.key, cause)
+        raise Restart(frame.born, cause)
