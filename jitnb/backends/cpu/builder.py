@@ -342,11 +342,24 @@ class Builder:
         if mask is None and address.type.lanes == 1:
             instruction = f"load {type}, {address}, align {type.bits // 8}"
             return self.pure(type, instruction, address) if pure else self.emit(type, instruction)
-        if mask is not None and type.lanes == 1:
-            return self.load(type, self.select(mask, address, self._spare()), pure=pure)
-        kind = "load" if address.type.lanes == 1 else "gather"
-        name = f"llvm.masked.{kind}.{type.suffix}.{address.type.suffix}"
-        return self.call(name, type, address, *self._alignment_and_mask(type, mask), self.constant(0, type), pure=pure)
+        if mask is not None and type.lanes == address.type.lanes:  # reading zeros instead is cheaper than a branch
+            self.declare("zeros", "@zeros = private constant i64 0, align 8")
+            address = self.select(mask, address, Register(self, PTR, "@zeros"))
+        if type.lanes == 1:
+            return self.load(type, address, pure=pure)
+        if address.type.lanes == 1:
+            arguments = (address, *self._alignment_and_mask(type, mask), self.constant(0, type))
+            return self.call(f"llvm.masked.load.{type.suffix}.p0", type, *arguments, pure=pure)
+        result = self.constant(0, type)
+        for lane in range(type.lanes):  # on most processors this is quicker than their gather instruction
+            place = (
+                self.extract(address, lane)
+                if mask is not None
+                else self.offset(pointer, type, self.extract(index, lane))
+            )  # type: ignore[arg-type]
+            item = self.load(type.scalar, place, pure=pure)
+            result = self.pure(type, f"insertelement {result}, {item}, i32 {lane}", result, item)
+        return result
 
     def store(self, value: Register, pointer: Register, index: Integer = 0, mask: Register | None = None) -> None:
         """Consecutive elements, or a scatter from the lowest lane up if `index` is a vector."""
@@ -383,11 +396,6 @@ class Builder:
 
     def _alignment_and_mask(self, type: Type, mask: Register | None) -> tuple[Register, Register]:
         return self.constant(type.bits // 8, I32), self.typed(1 if mask is None else mask, BOOL.vector(type.lanes))
-
-    def _spare(self) -> Register:
-        """Zeros for a masked scalar load to read, which is cheaper than a branch."""
-        self.declare("zeros", "@zeros = private constant i64 0, align 8")
-        return Register(self, PTR, "@zeros")
 
     # Control flow
 

@@ -142,6 +142,19 @@ def load(b: Builder, element: Type, pointer: Register, spread: Spread, mask: Reg
     return result if mask is None or len(set(places)) == lanes else b.select(mask, result, 0)
 
 
+def load_likely_consecutive(
+    b: Builder, element: Type, pointer: Register, spread: Spread, mask: Register | None
+) -> Register:
+    """For a computed index such as that of reflection padding, which steps by 1 except near the edges."""
+    indices = spread.value(b)
+    first, lanes = b.extract(indices, 0), indices.type.lanes
+    strays = b.compare("ne", indices - b.constant(range(lanes), indices.type), first)
+    result = b.variable(0, element.vector(lanes))
+    for is_scattered in b.branches(b.any(strays if mask is None else strays & mask)):
+        result.value = b.load(element.vector(lanes), pointer, indices if is_scattered else first, mask)
+    return result.value
+
+
 def store(b: Builder, value: Register, pointer: Register, spread: Spread, mask: Register | None) -> None:
     element = value.type.scalar
     lanes = max(len(spread.offsets), *(x.type.lanes for x in (value, mask, *spread.parts) if x is not None))

@@ -26,9 +26,10 @@ from jitnb.loops.ir import (
     Remainder,
     Store,
     Value,
+    all_values,
 )
 
-_MODEST = 1 << 62  # indices and constants below this can be subtracted without overflow
+_MODEST = 1 << 61  # indices and constants below this can be subtracted without overflow
 
 
 @dataclass
@@ -117,8 +118,10 @@ class Point:
 
     def _needs(self, value: Value) -> Iterable[Value]:
         """The operands to work out first. A condition comes before the rest, since it may make them needless."""
-        if value in self.given or _compares_indices(value):
+        if value in self.given:
             return ()
+        if _compares_indices(value):
+            return [operand for operand in value.operands if not _is_modest_index(operand)]
         if isinstance(value, Load) and value.mask:
             mask = self.registers.get(value.mask)
             return [value.mask] if mask is None or mask.name == "false" else value.operands
@@ -146,10 +149,7 @@ class Point:
             case Apply(op="where"):
                 return self._where(value)
             case Apply() if _compares_indices(value):
-                left, right = (
-                    self.index(x.index) if isinstance(x, Position) else Spread.of(x.value) for x in value.args
-                )  # type: ignore[attr-defined]
-                return lanes.compare_with_zero(self.b, value.op, left.plus(right.times(self.b, -1)))
+                return self._compare_indices(value)
             case Apply():
                 return self._apply(value)
         raise TypeError(f"{type(value).__name__} has no meaning at this point of the kernel")
@@ -161,10 +161,33 @@ class Point:
         spread = self.index(load.index)
         if not spread.is_uniform or (mask is not None and mask.type.lanes > 1):
             mask = both(mask, self.live)
-        stored = lanes.load(
-            self.b, STORED_TYPES[load.dtype], self.pointer(load.buffer), spread, both(mask, None), pure=True
-        )
+        element, pointer, mask = STORED_TYPES[load.dtype], self.pointer(load.buffer), both(mask, None)
+        if not spread.is_regular and self._follows_position(load.index):
+            stored = lanes.load_likely_consecutive(self.b, element, pointer, spread, mask)
+        else:
+            stored = lanes.load(self.b, element, pointer, spread, mask, pure=True)
         return self.from_memory(stored, load.dtype)
+
+    def _follows_position(self, index: Index) -> bool:
+        """Whether its lanes differ by a lookup with a stride of 1 that is worked out from positions, not from data."""
+        varying = [(atom, factor) for atom, factor in index.terms if not self._atom(atom).is_uniform]
+        atom, factor = varying[0]
+        if len(varying) > 1 or factor != 1 or not isinstance(atom, Lookup):
+            return False
+        return not any(isinstance(value, Load) or value.dtype.is_floating_point for value in all_values([atom.value]))
+
+    def _compare_indices(self, comparison: Apply) -> Register:
+        """As the sign of their difference, which is mostly known at compile time or the same for every lane."""
+        spreads = []
+        for value in comparison.args:
+            if _is_modest_index(value):
+                spreads.append(self.index(value.index) if isinstance(value, Position) else Spread.of(value.value))  # type: ignore[attr-defined]
+            elif self.registers[value].type.lanes == 1:
+                spreads.append(Spread.of(self.b.maximum(self.b.minimum(self.registers[value], _MODEST), -_MODEST)))
+            else:
+                operands = [self.value(operand) for operand in comparison.args]
+                return primitives.apply(comparison.op, operands, torch.int64, torch.bool)
+        return lanes.compare_with_zero(self.b, comparison.op, spreads[0].plus(spreads[1].times(self.b, -1)))
 
     def _where(self, where: Apply) -> Register:
         condition = self.registers[where.args[0]]
@@ -191,7 +214,9 @@ class Point:
 
 
 def _compares_indices(value: Value) -> bool:
-    return isinstance(value, Apply) and value.op in ("eq", "ne", "lt", "le") and all(map(_is_modest_index, value.args))
+    if not isinstance(value, Apply) or value.op not in ("eq", "ne", "lt", "le"):
+        return False
+    return any(isinstance(operand, Position) and _is_modest_index(operand) for operand in value.args)
 
 
 def _is_modest_index(value: Value) -> bool:
