@@ -11,10 +11,12 @@ from torch import fx
 
 from jitnb.autograd import Compilers, compile_with_autograd
 from jitnb.backends import registry
+from jitnb.backends.cpu.runtime import release_memory
 from jitnb.capture import Compiler
 from jitnb.journal.book import Journal
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.units import Unit
+from jitnb.optimizers import FusedSteps
 from jitnb.options import Options
 from jitnb.reporting import Report
 
@@ -40,7 +42,7 @@ def compile_graph(
 
 
 JOURNAL = Journal()
-COMPILER = Compiler(compile_graph, JOURNAL)
+COMPILER = Compiler(compile_graph, JOURNAL, step_optimizer=FusedSteps(compile_graph))
 
 
 def compile(
@@ -93,6 +95,7 @@ def reset() -> None:
     """Forget all compiled code and the journal. The disk cache stays."""
     COMPILER.reset()
     JOURNAL.clear()
+    release_memory()
 
 
 @contextmanager
