@@ -4,13 +4,19 @@ Rates count the multiply-adds of the definition, so Winograd's method can pass t
 """
 
 import argparse
+import ctypes
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 
 from jitnb.backends.cpu import routines
-from jitnb.backends.cpu.machine import host_machine
+from jitnb.backends.cpu.builder import F32, PTR
+from jitnb.backends.cpu.machine import host_machine, narrowed
+from jitnb.backends.cpu.native import Library
+from jitnb.backends.cpu.step import StepBuilder
 from tests.backends.cpu.routines.cases import Case, attention, convolution, matmul
 
 # (batch, rows, depth, columns, layout)
@@ -47,7 +53,7 @@ def cases():
         yield from ((convolution, (which, *sizes)) for sizes in CONVOLUTIONS)
 
 
-def seconds_per_call(function, rounds=5, budget=0.004):
+def seconds_per_call(function, rounds=2, budget=0.004):
     """The best of a few rounds, since noise only ever adds time."""
 
     def one_round(calls):
@@ -61,22 +67,48 @@ def seconds_per_call(function, rounds=5, budget=0.004):
     return min(one_round(calls) for _ in range(rounds))
 
 
+def fma_limit():
+    """Measured float32 GFLOP/s of multiply-adds on registers alone, on as many threads as PyTorch uses."""
+    b, steps, chains = StepBuilder(host_machine(), {}), 1_000_000, 12
+    vector = F32.vector(b.lanes(F32))
+    with b.function("step", [PTR], exported=True) as (memory,):
+        factor, sums = b.load(vector, memory), [b.variable(chain, vector) for chain in range(chains)]
+        with b.loop(0, steps):
+            for total in sums:
+                total.value = b.fma(total.value, factor, factor)
+        b.store(sum(total.value for total in sums), memory)
+    library = Library(b.machine)
+    spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.address(library.add(b.text())))
+    memories = torch.zeros(torch.get_num_threads(), vector.lanes)
+
+    def rate(memory):
+        return 2e-9 * steps * chains * vector.lanes / seconds_per_call(lambda: spin(memory.data_ptr()), rounds=20)
+
+    with ThreadPoolExecutor(len(memories)) as pool:
+        return sum(pool.map(rate, memories))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression that selects rows")
     parser.add_argument("--float64", action="store_true")
+    parser.add_argument("--level", choices=["sse2", "sse4", "avx2"], help="generate code for an older x86")
     options = parser.parse_args()
     dtype = torch.float64 if options.float64 else torch.float32
-    print(f"{'':58}{'us':>9}{'GFLOP/s':>9}{'ATen':>7}{'ratio':>7}")
+    machine = narrowed(host_machine(), options.level) if options.level else host_machine()
+    limit = fma_limit() * 4 / dtype.itemsize
+    print(f"{f'limit: {limit:.0f} GFLOP/s':58}{'us':>9}{'GFLOP/s':>9}{'of limit':>9}{'ATen':>7}{'ratio':>7}")
     for make, arguments in cases():
         name = f"{make.__name__} {' '.join(map(str, arguments))}"
         if not re.search(options.pattern, name):
             continue
         case = make(Case(dtype), *arguments)
-        ours, theirs = seconds_per_call(case.build()), seconds_per_call(lambda case=case: case.reference(lambda x: x))
+        contenders = case.build(machine), partial(case.reference, lambda operand: operand)
+        ours, theirs = map(min, zip(*[map(seconds_per_call, contenders) for _ in range(3)]))
         rate = case.flops / ours / 1e9
-        note = "" if routines.accepts(case.step, {}, host_machine()) else "  left to ATen"
-        print(f"{name:58}{ours * 1e6:9.1f}{rate:9.0f}{case.flops / theirs / 1e9:7.0f}{theirs / ours:7.2f}{note}")
+        note = "" if routines.accepts(case.step, {}, machine) else "  left to ATen"
+        print(f"{name:58}{ours * 1e6:9.1f}{rate:9.0f}{rate / limit:9.0%}", end="")
+        print(f"{case.flops / theirs / 1e9:7.0f}{theirs / ours:7.2f}{note}")
 
 
 if __name__ == "__main__":

@@ -5,13 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from jitnb.backends.cpu.machine import Machine
 from jitnb.backends.cpu.routines.attention import emit_attention, emit_attention_gradient
-from jitnb.backends.cpu.routines.convolution import emit_convolution, suits_convolution
-from jitnb.backends.cpu.routines.geometry import AnyConvolution
+from jitnb.backends.cpu.routines.convolution import emit_convolution
 from jitnb.backends.cpu.routines.matmul import emit_matmul
+from jitnb.backends.cpu.routines.verdicts import accepts
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.routines import (
     Attention,
@@ -21,9 +18,9 @@ from jitnb.loops.routines import (
     ConvolutionWeightGradient,
     Matmul,
     Routine,
-    results_of,
 )
-from jitnb.loops.target import Hints
+
+__all__ = ["accepts", "emit"]
 
 _DRIVERS: dict[type[Routine], Callable[[StepBuilder, Any], None]] = {
     Matmul: emit_matmul,
@@ -33,12 +30,6 @@ _DRIVERS: dict[type[Routine], Callable[[StepBuilder, Any], None]] = {
     Attention: emit_attention,
     AttentionGradient: emit_attention_gradient,
 }
-
-
-def accepts(routine: Routine, hints: Hints, machine: Machine) -> bool:
-    if isinstance(routine, AnyConvolution) and not suits_convolution(routine):
-        return False
-    return results_of(routine)[0].buffer.dtype in (torch.float32, torch.float64)
 
 
 def emit(b: StepBuilder, routine: Routine) -> None:

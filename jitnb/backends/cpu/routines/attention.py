@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from jitnb.backends.cpu.builder import Register
 from jitnb.backends.cpu.routines import softmax
 from jitnb.backends.cpu.routines.copies import copy
+from jitnb.backends.cpu.routines.dots import multiply_by_dots
 from jitnb.backends.cpu.routines.operands import (
     THREADED_WORK,
     Count,
@@ -98,6 +99,9 @@ class _Heads:
 
 def emit_attention(b: StepBuilder, step: Attention) -> None:
     heads = _Heads(b, step)
+    if is_constant(heads.queries, 1) and not step.is_causal:
+        _attend_with_one_query(heads)
+        return
     element, panel, features = heads.element, heads.panel, heads.features
     scratch = Scratch(b, element, [], [features * panel, heads.block_size, heads.bias_size, panel, panel, panel])
     panels = ceil_div(heads.queries, panel)
@@ -122,6 +126,26 @@ def emit_attention(b: StepBuilder, step: Attention) -> None:
         logsumexps = heads.logsumexps(batch, head, query)
         with b.loop(0, queries) as lane:
             b.store(b.load(element, maxima, lane), logsumexps.at(lane).pointer)
+
+
+def _attend_with_one_query(heads: _Heads) -> None:
+    """As when a model writes a token at a time. Here lanes are keys, since as queries most would be idle."""
+    b, step, element, keys, features = heads.b, heads.step, heads.element, heads.keys, heads.features
+    scratch = Scratch(b, element, [], [keys, keys if step.bias else 0, 1])
+    with each_task(b, heads.batches * heads.heads, heads.is_threaded) as (task, thread):
+        batch, head = unravel(task, heads.heads)
+        weights, bias, reciprocal = (Matrix(memory, element, keys) for memory in scratch.private(thread))
+        query, out = (matrix_of(b, view, batch, head) for view in (step.query, step.out))
+        key_rows, values = (matrix_of(b, view, batch, head // heads.group) for view in (step.key, step.value))
+        multiply_by_dots(b, weights, query, key_rows.transposed, (1, keys, features))
+        if step.bias:
+            copy(b, bias, matrix_of(b, step.bias, batch, head), 1, keys)
+        results = heads.logsumexps(batch, head, 0).pointer, reciprocal.pointer
+        scores = weights.pointer, bias.pointer, b.constant(step.scale, element), keys
+        call_leaf(b, softmax.exponentiate_row, (element, step.bias is not None), *scores, *results)
+        with blocks(b, 0, keys, _KEY_BLOCK) as (key, count):
+            multiply(b, out, weights.at(0, key), values.at(key), (1, features, count), accumulate=key > 0)
+        scale_rows(b, out, 1, features, reciprocal.pointer)
 
 
 def emit_attention_gradient(b: StepBuilder, step: AttentionGradient) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from jitnb.backends.cpu.machine import Machine
-from jitnb.backends.cpu.routines import depthwise, patches, winograd
+from jitnb.backends.cpu.routines import depthwise, lines, patches, winograd
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, stencil_of, tensors_of
 from jitnb.backends.cpu.routines.matmul import emit_matmul
 from jitnb.backends.cpu.routines.operands import bytes_of, ceil_div
@@ -24,16 +24,6 @@ _DRIVERS = {
 }
 
 
-def suits_convolution(step: AnyConvolution) -> bool:
-    weight = tensors_of(step)[1]
-    if not all(isinstance(size, int) for size in (*weight.shape, *weight.strides)):
-        return False
-    stencil = stencil_of(step)
-    if stencil.inputs == stencil.outputs == 1:
-        return stencil.window.groups >= 8
-    return stencil.outputs >= 12 or stencil.window.groups == 1
-
-
 def emit_convolution(b: StepBuilder, step: AnyConvolution) -> None:
     stencil = stencil_of(step)
     by_patches, by_winograd, by_channels = _DRIVERS[type(step)]
@@ -43,6 +33,8 @@ def emit_convolution(b: StepBuilder, step: AnyConvolution) -> None:
         by_channels(b, step)
     elif _suits_winograd(step, b.hints, b.machine):
         by_winograd(b, step)
+    elif isinstance(step, Convolution) and _suits_lines(step, b.hints, b.machine):
+        lines.emit_forward(b, step)
     else:
         by_patches(b, step)
 
@@ -58,6 +50,14 @@ def _suits_winograd(step: AnyConvolution, hints: Hints, machine: Machine) -> boo
     tiles = count * ceil_div(height, TILE) * ceil_div(width, TILE)
     # Transforming the weights costs about what this many tiles do, and takes four times their memory.
     return (tiles + 12) * PLANES * 1.5 < count * height * width * 9 and inputs * outputs <= 256 * 256
+
+
+def _suits_lines(step: Convolution, hints: Hints, machine: Machine) -> bool:
+    """Each line of the result reads all the weights, so they must be in cache and the line not short."""
+    stencil = stencil_of(step)
+    weight_bytes = stencil.taps * stencil.inputs * stencil.outputs * bytes_of(stencil.element)
+    is_plain = stencil.window.groups == stencil.window.dilation[1] == 1
+    return is_plain and weight_bytes <= machine.l2_bytes // 2 and hint(step.out.shape[3], hints) >= 6
 
 
 def _as_matmul(step: AnyConvolution) -> Matmul:

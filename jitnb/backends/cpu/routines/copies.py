@@ -84,8 +84,8 @@ def _transpose(b: StepBuilder, element: Type, *parameters: Register) -> None:
         to, of = target.at(row, column), source.at(row, column)
         for is_whole in b.branches((height >= lanes) & (width >= lanes)):
             if is_whole:
-                loaded = [b.load(vector, start) for start in _walk(b, of.transposed, lanes)]
-                for start, turned in zip(_walk(b, to, lanes), _turn_over(b, loaded)):
+                loaded = [b.load(vector, start) for start in of.transposed.row_starts(lanes)]
+                for start, turned in zip(to.row_starts(lanes), _turn_over(b, loaded)):
                     b.store(turned, start)
                 continue
             square = b.stack(element, lanes * lanes)
@@ -96,13 +96,6 @@ def _transpose(b: StepBuilder, element: Type, *parameters: Register) -> None:
                 b.store(turned, square, index * lanes)
             with b.loop(0, b.minimum(height, lanes)) as line:
                 b.store(b.load(vector, square, line * lanes), to.at(line).pointer, 0, b.first_lanes(width, lanes))
-
-
-def _walk(b: StepBuilder, matrix: Matrix, rows: int) -> list[Register]:
-    starts = [matrix.pointer]
-    while len(starts) < rows:
-        starts.append(b.offset(starts[-1], matrix.element, matrix.row_stride))
-    return starts
 
 
 def _turn_over(b: StepBuilder, rows: list[Register]) -> list[Register]:

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from jitnb.backends.cpu.builder import Register
+from jitnb.backends.cpu.builder import Register, Type, Variable
 from jitnb.backends.cpu.routines.epilogues import Epilogue
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, Images, Stencil, operands_in, stencil_of
 from jitnb.backends.cpu.routines.operands import (
@@ -32,8 +33,6 @@ from jitnb.loops.routines import ConvolutionImageGradient
 
 _VECTORS = 4  # of channels, side by side, so that one sum need not wait for another
 _THREADED_WORK = THREADED_WORK // 8  # each multiply-add here has loads of its own
-
-Part = tuple[Count, Register | None]  # a vector's first channel, and its mask
 
 
 def emit_filter(b: StepBuilder, step: AnyConvolution) -> None:
@@ -82,14 +81,42 @@ def _settings(b: StepBuilder, stencil: Stencil) -> tuple[Stencil, int]:
     return stencil._replace(window=dataclasses.replace(stencil.window, groups=0)), left_over
 
 
-def _channel_blocks(b: StepBuilder, lanes: int, channels: Register, left_over: int) -> Iterator[list[Part]]:
-    with b.loop(0, channels - left_over, _VECTORS * lanes) as first:
-        yield [(first + part * lanes, None) for part in range(_VECTORS)]
+class _Block(NamedTuple):
+    """A few vectors of consecutive channels."""
+
+    vector: Type
+    first: Register
+    masks: list[Register | None]
+
+    def load(self, pixel: Register) -> list[Register]:
+        b, start = pixel.builder, pixel.builder.offset(pixel, self.vector, self.first)
+        return [b.load(self.vector, start, part * self.vector.lanes, mask) for part, mask in enumerate(self.masks)]
+
+    def store(self, pixel: Register, values: list[Register]) -> None:
+        b, start = pixel.builder, pixel.builder.offset(pixel, self.vector, self.first)
+        for part, (value, mask) in enumerate(zip(values, self.masks)):
+            b.store(value, start, part * self.vector.lanes, mask)
+
+    def add_products(self, sums: list[Variable], left: Register, right: Register) -> None:
+        for total, *factors in zip(sums, self.load(left), self.load(right)):
+            total.value = left.builder.fma(factors[0], factors[1], total.value)
+
+
+def _channel_blocks(b: StepBuilder, vector: Type, channels: Register, left_over: int) -> Iterator[_Block]:
+    lanes, whole = vector.lanes, channels - left_over
+    with b.loop(0, whole, _VECTORS * lanes) as first:
+        yield _Block(vector, first, [None] * _VECTORS)
     if left_over:
-        yield [
-            (channels - left, b.first_lanes(left, lanes) if left < lanes else None)
-            for left in range(left_over, 0, -lanes)
-        ]
+        masks = [b.first_lanes(left, lanes) if left < lanes else None for left in range(left_over, 0, -lanes)]
+        yield _Block(vector, whole, masks)
+
+
+def _unrolled_if_few(b: StepBuilder, count: int) -> Iterator[Count]:
+    if count <= 7:
+        yield from range(count)
+        return
+    with b.loop(0, count) as index:
+        yield index
 
 
 def _source(b: StepBuilder, stencil: Stencil, axis: int, position: Count, tap: Count, is_reversed: bool) -> Register:
@@ -108,19 +135,18 @@ def _filter_row(b: StepBuilder, stencil: Stencil, left_over: int, is_reversed: b
     vector = element.vector(b.lanes(element))
     tap_stride = round_up(channels, vector.lanes)
     with b.loop(0, pixels) as x:
-        for parts in _channel_blocks(b, vector.lanes, channels, left_over):
-            sums = [b.variable(0, vector) for _ in parts]
+        for block in _channel_blocks(b, vector, channels, left_over):
+            sums = [b.variable(0, vector) for _ in block.masks]
             with b.loop(0, taps_down) as row:
                 image_y = _source(b, stencil, 0, y, row, is_reversed)
-                with b.when(b.compare("ult", image_y, height)), b.loop(0, taps_across) as column:
-                    image_x = _source(b, stencil, 1, x, column, is_reversed)
-                    with b.when(b.compare("ult", image_x, width)):
-                        pixel = b.offset(image, element, (image_y * width + image_x) * channels)
-                        tap = b.offset(taps, element, (row * taps_across + column) * tap_stride)
-                        for total, part in zip(sums, parts):
-                            total.value = b.fma(b.load(vector, pixel, *part), b.load(vector, tap, *part), total.value)
-            for total, part in zip(sums, parts):
-                b.store(total.value, b.offset(out, element, x * channels), *part)
+                with b.when(b.compare("ult", image_y, height)):
+                    for column in _unrolled_if_few(b, taps_across):
+                        image_x = _source(b, stencil, 1, x, column, is_reversed)
+                        with b.when(b.compare("ult", image_x, width)):
+                            pixel = b.offset(image, element, (image_y * width + image_x) * channels)
+                            tap = b.offset(taps, element, (row * taps_across + column) * tap_stride)
+                            block.add_products(sums, pixel, tap)
+            block.store(b.offset(out, element, x * channels), [total.value for total in sums])
 
 
 def _correlate_row(b: StepBuilder, stencil: Stencil, left_over: int, *parameters: Register) -> None:
@@ -128,20 +154,16 @@ def _correlate_row(b: StepBuilder, stencil: Stencil, left_over: int, *parameters
     element, (taps_down, taps_across) = stencil.element, stencil.size
     vector = element.vector(b.lanes(element))
     tap_stride = round_up(channels, vector.lanes)
-    for parts in _channel_blocks(b, vector.lanes, channels, left_over):
+    for block in _channel_blocks(b, vector, channels, left_over):
         with b.loop(0, taps_down) as row:
             image_y = _source(b, stencil, 0, y, row, False)
             with b.when(b.compare("ult", image_y, height)), b.loop(0, taps_across) as column:
-                sums = [b.variable(0, vector) for _ in parts]
+                sums = [b.variable(0, vector) for _ in block.masks]
                 with b.loop(0, pixels) as x:
                     image_x = _source(b, stencil, 1, x, column, False)
                     with b.when(b.compare("ult", image_x, width)):
                         pixel = b.offset(image, element, (image_y * width + image_x) * channels)
                         gradient = b.offset(gradients, element, x * channels)
-                        for total, part in zip(sums, parts):
-                            total.value = b.fma(
-                                b.load(vector, pixel, *part), b.load(vector, gradient, *part), total.value
-                            )
+                        block.add_products(sums, pixel, gradient)
                 tap = b.offset(taps, element, (row * taps_across + column) * tap_stride)
-                for total, part in zip(sums, parts):
-                    b.store(b.load(vector, tap, *part) + total.value, tap, *part)
+                block.store(tap, [earlier + total.value for earlier, total in zip(block.load(tap), sums)])

@@ -6,7 +6,7 @@ Vectors run along the depth, so both operands are read where they lie. That beat
 
 from __future__ import annotations
 
-from jitnb.backends.cpu.builder import VOID, Register, Type
+from jitnb.backends.cpu.builder import I8, VOID, Register, Type
 from jitnb.backends.cpu.routines.operands import Count, Matrix, ceil_div, even_block, leaf
 from jitnb.backends.cpu.routines.rows import vectors_of
 from jitnb.backends.cpu.step import StepBuilder
@@ -33,17 +33,19 @@ def _dots(b: StepBuilder, element: Type, height: int, *parameters: Register) -> 
     left, right = Matrix(left_start, element, left_row), Matrix(right_start, element, 1, right_column)
     out = Matrix(out_start, element, out_row)
     vector = element.vector(b.lanes(element))
+    # Later columns are fetched from memory at an even pace, in bytes a step, while these are in use.
+    pace = ceil_div(WIDTH * b.machine.vector_bytes, ceil_div(rows, height))
     with b.loop(0, columns, WIDTH) as column:
         # Rows and columns past the end repeat the last one.
         right_starts = [right.at(0, b.minimum(column + part, columns - 1)).pointer for part in range(WIDTH)]
+        ahead = b.variable(right.at(0, column + 2 * WIDTH).pointer)
         with b.loop(0, rows, height) as top:
             indices = [top] + [b.minimum(top + row, rows - 1) for row in range(1, height)]
             left_starts = [left.at(index).pointer for index in indices]
             sums = [[b.variable(0, vector) for _ in right_starts] for _ in indices]
-            # While these columns are in use, each tile fetches one of the next from memory.
-            next_column = right.at(0, column + WIDTH + b.minimum(top // height, 2 * WIDTH - 1)).pointer
             for along, mask in vectors_of(b, depth, vector.lanes):
-                b.prefetch(b.offset(next_column, element, along), locality=2)
+                b.prefetch(ahead.value, locality=2)
+                ahead.value = b.offset(ahead.value, I8, pace)
                 scales = [b.load(vector, start, along, mask) for start in left_starts]
                 for part, start in enumerate(right_starts):
                     factor = b.load(vector, start, along, mask)

@@ -6,7 +6,17 @@ from typing import NamedTuple, TypeAlias
 
 from jitnb.backends.cpu.builder import Register, Type
 from jitnb.backends.cpu.routines.copies import Dimension, rearrange
-from jitnb.backends.cpu.routines.operands import Count, Matrix, element_of
+from jitnb.backends.cpu.routines.operands import (
+    THREADED_COPY,
+    Count,
+    Matrix,
+    ceil_div,
+    each_task,
+    element_of,
+    round_up,
+    unravel,
+)
+from jitnb.backends.cpu.routines.tiles import panel_width
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.ir import View
 from jitnb.loops.routines import Convolution, ConvolutionImageGradient, ConvolutionWeightGradient, Window
@@ -74,6 +84,29 @@ class Weight(NamedTuple):
     def copy_from(self, b: StepBuilder, memory: Register, output: int, input: int, tap: int) -> None:
         dimensions = map(Dimension, self.shape, self.strides, (output, input, tap * self.shape[3], tap))
         rearrange(b, self.element, self.pointer, memory, list(dimensions))
+
+
+class PackedWeight:
+    """The weight as the right side of a product: each group's panels of outputs, with a row for each (tap, input)."""
+
+    def __init__(self, b: StepBuilder, weight: Weight, stencil: Stencil) -> None:
+        self._builder, self._weight, self._stencil = b, weight, stencil
+        self.width = min(panel_width(b, weight.element), round_up(stencil.outputs, b.lanes(weight.element)))
+        self.panels = ceil_div(stencil.outputs, self.width)
+        self.panel_stride = stencil.taps * stencil.inputs * self.width
+        self.size = stencil.window.groups * self.panels * self.panel_stride
+
+    def pack(self, memory: Register) -> Matrix:
+        b, stencil, width = self._builder, self._stencil, self.width
+        packed = Matrix(memory, stencil.element, width)
+        with each_task(b, stencil.window.groups * self.panels, self.size >= THREADED_COPY) as (task, _):
+            group, panel = unravel(task, self.panels)
+            columns = b.minimum(stencil.outputs - panel * width, width)
+            part = self._weight.part(0, group * stencil.outputs + panel * width, columns)
+            part.copy_to(
+                b, packed.moved(task * self.panel_stride).pointer, output=1, input=width, tap=stencil.inputs * width
+            )
+        return packed
 
 
 def operands_in(b: StepBuilder, step: AnyConvolution) -> tuple[Images, Weight, Images]:

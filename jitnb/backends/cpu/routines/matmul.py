@@ -1,16 +1,19 @@
 """A `Matmul` step in; its driver out: who multiplies which block, and what is copied on the way.
 
-The result is cut into tasks: bands of rows by blocks of columns. A task is done in one of three ways.
+The usual method *packs* a block of `right` into panels, which stay in the L2 cache while the rows of `left` pass by.
+The copy is made anew on every call, since a weight can change without notice. With few rows it would be a large part of
+the work, so `right` is then read where it lies:
 
-- By dots, where there are few rows and `right` has dense columns.
-- In place, where there are few rows and `right` has dense rows, or `right` is small.
-- Packed: a block of `right` is laid out in panels, which stay in the L2 cache while the rows of `left` pass by. The
-  copy is made anew on every call, since a weight can change without notice.
+- *in place*, by the same tiles, if it has dense rows; *streamed* along those rows if there are hardly any in `left`;
+- *swapped*, as `right.T @ left.T`, if it has dense columns and is so large that transposing the others costs little;
+- *by dots* otherwise.
+
+Threads share the result, in bands of rows by blocks of columns.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -19,6 +22,7 @@ from jitnb.backends.cpu.routines.copies import copy, pack_panels
 from jitnb.backends.cpu.routines.dots import multiply_by_dots
 from jitnb.backends.cpu.routines.epilogues import Epilogue
 from jitnb.backends.cpu.routines.operands import (
+    LINE_BYTES,
     THREADED_WORK,
     Count,
     Matrix,
@@ -28,22 +32,25 @@ from jitnb.backends.cpu.routines.operands import (
     bytes_of,
     ceil_div,
     choose,
+    each_block,
     each_task,
     element_of,
     even_block,
+    first_that_holds,
     is_constant,
     matrix_of,
     planned_threads,
     round_up,
     unravel,
 )
-from jitnb.backends.cpu.routines.tiles import STRETCH, TALL, multiply, panel_width
+from jitnb.backends.cpu.routines.tiles import SHORT, TALL, multiply, panel_width, stretches_in
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.routines import Matmul
 
 _CHUNK_ROWS = 8 * TALL  # rows that are finished together, and then handed to the epilogue
 _FEW_ROWS = 8  # so few that the time goes to reading `right`, and a copy of it would double that
-_STREAMED_DEPTH = 16  # rows of `right` that are then read side by side: as many as the hardware prefetcher follows
+_STREAMS = 8  # rows that are read side by side, which the processor then fetches ahead by itself
+_CLASHING_STRIDE = 2048  # in bytes; lines a multiple of this apart compete for a few sets of each cache
 
 
 class _Task(NamedTuple):
@@ -75,81 +82,109 @@ class _Driver:
         self.is_threaded = work >= THREADED_WORK * 2
 
     def emit(self) -> None:
+        """Take the first method that suits the sizes. Where they are symbolic, that is decided on each call."""
         left, right, _ = self._operands(0)
-        size, l1_bytes = bytes_of(self.element), self.b.machine.l1_bytes
+        rows, columns, depth, machine = self.rows, self.columns, self.depth, self.b.machine
+        size, lanes = bytes_of(self.element), self.b.lanes(self.element)
+        is_one_matrix = is_constant(self.batches, 1) and isinstance(rows, int) and isinstance(columns, int)
+        choices: list[tuple[Truth, Callable[[], None]]] = []
         if right.has_dense_rows:
-            is_small = self.depth * right.row_stride * size <= l1_bytes
-            avoids_packing, direct = is_small | (self.rows <= _FEW_ROWS), self._in_place
+            # Panels one line wide, or one row's few sums, cannot hide the wait for lines that are read down a column.
+            has_wide_panels = self.width * size > LINE_BYTES
+            is_thin = rows < SHORT if has_wide_panels else rows <= _FEW_ROWS
+            choices.append((is_thin & (columns > 4 * self.width), self._streamed))
+            is_small = depth * right.row_stride * size <= machine.l1_bytes
+            lies_well = (right.row_stride % lanes < 1) & (
+                has_wide_panels | (right.row_stride * size % _CLASHING_STRIDE > 0)
+            )
+            choices.append((is_small | (rows <= _FEW_ROWS) | lies_well & (rows <= 4 * _CHUNK_ROWS), self._in_place))
         elif left.has_dense_rows and right.transposed.has_dense_rows:
+            stays_cached = rows * depth * size <= machine.l2_bytes // 2
+            if is_one_matrix and round_up(rows, lanes) * 7 <= rows * 8 and columns >= 24 * rows:
+                choices.append((stays_cached & (depth >= 4 * lanes), self._swapped))
             # Summing a vector's lanes costs more the shorter the depth is, and transposing the fewer the rows are.
-            stays_cached = self.rows * self.depth * size <= self.b.machine.l2_bytes // 2
-            avoids_packing = (self.rows <= 4) | (self.rows * 8 <= self.depth) & stays_cached
-            direct = self._by_dots
-        else:
-            avoids_packing, direct = False, self._packed
-        for taken in self.b.branches(avoids_packing):
-            (direct if taken else self._packed)()
+            choices.append(((rows <= 4) | (rows * 8 <= depth) & stays_cached, self._by_dots))
+        first_that_holds(self.b, choices, self._packed)
 
     def _by_dots(self) -> None:
-        with self._tasks(1024 if self.b.hint(self.step.out.shape[1]) <= _FEW_ROWS else 256, splits_rows=False) as task:
+        with self._tasks(4 * self.width, splits_rows=False) as task:
             left, right, out = self._blocks(task)
             multiply_by_dots(self.b, out, left, right, (task.rows, task.columns, self.depth))
             self._finish(task, out, 0, task.rows)
 
-    def _in_place(self) -> None:
-        b = self.b
-        is_narrow = self.columns <= 4 * self.width
-        depth_block = choose(is_narrow, 256, _STREAMED_DEPTH)
-        with self._tasks(4096) as task:
+    def _swapped(self) -> None:
+        b, element, rows, depth = self.b, self.element, self.rows, self.depth
+        left, right, out = self._operands(0)
+        lanes = b.lanes(element)
+        width = min(round_up(rows, lanes), self.width)
+        scratch = Scratch(b, element, [round_up(rows, width) * depth], [_CHUNK_ROWS * round_up(rows, lanes)])
+        packed = Matrix(scratch.shared()[0], element, width)
+        with (
+            each_block(b, depth, 4 * lanes, self.is_threaded) as (along, length, _),
+            blocks(b, 0, rows, width) as (row, count),
+        ):
+            copy(b, packed.moved(row * depth).at(along), left.at(row, along).transposed, length, count)
+        with each_block(b, self.columns, _CHUNK_ROWS, self.is_threaded) as (column, columns, thread):
+            turned = Matrix(scratch.private(thread)[0], element, round_up(rows, lanes))
+            shape, following = (columns, rows, depth), column + columns
+            next_block = right.at(0, following), depth, b.minimum(columns, self.columns - following)
+            ahead = lookahead.aim(b, *next_block, stretches_in(b, element, shape))
+            multiply(b, turned, right.at(0, column).transposed, packed, shape, panel_stride=width * depth, ahead=ahead)
+            copy(b, out.at(0, column), turned.transposed, rows, columns)
+            self.epilogue.run(out.at(0, column), 0, rows, column, columns)
+
+    def _streamed(self) -> None:
+        with self._tasks(64 * self.width, splits_rows=False) as task:
             left, right, out = self._blocks(task)
-            with blocks(b, 0, task.rows, _CHUNK_ROWS) as (row, rows):
-                with blocks(b, 0, self.depth, depth_block) as (along, depth):
-                    operands = out.at(row), left.at(row, along), right.at(along)
-                    shape = rows, task.columns, depth
-                    multiply(b, *operands, shape, accumulate=along > 0, last_width=self.columns)
-                self._finish(task, out, row, rows)
+            with blocks(self.b, 0, self.depth, _STREAMS) as (along, depth):
+                operands, shape = (out, left.at(0, along), right.at(along)), (task.rows, task.columns, depth)
+                multiply(self.b, *operands, shape, accumulate=along > 0, last_width=self.columns)
+            self._finish(task, out, 0, task.rows)
+
+    def _in_place(self) -> None:
+        stride = self._operands(0)[1].row_stride * bytes_of(self.element)
+        self._by_blocks(choose(stride % _CLASHING_STRIDE < 1, 128, 256), packs=False)
 
     def _packed(self) -> None:
-        b = self.b
-        left, right, _ = self._operands(0)
-        # The packed block takes a quarter of the L2 cache, which also holds the next block as it arrives.
-        budget = b.machine.l2_bytes // 4 // bytes_of(self.element)
-        deepest = choose(self.rows <= 2 * _CHUNK_ROWS, 256, 512)
+        self._by_blocks(choose(self.rows <= 2 * _CHUNK_ROWS, 256, 512), packs=True)
+
+    def _by_blocks(self, deepest: Count, packs: bool) -> None:
+        b, size, (left, right, _) = self.b, bytes_of(self.element), self._operands(0)
         depth_block = even_block(self.depth, deepest, b.lanes(self.element))
-        widest = b.minimum(b.maximum(budget // depth_block // self.width, 1) * self.width, 1024)
-        # Tiles walk down the columns of a transposed `left`, and at some strides the lines all fall in one cache set.
-        packs_left = is_constant(left.row_stride, 1) and is_constant(
-            left.column_stride * bytes_of(self.element) % 2048, 0
-        )
-        scratch = Scratch(b, self.element, [], [depth_block * widest, depth_block * _CHUNK_ROWS * packs_left])
-        with self._tasks(widest) as task:
+        # A block of `right` takes a quarter of the L2 cache, which also holds the next block as it arrives.
+        widest = b.maximum(b.machine.l2_bytes // 4 // size // depth_block // self.width, 1) * self.width
+        clashes = is_constant(left.column_stride * size % _CLASHING_STRIDE, 0)
+        packs_left = packs and clashes and is_constant(left.row_stride, 1)
+        scratch = Scratch(b, self.element, [], [depth_block * widest, depth_block * _CHUNK_ROWS]) if packs else None
+        with self._tasks(widest) as task, blocks(b, 0, self.depth, depth_block) as (along, depth):
             left, right, out = self._blocks(task)
-            right_memory, left_memory = scratch.private(task.thread)
-            with blocks(b, 0, self.depth, depth_block) as (along, depth):
-                packed, panel_stride = pack_panels(b, right_memory, right.at(along), depth, task.columns)
-                is_last = along + depth >= self.depth
-                ahead = self._aim_at_next_block(task, right, along, depth, is_last)
-                with blocks(b, 0, task.rows, _CHUNK_ROWS) as (row, rows):
-                    chunk = left.at(row, along)
-                    if packs_left:
-                        dense = Matrix(left_memory, self.element, _CHUNK_ROWS)
-                        copy(b, dense, chunk.transposed, depth, rows)
-                        chunk = dense.transposed
-                    multiply(
-                        b, out.at(row), chunk, packed, (rows, task.columns, depth),
-                        accumulate=along > 0, panel_stride=panel_stride, ahead=ahead, last_width=self.columns,
-                    )  # fmt: skip
-                    with b.when(is_last):
-                        self._finish(task, out, row, rows)
+            block, panel_stride, is_last = right.at(along), None, along + depth >= self.depth
+            if scratch:
+                right_memory, left_memory = scratch.private(task.thread)
+                block, panel_stride = pack_panels(b, right_memory, block, depth, task.columns)
+            ahead = self._aim_at_next_block(task, right, along, depth, is_last)
+            with blocks(b, 0, task.rows, _CHUNK_ROWS) as (row, rows):
+                chunk = left.at(row, along)
+                if packs_left:
+                    dense = Matrix(left_memory, self.element, _CHUNK_ROWS)
+                    copy(b, dense, chunk.transposed, depth, rows)
+                    chunk = dense.transposed
+                multiply(
+                    b, out.at(row), chunk, block, (rows, task.columns, depth),
+                    accumulate=along > 0, panel_stride=panel_stride, ahead=ahead, last_width=self.columns,
+                )  # fmt: skip
+                with b.when(is_last):
+                    self._finish(task, out, row, rows)
 
     def _aim_at_next_block(self, task: _Task, right: Matrix, along: Count, depth: Count, is_last: Truth) -> Count:
         """That is further along the depth, or else the first block of the next columns."""
         b = self.b
-        if not (right.has_dense_rows or right.transposed.has_dense_rows):
+        is_small = self.columns * self.depth * bytes_of(self.element) <= b.machine.l1_bytes
+        if is_small is True or not (right.has_dense_rows or right.transposed.has_dense_rows):
             return None
         start, column = choose(is_last, 0, along + depth), choose(is_last, task.columns, 0)
         columns = b.minimum(task.columns, self.columns - task.column - column)
-        advances = ceil_div(task.rows, TALL) * ceil_div(task.columns, self.width) * ceil_div(depth, STRETCH)
+        advances = stretches_in(b, self.element, (task.rows, task.columns, depth))
         return lookahead.aim(b, right.at(start, column), b.minimum(depth, self.depth - start), columns, advances)
 
     @contextmanager

@@ -22,6 +22,7 @@ Truth = Any  # likewise a `bool`
 LINE_BYTES = 64
 # Below this many multiply-adds, waking other threads and sending them the operands costs more than they save.
 THREADED_WORK = 1 << 18
+THREADED_COPY = 1 << 14  # likewise, elements moved
 
 
 class Matrix(NamedTuple):
@@ -36,6 +37,13 @@ class Matrix(NamedTuple):
 
     def moved(self, elements: Count) -> Matrix:
         return self._replace(pointer=self.pointer.builder.offset(self.pointer, self.element, elements))
+
+    def row_starts(self, rows: int) -> list[Register]:
+        """Each is found from the one before, which takes the fewest registers."""
+        starts = [self]
+        while len(starts) < rows:
+            starts.append(starts[-1].at(1))
+        return [start.pointer for start in starts]
 
     @property
     def transposed(self) -> Matrix:
@@ -152,6 +160,21 @@ def choose(condition: Truth, if_true: Count, if_false: Count) -> Count:
     if isinstance(condition, bool):
         return if_true if condition else if_false
     return condition.builder.select(condition, if_true, if_false)
+
+
+def first_that_holds(
+    b: StepBuilder, choices: list[tuple[Truth, Callable[[], None]]], otherwise: Callable[[], None]
+) -> None:
+    """An `if`, `elif` and `else`, of which only the arms that can be taken are written."""
+    if not choices:
+        otherwise()
+        return
+    (condition, emit), *others = choices
+    for taken in b.branches(condition):
+        if taken:
+            emit()
+        else:
+            first_that_holds(b, others, otherwise)
 
 
 def is_constant(value: Count, constant: int) -> bool:

@@ -8,10 +8,11 @@ are made for a few pixels at a time, and never leave the cache.
 
 from __future__ import annotations
 
-from jitnb.backends.cpu.builder import Register
+from jitnb.backends.cpu.builder import I32, I64, Register
 from jitnb.backends.cpu.routines.epilogues import Epilogue
-from jitnb.backends.cpu.routines.geometry import AnyConvolution, Stencil, operands_in, stencil_of
+from jitnb.backends.cpu.routines.geometry import AnyConvolution, PackedWeight, Stencil, operands_in, stencil_of
 from jitnb.backends.cpu.routines.operands import (
+    THREADED_COPY,
     THREADED_WORK,
     Count,
     Matrix,
@@ -20,7 +21,6 @@ from jitnb.backends.cpu.routines.operands import (
     bytes_of,
     call_leaf,
     ceil_div,
-    count_on,
     each_block,
     each_task,
     even_block,
@@ -31,11 +31,11 @@ from jitnb.backends.cpu.routines.operands import (
     unravel,
 )
 from jitnb.backends.cpu.routines.rows import add_rows, fill
-from jitnb.backends.cpu.routines.tiles import TALL, multiply, panel_width
+from jitnb.backends.cpu.routines.tiles import TALL, cost_per_step, multiply
 from jitnb.backends.cpu.step import StepBuilder
 
-_CHUNK_PIXELS = 8 * TALL
 _SUMMED_PIXELS = 128  # in the weight gradient, where pixels are the depth
+_COPIED_OUTPUTS = 16  # channels of the weight that one task copies
 _LONGEST_PATCH = 768  # a longer one is made some rows of taps at a time
 
 
@@ -48,6 +48,9 @@ class _Patches:
         self.row_length, self.length = width * self.inputs, self.stencil.taps * self.inputs
         self.rows_at_once = even_block(self.height, max(_LONGEST_PATCH // self.row_length, 1))
         self.stride = spread(self.element, self.rows_at_once * self.row_length + b.lanes(self.element))
+        # As many pixels as keep their patches in the L1 cache, within reason.
+        fitting = b.machine.l1_bytes // 2 // (self.stride * bytes_of(self.element))
+        self.chunk = min(max(fitting // TALL, 8), 24) * TALL
         self.is_threaded = self.pixels * self.groups * self.length * (self.outputs + 16) >= THREADED_WORK
 
     def in_memory(self, memory: Register) -> Matrix:
@@ -67,22 +70,17 @@ class _Patches:
 def emit_forward(b: StepBuilder, step: AnyConvolution) -> None:
     patches, epilogue = _Patches(b, step), Epilogue(b, step)
     element, length, outputs = patches.element, patches.length, patches.outputs
-    width = min(panel_width(b, element), round_up(outputs, b.lanes(element)))
-    panels = ceil_div(outputs, width)
-    scratch = Scratch(b, element, [patches.groups * panels * length * width], [_CHUNK_PIXELS * patches.stride])
-    packed = Matrix(scratch.shared()[0], element, width)
-    with each_task(b, patches.groups * panels, patches.is_threaded) as (task, _):
-        group, panel = unravel(task, panels)
-        columns = width if outputs % width == 0 else b.minimum(outputs - panel * width, width)
-        part = patches.weight.part(0, group * outputs + panel * width, columns)
-        part.copy_to(b, packed.at(task * length).pointer, output=1, input=width, tap=patches.inputs * width)
+    weights = PackedWeight(b, patches.weight, patches.stencil)
+    width, panels = weights.width, weights.panels
+    scratch = Scratch(b, element, [weights.size], [patches.chunk * patches.stride])
+    packed = weights.pack(scratch.shared()[0])
     # A task takes as many panels of the weight as stay in the L2 cache for the next task.
     panels_at_once = even_block(panels, max(b.machine.l2_bytes // 2 // (length * width * bytes_of(element)), 1))
-    parts, chunks = ceil_div(panels, panels_at_once), ceil_div(patches.pixels, _CHUNK_PIXELS)
-    chunk_pixels = even_block(patches.pixels, _CHUNK_PIXELS, 2)
+    parts, chunks = ceil_div(panels, panels_at_once), ceil_div(patches.pixels, patches.chunk)
+    chunk_pixels = even_block(patches.pixels, patches.chunk, 2)
     with each_task(b, patches.groups * parts * chunks, patches.is_threaded) as (task, thread):
-        group, part_index, chunk = unravel(task, parts, chunks)
-        pixel, panel = chunk * chunk_pixels, part_index * panels_at_once
+        group, part, chunk = unravel(task, parts, chunks)
+        pixel, panel = chunk * chunk_pixels, part * panels_at_once
         pixels = b.minimum(patches.pixels - pixel, chunk_pixels)
         columns = b.minimum(outputs - panel * width, panels_at_once * width)
         (memory,), out = scratch.private(thread), patches.results(pixel, group).at(0, panel * width)
@@ -101,9 +99,9 @@ def emit_image_gradient(b: StepBuilder, step: AnyConvolution) -> None:
     patches = _Patches(b, step)
     element, inputs, outputs, image = patches.element, patches.inputs, patches.outputs, patches.image
     stride = spread(element, patches.length)
-    scratch = Scratch(b, element, [patches.groups * outputs * stride], [_CHUNK_PIXELS * patches.stride])
+    scratch = Scratch(b, element, [patches.groups * outputs * stride], [patches.chunk * patches.stride])
     packed = Matrix(scratch.shared()[0], element, stride)
-    with each_block(b, patches.groups * outputs, 16, patches.is_threaded) as (first, count, _):
+    with each_block(b, patches.groups * outputs, _COPIED_OUTPUTS, patches.is_threaded) as (first, count, _):
         patches.weight.part(0, first, count).copy_to(b, packed.at(first).pointer, output=stride, input=1, tap=inputs)
     with each_task(b, patches.groups * image.count, patches.is_threaded) as (task, thread):
         group, index = unravel(task, image.count)
@@ -111,7 +109,7 @@ def emit_image_gradient(b: StepBuilder, step: AnyConvolution) -> None:
         fill(b, image.pixels.at(index * image.area, group * inputs), image.area, inputs)
         with (
             blocks(b, 0, patches.height, patches.rows_at_once) as (row, rows),
-            blocks(b, 0, area, even_block(area, _CHUNK_PIXELS, 2)) as (start, pixels),
+            blocks(b, 0, area, even_block(area, patches.chunk, 2)) as (start, pixels),
         ):
             pixel, weight = index * area + start, packed.at(group * outputs, row * patches.row_length)
             shape = pixels, rows * patches.row_length, outputs
@@ -126,7 +124,10 @@ def emit_weight_gradient(b: StepBuilder, step: AnyConvolution) -> None:
     share_pixels = share_of(b, patches.pixels, _SUMMED_PIXELS, ceil_div(planned_threads(), groups))
     shares, size = ceil_div(patches.pixels, share_pixels), groups * length * outputs
     scratch = Scratch(b, element, [shares * size], [_SUMMED_PIXELS * patches.stride])
-    sums = Matrix(scratch.shared()[0], element, outputs)
+    (memory,) = scratch.shared()
+    # Vectors run along the outputs, or along the patch if that leaves fewer lanes idle.
+    is_by_output = cost_per_step(b, element, length, outputs) <= cost_per_step(b, element, outputs, length)
+    sums = Matrix(memory, element, outputs, 1) if is_by_output else Matrix(memory, element, 1, length)
     with each_task(b, shares * groups, patches.is_threaded) as (task, thread):
         share, group = unravel(task, groups)
         (memory,), first = scratch.private(thread), share * share_pixels
@@ -135,61 +136,75 @@ def emit_weight_gradient(b: StepBuilder, step: AnyConvolution) -> None:
             blocks(b, first, b.minimum(first + share_pixels, patches.pixels), _SUMMED_PIXELS) as (pixel, pixels),
         ):
             patches.exchange(True, memory, group, pixel, pixels, row, rows)
-            out, shape = sums.at(task * length + row * patches.row_length), (rows * patches.row_length, outputs, pixels)
-            by_tap = patches.in_memory(memory).transposed
-            multiply(b, out, by_tap, patches.results(pixel, group), shape, accumulate=pixel > first)
-    with each_block(b, size, 4096, size * shares > 1 << 14) as (first, count, _):
+            out, taps = sums.moved(task * length * outputs).at(row * patches.row_length), rows * patches.row_length
+            seen, gradients = patches.in_memory(memory), patches.results(pixel, group)
+            if is_by_output:
+                multiply(b, out, seen.transposed, gradients, (taps, outputs, pixels), accumulate=pixel > first)
+            else:
+                multiply(
+                    b, out.transposed, gradients.transposed, seen, (outputs, taps, pixels), accumulate=pixel > first
+                )
+    with each_block(b, size, 4096, size >= THREADED_COPY) as (first, count, _):
         add_rows(b, Matrix(sums.pointer, element, size).at(0, first), shares, count)
-    parts = ceil_div(outputs, 16)
-    with each_task(b, groups * parts, size > 1 << 13) as (task, _):
-        group, part_index = unravel(task, parts)
-        first = part_index * 16
-        part = patches.weight.part(0, group * outputs + first, b.minimum(outputs - first, 16))
-        part.copy_from(b, sums.at(group * length, first).pointer, output=1, input=outputs, tap=patches.inputs * outputs)
+    parts = ceil_div(outputs, _COPIED_OUTPUTS)
+    with each_task(b, groups * parts, size >= THREADED_COPY) as (task, _):
+        group, index = unravel(task, parts)
+        first, source = index * _COPIED_OUTPUTS, sums.moved(group * length * outputs)
+        part = patches.weight.part(0, group * outputs + first, b.minimum(outputs - first, _COPIED_OUTPUTS))
+        strides = sums.column_stride, sums.row_stride, patches.inputs * sums.row_stride
+        part.copy_from(b, source.at(0, first).pointer, *strides)
 
 
 def _exchange(b: StepBuilder, stencil: Stencil, gathers: bool, *parameters: Register) -> None:
-    patches, patch_stride, image, height, width, result_height, result_width, first, pixels, first_row, rows = (
-        parameters
-    )
+    patches, patch_stride, image, height, width, result_height, result_width, first, pixels, *tap_rows = parameters
     element, inputs, _, (_, taps_across), window = stencil
-    channels, lanes = inputs * window.groups, b.lanes(element)
-    vector = element.vector(lanes)
+    channels, (first_row, rows) = inputs * window.groups, tap_rows
     # A row of taps is one run of consecutive elements of the image, or else a run for each tap.
     runs = 1 if window.dilation[1] == window.groups == 1 else taps_across
-    run_length = taps_across * inputs // runs
-    whole = run_length - run_length % lanes
-    tail = b.first_lanes(run_length % lanes, lanes)
+    run_taps = taps_across // runs
+    run_length = run_taps * inputs
+    lanes = min(b.lanes(element), max(1 << (run_length - 1).bit_length(), 2))
+    vector, whole = element.vector(lanes), run_length - run_length % lanes
 
-    def move(
-        patch: Register, line: Register, index: Count, in_patch: Register | None, in_image: Register | None
-    ) -> None:
-        present = b.load(vector, line, index, in_image)
+    def move(patch: Register, source: Register, index: Count, mask: Register | None) -> None:
+        present = b.load(vector, source, index, mask)
         if gathers:  # what is stored past a run's end is overwritten by the next run, or falls between patches
             b.store(present, patch, index)
         else:
-            b.store(present + b.load(vector, patch, index, in_patch), line, index, in_image)
+            b.store(present + b.load(vector, patch, index), source, index, mask)
 
-    def move_run(patch: Register, line: Register, start: Register, limit: Register) -> None:
-        """`start` counts elements from the beginning of a line of the image, which has `limit` of them."""
-        for is_inside in b.branches((start >= 0) & (start + run_length <= limit)):
-            if is_inside:
-                with b.loop(0, whole, lanes) as index:
-                    move(patch, line, index, None, None)
-                if whole < run_length:
-                    move(patch, line, whole, tail, tail)
-                continue
-            with b.loop(0, run_length, lanes) as index:
-                in_patch = b.first_lanes(run_length - index, lanes)
-                in_line = b.first_lanes(limit - start - index, lanes) & ~b.first_lanes(0 - start - index, lanes)
-                move(patch, line, index, in_patch, in_patch & in_line)
+    def move_runs(patch_zero: Register, line: Register, limit: Register, shift: Count, xs: tuple[Count, Count]) -> None:
+        """One run of each pixel in `range(*xs)`. The image's line has `limit` pixels, and x = 0 looks at `shift`."""
+        stride = window.stride[1]
+        inner_start = b.minimum(b.maximum(ceil_div(b.maximum(0 - shift, 0), stride), xs[0]), xs[1])
+        inner_stop = ceil_div(b.maximum(limit - shift - run_taps + 1, 0), stride)
+        inner_stop = b.minimum(b.maximum(inner_stop, inner_start), xs[1])
 
-    index, y, x = (b.variable(digit) for digit in unravel(first, result_height, result_width))
-    with b.loop(0, pixels) as pixel:
-        with b.loop(0, rows) as row, b.loop(0, runs) as run:
-            image_y = y.value * window.stride[0] + (first_row + row) * window.dilation[0] - window.padding[0]
-            start = (x.value * window.stride[1] + run * window.dilation[1] - window.padding[1]) * channels
-            line = b.offset(image, element, (index.value * height + image_y) * width * channels + start)
-            patch = b.offset(patches, element, pixel * patch_stride + (row * runs + run) * run_length)
-            move_run(patch, line, start, b.select(b.compare("ult", image_y, height), width * channels, 0))
-        count_on([index, y, x], [result_height, result_width])
+        def places(x: Register) -> tuple[Register, Register]:
+            return b.offset(patch_zero, element, x * patch_stride), b.offset(
+                line, element, (x * stride + shift) * channels
+            )
+
+        with b.loop(inner_start, inner_stop) as x:
+            with blocks(b, 0, whole, lanes) as (index, _):
+                move(*places(x), index, None)
+            if whole < run_length:
+                move(*places(x), whole, b.first_lanes(run_length - whole, lanes))
+        with b.loop(xs[0], xs[1] - (inner_stop - inner_start)) as outer:  # those that see padding
+            x = b.select(outer < inner_start, outer, outer + (inner_stop - inner_start))
+            start = b.convert("trunc", (x * stride + shift) * channels, I32)
+            with blocks(b, 0, round_up(run_length, lanes), lanes) as (index, _):
+                in_run = b.constant(range(lanes), I32.vector(lanes)) + b.convert("trunc", b.typed(index, I64), I32)
+                is_in_line = b.compare("ult", in_run + start, b.convert("trunc", limit * channels, I32))
+                move(*places(x), index, (in_run < run_length) & is_in_line)
+
+    with b.loop(first // result_width, ceil_div(first + pixels, result_width)) as result_line:
+        index, y = unravel(result_line, result_height)
+        before = first - result_line * result_width
+        xs = b.maximum(before, 0), b.minimum(before + pixels, result_width)
+        with b.loop(0, rows) as row, blocks(b, 0, runs, 1) as (run, _):
+            image_y = y * window.stride[0] + (first_row + row) * window.dilation[0] - window.padding[0]
+            line = b.offset(image, element, (index * height + image_y) * width * channels)
+            patch_zero = b.offset(patches, element, (row * runs + run) * run_length - before * patch_stride)
+            limit = b.select(b.compare("ult", image_y, height), width, 0)
+            move_runs(patch_zero, line, limit, run * window.dilation[1] - window.padding[1], xs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 
 from jitnb.backends.cpu.builder import Register, Type
@@ -73,4 +74,4 @@ def _dot_rows(b: StepBuilder, element: Type, *parameters: Register) -> None:
         for column, mask in vectors_of(b, columns, vector.lanes):
             first = b.load(vector, left, row * left_stride + column, mask)
             total.value = b.fma(first, b.load(vector, right, row * right_stride + column, mask), total.value)
-        b.store(b.fold(total.value, lambda low, high: low + high), results, row)
+        b.store(b.fold(total.value, operator.add), results, row)

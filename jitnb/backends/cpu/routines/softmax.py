@@ -5,6 +5,7 @@ each query, so that a softmax runs down the rows and never across the lanes of a
 from __future__ import annotations
 
 import math
+import operator
 from typing import NamedTuple
 
 from jitnb.backends.cpu import maths
@@ -67,14 +68,33 @@ def exponentiate(b: StepBuilder, layout: ScoreLayout, *parameters: Register) -> 
 
 
 def conclude(b: StepBuilder, element: Type, *parameters: Register) -> None:
-    """Replace each maximum by the logsumexp, and each sum by its reciprocal. A query that sees no key gets 0."""
+    """Replace each maximum by the logsumexp, and each sum by its reciprocal."""
     queries, maxima, sums = parameters
     vector = element.vector(b.lanes(element))
     with b.loop(0, queries, vector.lanes) as query:
-        total = b.load(vector, sums, query)
-        total = b.select(b.compare("eq", total, 0), 1, total)
-        b.store(_finite_shift(b, b.load(vector, maxima, query)) + maths.log(total), maxima, query)
-        b.store(1 / total, sums, query)
+        logsumexp, reciprocal = _conclusions(b, b.load(vector, maxima, query), b.load(vector, sums, query))
+        b.store(logsumexp, maxima, query)
+        b.store(reciprocal, sums, query)
+
+
+def exponentiate_row(b: StepBuilder, element: Type, has_bias: bool, *parameters: Register) -> None:
+    """`exponentiate` and `conclude` for all the keys of a single query, which lie along the lanes."""
+    products, bias, scale, keys, *results = parameters
+    vector = element.vector(b.lanes(element))
+    highest, total = b.variable(-math.inf, vector), b.variable(0, vector)
+    with b.loop(0, keys, vector.lanes) as key:
+        score = b.load(vector, products, key) * scale
+        score = score + b.load(vector, bias, key) if has_bias else score
+        score = b.select(b.first_lanes(keys - key, vector.lanes), score, -math.inf)
+        b.store(score, products, key)
+        highest.value = b.maximum(score, highest.value)
+    maximum = b.fold(highest.value, b.maximum)
+    with b.loop(0, keys, vector.lanes) as key:
+        weight = maths.exp(b.load(vector, products, key) - _finite_shift(b, maximum))
+        b.store(weight, products, key)
+        total.value += weight
+    for value, address in zip(_conclusions(b, maximum, b.fold(total.value, operator.add)), results):
+        b.store(value, address)
 
 
 def differentiate(b: StepBuilder, layout: ScoreLayout, *parameters: Register) -> None:
@@ -92,6 +112,12 @@ def differentiate(b: StepBuilder, layout: ScoreLayout, *parameters: Register) ->
             probability = maths.exp(scores.at(key, part) - logsumexp)
             b.store(probability, scores.products, index)
             b.store((b.load(vector, gradients, index) - mean) * scale * probability, gradients, index)
+
+
+def _conclusions(b: StepBuilder, maximum: Register, total: Register) -> tuple[Register, Register]:
+    """As in ATen, a query that sees no key gets a logsumexp and a result of 0."""
+    total = b.select(b.compare("eq", total, 0), 1, total)
+    return _finite_shift(b, maximum) + maths.log(total), 1 / total
 
 
 def _finite_shift(b: StepBuilder, maximum: Register) -> Register:

@@ -7,18 +7,30 @@ strides, while `right` and `out` need dense rows. The columns that one tile span
 
 from __future__ import annotations
 
-from jitnb.backends.cpu.builder import I64, PTR, VOID, Register, Type
+from jitnb.backends.cpu.builder import PTR, VOID, Register, Type
 from jitnb.backends.cpu.routines import lookahead
-from jitnb.backends.cpu.routines.operands import Count, Matrix, Truth, ceil_div, choose, is_constant, leaf
+from jitnb.backends.cpu.routines.operands import Count, Matrix, Truth, ceil_div, choose, leaf
 from jitnb.backends.cpu.step import StepBuilder
 
-TALL, SHORT = 6, 4  # heights of tiles; together they cover any even number of rows exactly
+TALL, SHORT = 6, 4  # heights of tiles
 STRETCH = 32  # steps along the depth between advances of a lookahead
 
 
 def panel_width(b: StepBuilder, element: Type) -> int:
     """Six rows of four vectors fill 32 registers, with room for the operands; of two vectors, 16."""
     return b.lanes(element) * (4 if b.machine.registers >= 32 else 2)
+
+
+def cost_per_step(b: StepBuilder, element: Type, rows: int, columns: int) -> int:
+    """In vector multiply-adds. It takes about 8 at once to keep a core busy, so a tile with fewer costs as much."""
+    vectors = ceil_div(columns, b.lanes(element))
+    return ceil_div(rows, TALL) * max(min(rows, TALL) * vectors, 8)
+
+
+def stretches_in(b: StepBuilder, element: Type, shape: tuple[Count, Count, Count]) -> Count:
+    """About how often a product of this shape advances a lookahead."""
+    rows, columns, depth = shape
+    return ceil_div(rows, TALL) * ceil_div(columns, panel_width(b, element)) * ceil_div(depth, STRETCH)
 
 
 def multiply(
@@ -32,23 +44,26 @@ def multiply(
     panel_stride: Count | None = None,
     ahead: Register | None = None,
     last_width: Count | None = None,
+    runs: tuple[int, Count] | None = None,
 ) -> None:
     """`shape` is (rows, columns, depth), and none is 0.
 
     `panel_stride` is the distance between the panels of a packed `right`. Where `columns` is known only at run time,
     `last_width` may promise that it is a multiple of the panel width, or else leaves the remainder that this does.
+    With `runs`, a (length, stride), each row of `left` lies in memory as several runs of that length.
     """
     rows, columns, depth = shape
     width, lanes = panel_width(b, out.element), b.lanes(out.element)
-    heights = (1,) if is_constant(rows, 1) else (TALL, SHORT)
+
+    stretch, gap = (runs[0], runs[1] - runs[0]) if runs else (depth if ahead is None else STRETCH, 0)
 
     def panel(column: Count, length: Count, variants: list[tuple[int, bool]]) -> None:
         """`variants` are the leaves that may be needed, widest first, as (vectors, whether the last is masked)."""
         start = right.at(0, column) if panel_stride is None else right.moved(column // width * panel_stride)
         arguments = [rows, length, depth, left.pointer, left.row_stride, left.column_stride, start.pointer]
         arguments += [right.row_stride, out.at(0, column).pointer, out.row_stride, choose(accumulate, 1, 0)]
-        arguments.append(b.constant(0, PTR) if ahead is None else ahead)
-        function, *narrower = (leaf(b, _panel, (out.element, heights, *variant), arguments) for variant in variants)
+        arguments += [stretch, gap, b.constant(0, PTR) if ahead is None else ahead]
+        function, *narrower = (leaf(b, _panel, (out.element, *variant), arguments) for variant in variants)
         for (vectors, _), variant in zip(variants[1:], narrower):
             function = b.select(length <= min(vectors * lanes, width - 1), variant, function)
         b.call(function, VOID, b.frame, *arguments)
@@ -68,53 +83,53 @@ def multiply(
         panel(column, b.minimum(columns - column, width) if narrow else width, [variant_for(width), *narrow])
 
 
-def _panel(
-    b: StepBuilder, element: Type, heights: tuple[int, ...], vectors: int, masked: bool, *parameters: Register
-) -> None:
+def _panel(b: StepBuilder, element: Type, vectors: int, masked: bool, *parameters: Register) -> None:
     rows, columns, depth, left_start, left_row, left_step, right_start, right_step, *rest = parameters
-    out_start, out_row, accumulate, ahead = rest
-    left, right = Matrix(left_start, element, left_row, left_step), Matrix(right_start, element, right_step)
-    out = Matrix(out_start, element, out_row)
+    out_start, out_row, accumulate, stretch, gap, ahead = rest
     lanes = b.lanes(element)
     vector = element.vector(lanes)
     masks = [None] * (vectors - 1) + [b.first_lanes(columns - (vectors - 1) * lanes, lanes) if masked else None]
     looks_ahead = b.compare("ne", ahead, 0)
-    stretch = b.select(looks_ahead, STRETCH, depth)
 
     def load_row(pointer: Register) -> list[Register]:
         return [b.load(vector, pointer, part * lanes, mask) for part, mask in enumerate(masks)]
 
     def tile(top: Register, height: int) -> None:
-        # Rows past the end repeat the last one: they compute the same numbers, and store them to the same place.
-        indices = [top] + [b.minimum(top + row, rows - 1) for row in range(1, height)]
-        sources = [left.at(index).pointer for index in indices]
-        sums = [[b.variable(0, vector) for _ in masks] for _ in indices]
-        along, right_row = b.variable(0, I64), b.variable(right.pointer)
-        with b.loop(0, depth, stretch) as start:
+        sums = [[b.variable(0, vector) for _ in masks] for _ in range(height)]
+        # Frozen, or LLVM would save registers by finding each row from the one before, a chain of adds in every step.
+        sources = [
+            b.emit(PTR, f"freeze {start}") for start in Matrix(left_start, element, left_row).at(top).row_starts(height)
+        ]
+        along, right_row, remaining = b.variable(0), b.variable(right_start), b.variable(depth)
+        with b.repeat() as until:
             with b.when(looks_ahead):
                 lookahead.advance(b, ahead)
-            with b.loop(0, b.minimum(depth - start, stretch)):
+            steps = b.variable(b.minimum(remaining.value, stretch))
+            remaining.value -= steps.value
+            with b.repeat() as until_stretch_ends:
                 factors = load_row(right_row.value)
-                for source, row in zip(sources, sums):
+                for source, totals in zip(sources, sums):
                     scale = b.splat(b.load(element, source, along.value), lanes)
-                    for total, factor in zip(row, factors):
+                    for total, factor in zip(totals, factors):
                         total.value = b.fma(scale, factor, total.value)
-                along.value += left.column_stride
-                right_row.value = b.offset(right_row.value, element, right.row_stride)
-        targets = [out.at(index).pointer for index in indices]
+                along.value += left_step
+                right_row.value = b.offset(right_row.value, element, right_step)
+                steps.value -= 1
+                until_stretch_ends(b.compare("eq", steps.value, 0))
+            until(remaining.value <= 0)
+            along.value += gap
+        targets = Matrix(out_start, element, out_row).at(top).row_starts(height)
         with b.when(accumulate > 0):  # added last, which makes a long sum a blocked one
-            for target, row in zip(targets, sums):
-                for total, earlier in zip(row, load_row(target)):
+            for target, totals in zip(targets, sums):
+                for total, earlier in zip(totals, load_row(target)):
                     total.value += earlier
-        for target, row in zip(targets, sums):
-            for part, (total, mask) in enumerate(zip(row, masks)):
+        for target, totals in zip(targets, sums):
+            for part, (total, mask) in enumerate(zip(totals, masks)):
                 b.store(total.value, target, part * lanes, mask)
 
-    # As many short tiles as make the rows come out even, and the rest tall.
-    short_rows = 0
-    if len(heights) > 1:
-        short_rows = b.minimum(rows, (TALL - (rows + 1) // 2 * 2 % TALL) % TALL * 2)
-        with b.loop(0, short_rows, SHORT) as top:
-            tile(top, SHORT)
-    with b.loop(short_rows, rows, heights[0]) as top:
-        tile(top, heights[0])
+    # Tall and short tiles together cover any even number of rows but 2. What is left goes one row at a time.
+    even = b.select(rows < SHORT, 0, rows & -2)
+    tall = even - (TALL - even % TALL) % TALL * 2
+    for height, start, stop in ((TALL, 0, tall), (SHORT, tall, even), (1, even, rows)):
+        with b.loop(start, stop, height) as top:
+            tile(top, height)

@@ -6,7 +6,10 @@ and the products are transformed back.
 
 from __future__ import annotations
 
-from jitnb.backends.cpu.builder import I64, Register, Type
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from jitnb.backends.cpu.builder import I32, I64, Register, Type
 from jitnb.backends.cpu.routines import transforms
 from jitnb.backends.cpu.routines.epilogues import Epilogue
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, Images, Weight, operands_in
@@ -33,13 +36,14 @@ from jitnb.backends.cpu.routines.transforms import PLANES, TILE
 from jitnb.backends.cpu.step import StepBuilder
 
 _WEIGHT_ROWS = 16  # input channels that one task transforms
+_SUMMED_TILES = 48  # at once, in the weight's gradient, where tiles are the depth
 
 
 class _Tiling:
     """The tiles that cover `result`, numbered image by image and row by row."""
 
     def __init__(self, b: StepBuilder, result: Images) -> None:
-        self.b, self.element = b, result.pixels.element
+        self.b, self.element, self.result = b, result.pixels.element, result
         self.down, self.across = ceil_div(result.height, TILE), ceil_div(result.width, TILE)
         self.count = result.count * self.down * self.across
 
@@ -61,6 +65,17 @@ class _Tiling:
         call_leaf(b, transforms.tiles, settings, *arguments)
         return b.load(I64, spoilt) > 0
 
+    @contextmanager
+    def runs_of_pixels(self, first: Count, count: Count) -> Iterator[tuple[Count, Count, Count, Count]]:
+        """What these tiles cover, as (image, y, first x, number of pixels)."""
+        b = self.b
+        with b.loop(first // self.across, ceil_div(first + count, self.across)) as tile_row:
+            index, tile_y = unravel(tile_row, self.down)
+            x = b.maximum(first - tile_row * self.across, 0) * TILE
+            stop = b.minimum((first + count - tile_row * self.across) * TILE, self.result.width)
+            with b.loop(tile_y * TILE, b.minimum(tile_y * TILE + TILE, self.result.height)) as y:
+                yield index, y, x, stop - x
+
 
 class _Planes:
     def __init__(self, memory: Register, element: Type, rows: int, row_length: int) -> None:
@@ -69,10 +84,14 @@ class _Planes:
     def __getitem__(self, plane: Count) -> Matrix:
         return self.first.moved(plane * self.stride)
 
+    @staticmethod
+    def size(element: Type, rows: int, row_length: int, planes: int = PLANES) -> int:
+        return planes * spread(element, rows * row_length)
+
 
 def emit_forward(b: StepBuilder, step: AnyConvolution) -> None:
     image, weight, result = operands_in(b, step)
-    _convolve(b, image, weight, result, step.window.padding, Epilogue(b, step), is_flipped=False)
+    _Convolution(b, image, weight, result, step.window.padding, is_flipped=False).emit(Epilogue(b, step))
 
 
 def emit_image_gradient(b: StepBuilder, step: AnyConvolution) -> None:
@@ -81,78 +100,97 @@ def emit_image_gradient(b: StepBuilder, step: AnyConvolution) -> None:
     shape, strides = ((sizes[1], sizes[0], *sizes[2:]) for sizes in (weight.shape, weight.strides))
     top, left = step.window.padding
     exchanged = weight._replace(shape=shape, strides=strides)
-    _convolve(b, result, exchanged, image, (2 - top, 2 - left), Epilogue(b, step), is_flipped=True)
+    _Convolution(b, result, exchanged, image, (2 - top, 2 - left), is_flipped=True).emit(Epilogue(b, step))
 
 
-def _convolve(
-    b: StepBuilder,
-    image: Images,
-    weight: Weight,
-    result: Images,
-    margins: tuple[int, int],
-    epilogue: Epilogue,
-    is_flipped: bool,
-) -> None:
-    element, (outputs, inputs, *_), tiling = weight.element, weight.shape, _Tiling(b, result)
-    padded_inputs, padded_outputs = (round_up(channels, b.lanes(element)) for channels in (inputs, outputs))
-    width = min(panel_width(b, element), padded_outputs)
-    panels = ceil_div(outputs, width)
-    weight_plane = spread(element, panels * inputs * width)
-    # Few tiles keep their planes in cache. But weights too large for it must be read for many tiles at once.
-    fits = PLANES * weight_plane * bytes_of(element) <= b.machine.l2_bytes * 3 // 4
-    most = 4 * TALL if fits else 8 * TALL
-    private = [PLANES * spread(element, most * channels) for channels in (padded_inputs, padded_outputs)]
-    scratch = Scratch(b, element, [9 * weight_plane, PLANES * weight_plane, inputs], [*private, outputs])
-    tap_memory, filter_memory, zeros = scratch.shared()
-    taps, filters = (_Planes(memory, element, panels * inputs, width) for memory in (tap_memory, filter_memory))
-    fill(b, Matrix(zeros, element, 0), 1, inputs)
-    parts = ceil_div(inputs, _WEIGHT_ROWS)
-    is_threaded = tiling.count * PLANES * inputs * outputs >= THREADED_WORK
-    with each_task(b, panels * parts, is_threaded) as (task, _):
-        panel, part = unravel(task, parts)
-        first, row = part * _WEIGHT_ROWS, panel * inputs + part * _WEIGHT_ROWS
-        rows, columns = b.minimum(inputs - first, _WEIGHT_ROWS), b.minimum(outputs - panel * width, width)
-        block = weight.part(0, panel * width, columns).part(1, first, rows)
-        block.copy_to(b, taps[0].at(row).pointer, output=1, input=width, tap=weight_plane)
-        sources = (taps[8].at(row).pointer, -weight_plane) if is_flipped else (taps[0].at(row).pointer, weight_plane)
-        call_leaf(
-            b, transforms.weights, (element, False), *sources, filters[0].at(row).pointer, weight_plane, rows * width
-        )
+class _Convolution:
+    def __init__(
+        self, b: StepBuilder, image: Images, weight: Weight, result: Images, margins: tuple[int, int], is_flipped: bool
+    ) -> None:
+        self.b, self.image, self.weight, self.result = b, image, weight, result
+        self.margins, self.is_flipped = margins, is_flipped
+        self.element, (self.outputs, self.inputs, *_), self.tiling = weight.element, weight.shape, _Tiling(b, result)
+        self.width = min(panel_width(b, self.element), round_up(self.outputs, b.lanes(self.element)))
+        self.panels = ceil_div(self.outputs, self.width)
+        self.weight_blocks = self.panels * ceil_div(self.inputs, _WEIGHT_ROWS)
 
-    def times_weights(out: Matrix, left: Matrix, right: Matrix, rows: Count, accumulate: bool) -> None:
-        multiply(b, out, left, right, (rows, outputs, inputs), accumulate=accumulate, panel_stride=inputs * width)
+    def emit(self, epilogue: Epilogue) -> None:
+        b, element, tiling = self.b, self.element, self.tiling
+        weight_sizes = [_Planes.size(element, self.panels * self.inputs, self.width, planes) for planes in (9, PLANES)]
+        # Weights that stay in a core's own cache are quicker made there than fetched from another's. Larger ones are
+        # shared, and each reading of them must serve more tiles.
+        weight_bytes = weight_sizes[1] * bytes_of(element)
+        is_private = weight_bytes <= b.machine.l2_bytes * 5 // 8
+        most = TALL * (8 if not is_private else 2 if weight_bytes > b.machine.l2_bytes // 2 else 4)
+        lengths = [round_up(channels, b.lanes(element)) for channels in (self.inputs, self.outputs)]
+        private = [*(_Planes.size(element, most, length) for length in lengths), self.outputs, 1]
+        shared = [self.inputs]
+        (private if is_private else shared).extend(weight_sizes)
+        scratch = Scratch(b, element, shared, private)
+        zeros, *weight_memory = scratch.shared()
+        fill(b, Matrix(zeros, element, 0), 1, self.inputs)
+        is_threaded = tiling.count * PLANES * self.inputs * self.outputs >= THREADED_WORK
+        if is_private:
+            with b.loop(0, b.threads) as thread:
+                b.store(b.constant(0, I32), scratch.private(thread)[3])
+        else:
+            with each_task(b, self.weight_blocks, is_threaded) as (block, _):
+                self._transform_weights(block, *self._weight_planes(weight_memory))
+        tasks = round_up(ceil_div(tiling.count, most), planned_threads())
+        size = round_up(ceil_div(tiling.count, tasks), 2)
+        with each_block(b, tiling.count, size, is_threaded) as (first, count, thread):
+            source_memory, product_memory, spare, has_weights, *own_memory = scratch.private(thread)
+            taps, filters = self._weight_planes(weight_memory or own_memory)
+            if is_private:
+                with b.when(b.load(I32, has_weights) < 1), b.loop(0, self.weight_blocks) as block:
+                    self._transform_weights(block, taps, filters)
+                b.store(b.constant(1, I32), has_weights)
+            sources, products = (
+                _Planes(source_memory, element, most, lengths[0]),
+                _Planes(product_memory, element, most, lengths[1]),
+            )
+            tiling.transform("image", sources, self.image, self.margins, first, count, zeros)
+            with b.loop(0, PLANES) as plane:
+                self._multiply(products[plane], sources[plane], filters[plane], count)
+            is_spoilt = tiling.transform("result", products, self.result, (0, 0), first, count, spare)
+            with tiling.runs_of_pixels(first, count) as (index, y, x, pixels):
+                pixel = (index * self.result.height + y) * self.result.width + x
+                out = self.result.pixels.at(pixel)
+                with b.when(is_spoilt, likely=False):
+                    self._redo_by_taps(out, taps, index, y, x, pixels)
+                epilogue.run(out, pixel, pixels, 0, self.outputs)
 
-    def redo_directly(out: Matrix, index: Count, y: Count, x: Count, pixels: Count) -> None:
-        """The transforms smear an infinity or a NaN over a whole tile, so a run of pixels is summed tap by tap."""
-        fill(b, out, pixels, outputs)
+    def _weight_planes(self, memory: list[Register]) -> list[_Planes]:
+        """The taps, and their transforms. Each plane is packed in panels."""
+        return [_Planes(part, self.element, self.panels * self.inputs, self.width) for part in memory]
+
+    def _transform_weights(self, block: Count, taps: _Planes, filters: _Planes) -> None:
+        b, width = self.b, self.width
+        panel, index = unravel(block, self.weight_blocks // self.panels)
+        first, row = index * _WEIGHT_ROWS, panel * self.inputs + index * _WEIGHT_ROWS
+        rows, columns = b.minimum(self.inputs - first, _WEIGHT_ROWS), b.minimum(self.outputs - panel * width, width)
+        part = self.weight.part(0, panel * width, columns).part(1, first, rows)
+        part.copy_to(b, taps[0].at(row).pointer, output=1, input=width, tap=taps.stride)
+        start, stride = (taps[8], -taps.stride) if self.is_flipped else (taps[0], taps.stride)
+        planes = start.at(row).pointer, stride, filters[0].at(row).pointer, filters.stride
+        call_leaf(b, transforms.weights, (self.element, False), *planes, rows * width)
+
+    def _multiply(self, out: Matrix, left: Matrix, weights: Matrix, rows: Count, accumulate: bool = False) -> None:
+        shape = rows, self.outputs, self.inputs
+        multiply(self.b, out, left, weights, shape, panel_stride=self.inputs * self.width, accumulate=accumulate)
+
+    def _redo_by_taps(self, out: Matrix, taps: _Planes, index: Count, y: Count, x: Count, pixels: Count) -> None:
+        """The transforms smear an infinity or a NaN over a whole tile, so then the sums are done as written."""
+        b, image = self.b, self.image
+        fill(b, out, pixels, self.outputs)
         with b.loop(0, 9) as tap:
-            image_y, image_x = y + tap // 3 - margins[0], x + tap % 3 - margins[1]
+            image_y, image_x = y + tap // 3 - self.margins[0], x + tap % 3 - self.margins[1]
             start, stop = b.maximum(0 - image_x, 0), b.minimum(image.width - image_x, pixels)
             with b.when(b.compare("ult", image_y, image.height) & (start < stop)):
                 sources = image.pixels.at((index * image.height + image_y) * image.width + image_x + start)
-                times_weights(out.at(start), sources, taps[8 - tap if is_flipped else tap], stop - start, True)
-
-    size = b.minimum(
-        round_up(ceil_div(tiling.count, round_up(ceil_div(tiling.count, most), planned_threads())), 2), most
-    )
-    with each_block(b, tiling.count, size, is_threaded) as (first, count, thread):
-        source_memory, product_memory, spare = scratch.private(thread)
-        sources = _Planes(source_memory, element, most, padded_inputs)
-        products = _Planes(product_memory, element, most, padded_outputs)
-        tiling.transform("image", sources, image, margins, first, count, zeros)
-        with b.loop(0, PLANES) as plane:
-            times_weights(products[plane], sources[plane], filters[plane], count, False)
-        is_spoilt = tiling.transform("result", products, result, (0, 0), first, count, spare)
-        # The tiles, as runs of pixels.
-        with b.loop(first // tiling.across, ceil_div(first + count, tiling.across)) as tile_row:
-            index, tile_y = unravel(tile_row, tiling.down)
-            x = b.maximum(first - tile_row * tiling.across, 0) * TILE
-            pixels = b.minimum((first + count - tile_row * tiling.across) * TILE, result.width) - x
-            with b.loop(tile_y * TILE, b.minimum(tile_y * TILE + TILE, result.height)) as y:
-                pixel = (index * result.height + y) * result.width + x
-                with b.when(is_spoilt, likely=False):
-                    redo_directly(result.pixels.at(pixel), index, y, x, pixels)
-                epilogue.run(result.pixels.at(pixel), pixel, pixels, 0, outputs)
+                self._multiply(
+                    out.at(start), sources, taps[8 - tap if self.is_flipped else tap], stop - start, accumulate=True
+                )
 
 
 def emit_weight_gradient(b: StepBuilder, step: AnyConvolution) -> None:
@@ -160,11 +198,11 @@ def emit_weight_gradient(b: StepBuilder, step: AnyConvolution) -> None:
     image, weight, result = operands_in(b, step)
     element, (outputs, inputs, *_), tiling = weight.element, weight.shape, _Tiling(b, result)
     padded_inputs, padded_outputs = (round_up(channels, b.lanes(element)) for channels in (inputs, outputs))
-    most, weight_plane = 48, spread(element, inputs * padded_outputs)
+    most, weight_plane = _SUMMED_TILES, spread(element, inputs * padded_outputs)
     share_tiles = share_of(b, tiling.count, most // 2, planned_threads())
     shares, longest = ceil_div(tiling.count, share_tiles), max(inputs, outputs)
     row_lengths = [spread(element, length) if length > 64 else length for length in (padded_inputs, padded_outputs)]
-    private = [PLANES * spread(element, most * length) for length in row_lengths]
+    private = [_Planes.size(element, most, length) for length in row_lengths]
     scratch = Scratch(b, element, [shares * 9 * weight_plane, longest], [*private, PLANES * weight_plane])
     tap_memory, zeros = scratch.shared()
     taps = _Planes(tap_memory, element, inputs, padded_outputs)
@@ -176,8 +214,8 @@ def emit_weight_gradient(b: StepBuilder, step: AnyConvolution) -> None:
         with blocks(b, start, start + length, most) as (first, count):
             tiling.transform("image", sources, image, step.window.padding, first, count, zeros)
             tiling.transform("gradient", gradients, result, (0, 0), first, count, zeros)
+            shape = inputs, padded_outputs, count
             with b.loop(0, PLANES) as plane:
-                shape = inputs, padded_outputs, count
                 multiply(b, sums[plane], sources[plane].transposed, gradients[plane], shape, accumulate=first > start)
         planes = sum_memory, weight_plane, taps[start // share_tiles * 9].pointer, weight_plane
         call_leaf(b, transforms.weights, (element, True), *planes, inputs * padded_outputs)

@@ -29,6 +29,13 @@ def test_queries_that_see_no_key_or_only_late_ones(which):
     check(attention(new_case(), which, 1, 2, 20, 200, 16, bias=bias))
 
 
+@pytest.mark.parametrize("hidden", [slice(0, 20), slice(None)], ids=["some", "all"])
+def test_one_query_with_hidden_keys(hidden):
+    bias = torch.randn(1, 150)
+    bias[:, hidden] = -torch.inf
+    check(attention(new_case(symbolic=(150,)), "forward", 2, 4, 1, 150, 24, bias=bias, key_heads=2))
+
+
 def test_a_nan_spoils_only_the_queries_that_see_it():
     case = attention(new_case(), "forward", 1, 2, 40, 40, 16, is_causal=True)
     case.tensors[case.step.key.buffer][0, 1, 25, 3] = torch.nan

@@ -20,6 +20,11 @@ def test_float64_with_gaps_between_rows(layout):
     check(matmul(new_case(torch.float64), 1, 50, 530, 77, layout, gap=3))
 
 
+@pytest.mark.parametrize("rows", [15, 64, 90])
+def test_few_rows_by_a_large_weight(rows):
+    check(matmul(new_case(), 1, rows, 100, 2231, "NT", epilogue=True))
+
+
 def test_a_transposed_operand_whose_stride_is_a_power_of_two():
     check(matmul(new_case(), 1, 512, 600, 100, "TN"))
 
