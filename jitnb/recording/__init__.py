@@ -8,6 +8,7 @@ from jitnb.recording.inputs import is_traceable
 from jitnb.recording.policy import History, mark_dynamic, mark_static
 from jitnb.recording.recorder import Recorder, Recording
 from jitnb.recording.refusal import Refusal
+from jitnb.recording.regions import TracedFunction
 from jitnb.recording.rules import is_handled
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "Recorder",
     "Recording",
     "Refusal",
+    "TracedFunction",
     "is_handled",
     "is_traceable",
     "mark_dynamic",

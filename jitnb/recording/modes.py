@@ -102,6 +102,7 @@ GETTERS: dict[Any, Callable[..., Setting]] = {
             torch._C._get_cudnn_enabled,
             torch._C._get_mkldnn_enabled,
             torch._C._is_torch_function_mode_enabled,
+            torch._C._is_torch_function_enabled,
             private.count_dispatch_modes,
             private.count_function_modes,
         )

@@ -125,7 +125,7 @@ class Policy:
         return len(self.history.note((key, "stride", dim), stride)) > 1 or self.dynamic is True
 
     def number_varies(self, key: Hashable, value: float, is_known_to: bool) -> bool:
-        seen = self.history.note((key, type(value)), repr(value))
+        seen = self.history.note((key, type(value).__name__), repr(value))
         if not can_be_symbol(value):
             return False
         return is_known_to or (len(seen) > 1 if self.dynamic is None else self.dynamic)

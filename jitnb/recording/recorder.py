@@ -54,6 +54,11 @@ class Recorder:
     def ops(self) -> int:
         return self._graph.ops
 
+    @property
+    def writes_foreign_memory(self) -> bool:
+        """Whether the graph so far writes to memory that a NumPy array may also show."""
+        return any(memory.is_written and memory.is_foreign for memory in self._inputs.memories.values())
+
     # Inputs
 
     def add_tensor(self, tensor: torch.Tensor, key: Hashable, name: str, kind: str, origin: Origin | None) -> Any:

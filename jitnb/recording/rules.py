@@ -109,38 +109,20 @@ NATIVE_COMPOSITES = set(
 
 ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 
-CONSTANT_ATTRIBUTES = frozenset(
-    [
-        "shape",
-        "ndim",
-        "dtype",
-        "device",
-        "layout",
-        "requires_grad",
-        "itemsize",
-        "nbytes",
-        "names",
-        "is_cpu",
-        "is_cuda",
-        "is_meta",
-        "is_mps",
-        "is_xpu",
-        "is_xla",
-        "is_ipu",
-        "is_mtia",
-        "is_maia",
-        "is_vulkan",
-        "is_mkldnn",
-        "is_sparse",
-        "is_sparse_csr",
-        "is_quantized",
-        "is_nested",
-    ]
-)
+CONSTANT_ATTRIBUTES = frozenset([
+    "ndim", "dtype", "device", "layout", "requires_grad", "itemsize", "nbytes", "names", "is_cpu", "is_cuda", "is_meta",
+    "is_mps", "is_xpu", "is_xla", "is_ipu", "is_mtia", "is_maia", "is_vulkan", "is_mkldnn", "is_sparse",
+    "is_sparse_csr", "is_quantized", "is_nested",
+])  # fmt: skip
 VIEW_ATTRIBUTES = frozenset(["T", "mT", "H", "mH", "real", "imag", "data"])
 
 _FUNCTIONAL_MODULES = (F, torch.functional, torch.linalg, torch.fft, torch.special)
 _LEGACY_CONSTRUCTORS = "Tensor FloatTensor DoubleTensor HalfTensor LongTensor IntTensor ByteTensor BoolTensor"
+_NOT_OPERATORS = frozenset([
+    "__class__", "__init__", "__new__", "__init_subclass__", "__subclasshook__", "__dir__", "__getattribute__",
+    "__setattr__", "__delattr__", "__getstate__", "__reduce__", "__sizeof__", "__str__", "__iter__",
+    "__torch_function__", "__torch_dispatch__",
+])  # fmt: skip
 
 
 def _operators() -> Iterator[Any]:
@@ -156,28 +138,6 @@ def _operators() -> Iterator[Any]:
             if not name.startswith("_") and isinstance(function, types.FunctionType) and function.__module__ in homes:
                 yield function
     yield from _named(torch, _LEGACY_CONSTRUCTORS)
-
-
-_NOT_OPERATORS = frozenset(
-    [
-        "__class__",
-        "__init__",
-        "__new__",
-        "__init_subclass__",
-        "__subclasshook__",
-        "__dir__",
-        "__getattribute__",
-        "__setattr__",
-        "__delattr__",
-        "__getstate__",
-        "__reduce__",
-        "__sizeof__",
-        "__str__",
-        "__iter__",
-        "__torch_function__",
-        "__torch_dispatch__",
-    ]
-)
 
 
 @functools.cache
