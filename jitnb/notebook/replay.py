@@ -50,7 +50,11 @@ class Observer:
 
         def observed(*inputs: Any) -> Sequence[Any]:
             if unseen:
-                self.replays.waiting.append(Replay(unseen.pop(), compiled, inputs, record, self))
+                replayed = unseen.pop()
+                if all(map(_can_copy, _tensors(inputs))):
+                    self.replays.waiting.append(Replay(replayed, compiled, inputs, record, self))
+                else:
+                    record.comparison = Comparison(problem=f"graph {record.name} has inputs that cannot be copied")
             return compiled(*inputs)
 
         return observed
@@ -157,6 +161,11 @@ class _Alias(torch.autograd.Function):
 
 def _tensors(values: Sequence[Any]) -> list[torch.Tensor]:
     return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def _can_copy(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return is_plain and not (tensor.is_meta or tensor.is_quantized)
 
 
 def _copies(values: Sequence[Any]) -> list[Any]:

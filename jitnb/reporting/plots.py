@@ -33,7 +33,7 @@ def kernels(facts: Facts, axes: Any) -> None:
     for kind, (colour, _, hatch) in _KERNEL_STYLES.items():
         if bars := {rank: row["seconds"] * 1e3 for rank, row in enumerate(rows) if row["kind"] == kind}:
             axes.barh(list(bars), list(bars.values()), color=colour, hatch=hatch, edgecolor="white", label=kind)
-    _rank(axes, [_label(row["name"], row["where"]) for row in rows])
+    _rank(axes, [_label(row["name"], row["where"] + " (backward)" * (row["phase"] == "backward")) for row in rows])
     axes.set(title="Time in kernels", xlabel="milliseconds, all calls")
     axes.legend(frameon=False)
 
