@@ -10,6 +10,7 @@ from jitnb.capture.handlers import (  # noqa: F401
     objects,
     operators,
     sequences,
+    standard_library,
     tensors,
     variables,
 )

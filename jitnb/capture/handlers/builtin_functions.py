@@ -1,12 +1,10 @@
-"""The remaining builtins, and the corners of the standard library that models use: text, `min`, `sum`, `copy`."""
+"""The remaining builtins: `sum`, `min` and `max`, conversions, and text."""
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
 import operator
-import types
 from typing import TYPE_CHECKING, Any
 
 from jitnb.capture.breaks import Break
@@ -14,7 +12,7 @@ from jitnb.capture.bytecode import primitives
 from jitnb.capture.bytecode.instructions import EMPTY
 from jitnb.capture.handlers import attributes, folding, stand_ins, tensors
 from jitnb.capture.handlers.table import DECLINE, handles, handles_each, stands_in
-from jitnb.capture.handlers.world import fields_of, is_class, iterate, kind_of
+from jitnb.capture.handlers.world import fields_of, iterate, kind_of
 from jitnb.capture.tracing.values import Lazy, Number, Object, is_constant, is_tensor
 
 if TYPE_CHECKING:
@@ -127,36 +125,3 @@ def _exception_text(t: Tracer, exception: Any) -> Any:
 def _class_text(t: Tracer, cls: Any) -> Any:
     module, name = (t.concrete(attributes.find(t, t.resolve(cls), part)) for part in ("__module__", "__qualname__"))
     return f"<class '{module}.{name}'>"
-
-
-# --- the standard library
-
-_GETTERS = {operator.itemgetter: stand_ins.get_items, operator.attrgetter: stand_ins.get_attributes}
-
-
-@handles(operator.itemgetter.__call__, operator.attrgetter.__call__)
-def _call_getter(t: Tracer, getter: Any, owner: Any) -> Any:
-    getter = t.resolve(getter)
-    keys = t.resolve(t.outside.read(getter.real.__reduce__()[1], "{0}.__reduce__()[1]", getter.source, label="{0}"))
-    return t.call(_GETTERS[getter.kind], keys, owner)
-
-
-@handles_each(operator.itemgetter, operator.attrgetter)
-def _make_getter(t: Tracer, kind: Any, *keys: Any) -> Any:
-    return t.call(functools.partial, _GETTERS[kind], keys)
-
-
-@handles(copy.copy, copy.deepcopy)
-def _copy_constant(t: Tracer, value: Any, *memo: Any) -> Any:
-    value = t.resolve(value)
-    return value if is_constant(value) or folding.is_numeric(value) or is_class(value) else DECLINE
-
-
-@handles(types.MethodType)
-def _make_method(t: Tracer, function: Any, owner: Any) -> Any:
-    return attributes.bind(t, function, owner, None, "")
-
-
-@handles(types.FunctionType.__get__)
-def _bind_function(t: Tracer, function: Any, owner: Any, cls: Any = None) -> Any:
-    return function if t.resolve(owner) is None else _make_method(t, function, owner)

@@ -160,7 +160,7 @@ def _bind(t: Tracer, function: Any, code: types.CodeType, args: tuple[Any, ...],
         else:
             others[name] = value
     for index, value in enumerate(slots):
-        if value is EMPTY and index >= len(args):
+        if value is EMPTY:
             slots[index] = value = _default(t, function, names[index], index - positional)
         is_unnamed = type(value) is Lazy and value.source.name.startswith(("args[", "kwargs["))
         if is_unnamed and not is_our_file(code.co_filename):

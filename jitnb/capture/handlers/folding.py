@@ -22,7 +22,20 @@ if TYPE_CHECKING:
 
 _PURE = {abs, ascii, bin, chr, divmod, format, hash, hex, max, min, oct, ord, pow, repr, round, operator.index}
 _PURE |= {bool, bytes, complex, float, frozenset, int, range, str, torch.device, torch.Size, str.maketrans}
-_PURE_CLASSES = (int, float, complex, str, bytes, range, frozenset, slice, re.Pattern, torch.device, torch.dtype)
+_PURE_CLASSES = (
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    range,
+    frozenset,
+    slice,
+    re.Pattern,
+    re.Match,
+    torch.device,
+    torch.dtype,
+)
 
 
 def is_pure(function: Any) -> bool:

@@ -155,20 +155,6 @@ def _call_static(t: Tracer, method: Any, /, *args: Any, **kwargs: Any) -> Any:
     return t.call(fields_of(t, t.resolve(method)).get("__func__"), *args, **kwargs)
 
 
-@handles(type(functools.cache(len)).__call__)
-def _call_cached(t: Tracer, cached: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A library's cached query is asked for real. The user's is left to Python, since a hit skips its effects."""
-    cached = t.resolve(cached)
-    wrapped = t.resolve(attributes_of(t, cached).get("__wrapped__"))
-    if type(wrapped) is not types.FunctionType:
-        raise Break("native_call")
-    real_args = folding.to_real(t, (args, tuple(kwargs.items())))
-    if real_args is DECLINE:
-        return t.call(wrapped, *args, **kwargs)
-    result = folding.evaluate(t, cached.real, *real_args[0], **dict(real_args[1]))
-    return t.outside.constant(result, f"{wrapped.__name__}()")
-
-
 # --- questions about classes
 
 

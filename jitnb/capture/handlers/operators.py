@@ -48,7 +48,7 @@ def binary(t: Tracer, function: Any, first: Any, second: Any) -> Any:
         return folding.compute(t, getattr(operator, plain), [first, second], f"{{0}} {symbol} {{1}}")
     if is_tensor(first) or is_tensor(second):
         if _suits_a_tensor(first) and _suits_a_tensor(second):
-            return tensors.record(t, function, (first, second), {})
+            return tensors.record(t, function if is_tensor(first) else getattr(operator, plain), (first, second), {})
     elif not (isinstance(first, tuple) and isinstance(second, tuple)):
         if type(first) is str and symbol == "%":
             return _required(folding.fold(t, function, (first, second), {}))

@@ -213,6 +213,8 @@ class Program:
             tracer = Tracer(point.memory, self.lessons, self.options, self.unit.origin, plan)
             try:
                 stop = tracer.trace(point.shape, state, self.subject)
+                if self.options.fullgraph and stop.cause and stop.cause.kind != "raises":
+                    self.report_break(self._record_of(stop.cause, tracer.origin))  # before a later restart hides it
                 return Draft(tracer, stop), stop
             except Restart as restart:
                 # Once a loop has been cut, the steps are others.

@@ -1,0 +1,180 @@
+"""The corners of the standard library that models use, and that are written in C or are too slow to interpret."""
+
+from __future__ import annotations
+
+import contextvars
+import copy
+import functools
+import inspect
+import operator
+import re
+import types
+import weakref
+from collections import OrderedDict
+from typing import TYPE_CHECKING, Any
+
+from jitnb.capture.breaks import Break
+from jitnb.capture.bytecode.instructions import EMPTY
+from jitnb.capture.handlers import calls, folding, stand_ins
+from jitnb.capture.handlers.table import DECLINE, handles, handles_each
+from jitnb.capture.handlers.world import (
+    as_object,
+    attributes_of,
+    builtin_base,
+    fields_of,
+    has_attributes,
+    is_class,
+    lookup,
+    new_dict,
+    new_list,
+    new_object,
+    new_set,
+)
+from jitnb.capture.tracing.values import Method, Object, is_constant
+
+if TYPE_CHECKING:
+    from jitnb.capture.tracing.tracer import Tracer
+
+# --- callables
+
+_GETTERS = {operator.itemgetter: stand_ins.get_items, operator.attrgetter: stand_ins.get_attributes}
+
+
+@handles(operator.itemgetter.__call__, operator.attrgetter.__call__)
+def _call_getter(t: Tracer, getter: Any, owner: Any) -> Any:
+    getter = t.resolve(getter)
+    keys = t.resolve(t.outside.read(getter.real.__reduce__()[1], "{0}.__reduce__()[1]", getter.source, label="{0}"))
+    return t.call(_GETTERS[getter.kind], keys, owner)
+
+
+@handles_each(*_GETTERS)
+def _make_getter(t: Tracer, kind: Any, *keys: Any) -> Any:
+    return t.call(functools.partial, _GETTERS[kind], keys)
+
+
+@handles(types.MethodType)
+def _make_method(t: Tracer, function: Any, owner: Any) -> Method:
+    return Method(function, owner)
+
+
+@handles(types.FunctionType.__get__)
+def _bind_function(t: Tracer, function: Any, owner: Any, cls: Any = None) -> Any:
+    return function if t.resolve(owner) is None else Method(function, owner)
+
+
+@handles(type(functools.cache(len)).__call__)
+def _call_cached(t: Tracer, cached: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A library's cached function is called now, once. The user's is left to Python, which may evict or clear."""
+    cached = t.resolve(cached)
+    wrapped = t.resolve(attributes_of(t, cached).get("__wrapped__"))
+    if type(wrapped) is not types.FunctionType:
+        raise Break("native_call", "a cached function")
+    values = [t.resolve(each) for each in (*args, *kwargs.values())]
+    held = [type(each) is Object and each.source is not None and each.source.is_routine for each in values]
+    reals = [each.real if is_held else folding.to_real(t, each) for each, is_held in zip(values, held)]
+    if any(each is DECLINE for each in reals):
+        return t.call(wrapped, *args, **kwargs)
+    result = folding.evaluate(t, cached.real, *reals[: len(args)], **dict(zip(kwargs, reals[len(args) :])))
+    return t.outside.constant(result, f"{wrapped.__name__}()")
+
+
+@handles(inspect.signature)
+def _signature(t: Tracer, callee: Any, **options: Any) -> Any:
+    function = t.resolve(callee)
+    is_bound = type(function) is Method
+    function = t.resolve(function.function) if is_bound else function
+    holder = as_object(t, function) if type(function) in (Object, types.FunctionType) else None
+    if options or holder is None or holder.kind is not types.FunctionType or holder.source is None:
+        return DECLINE
+    if (wrapped := attributes_of(t, holder).get("__wrapped__")) is not EMPTY and "__signature__" not in vars(
+        holder.real
+    ):
+        return _signature(t, Method(wrapped, None) if is_bound else wrapped)
+    key = "signature", id(holder), is_bound
+    if key not in t.memo:
+        calls.code_of(t, function)
+        if type(function) is Object:
+            folding.to_real(t, tuple(fields_of(t, holder).get(each) for each in ("__defaults__", "__kwdefaults__")))
+        real = types.MethodType(holder.real, object()) if is_bound else holder.real
+        t.memo[key] = t.outside.constant(folding.evaluate(t, inspect.signature, real), "the signature")
+    return t.memo[key]
+
+
+@handles(weakref.ref.__call__)
+def _follow_reference(t: Tracer, reference: Any) -> Any:
+    reference = t.resolve(reference)
+    return t.outside.read(weakref.ref.__call__(reference.real), "{0}()", reference.source)
+
+
+@handles(contextvars.ContextVar.get)
+def _read_context(t: Tracer, variable: Any, *default: Any) -> Any:
+    variable, default = t.resolve(variable), folding.to_real(t, default)
+    if default is DECLINE:
+        return DECLINE
+    found = folding.evaluate(t, variable.real.get, *default)
+    return t.outside.read(
+        found, "{0}.get(*{1})", variable.source, t.outside.checklist.literal(default), label="{0}.get()"
+    )
+
+
+@handles_each(re.compile, re.match, re.fullmatch, re.search, re.sub, re.split, re.findall, re.escape)
+def _use_pattern(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return folding.fold(t, function, args, kwargs)
+
+
+# --- copies of objects that have no opinion on how they are copied
+
+_COPY_PROTOCOL = ("__copy__", "__deepcopy__", "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
+_COPY_PROTOCOL += ("__getnewargs__", "__getnewargs_ex__", "__new__", "__slots__", "__del__")  # type: ignore[assignment]
+
+
+@handles(copy.copy)
+def _copy(t: Tracer, value: Any) -> Any:
+    return _duplicate(t, value, None)
+
+
+@handles(copy.deepcopy)
+def _deep_copy(t: Tracer, value: Any, *memo: Any) -> Any:
+    if memo:
+        raise Break("native_call")
+    return _duplicate(t, value, {})
+
+
+def _duplicate(t: Tracer, value: Any, copies: dict[Object, Object] | None) -> Any:
+    """`copies` is None for a shallow copy."""
+    value = t.resolve(value)
+    part = (lambda each: each) if copies is None else lambda each: _duplicate(t, each, copies)
+    if is_constant(value) or folding.is_numeric(value) or is_class(value):
+        return value
+    if type(value) is tuple:
+        return tuple(map(part, value))
+    if type(value) is not Object:
+        raise Break("native_call")
+    if value.kind is types.FunctionType:
+        return value
+    if copies and value in copies:
+        return copies[value]
+    if value.kind in (dict, OrderedDict):
+        made = new_dict(t, {}, value.kind)
+    elif value.kind in (list, set):
+        made = new_list(t, []) if value.kind is list else new_set(t, set())
+    elif _is_plain(t, value):
+        made = new_object(t, value.cls)
+    else:
+        raise Break("native_call")
+    if copies is not None:
+        t.outside.note_compared(value)
+        copies[value] = made
+    if value.kind in (list, set):
+        made.items.values = value.kind(map(part, value.items.all()))
+    else:
+        old, new = (each.content or attributes_of(t, each) for each in (value, made))
+        new.entries.update({part(key): part(each) for key, each in list(old.all().items())})
+    return made
+
+
+def _is_plain(t: Tracer, value: Object) -> bool:
+    if builtin_base(value.kind) is not object or not has_attributes(value.kind):
+        return False
+    found = {name: t.resolve(lookup(t, value.cls, name)) for name in _COPY_PROTOCOL}
+    return all(each is vars(object).get(name, EMPTY) or each == () for name, each in found.items())
