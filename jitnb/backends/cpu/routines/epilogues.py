@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from jitnb.backends.cpu.builder import VOID
+from jitnb.backends.cpu.builder import VOID, Register
 from jitnb.backends.cpu.epilogue import epilogue_function
+from jitnb.backends.cpu.routines import lookahead
 from jitnb.backends.cpu.routines.operands import Count, Matrix
-from jitnb.backends.cpu.step import StepBuilder
+from jitnb.backends.cpu.step import STORED_TYPES, StepBuilder
+from jitnb.loops.ir import Load, all_values, roots_of
 from jitnb.loops.routines import Routine
+
+_MOST_FETCHED = 3
 
 
 class Epilogue:
     def __init__(self, b: StepBuilder, routine: Routine) -> None:
-        self._builder = b
+        self._builder, self._kernel = b, routine.epilogue
         self._function = epilogue_function(b, routine.epilogue) if routine.epilogue else None
 
     def run(self, block: Matrix, row: Count, rows: Count, column: Count, columns: Count) -> None:
@@ -19,3 +23,24 @@ class Epilogue:
         if self._function is not None:
             b, bounds = self._builder, (row, row + rows, column, column + columns)
             b.call(self._function, VOID, b.frame, block.pointer, block.row_stride, *bounds)
+
+    def aim(
+        self, row: Count, rows: Count, column: Count, columns: Count, advances: Count, chain: Register | None
+    ) -> Register | None:
+        """Add lookaheads for what `run` will read: short pieces of rows, which no processor sees coming."""
+        for matrix in self._large_operands()[:_MOST_FETCHED]:
+            chain = lookahead.aim(self._builder, matrix.at(row, column), rows, columns, advances, chain)
+        return chain
+
+    def _large_operands(self) -> list[Matrix]:
+        b, kernel, found = self._builder, self._kernel, []
+        if kernel is None:
+            return []
+        row, column = kernel.axes
+        for load in (value for value in all_values(roots_of(kernel)) if isinstance(value, Load)):
+            buffer, strides = load.buffer, dict(load.index.terms)
+            is_large = b.hint(buffer.length) * buffer.dtype.itemsize > b.machine.l2_bytes // 4
+            if is_large and strides.keys() == {row, column} and strides[column] == 1:
+                start = Matrix(b.pointer(buffer), STORED_TYPES[buffer.dtype], b.size(strides[row]))
+                found.append(start.moved(b.size(load.index.offset)))
+        return found

@@ -169,9 +169,13 @@ class _Driver:
                     dense = Matrix(left_memory, self.element, _CHUNK_ROWS)
                     copy(b, dense, chunk.transposed, depth, rows)
                     chunk = dense.transposed
+                shape, chain = (rows, task.columns, depth), ahead
+                if not self.is_transposed:
+                    place = self._first_row(task) + row, choose(is_last, rows, 0), task.column, task.columns
+                    chain = self.epilogue.aim(*place, stretches_in(b, self.element, shape), ahead)
                 multiply(
-                    b, out.at(row), chunk, block, (rows, task.columns, depth),
-                    accumulate=along > 0, panel_stride=panel_stride, ahead=ahead, last_width=self.columns,
+                    b, out.at(row), chunk, block, shape,
+                    accumulate=along > 0, panel_stride=panel_stride, ahead=chain, last_width=self.columns,
                 )  # fmt: skip
                 with b.when(is_last):
                     self._finish(task, out, row, rows)
@@ -231,8 +235,12 @@ class _Driver:
         left, right, out = self._operands(task.batch)
         return left.at(task.row), right.at(0, task.column), out.at(task.row, task.column)
 
+    def _first_row(self, task: _Task) -> Count:
+        """As the epilogue counts rows."""
+        return task.batch * self.rows + task.row
+
     def _finish(self, task: _Task, out: Matrix, row: Count, rows: Count) -> None:
         if self.is_transposed:
             self.epilogue.run(out, task.batch * self.columns + task.column, task.columns, 0, 1)
         else:
-            self.epilogue.run(out.at(row), task.batch * self.rows + task.row + row, rows, task.column, task.columns)
+            self.epilogue.run(out.at(row), self._first_row(task) + row, rows, task.column, task.columns)

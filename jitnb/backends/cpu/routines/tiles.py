@@ -89,7 +89,6 @@ def _panel(b: StepBuilder, element: Type, vectors: int, masked: bool, *parameter
     lanes = b.lanes(element)
     vector = element.vector(lanes)
     masks = [None] * (vectors - 1) + [b.first_lanes(columns - (vectors - 1) * lanes, lanes) if masked else None]
-    looks_ahead = b.compare("ne", ahead, 0)
 
     def load_row(pointer: Register) -> list[Register]:
         return [b.load(vector, pointer, part * lanes, mask) for part, mask in enumerate(masks)]
@@ -102,8 +101,7 @@ def _panel(b: StepBuilder, element: Type, vectors: int, masked: bool, *parameter
         ]
         along, right_row, remaining = b.variable(0), b.variable(right_start), b.variable(depth)
         with b.repeat() as until:
-            with b.when(looks_ahead):
-                lookahead.advance(b, ahead)
+            lookahead.advance(b, ahead)
             steps = b.variable(b.minimum(remaining.value, stretch))
             remaining.value -= steps.value
             with b.repeat() as until_stretch_ends:

@@ -25,6 +25,10 @@ def test_few_rows_by_a_large_weight(rows):
     check(matmul(new_case(), 1, rows, 100, 2231, "NT", epilogue=True))
 
 
+def test_an_epilogue_with_an_operand_too_large_for_the_cache():
+    check(matmul(new_case(), 1, 700, 20, 900, epilogue=True))
+
+
 def test_a_transposed_operand_whose_stride_is_a_power_of_two():
     check(matmul(new_case(), 1, 512, 600, 100, "TN"))
 
