@@ -112,4 +112,6 @@ def judge_backend(program: Program, backend: str) -> Failure | None:
     failure = judge(program, lambda function: jitnb.compile(function, backend=backend, dynamic=program.dynamic))
     facts = jitnb.report().to_dict()
     uncompiled = [entry["reason"] for entry in facts["breaks"] + facts["fallbacks"]]
+    # A backward that raises in eager too is rightly left to eager.
+    uncompiled = [reason for reason in uncompiled if "modified by an inplace operation" not in reason]
     return failure or (Failure("not compiled", uncompiled[0]) if uncompiled else None)

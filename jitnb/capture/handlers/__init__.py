@@ -12,5 +12,6 @@ from jitnb.capture.handlers import (  # noqa: F401
     sequences,
     standard_library,
     tensors,
+    triton_launches,
     variables,
 )
