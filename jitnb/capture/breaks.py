@@ -45,6 +45,10 @@ KINDS = {
     "backward_hook": Kind(
         "{} has Python code to run in the backward pass", "Remove the hook, or keep its module outside compiled code."
     ),
+    "custom_function": Kind(
+        "{}", "Keep forward and backward free of side effects, and pass all that backward needs through ctx."
+    ),
+    "checkpoint": Kind("{}", "Pass use_reentrant=False, and keep side effects out of the checkpointed function."),
     "disabled": Kind("{} is marked as not to be compiled", "Remove the mark to compile it."),
     "requested": Kind("a graph break was asked for", "Remove the call to join the graphs."),
     "varying": Kind("{} keeps changing", "Pass it as a tensor, or keep it the same from call to call."),
@@ -52,6 +56,8 @@ KINDS = {
     "limit": Kind("{}", "Compile the body of the loop or recursion, and not the whole of it."),
     # The operation is expected to raise, so this is reported only if it turns out not to.
     "raises": Kind("{} cannot be traced with these operands", "Call it outside the compiled code."),
+    "control_flow": Kind("{} chooses which graph runs next", "Nothing to change.", is_boundary=True),
+    "inference_mode": Kind("inference mode is switched between graphs", "Nothing to change.", is_boundary=True),
     "backward": Kind("{} runs in PyTorch's autograd engine", "Nothing to change.", is_boundary=True),
     "optimizer": Kind("{} runs outside the graph", "Nothing to change.", is_boundary=True),
 }

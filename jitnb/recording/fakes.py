@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from jitnb.recording.pending_private import no_dispatch
+from jitnb.recording.pending_private import no_dispatch, pause_saved_tensor_hooks
 from jitnb.recording.refusal import Refusal
 from jitnb.recording.symbols import example
 from jitnb.torch_private import FakeTensor, FakeTensorMode, OpOverload, ShapeEnv
@@ -142,10 +142,12 @@ class RecordingMode(FakeTensorMode):
     def observed_by(self, observer: Observer) -> Iterator[None]:
         """Run the user's call. PyTorch would log a traceback for each of the user's mistakes, so its log is muted."""
         was_muted, _FAKE_LOG.disabled, self.observer = _FAKE_LOG.disabled, True, observer
+        were_paused = pause_saved_tensor_hooks(True)  # the user's hooks must not be handed fakes
         try:
             with self:
                 yield
         finally:
+            pause_saved_tensor_hooks(were_paused)
             _FAKE_LOG.disabled, self.observer = was_muted, None
 
     def dispatch(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:

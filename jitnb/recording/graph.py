@@ -199,6 +199,8 @@ class GraphBuilder:
         copies = {node: inner.placeholder(node.name) for node in free}
         for node in sorted(nodes, key=lambda node: node.op != "placeholder"):
             copies[node] = inner.node_copy(node, copies.__getitem__)
+        for node in inner.find_nodes(op="placeholder"):
+            node.target = node.name  # which fx has made unique
         for node in reversed(nodes):
             self._graph.erase_node(node)
         gone = set(nodes)

@@ -1,11 +1,13 @@
 """Private torch names that recording needs."""
 
+from torch._C import DisableTorchFunctionSubclass
 from torch._C import _are_functorch_transforms_active as are_functorch_transforms_active
 from torch._C import _disabled_torch_dispatch_impl as disabled_torch_dispatch
 from torch._C import _disabled_torch_function_impl as disabled_torch_function
 from torch._C import _fft as fft_functions
 from torch._C import _functions as autograd_nodes
 from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
+from torch._C import _is_torch_function_enabled as is_torch_function_enabled
 from torch._C import _is_tracing as is_jit_tracing
 from torch._C import _len_torch_dispatch_stack as count_dispatch_modes
 from torch._C import _len_torch_function_stack as count_function_modes
@@ -14,6 +16,7 @@ from torch._C import _nn as nn_functions
 from torch._C import _set_grad_enabled as set_grad_enabled
 from torch._C import _special as special_functions
 from torch._C import _VariableFunctions as torch_functions
+from torch._C._autograd import _saved_tensors_hooks_set_tracing as pause_saved_tensor_hooks
 from torch._guards import Source as SymbolSource
 from torch._library.custom_ops import CustomOpDef
 from torch.overrides import _get_current_function_mode_stack as function_modes
@@ -22,6 +25,9 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
+    "pause_saved_tensor_hooks",
+    "DisableTorchFunctionSubclass",
+    "is_torch_function_enabled",
     "CustomOpDef",
     "autograd_nodes",
     "DeviceContext",

@@ -33,6 +33,7 @@ class Recording:
     ops: int
     draws_random: bool  # the generator's state must be saved before the graph runs
     can_raise: bool  # on some values, such as a bad index
+    written: list[int]  # the positions of the inputs whose memory is written
 
 
 class Recorder:
@@ -294,12 +295,15 @@ class Recorder:
     def finish(self, outputs: Sequence[Any]) -> Recording:
         """Close the graph, with these fakes as its results."""
         if not self.ops:
-            return Recording(None, [], 0, False, False)
+            return Recording(None, [], 0, False, False, [])
         self._switch_modes({}, None)
         graph, self._arguments = self._graph.finish(outputs, self._pristine)
         example_inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
         draws_random = any(effects.draws_random for effects in self._effects)
-        return Recording(graph, example_inputs, self.ops, draws_random, any(e.can_raise for e in self._effects))
+        can_raise = any(effects.can_raise for effects in self._effects)
+        written = [i for i, each in enumerate(self._arguments) if type(each) is TensorInput and each.memory.is_written]
+        graph.meta["labels"] = {str(symbol): variable.label for symbol, variable in self._symbols.variables.items()}
+        return Recording(graph, example_inputs, self.ops, draws_random, can_raise, written)
 
     def _pristine(self, source: TensorInput) -> Any:
         return self._inputs.make_fake(source) if source.memory.is_written else source.fake

@@ -1,9 +1,12 @@
 """What each callable does during a trace. Importing a module here enters its handlers in the table."""
 
 from jitnb.capture.handlers import (  # noqa: F401
+    arrays,
     attributes,
     builtin_functions,
     calls,
+    control_flow,
+    custom_functions,
     dictionaries,
     iteration,
     modules,
@@ -11,6 +14,7 @@ from jitnb.capture.handlers import (  # noqa: F401
     operators,
     sequences,
     standard_library,
+    subclasses,
     tensors,
     triton_launches,
     variables,

@@ -14,7 +14,7 @@ from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode import primitives
 from jitnb.capture.bytecode.instructions import EMPTY
 from jitnb.capture.bytecode.machine import Raised
-from jitnb.capture.handlers import stand_ins, tensors
+from jitnb.capture.handlers import stand_ins, subclasses, tensors
 from jitnb.capture.handlers.table import handles, handles_each
 from jitnb.capture.handlers.world import (
     ancestors,
@@ -32,6 +32,7 @@ from jitnb.capture.handlers.world import (
     real_class,
 )
 from jitnb.capture.tracing.values import Method, Object, Super, Value, is_constant, is_literal, is_tensor
+from jitnb.torch_private import TensorBase
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -257,6 +258,8 @@ def bind(t: Tracer, member: Any, owner: Any, cls: Any, name: str) -> Any:
     if kind is _TUPLE_FIELD:
         index = t.outside.read(resolved.real.__reduce__()[1][0], "{0}.__reduce__()[1][0]", resolved.source, label="{0}")
         return t.resolve(owner.content)[t.concrete(index)]
+    if kind in _FIELDS and subclasses.is_instance(owner) and resolved.__objclass__ is TensorBase:
+        return subclasses.read_attribute(t, owner, resolved)
     if kind in _FIELDS and not is_tensor(owner):
         holder = as_object(t, owner)
         found = fields_of(t, holder).get(name)

@@ -11,7 +11,7 @@ from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode import primitives
 from jitnb.capture.bytecode.decoder import Undecodable, decode
 from jitnb.capture.bytecode.instructions import EMPTY
-from jitnb.capture.handlers import attributes, folding, objects, tensors
+from jitnb.capture.handlers import arrays, attributes, folding, objects, tensors
 from jitnb.capture.handlers.table import DECLINE, HANDLERS, handles
 from jitnb.capture.handlers.world import as_object, attributes_of, fields_of, iterate, new_dict
 from jitnb.capture.markers import DISABLED_CODE
@@ -56,6 +56,8 @@ def _call_constant(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict
     if is_python:
         return _call_python(t, function, args, kwargs)
     if folding.is_pure(function) and (result := folding.fold(t, function, args, kwargs)) is not DECLINE:
+        return result
+    if (result := arrays.call(t, function, args, kwargs)) is not DECLINE:
         return result
     if isinstance(function, type):
         return objects.call_class(t, function, args, kwargs)

@@ -100,6 +100,8 @@ _NATIVE = {
     torch.Tensor.backward: "backward",
     torch.autograd.backward: "backward",
     torch.autograd.grad: "backward",
+    torch.Tensor.register_hook: "backward_hook",
+    torch.Tensor.register_post_accumulate_grad_hook: "backward_hook",
     nn.Module.zero_grad: "optimizer",
     stand_ins.step: "optimizer",
     stand_ins.zero_grad: "optimizer",

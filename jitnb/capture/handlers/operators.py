@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode import primitives
 from jitnb.capture.bytecode.instructions import EMPTY, Sentinel
-from jitnb.capture.handlers import folding, sequences, tensors
+from jitnb.capture.handlers import folding, sequences, subclasses, tensors
 from jitnb.capture.handlers.attributes import special
 from jitnb.capture.handlers.table import DECLINE, handles, handles_each
 from jitnb.capture.handlers.world import error, is_class, iterate, kind_of
@@ -83,6 +83,8 @@ def _required(result: Any) -> Any:
 
 
 def _try_method(t: Tracer, owner: Any, name: str, other: Any) -> Any:
+    if is_tensor(owner) and subclasses.overrides(other) and hasattr(kind_of(t, owner), name):
+        return t.invoke(getattr(kind_of(t, owner), name), owner, other)
     is_scalar = folding.is_numeric(owner) or (is_literal(owner) and not isinstance(owner, (tuple, frozenset)))
     if (is_scalar or is_tensor(owner)) and not issubclass(kind_of(t, other), _SCALARS):
         if kind_of(t, other).__module__ == "numpy" or (is_tensor(other) and "mul" in name):

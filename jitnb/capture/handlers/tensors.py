@@ -11,6 +11,7 @@ import torch
 
 from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode.instructions import EMPTY
+from jitnb.capture.handlers import arrays, subclasses
 from jitnb.capture.handlers.table import DECLINE
 from jitnb.capture.handlers.world import new_dict, new_list
 from jitnb.capture.tracing.sources import describe
@@ -42,8 +43,13 @@ def record(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, An
         operands = [_operand(t, each) for each in args]
         keywords = {name: _operand(t, each) for name, each in kwargs.items()}
     except _NotAnOperand as problem:
+        if arrays.is_numpy(problem.value):
+            keywords = {name: arrays.as_operand(t, function, each) for name, each in kwargs.items()}
+            return record(t, function, arrays.as_operand(t, function, args), keywords)
         if type(function) is types.FunctionType:
             return DECLINE
+        if (result := subclasses.call(t, function, args, kwargs)) is not DECLINE:
+            return result
         raise _break_for(problem.value) from None
     with refusals_as_breaks():
         return _value(t, t.recorder.call(function, operands, keywords, t.origin))

@@ -48,6 +48,7 @@ class Outside:
         self.oldest_write = 0  # the least `born` of the storage written since this was last set; -1 for outside storage
         self.inputs: dict[int, Lazy | Number] = {}  # by the key under which the recorder knows them
         self.compared: dict[int, Object] = {}  # outside objects whose identity mattered
+        self.on_read: Callable[[Table, Any], None] | None = None  # if set, told of each key read from outside
         self._lazies: dict[Source, Lazy] = {}
         self._objects: dict[int, Object] = {}
         self._namespaces: dict[int, Table] = {}

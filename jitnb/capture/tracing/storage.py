@@ -78,11 +78,11 @@ class Table:
 
     def get(self, key: Any) -> Any:
         """The entry, or EMPTY. `key` comes from `Outside.key`."""
-        if self.is_complete:
-            return self.entries.get(key, EMPTY)
-        if key not in self.entries:
+        if not self.is_complete and key not in self.entries:
             self.entries[key] = self._read(key)
-        return self.entries[key]
+        if self.outside.on_read and self.source:
+            self.outside.on_read(self, key)
+        return self.entries.get(key, EMPTY)
 
     def set(self, key: Any, value: Any) -> None:
         """Write an entry, or with EMPTY delete one that is known to be there."""
@@ -105,6 +105,9 @@ class Table:
                 if value is EMPTY:
                     del entries[key]
             self.entries, self.is_complete = entries, True
+        if self.outside.on_read and self.source:
+            for key in self.entries:
+                self.outside.on_read(self, key)
         return self.entries
 
     def _read_keys(self) -> list[Any]:

@@ -123,6 +123,11 @@ class Tracer(Machine):
     def place(self) -> Place:
         return self._locate()[2]
 
+    @property
+    def is_in_handler(self) -> bool:
+        """Whether the running frame is one that `invoke` runs to its end, and so is never resumed."""
+        return self._resumable is not None
+
     def _locate(self) -> tuple[int, Origin, Place]:
         if self._located is None or self._located[0] != self._calls:
             place = tuple((each.decoded.key, each.position) for each in self.frames[: self._resumable])

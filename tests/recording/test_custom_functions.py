@@ -1,0 +1,192 @@
+"""`autograd.Function`, `checkpoint`, hooks, and torch's control flow."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.autograd.function import once_differentiable
+from torch.utils.checkpoint import checkpoint
+
+from tests.recording.compiling import assert_as_eager, break_kinds, compile, facts, leaf, with_gradients
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight, gain):
+        y = (x * weight).tanh()
+        ctx.save_for_backward(x, weight, y)
+        ctx.gain, ctx.mask, ctx.rows = gain, x > 0, x.shape[0]
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight, y = ctx.saved_tensors
+        grad = grad.clone().view(ctx.rows, -1)
+        grad[ctx.mask] = 0.5
+        inner = ctx.gain * grad * (1 - y * y)
+        return inner * weight, inner * x if ctx.needs_input_grad[1] else None, None
+
+
+class Rounded(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x.round(), x.argmax(), x.sum(), 7
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.mark_non_differentiable(output[2])
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx, grad, *others):
+        return grad * 3
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    @torch.amp.custom_bwd(device_type="cpu")
+    def backward(ctx, grad):
+        return -grad
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: Scaled.apply(x, x[0].cos(), 2.0).t() + 1,
+        lambda x: Scaled.apply(x, x[0].detach(), 2.0),
+        lambda x: Scaled.apply(x.detach(), x.detach(), 2.0) * x,
+        lambda x: Rounded.apply(x * 2),
+        lambda x: Reversed.apply(x).sin(),
+    ],
+)
+def test_a_pure_function_is_part_of_the_graph(function):
+    assert_as_eager(function, leaf(3, 4), fullgraph=True)
+
+
+def test_sizes_and_numbers_on_the_context_may_vary():
+    function = lambda x, gain: Scaled.apply(x, x[0], gain)
+    compiled = compile(function, fullgraph=True)
+    for rows in (2, 3, 4, 5):
+        args = leaf(rows, 4), rows / 2
+        torch.testing.assert_close(with_gradients(compiled, *args), with_gradients(function, *args))
+    assert len(facts(compiled)["graphs"]) == 2
+
+
+def test_second_derivative_goes_through_the_custom_backward():
+    def second(function):
+        x = leaf(2, 2)
+        (first,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), x)
+
+    function = lambda x: Scaled.apply(x, x * 2, 2.0)
+    torch.testing.assert_close(second(compile(function, fullgraph=True)), second(function))
+
+
+def test_a_backward_that_reads_state_stays_live():
+    settings = {"gain": 1.0}
+
+    class Gained(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, grad: grad * settings["gain"])
+
+    compiled, x = compile(lambda x: Gained.apply(x + 1).sum()), leaf(2)
+    loss = compiled(x)
+    settings["gain"] = 5.0
+    assert torch.autograd.grad(loss, x)[0].tolist() == [5.0, 5.0]
+    assert break_kinds(compiled) == ["custom_function"]
+    assert "reads settings" in facts(compiled)["breaks"][0]["reason"]
+
+
+def test_a_backward_with_an_effect_has_it_on_every_call():
+    class Counted(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, count):
+            ctx.count = count
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            ctx.count.add_(1)
+            return grad, None
+
+    count = torch.zeros(())
+    assert_as_eager(lambda x: Counted.apply(x + 1, count), leaf(2), breaks=["custom_function"])
+    assert count == 4
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_checkpoint_is_inlined(is_reentrant):
+    block = lambda x, k: F.dropout((x @ x).sin() * k, 0.5)
+    assert_as_eager(lambda x: checkpoint(block, x, 3, use_reentrant=is_reentrant).cos(), leaf(4, 4), fullgraph=True)
+
+
+def test_checkpoint_repeats_its_side_effects_as_eager_does():
+    runs = []
+
+    def block(x):
+        runs.append(1)
+        return x.sin().sin()
+
+    assert_as_eager(lambda x: checkpoint(block, x * 2, use_reentrant=False), leaf(3), breaks=["checkpoint"])
+    assert len(runs) == 8
+
+
+def test_hook_on_an_intermediate():
+    def function(x):
+        hidden = x.sin()
+        hidden.register_hook(lambda grad: grad * 5)
+        return hidden.cos()
+
+    assert_as_eager(function, leaf(3), breaks=["backward_hook"])
+
+
+@pytest.fixture
+def without_torchs_compiler(monkeypatch):
+    monkeypatch.setattr(torch, "compile", None)
+
+
+def test_cond_runs_the_branch_that_is_taken(without_torchs_compiler):
+    compiled = compile(lambda x: torch.cond(x.sum() > 0, torch.sqrt, lambda y: y * 2, (x,)) + 1, fullgraph=True)
+    for x, branch in [(leaf(3).detach().abs(), torch.sqrt), (-leaf(3).detach().abs(), lambda y: y * 2)] * 2:
+        x.requires_grad_()
+        torch.testing.assert_close(with_gradients(compiled, x), with_gradients(lambda x, f=branch: f(x) + 1, x))
+
+
+def test_while_loop(without_torchs_compiler):
+    def function(x, limit):
+        return torch.while_loop(lambda i, x: i < limit, lambda i, x: (i + 1, x * 2), (torch.zeros_like(limit), x))[1]
+
+    compiled = compile(function, fullgraph=True)
+    for passes in (3, 0, 30):
+        assert torch.equal(compiled(torch.ones(2), torch.tensor(passes)), torch.full((2,), 2.0**passes))
+    assert len(facts(compiled)["graphs"]) <= 4
+
+
+def test_check_guards_its_condition():
+    def function(x):
+        torch._check(x.shape[0] < 5, lambda: "too long")
+        return x * 2
+
+    compiled = assert_as_eager(function, leaf(3), fullgraph=True, dynamic=True)
+    with pytest.raises(RuntimeError, match="too long"):
+        compiled(leaf(6))
+
+
+def test_inference_mode_as_decorator_and_block():
+    inner = torch.inference_mode()(lambda x: x.sin() * 2)
+
+    def function(x):
+        with torch.inference_mode():
+            y = x.cos() + 1
+        return inner(x), y, x * 2
+
+    compiled = compile(function, fullgraph=True)
+    for _ in range(2):
+        results = compiled(leaf(3))
+        torch.testing.assert_close(results, function(leaf(3)))
+        assert [y.is_inference() for y in results] == [True, True, False] and not torch.is_inference_mode_enabled()
+    assert len(facts(compiled)["graphs"]) == 3
