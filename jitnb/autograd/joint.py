@@ -119,17 +119,6 @@ def _twin(example: Any) -> Any:
         return twin if example.is_leaf else _NotALeaf.apply(twin)
 
 
-def _may_overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    spans = []
-    for tensor in (first, second):
-        start = tensor.storage_offset()
-        end = start + 1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride()))
-        if not isinstance(end, int):
-            return True
-        spans.append((start * tensor.element_size(), end * tensor.element_size()))
-    return first.numel() > 0 and second.numel() > 0 and spans[0][0] < spans[1][1] and spans[1][0] < spans[0][1]
-
-
 class _Trace:
     def __init__(self, captured: fx.GraphModule, examples: Sequence[Any], tracer: Tracer) -> None:
         self.captured, self.tracer = captured, tracer
@@ -159,10 +148,9 @@ class _Trace:
             by_storage[examples[index].untyped_storage()._cdata].append(index)
         shared = [indices for indices in by_storage.values() if len(indices) > 1]
         for indices in shared:
-            for index in indices:
-                others = [i for i in indices if i != index and _may_overlap(examples[index], examples[i])]
-                overlapping = [self.tracer.alias(self.fakes[other]) for other in others]
-                self.tracer.alias(self.fakes[index]).buffer.overlapping = overlapping
+            aliases = [self.tracer.alias(self.fakes[index]) for index in indices]
+            for alias in aliases:
+                alias.buffer.neighbours = aliases
         return frozenset(index for indices in shared for index in indices)
 
     # --- the forward
@@ -242,7 +230,7 @@ class _Trace:
         for index, fake in self.tensors.items():
             alias, tracked = self.tracer.alias(fake), edge_of(fake) != self.edges[index]
             outside[self.edges[index]] = InputBefore(index) if tracked else Input(index)
-            if tracked and alias.buffer.overlapping:
+            if tracked and alias.overlapping():
                 raise Unsupported("a differentiable write to an input that shares memory with another input")
             if alias.buffer.written or tracked:
                 role = Role("mutation", self.inputs[index].meta["role"].name)

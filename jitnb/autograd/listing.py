@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,11 +17,14 @@ from jitnb.journal.graphs import Listing, NodeRecord, SavedTensor
 from jitnb.torch_private import OpOverload
 
 
-def type_text(fake: Any) -> str:
+def type_text(fake: Any, labels: Mapping[str, str] | None = None) -> str:
+    """`labels` gives size symbols the names by which the guards call them."""
     if isinstance(fake, torch.Tensor):
-        return f"{str(fake.dtype).removeprefix('torch.')}[{', '.join(map(str, fake.shape))}]"
+        shape = ", ".join(map(str, fake.shape))
+        shape = re.sub(r"\w+", lambda word: labels.get(word[0], word[0]), shape) if labels else shape
+        return f"{str(fake.dtype).removeprefix('torch.')}[{shape}]"
     if isinstance(fake, (tuple, list)):
-        return f"({', '.join(map(type_text, fake))})"
+        return f"({', '.join(type_text(part, labels) for part in fake)})"
     return "None" if fake is None else type(fake).__name__.removeprefix("Sym").lower()
 
 
@@ -46,10 +50,11 @@ def _role(node: fx.Node) -> str:
     return "" if info is None else str(info) if "role" in node.meta else f"{info.kind} {info.name}"
 
 
-def listing(graph: fx.Graph, title: str) -> Listing:
+def listing(module: fx.GraphModule, title: str) -> Listing:
+    graph, labels = module.graph, module.meta.get("labels")
     records, parameters, body = [], [], []
     for node in graph.nodes:
-        kind, origin = type_text(node.meta.get("val")), node.meta.get("origin")
+        kind, origin = type_text(node.meta.get("val"), labels), node.meta.get("origin")
         if node.op == "placeholder":
             records.append(NodeRecord(node.name, "input", (), kind, origin, _role(node)))
             parameters.append(f"    {node.name}: {kind},  # {_role(node)}".removesuffix("  # "))
@@ -57,7 +62,7 @@ def listing(graph: fx.Graph, title: str) -> Listing:
             results = node.args[0]
             for index, (result, role) in enumerate(zip(results, node.meta.get("roles") or [""] * len(results))):
                 if isinstance(result, fx.Node):
-                    kind, origin = type_text(result.meta.get("val")), result.meta.get("origin")
+                    kind, origin = type_text(result.meta.get("val"), labels), result.meta.get("origin")
                     records.append(NodeRecord(f"output {index}", "output", (result.name,), kind, origin, str(role)))
             body.append(f"    return {tuple(results)!r}")
         else:
@@ -75,9 +80,9 @@ def listing(graph: fx.Graph, title: str) -> Listing:
 def backward_listing(backwards: Sequence[Backward]) -> Listing:
     """The stages in the order in which they run. A value that several of them read is listed once."""
     titles = ["backward"] if len(backwards) == 1 else [f"backward_{i}" for i in range(len(backwards))]
-    parts = [listing(backward.graph.graph, title) for backward, title in zip(reversed(backwards), titles)]
+    parts = [listing(backward.graph, title) for backward, title in zip(reversed(backwards), titles)]
     records: dict[str, NodeRecord] = {}
-    outputs = []
+    outputs: list[NodeRecord] = []
     for record in (record for part in parts for record in part.nodes):
         if record.op == "output":
             outputs.append(dataclasses.replace(record, name=f"output {len(outputs)}"))
@@ -96,7 +101,7 @@ def saved_tensors(backwards: Sequence[Backward]) -> list[SavedTensor]:
         SavedTensor(
             name=node.meta["role"].name if node.op == "placeholder" else _users_name(node),
             node=node.name,
-            type=type_text(nodes.value(node)),
+            type=type_text(nodes.value(node), backwards[0].graph.meta.get("labels")),
             bytes=nodes.byte_count(nodes.value(node)),
             origin=node.meta.get("origin"),
             consumers=tuple(names),

@@ -56,7 +56,11 @@ def is_view(node: fx.Node) -> bool:
 
 def has_effect(node: fx.Node) -> bool:
     """Whether the node must run exactly once, in its turn: it draws random numbers or checks something."""
-    return node.meta.get("effect", False) or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    if node.meta.get("effect") or torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return node.meta.get("effect", False)
+    schema = node.target._schema.arguments
+    named = {a.name: a.default_value for a in schema} | dict(zip((a.name for a in schema), node.args)) | node.kwargs
+    return named.get("dropout_p") != 0  # attention has the tag, and seldom draws
 
 
 def cannot_raise(node: fx.Node) -> bool:

@@ -36,7 +36,7 @@ def compile_with_autograd(
     graph: fx.GraphModule, example_inputs: Sequence[Any], compilers: Compilers, options: Options, record: GraphRecord
 ) -> Callable[..., Any]:
     with record.timing("autograd"):
-        record.listings["captured"] = listing.listing(graph.graph, "captured")
+        record.listings["captured"] = listing.listing(graph, "captured")
         decompositions = {**(philox.DECOMPOSITIONS if options.rng == "philox" else {}), **compilers.decompositions}
         return compile_joint(trace_joint(graph, example_inputs, decompositions), compilers, options, record)
 
@@ -50,10 +50,11 @@ def compile_joint(joint: Joint, compilers: Compilers, options: Options, record: 
     parts = split(joint, saved, compilers.keep_input_writes)
 
     phase = "forward" if joint.stages else "inference"
-    parts.forward.meta.update(name=record.name, phase=phase, **({"joint": joint.graph} if joint.stages else {}))
+    about = {"name": record.name, "labels": joint.captured and joint.captured.meta.get("labels")}
+    parts.forward.meta.update(about, phase=phase, **({"joint": joint.graph} if joint.stages else {}))
     for backward in parts.backwards:
-        backward.graph.meta.update(name=record.name, phase="backward")
-    record.listings[phase] = listing.listing(parts.forward.graph, phase)
+        backward.graph.meta.update(about, phase="backward")
+    record.listings[phase] = listing.listing(parts.forward, phase)
     if joint.stages:
         record.listings["backward"] = listing.backward_listing(parts.backwards)
         record.saved = listing.saved_tensors(parts.backwards)

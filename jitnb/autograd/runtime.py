@@ -59,12 +59,14 @@ class StageRunner:
     ) -> None:
         self._stage, self._graph, self._replay = stage, backward.graph, replay
         self._compile, self._note_fallback = compile_backward, note_fallback
+        self._saves = bool(backward.saved)
         self._compiled: Callable[..., Any] | None = None
         self._tangents = [nodes.value(node) for node in nodes.placeholders(backward.graph.graph)[-len(stage.outputs) :]]
         self._conformers = [_conformer(fake) for fake in self._tangents]
 
     def backward(self, ctx: Any, tangents: Sequence[Any]) -> Sequence[Any]:
-        saved, past = ctx.saved_tensors, ctx.past  # raises as eager does if one is freed or overwritten
+        # This raises as eager does if one is freed or overwritten. A node that saves nothing can run again.
+        saved, past = ctx.saved_tensors if self._saves else (), ctx.past
         if not is_backward_keeping_graph():
             ctx.past = None
         missing = sum(tangent is None for tangent in tangents)

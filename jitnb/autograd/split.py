@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +32,7 @@ class Split:
 
 
 def split(joint: Joint, saved: Collection[fx.Node], keep_input_writes: bool) -> Split:
-    backwards = [_backward(joint, index, saved) for index in range(len(joint.stages))]
+    backwards = list(_backwards(joint, saved))
     results, inputs = nodes.outputs(joint.graph), nodes.placeholders(joint.graph)
     kept = [w for w in joint.writes if keep_input_writes and not w.tracked and w.index not in joint.overlapping]
     new_values = {write.new.position: inputs[write.index] for write in kept if isinstance(write.new, Result)}
@@ -46,7 +46,8 @@ def split(joint: Joint, saved: Collection[fx.Node], keep_input_writes: bool) -> 
         if node.op != "placeholder":
             roles.setdefault(node, Role("saved", node.name))
 
-    graph, copies = fx.Graph(), {}
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
     for node in joint.graph.nodes:
         if node.op != "output" and not nodes.is_backward(node):
             copies[node] = _copy(graph, node, copies)
@@ -78,43 +79,67 @@ def _sources(node: fx.Node) -> list[fx.Node]:
     return node.all_input_nodes if nodes.is_backward(node) else recompute.sources(node)
 
 
-def _backward(joint: Joint, index: int, saved: Collection[fx.Node]) -> Backward:
-    stage, results, inputs = joint.stages[index], nodes.outputs(joint.graph), nodes.placeholders(joint.graph)
-    gradients = [results[position] for position in stage.gradients]
-    effects = [node for node in joint.graph.nodes if node.meta.get("stage") == index]
-    used = nodes.ancestors([*gradients, *effects], lambda n: () if n in saved or "symbol" in n.meta else _sources(n))
-    # Every size symbol comes along, since the shape of a saved tensor may be any expression of them.
-    symbols = [node for node in joint.graph.nodes if "symbol" in node.meta]
-    numbers = [node for node in symbols if node in used or not nodes.is_float(node)]
-    kept = [node for node in joint.graph.nodes if node in used and node in saved]
+def _backwards(joint: Joint, saved: Collection[fx.Node]) -> Iterator[Backward]:
+    results, inputs = nodes.outputs(joint.graph), nodes.placeholders(joint.graph)
+    order = {node: position for position, node in enumerate(joint.graph.nodes)}
+    symbols = [node for node in order if "symbol" in node.meta]
+    effects = [node for node in order if "stage" in node.meta]
+    for index, stage in enumerate(joint.stages):
+        gradients = [results[position] for position in stage.gradients]
+        roots = [*gradients, *(node for node in effects if node.meta["stage"] == index)]
+        used = nodes.ancestors(roots, lambda node: () if node in saved or "symbol" in node.meta else _sources(node))
+        in_order = sorted(used, key=order.__getitem__)
+        # Every size symbol comes along, since the shape of a saved tensor may be any expression of them.
+        numbers = [node for node in symbols if node in used or not nodes.is_float(node)]
+        kept = [node for node in in_order if node in saved]
 
-    graph = fx.Graph()
-    copies: dict[fx.Node, fx.Node] = {}
-    for node in (*numbers, *kept, *(inputs[position] for position in stage.tangents)):
-        copies[node] = graph.placeholder(node.name)
-        role = node.meta["role"] if nodes.is_backward(node) else Role("saved", node.meta.get("variable", node.name))
-        copies[node].meta.update(val=value(node), origin=node.meta.get("origin"), role=role)
+        graph = fx.Graph()
+        copies: dict[fx.Node, fx.Node] = {}
+        for node in (*numbers, *kept, *(inputs[position] for position in stage.tangents)):
+            role = node.meta["role"] if nodes.is_backward(node) else Role("saved", node.meta.get("variable", node.name))
+            copies[node] = graph.placeholder(node.name)
+            copies[node].meta.update(val=value(node), origin=node.meta.get("origin"), role=role)
+        for node in (*filter(nodes.is_backward, in_order), *filter(None, gradients)):
+            _copy_with_sources(graph, node, copies)
+        end = graph.output(_unshared(graph, [copies.get(node) for node in gradients]))
+        end.meta["roles"] = [joint.output_roles[position] for position in stage.gradients]
+        yield Backward(nodes.as_module(graph), numbers, kept)
 
-    def ensure(root: Any) -> None:
-        """Copy a node, after what it reads. A recomputed value thus appears no sooner than it is needed."""
-        pending = [root]
-        while pending:
-            node = pending[-1]
-            if node in copies:
-                pending.pop()
-            elif missing := [source for source in _sources(node) if source not in copies]:
-                pending += reversed(missing)
-            elif nodes.is_backward(node) or nodes.is_number(node):
-                copies[node] = _copy(graph, node, copies)
-            else:
-                copies[node] = (recompute.normalise_again if recompute.is_normalised(node) else _copy)(
-                    graph, node, copies
-                )
-                copies[node].meta.update(recomputed=True, forward_node=node)
 
-    for node in [*(node for node in joint.graph.nodes if node in used and nodes.is_backward(node)), *gradients]:
-        if node is not None:
-            ensure(node)
-    end = graph.output(tuple(copies.get(node) for node in gradients))
-    end.meta["roles"] = [joint.output_roles[position] for position in stage.gradients]
-    return Backward(nodes.as_module(graph), numbers, kept)
+def _copy_with_sources(graph: fx.Graph, root: fx.Node, copies: dict[fx.Node, fx.Node]) -> None:
+    """Copy a node, after what it reads. A recomputed value thus appears no sooner than it is needed."""
+    pending = [root]
+    while pending:
+        node = pending[-1]
+        if node in copies:
+            pending.pop()
+        elif missing := [source for source in _sources(node) if source not in copies]:
+            pending += reversed(missing)
+        elif nodes.is_backward(node) or nodes.is_number(node):
+            copies[node] = _copy(graph, node, copies)
+        else:
+            copies[node] = (recompute.normalise_again if recompute.is_normalised(node) else _copy)(graph, node, copies)
+            copies[node].meta.update(recomputed=True, forward_node=node)
+
+
+def _unshared(graph: fx.Graph, gradients: list[Any]) -> tuple[Any, ...]:
+    """The gradients, with a copy in place of each that views the memory of another.
+
+    A leaf adopts as its `.grad` any tensor that nobody else holds, so two leaves could end up sharing one.
+    """
+
+    def whole(node: fx.Node) -> fx.Node:
+        """The node of which `node` is all the elements, in some other shape."""
+        while nodes.is_view(node) and nodes.byte_count(value(node)) >= nodes.byte_count(value(node.args[0])):
+            node = node.args[0]
+        return node
+
+    owners: dict[fx.Node, fx.Node] = {}
+    for gradient in filter(None, gradients):
+        owners.setdefault(whole(gradient), gradient)
+    for position, gradient in enumerate(gradients):
+        viewed = nodes.ancestors([gradient], lambda node: node.args[:1] if nodes.is_view(node) else ())
+        if any(owners.get(node, gradient) is not gradient for node in viewed):
+            gradients[position] = graph.call_function(aten.clone.default, (gradient,))
+            gradients[position].meta.update(val=value(gradient).detach().clone(), origin=gradient.meta.get("origin"))
+    return tuple(gradients)

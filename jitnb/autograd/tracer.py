@@ -10,6 +10,7 @@ from __future__ import annotations
 import bisect
 import functools
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,7 +33,7 @@ class Buffer:
     version: int = 0
     input: fx.Node | None = None
     written: bool = False  # through one of its own aliases
-    overlapping: list[Alias] = field(default_factory=list)  # other inputs in the same memory
+    neighbours: list[Alias] = field(default_factory=list)  # the inputs in its storage, if there are several
 
 
 @dataclass(eq=False)
@@ -45,6 +46,10 @@ class Alias:
     view: views.ViewCall | None = None
     piece: int | None = None  # which result of `view`, if it has several
     restrided: bool = False  # one side of an in-place view such as `t_()`
+
+    def overlapping(self) -> list[Alias]:
+        others = (other for other in self.buffer.neighbours if other is not self)
+        return [other for other in others if views.may_overlap(self.tensor, other.tensor)]
 
     def chain(self) -> list[Alias]:
         """This alias, the one that it views, and so on up to the one that owns the buffer."""
@@ -63,6 +68,7 @@ class Tracer(TorchDispatchMode):
         self.backward_effects: dict[fx.Node, Any] = {}  # with the autograd node that was running
         self.decompositions = decompositions
         self._aliases: dict[int, Alias] = {}
+        self._valued: dict[int, list[fx.Node]] = defaultdict(list)  # nodes, by the id of their fake value
         self._last_input: fx.Node | None = None
         # Autograd numbers its nodes in order, so a number leads back to the forward operator that made the node.
         self._sequence_numbers: list[int] = []
@@ -122,6 +128,7 @@ class Tracer(TorchDispatchMode):
         name = getattr(target, "overloadpacket", target).__name__.strip("_")
         node = self.graph.create_node("call_function", target, args, kwargs, name)
         node.meta.update(self.meta, val=result)
+        self._valued[id(result)].append(node)
         if self.in_backward:
             self._link_to_forward(node)
         else:
@@ -178,7 +185,7 @@ class Tracer(TorchDispatchMode):
             new = self._write_strided(tensor, through, owner, new)
         if not surely_equal(value(new).stride(), owner.tensor.stride()):
             new = self._laid_out_like(owner.tensor, new)
-        for other in buffer.overlapping:
+        for other in owner.overlapping():
             if other.tensor.dtype != owner.tensor.dtype:
                 raise Unsupported("an input is written to, and shares memory with an input of another dtype")
             args = (other.buffer.input, other.node, buffer.input, new)
@@ -197,7 +204,12 @@ class Tracer(TorchDispatchMode):
 
     def _cast_for(self, tensor: torch.Tensor, source: Any) -> fx.Node:
         """`source` in the shape and dtype of `tensor`. A view's strides may have gaps, and need not be kept."""
-        return self._laid_out_like(torch.empty_like(tensor) if self.alias(tensor).parent else tensor, source)
+        like = torch.empty_like(tensor) if self.alias(tensor).parent else tensor
+        fake = value(source) if isinstance(source, fx.Node) else source
+        is_plain_cast = isinstance(fake, FakeTensor) and fake.dtype != like.dtype and fake.device == like.device
+        if is_plain_cast and surely_equal((*fake.shape, *fake.stride()), (*like.shape, *like.stride())):
+            return self.call(aten._to_copy.default, source, dtype=like.dtype)
+        return self._laid_out_like(like, source)
 
     def _write_strided(self, tensor: torch.Tensor, through: list[Alias], owner: Alias, new: fx.Node) -> fx.Node:
         for alias in through:
@@ -282,9 +294,9 @@ class Tracer(TorchDispatchMode):
             raise Unsupported("the shape or strides of an input are changed in place")
         old.tensor, old.restrided = aten.detach.default(tensor), True
         self._aliases[id(old.tensor)] = old
-        for node in self.graph.nodes:
-            if node.meta["val"] is tensor:
-                node.meta["val"] = old.tensor
+        for node in self._valued.pop(id(tensor), ()):
+            for holder in (node, node.args[0]) if node.target is operator.getitem else (node,):
+                holder.meta["val"] = fx.node.map_aggregate(value(holder), lambda t: old.tensor if t is tensor else t)
         return old
 
     def _restride(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -292,7 +304,7 @@ class Tracer(TorchDispatchMode):
         if twin is None or not twin.is_view:
             raise Unsupported(f"{op} changes which memory a tensor uses")
         alias = self.alias(self._view(twin, (self._retire(tensor).tensor, *args[1:]), kwargs))
-        alias.tensor, alias.restrided = op(*args, **kwargs), True
+        alias.tensor, alias.restrided = op(*args, **kwargs), True  # the node keeps the twin's result as its value
         self._aliases[id(tensor)] = alias
         return tensor
 

@@ -94,6 +94,17 @@ INVERSES: dict[OpOverload, Callable[[WriteBack], fx.Node]] = {
 }
 
 
+def may_overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    spans = []
+    for tensor in (first, second):
+        start = tensor.storage_offset()
+        end = start + 1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride()))
+        if not isinstance(end, int):
+            return True
+        spans.append((start * tensor.element_size(), end * tensor.element_size()))
+    return first.numel() > 0 and second.numel() > 0 and spans[0][0] < spans[1][1] and spans[1][0] < spans[0][1]
+
+
 def _fill(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     """`copy_`, which also takes an expanded target."""
     distinct = tuple(slice(None) if stride else slice(1) for stride in target.stride())

@@ -73,7 +73,7 @@ class JointGraph:
 
     def __repr__(self) -> str:
         roles = "".join(f"#   {position}: {role}\n" for position, role in enumerate(self.outputs))
-        return f"{listing(self.graph.graph, 'joint').text}# returns\n{roles}"
+        return f"{listing(self.graph, 'joint').text}# returns\n{roles}"
 
     def compile(
         self,

@@ -3,9 +3,15 @@
 For a long run: `python -m tests.autograd.random_programs FIRST_SEED COUNT [BACKEND]`.
 """
 
+import os
 import random
+import sys
+import traceback
+import warnings
 
 import torch
+
+import jitnb
 
 VIEWS = """
     {a}.t() | {a}[1:] | {a}[..., ::2] | {a}[0] | {a}[..., -1] | {a}.view(-1) | {a}.reshape(-1) | {a}.unsqueeze(0)
@@ -120,3 +126,19 @@ def check(compile, seed):
     except Exception as error:
         error.add_note(f"seed {seed}:\n{source}")
         raise
+
+
+if __name__ == "__main__":
+    os.environ["JITNB_STRICT"] = "1"
+    warnings.simplefilter("ignore")
+    first, count, backend = int(sys.argv[1]), int(sys.argv[2]), (*sys.argv[3:], "auto")[0]
+    failures = 0
+    for seed in range(first, first + count):
+        jitnb.reset()
+        try:
+            check(jitnb.compile(backend=backend), seed)
+        except Exception as error:
+            failures += 1
+            print(*traceback.format_exception(error, limit=-1), sep="", flush=True)
+    print(f"{count - failures}/{count} programs equal to eager")
+    sys.exit(failures > 0)

@@ -21,12 +21,12 @@ def _run_as_is(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., An
 
 
 def _print(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    print(listing(graph.graph, graph.meta["phase"]).text)
+    print(listing(graph, graph.meta["phase"]).text)
     return graph
 
 
 def _draw(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    picture = draw_svg(listing(graph.graph, graph.meta["phase"]).nodes)
+    picture = draw_svg(listing(graph, graph.meta["phase"]).nodes)
     path = new_path(graph.meta["name"], graph.meta["phase"], ".svg")
     path.write_text(picture, encoding="utf-8")
     print(f"jitnb drew {path}")

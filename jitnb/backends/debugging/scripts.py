@@ -50,7 +50,9 @@ def make_tensor(item):
 def replay(compile=None):
     """Run the graph, through `compile` (such as `jitnb.compile`) if that is given."""
     torch.manual_seed(0)
-    return (compile(graph) if compile else graph)(*make_inputs())
+    inputs = make_inputs()
+    torch.manual_seed(0)
+    return (compile(graph) if compile else graph)(*inputs)
 
 
 if __name__ == "__main__":

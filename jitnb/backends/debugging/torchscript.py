@@ -18,7 +18,8 @@ from jitnb.torch_private import OpOverload, unset_fake_temporarily
 def scripted(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     if not hasattr(torch.jit, "script"):
         raise Unsupported("this release of PyTorch has no TorchScript")
-    plain, copies = fx.Graph(), {}
+    plain = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
     for node in graph.graph.nodes:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
         target = node.target

@@ -1,0 +1,143 @@
+"""Writes, views, and which tensors share memory."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import jitnb
+from tests.autograd import random_programs
+from tests.autograd.harness import agree, graphs, leaf
+
+BACKENDS = pytest.mark.parametrize("backend", ["check", "cpu"])
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_programs(seed):
+    jitnb.reset()
+    random_programs.check(jitnb.compile(backend="cpu" if seed % 3 == 0 else "check"), seed)
+    assert graphs()
+
+
+@BACKENDS
+def test_outputs_alias_inputs_and_each_other(backend):
+    def f(x):
+        doubled = x * 2
+        return x[1:, ::2], doubled, doubled.t()[0], doubled.detach()
+
+    def scenario(compile):
+        x = torch.randn(5, 4)[2:]
+        corner, doubled, column, twin = compile(f)(x)
+        corner.zero_()
+        column.fill_(-5)
+        return x, doubled, twin, twin is doubled, corner.stride(), corner.storage_offset()
+
+    agree(scenario, backend)
+
+
+@BACKENDS
+def test_gradient_flows_through_a_write_to_an_input(backend):
+    def f(x, w):
+        x[0].mul_(w)
+        return x.sin().sum()
+
+    def scenario(compile):
+        origin, w = leaf(2, 3), leaf(3)
+        x = origin * 2
+        total = compile(f)(x, w)
+        x.retain_grad()
+        (total + x.sum()).backward()
+        return x, x.grad, origin.grad, w.grad
+
+    agree(scenario, backend)
+
+
+@BACKENDS
+def test_version_goes_up_where_eagers_does(backend):
+    def f(counted, uncounted, untouched):
+        with torch.no_grad():
+            counted.sub_(untouched)
+        uncounted.data.add_(1)
+
+    def scenario(compile):
+        tensors = [leaf(3) for _ in range(3)]
+        compile(f)(*tensors)
+        return tensors, [tensor._version > 0 for tensor in tensors], [tensor.is_leaf for tensor in tensors]
+
+    agree(scenario, backend)
+
+
+@BACKENDS
+def test_overlapping_inputs_see_each_others_writes(backend):
+    def f(a, b):
+        a.add_(1)
+        total = a + b
+        b.mul_(2)
+        return total, a.sum()
+
+    def scenario(compile):
+        compiled, x = compile(f), torch.arange(6.0)
+        return compiled(torch.ones(4), torch.ones(4)), compiled(x[:4], x[2:]), compiled(x, x), x
+
+    agree(scenario, backend)
+
+
+@BACKENDS
+def test_batch_norm_updates_its_statistics_on_every_call(backend):
+    def scenario(compile):
+        model = nn.Sequential(nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3), nn.ReLU(True), nn.Conv2d(3, 2, 1)).double()
+        model.append(nn.InstanceNorm2d(2, track_running_stats=True).double())
+        compiled = compile(model)
+        sum(compiled(leaf(4, 2, 3, 3)).pow(3).sum() for _ in range(2)).backward()
+        return model.state_dict(), [p.grad for p in model.parameters()]
+
+    agree(scenario, backend)
+
+
+def test_shape_of_an_intermediate_changes_in_place():
+    def f(x):
+        y = x * 2
+        row = y[0]
+        y.t_().unsqueeze_(0)
+        row.add_(1)
+        return y
+
+    def scenario(compile):
+        x = leaf(2, 3)
+        y = compile(f)(x)
+        return y, y.stride()[1:], torch.autograd.grad(y.square().sum(), x)
+
+    agree(scenario)
+
+
+def test_out_arguments_lists_and_reinterpreted_memory():
+    def f(x, y, total):
+        torch.sum(x, 0, out=total)
+        torch.mul(x, x, out=y)
+        torch._foreach_add_([x, y], 1.5)
+        z = x + 1
+        z.view(torch.int32)[0].zero_()
+        return z + torch.tensor([1.0, 2.0, 3.0])
+
+    def scenario(compile):
+        tensors = torch.randn(2, 3), torch.empty(2, 3), torch.empty(3, dtype=torch.float64)
+        return compile(f)(*tensors), tensors
+
+    agree(scenario)
+
+
+@BACKENDS
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_draws_are_eagers_in_any_layout(backend, dynamic):
+    def f(x):
+        noise = torch.zeros_like(x)
+        noise[:, ::2].normal_()
+        torch.rand(3)
+        return F.dropout(x.t(), 0.4), F.dropout2d(x[None, :, :, None], 0.5), F.rrelu(x, training=True), noise
+
+    def scenario(compile):
+        x = leaf(7, 11)
+        results = compile(f)(x)
+        return results, torch.autograd.grad(sum(result.square().sum() for result in results), x), torch.rand(2)
+
+    agree(scenario, backend, dynamic=dynamic)

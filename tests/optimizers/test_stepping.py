@@ -1,0 +1,81 @@
+"""Whole training steps inside compiled code."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, optim
+
+import jitnb
+from tests.autograd.harness import agree
+
+
+def training(make_optimizer, prepare=lambda optimizer: None):
+    def scenario(compile):
+        model = nn.Sequential(nn.Conv2d(2, 3, 2), nn.Dropout(), nn.Flatten(), nn.Linear(12, 1)).double()
+        model = model.to(memory_format=torch.channels_last)
+        optimizer = make_optimizer([*model.parameters(), nn.Parameter(torch.ones(2))], lr=0.05)
+        scheduler = optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+        prepare(optimizer)
+
+        @compile
+        def step(x):
+            optimizer.zero_grad()
+            loss = F.softplus(model(x)).mean()
+            loss.backward()
+            optimizer.step()
+            return loss.detach()
+
+        losses = []
+        for _ in range(5):
+            losses.append(step(torch.randn(4, 2, 3, 3, dtype=torch.float64)))
+            scheduler.step()
+        return losses, model.state_dict(), copy.deepcopy(optimizer.state_dict()["state"])
+
+    return scenario
+
+
+def fused(graphs):
+    return [graph for graph in graphs if graph.name.endswith(".step") and graph.name[0].isupper()]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("make_optimizer", "variants"),
+    [
+        (optim.SGD, 1),
+        (partial(optim.SGD, momentum=0.9, dampening=0.1, weight_decay=0.1), 2),
+        (partial(optim.SGD, momentum=0.9, nesterov=True, maximize=True), 2),
+        (partial(optim.Adam, weight_decay=0.1, amsgrad=True), 1),
+        (optim.AdamW, 1),
+    ],
+)
+def test_update_is_one_kernel_whatever_the_scheduler_does(make_optimizer, variants):
+    graphs = fused(agree(training(make_optimizer), "cpu", fullgraph=False))
+    assert [[kernel.kind for kernel in graph.kernels] for graph in graphs] == [["generated"]] * variants
+    assert sum(graph.kernels[0].clock()[0] for graph in graphs) == 5 * 4
+    assert not jitnb.report().to_dict()["recompiles"]
+
+
+class Doubled(optim.SGD):
+    def step(self):
+        super().step()
+        super().step()
+
+
+def halve_gradients(optimizer, args, kwargs):
+    optimizer.param_groups[0]["params"][0].grad.mul_(0.5)
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        training(optim.RMSprop),
+        training(Doubled),
+        training(optim.SGD, lambda optimizer: optimizer.register_step_pre_hook(halve_gradients)),
+    ],
+)
+def test_other_optimizers_and_hooks_run_torchs_step(scenario):
+    assert not fused(agree(scenario, "cpu", fullgraph=False))
