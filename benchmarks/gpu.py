@@ -18,10 +18,13 @@ from pathlib import Path
 import torch
 
 import jitnb
+from benchmarks import harness
+from benchmarks.harness import PEER
 from benchmarks.workloads import WORKLOADS
 from jitnb.backends.triton import unavailable_reason
 
 ROOT = Path(__file__).parent.parent
+BATCH = 20  # calls that are queued before the host waits for the GPU
 TARGET = 1.1  # the speed sought on the fusion group, relative to torch.compile
 
 # Workload -> for each argument, how many times it is repeated along each dimension. The laptop's sizes would fit in a
@@ -54,52 +57,29 @@ def enlarged(name, device, repeats):
     return replace(work, args=tuple(grown.values()), trainable=[grown.get(t, t) for t in work.trainable])
 
 
-def step(function, work):
-    with torch.set_grad_enabled(bool(work.trainable)):
-        result = function(*work.args)
-        return [result.detach(), *(torch.autograd.grad(result, work.trainable) if work.trainable else ())]
+def race(work, options, synchronize, peers=(PEER,)):
+    """The median seconds of a call, for eager, the peers and jitnb."""
+    harness.reset()
+    torch.set_grad_enabled(bool(work.trainable))
+    steps = {name: harness.stepper(name, work) for name in ("eager", *peers)}
+    steps["jitnb"] = harness.stepper("eager", replace(work, fn=jitnb.compile(work.fn, fullgraph=True, **options)))
+    want = steps["eager"]()
+    for step in [*steps.values()] * 3:  # a CUDA graph is replayed from the second call on
+        harness.require_eagers_results(step(), want)
+    assert not harness.facts()["fallbacks"], harness.facts()["fallbacks"][0]["reason"]
 
+    def batch(step):
+        for _ in range(BATCH):
+            step()
+        synchronize()
 
-def check(contender, got, want):
-    floor = 1e-3 * max(tensor.norm() for tensor in want)  # a gradient that is zero in theory is only rounding noise
-    for position, (ours, theirs) in enumerate(zip(got, want, strict=True)):
-        error = (ours - theirs).norm() / max(theirs.norm(), floor)
-        if not error < (1e-2 if position else 1e-4):  # rounding can flip a ReLU, which gradients feel
-            raise AssertionError(f"{contender}: result {position} differs from eager by {error:.1e}")
-
-
-def seconds_per_call(call, calls, synchronize):
-    synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        call()
-    synchronize()
-    return (time.perf_counter() - start) / calls
-
-
-def race(work, compilers, synchronize, rounds=7):
-    """The median seconds of a call, for eager and for each compiler, over interleaved rounds."""
-    jitnb.reset()
-    calls = {"eager": partial(step, work.fn, work)}
-    calls |= {name: partial(step, compiler(work.fn), work) for name, compiler in compilers.items()}
-    want = calls["eager"]()
-    for name, call in calls.items():
-        for _ in range(3):
-            check(name, call(), want)
-    facts = jitnb.report().to_dict()
-    if problems := facts["breaks"] + facts["fallbacks"]:
-        raise AssertionError(f"jitnb did not compile it whole: {problems[0]['reason']}")
-    count = max(1, int(0.1 / seconds_per_call(calls["eager"], 3, synchronize)))
-    samples = [
-        {name: seconds_per_call(call, count, synchronize) for name, call in calls.items()} for _ in range(rounds)
-    ]
-    return {name: statistics.median(sample[name] for sample in samples) for name in calls}
+    seconds = harness.race({name: partial(batch, step) for name, step in steps.items()}, rounds=5)
+    return {name: total / BATCH for name, total in seconds.items()}
 
 
 def race_all(names, options, deadline):
     """Prints a table, and returns the names of the workloads that failed."""
     torch.backends.cudnn.allow_tf32 = False  # its rounding would hide a wrong result
-    compilers = {"torch.compile": torch.compile, "jitnb": partial(jitnb.compile, **options)}
     ratios, failed = {}, []
     print(f"{'':22}{'eager':>12}{'torch.compile':>16}{'jitnb':>12}  jitnb's speed over torch.compile's")
     for name in names:
@@ -107,7 +87,7 @@ def race_all(names, options, deadline):
             print(f"{name:22}not run: out of time")
             continue
         try:
-            seconds = race(enlarged(name, "cuda", REPEATS[name]), compilers, torch.cuda.synchronize)
+            seconds = race(enlarged(name, "cuda", REPEATS[name]), options, torch.cuda.synchronize)
         except Exception as error:
             print(f"{name:22}FAILED {type(error).__name__}: {' '.join(str(error).split())[:300]}", flush=True)
             failed.append(name)

@@ -24,15 +24,15 @@ def main() -> int:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seed", type=int, default=0, help="of the first program; each next one adds 1")
     parser.add_argument("--count", type=int, help="stop after this many programs")
-    parser.add_argument("--minutes", type=float, default=1, help="stop after this long")
+    parser.add_argument("--minutes", type=float, default=1, help="stop after this much CPU time")
     parser.add_argument("--shown", type=int, default=2, help="how many failures of one kind are shrunk and printed")
     args = parser.parse_args()
     os.environ["JITNB_STRICT"] = "1"
     warnings.simplefilter("ignore")
 
-    deadline, kinds, programs = time.monotonic() + 60 * args.minutes, Counter(), 0
+    deadline, kinds, programs = time.process_time() + 60 * args.minutes, Counter(), 0
     for seed in itertools.islice(itertools.count(args.seed), args.count):
-        if time.monotonic() > deadline:
+        if time.process_time() > deadline:
             break
         if sys.stderr.isatty():
             print(f"seed {seed}", end="\r", file=sys.stderr)  # it stays in view if a kernel kills the process
