@@ -56,6 +56,12 @@ KINDS = {
     "limit": Kind("{}", "Compile the body of the loop or recursion, and not the whole of it."),
     # The operation is expected to raise, so this is reported only if it turns out not to.
     "raises": Kind("{} cannot be traced with these operands", "Call it outside the compiled code."),
+    "lazy_module": Kind("a lazy module makes its parameters on its first call", "Nothing to change.", is_boundary=True),
+    "recurrent": Kind(
+        "a recurrent layer over a long or varying sequence runs in PyTorch's own kernel",
+        "Nothing to change.",
+        is_boundary=True,
+    ),
     "control_flow": Kind("{} chooses which graph runs next", "Nothing to change.", is_boundary=True),
     "inference_mode": Kind("inference mode is switched between graphs", "Nothing to change.", is_boundary=True),
     "backward": Kind("{} runs in PyTorch's autograd engine", "Nothing to change.", is_boundary=True),

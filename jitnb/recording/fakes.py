@@ -18,8 +18,8 @@ import torch
 
 from jitnb.recording.pending_private import no_dispatch, pause_saved_tensor_hooks
 from jitnb.recording.refusal import Refusal
-from jitnb.recording.symbols import example
-from jitnb.torch_private import FakeTensor, FakeTensorMode, OpOverload, ShapeEnv
+from jitnb.recording.symbols import example, specialize
+from jitnb.torch_private import FakeTensor, FakeTensorMode, OpOverload, ShapeEnv, UnsupportedOperatorException, pytree
 
 aten = torch.ops.aten
 Observer = Callable[[OpOverload, Sequence[Any], dict[str, Any]], None]  # told of each operator, and may refuse it
@@ -165,8 +165,28 @@ class RecordingMode(FakeTensorMode):
             if result is NotImplemented or not _may_be_tried(func):
                 return result
             return self._corrected(func, args, kwargs, result)
+        except UnsupportedOperatorException:
+            if (result := self._from_trial(func, args, kwargs)) is None:
+                raise
+            return result
         finally:
             self._is_nested = False
+
+    def _from_trial(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The results of an operator that has no fake version, for these very sizes; None if data could change them."""
+        if not _may_be_tried(op) or torch.Tag.dynamic_output_shape in op.tags or op._schema.is_mutable:
+            return None
+        trial = _run_trial(
+            op, _freeze(args, []), tuple(kwargs), _freeze(tuple(kwargs.values()), []), torch.get_default_dtype()
+        )
+        reals = [real for real in trial.results if real]
+        if not reals or len(reals) != len(op._schema.returns):
+            return None
+        for leaf in pytree.tree_leaves((args, kwargs)):
+            for number in leaf.shape if isinstance(leaf, torch.Tensor) else (leaf,):
+                specialize(number)
+        fakes = tuple(self.like(real.shape, real) for real in reals)
+        return fakes if len(fakes) > 1 else fakes[0]
 
     def _corrected(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
         fakes = _as_sequence(result)

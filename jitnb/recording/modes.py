@@ -100,9 +100,9 @@ GETTERS: dict[Any, Callable[..., Setting]] = {
             torch.get_float32_matmul_precision,
             torch.get_num_threads,
             torch._C._get_cudnn_enabled,
-            torch._C._get_mkldnn_enabled,
+            private.is_onednn_enabled,
             torch._C._is_torch_function_mode_enabled,
-            torch._C._is_torch_function_enabled,
+            private.is_torch_function_enabled,
             private.count_dispatch_modes,
             private.count_function_modes,
         )

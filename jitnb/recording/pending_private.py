@@ -6,6 +6,7 @@ from torch._C import _disabled_torch_dispatch_impl as disabled_torch_dispatch
 from torch._C import _disabled_torch_function_impl as disabled_torch_function
 from torch._C import _fft as fft_functions
 from torch._C import _functions as autograd_nodes
+from torch._C import _get_mkldnn_enabled as is_onednn_enabled
 from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
 from torch._C import _is_torch_function_enabled as is_torch_function_enabled
 from torch._C import _is_tracing as is_jit_tracing
@@ -14,6 +15,7 @@ from torch._C import _len_torch_function_stack as count_function_modes
 from torch._C import _linalg as linalg_functions
 from torch._C import _nn as nn_functions
 from torch._C import _set_grad_enabled as set_grad_enabled
+from torch._C import _set_mkldnn_enabled as set_onednn_enabled
 from torch._C import _special as special_functions
 from torch._C import _VariableFunctions as torch_functions
 from torch._C._autograd import _saved_tensors_hooks_set_tracing as pause_saved_tensor_hooks
@@ -25,6 +27,8 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
+    "is_onednn_enabled",
+    "set_onednn_enabled",
     "pause_saved_tensor_hooks",
     "DisableTorchFunctionSubclass",
     "is_torch_function_enabled",

@@ -22,7 +22,7 @@ from jitnb.recording.inputs import Inputs, TensorInput, storage_id
 from jitnb.recording.policy import History, Policy
 from jitnb.recording.refusal import Refusal, refusal_for
 from jitnb.recording.regions import Region
-from jitnb.recording.symbols import SYMBOLIC, Symbols, evaluate, example
+from jitnb.recording.symbols import SYMBOLIC, Symbols, evaluate, example, specialize
 from jitnb.torch_private import FakeTensor, enable_python_dispatcher, pytree
 
 
@@ -105,7 +105,7 @@ class Recorder:
         if function in rules.REFUSED:
             raise Refusal(rules.REFUSED[function], rules.display_name(function))
         if function in modes.FUNCTIONS:
-            return self._modes.call(function, tuple(map(self.specialize, (*args, *kwargs.values()))))
+            return self._modes.call(function, tuple(map(specialize, (*args, *kwargs.values()))))
         self._consult_modes()
         if function in rules.CONSTANTS:
             return rules.CONSTANTS[function]
@@ -280,7 +280,7 @@ class Recorder:
 
     def specialize(self, number: Any) -> Any:
         """The present value of a SymInt, SymFloat or SymBool, guarded. Anything else is returned as it is."""
-        return self._symbols.specialize(number)
+        return specialize(number)
 
     def example(self, number: Any) -> Any:
         """The present value of a symbolic number, unguarded."""

@@ -15,6 +15,7 @@ KINDS = {
     "tensor_identity": "the tensor's memory or autograd history is inspected or changed",
     "input_metadata": "the shape, strides or flags of a tensor from outside are changed in place",
     "shared_memory": "two tensors from outside share memory, and one of them is written",
+    "recurrent": "a recurrent layer cannot be unrolled",
     "generator": "a random generator's state is used",
     "global_state": "a global setting of PyTorch is read or changed",
     "active_mode": "a torch function mode, dispatch mode or torch.func transform is active",

@@ -8,8 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from jitnb.recording.pending_private import is_onednn_enabled, set_onednn_enabled
+from jitnb.recording.refusal import Refusal
 from jitnb.recording.symbols import SYMBOLIC
 from jitnb.torch_private import pytree
+
+MAX_UNROLLED_CELLS = 48  # steps times layers times directions; each costs about 40 operators in training
 
 
 def one_hot(tensor: torch.Tensor, num_classes: int) -> torch.Tensor:
@@ -39,6 +43,31 @@ def _dtype_of(leaf: Any) -> torch.dtype:
     return torch.int64 if isinstance(leaf, int | torch.SymInt) else torch.get_default_dtype()
 
 
+def unrolled_lstm(*args: Any) -> Any:
+    """oneDNN's fused layer hands its backward a workspace whose size no fake tensor knows."""
+    was_enabled = is_onednn_enabled()
+    set_onednn_enabled(False)
+    try:
+        return torch.lstm(*args)
+    finally:
+        set_onednn_enabled(was_enabled)
+
+
+def _check_recurrent(x: Any, state: Any, weights: Any, *options: Any) -> None:
+    """Unrolling a long sequence compiles slowly, and unrolling a varying one compiles again for every length."""
+    if not isinstance(options[0], bool):  # the overload that takes batch sizes has its weights here
+        raise Refusal("recurrent", "the sequences are packed")
+    _, layers, _, _, is_bidirectional, is_batch_first = options
+    steps = x.shape[is_batch_first]
+    if not x.is_cpu or isinstance(steps, torch.SymInt) or steps * layers * (1 + is_bidirectional) > MAX_UNROLLED_CELLS:
+        raise Refusal("recurrent", "the sequence is long or varies, or cuDNN would run it")
+
+
+def _rewrite_lstm(*args: Any) -> Any:
+    _check_recurrent(*args)
+    return unrolled_lstm
+
+
 def _rewrite_one_hot(tensor: Any, num_classes: Any = -1) -> Any:
     return one_hot if tensor.dtype is torch.int64 and num_classes > 0 else None
 
@@ -56,6 +85,8 @@ def _rewrite_tensor(data: Any, dtype: Any = None, device: Any = None) -> Any:
 # A function -> given its arguments, the function to record in its place, or None.
 _REWRITES: dict[Any, Callable[..., Any]] = {
     F.one_hot: _rewrite_one_hot,
+    torch.lstm: _rewrite_lstm,
+    **dict.fromkeys((torch.gru, torch.rnn_tanh, torch.rnn_relu), _check_recurrent),
     torch.tensor: _rewrite_tensor,
     torch.as_tensor: _rewrite_tensor,
 }

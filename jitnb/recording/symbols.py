@@ -68,6 +68,15 @@ def example(number: Any) -> Any:
     return number.node.pytype(number.node.hint) if isinstance(number, SYMBOLIC) else number
 
 
+def specialize(number: Any) -> Any:
+    """The value that a symbolic number has in this call, guarded."""
+    if isinstance(number, torch.SymFloat):
+        number.node.guard_float("", 0)
+    elif isinstance(number, SYMBOLIC):
+        return number.node.pytype(number)
+    return example(number)
+
+
 def expression(number: Any) -> sympy.Basic:
     """A number as it was made, before any equality that has been learnt since is applied."""
     return number.node._expr if isinstance(number, SYMBOLIC) else sympy.sympify(number)
@@ -111,7 +120,7 @@ class Symbols:
     def derive(self, function: Callable[..., Any], operands: tuple[Any, ...], result: Any) -> Any:
         """A symbol for `function(*operands)`, which is `result` in this call."""
         if type(result) is not bool and not can_be_symbol(result):
-            return function(*map(self.specialize, operands))
+            return function(*map(specialize, operands))
         if not any(expression(x).free_symbols for x in operands if isinstance(x, SYMBOLIC)):
             return result
         signature = (function, *((type(x), expression(x) if isinstance(x, SYMBOLIC) else repr(x)) for x in operands))
@@ -124,14 +133,6 @@ class Symbols:
             )
             self._derived[signature] = value != 0 if type(result) is bool else value
         return self._derived[signature]
-
-    def specialize(self, number: Any) -> Any:
-        if isinstance(number, torch.SymFloat):
-            number.node.guard_float("", 0)
-            return example(number)
-        if isinstance(number, torch.SymInt | torch.SymBool):
-            return number.node.pytype(number)
-        return number
 
     def conditions(self) -> Iterator[sympy.Basic]:
         """All that has been assumed of the symbols, apart from the ranges that they were made with."""

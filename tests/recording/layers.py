@@ -28,14 +28,15 @@ def observe(call, module, args, kwargs):
 
 def check(module, args, kwargs, **options):
     """Assert that the compiled module is one graph, and does what a copy of it does."""
-    twin = copy.deepcopy(module)
+    twin, is_lazy = copy.deepcopy(module), isinstance(module, torch.nn.modules.lazy.LazyModuleMixin)
     jitnb.reset()
     compiled = jitnb.compile(module, fullgraph=True, **options)
     for _ in range(2):
         got, want = observe(compiled, module, args, kwargs), observe(twin, twin, args, kwargs)
         torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4, equal_nan=True)
     report = jitnb.report(compiled).to_dict()
-    assert not report["fallbacks"] and not report["recompiles"], (report["fallbacks"], report["recompiles"])
+    assert not report["fallbacks"], report["fallbacks"]
+    assert is_lazy or not report["recompiles"], report["recompiles"]
     return report
 
 
@@ -58,6 +59,10 @@ def main():
             for sample in samples[:: -(-len(samples) // options.samples)]:
                 made, passed = sample.constructor_input, sample.forward_input
                 module = info.module_cls(*made.args, **made.kwargs).train(training)
+                try:
+                    copy.deepcopy(module)(*passed.args, **passed.kwargs)
+                except Exception:  # eager itself refuses the sample
+                    continue
                 try:
                     check(module, passed.args, passed.kwargs, backend=options.backend, dynamic=options.dynamic)
                 except Exception as error:

@@ -9,6 +9,7 @@ from jitnb.capture.handlers import (  # noqa: F401
     custom_functions,
     dictionaries,
     iteration,
+    layers,
     modules,
     objects,
     operators,

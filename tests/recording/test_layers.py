@@ -1,0 +1,70 @@
+"""torch.nn's harder layers, and how many compiles changing sizes cost. `layers.py` runs all of torch.nn."""
+
+import pytest
+import torch
+from torch import nn
+
+from tests.recording.compiling import compile, facts, leaf, with_gradients
+from tests.recording.layers import check
+
+CAUSAL = nn.Transformer.generate_square_subsequent_mask(3)
+
+
+@pytest.mark.parametrize(
+    ("make", "args"),
+    [
+        (lambda: nn.LSTM(4, 3, 2, dropout=0.5, bidirectional=True), (leaf(2, 2, 4),)),
+        (lambda: nn.GRU(4, 3, batch_first=True), (leaf(2, 3, 4), leaf(1, 2, 3))),
+        (lambda: nn.RNN(4, 3), (leaf(3, 4),)),
+        (
+            lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1),
+            (leaf(2, 3, 4), CAUSAL),
+        ),
+        (lambda: nn.MultiMarginLoss(), (leaf(2, 3), torch.tensor([2, 0]))),
+        (lambda: nn.InstanceNorm1d(3, track_running_stats=True), (leaf(2, 3, 4),)),
+    ],
+)
+def test_layer_is_one_graph(make, args):
+    torch.manual_seed(0)
+    report = check(make(), args, {}, backend="aot_eager")
+    assert len(report["graphs"]) == 1 and not report["breaks"]
+
+
+def test_lazy_layer_is_compiled_once_it_has_its_parameters():
+    assert check(nn.LazyLinear(3), (leaf(2, 4),), {}, backend="aot_eager")["graphs"]
+
+
+def test_recurrent_layer_over_varying_lengths_is_not_unrolled_for_each():
+    layer = nn.LSTM(4, 3)
+    function = lambda x: layer(x.sin())[0].cos()
+    compiled = compile(function, fullgraph=True)
+    for steps in (2, 3, 4, 5, 100):
+        x = leaf(steps, 2, 4)
+        torch.testing.assert_close(with_gradients(compiled, x), with_gradients(function, x))
+    assert len(facts(compiled)["graphs"]) <= 4
+
+
+def test_packed_sequences():
+    layer = nn.GRU(4, 3)
+
+    def function(x):
+        packed = nn.utils.rnn.pack_padded_sequence(x.sin(), [3, 2])
+        return nn.utils.rnn.pad_packed_sequence(layer(packed)[0])[0].cos()
+
+    compiled = compile(function)
+    for _ in range(2):
+        torch.testing.assert_close(with_gradients(compiled, leaf(3, 2, 4)), with_gradients(function, leaf(3, 2, 4)))
+    assert facts(compiled)["graphs"]
+
+
+def test_forty_batch_sizes_cost_two_compiles():
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Conv2d(2, 4, 1), nn.BatchNorm2d(4), nn.MaxPool2d(2), nn.Flatten(2), nn.Linear(9, 8),
+        nn.TransformerEncoderLayer(8, 2, 8, batch_first=True),
+    )  # fmt: skip
+    compiled = compile(model, fullgraph=True)
+    for batch in range(2, 42):
+        x = leaf(batch, 2, 6, 6)
+        torch.testing.assert_close(with_gradients(compiled, x), with_gradients(model, x), rtol=1e-3, atol=1e-3)
+    assert len(facts(compiled)["graphs"]) == 2
