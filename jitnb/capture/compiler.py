@@ -54,7 +54,7 @@ class Compiler:
             program.give_up(f"jitnb does not know the bytecode of Python {platform.python_version()}")
         if isinstance(target, nn.Module):
             program.subject = "self"
-            return _compiled_module(target, _entry(program, target))
+            return _compiled_module(program, target)
         return functools.update_wrapper(
             _entry(program, target), target, updated=("__dict__",) * inspect.isfunction(target)
         )
@@ -132,18 +132,19 @@ def _entry(program: Program, target: Any) -> Any:
 _ENTRY_CODE = _entry(None, None).__code__  # type: ignore[arg-type]
 
 
-def _compiled_module(module: nn.Module, entry: Any) -> nn.Module:
+def _compiled_module(program: Program, module: nn.Module) -> nn.Module:
     """Another object with the very same `__dict__`, of a subclass that differs only in how it is called."""
-    cls = type(module)
+    cls, entry = type(module), _entry(program, module)
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> nn.Module:
-        duplicate = copy.deepcopy(module, memo)
-        return _compiled_module(duplicate, _entry(_cell(entry, "program"), duplicate))
+        return _compiled_module(program, copy.deepcopy(module, memo))
 
     def __reduce_ex__(self: Any, protocol: int) -> Any:
         return copy.copy, (module,)  # a saved model loads as the plain module, with or without jitnb
 
     members = {"__call__": staticmethod(entry), "__deepcopy__": __deepcopy__, "__reduce_ex__": __reduce_ex__}
+    forward = types.MethodType(cls.forward, module)
+    members["forward"] = staticmethod(functools.wraps(forward, updated=())(_entry(program, forward)))
     members |= {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
     twin: Any = object.__new__(types.new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(members)))
     object.__setattr__(twin, "__dict__", module.__dict__)

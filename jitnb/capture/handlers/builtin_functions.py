@@ -114,11 +114,17 @@ def _make_text(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return DECLINE
 
 
-@handles(BaseException.__str__)
+@handles(BaseException.__str__, AttributeError.__str__, NameError.__str__)
 def _exception_text(t: Tracer, exception: Any) -> Any:
     exception = t.resolve(exception)
     args = t.resolve(fields_of(t, exception).get("args"))
     return t.invoke(str, args[0] if len(args) == 1 else args or "")
+
+
+@handles(KeyError.__str__)
+def _key_error_text(t: Tracer, exception: Any) -> Any:
+    args = t.resolve(fields_of(t, t.resolve(exception)).get("args"))
+    return t.invoke(repr, args[0]) if len(args) == 1 else _exception_text(t, exception)
 
 
 @handles(type.__repr__)

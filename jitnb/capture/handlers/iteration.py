@@ -11,6 +11,7 @@ import torch
 
 from jitnb.capture import limits
 from jitnb.capture.breaks import Break
+from jitnb.capture.bytecode import primitives
 from jitnb.capture.bytecode.instructions import EMPTY, Op
 from jitnb.capture.bytecode.machine import Raised
 from jitnb.capture.handlers import dictionaries, folding, sequences, stand_ins, tensors
@@ -164,6 +165,8 @@ def _next(t: Tracer, iterator: Any, *default: Any) -> Any:
 
 # --- generators
 
+_SHUFFLES = (Op.PEEK, Op.STORE, Op.COPY, Op.SWAP)
+
 
 def _generator(t: Tracer, value: Any) -> Generator:
     if type(value := t.resolve(value)) is not Generator:
@@ -218,9 +221,30 @@ def _throw(t: Tracer, generator: Any, exception: Any, *legacy: Any) -> Any:
 @handles(types.GeneratorType.close)
 def _close(t: Tracer, generator: Any) -> None:
     generator = _generator(t, generator)
-    if generator.is_started and not generator.is_finished and generator.frame.instruction.handler:
+    if runs_code_when_closed(generator):
         raise t.restart_for(generator)
     generator.is_finished = True
+
+
+def runs_code_when_closed(generator: Generator) -> bool:
+    """Whether it waits inside a `with`, a `finally` or an `except` that could catch `GeneratorExit`."""
+    if not generator.is_started or generator.is_finished:
+        return False
+    instructions, handler = generator.frame.decoded.instructions, generator.frame.instruction.handler
+    position = handler and handler.target
+    while position is not None:
+        op, arg, _, handler = instructions[position]
+        function = arg[0] if op is Op.APPLY else None
+        position += 1
+        if function is primitives.throw_again:
+            position = handler and handler.target
+        elif op is Op.JUMP_IF_FALSE:  # the clause is for another exception
+            position = arg
+        elif function is primitives.load_global and arg[2][0] not in ("GeneratorExit", "BaseException"):
+            continue
+        elif op not in _SHUFFLES and function not in (primitives.exception_matches, primitives.build_tuple, bool):
+            return True
+    return False
 
 
 def survey(iterator: Any) -> tuple[int | None, bool]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import enum
 import functools
+import operator
 import types
 import typing
 from collections import OrderedDict, defaultdict, deque
@@ -16,6 +17,7 @@ from jitnb.capture.handlers import attributes, folding, stand_ins
 from jitnb.capture.handlers.table import DECLINE, handles, handles_each
 from jitnb.capture.handlers.world import (
     ancestors,
+    as_object,
     attributes_of,
     builtin_base,
     class_of,
@@ -178,25 +180,40 @@ def _issubclass(t: Tracer, cls: Any, classes: Any) -> bool:
     return any(_is_subclass(t, cls, each) for each in _alternatives(t, classes))
 
 
+_UNION = type(int | str)
+
+
+@handles_each(type.__or__, type.__ror__, _UNION.__or__, _UNION.__ror__)
+def _unite(t: Tracer, method: Any, first: Any, second: Any) -> Any:
+    operands = (second, first) if method.__name__ == "__ror__" else (first, second)
+    if not all(each is None or is_class(each) or kind_of(t, each) is _UNION for each in operands):
+        return NotImplemented
+    made = new_object(t, _UNION, None, (operator.or_, *operands))
+    made.memo["members"] = tuple(type(None) if each is None else each for each in operands)
+    return made
+
+
 def _alternatives(t: Tracer, classes: Any) -> list[Any]:
+    """The classes in a tuple, a union or an alias such as `typing.Sequence`."""
     classes = t.resolve(classes)
     if is_class(classes):
         return [classes]
-    kind = kind_of(t, classes)
-    if kind is not tuple:
-        is_union = typing.get_origin(real_class(classes)) in (types.UnionType, typing.Union)
-        if kind.__module__ not in ("types", "typing"):
-            raise Break("raises")
-        part = "__args__" if is_union else "__origin__"
-        if type(classes) is Object:
-            classes = t.outside.read(getattr(classes.real, part), f"{{0}}.{part}", classes.source)  # type: ignore[arg-type]
-        else:
-            classes = getattr(classes, part)
-        return _alternatives(t, classes)
-    return [cls for each in classes for cls in _alternatives(t, each)]
+    if type(classes) is tuple:
+        return [cls for each in classes for cls in _alternatives(t, each)]
+    if type(classes) is Object and "members" in classes.memo:
+        return _alternatives(t, classes.memo["members"])
+    origin = typing.get_origin(real_class(classes))
+    is_union = origin in (types.UnionType, typing.Union)
+    if origin is None or (typing.get_args(real_class(classes)) and not is_union):
+        raise Break("raises")
+    part, source = "__args__" if is_union else "__origin__", as_object(t, classes).source
+    assert source
+    return _alternatives(t, t.outside.read(getattr(real_class(classes), part), f"{{0}}.{part}", source))
 
 
 def _is_instance(t: Tracer, value: Any, cls: Any) -> bool:
+    if type(value) is Object and any("__class__" in vars(each) for each in value.kind.__mro__[:-1]):
+        raise Break("native_call")  # it may claim another class
     check = type(real_class(cls)).__instancecheck__
     if check is type.__instancecheck__ or check is abc.ABCMeta.__instancecheck__:
         return _is_subclass(t, class_of(t, value), cls)

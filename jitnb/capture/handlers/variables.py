@@ -12,7 +12,7 @@ from jitnb.capture.bytecode import primitives
 from jitnb.capture.bytecode.instructions import EMPTY, HANDLING
 from jitnb.capture.bytecode.machine import Raised
 from jitnb.capture.handlers.table import handles
-from jitnb.capture.handlers.world import error, fields_of, is_class, kind_of, new_object
+from jitnb.capture.handlers.world import error, fields_of, is_class, kind_of, new_dict, new_object
 from jitnb.capture.tracing.storage import Table
 from jitnb.capture.tracing.values import Lazy, Object, is_tensor
 
@@ -40,6 +40,8 @@ def _load_global(t: Tracer, function: Any, name: str) -> Any:
     table = _globals_of(t, function)
     builtins = table.real.get("__builtins__", sys.modules["builtins"])
     builtins = builtins if isinstance(builtins, dict) else vars(builtins)
+    if table.real.get("__name__", "").startswith("jitnb.capture.") and name in table.real:
+        return t.outside.constant(table.real[name], name)
     if not t.frames[-1].is_users and name not in table.real and name in builtins and name not in table.entries:
         return t.outside.constant(builtins[name], name)
     if (found := table.get(name)) is EMPTY:
@@ -122,12 +124,17 @@ def _make_function(t: Tracer, code: Any, parent: Any) -> Object:
     made = new_object(t, types.FunctionType, None, (primitives.make_function,), __code__=code, __closure__=None)
     fields = {"__name__": code.co_name, "__qualname__": code.co_qualname, "__module__": module, "__doc__": doc}
     made.memo.update(parent=parent, untouched={**fields, "__defaults__": None, "__kwdefaults__": None})
+    made.memo["untouched"] |= {"__type_params__": (), "__annotate__": None}
+    if not hasattr(_make_function, "__annotate__"):  # from Python 3.14 they are made on demand, by that function
+        made.memo["untouched"]["__annotations__"] = new_dict(t, {})
     fields_of(t, made).entries.update(made.memo["untouched"])
     return made
 
 
 @handles(primitives.with_attribute)
 def _with_attribute(t: Tracer, value: Any, function: Object, name: str) -> Object:
+    if type(function) is not Object or type(value) is Lazy:
+        raise Break("native_call")  # a break has come in the middle of the definition
     if name == "__annotations__":
         value = t.invoke(primitives.build_dict, *value)
     fields_of(t, function).entries[name] = value

@@ -6,6 +6,7 @@ Whatever reveals something about an outside value also records the guard that ke
 from __future__ import annotations
 
 import types
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,7 +21,7 @@ from jitnb.capture.running.helpers import same_value
 from jitnb.capture.tracing import storage
 from jitnb.capture.tracing.sources import NUMBER_TYPE, Checklist, Source, describe
 from jitnb.capture.tracing.storage import Effect, Items, Table
-from jitnb.capture.tracing.values import SYMBOLS, Lazy, Method, Number, Object, Value, is_literal, is_tensor
+from jitnb.capture.tracing.values import SYMBOLS, Lazy, Method, Number, Object, Super, Value, is_literal, is_tensor
 from jitnb.journal.origin import Origin
 from jitnb.recording import History, Recorder, Refusal, is_handled, is_traceable
 
@@ -116,6 +117,12 @@ class Outside:
             self.guard_class(source, kind)
             owner = self.read(real.__self__, "{0}.__self__", source, label="self")
             return Method(self.read(real.__func__, "{0}.__func__", source, label="{0}"), owner)
+        if kind is super and real.__self__ is not None:
+            self.guard_class(source, kind)
+            parts = (self.read(getattr(real, part), f"{{0}}.{part}", source) for part in ("__thisclass__", "__self__"))
+            return Super(*map(self.resolve, parts))
+        if kind in weakref.ProxyTypes:
+            raise Break("native_call", "a use of a weak proxy")
         if kind in (types.BuiltinMethodType, types.MethodWrapperType) and (
             method := self._builtin_method(real, source)
         ):

@@ -89,8 +89,7 @@ class Tracer(Machine):
         except Stop as caught:
             stop = caught
         for generator in self.generators:
-            # CPython would run its `finally` clauses as it was dropped.
-            if generator.is_started and not generator.is_finished and generator.frame.instruction.handler:
+            if iteration.runs_code_when_closed(generator):  # as CPython would do on dropping it
                 raise self.restart_for(generator)
         return stop
 
