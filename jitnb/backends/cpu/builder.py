@@ -82,6 +82,10 @@ class Register:
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
+    @property
+    def is_constant(self) -> bool:
+        return not self.name.startswith("%")
+
     def __bool__(self) -> bool:
         raise TypeError(f"{self} is known only at run time: use Builder.when or Builder.select")
 
@@ -195,13 +199,9 @@ class Builder:
         """One number in every lane, or a number for each."""
         if type.lanes == 1:
             return Register(self, type, _literal(value[0] if isinstance(value, Sequence) else value, type))
-        if isinstance(value, Sequence):
-            items = [f"{type.element} {_literal(item, type)}" for item in value]
-        elif _HAS_SPLAT_SYNTAX:
-            return Register(self, type, f"splat ({type.element} {_literal(value, type)})")
-        else:
-            items = [f"{type.element} {_literal(value, type)}"] * type.lanes
-        return Register(self, type, f"<{', '.join(items)}>")
+        if not isinstance(value, Sequence):
+            return self.splat(self.constant(value, type.scalar), type.lanes)
+        return Register(self, type, f"<{', '.join(f'{type.element} {_literal(item, type)}' for item in value)}>")
 
     def typed(self, value: Operand, type: Type) -> Register:
         """A number as a constant of `type`; a scalar broadcast to its lanes."""
@@ -216,6 +216,10 @@ class Builder:
         if value.type.lanes == lanes:
             return value
         type = value.type.vector(lanes)
+        if value.is_constant:
+            return Register(
+                self, type, f"splat ({value})" if _HAS_SPLAT_SYNTAX else f"<{', '.join([str(value)] * lanes)}>"
+            )
         first = self.pure(type, f"insertelement {type} poison, {value}, i32 0", value)
         return self.pure(type, f"shufflevector {first}, {type} poison, <{lanes} x i32> zeroinitializer", first)
 
@@ -224,7 +228,7 @@ class Builder:
             if isinstance(kept, Register) and (instruction, other) in (("add", 0), ("mul", 1)):
                 return kept
         left, right = self.unify(left, right)
-        if instruction in ("udiv", "urem", "sdiv", "srem") and right.name.startswith("%"):  # it might trap
+        if instruction in ("udiv", "urem", "sdiv", "srem") and not right.is_constant:  # it might trap
             return self.emit(left.type, f"{instruction} {left}, {right.name}")
         return self.pure(left.type, f"{instruction} {left}, {right.name}", left, right)
 
@@ -350,14 +354,13 @@ class Builder:
         if address.type.lanes == 1:
             arguments = (address, *self._alignment_and_mask(type, mask), self.constant(0, type))
             return self.call(f"llvm.masked.load.{type.suffix}.p0", type, *arguments, pure=pure)
+        assert isinstance(index, Register)
         result = self.constant(0, type)
         for lane in range(type.lanes):  # on most processors this is quicker than their gather instruction
-            place = (
-                self.extract(address, lane)
-                if mask is not None
-                else self.offset(pointer, type, self.extract(index, lane))
-            )  # type: ignore[arg-type]
-            item = self.load(type.scalar, place, pure=pure)
+            if mask is None:
+                item = self.load(type.scalar, pointer, self.extract(index, lane), pure=pure)
+            else:
+                item = self.load(type.scalar, self.extract(address, lane), pure=pure)
             result = self.pure(type, f"insertelement {result}, {item}, i32 {lane}", result, item)
         return result
 

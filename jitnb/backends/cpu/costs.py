@@ -22,7 +22,7 @@ _INSTRUCTIONS = {
         "sin": 26,
         "cos": 26,
     },
-    **{"pow": 180, "atan2": 34, "fmod": 18, "truncdiv": 60, "rem": 60, "maximum": 2, "minimum": 2},
+    **{"pow": 180, "atan2": 34, "fmod": 18, "truncdiv": 12, "rem": 14, "maximum": 2, "minimum": 2},
 }
 _SHORTEST_STRETCH = 6  # elements between two wraps of a remainder, below which cutting the loop there does not pay
 

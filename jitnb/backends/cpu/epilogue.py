@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from jitnb.backends.cpu import lanes
 from jitnb.backends.cpu.builder import I64, PTR, Register
 from jitnb.backends.cpu.lanes import Spread
@@ -23,15 +25,12 @@ def epilogue_function(b: StepBuilder, kernel: Kernel) -> Register:
     with b.function("epilogue", [b.frame, PTR, *[I64] * 5]) as (_, tile, stride, top, bottom, left, right):
         corner = Spread.of(-(top * stride + left))
 
-        def loader(product: Value) -> object:
-            def load(point: Point) -> Register:
-                position = corner.plus(point.axes[row].times(b, stride)).plus(point.axes[column])
-                return lanes.load(b, STORED_TYPES[product.dtype], tile, position, point.live, pure=True)
+        def load(product: Value, point: Point) -> Register:
+            position = corner.plus(point.axes[row].times(b, stride)).plus(point.axes[column])
+            return lanes.load(b, STORED_TYPES[product.dtype], tile, position, point.live, pure=True)
 
-            return load
-
-        given = {value: loader(value) for value in all_values(roots_of(kernel)) if isinstance(value, Product)}
-        origin = Point(b, b.pointer, schedule.optional, given)  # type: ignore[arg-type]
+        products = [value for value in all_values(roots_of(kernel)) if isinstance(value, Product)]
+        origin = Point(b, b.pointer, schedule.optional, {product: partial(load, product) for product in products})
         ranges = {row: Range(top, bottom), column: Range(left, right, is_aligned=False)}
         Nest(b, kernel, schedule).emit_ranges(origin, ranges)
     return Register(b, PTR, "@epilogue")

@@ -163,7 +163,8 @@ class Nest:
         b, outer, vector = self.b, self.schedule.loops[-1], self.schedule.vector
         following = point.at(outer, point.axes[outer].plus(Spread.of(1)))
         later = [store for work in self.passes[(self.schedule.fetching_pass or 0) + 1 :] for store in work.stores]
-        for access in (*self.loads, *later):
+        accesses: list[Load | Store] = [*self.loads, *later]
+        for access in accesses:
             steps = dict(access.index.terms)
             if steps.get(vector) == 1 and outer in steps and all(isinstance(atom, Axis) for atom in steps):
                 first = _first_lane(point, (following if isinstance(access, Load) else point).index(access.index))

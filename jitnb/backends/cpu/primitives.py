@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 
 from jitnb.backends.cpu import maths
-from jitnb.backends.cpu.builder import BOOL, F16, F32, I16, I32, I64, Builder, Register, Type
+from jitnb.backends.cpu.builder import BOOL, F16, F32, F64, I16, I32, I64, Builder, Register, Type
 from jitnb.backends.cpu.step import STORED_TYPES
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -36,6 +36,10 @@ def apply(op: str, operands: list[Register], source: torch.dtype, result: torch.
         return _cast(operands[0], source, result)
     if op == "bitcast":
         return b.convert("bitcast", operands[0], register_type(result))
+    if op in ("truncdiv", "rem"):
+        x, y = b.unify(*operands)
+        quotient = _quotient(x, y, source.is_signed)
+        return quotient if op == "truncdiv" else x - quotient * y
     rules = _ON_FLOATS if source.is_floating_point else _ON_SIGNED if source.is_signed else _ON_UNSIGNED
     return rules[op](*b.unify(*operands))
 
@@ -90,8 +94,6 @@ _ON_SIGNED = {
     "maximum": _choice("sgt"),
     "minimum": _choice("slt"),
     "shr": _instruction("ashr"),
-    "truncdiv": _instruction("sdiv"),
-    "rem": _instruction("srem"),
 }
 _ON_UNSIGNED = {
     **_ON_SIGNED,
@@ -101,8 +103,6 @@ _ON_UNSIGNED = {
     "maximum": _choice("ugt"),
     "minimum": _choice("ult"),
     "shr": _instruction("lshr"),
-    "truncdiv": _instruction("udiv"),
-    "rem": _instruction("urem"),
 }
 _ON_FLOATS = {
     **_COMMON,
@@ -116,6 +116,21 @@ _ON_FLOATS = {
     "maximum": _letting_nan_win("gt"),
     "minimum": _letting_nan_win("lt"),
 }
+
+
+def _quotient(x: Register, y: Register, is_signed: bool) -> Register:
+    """Processors divide integers one at a time, but floats in vectors. A float with digits to spare gives the same."""
+    b, sign = x.builder, "s" if is_signed else "u"
+    if x.type.lanes == 1 or (y.is_constant and x.type.bits < 64):  # LLVM multiplies by a reciprocal
+        return b.binary(f"{sign}div", x, y)
+    real = F32 if x.type.bits <= 16 else F64
+    ratio = b.convert(f"{sign}itofp", x, real) / b.convert(f"{sign}itofp", y, real)
+    if x.type.bits < 64:
+        return b.convert("trunc", b.convert(f"fpto{sign}i", ratio, I32), x.type)
+    result = b.variable(b.convert(f"fpto{sign}i", ratio, I64))
+    with b.when(b.any(b.intrinsic("fabs", b.convert(f"{sign}itofp", x, real)) >= 2.0**52), likely=False):
+        result.value = b.emit(x.type, f"{sign}div {x}, {y.name}")
+    return result.value
 
 
 def _cast(x: Register, source: torch.dtype, result: torch.dtype) -> Register:

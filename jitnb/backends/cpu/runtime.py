@@ -24,6 +24,7 @@ from jitnb.loops.target import Run
 from jitnb.torch_private import TensorBase
 
 _METH_FASTCALL = 0x80
+_FORKED_WITHOUT_EXEC = 0x40
 _WORKSPACE_KEY = "jitnb.workspace"
 _THREAD_FUNCTIONS = ("GOMP_parallel_start", "GOMP_parallel_end", "omp_get_thread_num", "sched_yield")
 
@@ -69,7 +70,7 @@ class _Runtime:
             check_message="a kernel met an index out of range, a zero divisor or another value that it must refuse",
             type_error=TypeError,
             count_message="a run was launched with the wrong number of arguments",
-            has_threads=openmp is not None,
+            has_threads=openmp is not None and not _was_forked(),
         )
         if openmp:  # OpenMP's threads do not survive a fork, and it would wait for them for ever
             os.register_at_fork(after_in_child=lambda: setattr(self.environment, "has_threads", 0))
@@ -95,6 +96,15 @@ def find_openmp() -> ctypes.CDLL | None:
         if all(hasattr(library, function) for function in _THREAD_FUNCTIONS):
             return library
     return None
+
+
+def _was_forked() -> bool:
+    """Whether this process is a fork of one that may have started OpenMP's threads. Only Linux tells."""
+    try:
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+    except (OSError, IndexError, ValueError):
+        return False
+    return bool(flags & _FORKED_WITHOUT_EXEC)
 
 
 def arena_bytes() -> int:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -23,6 +23,8 @@ from jitnb.loops.target import Hints
 THREADS_PAY_FROM = 40_000
 _ENOUGH_ITEMS = 64  # for the threads to share evenly
 _UNROLLED_SIZE = 1500
+_TRANSPOSING = 10  # one vector of a tile
+_THROUGH_MEMORY = 20  # writing a vector that will have left the nearest caches when it is read
 _WORTH_KEEPING = 6
 _WORTH_SKIPPING = 12
 _KEPT_BYTES = 256 << 10
@@ -41,6 +43,7 @@ class Schedule:
     chunks: tuple[Axis, Axis] | None = None  # (a new parallel axis, the reduction axis that it cuts up)
     across: Axis | None = None  # with `vector`, it forms square tiles
     transposed: tuple[Load | Store, ...] = ()  # those that run along `across`, and so go through a tile
+    staged: tuple[Load, ...] = ()  # in a reduction, strided loads that are first copied to run along `vector`
     kept: tuple[Value, ...] = ()  # costly values that one pass leaves in the cache for a later one
     fetching_pass: int | None = None  # the pass that does the most arithmetic, and so has time to prefetch the next row
     optional: Mapping[tuple[Value, int], tuple[Value, ...]] = field(default_factory=dict)  # see `Point`
@@ -62,18 +65,15 @@ class Schedule:
         return "\n".join(f"{name}: {fact}" for name, fact in facts.items() if fact)
 
 
-def choose_schedule(kernel: Kernel, machine: Machine, hints: Hints) -> Schedule:
-    """For a kernel that is a step of its own."""
-    return _Chooser(kernel, machine, hints).choose(may_split=True)
-
-
-def choose_unsplit_schedule(kernel: Kernel, machine: Machine, hints: Hints) -> Schedule:
-    return _Chooser(kernel, machine, hints).choose(may_split=False)
+def choose_schedule(
+    kernel: Kernel, machine: Machine, hints: Hints, may_stage: bool = True, may_split: bool = True
+) -> Schedule:
+    return _Chooser(kernel, machine, hints, may_stage).choose(may_split)
 
 
 def choose_tile_schedule(kernel: Kernel, machine: Machine, hints: Hints) -> Schedule:
     """For an epilogue: its routine has already chosen the tile, the thread and the layout."""
-    chooser, column = _Chooser(kernel, machine, hints), kernel.axes[1]
+    chooser, column = _Chooser(kernel, machine, hints, may_stage=False), kernel.axes[1]
     lanes = chooser.register_lanes(column) * chooser.registers_per_value(column, (), chooser.cost(column))
     return Schedule(
         kernel.axes, (), (), column, lanes, chooser.masks_always(column), (), 0, optional=chooser.optional()
@@ -81,9 +81,10 @@ def choose_tile_schedule(kernel: Kernel, machine: Machine, hints: Hints) -> Sche
 
 
 class _Chooser:
-    def __init__(self, kernel: Kernel, machine: Machine, hints: Hints) -> None:
-        self.kernel, self.machine, self.hints = kernel, machine, hints
+    def __init__(self, kernel: Kernel, machine: Machine, hints: Hints, may_stage: bool) -> None:
+        self.kernel, self.machine, self.hints, self.may_stage = kernel, machine, hints, may_stage
         self.values = all_values(roots_of(kernel))
+        self.passes = passes_of(kernel)[0]
         self.reduces = [value for value in self.values if isinstance(value, Reduce)]
         self.accesses: list[Load | Store] = [value for value in self.values if isinstance(value, Load)]
         self.accesses += kernel.stores
@@ -119,6 +120,7 @@ class _Chooser:
             chunks=self._chunks(loops, reduction_loops, vector, lanes) if may_split and is_big else None,
             across=across,
             transposed=transposed,
+            staged=tuple(self._staging(vector)),
             kept=self._kept(reduction_loops, vector, lanes, unrolled),
             fetching_pass=self._fetching_pass(loops, vector),
             optional=self.optional(),
@@ -127,26 +129,33 @@ class _Chooser:
     # The vector axis
 
     def cost(self, vector: Axis | None) -> float:
-        """Instructions in all. Each runs once for each turn of the innermost loop that it varies in."""
-        unrolled, lanes = self._unrolled(vector), self.register_lanes(vector)
+        """Instructions in all."""
+        count, lanes = self._counter(vector), self.register_lanes(vector)
+        nest = [axis for loops in self._nest(vector, self._unrolled(vector)) for axis in loops]
+        total: float = sum(cost * count(axes) for axes, cost in self.arithmetic.items())
+        total += 2 * count(frozenset(nest)) + 6 * count(frozenset(nest[:-1]))  # the loops themselves
+        transposed, staging = self._tiling(vector)[1], self._staging(vector)
+        for access in self.accesses:
+            axes = access.axes if isinstance(access, Load) else axes_of_store(access)
+            each = _TRANSPOSING if access in transposed else access_cost(access, vector, lanes, self.hints)
+            total += staging[access] if access in staging else count(axes) * each  # type: ignore[index]
+        if vector in self.kernel.reduction_axes:  # each result is folded across the lanes while the next pass waits
+            total += sum((30 if self.passes[1:] else 14) * count(reduce.axes) for reduce in self.reduces)
+        return total
+
+    def _counter(self, vector: Axis | None) -> Callable[[frozenset[Axis]], int]:
+        """How often something runs, given its axes: once for each turn of the innermost loop that it varies in."""
+        unrolled, turns = self._unrolled(vector), self._turns(vector, self.register_lanes(vector))
         nest = [axis for loops in self._nest(vector, unrolled) for axis in loops]
-        turns = {axis: -(-extent // lanes) if axis is vector else extent for axis, extent in self.extent.items()}
 
         def count(axes: frozenset[Axis]) -> int:
             depth = max((position + 1 for position, axis in enumerate(nest) if axis in axes), default=0)
             return math.prod(turns[axis] for axis in (*nest[:depth], *axes.intersection(unrolled)))
 
-        total: float = sum(cost * count(axes) for axes, cost in self.arithmetic.items())
-        total += 2 * count(frozenset(nest)) + 6 * count(frozenset(nest[:-1]))  # the loops themselves
-        transposed = self._tiling(vector)[1]
-        for access in self.accesses:
-            axes = access.axes if isinstance(access, Load) else axes_of_store(access)
-            total += count(axes) * (10 if access in transposed else access_cost(access, vector, lanes, self.hints))
-        if (
-            vector in self.kernel.reduction_axes
-        ):  # each result is folded across the lanes, and the next pass waits for it
-            total += sum(30 * count(reduce.axes) for reduce in self.reduces)
-        return total
+        return count
+
+    def _turns(self, vector: Axis | None, lanes: int) -> dict[Axis, int]:
+        return {axis: -(-extent // lanes) if axis is vector else extent for axis, extent in self.extent.items()}
 
     def register_lanes(self, vector: Axis | None) -> int:
         """As many of the widest data as fit one register. Indices do not count, and nor does what is under 4 bytes."""
@@ -175,7 +184,9 @@ class _Chooser:
             return 1
         copies = math.prod(self.extent[axis] for axis in unrolled)
         size, accumulators = self.size * copies, len(self.reduces) * copies
-        if not self.reduces:
+        if not self.reduces and self.extent[vector] <= 4 * lanes and size < 200:
+            most = 4  # with no loop left along it, what depends on it alone is worked out only once
+        elif not self.reduces:
             most = 1 if not 20 < size < 200 else 4 if size < 80 and cost > 20 * THREADS_PAY_FROM else 2
         else:
             most = 4 if size < 30 and (vector in self.kernel.axes or lanes < 16) else 2 if size < 200 else 1
@@ -222,11 +233,37 @@ class _Chooser:
 
         return ordered(self.kernel.axes), ordered(self.kernel.reduction_axes)
 
+    # Buffers that do not run along the vector axis
+
     def _tiling(self, vector: Axis | None) -> tuple[Axis | None, tuple[Load | Store, ...]]:
-        lanes = self.register_lanes(vector)
-        if vector is None or self.kernel.reduction_axes or self.colliding or self.extent[vector] < lanes:
+        if vector is None or self.kernel.reduction_axes or self.colliding:
             return None, ()
-        strided = [
+        strided = self._strided(vector)
+        options = [(axis, tuple(x for x in strided if self._forms_tiles(x, vector, axis))) for axis in self.kernel.axes]
+        return max([(None, ()), *options], key=lambda option: len(option[1]))
+
+    def _staging(self, vector: Axis | None) -> dict[Load, float]:
+        """The loads that are better copied first -> the cost of the copy and of reading it."""
+        if vector is None or not self.kernel.reduction_axes or not self.may_stage:
+            return {}
+        lanes, count, found = self.register_lanes(vector), self._counter(vector), {}
+        for load in self._strided(vector):
+            if isinstance(load, Load):
+                direct = access_cost(load, vector, lanes, self.hints)
+                across = next((axis for axis in load.axes if self._forms_tiles(load, vector, axis)), None)
+                in_tiles = (
+                    1 - self.extent[across] % lanes / self.extent[across] if across else 0
+                )  # the rest is gathered
+                each = _TRANSPOSING * in_tiles + direct * (1 - in_tiles) + _THROUGH_MEMORY
+                copying = each * math.prod(self._turns(vector, lanes)[axis] for axis in load.axes)
+                cost = copying + 2 * count(load.axes) + THREADS_PAY_FROM  # it is also one more loop to compile
+                if cost < direct * count(load.axes):
+                    found[load] = cost
+        return found
+
+    def _strided(self, vector: Axis) -> list[Load | Store]:
+        lanes = self.register_lanes(vector)
+        return [
             access
             for access in self.accesses
             if access_cost(access, vector, lanes, self.hints) >= 4 * lanes
@@ -234,12 +271,10 @@ class _Chooser:
             and all(isinstance(atom, Axis) for atom, _ in access.index.terms)
             and not (isinstance(access, Store) and access.accumulate)
         ]
-        options = [
-            (axis, tuple(access for access in strided if slope(access.index, axis, self.hints) == 1))
-            for axis in self.kernel.axes
-            if axis is not vector and self.extent[axis] >= max(lanes, 5)
-        ]
-        return max([(None, ()), *options], key=lambda option: len(option[1]))
+
+    def _forms_tiles(self, access: Load | Store, vector: Axis, across: Axis) -> bool:
+        side = max(self.register_lanes(vector), 5)
+        return min(self.extent[vector], self.extent[across]) >= side and slope(access.index, across, self.hints) == 1
 
     # Threads
 
@@ -247,7 +282,8 @@ class _Chooser:
         shared: list[Axis] = []
         items = 1
         for axis in loops:
-            if items < _ENOUGH_ITEMS and axis not in self.colliding:
+            is_one_step = isinstance(axis.extent, int) and axis.extent <= steps.get(axis, 1)
+            if items < _ENOUGH_ITEMS and axis not in self.colliding and not is_one_step:
                 shared.append(axis)
                 items *= -(-self.extent[axis] // steps.get(axis, 1))
         return tuple(shared)
@@ -261,12 +297,12 @@ class _Chooser:
         """
         if not self.reduces or not reduction_loops or self.colliding:
             return None
-        turns = {axis: -(-extent // lanes) if axis is vector else extent for axis, extent in self.extent.items()}
+        turns = self._turns(vector, lanes)
         rows, length = (math.prod(turns[axis] for axis in axes) for axes in (loops, reduction_loops))
         walks_columns = vector in loops and any(
             {vector, *reduction_loops} <= access.index.axes for access in self.accesses
         )
-        is_one_pass = len(passes_of(self.kernel)[0]) == 1
+        is_one_pass = len(self.passes) == 1
         if length < 128 or not (rows < 8 or (walks_columns and (is_one_pass or length > 1024))):
             return None
         count = min(length // 32, 64)
@@ -275,13 +311,16 @@ class _Chooser:
 
     def _fetching_pass(self, loops: tuple[Axis, ...], vector: Axis | None) -> int | None:
         """Without one, a row's first and last passes only wait for memory, and its middle one only computes."""
-        passes = passes_of(self.kernel)[0]
         row = 4 * math.prod(self.extent[axis] for axis in self.kernel.reduction_axes)
         whole = row * math.prod(self.extent[axis] for axis in loops)
-        if len(passes) < 2 or vector not in self.kernel.reduction_axes or not row * 16 < self.machine.l2_bytes < whole:
+        if (
+            len(self.passes) < 2
+            or vector not in self.kernel.reduction_axes
+            or not row * 16 < self.machine.l2_bytes < 8 * whole
+        ):
             return None
         is_fixed = lambda value: vector not in value.axes
-        costs = [sum(map(operation_cost, reachable(work.roots, is_fixed))) for work in passes]
+        costs = [sum(map(operation_cost, reachable(work.roots, is_fixed))) for work in self.passes]
         first_uses = [cost - before for cost, before in zip(costs, [0, *costs])]
         return first_uses.index(max(first_uses))
 
@@ -311,7 +350,7 @@ class _Chooser:
                 kept.append(value)
             return is_free(value)
 
-        for work in passes_of(self.kernel)[0]:
+        for work in self.passes:
             seen.update(reachable(work.roots, keeps))
         return tuple(kept)
 

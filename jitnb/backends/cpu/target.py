@@ -15,8 +15,8 @@ from jitnb.backends.cpu import routines
 from jitnb.backends.cpu.kernels import emit_kernel
 from jitnb.backends.cpu.machine import Machine, host_machine
 from jitnb.backends.cpu.native import Compilation, Library, assembly
+from jitnb.backends.cpu.parts import Parts
 from jitnb.backends.cpu.runtime import NativeStep, load_runtime, make_launch, release_memory
-from jitnb.backends.cpu.schedule import choose_schedule
 from jitnb.backends.cpu.step import Argument, Shared, StepBuilder
 from jitnb.loops.ir import Kernel, Step
 from jitnb.loops.routines import Routine
@@ -88,9 +88,9 @@ def step_module(step: Kernel | Routine, machine: Machine, hints: Hints) -> StepM
     b, heading = StepBuilder(machine, hints), ""
     with b.entry():
         if isinstance(step, Kernel):
-            schedule = choose_schedule(step, machine, hints)
-            heading = "".join(f"; {line}\n" for line in str(schedule).splitlines())
-            emit_kernel(b, step, schedule)
+            parts = Parts(step, machine, hints)
+            heading = "".join(f"; {line}\n" for line in str(parts).splitlines())
+            emit_kernel(b, parts)
         else:
             routines.emit(b, step)
     return StepModule(b.text(), list(b.arguments), b.may_use_threads, heading)

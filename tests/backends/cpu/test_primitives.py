@@ -42,6 +42,9 @@ def test_arithmetic_wraps_and_lets_nan_win(dtype):
 def test_bits_and_division(dtype):
     x, y = torch.cartesian_prod(edge_values(dtype), edge_values(dtype)).T.contiguous()
     assert_like_eager(["and", "or", "xor", "truncdiv", "rem"], x, torch.where((y == 0) | (y == -1), 5, y))
+    near = torch.tensor([(1 << bits) + step for bits in (7, 15, 24, 31, 51) for step in (-3, -2, 2)]).to(dtype)
+    near = torch.cat([near, near.neg(), torch.tensor([3, 7], dtype=dtype)])
+    assert_like_eager(["truncdiv", "rem"], *torch.cartesian_prod(near, near).T.contiguous())
     assert_like_eager(["shl", "shr"], x, y & (dtype.itemsize * 8 - 1))
     assert_like_eager(["not"], x)
 

@@ -127,6 +127,8 @@ run.launch(x, torch.empty_like(x), len(x), 1.0)
 if os.fork() == 0:
     signal.alarm(30)
     run.launch(x, out, len(x), 1.0)
+    runtime.load_runtime.cache_clear()  # as if nothing had been compiled before the fork
+    reverse_and_scale().launch(x, out, len(x), 1.0)
     os._exit(int(out.numpy().any()))
 assert os.wait()[1] == 0
 
