@@ -15,7 +15,7 @@ import torch
 from jitnb.backends.cpu import routines
 from jitnb.backends.cpu.builder import F32, PTR
 from jitnb.backends.cpu.machine import host_machine, narrowed
-from jitnb.backends.cpu.native import Library
+from jitnb.backends.cpu.native import Compilation
 from jitnb.backends.cpu.step import StepBuilder
 from tests.backends.cpu.routines.cases import Case, attention, convolution, matmul
 
@@ -40,6 +40,8 @@ CONVOLUTIONS = [
     ((4, 3, 224, 224), 64, 7, 2, 3), ((4, 64, 56, 56), 128, 3, 2, 1), ((4, 128, 28, 28), 128, 3, 1, 1),
     ((4, 256, 14, 14), 256, 3, 1, 1), ((4, 512, 7, 7), 512, 3, 1, 1), ((4, 256, 14, 14), 1024, 1, 1, 0),
     ((4, 96, 56, 56), 96, 3, 1, 1, 1, 96), ((4, 144, 56, 56), 144, 3, 2, 1, 1, 144),
+    ((8, 24, 48, 48), 24, 3, 1, 1, 1, 24), ((4, 384, 14, 14), 384, 7, 1, 3, 1, 384), ((1, 512, 7, 7), 512, 3, 1, 1),
+    ((1, 256, 14, 14), 256, 3, 1, 1), ((1, 64, 56, 56), 128, 3, 2, 1), ((32, 256, 4, 4), 512, 3, 2, 1),
     ((4, 128, 28, 28), 128, 3, 1, 1, 1, 32), ((4, 3, 128, 128), 3, 5, 1, 2, 1, 3), ((8, 16, 64, 64), 3, 3, 1, 1),
 ]  # fmt: skip
 
@@ -77,8 +79,10 @@ def fma_limit():
             for total in sums:
                 total.value = b.fma(total.value, factor, factor)
         b.store(sum(total.value for total in sums), memory)
-    library = Library(b.machine)
-    spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.address(library.add(b.text())))
+    with Compilation(b.machine) as compilation:
+        name = compilation.add(b.text())
+        library = compilation.load([name])
+    spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.address(name))
     memories = torch.zeros(torch.get_num_threads(), vector.lanes)
 
     def rate(memory):

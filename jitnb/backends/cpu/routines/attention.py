@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from jitnb.backends.cpu.builder import Register
-from jitnb.backends.cpu.routines import softmax
+from jitnb.backends.cpu.routines import lookahead, softmax
 from jitnb.backends.cpu.routines.copies import copy
 from jitnb.backends.cpu.routines.dots import multiply_by_dots
 from jitnb.backends.cpu.routines.operands import (
@@ -23,6 +23,7 @@ from jitnb.backends.cpu.routines.operands import (
     blocks,
     call_leaf,
     ceil_div,
+    choose,
     each_task,
     element_of,
     even_block,
@@ -32,12 +33,15 @@ from jitnb.backends.cpu.routines.operands import (
     unravel,
 )
 from jitnb.backends.cpu.routines.rows import dot_rows, fill, scale_rows
-from jitnb.backends.cpu.routines.tiles import multiply, panel_width
+from jitnb.backends.cpu.routines.tiles import multiply, panel_width, stretches_in
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.ir import View
 from jitnb.loops.routines import Attention, AttentionGradient
 
 _KEY_BLOCK = 128
+
+
+_Place = tuple[Count, Count, Count, Count]  # of a panel: batch, head, first query, number of queries
 
 
 class _Heads:
@@ -82,16 +86,35 @@ class _Heads:
         column = View(view.buffer, (*view.shape, 1), (*view.strides, 1), view.offset)
         return matrix_of(self.b, column, batch, head).at(query)
 
+    def aim_past(self, place: _Place, of_queries: list[View]) -> Register | None:
+        """Lookaheads for the next panel's rows of these views, and for the next head's first keys and values.
+
+        A head's rows are short and far apart, so no processor sees them coming.
+        """
+        b, (batch, head, query, queries), chain = self.b, place, None
+        is_last = query + queries >= self.queries
+        wraps = is_last & (head + 1 >= self.heads)
+        batch, head = batch + choose(wraps, 1, 0), choose(wraps, 0, head + choose(is_last, 1, 0))
+        keys = b.minimum(self.keys, _KEY_BLOCK)
+        advances = 2 * stretches_in(b, self.element, (keys, self.panel, self.features))
+        for view in of_queries:
+            rows = matrix_of(b, view, batch, head).at(choose(is_last, 0, query + queries))
+            chain = lookahead.aim(b, rows, queries, self.features, advances, chain)
+        for view in (self.step.key, self.step.value):
+            rows = matrix_of(b, view, batch, head // self.group)
+            chain = lookahead.aim(b, rows, choose(is_last, keys, 0), self.features, advances, chain)
+        return chain
+
     @contextmanager
     def score_blocks(
-        self, place: tuple[Count, Count, Count, Count], query_lanes: Matrix, products: Register, bias: Register
+        self, place: _Place, query_lanes: Matrix, products: Register, bias: Register, ahead: Register | None
     ) -> Iterator[tuple[Count, Count, list[Count]]]:
         """For each block of keys that a panel sees: the first, their number, and a softmax leaf's arguments."""
         b, step, (batch, head, query, queries) = self.b, self.step, place
         visible = b.minimum(self.keys, query + queries) if step.is_causal else self.keys
         with blocks(b, 0, visible, _KEY_BLOCK) as (key, keys):
             key_rows = matrix_of(b, step.key, batch, head // self.group).at(key)
-            multiply(b, self.dense(products), key_rows, query_lanes, (keys, self.panel, self.features))
+            multiply(b, self.dense(products), key_rows, query_lanes, (keys, self.panel, self.features), ahead=ahead)
             if step.bias:
                 self.by_lanes(bias, matrix_of(b, step.bias, batch, head).at(query, key), keys, queries)
             yield key, keys, [products, bias, b.constant(step.scale, self.element), query - key, keys]
@@ -115,12 +138,22 @@ def emit_attention(b: StepBuilder, step: Attention) -> None:
         fill(b, heads.dense(maxima), 1, panel, -math.inf)
         fill(b, heads.dense(sums), 1, panel)
         out = matrix_of(b, step.out, batch, head).at(query)
-        with heads.score_blocks((batch, head, query, queries), query_lanes, weights, bias) as (key, keys, scores):
+        place = batch, head, query, queries
+        ahead = heads.aim_past(place, [step.query])
+        with heads.score_blocks(place, query_lanes, weights, bias, ahead) as (key, keys, scores):
             call_leaf(b, softmax.exponentiate, (heads.layout,), *scores, maxima, sums, factors)
             with b.when(key > 0):
                 scale_rows(b, out, queries, features, factors)
             values = matrix_of(b, step.value, batch, head // heads.group).at(key)
-            multiply(b, out, heads.dense(weights).transposed, values, (queries, features, keys), accumulate=key > 0)
+            multiply(
+                b,
+                out,
+                heads.dense(weights).transposed,
+                values,
+                (queries, features, keys),
+                accumulate=key > 0,
+                ahead=ahead,
+            )
         call_leaf(b, softmax.conclude, (element,), panel, maxima, sums)
         scale_rows(b, out, queries, features, sums)
         logsumexps = heads.logsumexps(batch, head, query)
@@ -165,7 +198,7 @@ def emit_attention_gradient(b: StepBuilder, step: AttentionGradient) -> None:
 def _differentiate_panel(
     heads: _Heads,
     step: AttentionGradient,
-    place: tuple[Count, Count, Count, Count],
+    place: _Place,
     key_head: Count,
     memory: list[Register],
 ) -> None:
@@ -184,15 +217,16 @@ def _differentiate_panel(
     heads.by_lanes(logsumexps, heads.logsumexps(batch, head, query), 1, queries)
     fill(b, heads.dense(means), 1, heads.panel)
     dot_rows(b, means, gradient_rows, of_queries(forward.out), queries, features)
-    with heads.score_blocks(place, query_lanes, probabilities, bias) as (key, keys, scores):
+    ahead = heads.aim_past(place, [forward.query, forward.out, step.gradient])
+    with heads.score_blocks(place, query_lanes, probabilities, bias, ahead) as (key, keys, scores):
         key_rows, value_rows, key_gradient, value_gradient = (
             matrix_of(b, view, batch, key_head).at(key)
             for view in (forward.key, forward.value, step.key_gradient, step.value_gradient)
         )
-        multiply(b, heads.dense(gradients), value_rows, gradient_lanes, (keys, heads.panel, features))
+        multiply(b, heads.dense(gradients), value_rows, gradient_lanes, (keys, heads.panel, features), ahead=ahead)
         call_leaf(b, softmax.differentiate, (heads.layout,), *scores, gradients, logsumexps, means)
         shape = keys, features, queries
-        multiply(b, value_gradient, heads.dense(probabilities), gradient_rows, shape, accumulate=True)
-        multiply(b, key_gradient, heads.dense(gradients), query_rows, shape, accumulate=True)
+        multiply(b, value_gradient, heads.dense(probabilities), gradient_rows, shape, accumulate=True, ahead=ahead)
+        multiply(b, key_gradient, heads.dense(gradients), query_rows, shape, accumulate=True, ahead=ahead)
         by_query, shape = heads.dense(gradients).transposed, (queries, features, keys)
         multiply(b, of_queries(step.query_gradient), by_query, key_rows, shape, accumulate=key > 0)

@@ -1,19 +1,21 @@
 """A convolution with one channel in each group, or a gradient of one, in; its driver out.
 
-There is no product of matrices here. The lanes of a vector are channels, and each leaf does one row of pixels.
+There is no product of matrices here. The lanes of a vector are channels, and each leaf does one line of pixels, a few
+at a time, so that a pixel that is loaded once serves every tap that sees it.
 """
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from jitnb.backends.cpu.builder import Register, Type, Variable
+from jitnb.backends.cpu.builder import Register, Type
 from jitnb.backends.cpu.routines.epilogues import Epilogue
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, Images, Stencil, operands_in, stencil_of
 from jitnb.backends.cpu.routines.operands import (
-    THREADED_WORK,
+    THREADED_COPY,
     Count,
     Matrix,
     Scratch,
@@ -22,6 +24,7 @@ from jitnb.backends.cpu.routines.operands import (
     ceil_div,
     each_block,
     each_task,
+    even_block,
     planned_threads,
     round_up,
     share_of,
@@ -31,8 +34,37 @@ from jitnb.backends.cpu.routines.rows import add_rows, fill
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.routines import ConvolutionImageGradient
 
-_VECTORS = 4  # of channels, side by side, so that one sum need not wait for another
-_THREADED_WORK = THREADED_WORK // 8  # each multiply-add here has loads of its own
+
+class _Layout(NamedTuple):
+    """What a leaf is specialised to. The *target* is the line that it walks, and the *source* what the taps see."""
+
+    element: Type
+    rows: int  # of taps
+    stride: int  # this and the next two are downwards
+    padding: int
+    dilation: int
+    is_reversed: bool  # the source is the convolution's result, and the target its image
+    span: int  # target pixels at a time
+    source_span: int  # how far the source moves from one span to the next
+    links: tuple[tuple[int, int, int], ...]  # in a span and a row of taps: (source pixel, tap, target pixel)
+    taps_across: int
+    is_masked: bool
+
+
+def _layout(b: StepBuilder, stencil: Stencil, target: Images, is_reversed: bool) -> _Layout:
+    window, (rows, taps_across) = stencil.window, stencil.size
+    stride, padding, dilation = window.stride[1], window.padding[1], window.dilation[1]
+    multiple = stride if is_reversed else 1
+    span = even_block(target.width if isinstance(target.width, int) else 8, 8, multiple)
+    pairs = [(tap * dilation - padding, tap, x) for tap in range(taps_across) for x in range(span)]
+    if is_reversed:
+        links = [((x - shift) // stride, tap, x) for shift, tap, x in pairs if (x - shift) % stride == 0]
+    else:
+        links = [(x * stride + shift, tap, x) for shift, tap, x in pairs]
+    downwards = window.stride[0], window.padding[0], window.dilation[0]
+    spans = span, span // stride if is_reversed else span * stride
+    is_masked = window.groups % b.lanes(stencil.element) != 0
+    return _Layout(stencil.element, rows, *downwards, is_reversed, *spans, tuple(sorted(links)), taps_across, is_masked)
 
 
 def emit_filter(b: StepBuilder, step: AnyConvolution) -> None:
@@ -41,129 +73,118 @@ def emit_filter(b: StepBuilder, step: AnyConvolution) -> None:
     is_reversed = isinstance(step, ConvolutionImageGradient)
     if is_reversed:
         source, target = target, source
-    channels = step.window.groups
+    channels, layout = step.window.groups, _layout(b, stencil, target, is_reversed)
     stride = round_up(channels, b.lanes(stencil.element))
     (taps,) = Scratch(b, stencil.element, [stencil.taps * stride], []).shared()
     weight.copy_to(b, taps, output=1, input=0, tap=stride)
     with each_task(b, target.count * target.height, _is_threaded(target, stencil)) as (line, _):
-        index, y = unravel(line, target.height)
-        out, sources = target.pixels.at(line * target.width), source.pixels.at(index * source.area)
-        arguments = out.pointer, target.width, y, sources.pointer, source.height, source.width, taps, channels
-        call_leaf(b, _filter_row, (*_settings(b, stencil), is_reversed), *arguments)
-        epilogue.run(out, line * target.width, target.width, 0, channels)
+        call_leaf(b, _filter_line, (layout,), *_line_arguments(source, target, line), taps)
+        epilogue.run(target.pixels.at(line * target.width), line * target.width, target.width, 0, channels)
 
 
 def emit_weight_gradient(b: StepBuilder, step: AnyConvolution) -> None:
+    """The lines are cut into shares, each with sums of its own."""
     (image, weight, result), stencil = operands_in(b, step), stencil_of(step)
-    element, channels, lines = stencil.element, step.window.groups, result.count * result.height
-    stride, share_lines = round_up(channels, b.lanes(element)), share_of(b, lines, 4, 4 * planned_threads())
+    element, lines, layout = stencil.element, result.count * result.height, _layout(b, stencil, result, False)
+    stride, share_lines = round_up(step.window.groups, b.lanes(element)), share_of(b, lines, 4, 4 * planned_threads())
     shares, size = ceil_div(lines, share_lines), stencil.taps * stride
     sums = Matrix(Scratch(b, element, [shares * size], []).shared()[0], element, size)
     with each_block(b, lines, share_lines, _is_threaded(result, stencil)) as (first, count, _):
         taps = sums.at(first // share_lines)
         fill(b, taps, 1, size)
         with b.loop(first, first + count) as line:
-            index, y = unravel(line, result.height)
-            gradient, sources = result.pixels.at(line * result.width), image.pixels.at(index * image.area)
-            arguments = gradient.pointer, result.width, y, sources.pointer, image.height, image.width
-            call_leaf(b, _correlate_row, _settings(b, stencil), *arguments, taps.pointer, channels)
+            call_leaf(b, _correlate_line, (layout,), *_line_arguments(image, result, line), taps.pointer)
     add_rows(b, sums, shares, size)
     weight.copy_from(b, sums.pointer, output=1, input=0, tap=stride)
 
 
 def _is_threaded(images: Images, stencil: Stencil) -> Truth:
-    return images.count * images.area * stencil.taps * max(stencil.window.groups, 16) >= _THREADED_WORK
+    return images.count * images.area * max(stencil.window.groups, 16) >= THREADED_COPY
 
 
-def _settings(b: StepBuilder, stencil: Stencil) -> tuple[Stencil, int]:
-    """Layers share a leaf if they have as many channels left over after the whole blocks."""
-    left_over = stencil.window.groups % (_VECTORS * b.lanes(stencil.element))
-    return stencil._replace(window=dataclasses.replace(stencil.window, groups=0)), left_over
+def _line_arguments(source: Images, target: Images, line: Count) -> list[Count]:
+    index, y = unravel(line, target.height)
+    sources, targets = source.pixels.at(index * source.area), target.pixels.at(line * target.width)
+    return [sources.pointer, source.height, source.width, targets.pointer, target.width, y, targets.row_stride]
 
 
-class _Block(NamedTuple):
-    """A few vectors of consecutive channels."""
+class _Line:
+    """The loops and addresses of a leaf."""
 
-    vector: Type
-    first: Register
-    masks: list[Register | None]
+    def __init__(self, b: StepBuilder, layout: _Layout, parameters: tuple[Register, ...]) -> None:
+        self.b, self.layout, self.vector = b, layout, layout.element.vector(b.lanes(layout.element))
+        self.sources, self.height, self.width, self.targets, self.pixels, self.y, self.channels, self.taps = parameters
+        # Stand-ins for the pixels beyond an edge: one to read, and one to write.
+        self.zeros, self.spare = (b.stack(layout.element, self.vector.lanes) for _ in range(2))
+        b.store(b.constant(0, self.vector), self.zeros)
 
-    def load(self, pixel: Register) -> list[Register]:
-        b, start = pixel.builder, pixel.builder.offset(pixel, self.vector, self.first)
-        return [b.load(self.vector, start, part * self.vector.lanes, mask) for part, mask in enumerate(self.masks)]
+    @contextmanager
+    def spans(self) -> Iterator[tuple[Register, Register]]:
+        """The first target pixel of each, and the source pixel that its links count from."""
+        with self.b.loop(0, ceil_div(self.pixels, self.layout.span)) as index:
+            yield index * self.layout.span, index * self.layout.source_span
 
-    def store(self, pixel: Register, values: list[Register]) -> None:
-        b, start = pixel.builder, pixel.builder.offset(pixel, self.vector, self.first)
-        for part, (value, mask) in enumerate(zip(values, self.masks)):
-            b.store(value, start, part * self.vector.lanes, mask)
+    @contextmanager
+    def channel_vectors(self) -> Iterator[tuple[Register, Register | None]]:
+        b, lanes = self.b, self.vector.lanes
+        with b.loop(0, self.channels, lanes) as channel:
+            yield channel, b.first_lanes(self.channels - channel, lanes) if self.layout.is_masked else None
 
-    def add_products(self, sums: list[Variable], left: Register, right: Register) -> None:
-        for total, *factors in zip(sums, self.load(left), self.load(right)):
-            total.value = left.builder.fma(factors[0], factors[1], total.value)
+    @contextmanager
+    def tap_rows(self, channel: Register) -> Iterator[tuple[list[Register], Register]]:
+        """For each row of taps that sees the source: where those taps are, and the line that they see."""
+        b, layout, stride = self.b, self.layout, round_up(self.channels, self.vector.lanes)
+        with b.loop(0, layout.rows) as row:
+            shift = row * layout.dilation - layout.padding
+            y = self.y * layout.stride + shift
+            if layout.is_reversed:
+                scaled = self.y - shift
+                y = b.select((scaled >= 0) & (scaled % layout.stride < 1), scaled // layout.stride, -1)
+            with b.when(b.compare("ult", y, self.height)):
+                taps = Matrix(self.taps, layout.element, stride).at(row * layout.taps_across, channel)
+                line = b.offset(self.sources, layout.element, y * self.width * self.channels + channel)
+                yield taps.row_starts(layout.taps_across), line
 
+    def addresses(
+        self, line: Register, first: Register, xs: Iterable[int], limit: Register, beyond: Register
+    ) -> dict[int, Register]:
+        """Of the pixels `first + x` of a line that has `limit` of them."""
+        b, pixels = self.b, Matrix(line, self.layout.element, self.channels).at(first)
+        return {x: b.select(b.compare("ult", first + x, limit), pixels.at(x).pointer, beyond) for x in xs}
 
-def _channel_blocks(b: StepBuilder, vector: Type, channels: Register, left_over: int) -> Iterator[_Block]:
-    lanes, whole = vector.lanes, channels - left_over
-    with b.loop(0, whole, _VECTORS * lanes) as first:
-        yield _Block(vector, first, [None] * _VECTORS)
-    if left_over:
-        masks = [b.first_lanes(left, lanes) if left < lanes else None for left in range(left_over, 0, -lanes)]
-        yield _Block(vector, whole, masks)
+    def target_addresses(self, first: Register, channel: Register, beyond: Register) -> Iterable[Register]:
+        line = self.b.offset(self.targets, self.layout.element, channel)
+        return self.addresses(line, first, range(self.layout.span), self.pixels, beyond).values()
 
-
-def _unrolled_if_few(b: StepBuilder, count: int) -> Iterator[Count]:
-    if count <= 7:
-        yield from range(count)
-        return
-    with b.loop(0, count) as index:
-        yield index
-
-
-def _source(b: StepBuilder, stencil: Stencil, axis: int, position: Count, tap: Count, is_reversed: bool) -> Register:
-    """Where a tap of the pixel at `position` reads along an axis; negative if nowhere."""
-    window = stencil.window
-    stride, shift = window.stride[axis], tap * window.dilation[axis] - window.padding[axis]
-    if not is_reversed:
-        return position * stride + shift
-    scaled = position - shift
-    return scaled if stride == 1 else b.select((scaled >= 0) & (scaled % stride < 1), scaled // stride, -1)
-
-
-def _filter_row(b: StepBuilder, stencil: Stencil, left_over: int, is_reversed: bool, *parameters: Register) -> None:
-    out, pixels, y, image, height, width, taps, channels = parameters
-    element, (taps_down, taps_across) = stencil.element, stencil.size
-    vector = element.vector(b.lanes(element))
-    tap_stride = round_up(channels, vector.lanes)
-    with b.loop(0, pixels) as x:
-        for block in _channel_blocks(b, vector, channels, left_over):
-            sums = [b.variable(0, vector) for _ in block.masks]
-            with b.loop(0, taps_down) as row:
-                image_y = _source(b, stencil, 0, y, row, is_reversed)
-                with b.when(b.compare("ult", image_y, height)):
-                    for column in _unrolled_if_few(b, taps_across):
-                        image_x = _source(b, stencil, 1, x, column, is_reversed)
-                        with b.when(b.compare("ult", image_x, width)):
-                            pixel = b.offset(image, element, (image_y * width + image_x) * channels)
-                            tap = b.offset(taps, element, (row * taps_across + column) * tap_stride)
-                            block.add_products(sums, pixel, tap)
-            block.store(b.offset(out, element, x * channels), [total.value for total in sums])
+    def links(self, line: Register, first: Register, mask: Register | None) -> Iterator[tuple[Register, int, int]]:
+        """`_Layout.links`, with each source pixel loaded."""
+        addresses = self.addresses(line, first, sorted({link[0] for link in self.layout.links}), self.width, self.zeros)
+        for source, links in itertools.groupby(self.layout.links, key=lambda link: link[0]):
+            pixel = self.b.load(self.vector, addresses[source], 0, mask)
+            yield from ((pixel, tap, target) for _, tap, target in links)
 
 
-def _correlate_row(b: StepBuilder, stencil: Stencil, left_over: int, *parameters: Register) -> None:
-    gradients, pixels, y, image, height, width, taps, channels = parameters
-    element, (taps_down, taps_across) = stencil.element, stencil.size
-    vector = element.vector(b.lanes(element))
-    tap_stride = round_up(channels, vector.lanes)
-    for block in _channel_blocks(b, vector, channels, left_over):
-        with b.loop(0, taps_down) as row:
-            image_y = _source(b, stencil, 0, y, row, False)
-            with b.when(b.compare("ult", image_y, height)), b.loop(0, taps_across) as column:
-                sums = [b.variable(0, vector) for _ in block.masks]
-                with b.loop(0, pixels) as x:
-                    image_x = _source(b, stencil, 1, x, column, False)
-                    with b.when(b.compare("ult", image_x, width)):
-                        pixel = b.offset(image, element, (image_y * width + image_x) * channels)
-                        gradient = b.offset(gradients, element, x * channels)
-                        block.add_products(sums, pixel, gradient)
-                tap = b.offset(taps, element, (row * taps_across + column) * tap_stride)
-                block.store(tap, [earlier + total.value for earlier, total in zip(block.load(tap), sums)])
+def _filter_line(b: StepBuilder, layout: _Layout, *parameters: Register) -> None:
+    line = _Line(b, layout, parameters)
+    with line.spans() as (first, first_source), line.channel_vectors() as (channel, mask):
+        sums = [b.variable(0, line.vector) for _ in range(layout.span)]
+        with line.tap_rows(channel) as (taps, sources):
+            weights = [b.load(line.vector, tap, 0, mask) for tap in taps]
+            for pixel, tap, x in line.links(sources, first_source, mask):
+                sums[x].value = b.fma(pixel, weights[tap], sums[x].value)
+        for total, address in zip(sums, line.target_addresses(first, channel, line.spare)):
+            b.store(total.value, address, 0, mask)
+
+
+def _correlate_line(b: StepBuilder, layout: _Layout, *parameters: Register) -> None:
+    line = _Line(b, layout, parameters)
+    with line.channel_vectors() as (channel, mask), line.tap_rows(channel) as (taps, sources):
+        # Two sums for each tap, so that fewer wait for one another.
+        sums = [[b.variable(0, line.vector) for _ in range(2)] for _ in taps]
+        with line.spans() as (first, first_source):
+            addresses = line.target_addresses(first, channel, line.zeros)
+            gradients = [b.load(line.vector, address, 0, mask) for address in addresses]
+            for pixel, tap, x in line.links(sources, first_source, mask):
+                sums[tap][x % 2].value = b.fma(pixel, gradients[x], sums[tap][x % 2].value)
+        for address, (even, odd) in zip(taps, sums):
+            b.store(b.load(line.vector, address) + (even.value + odd.value), address)

@@ -25,7 +25,7 @@ def aim(
     # An advance stops at the end of a row.
     advances_a_row = b.maximum(advances // b.maximum(rows, 1), 1)
     burst = b.minimum(ceil_div(b.maximum(columns, 0) * size, LINE_BYTES * advances_a_row), _LONGEST_BURST)
-    words = [block.pointer, 0, columns * size, block.row_stride * size, rows, burst * LINE_BYTES]
+    words: list[Count] = [block.pointer, 0, columns * size, block.row_stride * size, rows, burst * LINE_BYTES]
     state = b.stack(I64, len(words) + 1)
     for position, word in enumerate([*words, 0 if chain is None else chain]):
         b.store(b.typed(word, I64), state, position)

@@ -86,7 +86,6 @@ class _Driver:
         left, right, _ = self._operands(0)
         rows, columns, depth, machine = self.rows, self.columns, self.depth, self.b.machine
         size, lanes = bytes_of(self.element), self.b.lanes(self.element)
-        is_one_matrix = is_constant(self.batches, 1) and isinstance(rows, int) and isinstance(columns, int)
         choices: list[tuple[Truth, Callable[[], None]]] = []
         if right.has_dense_rows:
             # Panels one line wide, or one row's few sums, cannot hide the wait for lines that are read down a column.
@@ -100,8 +99,10 @@ class _Driver:
             choices.append((is_small | (rows <= _FEW_ROWS) | lies_well & (rows <= 4 * _CHUNK_ROWS), self._in_place))
         elif left.has_dense_rows and right.transposed.has_dense_rows:
             stays_cached = rows * depth * size <= machine.l2_bytes // 2
-            if is_one_matrix and round_up(rows, lanes) * 7 <= rows * 8 and columns >= 24 * rows:
-                choices.append((stays_cached & (depth >= 4 * lanes), self._swapped))
+            is_large = isinstance(columns, int) and isinstance(depth, int) and columns * depth * size > machine.l2_bytes
+            if is_large and depth >= 4 * lanes and is_constant(self.batches, 1):
+                fills_lanes = round_up(rows, lanes) * 7 <= rows * 8
+                choices.append((stays_cached & fills_lanes & (rows * 24 <= columns), self._swapped))
             # Summing a vector's lanes costs more the shorter the depth is, and transposing the fewer the rows are.
             choices.append(((rows <= 4) | (rows * 8 <= depth) & stays_cached, self._by_dots))
         first_that_holds(self.b, choices, self._packed)
@@ -116,7 +117,7 @@ class _Driver:
         b, element, rows, depth = self.b, self.element, self.rows, self.depth
         left, right, out = self._operands(0)
         lanes = b.lanes(element)
-        width = min(round_up(rows, lanes), self.width)
+        width = b.minimum(round_up(rows, lanes), self.width)
         scratch = Scratch(b, element, [round_up(rows, width) * depth], [_CHUNK_ROWS * round_up(rows, lanes)])
         packed = Matrix(scratch.shared()[0], element, width)
         with (
@@ -142,17 +143,16 @@ class _Driver:
             self._finish(task, out, 0, task.rows)
 
     def _in_place(self) -> None:
-        stride = self._operands(0)[1].row_stride * bytes_of(self.element)
-        self._by_blocks(choose(stride % _CLASHING_STRIDE < 1, 128, 256), packs=False)
+        self._by_blocks(128, self.b.machine.l2_bytes // 8, packs=False)
 
     def _packed(self) -> None:
-        self._by_blocks(choose(self.rows <= 2 * _CHUNK_ROWS, 256, 512), packs=True)
+        self._by_blocks(choose(self.rows <= 2 * _CHUNK_ROWS, 256, 512), self.b.machine.l2_bytes // 4, packs=True)
 
-    def _by_blocks(self, deepest: Count, packs: bool) -> None:
+    def _by_blocks(self, deepest: Count, block_bytes: int, packs: bool) -> None:
+        """The L2 cache holds a block of `right`, the next as it arrives, and the rows that pass by."""
         b, size, (left, right, _) = self.b, bytes_of(self.element), self._operands(0)
         depth_block = even_block(self.depth, deepest, b.lanes(self.element))
-        # A block of `right` takes a quarter of the L2 cache, which also holds the next block as it arrives.
-        widest = b.maximum(b.machine.l2_bytes // 4 // size // depth_block // self.width, 1) * self.width
+        widest = b.maximum(block_bytes // size // depth_block // self.width, 1) * self.width
         clashes = is_constant(left.column_stride * size % _CLASHING_STRIDE, 0)
         packs_left = packs and clashes and is_constant(left.row_stride, 1)
         scratch = Scratch(b, self.element, [], [depth_block * widest, depth_block * _CHUNK_ROWS]) if packs else None

@@ -39,6 +39,9 @@ _COPIED_OUTPUTS = 16  # channels of the weight that one task copies
 _LONGEST_PATCH = 768  # a longer one is made some rows of taps at a time
 
 
+_Span = tuple[Count, Count]
+
+
 class _Patches:
     def __init__(self, b: StepBuilder, step: AnyConvolution) -> None:
         self.b, self.stencil = b, stencil_of(step)
@@ -56,12 +59,14 @@ class _Patches:
     def in_memory(self, memory: Register) -> Matrix:
         return Matrix(memory, self.element, self.stride)
 
-    def exchange(self, gathers: bool, memory: Register, group: Count, *ranges: Count) -> None:
-        """Fill patches from the image, or add them to it. `ranges`: first pixel, pixels, first row of taps, rows."""
+    def exchange(
+        self, memory: Register, group: Count, pixels: _Span, tap_rows: _Span, added_to: _Span | None = None
+    ) -> None:
+        """Fill the patches of these pixels from the image; or add them to the range of its lines that is given."""
         image = self.image.pixels.at(0, group * self.inputs).pointer
         sizes = self.image.height, self.image.width, self.result.height, self.result.width
-        settings = (self.stencil._replace(outputs=0), gathers)
-        call_leaf(self.b, _exchange, settings, memory, self.stride, image, *sizes, *ranges)
+        settings, lines = (self.stencil._replace(outputs=0), added_to is None), added_to or (0, self.image.height)
+        call_leaf(self.b, _exchange, settings, memory, self.stride, image, *sizes, *pixels, *tap_rows, *lines)
 
     def results(self, pixel: Count, group: Count) -> Matrix:
         return self.result.pixels.at(pixel, group * self.outputs)
@@ -85,7 +90,7 @@ def emit_forward(b: StepBuilder, step: AnyConvolution) -> None:
         columns = b.minimum(outputs - panel * width, panels_at_once * width)
         (memory,), out = scratch.private(thread), patches.results(pixel, group).at(0, panel * width)
         with blocks(b, 0, patches.height, patches.rows_at_once) as (row, rows):
-            patches.exchange(True, memory, group, pixel, pixels, row, rows)
+            patches.exchange(memory, group, (pixel, pixels), (row, rows))
             weight = packed.at((group * panels + panel) * length + row * patches.row_length)
             multiply(
                 b, out, patches.in_memory(memory), weight, (pixels, columns, rows * patches.row_length),
@@ -95,26 +100,34 @@ def emit_forward(b: StepBuilder, step: AnyConvolution) -> None:
 
 
 def emit_image_gradient(b: StepBuilder, step: AnyConvolution) -> None:
-    """Patches overlap, so a task owns a whole image of one group."""
+    """Patches overlap, so a task owns a band of one image's lines, or all of them, and adds only to those."""
     patches = _Patches(b, step)
     element, inputs, outputs, image = patches.element, patches.inputs, patches.outputs, patches.image
-    stride = spread(element, patches.length)
+    stride, window = spread(element, patches.length), step.window
     scratch = Scratch(b, element, [patches.groups * outputs * stride], [patches.chunk * patches.stride])
     packed = Matrix(scratch.shared()[0], element, stride)
     with each_block(b, patches.groups * outputs, _COPIED_OUTPUTS, patches.is_threaded) as (first, count, _):
         patches.weight.part(0, first, count).copy_to(b, packed.at(first).pointer, output=stride, input=1, tap=inputs)
-    with each_task(b, patches.groups * image.count, patches.is_threaded) as (task, thread):
-        group, index = unravel(task, image.count)
-        (memory,), area = scratch.private(thread), patches.result.area
-        fill(b, image.pixels.at(index * image.area, group * inputs), image.area, inputs)
+    bands = b.minimum(ceil_div(planned_threads(), patches.groups * image.count), image.height)
+    with each_task(b, patches.groups * image.count * bands, patches.is_threaded) as (task, thread):
+        group, index, band = unravel(task, image.count, bands)
+        (memory,), result = scratch.private(thread), patches.result
+        top, bottom = band * image.height // bands, (band + 1) * image.height // bands
+        owned = image.pixels.at(index * image.area + top * image.width, group * inputs)
+        fill(b, owned, (bottom - top) * image.width, inputs)
+        # The lines of the result that see the band.
+        reach = (patches.height - 1) * window.dilation[0] - window.padding[0]
+        first_line = ceil_div(b.maximum(top - reach, 0), window.stride[0])
+        stop_line = b.minimum(ceil_div(bottom + window.padding[0], window.stride[0]), result.height)
+        first, stop = ((index * result.height + line) * result.width for line in (first_line, stop_line))
         with (
             blocks(b, 0, patches.height, patches.rows_at_once) as (row, rows),
-            blocks(b, 0, area, even_block(area, patches.chunk, 2)) as (start, pixels),
+            blocks(b, first, stop, even_block(result.area, patches.chunk, 2)) as (pixel, pixels),
         ):
-            pixel, weight = index * area + start, packed.at(group * outputs, row * patches.row_length)
+            weight = packed.at(group * outputs, row * patches.row_length)
             shape = pixels, rows * patches.row_length, outputs
             multiply(b, patches.in_memory(memory), patches.results(pixel, group), weight, shape)
-            patches.exchange(False, memory, group, pixel, pixels, row, rows)
+            patches.exchange(memory, group, (pixel, pixels), (row, rows), added_to=(top, bottom))
 
 
 def emit_weight_gradient(b: StepBuilder, step: AnyConvolution) -> None:
@@ -135,7 +148,7 @@ def emit_weight_gradient(b: StepBuilder, step: AnyConvolution) -> None:
             blocks(b, 0, patches.height, patches.rows_at_once) as (row, rows),
             blocks(b, first, b.minimum(first + share_pixels, patches.pixels), _SUMMED_PIXELS) as (pixel, pixels),
         ):
-            patches.exchange(True, memory, group, pixel, pixels, row, rows)
+            patches.exchange(memory, group, (pixel, pixels), (row, rows))
             out, taps = sums.moved(task * length * outputs).at(row * patches.row_length), rows * patches.row_length
             seen, gradients = patches.in_memory(memory), patches.results(pixel, group)
             if is_by_output:
@@ -156,9 +169,9 @@ def emit_weight_gradient(b: StepBuilder, step: AnyConvolution) -> None:
 
 
 def _exchange(b: StepBuilder, stencil: Stencil, gathers: bool, *parameters: Register) -> None:
-    patches, patch_stride, image, height, width, result_height, result_width, first, pixels, *tap_rows = parameters
+    patches, patch_stride, image, height, width, result_height, result_width, first, pixels, *rest = parameters
     element, inputs, _, (_, taps_across), window = stencil
-    channels, (first_row, rows) = inputs * window.groups, tap_rows
+    channels, (first_row, rows, top, bottom) = inputs * window.groups, rest
     # A row of taps is one run of consecutive elements of the image, or else a run for each tap.
     runs = 1 if window.dilation[1] == window.groups == 1 else taps_across
     run_taps = taps_across // runs
@@ -206,5 +219,5 @@ def _exchange(b: StepBuilder, stencil: Stencil, gathers: bool, *parameters: Regi
             image_y = y * window.stride[0] + (first_row + row) * window.dilation[0] - window.padding[0]
             line = b.offset(image, element, (index * height + image_y) * width * channels)
             patch_zero = b.offset(patches, element, (row * runs + run) * run_length - before * patch_stride)
-            limit = b.select(b.compare("ult", image_y, height), width, 0)
+            limit = b.select((image_y >= top) & (image_y < bottom), width, 0)
             move_runs(patch_zero, line, limit, run * window.dilation[1] - window.padding[1], xs)

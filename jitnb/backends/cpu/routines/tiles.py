@@ -13,7 +13,6 @@ from jitnb.backends.cpu.routines.operands import Count, Matrix, Truth, ceil_div,
 from jitnb.backends.cpu.step import StepBuilder
 
 TALL, SHORT = 6, 4  # heights of tiles
-STRETCH = 32  # steps along the depth between advances of a lookahead
 
 
 def panel_width(b: StepBuilder, element: Type) -> int:
@@ -27,10 +26,15 @@ def cost_per_step(b: StepBuilder, element: Type, rows: int, columns: int) -> int
     return ceil_div(rows, TALL) * max(min(rows, TALL) * vectors, 8)
 
 
+def _stretch(b: StepBuilder) -> int:
+    """Steps along the depth between advances of a lookahead: some 200 cycles."""
+    return 16 if b.machine.registers >= 32 else 32
+
+
 def stretches_in(b: StepBuilder, element: Type, shape: tuple[Count, Count, Count]) -> Count:
     """About how often a product of this shape advances a lookahead."""
     rows, columns, depth = shape
-    return ceil_div(rows, TALL) * ceil_div(columns, panel_width(b, element)) * ceil_div(depth, STRETCH)
+    return ceil_div(rows, TALL) * ceil_div(columns, panel_width(b, element)) * ceil_div(depth, _stretch(b))
 
 
 def multiply(
@@ -55,7 +59,7 @@ def multiply(
     rows, columns, depth = shape
     width, lanes = panel_width(b, out.element), b.lanes(out.element)
 
-    stretch, gap = (runs[0], runs[1] - runs[0]) if runs else (depth if ahead is None else STRETCH, 0)
+    stretch, gap = (runs[0], runs[1] - runs[0]) if runs else (depth if ahead is None else _stretch(b), 0)
 
     def panel(column: Count, length: Count, variants: list[tuple[int, bool]]) -> None:
         """`variants` are the leaves that may be needed, widest first, as (vectors, whether the last is masked)."""

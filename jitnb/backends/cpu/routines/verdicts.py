@@ -45,9 +45,12 @@ def _fills_lanes(step: AnyConvolution, hints: Hints) -> bool:
     stencil = stencil_of(step)
     groups, length = stencil.window.groups, stencil.taps * stencil.inputs
     is_small = math.prod(hint(size, hints) for size in result.shape) * length < 1 << 15
+    is_depthwise = stencil.inputs == stencil.outputs == 1
+    if is_depthwise and stencil.size[1] > 32:  # a row of taps is unrolled
+        return False
     if is_small or stencil.element.bits == 64:  # ATen has no tuned convolution in float64
         return True
-    if stencil.inputs == stencil.outputs == 1 and groups > 1:
+    if is_depthwise:
         return groups >= 8
     if groups > 1:
         return stencil.outputs >= 16

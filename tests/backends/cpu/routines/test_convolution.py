@@ -21,6 +21,7 @@ LAYERS = {
     "winograd": dict(image_shape=(3, 32, 16, 16), outputs=64),
     "winograd ragged": dict(image_shape=(5, 21, 15, 18), outputs=75, padding=(0, 3)),
     "depthwise": dict(image_shape=(2, 83, 9, 10), outputs=83, groups=83),
+    "depthwise lopsided": dict(image_shape=(1, 8, 9, 30), outputs=8, size=(2, 4), stride=(2, 3), dilation=2, groups=8),
     "depthwise strided": dict(image_shape=(2, 16, 12, 11), outputs=16, size=5, stride=2, padding=2, groups=16),
 }
 

@@ -21,8 +21,9 @@ def test_float64_with_gaps_between_rows(layout):
 
 
 @pytest.mark.parametrize("rows", [15, 64, 90])
-def test_few_rows_by_a_large_weight(rows):
-    check(matmul(new_case(), 1, rows, 100, 2231, "NT", epilogue=True))
+@pytest.mark.parametrize("is_symbolic", [False, True])
+def test_few_rows_by_a_large_weight(rows, is_symbolic):
+    check(matmul(new_case(symbolic=(rows,) * is_symbolic), 1, rows, 250, 2231, "NT", epilogue=True))
 
 
 def test_an_epilogue_with_an_operand_too_large_for_the_cache():
