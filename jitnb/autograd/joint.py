@@ -6,7 +6,7 @@ import contextlib
 import graphlib
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import fx
 from jitnb.autograd import nodes
 from jitnb.autograd.escapes import Escapes
 from jitnb.autograd.pending_private import (
+    BelowAutograd,
     DisableAutocast,
     force_view_replay,
     is_any_autocast_enabled,
@@ -32,6 +33,7 @@ from jitnb.torch_private import (
     GuardOnDataDependentSymNode,
     UnsupportedOperatorException,
     enable_python_dispatcher,
+    pytree,
 )
 
 _NEEDS_DATA = (
@@ -46,11 +48,15 @@ def trace_joint(
     captured: fx.GraphModule,
     example_inputs: Sequence[Any],
     decompositions: Mapping[Any, Callable[..., Any]] | None = None,
+    kept: Collection[Any] = (),
 ) -> Joint:
-    """Trace in the current grad and autocast modes. Without a differentiable result there is no backward."""
+    """Trace in the current grad and autocast modes. Without a differentiable result there is no backward.
+
+    The composite operators in `kept`, such as `aten.linear`, stay whole wherever autograd has no part in the call.
+    """
     grad_enabled, autocast = torch.is_grad_enabled(), is_any_autocast_enabled()
     with _tracing_state(captured, example_inputs):
-        trace = _Trace(captured, example_inputs, Tracer(decompositions or {}))
+        trace = _Trace(captured, example_inputs, Tracer(decompositions or {}, kept))
         try:
             trace.forward()
         except _NEEDS_DATA as error:
@@ -177,7 +183,7 @@ class _Trace:
         count = len(self.tracer.graph.nodes)
         is_symbolic = any(_is_symbolic(values[source]) for source in step.all_input_nodes)
         self.tracer.in_python = step.meta.get("python_dispatcher", is_symbolic)
-        with _python_dispatcher(self.tracer.in_python):
+        with _python_dispatcher(self.tracer.in_python), self._without_autograd(step, values):
             result = nodes.run_node(step, values)
         if isinstance(result, FakeTensor) and origin and origin.variable and len(self.tracer.graph.nodes) > count:
             node = self.tracer.alias(result).node
@@ -185,6 +191,13 @@ class _Trace:
                 node._rename(re.sub(r"\W+", "_", origin.variable))
                 node.meta["variable"] = origin.variable
         return result
+
+    def _without_autograd(self, step: fx.Node, values: dict[fx.Node, Any]) -> contextlib.AbstractContextManager[Any]:
+        """It is autograd's dispatch key that expands a composite operator before the tracer can see it."""
+        operands = pytree.tree_leaves([values[source] for source in step.all_input_nodes]) if self.tracer.kept else []
+        if not operands or (torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in operands)):
+            return contextlib.nullcontext()
+        return BelowAutograd()
 
     def _note_places(self, step: fx.Node, sources: list[fx.Node], values: dict[fx.Node, Any]) -> None:
         """Note where each edge of the autograd graph first appears, so that a replay can find it."""

@@ -2,9 +2,12 @@
 
 import torch
 from torch.fx import _lazy_graph_module
+from torch.utils import checkpoint
 
+BelowAutograd = torch._C._AutoDispatchBelowAutograd
 DisableAutocast = torch._C._DisableAutocast
 LazyGraphModule = _lazy_graph_module._LazyGraphModule
+StopRecomputation = checkpoint._StopRecomputationError
 current_autograd_node = torch._C._current_autograd_node
 force_view_replay = torch.autograd._force_original_view_tracking
 increment_versions = torch._C._increment_version

@@ -18,7 +18,7 @@ _FUSED = {
         [
             *(aten._to_copy, aten.copy, aten.clone, aten.where, aten.masked_fill, aten.lerp, aten.tril, aten.triu),
             *(aten.full, aten.zeros, aten.ones, aten.full_like, aten.zeros_like, aten.ones_like, aten.scalar_tensor),
-            *(aten.new_zeros, aten.new_ones, aten.new_full, aten.arange, aten.empty_strided, aten.empty_like),
+            *(aten.arange, aten.empty_strided, aten.empty_like),
             *(aten.gelu, aten.silu, aten.elu, aten.mish, aten.softplus, aten.leaky_relu, aten.hardtanh),
             *(aten.hardswish, aten.hardsigmoid, aten.flip, aten.roll, aten.repeat, aten.constant_pad_nd),
         ],

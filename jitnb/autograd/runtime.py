@@ -12,6 +12,7 @@ from torch import fx
 from jitnb.autograd import nodes
 from jitnb.autograd.pending_private import (
     DisableAutocast,
+    StopRecomputation,
     has_storage,
     is_any_autocast_enabled,
     is_backward_keeping_graph,
@@ -41,11 +42,19 @@ class _Attach(torch.autograd.Function):
 
 
 @functools.cache
-def attach_function(name: str) -> Callable[..., Any]:
+def attach_function(name: str) -> Callable[..., None]:
     """`_Attach.apply`, less its Python checks, for a node with eager's name: a tensor prints as it does in eager."""
-    function = type("Compiled", (_Attach,), {})
-    function._backward_cls.__name__ = name  # type: ignore[attr-defined]
-    return super(torch.autograd.Function, function).apply  # type: ignore[arg-type]
+    function: Any = type("Compiled", (_Attach,), {})
+    function._backward_cls.__name__ = name
+    apply = super(torch.autograd.Function, function).apply
+
+    def attach(*arguments: Any) -> None:
+        try:
+            apply(*arguments)
+        except StopRecomputation:
+            return  # a checkpoint around this call has all that it needs, and capture must not see a failure
+
+    return attach
 
 
 class StageRunner:

@@ -11,7 +11,7 @@ import bisect
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,7 +57,7 @@ class Alias:
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, decompositions: Mapping[Any, Callable[..., Any]]) -> None:
+    def __init__(self, decompositions: Mapping[Any, Callable[..., Any]], kept: Collection[Any] = ()) -> None:
         super().__init__()
         self.graph = fx.Graph()
         self.sizes = Sizes(self.graph)
@@ -67,6 +67,7 @@ class Tracer(TorchDispatchMode):
         self.in_python = False  # whether torch's Python versions of composite operators are in use
         self.backward_effects: dict[fx.Node, Any] = {}  # with the autograd node that was running
         self.decompositions = decompositions
+        self.kept = kept  # composite operators that stay whole
         self._aliases: dict[int, Alias] = {}
         self._valued: dict[int, list[fx.Node]] = defaultdict(list)  # nodes, by the id of their fake value
         self._last_input: fx.Node | None = None
@@ -254,10 +255,23 @@ class Tracer(TorchDispatchMode):
         real = any(type(arg) is torch.Tensor for arg in args)
         return [self.alias(arg).tensor if type(arg) is torch.Tensor else arg for arg in args] if real else args
 
+    def _constant_like(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """`zeros_like(x)` reads nothing of `x`, so the backward can redo it without having `x` saved."""
+        result = op(*self._fakes(args), **kwargs)
+        if not result.is_contiguous() or result.layout != torch.strided:
+            return self.track(result, self.emit(op, args, kwargs, result))
+        number = args[-1] if "full" in op.__name__ else int("ones" in op.__name__)
+        return self.track(
+            result, self.emit(aten.full.default, (list(result.shape), number), _placement(result), result)
+        )
+
     def _query(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return op(*args, **kwargs)
 
     def _composite(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        may_alias = op.is_view or op._schema.is_mutable or torch.Tag.maybe_aliasing_or_mutating in op.tags
+        if op.overloadpacket in self.kept and not may_alias:
+            return self._pure(op, args, kwargs)
         with self:
             return op.decompose(*args, **kwargs)
 
@@ -401,6 +415,10 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.fill_.Scalar: Tracer._fill,
     aten.zero_.default: Tracer._fill,
     aten.resize_.default: Tracer._resize,
+    **{
+        getattr(aten, name).default: Tracer._constant_like
+        for name in ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
+    },
     aten.native_dropout.default: Tracer._dropout,
     aten._native_batch_norm_legit.default: Tracer._batch_norm,
     **dict.fromkeys(writes.HIDDEN_WRITES, Tracer._batch_norm),

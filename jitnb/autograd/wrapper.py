@@ -119,7 +119,7 @@ class _Writer:
             inputs = [self.share("unread_leaf", torch.empty((), requires_grad=True))]
         self.set_grad(True)
         attach = self.share("attach", attach_function(stage.name))
-        self.lines.append(f"{_tuple(outputs)} = {attach}({_tuple(call)}, {', '.join(inputs)})")
+        self.lines.append(f"{attach}({_tuple(call)}, {', '.join(inputs)})")
 
     def is_steady(self, value: Value) -> bool:
         """Whether nothing will give this value another history."""

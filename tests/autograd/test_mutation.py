@@ -3,9 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import fx, nn
 
 import jitnb
+from jitnb.autograd.joint import trace_joint
 from tests.autograd import random_programs
 from tests.autograd.harness import agree, graphs, leaf
 
@@ -141,3 +142,25 @@ def test_draws_are_eagers_in_any_layout(backend, dynamic):
         return results, torch.autograd.grad(sum(result.square().sum() for result in results), x), torch.rand(2)
 
     agree(scenario, backend, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_chosen_composite_operators_stay_whole(dynamic):
+    aten, traced = torch.ops.aten, []
+    kept = {aten.linear, aten.layer_norm, aten.scaled_dot_product_attention}
+
+    def tracing(graph, inputs):
+        traced.append(trace_joint(graph, inputs, kept=kept).graph)
+        return fx.GraphModule(nn.Module(), traced[0])
+
+    def f(x, w):
+        y = F.linear(F.layer_norm(x, (4,)), w)
+        y.reshape(-1)[0] = 1
+        return F.scaled_dot_product_attention(y, y, y)
+
+    def scenario(compile):
+        with torch.no_grad():
+            return compile(f)(torch.randn(2, 3, 4), leaf(5, 4, dtype=torch.float32))
+
+    agree(scenario, tracing, dynamic=dynamic)
+    assert kept <= {getattr(node.target, "overloadpacket", None) for node in traced[0].nodes}

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import jitnb
 from jitnb.autograd import mincut
@@ -63,6 +64,21 @@ def test_memory_budget_is_kept(budget):
 def test_dropout_saves_a_byte_an_element():
     (graph,) = agree(lambda compile: torch.autograd.grad(compile(lambda x: F.dropout(x, 0.5))(x := leaf(100)).sum(), x))
     assert [(tensor.type, tensor.bytes) for tensor in graph.saved] == [("bool[100]", 100)]
+
+
+def test_checkpoint_saves_only_what_enters_it():
+    def scenario(compile):
+        blocks, x = [mlp().double() for _ in range(2)], leaf(32, 16)
+
+        def f(x):
+            for block in blocks:
+                x = checkpoint(block, x, use_reentrant=False)
+            return x.sum()
+
+        return torch.autograd.grad(compile(f)(x), [x, *blocks[0].parameters()])
+
+    (graph,) = agree(scenario)
+    assert saved_bytes(graph) == graph.eager_saved_bytes == 32 * 16 * 8
 
 
 def test_maximum_finds_its_winners_after_fusion():

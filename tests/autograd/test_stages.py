@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import jitnb
 from tests.autograd.harness import agree, graphs, leaf, outcome
@@ -203,6 +204,14 @@ def test_saved_tensor_hooks_may_change_the_layout():
         with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().contiguous(), lambda t: t):
             y = compile(lambda x: x.sin().sum())(x.t())
         return torch.autograd.grad(y, x)
+
+    agree(scenario)
+
+
+def test_compiled_function_inside_a_checkpoint():
+    def scenario(compile):
+        x, block = leaf(4, 4), compile(lambda x: F.dropout((x @ x).tanh(), 0.5))
+        return torch.autograd.grad(checkpoint(block, x, use_reentrant=False).sum(), x)
 
     agree(scenario)
 
