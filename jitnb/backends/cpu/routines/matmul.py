@@ -50,6 +50,9 @@ from jitnb.loops.routines import Matmul
 _CHUNK_ROWS = 8 * TALL  # rows that are finished together, and then handed to the epilogue
 _FEW_ROWS = 8  # so few that the time goes to reading `right`, and a copy of it would double that
 _STREAMS = 8  # rows that are read side by side, which the processor then fetches ahead by itself
+# Fetching an element of `right` costs as much as multiplying it by so many rows; of `left`, by so many columns. That
+# is dearer, since the step before has usually left its rows in the caches of different cores.
+_RIGHT_COST, _LEFT_COST = 12, 40
 _CLASHING_STRIDE = 2048  # in bytes; lines a multiple of this apart compete for a few sets of each cache
 
 
@@ -220,7 +223,7 @@ class _Driver:
             rounds = ceil_div(self.batches * bands * sharers, threads)
             # Each band reads all of its columns of `right`, and each sharer all of its rows of `left`.
             columns = self.b.minimum(ceil_div(panels, sharers) * self.width, self.columns)
-            cost = rounds * (ceil_div(self.rows, bands) + 12) * (columns + 8)
+            cost = rounds * (ceil_div(self.rows, bands) + _RIGHT_COST) * (columns + _LEFT_COST)
             is_better = self.is_threaded & (cost < best[0]) if best else True
             best = tuple(choose(is_better, new, old) for new, old in zip((cost, bands, sharers), best or (0, 0, 0)))
         return best[1], best[2]
