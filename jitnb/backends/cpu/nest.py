@@ -166,7 +166,7 @@ class Nest:
         accesses: list[Load | Store] = [*self.loads, *later]
         for access in accesses:
             steps = dict(access.index.terms)
-            if steps.get(vector) == 1 and outer in steps and all(isinstance(atom, Axis) for atom in steps):
+            if (vector, 1) in access.index.terms and outer in steps and all(isinstance(atom, Axis) for atom in steps):
                 first = _first_lane(point, (following if isinstance(access, Load) else point).index(access.index))
                 element = STORED_TYPES[access.buffer.dtype]
                 for lane in range(0, self.schedule.lanes, 512 // element.bits):
