@@ -18,6 +18,7 @@ import torch
 
 from jitnb.recording.pending_private import no_dispatch, pause_saved_tensor_hooks
 from jitnb.recording.refusal import Refusal
+from jitnb.recording.rewrites import RESAMPLERS
 from jitnb.recording.symbols import example, specialize
 from jitnb.torch_private import FakeTensor, FakeTensorMode, OpOverload, ShapeEnv, UnsupportedOperatorException, pytree
 
@@ -159,7 +160,7 @@ class RecordingMode(FakeTensorMode):
         self._is_nested = True
         try:
             if func in _SHAPE_RULES and self.shape_env.backed_var_to_val:
-                result = _SHAPE_RULES[func](self, *args, **kwargs)
+                result = _SHAPE_RULES[func](self, func, *args, **kwargs)
             else:
                 result = super().dispatch(func, types, args, kwargs)
             if result is NotImplemented or not _may_be_tried(func):
@@ -244,8 +245,8 @@ def _is_metadata_query(op: OpOverload) -> bool:
     return op.namespace == "prim" or name.startswith("sym_") or name in ("size", "stride", "dim", "is_contiguous")
 
 
-# PyTorch's fake convolution picks one of its own kernels, and guards on the choice (`batch < 16`). These rules
-# take the layout from the present sizes, and guard only what the result's shape depends on.
+# PyTorch's fake convolution picks one of its own kernels and guards on the choice (`batch < 16`), and some of its fake
+# resamplers take no symbols. These rules take the layout from the present sizes, and guard only what the shape needs.
 
 
 def _with_example_sizes(mode: RecordingMode, op: OpOverload, args: Sequence[Any]) -> Any:
@@ -259,9 +260,9 @@ def _with_example_sizes(mode: RecordingMode, op: OpOverload, args: Sequence[Any]
         return op(*static(args))
 
 
-def _convolution(mode: RecordingMode, *args: Any) -> Any:
+def _convolution(mode: RecordingMode, op: OpOverload, *args: Any) -> Any:
     x, weight, bias, stride, padding, dilation, transposed, extra, groups = args
-    layout = _Layout.of(_with_example_sizes(mode, aten.convolution.default, args))
+    layout = _Layout.of(_with_example_sizes(mode, op, args))
     channels = weight.shape[1] * groups if transposed else weight.shape[0]
     required = [x.shape[1] == (weight.shape[0] if transposed else weight.shape[1] * groups)]
     required += [] if bias is None else [bias.shape[0] == channels]
@@ -278,14 +279,23 @@ def _convolution(mode: RecordingMode, *args: Any) -> Any:
     return mode.like(shape, layout)
 
 
-def _convolution_backward(mode: RecordingMode, *args: Any) -> Any:
+def _convolution_backward(mode: RecordingMode, op: OpOverload, *args: Any) -> Any:
     gradient, x, weight = args[:3]
-    results = _with_example_sizes(mode, aten.convolution_backward.default, args)
+    results = _with_example_sizes(mode, op, args)
     shapes = (x.shape, weight.shape, gradient.shape[1:2])
     return tuple(None if got is None else mode.like(shape, _Layout.of(got)) for got, shape in zip(results, shapes))
+
+
+def _resample(mode: RecordingMode, op: OpOverload, *args: Any) -> Any:
+    layout = _Layout.of(_with_example_sizes(mode, op, args))
+    shape = args[2] if "backward" in op.__name__ else (*args[0].shape[:2], *args[1])
+    if not all(size > 0 for size in shape[1:]):
+        raise RuntimeError("a size to resample is not positive")
+    return mode.like(shape, layout)
 
 
 _SHAPE_RULES: dict[OpOverload, Callable[..., Any]] = {
     aten.convolution.default: _convolution,
     aten.convolution_backward.default: _convolution_backward,
+    **{getattr(aten, name + end).default: _resample for name in RESAMPLERS.values() for end in ("", "_backward")},
 }

@@ -114,18 +114,18 @@ class Recorder:
             return args[0]
         if function in (len, torch.Tensor.__len__):  # `len` itself would turn a symbol into an int
             function, args = torch.Tensor.size, (*args, 0)
+        if function is torch.Tensor.type and not kwargs:
+            if len(args) == 1:
+                return torch.empty(0, dtype=args[0].dtype, device=args[0].device).type()
+            if type(args[1]) is type(torch.FloatTensor) and not (args[1].is_cuda or args[1].is_sparse):
+                function, args = torch.Tensor.to, (args[0], "cpu", args[1].dtype)
         operands: list[Any] = []
         args, kwargs = plain_arguments((args, kwargs), operands)
         if function in rules.QUERIES:
-            result = function(*args, **kwargs) if function is not torch.Tensor.type else self._type(args, kwargs)
-            if result is not None:
-                self._graph.add_query(function, args, kwargs, result, origin)
-                return result
+            result = function(*args, **kwargs)
+            self._graph.add_query(function, args, kwargs, result, origin)
+            return result
         return self._record(rewrites.rewritten(function, args, kwargs), args, kwargs, operands, origin)
-
-    def _type(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        """`x.type()` is a query, and `x.type(dtype)` an operator."""
-        return None if args[1:] or kwargs else torch.empty(0, dtype=args[0].dtype, device=args[0].device).type()
 
     def _consult_modes(self) -> None:
         self._modes.consult()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 
 from jitnb.recording.pending_private import is_onednn_enabled, set_onednn_enabled
 from jitnb.recording.refusal import Refusal
-from jitnb.recording.symbols import SYMBOLIC
+from jitnb.recording.symbols import SYMBOLIC, specialize
 from jitnb.torch_private import pytree
 
 MAX_UNROLLED_CELLS = 48  # steps times layers times directions; each costs about 40 operators in training
@@ -43,6 +44,43 @@ def _dtype_of(leaf: Any) -> torch.dtype:
     return torch.int64 if isinstance(leaf, int | torch.SymInt) else torch.get_default_dtype()
 
 
+def power(base: Any, exponent: Any) -> torch.Tensor:
+    """With the run-time number as a tensor, since the derivative of `pow` branches on a number's value."""
+    tensor = base if isinstance(base, torch.Tensor) else exponent
+    if tensor.dtype not in (torch.float32, torch.float64):
+        return torch.pow(specialize(base), specialize(exponent))
+    return torch.pow(*(each if each is tensor else tensor.new_full((), each) for each in (base, exponent)))
+
+
+RESAMPLERS = {
+    **{("nearest", n, False): f"upsample_nearest{n}d" for n in (1, 2, 3)},
+    **{("nearest-exact", n, False): f"_upsample_nearest_exact{n}d" for n in (1, 2, 3)},
+    **{(mode, n, False): f"upsample_{mode}{n}d" for mode, n in [("linear", 1), ("bilinear", 2), ("trilinear", 3)]},
+    ("bicubic", 2, False): "upsample_bicubic2d",
+    **{(mode, 2, True): f"_upsample_{mode}2d_aa" for mode in ("bilinear", "bicubic")},
+}
+
+
+def interpolate(
+    input: torch.Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> torch.Tensor:
+    """With symbolic sizes PyTorch would use index arithmetic, which at some scales picks other pixels than eager."""
+    rank = input.dim() - 2
+    per_axis = lambda value: list(value) if isinstance(value, list | tuple) else [value] * rank
+    scales = [scale and float(scale) for scale in per_axis(scale_factor)]
+    if size is None:
+        size = [n * int(s) if s.is_integer() else int(int(n) * s) for n, s in zip(input.shape[2:], scales, strict=True)]
+    corners = [] if mode.startswith("nearest") else [bool(align_corners)]
+    resample = getattr(torch.ops.aten, RESAMPLERS[mode, rank, antialias]).default
+    return resample(input, per_axis(size), *corners, *([] if recompute_scale_factor else scales))
+
+
 def unrolled_lstm(*args: Any) -> Any:
     """oneDNN's fused layer hands its backward a workspace whose size no fake tensor knows."""
     was_enabled = is_onednn_enabled()
@@ -68,6 +106,30 @@ def _rewrite_lstm(*args: Any) -> Any:
     return unrolled_lstm
 
 
+def _rewrite_power(base: Any, exponent: Any) -> Any:
+    has_history = any(getattr(each, "requires_grad", False) for each in (base, exponent))
+    return power if has_history and (isinstance(base, SYMBOLIC) or isinstance(exponent, SYMBOLIC)) else None
+
+
+def _rewrite_interpolate(
+    input: Any,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: Any = None,
+    recompute_scale_factor: Any = None,
+    antialias: bool = False,
+) -> Any:
+    varies = any(isinstance(each, SYMBOLIC) for each in pytree.tree_leaves((size, scale_factor)))
+    is_well_formed = (
+        (mode, input.dim() - 2, antialias) in RESAMPLERS
+        and (size is None) != (scale_factor is None)
+        and (align_corners is None or not mode.startswith("nearest"))
+        and not (recompute_scale_factor and size is not None)
+    )
+    return interpolate if is_well_formed and (varies or input._has_symbolic_sizes_strides) else None
+
+
 def _rewrite_one_hot(tensor: Any, num_classes: Any = -1) -> Any:
     return one_hot if tensor.dtype is torch.int64 and num_classes > 0 else None
 
@@ -85,6 +147,8 @@ def _rewrite_tensor(data: Any, dtype: Any = None, device: Any = None) -> Any:
 # A function -> given its arguments, the function to record in its place, or None.
 _REWRITES: dict[Any, Callable[..., Any]] = {
     F.one_hot: _rewrite_one_hot,
+    F.interpolate: _rewrite_interpolate,
+    **dict.fromkeys((operator.pow, pow, torch.pow, torch.Tensor.pow, torch.Tensor.__pow__), _rewrite_power),
     torch.lstm: _rewrite_lstm,
     **dict.fromkeys((torch.gru, torch.rnn_tanh, torch.rnn_relu), _check_recurrent),
     torch.tensor: _rewrite_tensor,

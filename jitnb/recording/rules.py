@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 
 from jitnb.journal.origin import Origin
-from jitnb.recording import modes
+from jitnb.recording import modes, rewrites
 from jitnb.recording import pending_private as private
 from jitnb.recording.policy import mark_dynamic, mark_static
 from jitnb.torch_private import OpOverload, OpOverloadPacket
@@ -33,7 +33,7 @@ Tensor = torch.Tensor
 # Their results are no tensors, and depend only on their arguments' guarded metadata.
 QUERIES = {
     *_named(Tensor, """size stride dim ndimension numel nelement element_size is_contiguous is_floating_point is_complex
-        is_signed is_conj is_neg is_same_size get_device type dim_order has_names dense_dim sparse_dim __len__"""),
+        is_signed is_conj is_neg is_same_size get_device dim_order has_names dense_dim sparse_dim __len__"""),
     *_named(torch, """numel is_floating_point is_complex is_signed is_conj is_neg is_same_size get_device result_type
         promote_types can_cast broadcast_shapes finfo iinfo device Size"""),
     *_named(torch._C, "_is_autocast_available _get_privateuse1_backend_name"),
@@ -102,10 +102,12 @@ STORAGE_READS = {
     *_named(torch, "as_strided as_strided_copy as_strided_scatter"),
 }
 
-# With symbolic sizes most composite operators need their Python versions, but those of these copy where eager does not.
-NATIVE_COMPOSITES = set(
-    _named(F, "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout") + [torch.dropout]
-)
+# With symbolic sizes most composite operators need their Python versions, but those of these differ from eager's.
+NATIVE_COMPOSITES = {
+    *_named(F, "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"),
+    torch.dropout,
+    rewrites.interpolate,
+}
 
 ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from tests.recording.compiling import compile, facts, leaf, with_gradients
@@ -67,4 +68,31 @@ def test_forty_batch_sizes_cost_two_compiles():
     for batch in range(2, 42):
         x = leaf(batch, 2, 6, 6)
         torch.testing.assert_close(with_gradients(compiled, x), with_gradients(model, x), rtol=1e-3, atol=1e-3)
+    assert len(facts(compiled)["graphs"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "graphs"),
+    [
+        ({"scale_factor": 2, "mode": "bilinear"}, 2),
+        ({"size": (7, 4), "mode": "bicubic", "align_corners": True}, 2),
+        ({"scale_factor": 1.125}, 3),  # its rounding takes the exact sizes
+    ],
+)
+def test_interpolation_with_changing_sizes(options, graphs):
+    function = lambda x: F.interpolate(x, **options)
+    compiled = compile(function, fullgraph=True)
+    for n in (3, 4, 5):
+        x = leaf(n, 2, n, n + 1)
+        torch.testing.assert_close(with_gradients(compiled, x), with_gradients(function, x))
+    assert len(facts(compiled)["graphs"]) == graphs
+
+
+@pytest.mark.parametrize("numbers", [(2, 3, 0, -1), (0.5, 0.25, 2.0)])
+def test_a_changing_exponent_or_base_is_an_input(numbers):
+    function = lambda x, k: (x**k, (k * k + 1) ** x.type(torch.DoubleTensor))
+    compiled = compile(function, fullgraph=True)
+    for k in numbers:
+        got, want = with_gradients(compiled, leaf(3), k), with_gradients(function, leaf(3), k)
+        torch.testing.assert_close(got, want, equal_nan=True)
     assert len(facts(compiled)["graphs"]) == 2

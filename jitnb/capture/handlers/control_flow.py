@@ -60,6 +60,11 @@ def _switch_inference_mode(t: Tracer, /, *args: Any) -> None:
     raise Break("inference_mode")
 
 
+@handles(*(f"torch._dynamo.decorators.{name}" for name in ("mark_dynamic", "maybe_mark_dynamic", "mark_static")))
+def _mark(t: Tracer, /, *args: Any, **kwargs: Any) -> None:
+    """A mark tells how a tensor is to enter a graph, and this one is in a graph already."""
+
+
 @handles(*(getattr(torch, f"_check{kind}") for kind in ("", "_index", "_value", "_type", "_not_implemented")))
 def _check(t: Tracer, cond: Any, message: Any = None) -> None:
     """The condition is guarded. If it fails, torch words the error."""
