@@ -7,6 +7,7 @@ from typing import Any
 
 from jitnb.backends.cpu.routines.attention import emit_attention, emit_attention_gradient
 from jitnb.backends.cpu.routines.convolution import emit_convolution
+from jitnb.backends.cpu.routines.emptiness import unless_empty
 from jitnb.backends.cpu.routines.matmul import emit_matmul
 from jitnb.backends.cpu.routines.verdicts import accepts
 from jitnb.backends.cpu.step import StepBuilder
@@ -33,4 +34,5 @@ _DRIVERS: dict[type[Routine], Callable[[StepBuilder, Any], None]] = {
 
 
 def emit(b: StepBuilder, routine: Routine) -> None:
-    _DRIVERS[type(routine)](b, routine)
+    with unless_empty(b, routine):
+        _DRIVERS[type(routine)](b, routine)

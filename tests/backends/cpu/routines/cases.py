@@ -36,7 +36,7 @@ class Case:
         for position, dimension in enumerate(reversed(order)):
             strides[dimension] = step
             step = step * shape[dimension] + (gap if position == 0 else 0)
-        span = 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides))
+        span = 1 + sum(max(extent - 1, 0) * stride for extent, stride in zip(shape, strides))
         return self.allocate(span, self.dtype).normal_().as_strided(shape, strides)
 
     def size(self, value):
