@@ -94,6 +94,7 @@ GROUPS = {
             f"{{a}}.scatter_add_({{d}}, {PLACES}, {{a}} * 2)", "{a}.addcmul_({b}, {c})", "{a}.detach().add_(1)",
         ],
         "smooth": ["{a}.sin_()", "{a}.sigmoid_()", "{a}.div_(3)"],
-        "sharp": ["{a}.relu_()", "{a}.clamp_(max=1)", "{a}.masked_fill_({b} > 0, {j})", "{a}[{a} < 0] = {j}"],
+        "sharp": ["{a}.relu_()", "{a}.clamp_(max=1)", "{a}.masked_fill_({b} > 0, {j})",
+                  "{a}[None][{a}[None] < 0] = {j}"],
     }),
 }  # fmt: skip

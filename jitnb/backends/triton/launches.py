@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import sympy
 
@@ -16,7 +17,7 @@ from jitnb.loops.target import Hints
 
 ALIGNMENT = 128  # bytes: a cache line of the GPU
 
-Slot = Buffer | sympy.Symbol  # something that has an address or a value only at run time
+Slot: TypeAlias = Buffer | sympy.Symbol  # something that has an address or a value only at run time
 
 
 @dataclass(frozen=True)
