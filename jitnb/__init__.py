@@ -25,6 +25,9 @@ _HOMES = {
     "memory_efficient_fusion": "jitnb.toolkit",
     "joint_graph": "jitnb.toolkit",
     "minify": "jitnb.toolkit",
+    "export": "jitnb.exporting",
+    "load": "jitnb.exporting",
+    "Dim": "jitnb.exporting",
     "dashboard": "jitnb.notebook.widgets",
 }
 

@@ -1,0 +1,140 @@
+"""An exported program: a graph, its signature, and its own copy of the model's state."""
+
+from __future__ import annotations
+
+import html
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from jitnb.exporting import editing, files
+from jitnb.exporting.checking import accept
+from jitnb.exporting.expressions import evaluate
+from jitnb.exporting.signature import Signature
+from jitnb.exporting.structures import build_result, named_tuple_classes
+
+
+class ExportedProgram:
+    """Call it as the original was called. `graph` is an `fx.GraphModule`; `signature` explains its inputs and outputs.
+
+    Its results have no autograd history. A joint program returns `(result, gradients by name)`.
+    """
+
+    def __init__(self, graph: fx.Graph | fx.GraphModule, signature: Signature, state: dict[str, torch.Tensor]) -> None:
+        self.graph = graph if isinstance(graph, fx.GraphModule) else fx.GraphModule(nn.Module(), graph)
+        self.signature = signature
+        self._state = state
+        self._inputs = {spec.name: spec for spec in signature.inputs}
+        self._classes = named_tuple_classes(signature.result)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        tensors, sizes = accept(self.signature, self._inputs, args, kwargs)
+        tensors.update(self._state)
+        with torch.no_grad():
+            outputs = self._run(tensors, sizes)
+            gradients = {}
+            for spec, value in zip(self.signature.outputs, outputs):
+                if spec.kind == "mutation":
+                    tensors[spec.target].copy_(value)
+                elif spec.kind == "gradient":
+                    gradients[self._inputs[spec.target].targets[0]] = value
+        result = build_result(self.signature.result, outputs, sizes, self._classes)
+        return (result, gradients) if any(spec.kind == "loss" for spec in self.signature.outputs) else result
+
+    def _run(self, tensors: dict[str, torch.Tensor], sizes: dict[str, int]) -> Any:
+        for spec in self.signature.outputs:
+            if spec.kind == "mutation" and self._inputs[spec.target].kind == "user":
+                self._require_own_memory(spec.target, tensors)
+        inputs = []
+        for spec in self.signature.inputs:
+            if spec.kind == "size":
+                inputs.append(evaluate(spec.expression, sizes))
+            else:
+                inputs.append(tensors[spec.name].contiguous() if spec.kind == "user" else tensors[spec.name])
+        with torch.autocast("cpu", enabled=False):  # the casts that the model made are in the graph
+            return self.graph.forward(*inputs)
+
+    def _require_own_memory(self, name: str, tensors: dict[str, torch.Tensor]) -> None:
+        memory = tensors[name].untyped_storage().data_ptr()
+        for other, tensor in tensors.items():
+            if other != name and tensor.numel() and tensor.untyped_storage().data_ptr() == memory:
+                written, shared = self._inputs[name].targets[0], self._inputs[other].targets[0]
+                raise ValueError(f"{written}: expected memory of its own, as it is written to, got that of {shared}")
+
+    def _trial(self, given: dict[str, Any]) -> Any:
+        """The graph's outputs, with nothing written and any size of at least 1 allowed."""
+        lenient = Signature(**{**vars(self.signature), "ranges": dict.fromkeys(self.signature.ranges, (1, None))})
+        tensors, sizes = accept(lenient, self._inputs, (), given)
+        with torch.no_grad():
+            outputs = self._run(tensors | self._state, sizes)
+        numbers = [each for each in self.signature.result.walk() if each.kind in ("number", "constant")]
+        return outputs, [
+            float(x) for each in numbers if isinstance(x := build_result(each, (), sizes, {}), int | float)
+        ]
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """The program's own parameters and persistent buffers, by the model's names. Change them in place."""
+        kept = [spec for spec in self.signature.inputs if spec.kind in ("parameter", "buffer")]
+        return {target: self._state[spec.name] for spec in kept for target in spec.targets}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file, atomically, that `jitnb.load` reads."""
+        files.save(path, editing.inlined(self.graph).graph, self.signature, self._state)
+
+    def find(self, what: Any) -> list[fx.Node]:
+        """The nodes that call an operator, given as `"relu"` or `torch.ops.aten.relu`, or that pass a test."""
+        matches = editing.node_test(what)
+        return [node for node in self.graph.graph.nodes if matches(node)]
+
+    def replace(self, what: Any, function: Callable[..., Any]) -> ExportedProgram:
+        """A program in which `function`, traced on their arguments, stands for the nodes that `find` gives."""
+        return self._with_graph(editing.replaced(self.graph, editing.node_test(what), function))
+
+    def split(self, boundary: Any) -> ExportedProgram:
+        """A program whose graph calls submodules in turn. Each node that `find(boundary)` gives starts one."""
+        return self._with_graph(editing.split(editing.inlined(self.graph), editing.node_test(boundary)))
+
+    def inline(self) -> ExportedProgram:
+        """The reverse of `split`."""
+        return self._with_graph(editing.inlined(self.graph))
+
+    def _with_graph(self, graph: fx.GraphModule) -> ExportedProgram:
+        return ExportedProgram(graph, self.signature, self._state)
+
+    def _headline(self) -> str:
+        count = sum(node.op == "call_function" for node in editing.inlined(self.graph).graph.nodes)
+        size = sum(tensor.nbytes for tensor in self._state.values())
+        return (
+            f"ExportedProgram({', '.join(self.signature.arguments.keys)}): {count} operators, {size:,} bytes of state"
+        )
+
+    def _listing(self) -> str:
+        parts = [("graph", self.graph), *self.graph.named_children()]
+        return "\n".join(f"{name}:" + "".join(map(_line, module.graph.nodes)) for name, module in parts)
+
+    def __repr__(self) -> str:
+        return self._headline()
+
+    def __str__(self) -> str:
+        return f"{self._headline()}\n{self.signature}\n{self._listing()}"
+
+    def _repr_html_(self) -> str:
+        sections = {"Signature": str(self.signature), "Graph": self._listing()}
+        folds = (f"<details><summary>{t}</summary><pre>{html.escape(x)}</pre></details>" for t, x in sections.items())
+        return f"<div><b>{html.escape(self._headline())}</b>{''.join(folds)}</div>"
+
+
+def _line(node: fx.Node) -> str:
+    if node.op in ("placeholder", "output"):
+        return f"\n  return {node.args[0]}" if node.args else ""
+    arguments = ", ".join([*map(repr, node.args), *(f"{key}={value!r}" for key, value in node.kwargs.items())])
+    name = node.target if hasattr(node.target, "overloadpacket") else getattr(node.target, "__name__", node.target)
+    return f"\n  {node.name}{': ' + node.meta['type'] if node.meta.get('type') else ''} = {name}({arguments})"
+
+
+def load(path: str | os.PathLike[str]) -> ExportedProgram:
+    """Read what `ExportedProgram.save` wrote. No code in the file is run."""
+    return ExportedProgram(*files.load(path))

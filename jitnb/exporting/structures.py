@@ -1,0 +1,133 @@
+"""Arguments and results as trees of plain data, with tensors at the leaves.
+
+A tree names no class, so a saved program needs none of the model's source.
+"""
+
+from __future__ import annotations
+
+import collections
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from jitnb.exporting.expressions import evaluate
+
+CONSTANTS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device)
+KINDS = ("tensor", "number", "constant", "tuple", "list", "dict", "namedtuple", "object", "module")
+
+
+@dataclass(frozen=True)
+class Tree:
+    kind: str
+    value: Any = None  # a tensor's name or position, a number's expression, a constant, or a class's name
+    keys: tuple[Any, ...] = ()
+    children: tuple[Tree, ...] = ()
+
+    def walk(self) -> Iterator[Tree]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+class Record(Mapping[str, Any]):
+    """A result that was a dataclass or another object. Its fields are read as attributes, by name or by position."""
+
+    def __init__(self, name: str, fields: dict[str, Any]) -> None:
+        self._name, self._fields = name, fields
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_fields" or name not in self._fields:
+            raise AttributeError(name)
+        return self._fields[name]
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            return self._fields[key]
+        return tuple(value for value in self._fields.values() if value is not None)[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __repr__(self) -> str:
+        return f"{self._name}({', '.join(f'{name}={value!r}' for name, value in self._fields.items())})"
+
+
+def take_apart(value: Any) -> tuple[str, dict[Any, Any]] | None:
+    """The kind of container that `value` is, and its items."""
+    if isinstance(value, nn.Module):
+        tensors = (*value.named_parameters(remove_duplicate=False), *value.named_buffers(remove_duplicate=False))
+        return "module", dict(tensors)
+    if isinstance(value, Record):
+        return "object", dict(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return "object", {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, tuple) and (
+        names := getattr(value, "_fields", None) or getattr(value, "__match_args__", None)
+    ):
+        return "namedtuple", dict(zip(names, value))
+    if isinstance(value, list | tuple):
+        return "list" if isinstance(value, list) else "tuple", dict(enumerate(value))
+    if isinstance(value, Mapping) and all(type(key) in (str, int) for key in value):
+        return "dict", dict(value)
+    return None
+
+
+def with_items(value: Any, kind: str, items: dict[Any, Any]) -> Any:
+    """A container like `value`, which is left as it is."""
+    if kind == "module":
+        return value
+    if isinstance(value, tuple):
+        return value._make(items.values()) if hasattr(value, "_make") else type(value)(items.values())
+    changed = copy.copy(value)
+    for key, item in items.items():
+        if kind == "object":
+            object.__setattr__(changed, key, item)
+        else:
+            changed[key] = item
+    return changed
+
+
+def path_to(path: str, kind: str, key: Any) -> str:
+    return f"{path}.{key}" if kind in ("object", "module", "namedtuple") else f"{path}[{key!r}]"
+
+
+def describe_result(value: Any, leaf: Callable[[Any], Tree | None], path: str = "the result") -> Tree:
+    if found := leaf(value):
+        return found
+    if type(value) in CONSTANTS:
+        return Tree("constant", value)
+    parts = None if isinstance(value, nn.Module) else take_apart(value)
+    if parts is None:
+        if callable(value) or not hasattr(value, "__dict__"):
+            raise TypeError(f"{path} is a {type(value).__name__}, which an exported program cannot return")
+        parts = "object", {name: item for name, item in vars(value).items() if not callable(item)}
+    kind, items = parts
+    children = tuple(describe_result(item, leaf, path_to(path, kind, key)) for key, item in items.items())
+    return Tree(kind, type(value).__name__, tuple(items), children)
+
+
+def named_tuple_classes(tree: Tree) -> dict[tuple[Any, ...], Any]:
+    shapes = {(each.value, each.keys) for each in tree.walk() if each.kind == "namedtuple"}
+    return {(name, keys): collections.namedtuple(name, keys, rename=True) for name, keys in shapes}
+
+
+def build_result(tree: Tree, tensors: Sequence[Any], sizes: Mapping[str, int], classes: Mapping[Any, Any]) -> Any:
+    if tree.kind == "tensor":
+        return tensors[tree.value]
+    if tree.kind in ("number", "constant"):
+        return evaluate(tree.value, sizes) if tree.kind == "number" else tree.value
+    items = [build_result(child, tensors, sizes, classes) for child in tree.children]
+    if tree.kind in ("tuple", "list"):
+        return tuple(items) if tree.kind == "tuple" else items
+    if tree.kind == "namedtuple":
+        return classes[tree.value, tree.keys](*items)
+    fields = dict(zip(tree.keys, items))
+    return fields if tree.kind == "dict" else Record(tree.value, fields)

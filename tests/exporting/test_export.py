@@ -1,0 +1,248 @@
+import copy
+import dataclasses
+from collections import namedtuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import jitnb
+from benchmarks.workloads import GPT, convnet
+from jitnb import Dim
+
+
+@dataclasses.dataclass
+class Batch:
+    data: torch.Tensor
+    gain: float = 2.0
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([nn.Linear(3, 3), nn.Linear(3, 3)])
+        self.blocks[1].weight = self.blocks[0].weight
+        self.register_buffer("calls", torch.zeros(()))
+        self.register_buffer("scale", torch.full((3,), 2.0), persistent=False)
+        self.shift = torch.ones(3)
+
+    def forward(self, batch, mul):
+        self.calls += 1
+        return {"y": self.blocks[1](self.blocks[0](batch["Img"][1])) * self.scale * mul + self.shift + self.calls}
+
+    def encode(self, x):
+        return self.blocks[0](x).relu()
+
+
+def stateful():
+    torch.manual_seed(0)
+    return Stateful(), ({"Img": [None, torch.randn(4, 3)]}, torch.randn(3))
+
+
+def reloaded(program, tmp_path):
+    program.save(tmp_path / "model.jitnb")
+    return jitnb.load(tmp_path / "model.jitnb")
+
+
+def test_inputs_are_told_apart_and_named():
+    model, args = stateful()
+    signature = jitnb.export(model, args).signature
+    assert [(spec.kind, spec.name) for spec in signature.inputs] == [
+        ("parameter", "p_blocks_0_weight"),
+        ("parameter", "p_blocks_0_bias"),
+        ("parameter", "p_blocks_1_bias"),
+        ("buffer", "b_calls"),
+        ("non_persistent_buffer", "b_scale"),
+        ("constant", "c_shift"),
+        ("user", "batch_img_1"),
+        ("user", "mul"),
+    ]
+    assert [str(spec) for spec in signature.outputs] == ["mutation of b_calls", "user"]
+
+
+def test_a_program_keeps_its_own_state(tmp_path):
+    model, args = stateful()
+    program = reloaded(jitnb.export(model, args), tmp_path)
+    assert model.calls == 0
+    for _ in range(2):
+        assert_close(program(args[0], mul=args[1]), model(*args))
+    assert_close(program.state_dict(), dict(model.state_dict()))
+
+
+def test_methods_dataclasses_modules_and_named_results(tmp_path):
+    model, _ = stateful()
+    x, pair = torch.randn(2, 3), namedtuple("Pair", "low high")
+    assert_close(jitnb.export(model.encode, (x,))(x), model.encode(x))
+
+    def function(layer, batch):
+        y = layer(batch.data) * batch.gain
+        return pair(y.min(), y.max()), Batch(y), batch.data, y.shape[0] / 4
+
+    shapes = {"batch": {"data": {0: "n"}}}
+    program = reloaded(jitnb.export(function, (nn.Linear(3, 2), Batch(x)), dynamic_shapes=shapes), tmp_path)
+    args = nn.Linear(3, 2), Batch(torch.randn(3, 7).t())
+    got, want = program(*args), function(*args)
+    assert_close((got[0].high, got[1].data, *got[2:]), (want[0].high, want[1].data, *want[2:]))
+
+
+def test_one_program_serves_other_sizes_and_can_be_compiled(tmp_path):
+    torch.manual_seed(0)
+    model = GPT(vocab=30, width=16, depth=1, context=12)
+    shapes = ({0: Dim("batch"), 1: Dim("length", max=12)},)
+    program = reloaded(jitnb.export(model, (torch.randint(30, (3, 5)),), dynamic_shapes=shapes), tmp_path)
+    compiled = jitnb.compile(program)
+    for shape in ((2, 7), (5, 12), (1, 4), (1, 1)):
+        ids = torch.randint(30, shape)
+        assert_close(program(ids), model(ids))
+    assert_close(compiled(ids := torch.randint(30, (2, 7))), model(ids))
+    facts = jitnb.report(compiled).to_dict()
+    assert len(facts["graphs"]) == 1 and not facts["breaks"]
+
+
+def test_the_joint_graph_gives_gradients_and_batch_norm_statistics(tmp_path):
+    class Step(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.unused = convnet(), nn.Parameter(torch.ones(1))
+
+        def forward(self, x, y):
+            logits = F.dropout(self.net(x), 0.2)
+            return logits, F.cross_entropy(logits, y)
+
+    torch.manual_seed(0)
+    model, args = Step().double(), (torch.randn(3, 3, 8, 8).double(), torch.tensor([1, 2, 3]))
+    program = reloaded(jitnb.export(model, args, loss_index=1), tmp_path)
+    torch.manual_seed(1)
+    result, gradients = program(*args)
+    torch.manual_seed(1)
+    want = model(*args)
+    want[1].backward()
+    assert_close(result, want)
+    assert_close(gradients, {name: p.grad for name, p in model.named_parameters() if p.grad is not None})
+    assert_close(program.state_dict(), {k: v for k, v in model.state_dict().items() if k != "unused"})
+
+
+def test_a_branch_on_data_becomes_an_assertion(tmp_path):
+    def function(x):
+        return x * 2 if x.sum() > 0 else x - 1
+
+    program = reloaded(jitnb.export(function, (torch.ones(3),)), tmp_path)
+    assert_close(program(torch.arange(3.0)), function(torch.arange(3.0)))
+    with pytest.raises(RuntimeError, match=r"exported with the test at .*test_export.py, line \d+ being True"):
+        program(-torch.ones(3))
+
+
+def test_size_one_is_refused_where_the_code_treats_it_differently():
+    function = lambda x: x + (x.shape[0] > 1)
+    program = jitnb.export(function, (torch.ones(4, 3),), dynamic_shapes={"x": {0: "n"}})
+    with pytest.raises(ValueError, match=r"x.shape\[0\]: expected n >= 2, got n = 1"):
+        program(torch.ones(1, 3))
+    with pytest.raises(ValueError, match="something else where n is 1"):
+        jitnb.export(function, (torch.ones(4, 3),), dynamic_shapes={"x": {0: Dim("n", min=1)}})
+
+
+@pytest.fixture(scope="module")
+def checked():
+    def function(x, rest, k):
+        x.add_(1)
+        return (x.sum(0) if x.shape[0] % 2 else x[0]) * k + rest["y"].sum()
+
+    n = Dim("n", max=9)
+    args = torch.ones(3, 2), {"y": torch.ones(7)}, 1.0
+    return jitnb.export(function, args, dynamic_shapes=((n, None), {"y": [2 * n + 1]}, None))
+
+
+SHARED = torch.ones(7)
+BAD_CALLS = [
+    ((torch.ones(3, 2), {"y": torch.ones(7)}), r"expected the arguments \['x', 'rest', 'k'\], got \['x', 'rest'\]"),
+    ((1, {"y": torch.ones(7)}, 1.0), "x: expected a tensor, got a int"),
+    ((torch.ones(3, 2), [torch.ones(7)], 1.0), "rest: expected a dict, got a list"),
+    ((torch.ones(3, 2), {"z": torch.ones(7)}, 1.0), r"rest: expected the keys \['y'\], got \['z'\]"),
+    ((torch.ones(3, 2), {"y": torch.ones(7)}, 1), "k: expected 1.0, which is part of the program, got 1"),
+    ((torch.ones(3, 2).double(), {"y": torch.ones(7)}, 1.0), "x.dtype: expected torch.float32, got torch.float64"),
+    ((torch.ones(3, 2, device="meta"), {"y": torch.ones(7)}, 1.0), "x.device: expected cpu, got meta"),
+    ((torch.ones(3), {"y": torch.ones(7)}, 1.0), r"x.dim\(\): expected 2, got 1"),
+    ((torch.ones(3, 4), {"y": torch.ones(7)}, 1.0), r"x.shape\[1\]: expected 2, got 4. .*dynamic_shapes"),
+    ((torch.ones(3, 2), {"y": torch.ones(8)}, 1.0), r"rest\['y'\].shape\[0\]: expected 2\*n\+1 = 7, got 8"),
+    ((torch.ones(11, 2), {"y": torch.ones(23)}, 1.0), "expected 1 <= n <= 9, got n = 11"),
+    ((torch.ones(4, 2), {"y": torch.ones(9)}, 1.0), r"sizes: expected \(n % 2\) != 0.*got n = 4"),
+    ((SHARED[:6].view(3, 2), {"y": SHARED}, 1.0), r"x: expected memory of its own.*rest\['y'\]"),
+]
+
+
+@pytest.mark.parametrize(("args", "message"), BAD_CALLS)
+def test_a_refusal_names_the_path_what_was_expected_and_what_came(checked, args, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        checked(*args)
+
+
+def test_a_written_argument_is_written(checked):
+    x = torch.zeros(2, 5).t()
+    assert_close(checked(x, {"y": torch.ones(11)}, 1.0), torch.full((2,), 16.0))
+    assert_close(x, torch.ones(5, 2))
+
+
+TOTAL, LEAF = torch.zeros(2), torch.ones(2, requires_grad=True)
+BAD_EXPORTS = [
+    (lambda x: (print(x), x + 1), {}, r"one graph, at .*test_export.py, line \d+"),
+    (lambda x: x, {}, "does no tensor operation"),
+    (lambda x: (x + 1, len), {}, r"the result\[1\] is a builtin_function_or_method"),
+    (lambda x: TOTAL.add_(x), {}, "TOTAL is changed in place, but it is no buffer"),
+    (lambda x: x + TOTAL, {"dynamic_shapes": [{0: "n"}]}, "works only where n = 2"),
+    (lambda x: x + 1, {"dynamic_shapes": {"y": {0: "n"}}}, r"names 'y', but the call has only \['x'\]"),
+    (lambda x: x + 1, {"dynamic_shapes": [{1: "n"}]}, "dimension 1 of x, which has 1"),
+    (lambda x: x + 1, {"dynamic_shapes": [{0: 2 * Dim("n") + 1}]}, r"is 2 in the example, which is not 2\*n\+1"),
+    (lambda x: x + 1, {"dynamic_shapes": [{0: Dim("n", min=3)}]}, "outside its range"),
+    (lambda x: (x * LEAF).sum(), {"loss_index": 1}, "the result has 1 tensors"),
+    (lambda x: x.sum(), {"loss_index": 0}, "not computed from anything that requires grad"),
+    (lambda x: x * LEAF, {"loss_index": 0}, r"must have one element, but it is float32\[2\]"),
+    (lambda x: x.mul_(LEAF).sum(), {"loss_index": 0}, "writes to x"),
+    (lambda x: x.sum(), {"loss_index": 0, "keep": ["linear"]}, "keep cannot be combined with loss_index"),
+    (lambda x: x + 1, {"keep": ["no_such"]}, "'no_such' is not an ATen operator"),
+]
+
+
+@pytest.mark.parametrize(("function", "options", "message"), BAD_EXPORTS)
+def test_what_cannot_be_exported_says_why(function, options, message):
+    with pytest.raises((TypeError, ValueError, jitnb.GraphBreakError), match=message):
+        jitnb.export(function, (torch.ones(2),), **options)
+
+
+def test_storing_a_tensor_warns_and_is_not_done():
+    class Keeper(nn.Module):
+        def forward(self, x):
+            self.last = x + 1
+            return self.last * 2
+
+    model = Keeper()
+    with pytest.warns(UserWarning, match="register a buffer"):
+        jitnb.export(model, (torch.ones(2),))
+    assert not hasattr(model, "last")
+
+
+def test_graph_tools(tmp_path):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 2), nn.ReLU()), torch.randn(5, 3)
+    program = jitnb.export(model, (x,), keep=["linear"])
+    assert len(program.find("linear")) == 2 and not program.find(torch.ops.aten.addmm)
+
+    parts = program.split("linear")
+    assert [name for name, _ in parts.graph.named_children()] == ["part_0", "part_1"]
+    assert_close(parts(x), model(x))
+    assert str(parts.inline()) == str(program)
+
+    changed, wanted = program.replace("relu", lambda y: y * torch.sigmoid(y)), copy.deepcopy(model)
+    wanted[1] = wanted[3] = nn.SiLU()
+    assert_close(changed(x), wanted(x))
+    assert_close(program(x), model(x))
+    with pytest.raises(ValueError, match="Export the edited program again"):
+        changed.save(tmp_path / "changed")
+    assert_close(reloaded(jitnb.export(changed, (x,)), tmp_path)(x), wanted(x))
+
+
+def test_it_shows_itself_with_the_users_text_escaped():
+    program = jitnb.export(lambda d: d["<b>"] + 1, ({"<b>": torch.ones(2)},))
+    assert "d['<b>']: float32[2]" in str(program) and "aten.add" in str(program)
+    assert "d[&#x27;&lt;b&gt;&#x27;]" in program._repr_html_()
