@@ -1,0 +1,320 @@
+"""Breaks: where they may come, what the report says of them, and that each hint works."""
+
+import contextlib
+import inspect
+import random
+import traceback
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import jitnb
+from jitnb.capture import limits
+from jitnb.capture.breaks import KINDS
+from jitnb.recording.refusal import KINDS as REFUSALS
+from tests.capture.harness import Capture, assert_same
+
+X = torch.tensor([1.0, -2.0, 3.0])
+
+
+def _hooked(hook):
+    layer = nn.Tanh()
+    if hook:
+        layer.register_full_backward_hook(lambda *_: None)
+    return layer
+
+
+def _evaluates(x):
+    return eval("x") + 1
+
+
+def _long_loop(x):
+    for _ in range(10_000):
+        x = ((x * 0.5 + 1).sin() * 2 - 1).cos()
+    return x
+
+
+def _counts(x):
+    total = 0
+    for i in range(50_000):
+        total += i
+    return x + total
+
+
+def _plus_one(x):
+    return x + 1
+
+
+_DISABLED = jitnb.disable(_plus_one)
+_HOOKED, _UNHOOKED = _hooked(True), _hooked(False)
+_ITERATOR, _SPARSE = iter(int, 1), X.to_sparse()
+
+# For each kind: code that has the break, and the same code once the hint has been followed.
+HINTS = {
+    "print": (lambda x: print(x + 1), lambda x: x + 1),
+    "tensor_branch": (lambda x: x if x.sum() > 0 else -x, lambda x: torch.where(x.sum() > 0, x, -x)),
+    "tensor_value": (lambda x: x * x.sum().item(), lambda x: x * x.sum()),
+    "data_dependent_shape": (lambda x: x[x > 0].sum(), lambda x: torch.where(x > 0, x, 0).sum()),
+    "unsupported_tensor": (lambda x: (_SPARSE * 2).to_dense() + x, lambda x: X * 2 + x),
+    "tensor_identity": (lambda x: (x + 1).data_ptr() > 0, _plus_one),
+    "input_metadata": (lambda x: x.unsqueeze_(0) + 1, lambda x: x.unsqueeze(0) + 1),
+    "generator": (lambda x: torch.manual_seed(0) and x + torch.rand(3), lambda x: x + torch.rand(3)),
+    "global_state": (lambda x: torch.set_default_dtype(torch.float32) or x + 1, _plus_one),
+    "native_call": (lambda x: x * random.choice([2]), lambda x, k=2: x * k),
+    "outside_iterator": (lambda x: x + next(_ITERATOR), lambda x, items=[0]: x + items[0]),  # noqa: B006
+    "live_generator": (lambda x: (x * k for k in (1, 2)), lambda x: [x * k for k in (1, 2)]),
+    "unsupported_code": (lambda x: _evaluates(x), _plus_one),
+    "backward_hook": (lambda x: _HOOKED(x), lambda x: _UNHOOKED(x)),
+    "disabled": (lambda x: _DISABLED(x), lambda x: _plus_one(x)),
+    "requested": (lambda x: jitnb.graph_break() or x + 1, _plus_one),
+    "long_loop": (_long_loop, lambda x: ((x * 0.5 + 1).sin() * 2 - 1).cos()),
+    "limit": (_counts, _plus_one),
+}
+
+
+@pytest.mark.parametrize("kind", HINTS)
+def test_each_hint_removes_its_break(capture, kind):
+    broken, mended = HINTS[kind]
+    got, want = capture(broken)(X.clone()), broken(X.clone())
+    if isinstance(want, torch.Tensor):
+        assert_same(got, want)
+    assert capture.kinds == [kind]
+    assert capture.breaks[0].origin.file == __file__ and capture.breaks[0].hint == KINDS[kind].hint
+    whole = Capture()
+    whole(mended, fullgraph=True)(X.clone())
+    assert len(whole.graphs) == 1
+
+
+def test_every_refusal_of_the_recorder_is_a_kind_of_break():
+    assert set(REFUSALS) <= set(KINDS)
+
+
+def test_tensor_work_goes_on_after_a_break_in_a_callee_a_with_and_a_try(capture, capsys):
+    def inner(x):
+        with torch.no_grad():
+            try:
+                y = x * 2
+                print("inside", torch.is_grad_enabled())
+                return y + 1
+            finally:
+                x = x - 1
+
+    def outer(x):
+        return inner(x.sin()) * x
+
+    x = X.clone().requires_grad_()
+    compiled = capture(outer)
+    for _ in range(2):
+        assert_same(compiled(x), outer(x))
+    assert capsys.readouterr().out == "inside False\n" * 4
+    assert len(capture.graphs) == 2 and capture.breaks[0].count == 2 and torch.is_grad_enabled()
+
+
+def test_fullgraph_names_the_users_line_and_runs_nothing(capture):
+    log = []
+
+    def f(x):
+        log.append(1)
+        return x.tolist()
+
+    line = inspect.getsourcelines(f)[1] + 2
+    with pytest.raises(jitnb.GraphBreakError, match=f"tensor_value.*test_breaks.py, line {line}"):
+        capture(f, fullgraph=True)(X)
+    assert not log
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_mistake_raises_eagers_exception_with_eagers_frames(capture, fullgraph):
+    layer = nn.Linear(4, 2)
+
+    def helper(x):
+        return layer(x + 1)
+
+    def f(x):
+        return helper(x) * 2
+
+    def failure(function):
+        with pytest.raises(RuntimeError) as caught:
+            function(X[None])
+        frames = traceback.extract_tb(caught.value.__traceback__)
+        return str(caught.value), [(each.name, each.lineno) for each in frames if "module.py" not in each.filename]
+
+    message, frames = failure(capture(f, fullgraph=fullgraph))
+    assert frames.pop(1)[0] == "compiled"
+    assert (message, frames) == failure(f) and not capture.breaks
+
+
+def test_a_warning_points_at_the_users_line(capture):
+    def f(x):
+        warnings.warn("careful", stacklevel=1)
+        return x + 1
+
+    with pytest.warns(UserWarning) as seen:
+        capture(f)(X)
+    assert (seen[0].filename, seen[0].lineno) == (__file__, inspect.getsourcelines(f)[1] + 1)
+
+
+def test_a_training_loop_compiles_its_body_once(capture, capsys):
+    def train(model, optimizer, batches):
+        total = 0.0
+        for step, batch in enumerate(batches):
+            optimizer.zero_grad()
+            loss = model(batch).square().mean() * (1 + step / 100)
+            loss.backward()
+            optimizer.step()
+            total += loss.item()
+            if step % 10 == 0:
+                print(f"{step}: {total:.3f}")
+        return total
+
+    def run(function):
+        torch.manual_seed(0)
+        model = nn.Linear(3, 1)
+        total = function(model, torch.optim.Adam(model.parameters()), list(torch.randn(25, 4, 3)))
+        return total, capsys.readouterr().out, list(model.parameters())
+
+    assert_same(run(capture(train)), run(train))
+    assert len(capture.graphs) == 1 and not capture.fallbacks
+    assert [each.kind for each in capture.breaks if not each.is_boundary] == ["tensor_value", "print"]
+
+
+def test_layers_that_differ_each_resume_at_a_point_of_their_own(capture):
+    class Layer(nn.Linear):
+        def forward(self, x):
+            jitnb.graph_break()
+            return super().forward(x)
+
+    model = nn.Sequential(*[Layer(n, n + 1) for n in range(3, 15)])
+    compiled = capture(model)
+    for _ in range(2):
+        assert_same(compiled(X), model(X))
+    assert len(capture.graphs) == 12 and not capture.recompiles and not capture.fallbacks
+
+
+def test_a_growing_list_ends_up_as_a_break_and_not_as_endless_compiles(capture):
+    def f(x):
+        outs = []
+        for _ in range(30):
+            outs.append(x * 2)
+            x = torch.stack(outs).mean(0)
+            jitnb.graph_break()
+        return x.sin()
+
+    assert_same(capture(f)(X), f(X))
+    assert "varying" in capture.kinds and len(capture.graphs) < 14
+
+
+def test_a_break_inside_a_context_manager_made_from_a_generator(capture):
+    log = []
+
+    @contextlib.contextmanager
+    def managed():
+        log.append("in")
+        try:
+            yield
+        finally:
+            log.append("out")
+
+    def f(x):
+        with managed():
+            log.append((x * 2).sum().item())
+        return x + 1
+
+    assert_same(capture(f)(X), X + 1)
+    assert log == ["in", 4.0, "out"] and len(capture.graphs) == 2
+
+
+def test_a_dropped_generator_runs_its_finally_clause(capture):
+    def source(log):
+        try:
+            yield 2
+        finally:
+            log.append("closed")
+
+    log = []
+    assert_same(capture(lambda x: x * next(source(log)))(X), X * 2)
+    assert log == ["closed"]
+
+
+def test_an_object_that_is_no_longer_used_stays_alive_until_the_function_ends(capture):
+    log = []
+
+    class Resource:
+        def __del__(self):
+            log.append("released")
+
+    def f(x):
+        _held = Resource()
+        jitnb.graph_break()
+        jitnb.graph_break()
+        log.append("working")
+        return x + 1
+
+    capture(f)(X)
+    assert log == ["working", "released"]
+
+
+def test_torchs_own_marks_are_honoured(capture):
+    calls = []
+
+    @torch.compiler.assume_constant_result
+    def gain():
+        calls.append(1)
+        return 3
+
+    hidden = torch.compiler.disable(_plus_one)
+
+    def f(x):
+        x = hidden(x * gain())
+        torch._dynamo.graph_break()
+        return x * (2 if torch.compiler.is_compiling() else 0)
+
+    compiled = capture(f)
+    compiled(X)
+    asked = len(calls)
+    assert_same(compiled(X), (X * 3 + 1) * 2)
+    assert capture.kinds == ["disabled", "requested"] and len(calls) == asked and not torch.compiler.is_compiling()
+
+
+def test_deep_recursion_is_left_to_python(capture):
+    def down(x, n):
+        return x + 1 if n == 0 else down(x, n - 1)
+
+    assert_same(capture(down)(X, limits.INLINING_DEPTH * 2), X + 1)
+    assert capture.kinds == ["limit"] and capture.fallbacks[0].kind == "limit"
+
+
+def test_a_long_python_loop_after_a_break_is_native_from_the_next_call(capture):
+    def f(x):
+        total = int(x.sum())
+        for i in range(5000):
+            total += i
+        return x + total
+
+    compiled = capture(f)
+    for _ in range(3):
+        assert_same(compiled(X), f(X))
+    assert capture.breaks[-1].kind == "limit" and capture.breaks[-1].count == 2
+
+
+def test_a_graph_that_raises_is_redone_with_the_same_random_numbers(capture):
+    def f(x, rows):
+        noise = torch.rand(3)
+        x.add_(1)
+        try:
+            with torch.no_grad():
+                return x[rows] + noise[0]
+        except IndexError:
+            return noise
+
+    compiled = capture(f)
+    for rows in ([0], [7], [1]):
+        results = []
+        for function in (compiled, f):
+            torch.manual_seed(1)
+            x = X.clone()
+            results.append((function(x, torch.tensor(rows)), x, torch.rand(1), torch.is_grad_enabled()))
+        assert_same(*results)
+    assert len(capture.graphs) == 1

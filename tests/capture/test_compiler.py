@@ -1,0 +1,224 @@
+"""Recompiles and their budget, cells that are run again, compiled modules, and failures of the compiler itself."""
+
+import copy
+import inspect
+import pickle
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import jitnb
+from jitnb.capture import Compiler
+from jitnb.capture.bytecode import decoder
+from jitnb.errors import Unsupported
+from jitnb.journal.units import Change
+from tests.capture.harness import assert_same, run_cell
+
+X = torch.tensor([1.0, -2.0, 3.0])
+
+CELL = """
+import dataclasses, torch
+from torch import nn
+
+@dataclasses.dataclass
+class Settings:
+    gain: int = 2
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.settings = nn.Linear(3, 3), Settings()
+    def forward(self, x):
+        y = self.layer(x) * self.settings.gain
+        print(end="")
+        return [y + k for k in range(2)][isinstance(self.settings, Settings)]
+"""
+
+
+@pytest.mark.parametrize("values", [range(1, 101), [0.1 * 0.9**i for i in range(100)]])
+def test_a_global_number_that_changes_costs_two_compiles(capture, values):
+    cell = run_cell("def f(x): return x * rate", {})
+    compiled = capture(cell["f"])
+    for cell["rate"] in values:
+        assert_same(compiled(X), cell["f"](X))
+    (record,) = capture.recompiles
+    assert len(capture.graphs) == 2 and (record.call, record.cause) == (2, "input")
+    assert record.changes == [Change("rate", repr(values[0]), repr(values[1]))]
+    assert record.outcome == "rate is now an input, so other values reuse this."
+
+
+@pytest.mark.parametrize(("dynamic", "graphs"), [(True, 1), (None, 2), (False, 4)])
+def test_dynamic_says_when_numbers_become_inputs(capture, dynamic, graphs):
+    compiled = capture(lambda x, k: x * k, dynamic=dynamic)
+    for k in (2, 3, 0, -1):
+        assert_same(compiled(X, k), X * k)
+    assert len(capture.graphs) == graphs
+
+
+def test_a_branch_on_a_number_guards_only_its_outcome(capture):
+    compiled = capture(lambda x, step: x.sin() if step % 10 == 0 else x.cos())
+    for step in range(30):
+        assert_same(compiled(X, step), X.sin() if step % 10 == 0 else X.cos())
+    assert len(capture.graphs) == 2 and capture.changes == [("step", "0", "1")]
+
+
+def test_a_change_of_mode_is_told_from_a_change_of_input(capture):
+    compiled = capture(lambda x: x * 2)
+    compiled(X)
+    with torch.no_grad():
+        compiled(X)
+    compiled(X.double())
+    assert [each.cause for each in capture.recompiles] == ["mode", "input"]
+
+
+def test_past_the_budget_new_cases_run_eagerly_and_the_culprit_is_named(capture):
+    def f(x, name):
+        return getattr(x, name)()
+
+    compiled = capture(f, recompile_limit=3)
+    for name in ["sin", "cos", "exp", "abs", "neg", "tanh", "sin"]:
+        assert_same(compiled(X, name), f(X, name))
+    (fallback,) = capture.fallbacks
+    assert len(capture.graphs) == 3 and (fallback.kind, fallback.culprit) == ("budget", "name")
+    assert capture.variants[0].hits == 2
+
+
+def test_running_a_cell_again_compiles_nothing_and_moves_the_report(capture):
+    namespace = {}
+    for run in range(50):
+        net = run_cell("# a comment\n" * run + CELL, namespace, f"<cell {run}>")["Net"]
+        eager, net.forward = net.forward, capture(net.forward)
+        model = net()
+        assert_same(model(X), eager(model, X))
+    assert len(capture.graphs) == 2 and not capture.recompiles
+    assert (capture.breaks[0].origin.file, capture.breaks[0].origin.line) == ("<cell 49>", 15 + 49)
+
+
+def test_an_object_of_an_earlier_class_is_no_instance_of_the_new_one(capture):
+    namespace = run_cell(CELL, {})
+    model = namespace["Net"]()
+    compiled = capture(model)
+    compiled(X)
+    run_cell(CELL, namespace)
+    assert_same(compiled(X), model(X))
+
+
+def test_edits_spend_no_budget_and_undoing_one_compiles_nothing(capture):
+    namespace = run_cell("def f(x): return helper(x) + 1", {})
+    compiled = capture(namespace["f"])
+    for edit in [*range(50), 3]:
+        run_cell(f"def helper(x): return x * {edit}", namespace, f"<cell {edit}>")
+        assert_same(compiled(X), X * edit + 1)
+    assert len(capture.graphs) == 50 and not capture.fallbacks
+    assert {(each.cause, each.changes[0].name) for each in capture.recompiles} == {("edit", "helper")}
+
+
+def test_would_recompile_answers_without_running(capture):
+    log = []
+    compiled = capture(lambda x, k: log.append(1) or x * k)
+    compiled(X, 2)
+    ask = capture.compiler.would_recompile
+    assert ask(compiled, X, 2) == [] and ask(compiled, X, 3) == [Change("k", "2", "3")] and log == [1]
+
+
+def test_reset_forgets_the_code_of_functions_that_are_still_in_use(capture):
+    compiled = capture(lambda x: x + 1)
+    compiled(X)
+    capture.compiler.reset()
+    capture.journal.clear()
+    compiled(X)
+    assert len(capture.graphs) == 1 and capture.journal.units[0].calls == 1
+
+
+def test_a_compiled_function_looks_like_the_original(capture):
+    def f(x, k=2):
+        """Scale."""
+        return x * k
+
+    compiled = capture(f)
+    assert (compiled.__name__, compiled.__doc__, inspect.signature(compiled)) == ("f", "Scale.", inspect.signature(f))
+    with pytest.raises(TypeError, match="missing 1 required positional argument: 'x'"):
+        compiled()
+    assert_same(capture(lambda x: compiled(x, k=3) + 1, fullgraph=True)(X), X * 3 + 1)
+
+
+def test_a_compiled_module_shares_its_state_and_can_be_copied_and_saved(capture):
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+    compiled, x = capture(model, fullgraph=True), torch.randn(4, 3)
+    assert isinstance(compiled, nn.Sequential) and list(compiled.state_dict()) == list(model.state_dict())
+    assert type(model) is nn.Sequential and compiled[0].weight is model[0].weight
+    compiled.eval()
+    duplicate = copy.deepcopy(compiled)
+    for each in (compiled, duplicate, compiled.forward, pickle.loads(pickle.dumps(compiled))):
+        assert_same(each(x), model(x))
+    assert not model.training and duplicate[0].weight is not model[0].weight and capture.journal.units[0].calls == 3
+
+
+@pytest.mark.parametrize("target", [3, nn.Linear])
+def test_only_functions_and_modules_can_be_compiled(capture, target):
+    with pytest.raises(TypeError, match="jitnb.compile takes"):
+        capture(target)
+    with pytest.raises(TypeError, match="jitnb.disable takes"):
+        jitnb.disable(target)
+
+
+def test_threads_share_compiled_code(capture):
+    compiled, results = capture(lambda x: x * x.sum().item()), []
+    threads = [threading.Thread(target=lambda: results.extend(compiled(X) for _ in range(50))) for _ in range(4)]
+    for action in ("start", "join"):
+        for thread in threads:
+            getattr(thread, action)()
+    assert_same(results, [X * 2] * 200)
+    assert len(capture.graphs) == 2
+
+
+def _with_backend(capture, compile_graph):
+    capture.compiler = Compiler(compile_graph, capture.journal)
+    log = []
+
+    def f(x):
+        log.append(len(log))
+        print(end="")
+        return x + 1
+
+    return capture(f), log
+
+
+def _raising(error):
+    def fail(*_):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize("backend", [_raising(KeyError("oops")), lambda *_: _raising(KeyError("oops"))])
+def test_a_bug_runs_eagerly_and_says_so_once_unless_strict(capture, monkeypatch, capsys, backend):
+    with pytest.raises(KeyError, match="oops"):
+        _with_backend(capture, backend)[0](X)
+    monkeypatch.setenv("JITNB_STRICT", "0")
+    compiled, log = _with_backend(capture, backend)
+    for _ in range(3):
+        assert_same(compiled(X), X + 1)
+    assert log == [0, 1, 2] and [each.kind for each in capture.fallbacks] == ["bug"]
+    assert capsys.readouterr().err.count("oops") == 1
+
+
+def test_a_graph_that_the_back_end_declines_runs_as_it_is(capture):
+    assert_same(_with_backend(capture, _raising(Unsupported("too odd")))[0](X), X + 1)
+    assert [(each.kind, each.reason) for each in capture.fallbacks] == [("unsupported", "too odd")]
+
+
+def test_an_unknown_python_runs_eagerly_with_one_message(capture, monkeypatch, capsys):
+    monkeypatch.setattr(decoder, "IS_SUPPORTED", False)
+    compiled = capture(lambda x: x + 1)
+    assert_same([compiled(X), compiled(X)], [X + 1] * 2)
+    assert capsys.readouterr().err.count("does not know the bytecode") == 1 and not capture.graphs
+
+
+def test_under_a_transform_the_function_runs_eagerly(capture):
+    compiled = capture(lambda x: x.sin().sum())
+    compiled(X)
+    assert_same(torch.func.grad(compiled)(X), X.cos())
+    assert capture.fallbacks[0].kind == "unsupported"
