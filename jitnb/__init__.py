@@ -17,6 +17,7 @@ _HOMES = {
     "load_report": "jitnb.reporting",
     "disable": "jitnb.capture",
     "graph_break": "jitnb.capture",
+    "region": "jitnb.capture",
     "mark_dynamic": "jitnb.recording",
     "mark_static": "jitnb.recording",
     "GraphBreakError": "jitnb.capture",

@@ -8,9 +8,9 @@ from importlib import import_module
 from typing import Any
 
 from jitnb.capture.breaks import GraphBreakError
-from jitnb.capture.markers import disable, graph_break
+from jitnb.capture.markers import disable, graph_break, region
 
-__all__ = ["Compiler", "GraphBreakError", "disable", "graph_break"]
+__all__ = ["Compiler", "GraphBreakError", "disable", "graph_break", "region"]
 
 
 def __getattr__(name: str) -> Any:

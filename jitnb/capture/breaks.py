@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
+
+from jitnb.capture.markers import RegionSettings
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,8 @@ KINDS = {
     ),
     "control_flow": Kind("{} chooses which graph runs next", "Nothing to change.", is_boundary=True),
     "inference_mode": Kind("inference mode is switched between graphs", "Nothing to change.", is_boundary=True),
+    "region": Kind("{} is compiled on its own", "Nothing to change.", is_boundary=True),  # never listed as a break
+    "distributed": Kind("{} talks to the other processes", "Nothing to change.", is_boundary=True),
     "backward": Kind("{} runs in PyTorch's autograd engine", "Nothing to change.", is_boundary=True),
     "optimizer": Kind("{} runs outside the graph", "Nothing to change.", is_boundary=True),
 }
@@ -79,6 +84,15 @@ class Break(Exception):
     @property
     def reason(self) -> str:
         return KINDS[self.kind].reason.format(self.subject)
+
+
+class RegionBreak(Break):
+    """The call goes to the compiled code of a region, which other calls share."""
+
+    def __init__(self, name: str, settings: RegionSettings, site: Any) -> None:
+        super().__init__("region", name)
+        self.settings = settings
+        self.site = site
 
 
 class GraphBreakError(RuntimeError):

@@ -19,6 +19,7 @@ from jitnb.capture.bytecode.instructions import content_key
 from jitnb.capture.running.jumps import MISS, Jump, follow
 from jitnb.capture.running.misses import nearest_miss
 from jitnb.capture.running.program import Program
+from jitnb.capture.running.regions import Regions
 from jitnb.journal.book import UNITS_KEPT, Journal
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import Change, Unit
@@ -90,6 +91,7 @@ class Compiler:
         program = self._by_identity.pop(key, None)
         if program is None:
             program = Program(Unit(name, origin), options, self._journal, self._compile_graph, self._step_optimizer)
+            program.regions = Regions(program)
             self._programs.add(program)
         program.unit.origin = origin
         program.renew()
@@ -117,6 +119,7 @@ def _entry(program: Program, target: Any) -> Any:
         if type(result) is Jump:
             result = follow(program.entry.search(target, args, kwargs) if result is MISS else result)
             if type(result) is Jump:  # raised here, so that the traceback has no more of our frames than this one
+                __tracebackhide__ = True  # IPython and pytest then leave this one out too
                 context = result.state[0].__context__
                 try:
                     raise result.state[0]

@@ -11,4 +11,7 @@ UNROLLED_LAYERS = 256  # a loop over this many modules is unrolled whatever it h
 OPERATORS_WORTH_A_SEGMENT = 6  # a long loop with fewer in each pass is faster in Python
 
 OPERATORS_LEFT_TO_A_LIBRARY = 12  # a library call that breaks after fewer runs natively as a whole
+REPEATED_BLOCKS = 8  # so many modules of one class in a loop share their compiled code, if each does at least
+MULTIPLICATIONS_WORTH_A_REGION = 50_000_000
+
 SEGMENTS_KEPT = 64  # at one resume point, those of earlier edits included

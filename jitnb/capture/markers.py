@@ -1,9 +1,11 @@
-"""The marks by which a program tells capture what to leave alone."""
+"""The marks by which a program tells capture what to leave alone, and what to compile once."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass, fields
+from types import FunctionType, MethodType
 from typing import Any
 
 
@@ -26,3 +28,48 @@ def disable(function: Callable[..., Any] | None = None) -> Callable[..., Any]:
 
 
 DISABLED_CODE = disable(graph_break).__code__
+
+
+@dataclass(frozen=True)
+class RegionSettings:
+    max_reuse_entries: int = 8
+    reuse_hash_fn: Callable[..., int] | None = None
+    options: tuple[tuple[str, Any], ...] = ()
+
+
+def region(
+    function: Callable[..., Any] | None = None,
+    *,
+    max_reuse_entries: int = 8,
+    reuse_hash_fn: Callable[..., int] | None = None,
+    **options: Any,
+) -> Callable[..., Any]:
+    """Compile a function, or a module's `forward`, once for all its calls from compiled code. Also a decorator.
+
+    Outside compiled code the result is an ordinary function.
+
+    Args:
+        max_reuse_entries: how many versions of the body to compile. Calls that fit none are inlined.
+        reuse_hash_fn: takes the call's arguments and gives an int. Calls with different ones share no version.
+        options: those of `jitnb.compile`, such as `backend` or `partitioner`, for this region alone.
+    """
+    from jitnb.options import Options  # not at the top, so that the decoder's package needs no other library
+
+    if unknown := options.keys() - {each.name for each in fields(Options)}:
+        raise TypeError(f"jitnb.region has no option {min(unknown)!r}")
+    if type(max_reuse_entries) is not int or max_reuse_entries < 1:
+        raise ValueError(f"max_reuse_entries must be a positive int, not {max_reuse_entries!r}")
+    if not (reuse_hash_fn is None or callable(reuse_hash_fn)):
+        raise TypeError(f"reuse_hash_fn must be a function, not {reuse_hash_fn!r}")
+    if function is None:
+        return functools.partial(region, max_reuse_entries=max_reuse_entries, reuse_hash_fn=reuse_hash_fn, **options)
+    if not isinstance(function, (FunctionType, MethodType)):
+        raise TypeError(f"jitnb.region takes a function or a module's `forward`, not {function!r}")
+    settings = RegionSettings(max_reuse_entries, reuse_hash_fn, tuple(options.items()))
+
+    @functools.wraps(function)
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    marked.__jitnb_region__ = settings  # type: ignore[attr-defined]
+    return marked

@@ -103,6 +103,10 @@ class Unit:
     def add_recompile(self, record: RecompileRecord) -> None:
         _keep(self.recompiles, record)
 
+    def add_region(self, record: RegionRecord) -> None:
+        self.regions.append(record)
+        del self.regions[:-RECORDS_KEPT]
+
     def add_fallback(self, record: FallbackRecord) -> None:
         _keep(self.fallbacks, record)
 

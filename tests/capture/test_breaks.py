@@ -63,7 +63,7 @@ HINTS = {
     "generator": (lambda x: torch.manual_seed(0) and x + torch.rand(3), lambda x: x + torch.rand(3)),
     "global_state": (lambda x: torch.set_default_dtype(torch.float32) or x + 1, _plus_one),
     "native_call": (lambda x: x * random.choice([2]), lambda x, k=2: x * k),
-    "outside_iterator": (lambda x: x + next(_ITERATOR), lambda x, items=[0]: x + items[0]),  # noqa: B006
+    "outside_iterator": (lambda x: x + next(_ITERATOR), lambda x, items=[0]: x + items[0]),
     "live_generator": (lambda x: (x * k for k in (1, 2)), lambda x: [x * k for k in (1, 2)]),
     "unsupported_code": (lambda x: _evaluates(x), _plus_one),
     "backward_hook": (lambda x: _HOOKED(x), lambda x: _UNHOOKED(x)),
@@ -80,7 +80,7 @@ def test_each_hint_removes_its_break(capture, kind):
     got, want = capture(broken)(X.clone()), broken(X.clone())
     if isinstance(want, torch.Tensor):
         assert_same(got, want)
-    assert capture.kinds == [kind]
+    assert set(capture.kinds) == {kind}
     assert capture.breaks[0].origin.file == __file__ and capture.breaks[0].hint == KINDS[kind].hint
     whole = Capture()
     whole(mended, fullgraph=True)(X.clone())

@@ -188,4 +188,5 @@ def test_the_report_words_guards_in_the_users_names(capture):
 
     capture(Net())(torch.ones(3), k=2)
     shown = {each.name: each.text for each in capture.variants[0].guards if not each.is_routine}
-    assert shown["k"] == "k is 2" and {"x", "self.blocks[0].weight"} <= set(shown)
+    assert shown["k"] == "k is 2" and "x" in shown and len(shown) < 6
+    assert "self.blocks[0].weight" in [each.name for each in capture.variants[0].guards]

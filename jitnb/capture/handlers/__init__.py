@@ -13,6 +13,7 @@ from jitnb.capture.handlers import (  # noqa: F401
     modules,
     objects,
     operators,
+    regions,
     sequences,
     standard_library,
     subclasses,

@@ -100,9 +100,10 @@ def find(t: Tracer, owner: Any, name: str) -> Any:
     if kind is Object:
         return _find_in_instance(t, owner, name)
     if issubclass(kind, types.ModuleType):
-        found = attributes_of(t, as_object(t, owner)).get(name)
         is_plain = kind is types.ModuleType and "__getattr__" not in vars(owner) and not hasattr(kind, name)
-        return found if found is not EMPTY or is_plain else _read_natively(t, owner, name)
+        if is_plain or name in vars(owner):
+            return attributes_of(t, as_object(t, owner)).get(name)
+        return _read_natively(t, owner, name)
     if kind is Super:
         cls = owner.owner if is_class(owner.owner) and _derives(t, owner.owner, owner.cls) else class_of(t, owner.owner)
         found = lookup(t, cls, name, after=owner.cls)

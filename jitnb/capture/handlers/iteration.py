@@ -247,20 +247,24 @@ def runs_code_when_closed(generator: Generator) -> bool:
     return False
 
 
-def survey(iterator: Any) -> tuple[int | None, bool]:
-    """How many passes a new loop will make if that is plain, and whether it walks modules. Nothing is guarded."""
+def survey(iterator: Any) -> tuple[int | None, tuple[str, ...]]:
+    """How many passes a new loop will make, if that is plain, and the classes of any modules it walks. No guards."""
     if type(iterator) is not Object or not issubclass(iterator.kind, stand_ins.Iterator) or iterator.source:
-        return None, False
+        return None, ()
     state = iterator.attributes.entries if iterator.attributes else {}
     if "sequence" not in state and "mapping" not in state:
         inner = [survey(each) for each in state.get("inners", (state.get("inner"),))]
-        return min((length for length, _ in inner if length), default=None), any(layers for _, layers in inner)
+        return min((length for length, _ in inner if length), default=None), max(
+            (each for _, each in inner), default=()
+        )
     values = _glimpse(state["sequence"] if "sequence" in state else state["mapping"])
     if not isinstance(values, (tuple, list, range, dict)):
-        return None, False
-    first = next(iter(values.values() if isinstance(values, dict) else values), None)
-    is_layer = issubclass(first.kind if type(first) is Object else type(_glimpse(first)), torch.nn.Module)
-    return len(values), is_layer and len(values) <= limits.UNROLLED_LAYERS
+        return None, ()
+    if len(values) > limits.UNROLLED_LAYERS:
+        return len(values), ()
+    items = values.values() if isinstance(values, dict) else values
+    kinds = [each.kind if type(each) is Object else type(_glimpse(each)) for each in items]
+    return len(values), tuple(each.__name__ for each in kinds if issubclass(each, torch.nn.Module))
 
 
 def _glimpse(value: Any) -> Any:

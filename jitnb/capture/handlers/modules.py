@@ -13,7 +13,7 @@ from torch import nn
 from jitnb.capture import markers
 from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode.instructions import EMPTY
-from jitnb.capture.handlers import attributes, stand_ins
+from jitnb.capture.handlers import attributes, regions, stand_ins
 from jitnb.capture.handlers.table import DECLINE, HANDLERS, handles
 from jitnb.capture.handlers.world import attributes_of, error
 from jitnb.capture.ownership import is_torch_file
@@ -35,6 +35,7 @@ _MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
 def _call_module(t: Tracer, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     module = t.resolve(module)
     if _has_no_hooks(t, module):
+        regions.share_repeated_block(t, module, (*args, *kwargs.values()))
         result = t.call(attributes.get_attribute(t, module, "forward"), *args, **kwargs)
     else:
         own = attributes_of(t, module)
@@ -92,6 +93,7 @@ def _members(t: Tracer, own: Table, name: str) -> Table:
 
 # --- calls that always run natively
 
+_DDP = "torch.nn.parallel.distributed.DistributedDataParallel"
 _NATIVE = {
     print: "print",
     warnings.warn: "native_call",
@@ -103,6 +105,8 @@ _NATIVE = {
     torch.Tensor.register_hook: "backward_hook",
     torch.Tensor.register_post_accumulate_grad_hook: "backward_hook",
     nn.Module.zero_grad: "optimizer",
+    f"{_DDP}._pre_forward": "distributed",
+    f"{_DDP}._post_forward": "distributed",
     stand_ins.step: "optimizer",
     stand_ins.zero_grad: "optimizer",
     "torch.optim.optimizer.Optimizer.profile_hook_step.<locals>.wrapper": "optimizer",
@@ -117,6 +121,17 @@ def _breaker(kind: str) -> Any:
 
 
 HANDLERS.update({callee: _breaker(kind) for callee, kind in _NATIVE.items()})
+
+
+@handles(f"{_DDP}._run_ddp_forward")
+def _run_replica(t: Tracer, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return t.call(attributes.get_attribute(t, wrapper, "module"), *args, **kwargs)
+
+
+@handles(torch.profiler.record_function.__enter__, torch.profiler.record_function.__exit__)
+def _skip_profiler_range(t: Tracer, scope: Any, *exception: Any) -> Any:
+    """Kernels are fused across such a range, so it has nothing to measure."""
+    return None if exception else scope
 
 
 # --- questions with a fixed answer

@@ -13,6 +13,11 @@ from jitnb.journal.origin import Origin
 from jitnb.journal.units import Change
 
 _SEGMENTS_COMPARED = 8
+_IN_PLAIN_WORDS = {
+    "len(args)": "the number of arguments",
+    "kwargs": "the keywords",
+    "the keys of kwargs": "the keywords",
+}
 
 
 @dataclass
@@ -22,15 +27,20 @@ class Miss:
     cause: str = "input"  # or "mode", or "edit"
     origin: Origin | None = None
 
+    @property
+    def distance(self) -> tuple[bool, int, int]:
+        """Other code is furthest, and then another path through the same code."""
+        return self.cause == "edit", len(self.guards), len(self.changes)
+
 
 def nearest_miss(segments: Sequence[Segment], state: Sequence[Any]) -> Miss:
-    """The difference from the segment that comes closest. One that was made from the same code is always closer."""
+    """The difference from the segment that comes closest."""
     best = None
     for segment in segments[:_SEGMENTS_COMPARED]:
         miss = explain(segment, state)
-        if best is None or (miss.cause == "edit", len(miss.changes)) < (best.cause == "edit", len(best.changes)):
+        if best is None or miss.distance < best.distance:
             best = miss
-        if best.cause != "edit" and len(best.changes) <= 1:
+        if best.distance <= (False, 0, 1):
             break
     return best or Miss()
 
@@ -86,6 +96,6 @@ def _note(miss: Miss, guard: Guard, value_of: Any) -> None:
         miss.cause, new = "edit", new if new != guard.old else f"{new} (defined again)"
     elif guard.kind == "code" and "(version" not in guard.old:
         miss.cause = "edit"
-    miss.changes += changes or [Change(guard.name, guard.old, new)]
+    miss.changes += changes or [Change(_IN_PLAIN_WORDS.get(guard.name, guard.name), guard.old, new)]
     miss.guards.append(guard)
     miss.origin = miss.origin or guard.origin

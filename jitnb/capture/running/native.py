@@ -13,11 +13,11 @@ from jitnb.capture.bytecode.instructions import EMPTY, Decoded
 from jitnb.capture.ownership import is_our_file
 from jitnb.capture.tracing.frames import current_code
 
-Stub = Callable[[Any, Any, Any], Any]
+Stub = Callable[[tuple[Any, Any, Any]], Any]  # takes a callee, its arguments and its keywords
 
 
-def _call(callee: Any, args: Any, kwargs: Any) -> Any:
-    return callee(*args, **kwargs)
+def _call(call: tuple[Any, Any, Any]) -> Any:
+    return call[0](*call[1], **call[2])
 
 
 def stub_for(function: Any, decoded: Decoded, position: int) -> Stub:
@@ -25,21 +25,21 @@ def stub_for(function: Any, decoded: Decoded, position: int) -> Stub:
     if is_our_file(decoded.code.co_filename):
         return _call
     decoded = current_code(decoded, function)
-    code, line = decoded.code, decoded.instructions[position].line
-    return FunctionType(
-        _stub_code(code.co_filename, code.co_name, code.co_qualname, code.co_firstlineno, line), function.__globals__
-    )
+    code = _stub_code(decoded.code, decoded.code.co_filename, decoded.instructions[position].line)
+    return FunctionType(code, function.__globals__, argdefs=(None,) * (code.co_argcount - 1))
 
 
 @lru_cache(maxsize=4096)
-def _stub_code(file: str, name: str, qualified_name: str, first_line: int, line: int) -> CodeType:
-    tree: Any = ast.parse("def stub(callee, args, kwargs): return callee(*args, **kwargs)")
-    for node in ast.walk(tree):
-        if hasattr(node, "lineno"):
-            node.lineno, node.end_lineno = min(first_line, line) if node is tree.body[0] else line, line  # type: ignore[attr-defined]
-            node.col_offset = node.end_col_offset = -1  # type: ignore[attr-defined]
+def _stub_code(original: CodeType, file: str, line: int) -> CodeType:
+    parameters = original.co_varnames[: original.co_argcount + original.co_kwonlyargcount] or ("_",)
+    others = "".join(f", p{index}" for index in range(1, len(parameters)))
+    tree: Any = ast.parse(f"def stub(call{others}): return call[0](*call[1], **call[2])")
+    nodes: Any = [node for node in ast.walk(tree) if hasattr(node, "lineno")]
+    for node in nodes:
+        node.lineno, node.end_lineno, node.col_offset, node.end_col_offset = line, line, -1, -1
+    tree.body[0].lineno = min(original.co_firstlineno, line)
     code = next(each for each in compile(tree, file, "exec").co_consts if isinstance(each, CodeType))
-    return code.replace(co_name=name, co_qualname=qualified_name)
+    return code.replace(co_name=original.co_name, co_qualname=original.co_qualname, co_varnames=parameters)
 
 
 def call_through(stub: Stub, handling: Iterable[Any], callee: Any, args: Any, kwargs: Any) -> Any:
@@ -47,8 +47,7 @@ def call_through(stub: Stub, handling: Iterable[Any], callee: Any, args: Any, kw
     if callee is primitives.throw_again and args[0] is not None:
         return callee(*args)  # the traceback already has this frame
     if callee is primitives.call_spread:
-        first, second, args, kwargs = args
-        callee, kwargs = second if first is EMPTY else first, {} if kwargs is EMPTY else kwargs
+        callee, args, kwargs = unspread(callee, args, kwargs)
     for handled in handling:
         if isinstance(handled, BaseException):
             traceback, context = handled.__traceback__, handled.__context__
@@ -56,8 +55,16 @@ def call_through(stub: Stub, handling: Iterable[Any], callee: Any, args: Any, kw
                 raise handled
             except BaseException:
                 handled.__traceback__, handled.__context__ = traceback, context
-                return stub(callee, args, kwargs)
-    return stub(callee, args, kwargs)
+                return stub((callee, args, kwargs))
+    return stub((callee, args, kwargs))
+
+
+def unspread(callee: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+    """The call that the user wrote, if this one is `call_spread`."""
+    if callee is not primitives.call_spread:
+        return callee, args, kwargs
+    first, second, args, kwargs = args
+    return second if first is EMPTY else first, args, {} if kwargs is EMPTY else kwargs
 
 
 def hide_our_frames(error: BaseException) -> BaseException:
@@ -77,7 +84,7 @@ def add_frame(error: BaseException, stub: Stub) -> None:
     if stub is _call:
         return
     try:
-        stub(next, (iter(()),), {})
+        stub((next, (iter(()),), {}))
     except StopIteration as probe:
         entry: Any = probe.__traceback__.tb_next  # type: ignore[union-attr]
         error.__traceback__ = TracebackType(error.__traceback__, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)

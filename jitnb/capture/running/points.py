@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,7 @@ from jitnb.capture.running.segments import Segment, restore_random_state
 from jitnb.capture.tracing.frames import Shape, rebuild
 from jitnb.capture.tracing.outside import Memory
 from jitnb.errors import KernelError
-from jitnb.journal.units import BreakRecord
+from jitnb.journal.units import BreakRecord, VariantRecord
 
 if TYPE_CHECKING:
     from jitnb.capture.running.program import Program
@@ -45,24 +46,34 @@ class Point:
         self.segments, self.run = [], self.search
         self.renew()
 
+    def drop(self, record: VariantRecord) -> None:
+        self.segments = [each for each in self.segments if each.record is not record]
+        self.run = self.segments[0].run if self.segments else self.search
+        self.spent -= 1
+
     def add(self, segment: Segment) -> None:
         others = [each for each in self.segments if each is not segment]
         self.segments, self.run = [segment, *others[: limits.SEGMENTS_KEPT - 1]], segment.run
 
     def search(self, *state: Any) -> Any:
         """Go on once the first segment has missed."""
-        for segment in self.segments[1:]:
+        segments = self.segments
+        for segment in segments[1:]:
             if (result := segment.run(*state)) is not MISS:
                 self.add(segment)
                 return result
-        return self.program.extend(self, state)
+        return self.program.extend(self, segments, state)
 
 
 class NativeCall:
     """The operation at a break. It has two successors: the next point, and for an exception the nearest handler."""
 
-    def __init__(self, program: Program, shape: Shape, after: Point, record: BreakRecord) -> None:
-        self.program = program
+    def __init__(self, before: Point, variant: VariantRecord, shape: Shape, after: Point, record: BreakRecord) -> None:
+        self.program = before.program
+        self.before = before
+        self.variant = variant
+        self.through: Any = None  # if set, it is given the callee and the arguments, and makes the call
+        self.has_raised = False
         self.shape = shape
         self.after = after
         self.record = record
@@ -82,6 +93,8 @@ class NativeCall:
                 self.stub = native.stub_for(function, self.shape[-1].decoded, self.shape[-1].position)
                 self.stub_owner = function.__code__
         record, start = self.record, perf_counter()
+        if self.through:
+            callee, args, kwargs = self.through, native.unspread(callee, args, kwargs), {}
         try:
             if record.is_boundary and self._stepped_by_compiled_optimizer(callee, args, kwargs):
                 result = None
@@ -89,14 +102,20 @@ class NativeCall:
                 handling = [state[each] for each in self.handling] if self.handling else ()
                 result = native.call_through(self.stub, handling, callee, args, kwargs)
         except BaseException as caught:
-            error = native.hide_our_frames(caught)
+            error, self.has_raised = native.hide_our_frames(caught), True
         else:
             record.seconds += perf_counter() - start
             record.count += 1
-            if record.count == 1 and record.kind == "raises":
-                self.program.report_break(record)
+            if record.kind == "raises":
+                self._note_success()
             return Jump(self.after, (*state, result))
         return self.program.catch(rebuild(self.shape, state), error)
+
+    def _note_success(self) -> None:
+        if self.has_raised:  # the segment was made for a mistake, which has been mended
+            self.before.drop(self.variant)
+        else:
+            self.program.report_break(self.record)
 
     def _stepped_by_compiled_optimizer(self, callee: Any, args: Any, kwargs: Any) -> bool:
         step, options = self.program.step_optimizer, self.program.options
@@ -136,3 +155,18 @@ class Redo:
             self.point.forget()
             program.report_bug(self.point, error)
         return result
+
+
+def undoing_writes(graph: Callable[..., Any], written: list[int]) -> Callable[..., Any]:
+    """`graph`, made to leave its inputs as they were if it raises."""
+
+    def run(*inputs: Any) -> Any:
+        backups = [(inputs[each].data, inputs[each].data.clone()) for each in written]
+        try:
+            return graph(*inputs)
+        except Exception:
+            for tensor, backup in backups:
+                tensor.copy_(backup)
+            raise
+
+    return run

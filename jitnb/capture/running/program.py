@@ -9,16 +9,16 @@ import warnings
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from types import CodeType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from jitnb.capture.breaks import KINDS, Break, GraphBreakError
+from jitnb.capture.breaks import KINDS, Break, GraphBreakError, RegionBreak
 from jitnb.capture.bytecode.machine import Frame, Raised
 from jitnb.capture.ownership import is_library_file
 from jitnb.capture.running.concrete import Concrete, ReachedLoop
 from jitnb.capture.running.jumps import MISS, THROW, Jump
 from jitnb.capture.running.misses import Miss, nearest_miss
 from jitnb.capture.running.native import hide_our_frames
-from jitnb.capture.running.points import NativeCall, Point, Redo
+from jitnb.capture.running.points import NativeCall, Point, Redo, undoing_writes
 from jitnb.capture.running.relocation import relocate
 from jitnb.capture.running.segments import Draft, Segment
 from jitnb.capture.tracing.frames import Shape, after_call, entry_shape, origin_of, rebuild, shape_of, values_of
@@ -31,6 +31,9 @@ from jitnb.journal.units import BreakRecord, FallbackRecord, RecompileRecord, Un
 from jitnb.options import Options, is_strict
 from jitnb.recording import Recording
 from jitnb.recording.modes import foreign_mode
+
+if TYPE_CHECKING:
+    from jitnb.capture.running.regions import Regions
 
 _SPLITS_PER_POINT = 4
 _COMPILING = threading.RLock()  # tracing sets torch's modes and Python's warning filters
@@ -50,6 +53,8 @@ class Program:
         self.journal = journal
         self.compile_graph = compile_graph
         self.step_optimizer = step_optimizer
+        self.name = unit.name
+        self.regions: Regions | None = None  # without them, every region is inlined
         self.subject = unit.name  # what guards call the function or module itself
         self.lessons = Lessons()
         self.entry = Point(self, entry_shape())
@@ -64,9 +69,13 @@ class Program:
         """The function has been compiled again, which gives it a fresh budget."""
         for point in self.points.values():
             point.renew()
+        if self.regions:
+            self.regions.renew()
 
     def reset(self) -> None:
         self.unit, self.lessons = Unit(self.unit.name, self.unit.origin), Lessons()
+        if self.regions:
+            self.regions.reset()
         self.entry = Point(self, entry_shape())
         self.points = {self.entry.shape: self.entry}
 
@@ -101,11 +110,13 @@ class Program:
 
     # --- a miss
 
-    def extend(self, point: Point, state: tuple[Any, ...]) -> Any:
+    def extend(self, point: Point, tried: list[Segment], state: tuple[Any, ...]) -> Any:
         """No segment applies. Make one and run it, or failing that run the frames as they are."""
         start = perf_counter()
         try:
             with _COMPILING:
+                if point.segments is not tried:  # another thread has been here
+                    return Jump(point, state)
                 segment = self._segment_for(point, state)
         except GraphBreakError as error:
             return Jump(THROW, (error.with_traceback(None),))
@@ -118,8 +129,7 @@ class Program:
             if (result := segment.run(*state)) is not MISS:
                 return result
             changes = nearest_miss([segment], state).changes
-            point.segments.remove(segment)
-            point.run = point.segments[0].run if point.segments else point.search
+            point.drop(segment.record)
             self.report_bug(point, AssertionError(f"a new segment refused the values it was made for: {changes}"))
         if point is self.entry:
             return self.run_natively(*state)
@@ -137,8 +147,7 @@ class Program:
         miss = nearest_miss(point.segments, state) if point.segments else None
         if miss and miss.cause == "edit":
             point.renew()
-        if miss and point.spent >= self.options.recompile_limit and not self._make_room(point, miss):
-            point.refusals += 1
+        if not self.admits(point, miss):
             return None
         self.journal.add(self.unit)
         self.journal.announce("compiling", self.unit)
@@ -146,7 +155,7 @@ class Program:
         try:
             segment = self._compile(point, state)
             if segment and miss and (segment.record.graph or any(each.record.graph for each in point.segments)):
-                self._report_recompile(miss, segment, perf_counter() - start)
+                self.report_recompile(miss, segment, perf_counter() - start)
         finally:
             self.journal.announce("compiled", self.unit)
         if segment:
@@ -154,8 +163,10 @@ class Program:
             point.add(segment)
         return segment
 
-    def _make_room(self, point: Point, miss: Miss) -> bool:
-        """Past the budget, end the segment at the operation whose guard keeps failing, if that can help."""
+    def admits(self, point: Point, miss: Miss | None) -> bool:
+        """Whether to compile. Past the budget, only to end the segment at the operation whose guard keeps failing."""
+        if miss is None or point.spent < self.options.recompile_limit:
+            return True
         guard = miss.guards[0] if miss.guards else None
         culprit = miss.changes[0].name if miss.changes else ""
         kinds = ("length", "branch") if point is self.entry else ("length", "branch", "value", "identity", "absence")
@@ -171,6 +182,7 @@ class Program:
             point.splits += 1
             point.spent -= 1
             return True
+        point.refusals += 1
         limit = self.options.recompile_limit
         reason = f"{culprit or 'something'} keeps changing: after {limit} variants, new cases run eagerly"
         self._fall_back("budget", reason, miss.origin or self.unit.origin, culprit)
@@ -186,46 +198,55 @@ class Program:
                 each.forget()
             self._fall_back("limit", abandon.cause.reason, self.unit.origin)
             return None
-        tracer, links = draft.tracer, {}
-        origin = origin_of(rebuild(point.shape, ())) if point is not self.entry else None
-        record = VariantRecord(origin or self.unit.origin)
-        cause = stop.cause and self._record_of(stop.cause, origin_of(tracer.frames) or self.unit.origin)
-        if cause and cause.kind != "raises":
-            self.report_break(cause)
-        if stop.call:
-            assert cause
-            after = self.point(after_call(draft.shape))
-            links["call_natively"] = NativeCall(self, draft.shape, after, cause).__call__
-        elif tracer.frames:
-            links["next_point"] = self.point(draft.shape)  # type: ignore[assignment]
-        if draft.recording.graph is not None:
-            record.graph = GraphRecord(self._graph_name(), draft.recording.ops, record.origin)
-            record.graph.phases["capture"] = perf_counter() - start
-            links["graph"] = self._compile_graph(draft.recording, record.graph)
-            links["redo"] = Redo(point, draft.recording.can_raise)  # type: ignore[assignment]
-        segment = draft.finish(record, self.follow_code, **links)
-        self.unit.add_variant(record)
-        return segment
+        try:
+            return self._finish(point, draft, stop, perf_counter() - start)
+        finally:
+            draft.tracer.outside.release()
 
     def _trace(self, point: Point, state: tuple[Any, ...]) -> tuple[Draft, Stop]:
         plan = Restart()
         while True:
             tracer = Tracer(point.memory, self.lessons, self.options, self.unit.origin, plan)
+            tracer.calls_regions = self.regions is not None
             try:
                 stop = tracer.trace(point.shape, state, self.subject)
-                if self.options.fullgraph and stop.cause and stop.cause.kind != "raises":
+                if self.options.fullgraph and stop.cause and stop.cause.kind not in ("raises", "region"):
                     self.report_break(self._record_of(stop.cause, tracer.origin))  # before a later restart hides it
                 return Draft(tracer, stop), stop
             except Restart as restart:
-                # Once a loop has been cut, the steps are others.
-                assert restart.step is None or plan.step is None or restart.step < plan.step, (
-                    "the trace does not repeat"
-                )
-                plan = restart
+                tracer.outside.release()
+                assert None in (restart.step, plan.step) or restart.step < plan.step, "the trace does not repeat"  # type: ignore[operator]
+                plan = Restart(restart.step, restart.cause)
+
+    def _finish(self, point: Point, draft: Draft, stop: Stop, seconds: float) -> Segment:
+        """Compile the graph, and link the segment to what follows it."""
+        links: dict[str, Any] = {}
+        origin = origin_of(rebuild(point.shape, ())) if point is not self.entry else None
+        record = VariantRecord(origin or self.unit.origin)
+        cause = stop.cause and self._record_of(stop.cause, origin_of(draft.tracer.frames) or self.unit.origin)
+        if cause and cause.kind not in ("raises", "region"):
+            self.report_break(cause)
+        if draft.shape:
+            after = links["next_point"] = self.point(after_call(draft.shape) if stop.call else draft.shape)
+            after.memory.expect_changes(draft.varying)
+        if stop.call and cause:
+            call = NativeCall(point, record, draft.shape, after, cause)
+            if isinstance(stop.cause, RegionBreak):
+                assert self.regions
+                call.through = self.regions.call_site(stop.cause, call)
+            links["call_natively"] = call.__call__
+        if draft.recording.graph is not None:
+            record.graph = GraphRecord(self._graph_name(), draft.recording.ops, record.origin)
+            record.graph.phases["capture"] = seconds
+            links["graph"] = self._compile_graph(draft.recording, record.graph)
+            links["redo"] = Redo(point, draft.recording.can_raise)
+        segment = draft.finish(record, self.follow_code, **links)
+        self.unit.add_variant(record)
+        return segment
 
     def _graph_name(self) -> str:
         count = self.unit.graphs_compiled
-        return f"{self.unit.name}#{count + 1}" if count else self.unit.name
+        return f"{self.name}#{count + 1}" if count else self.name
 
     def _compile_graph(self, recording: Recording, record: GraphRecord) -> Callable[..., Any]:
         assert recording.graph is not None
@@ -235,6 +256,10 @@ class Program:
         except Unsupported as error:
             self._fall_back("unsupported", str(error), record.origin)
             compiled = recording.graph.forward
+        # Our own back ends write to no input until nothing can raise. A graph that runs as it stands may.
+        runs_as_recorded = callable(self.options.backend) or getattr(compiled, "__self__", compiled) is recording.graph
+        if runs_as_recorded and recording.can_raise and recording.written:
+            return undoing_writes(compiled, recording.written)
         return compiled
 
     # --- the journal
@@ -258,16 +283,15 @@ class Program:
         if record.kind == "limit":
             self._fall_back("limit", record.reason, record.origin)
 
-    def _report_recompile(self, miss: Miss, segment: Segment, seconds: float) -> None:
-        outcome = ""
-        inputs = {source.name for source in segment.inputs.values()}
-        numbers = [guard.name for guard in miss.guards if guard.kind == "value"]
-        if names := [each.name for each in miss.changes if each.name in inputs and (numbers or miss.guards)]:
-            outcome = f"{', '.join(names)} {'is now an input' if len(names) == 1 else 'are now inputs'}"
-            outcome += ", so other values reuse this."
+    def report_recompile(self, miss: Miss, segment: Segment, seconds: float) -> None:
+        outcome, inputs = "", {source.name for source in segment.inputs.values()}
+        if miss.guards and (names := [each.name for each in miss.changes if each.name in inputs]):
+            verb = "is now an input" if len(names) == 1 else "are now inputs"
+            outcome = f"{', '.join(names)} {verb}, so other values reuse this."
         elif any("shape" in each.name for each in miss.changes) and self.options.dynamic is not False:
             outcome = "Sizes that changed are now symbolic where they can be."
-        record = RecompileRecord(miss.cause, self.unit.calls, miss.changes, outcome, miss.origin, _caller(), seconds)
+        origin = miss.origin or segment.record.origin
+        record = RecompileRecord(miss.cause, self.unit.calls, miss.changes, outcome, origin, _caller(), seconds)
         self.unit.add_recompile(record)
 
     def _fall_back(self, kind: str, reason: str, origin: Origin | None, culprit: str = "") -> bool:

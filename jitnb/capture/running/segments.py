@@ -31,6 +31,7 @@ class Segment:
         self.tensor_guards = guards
         self.inputs = {key: value.source for key, value in draft.tracer.outside.inputs.items()}
         self._moved = moved
+        self._replaced: dict[str, Any] = {}
         namespace = self.names.namespace
         namespace.update(MISS=MISS, Jump=Jump, adopt=self._adopt, variant=record)
         exec(compile(record.source, f"{__file__}:segment", "exec"), namespace)
@@ -40,8 +41,11 @@ class Segment:
         """Accept a function that has been defined again with the same content, and expect it from now on."""
         namespace = self.names.namespace
         old = namespace[name]
+        if any(each is code for each in self._replaced.get(name, ())):  # both definitions are still in use
+            return True
         if content_key(old) != content_key(code):
             return False
+        self._replaced[name] = [old, *self._replaced.get(name, ())[:3]]
         pairs = list(_nested_code(old, code))
         for key, value in list(namespace.items()):
             namespace[key] = next((new for before, new in pairs if before is value), value)
@@ -69,6 +73,8 @@ class Draft:
         ]
         self.shape = shape_of(tracer.frames)
         self.last_line = self._spell_ending(stop)
+        state = values_of(tracer.frames, self.shape)
+        self.varying = [index for index, each in enumerate(state) if tracer.outside.is_varying(each)]
         tracer.outside.guard_distinctness()
         self.steps = tracer.outside.checklist.steps
         self.recording = tracer.recorder.finish(list(rebuilder.outputs.values()))

@@ -25,7 +25,12 @@ class Loop:
     passes: int = 0
     ops_before: int = 0
     length: int | None = None
-    is_over_layers: bool = False  # each pass then has resume points of its own, since the layers may differ
+    layers: tuple[str, ...] = ()  # the class names of the modules that it walks, if it does
+
+    @property
+    def is_over_layers(self) -> bool:
+        """Each pass then has resume points of its own, since the layers may differ."""
+        return bool(self.layers)
 
 
 class TracedFrame(Frame):
@@ -54,6 +59,7 @@ class FrameShape:
     laps: tuple[tuple[int, int], ...]  # the head and the pass of each open loop over layers
     decoded: Decoded = field(compare=False)
     module: str = field(compare=False, default="")
+    loops: tuple[tuple[int, Loop], ...] = field(compare=False, default=())
 
 
 Shape = tuple[FrameShape, ...]
@@ -69,11 +75,10 @@ def shape_of(frames: Sequence[Frame]) -> Shape:
             # A dead variable is passed whether it is bound or not, so that it does not multiply the points.
             passed = [each is not EMPTY or not is_live(frame, slot) for slot, each in enumerate(frame.slots)]
         passed += [each is not EMPTY for each in frame.stack]
-        laps, module = (), ""
-        if isinstance(frame, TracedFrame):
-            laps = tuple((head, loop.passes) for head, loop in frame.open_loops() if loop.is_over_layers)  # type: ignore[assignment]
-            module = frame.module
-        shapes.append(FrameShape(decoded.key, position, tuple(passed), laps, decoded, module))
+        traced = frame if isinstance(frame, TracedFrame) else TracedFrame(decoded, [], [])
+        loops = tuple((head, replace(loop)) for head, loop in traced.open_loops() if loop.is_over_layers)
+        laps = tuple((head, loop.passes) for head, loop in loops)
+        shapes.append(FrameShape(decoded.key, position, tuple(passed), laps, decoded, traced.module, loops))
     return tuple(shapes)
 
 
@@ -101,7 +106,7 @@ def rebuild(shape: Shape, state: Sequence[Any]) -> list[TracedFrame]:
         size = len(each.decoded.names) + 2
         frame = TracedFrame(each.decoded, held[:size], held[size:], each.position)
         frame.module = each.module
-        frame.loops = {head: Loop(passes, is_over_layers=True) for head, passes in each.laps}
+        frame.loops = {head: replace(loop) for head, loop in each.loops}
         frames.append(frame)
     return frames
 

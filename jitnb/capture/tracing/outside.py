@@ -19,7 +19,7 @@ from jitnb.capture.bytecode.instructions import EMPTY, Sentinel, content_key
 from jitnb.capture.ownership import is_permanent
 from jitnb.capture.running.helpers import same_value
 from jitnb.capture.tracing import storage
-from jitnb.capture.tracing.sources import NUMBER_TYPE, Checklist, Source, describe
+from jitnb.capture.tracing.sources import NUMBER_TYPE, Checklist, Source, describe, parameter
 from jitnb.capture.tracing.storage import Effect, Items, Table
 from jitnb.capture.tracing.values import SYMBOLS, Lazy, Method, Number, Object, Super, Value, is_literal, is_tensor
 from jitnb.journal.origin import Origin
@@ -34,6 +34,10 @@ class Memory:
 
     shapes: History = field(default_factory=History)
     numbers: dict[int, Any] = field(default_factory=dict)  # by source: the one value seen, or EMPTY after a second
+
+    def expect_changes(self, positions: list[int]) -> None:
+        """These live values were varying numbers where they came from."""
+        self.numbers.update({parameter(index).key: EMPTY for index in positions})
 
 
 class Outside:
@@ -57,6 +61,11 @@ class Outside:
     def note_write(self, target: Table | Items) -> None:
         self.changes += 1
         self.oldest_write = min(self.oldest_write, -1 if target.source else target.born)
+
+    def release(self) -> None:
+        """Let go of the user's objects now. A trace is full of cycles, and would hold them until a collection."""
+        for each in (*self._lazies.values(), *self._objects.values(), *self.storage):
+            each.real = None
 
     def lazy(self, real: Any, source: Source) -> Lazy:
         if source not in self._lazies:
@@ -132,6 +141,11 @@ class Outside:
     def expect_change(self, source: Source) -> None:
         """Take the number at `source` as an input from the first, with no need to see it change."""
         self.memory.numbers[source.key] = EMPTY
+
+    def is_varying(self, value: Any) -> bool:
+        if type(value) is Lazy:
+            return self.memory.numbers.get(value.source.key) is EMPTY
+        return type(value) is Number and value.varies
 
     def _varies(self, real: Any, source: Source) -> bool:
         if self.dynamic is False:

@@ -17,6 +17,7 @@ import torch
 from jitnb.journal.origin import Origin
 
 _LONGEST_NAME = 120
+_ARGUMENTS = ("args", "kwargs", "the keys of kwargs")
 _MEMBER = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")  # of an nn.Module
 
 
@@ -35,6 +36,11 @@ class Source:
         # Layer sizes and a library's settings stay constants even when the user asks for dynamic numbers.
         self.is_setting: bool = any(each.is_setting for each in parents)
         self.is_routine: bool = bool(parents) and parents[0].is_routine  # of no interest to the user until it changes
+
+
+def parameter(index: int, label: str = "") -> Source:
+    """A live value, which the segment takes as an argument."""
+    return Source(f"live_{index}", label=label)
 
 
 @dataclass(eq=False)
@@ -100,7 +106,7 @@ class Checklist:
         key = (kind, condition, *map(_identity, sources))
         if key not in self._steps:
             subject = sources[0]
-            routine = is_routine or subject.is_routine
+            routine = is_routine or subject.is_routine or "._modules" in subject.name or subject.name in _ARGUMENTS
             self._steps[key] = Guard(
                 kind,
                 condition,

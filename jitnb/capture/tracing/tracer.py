@@ -19,10 +19,12 @@ from jitnb.capture.handlers import calls, iteration
 from jitnb.capture.ownership import is_our_file
 from jitnb.capture.tracing.frames import Loop, Shape, TracedFrame, current_code, enter, origin_of, rebuild
 from jitnb.capture.tracing.outside import Memory, Outside
-from jitnb.capture.tracing.sources import Source
-from jitnb.capture.tracing.values import Generator, Object, is_tensor
+from jitnb.capture.tracing.sources import Source, parameter
+from jitnb.capture.tracing.values import Generator, Lazy, Object, is_tensor
 from jitnb.journal.origin import Origin
 from jitnb.options import Options
+
+_UNNAMED = "the value at line"
 
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 Place = tuple[tuple[bytes, int], ...]  # the code and position of each frame
@@ -35,6 +37,7 @@ class Lessons:
     cut_loops: dict[tuple[bytes, int], Break | None] = field(default_factory=dict)  # each pass is a segment, and why
     native_code: dict[bytes, Break] = field(default_factory=dict)
     native_places: dict[Place, Break] = field(default_factory=dict)
+    inlined_regions: set[Any] = field(default_factory=set)  # the places and laps of calls that found no room
 
 
 @dataclass
@@ -77,6 +80,7 @@ class Tracer(Machine):
         self.parameters: list[Source] = []
         self.generators: list[Generator] = []
         self.memo: dict[Any, Any] = {}  # what handlers have worked out about constants
+        self.calls_regions = False
         self.step = 0
         self._calls = 0
         self._resumable: int | None = None  # while a handler runs frames of its own: how many lie under those
@@ -87,7 +91,7 @@ class Tracer(Machine):
         try:
             stop = Stop(self.run())
         except Stop as caught:
-            stop = caught
+            stop = Stop(caught.result, caught.call, caught.cause)  # with no traceback, which would hold the state
         for generator in self.generators:
             if iteration.runs_code_when_closed(generator):  # as CPython would do on dropping it
                 raise self.restart_for(generator)
@@ -97,8 +101,9 @@ class Tracer(Machine):
         labels = []
         for each in shape:
             names = (*each.decoded.names, "the exception", each.decoded.code.co_name)
-            labels += [names[i] if i < len(names) else "a value" for i, passed in enumerate(each.passed) if passed]
-        self.parameters = [Source(f"live_{index}", label=label) for index, label in enumerate(labels)]
+            unnamed = f"{_UNNAMED} {each.decoded.instructions[each.position - 1].line}"
+            labels += [names[i] if i < len(names) else unnamed for i, passed in enumerate(each.passed) if passed]
+        self.parameters = [parameter(index, label) for index, label in enumerate(labels)]
         self.frames += rebuild(shape, [self.outside.lazy(*pair) for pair in zip(state, self.parameters)])
         for frame in self.frames:
             frame.decoded = current_code(frame.decoded, getattr(frame.slots[FUNCTION], "real", None))
@@ -169,6 +174,12 @@ class Tracer(Machine):
         finally:
             outside.oldest_write = min(earlier, outside.oldest_write)
 
+    @property
+    def can_pause(self) -> bool:
+        """Whether the trace could stop here at no cost but the stop itself."""
+        is_waiting = any(not each.is_finished and each.frame.stack for each in self.generators)
+        return self._resumable is None and len(self.frames) > 1 and not is_waiting
+
     def restart_for(self, generator: Generator) -> Restart:
         return Restart(generator.frame.born, Break("live_generator", generator.frame.decoded.code.co_name))
 
@@ -193,7 +204,7 @@ class Tracer(Machine):
                 raise self._stop(call, known)
             return calls.dispatch(self, function, args, kwargs)
         except Break as caught:
-            cause = caught
+            cause, caught.__context__ = caught.with_traceback(None), None
         except Raised as raised:
             first = raised.error.memo.setdefault("step", self.step) if type(raised.error) is Object else self.step
             if any(each.instruction.handler for each in self.frames):
@@ -203,7 +214,7 @@ class Tracer(Machine):
             if first != self.step:
                 raise Restart(first, cause) from None
         cause.subject = cause.subject or calls.name_of(self, *call)
-        if frame := self._library_call_around(cause):
+        if cause.kind != "region" and (frame := self._library_call_around(cause)):
             raise Restart(frame.born, cause if cause.kind != "native_call" else Break(cause.kind))
         if before != (self.outside.changes, self.recorder.ops):
             raise Restart(self.step, cause)
@@ -247,15 +258,15 @@ class Tracer(Machine):
         value = frame.slots[slot]
         if is_tensor(value) and frame.is_users and slot >= 0:
             self.recorder.name_result(value, frame.decoded.names[slot])
-        elif getattr(value, "source", None) and value.source.name == "a value" and slot >= 0:
+        elif type(value) is Lazy and value.source.name.startswith(_UNNAMED) and slot >= 0:
             value.source.name = frame.decoded.names[slot]
 
     def reach_loop(self, frame: TracedFrame) -> None:
         head, end = frame.position, frame.instruction.arg
         frame.loops = {at: loop for at, loop in frame.loops.items() if not head < at <= end}
         if head not in frame.loops:
-            length, is_over_layers = iteration.survey(frame.stack[-1]) if frame.stack else (None, False)
-            frame.loops[head] = Loop(0, self.recorder.ops, length, is_over_layers)
+            length, layers = iteration.survey(frame.stack[-1]) if frame.stack else (None, ())
+            frame.loops[head] = Loop(0, self.recorder.ops, length, layers)
         loop, key = frame.loops[head], (frame.decoded.key, head)
         loop.passes += 1
         if loop.is_over_layers:

@@ -1,0 +1,116 @@
+"""Regions: a body that is compiled once, and called between its caller's segments with each layer's weights.
+
+A region is a `Program` of its own. Its ordinary guards decide at run time whether a layer can reuse what another
+compiled, so constants, closures, flags and repeated arguments need no rules here.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from torch import nn
+
+from jitnb.capture.breaks import RegionBreak
+from jitnb.capture.markers import RegionSettings
+from jitnb.capture.running.jumps import Jump, follow
+from jitnb.capture.running.misses import Miss
+from jitnb.capture.running.points import NativeCall, Point
+from jitnb.capture.running.program import Program
+from jitnb.capture.running.segments import Segment
+from jitnb.journal.units import RegionRecord
+
+
+class Regions:
+    """The regions that one program calls."""
+
+    def __init__(self, caller: Program) -> None:
+        self.caller = caller
+        self.bodies: dict[Any, Body] = {}
+
+    def call_site(self, cause: RegionBreak, call: NativeCall) -> Any:
+        return _CallSite(self, cause, call).run
+
+    def body(self, name: str, settings: RegionSettings, reuse_hash: int | None) -> Body:
+        key = name, repr(settings.options), reuse_hash
+        if key not in self.bodies:
+            self.bodies[key] = Body(self.caller, name, settings)
+        return self.bodies[key]
+
+    def entries(self, name: str) -> int:
+        return sum(body.entry.spent for body in self.bodies.values() if body.name == name)
+
+    def renew(self) -> None:
+        for body in self.bodies.values():
+            body.renew()
+
+    def reset(self) -> None:
+        self.bodies.clear()
+
+
+class Body(Program):
+    """A region's compiled code. Its graphs and breaks are entered in its caller's unit."""
+
+    def __init__(self, caller: Program, name: str, settings: RegionSettings) -> None:
+        options = dataclasses.replace(caller.options, **dict(settings.options))
+        super().__init__(caller.unit, options, caller.journal, caller.compile_graph, caller.step_optimizer)
+        self.name = self.subject = name
+        self.regions = Regions(self)
+        self.site: _CallSite | None = None  # the one that is compiling
+
+    def admits(self, point: Point, miss: Miss | None) -> bool:
+        if point is not self.entry or self.site is None:
+            return super().admits(point, miss)
+        return self.site.admits(miss)
+
+    def report_recompile(self, miss: Miss, segment: Segment, seconds: float) -> None:
+        if self.site is None or self.site.has_run:  # a layer that differs from the last is no recompile
+            super().report_recompile(miss, segment, seconds)
+
+
+class _CallSite:
+    def __init__(self, regions: Regions, cause: RegionBreak, call: NativeCall) -> None:
+        self.regions = regions
+        self.name, self.settings, self.place = cause.subject, cause.settings, cause.site
+        self.call = call
+        self.has_run = False
+        self.why_not_reused = ""
+        self.body = None if self.settings.reuse_hash_fn else regions.body(self.name, self.settings, None)
+
+    def run(self, callee: Any, args: Any, kwargs: Any) -> Any:
+        state = callee, tuple(args), dict(kwargs)
+        body = self.body or self.regions.body(self.name, self.settings, self._hash(*state))
+        body.site = self
+        if isinstance(callee, nn.Module):
+            body.subject = "self"
+        result = follow(Jump(body.entry, state))
+        if not self.has_run or self.why_not_reused:
+            reason = self.why_not_reused or "its guards hold for this call"
+            record = RegionRecord(self.name, not self.why_not_reused, reason, self.call.record.origin)
+            body.unit.add_region(record)
+            self.has_run, self.why_not_reused = True, ""
+        if type(result) is Jump:
+            raise result.state[0]
+        return result
+
+    def _hash(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+        assert self.settings.reuse_hash_fn
+        owner = callee if isinstance(callee, nn.Module) else getattr(callee, "__self__", None)
+        key = self.settings.reuse_hash_fn(*(args if owner is None else (owner, *args)), **kwargs)
+        if type(key) not in (int, bool):
+            raise TypeError(f"the reuse_hash_fn of {self.name} must return an int, not {type(key).__name__}")
+        return key
+
+    def admits(self, miss: Miss | None) -> bool:
+        """Whether to compile another version for this call. If not, the caller inlines it from the next call on."""
+        changes = ", ".join(f"{each.name} is {each.new}, not {each.old}" for each in miss.changes[:3]) if miss else ""
+        if self.settings.reuse_hash_fn and miss:
+            changes = f"reuse_hash_fn gave the key of an earlier call, but {changes}"
+        self.why_not_reused = changes or "compiled for its first call"
+        limit = self.settings.max_reuse_entries
+        if self.regions.entries(self.name) < limit:
+            return True
+        self.why_not_reused = f"inlined, since max_reuse_entries={limit} is reached{changes and ' and ' + changes}"
+        self.regions.caller.lessons.inlined_regions.add(self.place)
+        self.call.before.drop(self.call.variant)
+        return False
