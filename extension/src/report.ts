@@ -200,6 +200,11 @@ export function isOperator(node: NodeRow): boolean {
   return node.op !== "input" && node.op !== "output";
 }
 
+/** A kernel's name without the number that tells it from its twins in other layers. */
+export function kernelFamily(kernel: KernelRow): string {
+  return kernel.name.replace(/_\d+$/, "");
+}
+
 /** "aten.addmm.default" is "addmm" to a reader. */
 export function operatorName(node: NodeRow): string {
   return node.op.replace(/^(torch\.ops\.)?aten\./, "").replace(/\.(default|Tensor|Scalar|int|dim|dim_IntList)$/, "");

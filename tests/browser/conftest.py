@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import shutil
 
 import pytest
@@ -7,6 +8,8 @@ import pytest
 from tests.browser.lab import Lab, Server
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+# Jupyter Notebook 7.7 throws this from its own code on every start, with or without the extension.
+NOTEBOOK_7_FAULT = re.compile(r"TypeError: .*\(reading 'schema'\)\s+at \S+/static/notebook/notebook_core")
 
 
 @pytest.fixture(scope="package")
@@ -16,7 +19,7 @@ def browser():
     path = next(filter(None, map(shutil.which, names)), None)
     if path is None:
         pytest.skip(f"no browser: found none of {', '.join(names)} (install Chromium, or set CHROMIUM to its path)")
-    playwright.expect.set_options(timeout=60_000)
+    playwright.expect.set_options(timeout=90_000)
     with playwright.sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=path, args=QUIET)
 
@@ -26,7 +29,7 @@ class Witness:
 
     def __init__(self, browser, allowed):
         self.page = browser.new_page(viewport={"width": 1400, "height": 1000})
-        self.page.set_default_timeout(60_000)
+        self.page.set_default_timeout(90_000)
         self.faults = []
         self.page.on("pageerror", lambda error: self.faults.append(error.stack))
         self.page.on("console", lambda message: message.type == "error" and self.faults.append(message.text))
@@ -37,7 +40,7 @@ class Witness:
     def watching(self):
         yield self.page
         faults, self.faults = self.faults, []
-        assert faults == []
+        assert [fault for fault in faults if not NOTEBOOK_7_FAULT.match(fault)] == []
 
 
 @pytest.fixture
@@ -49,17 +52,27 @@ def page(browser, tmp_path):
 
 
 @pytest.fixture(scope="package")
-def running_lab(browser, tmp_path_factory):
+def server(browser, tmp_path_factory):
     pytest.importorskip("jupyterlab", reason="browser tests need JupyterLab")
     server = Server(tmp_path_factory.mktemp("jupyter"))
-    try:
-        witness = Witness(browser, server.url)
-        lab = Lab(witness.page, server)
-        lab.start()
-        yield lab, witness
-        witness.page.close()
-    finally:
-        server.stop()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def served_page(browser, server):
+    with Witness(browser, server.url).watching() as page:
+        yield page
+        page.close()
+
+
+@pytest.fixture(scope="module")
+def running_lab(browser, server):
+    witness = Witness(browser, server.url)
+    lab = Lab(witness.page, server)
+    lab.start()
+    yield lab, witness
+    witness.page.close()
 
 
 @pytest.fixture

@@ -84,7 +84,7 @@ def test_forward_and_backward_are_linked_on_hover(board):
     expect(backward.locator(f".jitnb-box{LIT}")).to_contain_text(["recomputed", "tanh_backward"])
     backward.get_by_role("option", name="aten.mm").hover()
     expect(forward.locator(f".jitnb-box{LIT}")).to_contain_text(["h = mm"])
-    expect(column(board, "Saved tensors", 4)).to_have_text(["recomputing y", "gradient through h"])
+    expect(column(board, "Saved tensors", 4)).to_have_text(["y", "h"])
 
 
 def test_the_keyboard_is_enough(board):

@@ -20,6 +20,7 @@ interface Props {
   onHover?: (nodes: NodeRow[]) => void;
 }
 
+const ARROWHEAD = "v3m-3-4l3 4l3-4";
 const KEYS = "Arrows move, Enter selects or unfolds, Backspace folds, plus and minus zoom, 0 fits.";
 
 export function Canvas({ graph, stage, children, lit, onHover }: Props) {
@@ -65,7 +66,7 @@ export function Canvas({ graph, stage, children, lit, onHover }: Props) {
     const around = selection.line ? [] : groupsAround(parts, target);
     if (around.some((group) => !open.has(group))) setOpen(new Set([...open, ...around]));
   }, [JSON.stringify(selection), key]);
-  useLayoutEffect(() => viewport.reveal(layout.places[cursor]), [cursorName, opened, key]);
+  useLayoutEffect(() => viewport.reveal(layout.places[Math.max(cursor, 0)]), [cursorName, opened, key]);
   useLayoutEffect(() => {
     if (lit && !pointerInside.current) viewport.reveal(layout.places[highlighted.indexOf(true)]);
   }, [lit]);
@@ -140,19 +141,29 @@ export function Canvas({ graph, stage, children, lit, onHover }: Props) {
           onBlur={() => onHover?.([])}
         >
           <svg {...viewport.size} viewBox={`0 0 ${layout.width} ${layout.height}`} role="presentation">
-            {layout.edges.map(({ from, to, path }) => (
-              // The last strokes are the arrow's head.
-              <path class="jitnb-edge" data-lit={from === cursor || to === cursor} d={`${path}v3m-3-4l3 4l3-4`} />
-            ))}
+            {layout.edges.map(
+              ({ from, to, path }, index) =>
+                viewport.isNear(layout.places[from].y, layout.places[to].y) && (
+                  <path
+                    key={index}
+                    class="jitnb-edge"
+                    data-lit={from === cursor || to === cursor}
+                    d={path + ARROWHEAD}
+                  />
+                ),
+            )}
             {boxes.map((box, index) => {
               const { title, detail, width, isSaved, isRecomputed } = labels[index];
               const { x, y } = layout.places[index];
+              if (!viewport.isNear(y, y) && index !== cursor) return null;
               return (
                 <g
                   key={box.id}
                   id={`${id}-${index}`}
                   class={`jitnb-box jitnb-box-${box.kind}`}
                   role="option"
+                  aria-posinset={index + 1}
+                  aria-setsize={boxes.length}
                   aria-selected={box.kind !== "group" && box.nodes[0] === chosen}
                   data-lit={highlighted[index]}
                   data-dim={!found[index]}

@@ -28,16 +28,19 @@ export interface Box {
 }
 
 export function outline(nodes: NodeRow[]): Part[] {
-  let path: string[] = [];
-  // A node from no line of the user's stays with the one before it.
-  const steps = nodes.filter(isOperator).map((node) => ({ node, path: (path = node.where ? pathOf(node) : path) }));
+  const steps = nodes.filter(isOperator).map((node) => ({ node, path: pathOf(node) }));
+  // A node that is recomputed, or from no line of the user's, is there for the sake of the next: it folds with that.
+  for (let index = steps.length - 2; index >= 0; index--) {
+    const { node, path } = steps[index];
+    if (node.recomputed || path.length === 0) steps[index].path = steps[index + 1].path;
+  }
   return split(steps, 0);
 }
 
-/** "blocks.0.mlp" at In[3]:8 is ["blocks.0", "blocks.0.mlp", "In[3]:8"]. */
+/** "blocks[0].mlp" at In[3]:8 is ["blocks", "blocks[0]", "blocks[0].mlp", "In[3]:8"]. */
 function pathOf(node: NodeRow): string[] {
-  const names = node.module ? node.module.split(/\.(?!\d+(?:\.|$))/) : [];
-  return [...names.map((_, index) => names.slice(0, index + 1).join(".")), node.where];
+  const outer = [...node.module.matchAll(/[.[]/g)].map(({ index }) => node.module.slice(0, index));
+  return [...outer, node.module, node.where].filter(Boolean);
 }
 
 function split(steps: { node: NodeRow; path: string[] }[], depth: number): Part[] {
@@ -52,7 +55,9 @@ function split(steps: { node: NodeRow; path: string[] }[], depth: number): Part[
     if (run.length === 1) return { id: nodes[0].name, label: nodes[0].name, nodes, children: [] };
     const inner = split(run, depth + 1);
     const children = inner.length === 1 ? inner[0].children : inner;
-    const part: Part = { id: `${depth}/${nodes[0].name}`, label: run[0].path[depth], nodes, children };
+    const outer = run[0].path[depth];
+    const label = inner.length === 1 && inner[0].label.startsWith(outer) ? inner[0].label : outer;
+    const part: Part = { id: `${depth}/${nodes[0].name}`, label, nodes, children };
     for (const child of children) child.parent = part;
     return part;
   });

@@ -8,6 +8,7 @@ const ROW_HEIGHT = 62;
 const GAP = 14;
 const MARGIN = 16;
 const SWEEPS = 6;
+const WEIGHTS = { source: 1, lane: 2, box: 4, spine: 10_000 };
 
 /** Boxes come in topological order, and name what they read by position. */
 export interface Shape {
@@ -26,6 +27,8 @@ export interface Layout {
 /** A place in a row: a box, or (with no width) a value that passes through on its way down. */
 interface Slot {
   width: number;
+  /** How firmly it keeps its place when others want it. */
+  weight: number;
   row: number;
   x: number;
   above: Slot[];
@@ -34,8 +37,8 @@ interface Slot {
 
 export function layOut(shapes: Shape[]): Layout {
   const rows: Slot[][] = [];
-  const addSlot = (row: number, width: number): Slot => {
-    const slot: Slot = { width, row, x: 0, above: [], below: [] };
+  const addSlot = (row: number, width: number, weight: number): Slot => {
+    const slot: Slot = { width, weight, row, x: 0, above: [], below: [] };
     (rows[row] ??= []).push(slot);
     return slot;
   };
@@ -44,7 +47,12 @@ export function layOut(shapes: Shape[]): Layout {
     lower.above.push(upper);
   };
 
-  const boxes = assignRows(shapes).map((row, index) => addSlot(row, shapes[index].width));
+  const chains = chainLengths(shapes);
+  const longest = Math.max(...chains);
+  const boxes = assignRows(shapes).map((row, index) => {
+    const { width, inputs } = shapes[index];
+    return addSlot(row, width, WEIGHTS[inputs.length === 0 ? "source" : chains[index] === longest ? "spine" : "box"]);
+  });
   // All readers of a value share one lane, so a mask that every layer reads is one line and not twelve.
   const lanes = boxes.map((box) => [box]);
   const links = shapes.flatMap(({ inputs }, to) => inputs.map((from) => ({ from, to })));
@@ -53,7 +61,7 @@ export function layOut(shapes: Shape[]): Layout {
     const lane = lanes[link.from];
     while (lane.length < steps(link)) {
       const last = lane[lane.length - 1];
-      lane.push(addSlot(last.row + 1, 0));
+      lane.push(addSlot(last.row + 1, 0, WEIGHTS.lane));
       join(last, lane[lane.length - 1]);
     }
     join(lane[steps(link) - 1], boxes[link.to]);
@@ -78,36 +86,44 @@ function assignRows(shapes: Shape[]): number[] {
     rows.push(inputs.reduce((row, input) => Math.max(row, rows[input] + 1), 0));
     for (const input of inputs) readers[input].push(index);
   });
-  // Sink a box to just above its first reader where that lengthens no more edges than it shortens.
-  // Otherwise every weight of the model would sit in the first row.
+  // Sink each box to just above its first reader. Otherwise every weight of the model would sit in the first row.
   for (let index = shapes.length - 1; index >= 0; index--) {
-    if (readers[index].length > 0 && readers[index].length >= shapes[index].inputs.length) {
-      rows[index] = Math.min(...readers[index].map((reader) => rows[reader])) - 1;
-    }
+    if (readers[index].length > 0) rows[index] = Math.min(...readers[index].map((reader) => rows[reader])) - 1;
   }
   return rows;
 }
 
 /** Sweep down and up, drawing each slot towards its neighbours in the row just done. */
 function arrange(rows: Slot[][]): void {
-  for (const row of rows) space(row, () => 0);
   for (let sweep = 0; sweep <= SWEEPS; sweep++) {
     const down = sweep % 2 === 0;
     for (const row of down ? rows : [...rows].reverse()) {
       const wishes = new Map(row.map((slot) => [slot, wish(slot, down)]));
       const wished = (slot: Slot) => wishes.get(slot) ?? 0;
-      row.sort((a, b) => wished(a) - wished(b));
+      row.sort((a, b) => wished(a) - wished(b) || a.x - b.x);
       space(row, wished);
     }
   }
 }
 
+/** The middle of a slot's weightiest neighbours, so that the main line of the graph runs straight. */
 function wish(slot: Slot, down: boolean): number {
   const [ahead, behind] = down ? [slot.above, slot.below] : [slot.below, slot.above];
-  // An input has nothing above it to follow: it follows its reader, and must not push the main line of the graph aside.
-  const through = ahead.filter((other) => (down ? other.above : other.below).length > 0);
-  const guides = [through, ahead, behind].find((slots) => slots.length > 0) ?? [slot];
-  return guides.reduce((sum, guide) => sum + guide.x, 0) / guides.length;
+  const neighbours = ahead.length > 0 ? ahead : behind;
+  const most = Math.max(...neighbours.map((other) => other.weight));
+  const guides = neighbours.filter((other) => other.weight === most);
+  return guides.length > 0 ? guides.reduce((sum, guide) => sum + guide.x, 0) / guides.length : slot.x;
+}
+
+/** The length of the longest chain of boxes through each box. */
+function chainLengths(shapes: Shape[]): number[] {
+  const before: number[] = [];
+  for (const { inputs } of shapes) before.push(Math.max(0, ...inputs.map((input) => before[input] + 1)));
+  const after = shapes.map(() => 0);
+  for (let index = shapes.length - 1; index >= 0; index--) {
+    for (const input of shapes[index].inputs) after[input] = Math.max(after[input], after[index] + 1);
+  }
+  return before.map((length, index) => length + after[index]);
 }
 
 /** Put a row's slots as near their wishes as they can be without overlapping, by pooling those that collide. */
@@ -116,7 +132,7 @@ function space(row: Slot[], wished: (slot: Slot) => number): void {
   const pools: { size: number; weight: number; sum: number }[] = [];
   row.forEach((slot, index) => {
     offsets.push(index === 0 ? 0 : offsets[index - 1] + (row[index - 1].width + slot.width) / 2 + GAP);
-    const weight = slot.above.length > 0 && slot.below.length > 0 ? 50 : 1;
+    const { weight } = slot;
     const pool = { size: 1, weight, sum: weight * (wished(slot) - offsets[index]) };
     for (let last = pools.at(-1); last && last.sum / last.weight > pool.sum / pool.weight; last = pools.at(-1)) {
       pool.size += last.size;

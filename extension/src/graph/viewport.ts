@@ -4,6 +4,7 @@ import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { BOX_HEIGHT } from "./layout";
 
 const STEP = 1.3;
+const STRIP = 300;
 const clamp = (value: number, least: number, most: number) => Math.max(least, Math.min(value, most));
 
 interface Point {
@@ -18,6 +19,7 @@ export function useViewport({ width, height }: { width: number; height: number }
   // A point of the drawing, and where in the box it must be once the new scale is drawn.
   const pinned = useRef<{ point: Point; at: Point }>();
   const dragged = useRef(0);
+  const [scrolled, setScrolled] = useState(0); // in whole strips, so that most scrolling redraws nothing
 
   /** Where the drawing's origin is within the box. It is centred when it is the smaller. */
   const origin = (box: HTMLElement): Point => ({
@@ -52,6 +54,10 @@ export function useViewport({ width, height }: { width: number; height: number }
     zoomIn: () => zoom(scale * STEP),
     zoomOut: () => zoom(scale / STEP),
     fit: () => ref.current && zoom(Math.min(ref.current.clientWidth / width, ref.current.clientHeight / height, 1)),
+    /** Whether anything between these heights is in view or nearly. A thousand nodes are too many to keep in the page. */
+    isNear: (top: number, bottom: number) =>
+      bottom * scale >= (scrolled - 1) * STRIP &&
+      top * scale <= (scrolled + 2) * STRIP + (ref.current?.clientHeight ?? 600),
     wasDragged: () => dragged.current > 4,
     /** Bring a box into view, unless it is there already. */
     reveal(point: Point | undefined): void {
@@ -72,6 +78,7 @@ export function useViewport({ width, height }: { width: number; height: number }
           y: event.clientY - top,
         });
       },
+      onScroll: () => setScrolled(Math.floor((ref.current?.scrollTop ?? 0) / STRIP)),
       onMouseDown: () => (dragged.current = 0),
       onMouseMove({ buttons, movementX, movementY }: MouseEvent) {
         if (buttons !== 1) return;

@@ -41,7 +41,7 @@ function Findings({ watcher }: { watcher: Watcher | undefined }) {
   return (
     <>
       <h2>Compiled code</h2>
-      <p class="jitnb-panel-note">{[tally("break"), tally("recompile"), tally("fallback")].join(" · ")}</p>
+      <p class="jitnb-panel-note">{[tally("break"), tally("recompile")].join(" · ")}</p>
       <input
         type="search"
         placeholder="Filter"

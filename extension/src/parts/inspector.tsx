@@ -3,7 +3,7 @@ import type { ComponentChildren } from "preact";
 
 import { seconds } from "../format";
 import { lineKey, selectNode, useBoard } from "../links";
-import { isOperator, type Line, type NodeRow, operatorName } from "../report";
+import { isOperator, kernelFamily, type Line, type NodeRow, operatorName } from "../report";
 import { groupBy, sum } from "../rows";
 import { Code } from "./code";
 import { Badge, LineLink, Link } from "./pieces";
@@ -37,7 +37,7 @@ export function Inspector({ invitation }: { invitation?: string }) {
   const kernels = report.kernels.filter((row) => related.kernels.has(row.id) && row !== kernel);
 
   return (
-    <dl class="jitnb-inspector" aria-label="Selection">
+    <div class="jitnb-inspector" role="group" aria-label="Selection">
       {node && (
         <Fact name="Node">
           <Code text={`${node.name} = ${node.op}(${node.inputs.slice(0, 8).join(", ")})`} />
@@ -60,7 +60,7 @@ export function Inspector({ invitation }: { invitation?: string }) {
         </Fact>
       ))}
       {[...operators].map(([stage, nodes]) => (
-        <Fact name={stage === "forward" || stage === "backward" ? stage : "Operators"}>
+        <Fact name={{ forward: "Forward", backward: "Backward" }[stage] ?? "Operators"}>
           <Tally rows={nodes} name={operatorName} link={nodeLink} />
         </Fact>
       ))}
@@ -68,7 +68,7 @@ export function Inspector({ invitation }: { invitation?: string }) {
         <Fact name={kernels.length > 1 ? "Kernels" : "Kernel"}>
           <Tally
             rows={kernels}
-            name={(row) => (row.phase === "backward" ? `${row.name} (backward)` : row.name)}
+            name={(row) => kernelFamily(row) + (row.phase === "backward" ? " (backward)" : "")}
             link={(rows, text) => (
               <Link to={{ kernel: rows[0].id }} view="kernels">
                 {text} <span class="jitnb-muted">{seconds(sum(rows, (row) => row.seconds))}</span>
@@ -77,7 +77,7 @@ export function Inspector({ invitation }: { invitation?: string }) {
           />
         </Fact>
       )}
-    </dl>
+    </div>
   );
 }
 
@@ -89,11 +89,11 @@ function nodeLink([node]: NodeRow[], text: string) {
   );
 }
 
-export function Fact({ name, children }: { name: ComponentChildren; children: ComponentChildren }) {
+function Fact({ name, children }: { name: ComponentChildren; children: ComponentChildren }) {
   return (
     <>
-      <dt>{name}</dt>
-      <dd>{children}</dd>
+      <div class="jitnb-muted">{name}</div>
+      <div class="jitnb-fact">{children}</div>
     </>
   );
 }

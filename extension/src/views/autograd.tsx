@@ -10,7 +10,7 @@ import { Inspector } from "../parts/inspector";
 import { Bars, Folded, lineColumn, Link } from "../parts/pieces";
 import { Table } from "../parts/table";
 import { type GraphRow, type NodeRow, operatorName, type SavedRow } from "../report";
-import { sum } from "../rows";
+import { groupBy, sum } from "../rows";
 
 export function AutogradView() {
   const { report } = useBoard();
@@ -68,11 +68,24 @@ function SavedTensors({ graph, onHover }: { graph: GraphRow; onHover: (nodes: No
   );
   const rows = report.saved.filter((row) => row.graph === graph.id);
   const producers = (row: SavedRow | undefined) => [nodes.get(`forward ${row?.node}`) ?? []].flat();
-  const consumers = (row: SavedRow) => row.consumers.flatMap((name) => nodes.get(`backward ${name}`) ?? []);
+  const readers = useMemo(() => {
+    const backward = [...nodes.values()].filter((node) => node.stage === "backward");
+    return groupBy(
+      backward.flatMap((node) => node.inputs.map((input) => ({ input, node }))),
+      ({ input }) => input,
+    );
+  }, [nodes]);
+  /** The gradient steps that read a saved tensor, or read what is recomputed from it. */
+  const consumers = (row: SavedRow) => {
+    const reached = new Set(row.consumers.flatMap((name) => nodes.get(`backward ${name}`) ?? []));
+    for (const { recomputed, name } of reached) {
+      if (recomputed) for (const { node } of readers.get(name) ?? []) reached.add(node);
+    }
+    return [...reached].filter((node) => !node.recomputed);
+  };
   const purpose = (node: NodeRow) => {
     const of = nodes.get(`forward ${node.forward_node}`);
-    const subject = of && (of.variable || operatorName(of));
-    return !subject ? operatorName(node) : node.recomputed ? `recomputing ${subject}` : `gradient through ${subject}`;
+    return of ? of.variable || operatorName(of) : operatorName(node);
   };
   const cost = (row: SavedRow) => (row.is_input ? 0 : row.bytes);
   if (rows.length === 0) return <p class="jitnb-note">Nothing is saved for backward.</p>;
@@ -87,18 +100,18 @@ function SavedTensors({ graph, onHover }: { graph: GraphRow; onHover: (nodes: No
       columns={[
         {
           title: "Saved tensor",
-          value: (row) => row.name,
+          value: (row) => `${row.name} ${producers(row).at(0)?.module ?? ""}`,
           cell: (row) => (
             <Link to={{ node: { graph: graph.id, stage: "forward", name: row.node } }}>
-              <code>{row.name}</code>
+              <code>{row.name}</code> <span class="jitnb-muted">{!row.is_input && producers(row).at(0)?.module}</span>
             </Link>
           ),
           footer: () => "Total",
         },
-        { title: "Type", value: (row) => row.type, cell: (row) => <code>{row.type}</code> },
+        { title: "Type", value: (row) => row.type, cell: (row) => <code class="jitnb-number">{row.type}</code> },
         lineColumn(),
         {
-          title: "Needed for",
+          title: "For the gradient through",
           value: (row) => consumers(row).map(purpose).join(" "),
           cell: (row) => (
             <span class="jitnb-chips">

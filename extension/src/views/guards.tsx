@@ -12,16 +12,20 @@ import { groupBy, sum } from "../rows";
 /** Variants are numbered within their function, from 1: "f0.v2" is V3. */
 const variantTag = (id: string) => `V${Number(id.slice(id.lastIndexOf("v") + 1)) + 1}`;
 
+const isOfModel = (guard: GuardRow) => /\bself\b/.test(guard.name);
+
 interface Variable extends Pick<GuardRow, "function" | "name"> {
   /** Each sentence, as it occurs in every variant that has it. */
   sentences: GuardRow[][];
 }
 
 export function GuardsView() {
-  const { report, related } = useBoard();
+  const { report, related, selection } = useBoard();
   const [withRoutine, setWithRoutine] = useState(false);
   const variables = useMemo(() => {
     const guards = report.guards.filter((row) => withRoutine || !row.routine);
+    // Arguments and globals change, and a model's hundreds of attributes seldom do.
+    guards.sort((a, b) => Number(isOfModel(a)) - Number(isOfModel(b)));
     return [...groupBy(guards, (row) => `${row.function_id} ${row.name}`).values()].map((rows): Variable => ({
       ...rows[0],
       sentences: [...groupBy(rows, (row) => row.text).values()],
@@ -43,7 +47,7 @@ export function GuardsView() {
       <Table
         label="Guards"
         rows={variables}
-        isLit={({ sentences }) => sentences.flat().some((row) => row.where && related.lines.has(lineKey(row)))}
+        isLit={({ sentences }) => sentences.flat().some((row) => selection.line && related.lines.has(lineKey(row)))}
         columns={[
           { title: "Variable", value: (row) => row.name, cell: (row) => <code>{row.name}</code> },
           functionColumn(report),

@@ -7,7 +7,7 @@ import { Listing } from "../parts/code";
 import { Inspector } from "../parts/inspector";
 import { Badge, Choice, functionColumn, Link, Share, Toggle } from "../parts/pieces";
 import { type Column, Table } from "../parts/table";
-import type { KernelRow } from "../report";
+import { kernelFamily, type KernelRow } from "../report";
 import { groupBy, ratio, sum } from "../rows";
 
 /** Kernels that are alike, or (with none) time spent outside kernels. */
@@ -22,7 +22,7 @@ export function KernelsView() {
   const { report, related } = useBoard();
   const [isMerged, setMerged] = useState(true);
   const alike = groupBy(report.kernels, (row) =>
-    JSON.stringify([row.graph, row.phase, row.name, row.places, row.bytes]),
+    JSON.stringify([row.graph, row.phase, kernelFamily(row), row.places, row.bytes]),
   );
   const groups = isMerged ? [...alike.values()] : report.kernels.map((kernel) => [kernel]);
   const rows: Row[] = [
@@ -98,7 +98,7 @@ function drawName({ name, kernels }: Row) {
   return (
     <span class="jitnb-kernel-name">
       <Link to={{ kernel: kernels[0].id }} title={name}>
-        <code>{name}</code>
+        <code>{kernels.length > 1 ? kernelFamily(kernels[0]) : name}</code>
       </Link>
       {kernels.length > 1 && <span class="jitnb-muted">×{kernels.length}</span>}
     </span>

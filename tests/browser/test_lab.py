@@ -1,0 +1,167 @@
+"""A notebook in a real JupyterLab, with a real kernel and the real compiler."""
+
+import re
+
+import nbformat
+import pytest
+
+expect = pytest.importorskip("playwright.sync_api", reason="browser tests need Playwright").expect
+
+CELLS = {
+    "setup": """\
+%load_ext jitnb
+import ipywidgets, jitnb, time, torch
+from torch import nn
+torch.manual_seed(0);""",
+    "model": """\
+%%compile
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Linear(8, 8)
+    def forward(self, x, k):
+        h = self.a(x).sigmoid()
+        print("shape", h.shape)
+        if h.sum().item() > 0:
+            h = h * k
+        return h.tanh()""",
+    "call": "net, x = Net(), torch.randn(4, 8)\nnet(x, 1).sum().backward()",
+    "dashboard": "jitnb.dashboard()",
+    "recompile": "net(x, 2);",
+    "views": """\
+breaks, source = jitnb.dashboard(view="breaks"), jitnb.dashboard(view="source")
+ipywidgets.jslink((breaks, "selection"), (source, "selection"))
+ipywidgets.HBox([breaks, source])""",
+    "busy": """\
+import contextlib, io, os
+with contextlib.redirect_stdout(io.StringIO()):
+    while not os.path.exists("stop"):
+        net(x, 1)
+        time.sleep(0.001)""",
+    "save": 'jitnb.report().save("net.jitnb.json");',
+}
+AT = {name: index for index, name in enumerate(CELLS)}
+
+
+@pytest.fixture(scope="module")
+def first_run(running_lab):
+    lab, _ = running_lab
+    lab.server.write_notebook("net.ipynb", CELLS.values())
+    lab.open_notebook("net.ipynb")
+    lab.run(AT["setup"], AT["model"], AT["call"], AT["dashboard"])
+
+
+@pytest.fixture
+def notebook(first_run, lab):
+    lab.open_notebook("net.ipynb")
+    return lab
+
+
+def test_the_card_and_every_view(notebook):
+    expect(notebook.cell(AT["model"]).locator(".jitnb-card")).to_contain_text("2 breaks")
+    board = notebook.cell(AT["dashboard"])
+    for tab, text in {
+        "Source": "self.a(x).sigmoid()",
+        "Breaks": 'In[2]:8 print("shape", h.shape)',
+        "Recompiles": "first compile",
+        "Guards": "float32",
+        "Autograd": "gradient",
+        "Verdict": "Compiled in",
+        "Kernels": "generated",
+    }.items():
+        board.get_by_role("tab", name=tab).click()
+        expect(board.get_by_role("tabpanel")).to_contain_text(text)
+    board.locator("tr", has_text="generated").first.get_by_role("button").first.click()
+    board.get_by_role("button", name="assembly").click()  # this one has to be asked of the kernel
+    expect(board.locator(".jitnb-listing")).to_contain_text(re.compile(r"\bretq?\b"))
+
+
+def test_arrows_stay_in_the_dashboard(notebook):
+    board = notebook.cell(AT["dashboard"])
+    board.get_by_role("tab", name="Source").click()
+    board.locator(".jitnb-line", has_text="sigmoid").click()
+    notebook.page.keyboard.press("ArrowDown")
+    expect(board.locator('.jitnb-line[data-lit="true"]')).to_contain_text("print")
+    expect(board).to_have_class(re.compile("jp-mod-active"))
+
+
+def test_a_recompile_from_another_cell_arrives(notebook):
+    board, model = notebook.cell(AT["dashboard"]), notebook.cell(AT["model"])
+    board.get_by_role("tab", name="Recompiles").click()
+    expect(board.get_by_role("tabpanel")).to_contain_text("Nothing has recompiled")
+    notebook.run(AT["recompile"])
+    expect(board.locator(".jitnb-change")).to_have_text(["k 1 → 2"])
+    expect(model.locator(".jitnb-card")).to_contain_text("1 recompile")
+    expect(model.locator(".jitnb-gutter .jitnb-mark-recompile").first).to_be_visible()
+
+
+def test_counts_move_while_a_cell_runs(notebook):
+    summary = notebook.cell(AT["dashboard"]).locator(".jitnb-summary")
+    notebook.start_running(AT["busy"])
+    try:
+        expect(summary).to_contain_text(re.compile(r"\d\d calls"))
+    finally:
+        (notebook.server.files / "stop").touch()
+
+
+def test_gutter_marks_explain_and_follow_edits(notebook):
+    page, model = notebook.page, notebook.cell(AT["model"])
+    marks, underlines = model.locator(".jitnb-gutter .jitnb-mark-break"), model.locator(".jitnb-underline-break")
+    expect(marks).to_have_count(2)
+    marks.first.hover()
+    expect(page.get_by_role("tooltip")).to_contain_text(re.compile("Graph break: .*print"))
+
+    source = CELLS["model"]
+    notebook.set_source(
+        AT["model"], source.replace("class", "# moved\nclass").replace('print("shape", h.shape)', "pass")
+    )
+    expect(underlines).to_have_text(["if h.sum().item() > 0:"])
+    notebook.set_source(AT["model"], source)
+    expect(marks).to_have_count(2)
+
+
+def test_the_side_panel_leads_to_the_line(notebook):
+    notebook.page.evaluate("jupyterapp.shell.activateById('jitnb-panel')")
+    notebook.page.locator(".jitnb-finding", has_text="Graph break, line 9").click()
+    expect(notebook.cell(AT["model"]).locator(".cm-content")).to_be_focused()
+    assert (
+        notebook.page.evaluate("jupyterapp.shell.currentWidget.content.activeCell.editor.getCursorPosition().line") == 8
+    )
+
+
+def test_views_fit_in_a_layout_and_link(notebook):
+    notebook.run(AT["views"])
+    boards = notebook.cell(AT["views"]).locator(".jitnb-board")
+    boards.first.get_by_role("button", name="In[2]:9").click()
+    expect(boards.last.locator('.jitnb-line[data-lit="true"]')).to_contain_text("if h.sum()")
+    left, right = (board.bounding_box() for board in boards.all())
+    assert left["y"] == right["y"] and left["x"] + left["width"] <= right["x"] + 1
+
+
+def test_it_follows_the_theme(notebook):
+    board = notebook.cell(AT["dashboard"]).locator(".jitnb-board")
+    notebook.set_theme("Dark")
+    expect(board).to_have_css("background-color", "rgb(33, 33, 33)")
+    notebook.set_theme("Light")
+    expect(board).to_have_css("background-color", "rgb(255, 255, 255)")
+
+
+def test_the_viewer_opens_saved_reports_and_refuses_others(notebook):
+    notebook.run(AT["save"])
+    notebook.command("docmanager:open", path="net.jitnb.json")
+    expect(notebook.page.locator(".jitnb-viewer .jitnb-summary")).to_contain_text("Net.forward")
+    (notebook.server.files / "other.jitnb.json").write_text("{not json")
+    notebook.command("docmanager:open", path="other.jitnb.json")
+    expect(notebook.page.locator(".jitnb-viewer").get_by_role("alert")).to_contain_text("not a report")
+
+
+def test_a_saved_notebook_needs_no_kernel(notebook):
+    notebook.command("docmanager:save")
+    saved = nbformat.read(notebook.server.files / "net.ipynb", 4)
+    del saved.cells[AT["dashboard"] :]  # no widget outlives its kernel
+    nbformat.write(saved, notebook.server.files / "copy.ipynb")
+    notebook.command("docmanager:open", path="copy.ipynb", kernelPreference={"shouldStart": False, "canStart": False})
+    model = notebook.cell(AT["model"])
+    expect(model.locator(".jitnb-card")).to_contain_text("2 breaks")
+    expect(model.locator(".jitnb-gutter .jitnb-mark-break")).to_have_count(2)
+    assert notebook.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.session") is None
