@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from jitnb.journal.editions import Edition, begin_edition
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.origin import Origin
 
@@ -90,6 +91,7 @@ class Unit:
     fallbacks: list[FallbackRecord] = field(default_factory=list)
     regions: list[RegionRecord] = field(default_factory=list)
     graphs_compiled: int = 0  # those that have been dropped included
+    edition: Edition | None = None
 
     def add_variant(self, variant: VariantRecord) -> None:
         _keep(self.variants, variant)
@@ -101,6 +103,8 @@ class Unit:
         _keep(self.breaks, record)
 
     def add_recompile(self, record: RecompileRecord) -> None:
+        if record.cause == "edit":
+            begin_edition(self, calls_under_way=1)
         _keep(self.recompiles, record)
 
     def add_region(self, record: RegionRecord) -> None:

@@ -10,10 +10,11 @@ import uuid
 from typing import Any
 
 from jitnb.journal.book import Journal
+from jitnb.journal.editions import current
 from jitnb.journal.units import Unit
 from jitnb.notebook.ticker import ticker_of
 from jitnb.reporting.card import bundle, notice
-from jitnb.reporting.facts import collect, fingerprint
+from jitnb.reporting.facts import collect, collect_current, fingerprint
 from jitnb.reporting.findings import Finding, fallback_finding, recompile_finding
 from jitnb.reporting.wording import duration
 
@@ -62,10 +63,10 @@ class Card:
         if state == self._drawn:
             return
         if self.units:
-            self.output.show(*bundle(collect(self.units, brief=True), footnote))
+            self.output.show(*bundle(collect_current(self.units), footnote))
         else:
             self.output.show_lines([("", Finding("note", "", "", footnote or _NOTHING_TO_COMPILE))])
-        self._drawn, self.waiting = state, [unit for unit in self.units if not unit.calls]
+        self._drawn, self.waiting = state, [unit for unit in self.units if not current(unit).calls]
 
 
 class Board:
@@ -117,7 +118,7 @@ class Board:
             self._running.remove(closed)
             self._stop_timer()
             closed.progress = ""
-            if not has_failed or closed.output.is_shown or any(unit.graphs for unit in closed.units):
+            if not has_failed or closed.output.is_shown or any(current(unit).graphs for unit in closed.units):
                 closed.draw()
 
     def _refresh(self) -> None:
@@ -133,8 +134,8 @@ class Board:
 
     def _print_first_calls(self, printed: Card) -> None:
         """A terminal's card cannot stop saying that it is waiting, so it is printed again after the first call."""
-        called = [unit for unit in printed.waiting if unit.calls and self._cards.get(unit) is printed]
-        printed.waiting = [unit for unit in printed.waiting if not unit.calls]
+        called = [unit for unit in printed.waiting if current(unit).calls and self._cards.get(unit) is printed]
+        printed.waiting = [unit for unit in printed.waiting if not current(unit).calls]
         if called and not (again := Card(self._shell)).output.is_live:
             again.units = called
             again.draw()

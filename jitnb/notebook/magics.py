@@ -18,6 +18,7 @@ from jitnb.notebook.doctor import diagnosis
 from jitnb.notebook.replay import Replays
 from jitnb.notebook.runs import CellRun
 from jitnb.reporting import Report, text, views
+from jitnb.reporting.report import current_facts
 
 # Cell magics that run their body as Python. Written under `%%compile`, they trade places with it.
 _WRAPPING_MAGIC = re.compile(r"\s*%%(time|capture|prun)(?: +(.*))?\n")
@@ -69,7 +70,7 @@ class CompileMagics(magic.Magics):
         elif name not in flags.COMMANDS:
             raise UsageError(f"%jitnb: {flags.unknown('command', name, list(flags.COMMANDS))}")
         elif name in _TABLES:
-            print(text.tables(self._report_of(rest).to_dict(), *_TABLES[name]))
+            print(text.tables(current_facts(self._report_of(rest)), *_TABLES[name]))
         elif name == "graph":
             print(text.graph_listings(self._report_of(rest).to_dict()))
         elif name == "dashboard":

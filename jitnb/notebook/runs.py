@@ -11,6 +11,7 @@ from IPython.display import display
 
 import jitnb
 from jitnb import api
+from jitnb.journal.editions import begin_edition
 from jitnb.journal.units import Unit
 from jitnb.notebook import blocks, cells
 from jitnb.notebook.cards import Board
@@ -59,6 +60,8 @@ class CellRun:
     def _compile(self, function: Any) -> Any:
         compiled = api.COMPILER.compile(function, self._options)
         if unit := api.COMPILER.unit_of(compiled):
+            if unit not in self._own:
+                begin_edition(unit)
             self._own[unit] = None
             self._board.follow(unit, self._card)
         return compiled

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
+from jitnb.journal.editions import current
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.kernels import KernelRecord
 from jitnb.journal.origin import Origin
@@ -30,12 +31,18 @@ def collect(units: Sequence[Unit], *, sources: bool = True, brief: bool = False)
     return facts
 
 
+def collect_current(units: Sequence[Unit]) -> Facts:
+    """What a card shows: brief, and without the records of code that has since been edited."""
+    return collect([current(unit) for unit in units], brief=True)
+
+
 def fingerprint(units: Sequence[Unit]) -> tuple[tuple[int, ...], ...]:
     """A cheap value that differs whenever the tables would."""
     return tuple(
         (
             id(unit),
             unit.calls,
+            unit.graphs_compiled,
             len(unit.variants),
             len(unit.recompiles),
             len(unit.fallbacks),

@@ -47,8 +47,9 @@ def describe_changes(changes: list[Row], limit: int | None = _CHANGES_SHOWN) -> 
 
 def recompile_finding(row: Row) -> Finding:
     message = f"{_RECOMPILED.get(row['cause'], 'recompiled.')} {sentence(row['outcome'])}".strip()
-    where = "edit" if row["cause"] == "edit" else f"call {row['call']}"
-    return Finding("recompile", where, describe_changes(row["changes"]), message)
+    if row["cause"] == "edit":
+        return Finding("recompile", "edit", ", ".join(change["name"] for change in row["changes"]), message)
+    return Finding("recompile", f"call {row['call']}", describe_changes(row["changes"]), message)
 
 
 def fallback_finding(row: Row) -> Finding:

@@ -12,7 +12,7 @@ from typing import Any
 from jitnb.journal.units import Change, Unit
 from jitnb.reporting import files, plots
 from jitnb.reporting.card import bundle, card
-from jitnb.reporting.facts import collect
+from jitnb.reporting.facts import collect, collect_current
 from jitnb.reporting.schema import Facts
 from jitnb.reporting.text import overview
 
@@ -45,7 +45,7 @@ class Report:
         return plots.plot(self._brief(), kind, ax)
 
     def _brief(self) -> Facts:
-        return collect(self._units(), brief=True)
+        return collect_current(self._units())
 
     def __repr__(self) -> str:
         return overview(self._brief())
@@ -72,6 +72,11 @@ class _SavedReport(Report):
 def load_report(path: str | os.PathLike[str]) -> Report:
     """Read a report that `Report.save` wrote."""
     return _SavedReport(files.read(path))
+
+
+def current_facts(report: Report) -> Facts:
+    """The tables behind the report's text and card."""
+    return report._brief()
 
 
 def units_of(report: Report) -> list[Unit]:

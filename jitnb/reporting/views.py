@@ -25,9 +25,13 @@ class View:
         return replace(self, columns=columns, rows=[list(itertools.compress(row, filled)) for row in self.rows])
 
 
+def _graph_numbers(facts: Facts, function: Row) -> dict[str, str]:
+    return {row["id"]: str(number) for number, row in enumerate(rows_of(facts, "graphs", function), 1)}
+
+
 def source(facts: Facts, function: Row) -> View:
     view = View("Source", {"line": "code", "graph": "text", "time": "share", "code": "source"})
-    graphs = {row["id"]: str(number) for number, row in enumerate(rows_of(facts, "graphs", function), 1)}
+    graphs = _graph_numbers(facts, function)
     marks = {"breaks": "break", "boundaries": "boundary", "recompiles": "recompile", "fallbacks": "eager"}
     spots = [function, *(row for table in marks for row in rows_of(facts, table, function))]
     spots += (row for row in facts["lines"] if graphs.keys() & row["graphs"])
@@ -40,7 +44,7 @@ def source(facts: Facts, function: Row) -> View:
     for row in rows:
         gutter = [graphs[graph] for graph in row["graphs"] if graph in graphs]
         gutter += [word for table, word in marks.items() if row[table]]
-        if row["code"]:
+        if row["code"] and not row["code"].startswith("# %%"):  # what stands in for a magic's own line
             share = row["seconds"] / whole if row["seconds"] > 0 and whole > 0 else ""
             view.rows.append([row["where"], ", ".join(gutter), share, row["code"]])
     return view
@@ -95,14 +99,23 @@ def guards(facts: Facts, function: Row) -> View:
 
 
 def kernels(facts: Facts, function: Row) -> View:
-    columns = {"kernel": "code", "kind": "text", "lines": "code", "calls": "number", "time": "number"}
+    columns = {
+        "kernel": "code",
+        "graph": "number",
+        "kind": "text",
+        "lines": "code",
+        "calls": "number",
+        "time": "number",
+    }
     view = View("Kernels", {**columns, "share": "share", "rate": "number", "fusion stopped at": "text"})
+    graphs = _graph_numbers(facts, function)
     for row in sorted(rows_of(facts, "kernels", function), key=lambda row: -row["seconds"]):
         kind = row["kind"] if row["phase"] == "inference" else f"{row['kind']}, {row['phase']}"
         further = [str(spot["line"]) for spot in row["places"][1:] if spot["file"] == row["places"][0]["file"]]
         view.rows.append(
             [
                 row["name"],
+                graphs.get(row["graph"], "") if len(graphs) > 1 else "",
                 kind,
                 ",".join([row["where"], *further]),
                 f"{row['calls']:,}",

@@ -4,7 +4,8 @@ from pathlib import Path
 import pandas
 import pytest
 
-from jitnb.reporting.facts import collect, kernel_listing
+from jitnb.journal.units import RecompileRecord
+from jitnb.reporting.facts import collect, collect_current, kernel_listing
 from jitnb.reporting.schema import TABLES, validate
 from tests.reporting.records import ten_line_model, training_step
 
@@ -46,6 +47,18 @@ def test_a_line_leads_to_its_kernels_and_a_node_to_its_kernel(facts):
     assert lines[7]["kernels"] == ["f0.g0.k0", "f0.g0.k1"]
     assert (lines[8]["breaks"], lines[10]["recompiles"]) == (1, 1)
     assert next(row for row in facts["nodes"] if row["name"] == "grad_w")["kernel"] == "f1.g0.k3"
+
+
+def test_only_what_has_run_since_an_edit_is_current():
+    unit = ten_line_model()
+    unit.calls += 1
+    unit.add_recompile(RecompileRecord("edit", 4, []))
+    unit.breaks[1].count += 1
+    unit.variants[2].hits += 1
+    facts = collect_current([unit])
+    assert [row["line"] for row in facts["breaks"]] == [9]
+    assert [row["cause"] for row in facts["recompiles"]] == ["edit"]
+    assert (len(facts["graphs"]), len(collect([unit])["graphs"])) == (1, 3)
 
 
 def test_a_brief_report_makes_no_listing():
