@@ -212,16 +212,9 @@ class _Trace:
 
     def backward(self) -> None:
         """Decide what the wrapper must rebuild, split autograd's graph into stages, and trace them."""
-        with self.tracer:  # asking a view for its history can take the view again
-            try:
-                for item in self.returned:
-                    for alias in self.tracer.alias(item).chain() if isinstance(item, torch.Tensor) else ():
-                        edge_of(alias.tensor)
-            except RuntimeError as error:
-                raise Unsupported(f"a returned view has no valid history: {_first_line(error)}") from error
+        self._refresh_returned_views()
         self.escapes = Escapes(self.tracer, self.inputs, self.returned)
-        with self.tracer:
-            outside, heads = self._boundaries()
+        outside, heads = self._boundaries()
         groups = find_groups(list(heads), outside)
         if not groups:
             return
@@ -235,6 +228,16 @@ class _Trace:
         rewritten = {write.new: Input(write.index) for write in self.writes if write.tracked}
         links = {edge: rewritten.get(value, value) for edge, value in made.items()} | outside
         self._trace_stages(_in_forward_order(groups, made, links, rewritten), made, links)
+
+    def _refresh_returned_views(self) -> None:
+        """A view whose base has been written to gets a new history when asked for it, by taking the view again."""
+        returned = [self.tracer.alias(item) for item in self.returned if isinstance(item, torch.Tensor)]
+        try:
+            with self.tracer:
+                for link in (each for alias in returned for each in alias.chain()):
+                    edge_of(link.tensor)
+        except RuntimeError as error:
+            raise Unsupported(f"a returned view has no valid history: {_first_line(error)}") from error
 
     def _boundaries(self) -> tuple[dict[Edge, Value], dict[Edge, tuple[Value, torch.Tensor]]]:
         """The edges that have their history without a stage, and those that a stage must make."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -70,8 +71,10 @@ def compile_joint(joint: Joint, compilers: Compilers, options: Options, record: 
         try:
             return compilers.backward(graph, _example_inputs(graph))
         except Exception as error:
-            if not isinstance(error, Unsupported) and is_strict():
-                raise
+            if not isinstance(error, Unsupported):
+                if is_strict():
+                    raise
+                warnings.warn(f"jitnb could not compile the backward of {record.name}: {error!r}", stacklevel=1)
             note_fallback(f"the backward graph runs uncompiled: {error}")
             return graph
 

@@ -24,7 +24,7 @@ _FUSED = {
         ],
         _POINTWISE_PRICE,
     ),
-    **dict.fromkeys([aten.cat, aten.stack, aten.slice_scatter, aten.select_scatter, aten.embedding], 1 / 4),
+    **dict.fromkeys([aten.cat, aten.stack, aten.slice_scatter, aten.select_scatter], 1 / 4),
     **dict.fromkeys([aten.sum, aten.mean, aten.amax, aten.amin, aten.var, aten.linalg_vector_norm], 1 / 4),
     **dict.fromkeys([aten._softmax, aten._log_softmax, aten._safe_softmax, aten.max_pool2d_with_indices], 1 / 4),
     **dict.fromkeys([aten.native_layer_norm, aten.native_group_norm, aten.native_batch_norm], 1 / 4),

@@ -75,18 +75,17 @@ class StageRunner:
 
     def backward(self, ctx: Any, tangents: Sequence[Any]) -> Sequence[Any]:
         # This raises as eager does if one is freed or overwritten. A node that saves nothing can run again.
-        saved, past = ctx.saved_tensors if self._saves else (), ctx.past
+        saved = ctx.saved_tensors if self._saves else ()
+        past, histories = ctx.past, ctx.histories
         if not is_backward_keeping_graph():
-            ctx.past = None
+            ctx.past = ctx.histories = None
         missing = sum(tangent is None for tangent in tangents)
         if missing == len(tangents) or not self._stage.inputs:
             return [None] * (len(ctx.needs_input_grad) - 1)
         if torch.is_grad_enabled() or missing and not self._stage.zero_fills:
             why = "with create_graph=True" if torch.is_grad_enabled() else "for some of one operator's results"
             self._note_fallback(f"a backward pass {why} runs uncompiled")
-            return self._replay.gradients(self._stage, past, ctx.histories, tangents)
-        if past is not None and ctx.past is None:
-            ctx.histories = None
+            return self._replay.gradients(self._stage, past, histories, tangents)
         if missing:
             tangents = [self._zeros(i, ctx.shapes[i]) if t is None else t for i, t in enumerate(tangents)]
         if ctx.strides:

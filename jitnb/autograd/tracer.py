@@ -286,6 +286,8 @@ class Tracer(TorchDispatchMode):
         return self.track(result, self.emit(aten.clone.default, (data,), {}, result))
 
     def _view(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(args[0], complex):  # the gradient of `x * 1j` conjugates the number
+            args = (self._pure(aten.full.default, ([], args[0]), {"dtype": torch.complex128}), *args[1:])
         parent = self.alias(args[0])
         result = op(parent.tensor, *args[1:], **kwargs)
         view = views.ViewCall(op, args[1:], kwargs, torch.is_grad_enabled())

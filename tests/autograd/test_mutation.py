@@ -95,6 +95,24 @@ def test_batch_norm_updates_its_statistics_on_every_call(backend):
     agree(scenario, backend)
 
 
+@torch.library.custom_op("jitnb_tests::count", mutates_args=["total"])
+def count(x: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
+    total += x.sum()
+    return x * total
+
+
+count.register_fake(lambda x, total: torch.empty_like(x))
+
+
+@BACKENDS
+def test_custom_operator_that_writes_to_its_argument(backend):
+    def scenario(compile):
+        totals = torch.ones(2)
+        return compile(lambda x: count(x, totals[1]) + count(x.sin(), totals[1]))(torch.randn(3)), totals
+
+    agree(scenario, backend)
+
+
 def test_shape_of_an_intermediate_changes_in_place():
     def f(x):
         y = x * 2

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import jitnb
@@ -97,6 +98,47 @@ def test_gradients_of_two_leaves_share_no_memory():
     agree(scenario)
 
 
+def test_data_swapped_after_the_forward_acts_as_in_eager():
+    def scenario(compile):
+        x, layer, gain = leaf(2, 3), nn.Linear(3, 3).double(), nn.Parameter(leaf(3))
+        y = compile(lambda x: (layer(x) * gain).sum())(x)
+        layer.weight.data, gain.data = layer.weight.data * 2, gain.data * 3
+        return torch.autograd.grad(y, x)
+
+    agree(scenario, "cpu")
+
+
+def test_failure_to_compile_the_backward_is_reported_once(monkeypatch):
+    def broken(graph, inputs):
+        raise KeyError("no rule")
+
+    monkeypatch.setenv("JITNB_STRICT", "0")
+    x, f = leaf(2), jitnb.aot_function(lambda x: x.sin().sum(), bw_compiler=broken)
+    with pytest.warns(UserWarning, match="could not compile the backward") as caught:
+        for _ in range(2):
+            f(x).backward()
+    torch.testing.assert_close(x.grad, 2 * x.cos())
+    assert len(caught) == 1 and "no rule" in jitnb.report(f).to_dict()["fallbacks"][0]["reason"]
+
+
+def test_wrapper_subclass_as_input_and_as_gradient():
+    f = lambda x: (x.sin() * 2).cumsum(0)
+    compiled, x, pair = jitnb.compile(f, backend="cpu"), leaf(3), TwoTensor(leaf(3).detach(), leaf(3).detach())
+    for observe in (lambda fn: fn(pair), lambda fn: torch.autograd.grad(fn(x), x, pair)[0]):
+        got, want = observe(compiled), observe(f)
+        torch.testing.assert_close((got.a, got.b), (want.a, want.b))
+    assert any("subclass" in entry["reason"] for entry in jitnb.report(compiled).to_dict()["fallbacks"])
+
+
+def test_complex_numbers():
+    def scenario(compile):
+        x = leaf(3, dtype=torch.float32)
+        y = compile(lambda x: (x * (1 - 2j)).exp())(x)
+        return y, torch.autograd.grad(y.conj().imag.sum(), x)
+
+    agree(scenario, "cpu")
+
+
 def test_result_prints_as_in_eager():
     f = lambda x: (x * 2).sum()
     x = leaf(2)
@@ -129,11 +171,12 @@ def test_second_derivative_with_respect_to_a_returned_intermediate():
 
 
 def test_second_derivative_names_an_input_that_was_overwritten():
-    x = leaf(3) * 1
+    origin = leaf(3)
+    x = origin * 1
     y = jitnb.compile(lambda features: (features + 1).sin().sum(), backend="check")(x)
     x.add_(1)
     with pytest.raises(RuntimeError, match="features has been modified"):
-        y.backward(create_graph=True)
+        torch.autograd.grad(y, origin, create_graph=True)
 
 
 def test_autocast_casts_once_and_not_in_the_backward():
