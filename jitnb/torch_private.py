@@ -3,6 +3,7 @@
 from torch._C import _TensorBase as TensorBase
 from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -36,6 +37,7 @@ __all__ = [
     "ShapeEnv",
     "TensorBase",
     "TorchDispatchMode",
+    "TracingContext",
     "UnsupportedOperatorException",
     "enable_python_dispatcher",
     "get_decompositions",

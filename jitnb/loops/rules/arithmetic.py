@@ -103,14 +103,21 @@ def _lerp(start: Formula, end: Formula, weight: Formula) -> Formula:
     return apply("fma", where(is_near_start, weight, weight - 1), end - start, where(is_near_start, start, end))
 
 
+@pointwise("add", exact_numbers=False)
 def _add(x: Formula, y: Formula, alpha: Formula) -> Formula:
     if known(alpha) == 1 or not x.dtype.is_floating_point:
         return x + alpha * y
     return apply("fma", alpha, y, x)
 
 
+@pointwise("sub", exact_numbers=False)
 def _subtract(x: Formula, y: Formula, alpha: Formula) -> Formula:
     return x - y if known(alpha) == 1 else _add(x, y, -alpha)
+
+
+@pointwise("rsub", exact_numbers=False)
+def _subtract_from(x: Formula, y: Formula, alpha: Formula) -> Formula:
+    return _subtract(y, x, alpha)
 
 
 def _shift(x: Formula, count: Formula, op: str) -> Formula:
@@ -132,9 +139,6 @@ def _sinc(x: Formula) -> Formula:
 
 
 POINTWISE: dict[str, Callable[..., Formula]] = {
-    "add": lambda x, y, alpha: _add(x, y, alpha),
-    "sub": lambda x, y, alpha: _subtract(x, y, alpha),
-    "rsub": lambda x, y, alpha: _subtract(y, x, alpha),
     "mul": operator.mul,
     "div.Tensor div.Scalar": operator.truediv,
     "neg": operator.neg,
@@ -218,7 +222,16 @@ def _whole_power(x: Formula, exponent: int) -> Formula:
     return root * root * x if exponent % 2 else root * root
 
 
-@pointwise("pow", exact_numbers=False)
+@rule("pow")
+def _pow(b: Builder, x: Any, exponent: Any) -> Formula:
+    is_stepwise = b.dtype == torch.bfloat16 and not isinstance(exponent, Formula) and exponent in (3, -2)
+    x, n = promoted(b, x, b.dtype), promoted(b, exponent, b.dtype)
+    if not is_stepwise:
+        return power(x, n)
+    rounded = (x * x).to(b.dtype).widened()  # as eager does, halfway through
+    return rounded * x if exponent == 3 else 1 / rounded
+
+
 def power(x: Formula, exponent: Formula) -> Formula:
     n = known(exponent)
     if not x.dtype.is_floating_point:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from jitnb.loops.builder import Builder
-from jitnb.loops.formulas import Decline, Formula, Shape, read
+from jitnb.loops.formulas import Decline, Formula, Shape, read, scalar
 from jitnb.loops.ir import View
 from jitnb.loops.routines import (
     Attention,
@@ -60,7 +60,7 @@ def dot(b: Builder, x: Formula, y: Formula) -> Formula:
 def cross(b: Builder, x: Formula, y: Formula, dim: int) -> Formula:
     x, y = (b.reusable(operand).widened().expand(b.shape) for operand in (x, y))
     (x1, y1), (x2, y2) = ([roll(b, operand, [-by], [dim]) for operand in (x, y)] for by in (1, 2))
-    return x1 * y2 - x2 * y1
+    return (x1 * y2).to(b.dtype).widened() - (x2 * y1).to(b.dtype).widened()  # eager rounds each product
 
 
 def _scaled_sum(b: Builder, bias: Formula, product: Formula, beta: Any, alpha: Any) -> Formula:
@@ -84,11 +84,12 @@ def add_outer(b: Builder, bias: Formula, x: Formula, y: Formula, beta: Any, alph
     return _scaled_sum(b, bias, x.to(b.dtype).widened().unsqueeze(1) * y.to(b.dtype).widened(), beta, alpha)
 
 
-def _window(stride: Any, padding: Any, dilation: Any, transposed: bool, _: Any, groups: Any, rank: int) -> Window:
+def _window(x: Formula, stride: Any, padding: Any, dilation: Any, extra: Any, groups: Any) -> Window:
     """A 1-d convolution is a 2-d one over an image of height 1."""
-    if rank > 2 or transposed or not all(isinstance(n, int) for n in (*stride, *padding, *dilation, groups)):
+    is_static = all(isinstance(n, int) for n in (*stride, *padding, *dilation, *extra, groups))
+    if x.ndim > 4 or not is_static or max(extra) >= min(stride):
         raise Decline
-    pair = lambda given, neutral: (neutral, given[0]) if rank == 1 else (given[0], given[-1])
+    pair = lambda given, neutral: (neutral, given[0]) if x.ndim == 3 else (given[0], given[-1])
     return Window(pair(stride, 1), pair(padding, 0), pair(dilation, 1), groups)
 
 
@@ -100,30 +101,33 @@ def _image(b: Builder, x: Formula) -> View:
     return b.view(x.reshape(_planar(x.shape)), CHANNELS_LAST)
 
 
-def _new_image(b: Builder, shape: Shape, dtype: torch.dtype) -> View:
-    return b.allocate(_planar(shape), dtype, dense_strides(_planar(shape), CHANNELS_LAST))
+def _convolved(b: Builder, x: Formula, weight: Formula, shape: Shape, window: Window, transposed: bool) -> Formula:
+    """A convolution and a transposed one are each other's gradient."""
+    out = b.allocate(_planar(shape), x.dtype, dense_strides(_planar(shape), CHANNELS_LAST))
+    routine = ConvolutionImageGradient if transposed else Convolution
+    b.offer(routine(_image(b, x), b.view(weight.reshape(_planar(weight.shape))), out, window))
+    return read(out).reshape(shape)
 
 
 @rule("convolution", needs_memory=True)
 def convolution(b: Builder, x: Formula, weight: Formula, bias: Formula | None, *settings: Any) -> Formula:
-    window, out = _window(*settings, x.ndim - 2), _new_image(b, b.shape, x.dtype)  # type: ignore[call-arg]
-    b.offer(Convolution(_image(b, x), b.view(weight.reshape(_planar(weight.shape))), out, window))
-    result = read(out).reshape(b.shape)
+    stride, padding, dilation, transposed, extra, groups = settings
+    result = _convolved(b, x, weight, b.shape, _window(x, stride, padding, dilation, extra, groups), transposed)
     return result if bias is None else result.widened() + bias.widened().reshape((*bias.shape, *[1] * (x.ndim - 2)))
 
 
 @rule("convolution_backward", needs_memory=True)
-def convolution_backward(b: Builder, g: Formula, x: Formula, weight: Formula, _: Any, *rest: Any) -> Any:
-    *settings, wanted = rest
-    window, gradient = _window(*settings, x.ndim - 2), _image(b, g)  # type: ignore[call-arg]
-    image_gradient, weight_gradient = _new_image(b, x.shape, g.dtype), b.allocate(_planar(weight.shape), g.dtype)
-    if wanted[0]:
-        weights = b.view(weight.reshape(_planar(weight.shape)))
-        b.offer(ConvolutionImageGradient(gradient, weights, image_gradient, window))
+def convolution_backward(b: Builder, g: Formula, x: Formula, weight: Formula, _: Any, *settings: Any) -> Any:
+    stride, padding, dilation, transposed, extra, groups, wanted = settings
+    window, weight_gradient = _window(x, stride, padding, dilation, extra, groups), None
+    image_gradient = _convolved(b, g, weight, x.shape, window, not transposed) if wanted[0] else None
     if wanted[1]:
-        b.offer(ConvolutionWeightGradient(gradient, _image(b, x), weight_gradient, window))
-    bias_gradient = b.sum(read(gradient), [0, 2, 3])
-    return read(image_gradient).reshape(x.shape), read(weight_gradient).reshape(weight.shape), bias_gradient
+        out, (small, large) = b.allocate(_planar(weight.shape), g.dtype), (x, g) if transposed else (g, x)
+        b.offer(ConvolutionWeightGradient(_image(b, small), _image(b, large), out, window))
+        weight_gradient = read(out).reshape(weight.shape)
+    bias_gradient = b.sum(read(_image(b, g)), [0, 2, 3])
+    # Tracing may record a gradient that was not asked for, which nothing then reads.
+    return image_gradient or scalar(0, g.dtype), weight_gradient or scalar(0, g.dtype), bias_gradient
 
 
 def _rows(b: Builder, x: Formula) -> View:

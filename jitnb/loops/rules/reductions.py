@@ -11,7 +11,20 @@ import torch
 
 from jitnb.loops import indexing, values
 from jitnb.loops.builder import Builder
-from jitnb.loops.formulas import Decline, Formula, exp, indices_for, log, maximum, positions, scalar, sqrt, where
+from jitnb.loops.formulas import (
+    Decline,
+    Formula,
+    exp,
+    indices_for,
+    log,
+    maximum,
+    positions,
+    resized,
+    scalar,
+    sqrt,
+    where,
+)
+from jitnb.loops.ir import Apply
 from jitnb.loops.rules.arithmetic import is_inf, is_nan, power
 from jitnb.loops.rules.table import rule
 from jitnb.loops.sizes import product
@@ -192,4 +205,18 @@ def softmax_backward(b: Builder, g: Formula, y: Formula, dim: int, dtype: Any) -
 @rule("_log_softmax_backward_data")
 def log_softmax_backward(b: Builder, g: Formula, y: Formula, dim: int, dtype: Any) -> Formula:
     g = b.reusable(g).widened()
-    return g - exp(y.widened()) * b.sum(g, [dim])
+    return g - exp(y.widened()) * (_one_hot_total(g, dim) or b.sum(g, [dim]))
+
+
+def _one_hot_total(g: Formula, dim: int) -> Formula | None:
+    """The sum along `dim` of `where(position == label, slope, 0)`, which is how cross entropy's gradient comes."""
+    if not g.ndim or not isinstance(g.value, Apply) or g.value.op != "where":
+        return None
+    (test, slope, otherwise), place = g.value.args, positions(g.shape, dim).value
+    if not isinstance(test, Apply) or test.op != "eq" or test.args[0] is not place or not place.axes:
+        return None
+    if otherwise is not values.constant(0, g.dtype) or place.axes <= test.args[1].axes | slope.axes:
+        return None
+    shape = resized(g.shape, dim, 1)
+    label = Formula(shape, test.args[1])
+    return where((label >= 0) & (label < g.shape[dim]), Formula(shape, slope), 0)

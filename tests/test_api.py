@@ -1,0 +1,65 @@
+import pytest
+import torch
+from torch import nn
+
+import jitnb
+
+
+def test_every_public_name_exists():
+    assert all(callable(getattr(jitnb, name)) for name in jitnb.__all__)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"backend": "inductor"}, "backend is 'inductor', which is neither a callable nor one of auto, cpu"),
+        ({"dynamic": "yes"}, "dynamic must be True, False or None"),
+        ({"memory_budget": 2}, "memory_budget must be a number from 0 to 1"),
+        ({"recompile_limit": 0}, "recompile_limit must be a whole number"),
+    ],
+)
+def test_a_bad_option_is_refused_at_once(options, message):
+    with pytest.raises(ValueError, match=message):
+        jitnb.compile(**options)
+
+
+def test_a_callable_backend_gets_the_captured_graph():
+    seen = []
+
+    @jitnb.compile(backend=lambda graph, inputs: seen.append(graph) or graph)
+    def double(x):
+        return x * 2
+
+    assert double(torch.ones(1)) == 2
+    assert [type(graph).__mro__[1] for graph in seen] == [torch.fx.GraphModule]
+
+
+def test_a_compiled_module_shares_its_parameters():
+    model = nn.Linear(3, 2)
+    compiled, x = jitnb.compile(model), torch.randn(4, 3)
+    torch.testing.assert_close(compiled(x), model(x))
+    assert compiled.weight is model.weight and list(compiled.state_dict()) == list(model.state_dict())
+    assert jitnb.report(compiled).to_dict()["graphs"]
+    with pytest.raises(ValueError, match="Linear is not compiled"):
+        jitnb.report(model)
+
+
+def test_assert_no_recompiles_says_what_changed():
+    scale = jitnb.compile(lambda x, k: x * k)
+    with jitnb.assert_no_recompiles():
+        scale(torch.ones(2), 1)
+        scale(torch.ones(2), 1)
+    with pytest.raises(AssertionError, match="k changed 1 -> 2"), jitnb.assert_no_recompiles():
+        scale(torch.ones(2), 2)
+
+
+def test_it_is_a_backend_of_torch_compile():
+    from jitnb.peer import compile_for_dynamo
+
+    model, x = nn.Sequential(nn.Linear(3, 8), nn.Tanh()), torch.randn(4, 3)
+    jitnb.reset()
+    compiled = torch.compile(model, backend=compile_for_dynamo)
+    for x in (torch.randn(4, 3), torch.randn(5, 3), torch.randn(6, 3)):
+        got, want = (torch.autograd.grad(f(x).sum(), list(model.parameters())) for f in (compiled, model))
+        torch.testing.assert_close(got, want)
+    assert {"forward", "backward"} <= {k["phase"] for k in jitnb.report().to_dict()["kernels"] if k["calls"]}
