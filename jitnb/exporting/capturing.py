@@ -101,7 +101,7 @@ def _assume_branches(tracer: Tracer, outcomes: list[bool]) -> None:
 
 def _real_inputs(tracer: Tracer) -> list[Any]:
     real = tracer.outside.inputs
-    return [real[each.key].real if isinstance(each, TensorInput) else each for each in tracer.recorder._arguments]
+    return [real[each.key].real if isinstance(each, TensorInput) else each for each in tracer.recorder.arguments]
 
 
 def _evaluate(tracer: Tracer, fake: Any) -> bool:
@@ -132,5 +132,5 @@ def _finish(draft: Draft, state: tuple[Any, ...]) -> Capture:
     outputs = [Placeholder(position) for position in range(len(rebuilder.outputs))]
     segment = draft.finish(VariantRecord(_HOME), lambda moved: None, graph=lambda *inputs: outputs)
     tensors = {key: value.real for key, value in tracer.outside.inputs.items()}
-    symbols, result = tracer.recorder._symbols, segment.run(*state)
+    symbols, result = tracer.recorder.symbols, segment.run(*state)
     return Capture(recording.graph, recording.example_inputs, _real_inputs(tracer), symbols, tensors, result)

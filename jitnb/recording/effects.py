@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from jitnb.recording.inputs import Inputs, Memory, storage_id
+from jitnb.recording.inputs import Inputs, Memory, intersect, storage_id
 from jitnb.recording.refusal import Refusal
+from jitnb.recording.symbols import example
 from jitnb.torch_private import OpOverload, pytree
 
 # They update the running statistics when training, although their schemas do not say so.
@@ -47,6 +48,22 @@ def _written_tensors(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
         yield from (leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor))
 
 
+def _check_overlap(written: torch.Tensor, args: Sequence[Any]) -> None:
+    """Eager rejects `y[1:] += y[:-1]`, or gives a result that depends on its order of work; so let eager do it."""
+
+    def placement(tensor: torch.Tensor) -> tuple[range, list[tuple[int, int]]]:
+        axes = [(example(n), example(step)) for n, step in zip(tensor.shape, tensor.stride()) if example(n) != 1]
+        start, count = example(tensor.storage_offset()), example(tensor.numel())
+        is_dense = 1 + sum((n - 1) * step for n, step in axes) == count
+        return range(start, start + count * is_dense), axes
+
+    for other in args:
+        if isinstance(other, torch.Tensor) and other is not written and storage_id(other) == storage_id(written):
+            mine, theirs = placement(written), placement(other)
+            if mine != theirs and intersect(mine[0], theirs[0]):
+                raise Refusal("raises", "the written tensor overlaps an operand")
+
+
 @dataclass
 class Effects:
     """Collected while the call runs, and kept only if it succeeds."""
@@ -67,6 +84,7 @@ class Effects:
         self.can_raise |= traits.checks_floats or (traits.checks_integers and self._has_integer_operand())
         for tensor in _written_tensors(op, args, kwargs) if traits.written else ():
             self.written_storages.append(storage_id(tensor))
+            _check_overlap(tensor, args)
             if torch.Tag.inplace_view in op.tags:
                 self._note_reshape(tensor)
             elif memory := self.inputs.memories.get(storage_id(tensor)):

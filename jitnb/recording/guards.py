@@ -19,7 +19,7 @@ import torch
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import Change, GuardRecord
 from jitnb.recording import modes
-from jitnb.recording.inputs import Inputs, TensorInput, address_span, intersect
+from jitnb.recording.inputs import Inputs, TensorInput, address_span
 from jitnb.recording.policy import INT64_MAX
 from jitnb.recording.symbols import SYMBOLIC, Symbols, Variable, example, expression, spell_call, to_python
 
@@ -96,11 +96,15 @@ def share_nothing(written: tuple[torch.Tensor, ...], others: tuple[torch.Tensor,
     storages = set(map(torch.Tensor.untyped_storage, written))
     if len(storages) != len(written) or not storages.isdisjoint(map(torch.Tensor.untyped_storage, others)):
         return False
-    for storage in storages:
-        if not storage.resizable():  # lent by or to NumPy, so another storage may cover the same addresses
-            rest = (tensor.untyped_storage() for tensor in written + others)
-            if any(other is not storage and intersect(address_span(storage), address_span(other)) for other in rest):
-                return False
+    if all(storage.resizable() for storage in storages):
+        return True
+    # Memory that is lent by or to NumPy may be covered by another storage too.
+    spans = {storage: address_span(storage) for storage in map(torch.Tensor.untyped_storage, written + others)}
+    end = written_end = 0
+    for storage, span in sorted(spans.items(), key=lambda item: item[1].start):
+        if span and span.start < (end if storage in storages else written_end):
+            return False
+        end, written_end = max(end, span.stop), max(written_end, span.stop * (storage in storages))
     return True
 
 

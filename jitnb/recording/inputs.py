@@ -34,7 +34,7 @@ def why_untraceable(value: Any) -> str:
         return f"laid out as {value.layout}"
     if value.is_neg() or value.is_conj():
         return "a lazily conjugated view"
-    if not torch._C._has_storage(value) or torch._C._functorch.is_functorch_wrapped_tensor(value):
+    if not private.has_storage(value) or private.is_functorch_wrapped_tensor(value):
         return "a wrapper without memory of its own"
     if value.is_leaf and value.requires_grad and getattr(value, "grad_dtype", value.dtype) != value.dtype:
         return "set to have a gradient of another dtype"
@@ -180,7 +180,7 @@ class Inputs:
             if source.memory.tensors or source.offset:
                 owner = source.memory.tensors[0].fake if source.memory.tensors else meta
                 meta.set_(owner.untyped_storage(), source.offset, source.sizes, source.strides)
-            fake = FakeTensor(self._mode, meta, source.device, requires_grad=source.requires_grad)
+            fake = FakeTensor(self._mode, meta, source.device).requires_grad_(source.requires_grad)
             if not source.is_leaf and source.requires_grad:
                 with torch.enable_grad():
                     fake = private.autograd_nodes.DelayedError("a fake tensor has no history to differentiate", 1)(fake)

@@ -41,13 +41,13 @@ class Recorder:
 
     def __init__(self, history: History, dynamic: bool | None = None) -> None:
         self._policy = Policy(history, dynamic)
-        self._symbols = Symbols()
-        self._mode = RecordingMode(self._symbols.env)
+        self.symbols = Symbols()
+        self._mode = RecordingMode(self.symbols.env)
         self._modes = modes.Modes()
-        self._inputs = Inputs(self._mode, self._symbols, self._policy)
-        self._graph = GraphBuilder(self._symbols)
+        self._inputs = Inputs(self._mode, self.symbols, self._policy)
+        self._graph = GraphBuilder(self.symbols)
         self._numbers: dict[Hashable, Number] = {}
-        self._arguments: list[Any] = []
+        self.arguments: list[Any] = []
         self._warnings: list[tuple[Any, ...]] = []
         self._effects: list[Effects] = []  # of each recorded call
 
@@ -75,7 +75,7 @@ class Recorder:
         """A SymInt or SymFloat if the policy or `varies` says so, else `value`. It is guarded either way."""
         if key not in self._numbers:
             if self._policy.number_varies(key, value, varies):
-                value = self._symbols.new_number(value, name, origin, key=key)
+                value = self.symbols.new_number(value, name, origin, key=key)
             self._numbers[key] = Number(key, name, origin, value)
         return self._numbers[key].value
 
@@ -158,7 +158,7 @@ class Recorder:
 
     def _needs_python_dispatcher(self, function: Any, operands: list[Any]) -> bool:
         """Many composite operators can take symbolic sizes only in their Python versions."""
-        is_symbolic = bool(self._symbols.variables) and any(map(_is_symbolic, operands))
+        is_symbolic = bool(self.symbols.variables) and any(map(_is_symbolic, operands))
         return is_symbolic and function not in rules.NATIVE_COMPOSITES
 
     def _run(self, function: Any, args: Any, kwargs: dict[str, Any], effects: Effects) -> Any:
@@ -271,9 +271,9 @@ class Recorder:
             return torch.sym_not(truth) if function is operator.not_ else truth
         if function is divmod:
             return self.compute(operator.floordiv, *operands), self.compute(operator.mod, *operands)
-        exact = self._symbols.exact_form(function, operands)
+        exact = self.symbols.exact_form(function, operands)
         if exact is None:
-            return self._symbols.derive(function, operands, result)
+            return self.symbols.derive(function, operands, result)
         result = exact(*operands)
         self._graph.add_query(exact, operands, {}, result, None)
         return result
@@ -288,7 +288,7 @@ class Recorder:
 
     def source(self, number: Any, spell: Spell, bind: Bind) -> str:
         """A Python expression for a symbolic number. It reads locals that the guards' conditions assign."""
-        return f"({Speller(self._symbols, bind).number(number)})"
+        return f"({Speller(self.symbols, bind).number(number)})"
 
     # Results
 
@@ -297,12 +297,12 @@ class Recorder:
         if not self.ops:
             return Recording(None, [], 0, False, False, [])
         self._switch_modes({}, None)
-        graph, self._arguments = self._graph.finish(outputs, self._pristine)
+        graph, self.arguments = self._graph.finish(outputs, self._pristine)
         example_inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
         draws_random = any(effects.draws_random for effects in self._effects)
         can_raise = any(effects.can_raise for effects in self._effects)
-        written = [i for i, each in enumerate(self._arguments) if type(each) is TensorInput and each.memory.is_written]
-        graph.meta["labels"] = {str(symbol): variable.label for symbol, variable in self._symbols.variables.items()}
+        written = [i for i, each in enumerate(self.arguments) if type(each) is TensorInput and each.memory.is_written]
+        graph.meta["labels"] = {str(symbol): variable.label for symbol, variable in self.symbols.variables.items()}
         return Recording(graph, example_inputs, self.ops, draws_random, can_raise, written)
 
     def _pristine(self, source: TensorInput) -> Any:
@@ -310,7 +310,7 @@ class Recorder:
 
     def guards(self, spell: Spell, bind: Bind) -> Guards:
         """Call it after the graph is compiled, since that may add conditions on sizes."""
-        writer = GuardWriter(self._symbols, spell, bind)
+        writer = GuardWriter(self.symbols, spell, bind)
         writer.add_modes(self._modes)
         writer.add_tensors(self._inputs)
         writer.add_numbers(list(self._numbers.values()))
@@ -318,7 +318,7 @@ class Recorder:
         guards, speller = writer.guards, writer.speller
         guards.arguments = [
             writer.local(source.key) if isinstance(source, TensorInput) else speller.number(source)
-            for source in self._arguments
+            for source in self.arguments
         ]
         guards.epilogue = [speller.call(function, args) for function, args in self._modes.left_changed()]
         # A registry of its own makes each warning appear once under the default filter, as eager's does.

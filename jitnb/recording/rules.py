@@ -36,11 +36,12 @@ QUERIES = {
         is_signed is_conj is_neg is_same_size get_device dim_order has_names dense_dim sparse_dim __len__"""),
     *_named(torch, """numel is_floating_point is_complex is_signed is_conj is_neg is_same_size get_device result_type
         promote_types can_cast broadcast_shapes finfo iinfo device Size"""),
-    *_named(torch._C, "_is_autocast_available _get_privateuse1_backend_name"),
+    private.is_autocast_available,
+    private.custom_backend_name,
     *_named(torch.cuda, "is_available is_bf16_supported device_count"),
     *_named(torch.backends.mps, "is_available"),
     *_named(torch.xpu, "is_available"),
-    *_named(torch._C._nn, "_parse_to"),
+    *_named(private.nn_functions, "_parse_to"),
     len,
 }  # fmt: skip
 
@@ -56,7 +57,7 @@ CONSTANTS: dict[Any, Any] = {
     torch.overrides.has_torch_function: False,
     torch.overrides.has_torch_function_unary: False,
     torch.overrides.has_torch_function_variadic: False,
-    **dict.fromkeys([mark_dynamic, mark_static, torch._C._log_api_usage_once], None),
+    **dict.fromkeys([mark_dynamic, mark_static], None),
 }  # fmt: skip
 
 REFUSED: dict[Any, str] = {

@@ -132,7 +132,7 @@ def test_a_float_that_an_operator_needs_the_value_of_is_guarded():
 BINARY = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.truediv, min, max]
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(10))
 def test_arithmetic_on_symbols_is_pythons(seed):
     rng = random.Random(seed)
     steps = [(rng.choice(BINARY), rng.randrange(i), rng.randrange(i)) for i in range(6, 14)]

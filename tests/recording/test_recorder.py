@@ -120,6 +120,12 @@ def test_symbolic_convolution_has_eagers_layout(convolve, layout):
     check(convolve, (ramp(2, 4, 7, 9).to(memory_format=layout), ramp(4, 4, 3, 3)), {"stride": 2, "padding": 1}, True)
 
 
+def test_a_write_that_partly_overlaps_its_operand_is_left_to_eager():
+    with pytest.raises(Refusal, match="overlaps"):
+        Traced(lambda x: x[1:].add_(x[:-1]))(ramp(4))
+    torch.testing.assert_close(Traced(lambda x: x[:2].add_(x[2:]))(ramp(4)), torch.tensor([-2 / 3, 2 / 3]))
+
+
 def test_an_intermediate_may_be_reshaped_in_place():
     traced = Traced(lambda x: (x + 1).t_().unsqueeze_(0))
     torch.testing.assert_close(traced(ramp(2, 3)), (ramp(2, 3) + 1).t()[None])

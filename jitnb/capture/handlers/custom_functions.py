@@ -77,7 +77,10 @@ def _is_grad_enabled(t: Tracer) -> bool:
     return tensors.record(t, torch.is_grad_enabled, (), {})
 
 
-@handles(vars(torch.autograd.Function)["apply"].__func__)
+_APPLY = vars(torch.autograd.Function)["apply"]  # a classmethod; in later releases, one written in C
+
+
+@handles(getattr(_APPLY, "__func__", _APPLY))
 def _apply(t: Tracer, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     cls = t.resolve(cls)
     with _or_natively("custom_function", f"{real_class(cls).__name__}.apply"):
