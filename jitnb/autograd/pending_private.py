@@ -13,6 +13,7 @@ force_view_replay = torch.autograd._force_original_view_tracking
 increment_versions = torch._C._increment_version
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_backward_keeping_graph = torch._C._autograd._get_current_graph_task_keep_graph
+is_dispatched = torch._C._dispatch_has_kernel
 has_storage = torch._C._has_storage
 next_sequence_number = torch.autograd._get_sequence_nr
 pause_saved_tensor_hooks = torch._C._autograd._saved_tensors_hooks_set_tracing

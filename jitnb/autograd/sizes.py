@@ -15,7 +15,7 @@ from jitnb.autograd.nodes import SYMBOLIC, aten, value
 from jitnb.errors import Unsupported
 
 # By the name of the sympy class. Operators of two arguments are folded over as many as the expression has.
-_OPERATORS: dict[str, Callable[..., Any]] = {
+OPERATORS: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Mul": operator.mul,
     "Pow": operator.pow,
@@ -91,7 +91,7 @@ class Sizes:
             kind = int if expression.is_Integer else float if expression.is_number else bool
             return kind(expression)
         if expression not in self._nodes:
-            function = _OPERATORS.get(type(expression).__name__)
+            function = OPERATORS.get(type(expression).__name__)
             if function is None:
                 raise Unsupported(f"the size {expression} cannot be computed from the graph's inputs")
             args = [self._build(arg) for arg in expression.args]

@@ -20,12 +20,13 @@ from torch import fx
 
 from jitnb.autograd import views, writes
 from jitnb.autograd.nodes import SYMBOLIC, aten, surely_equal, value
-from jitnb.autograd.pending_private import current_autograd_node, has_kernel, next_sequence_number
+from jitnb.autograd.pending_private import current_autograd_node, has_kernel, is_dispatched, next_sequence_number
 from jitnb.autograd.sizes import Sizes
 from jitnb.errors import Unsupported
 from jitnb.torch_private import FakeTensor, OpOverload, TorchDispatchMode
 
 _DEVICE_QUERY = torch.ops.prim.device.default
+_QUERIES = {aten.is_contiguous, aten.numel, aten.dim, aten.storage_offset}
 
 
 @dataclass(eq=False)
@@ -436,7 +437,7 @@ def _handler(op: OpOverload) -> Callable[..., Any]:
     if op in _HANDLERS:
         return _HANDLERS[op]
     schema = op._schema
-    if op.namespace == "prim" or op.__name__.startswith(("sym_", "is_contiguous", "is_strides_like", "is_non_overlap")):
+    if not is_dispatched(op.name()) or op.overloadpacket in _QUERIES or op.__name__.startswith("sym_"):
         return Tracer._query
     if has_kernel(op.name(), "CompositeImplicitAutograd") and not has_kernel(op.name(), "CPU"):
         return Tracer._composite  # autograd expands these, unless the call comes from below it

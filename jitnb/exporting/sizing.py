@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 import torch
 
-from jitnb.autograd.sizes import _OPERATORS
+from jitnb.autograd.sizes import OPERATORS
 from jitnb.exporting.capturing import Capture
 from jitnb.exporting.expressions import Expression, name_of
 from jitnb.exporting.signature import Input
@@ -52,7 +52,7 @@ class Sizing:
             return [_known(variable.function, variable.name), *map(self.number, variable.operands)]
         if term.is_Symbol:
             return term.name
-        name, operands = _known(_OPERATORS.get(type(term).__name__), term), [*map(self._expression, term.args)]
+        name, operands = _known(OPERATORS.get(type(term).__name__), term), [*map(self._expression, term.args)]
         return [name, *operands] if len(operands) == 1 else functools.reduce(lambda a, b: [name, a, b], operands)
 
 
