@@ -1,6 +1,6 @@
 """torch's symbolic numbers in; polynomial sizes, and the recipe by which the host computes each symbol, out.
 
-Nothing here asks torch a question about a symbol, since that would add a guard.
+Nothing here may add a guard, since a backward graph is lowered after its guards have been written.
 """
 
 from __future__ import annotations
@@ -14,8 +14,14 @@ import torch
 from jitnb.errors import Unsupported
 from jitnb.loops.ir import Size
 from jitnb.loops.sizes import estimate, tidy
+from jitnb.torch_private import statically_known_true
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def _is_guarded_to_be_one(size: Any) -> bool:
+    """Such a size broadcasts, though it may still be written as `n - 2 * (n // 2)`."""
+    return isinstance(size, torch.SymInt) and size.node.hint == 1 and statically_known_true(size == 1)
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,7 @@ class Symbols:
         return self.polynomial(number.node.expr) if isinstance(number, torch.SymInt) else number
 
     def shape(self, tensor: torch.Tensor) -> tuple[Size, ...]:
-        return tuple(self.size(size) for size in tensor.shape)
+        return tuple(1 if _is_guarded_to_be_one(size) else self.size(size) for size in tensor.shape)
 
     def strides(self, tensor: torch.Tensor) -> tuple[Size, ...]:
         return tuple(self._stride(stride) for stride in tensor.stride())

@@ -31,6 +31,13 @@ def observe(function, shapes):
     return result, torch.autograd.grad(result, args, torch.randn_like(result))
 
 
+def test_a_symbolic_size_that_is_one_broadcasts():
+    function = lambda x: x.chunk(2)[-1] - x
+    compiled = jitnb.compile(function, dynamic=True)
+    for x in (torch.randn(3, 4), torch.randn(3, 5)):
+        torch.testing.assert_close(compiled(x), function(x))
+
+
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_rule(name, backend):
