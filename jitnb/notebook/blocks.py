@@ -41,9 +41,10 @@ class Cell:
     file: str
     namespace: dict[str, Any]
     to_code: Callable[[ast.mod, str, str], types.CodeType]
-    compile: Callable[[Any], Any]
+    compile: Callable[[Any, int | None], Any]  # given the line to report it at, where its code does not say
     is_compiled: Callable[[Any], bool]
     left_out: list[int]  # the lines that assign a result computed from tensors, and yet ran as usual
+    identity: str  # the front end's id of the cell, if it sends one
     names_given: Counter[str] = field(default_factory=Counter)
 
 
@@ -132,14 +133,16 @@ def _compiled_step(statements: list[ast.stmt], cell: Cell) -> Step:
     definition.body = body
     code = next(const for const in cell.to_code(module, cell.file, "exec").co_consts if inspect.iscode(const))
 
-    # The name outlasts most edits, which is how the compiler knows an edit for one.
-    name = shorten(", ".join(assigned) or ast.unparse(statements[0]), 40)
+    name = shorten(", ".join(assigned) or ast.unparse(statements[0]).partition(" = ")[0], 40)
     cell.names_given[name] += 1
     name = f"<{name}>" if cell.names_given[name] == 1 else f"<{name} #{cell.names_given[name]}>"
     # Named as a cell's own code is, and starting on line 1 as that does, its frame reads as eager's in a traceback.
     function = types.FunctionType(code.replace(co_name="<module>", co_qualname="<module>"), cell.namespace, name)
-    function.__qualname__ = name
-    return cell.compile(function)
+    # The compiler takes a function of a known qualified name for an edit. Many cells assign `loss`, so the cell is part
+    # of that name, or failing that the names that are read.
+    read = sorted({part.id for part in parts if isinstance(part, ast.Name)})
+    function.__qualname__ = f"{cell.identity or ' '.join(read)}.<locals>.{name}"
+    return cell.compile(function, statements[0].lineno)
 
 
 def _native_step(statement: ast.stmt, cell: Cell) -> Step:
@@ -158,12 +161,12 @@ def _native_step(statement: ast.stmt, cell: Cell) -> Step:
 
     def define(name: str = statement.name) -> None:
         run()
-        _compile_definition(name, cell)
+        _compile_definition(name, statement.lineno, cell)
 
     return define
 
 
-def _compile_definition(name: str, cell: Cell) -> None:
+def _compile_definition(name: str, line: int, cell: Cell) -> None:
     def is_plain(function: Any) -> bool:
         if not inspect.isfunction(function) or cell.is_compiled(function):
             return False
@@ -173,11 +176,11 @@ def _compile_definition(name: str, cell: Cell) -> None:
 
     defined = cell.namespace[name]
     if is_plain(defined):
-        cell.namespace[name] = cell.compile(defined)
+        cell.namespace[name] = cell.compile(defined, line)
     elif isinstance(defined, type) and issubclass(defined, nn.Module):
         forward = inspect.getattr_static(defined, "forward")
         if is_plain(forward) and forward is not nn.Module.forward:
-            defined.forward = cell.compile(forward)  # type: ignore[attr-defined]
+            defined.forward = cell.compile(forward, None)  # type: ignore[attr-defined]
 
 
 class _Embedder:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 from argparse import Namespace
+from dataclasses import replace
 from typing import Any
 
 from IPython.display import display
@@ -35,7 +36,11 @@ class CellRun:
         if self._flags.output:
             self._shell.user_ns[self._flags.output] = Report(self._units)
         to_code = functools.partial(cells.to_code, self._shell)
-        return blocks.Cell(self._file, self._shell.user_ns, to_code, self._compile, self._is_compiled, self._left_out)
+        running = self._shell.displayhook.exec_result
+        identity = (running and running.info.cell_id) or ""
+        return blocks.Cell(
+            self._file, self._shell.user_ns, to_code, self._compile, self._is_compiled, self._left_out, identity
+        )
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         try:
@@ -57,9 +62,11 @@ class CellRun:
     def _units(self) -> list[Unit]:
         return list(self._own or self._called)
 
-    def _compile(self, function: Any) -> Any:
+    def _compile(self, function: Any, line: int | None) -> Any:
         compiled = api.COMPILER.compile(function, self._options)
         if unit := api.COMPILER.unit_of(compiled):
+            if line and unit.origin.file == self._file:
+                unit.origin = replace(unit.origin, line=line)
             if unit not in self._own:
                 begin_edition(unit)
             self._own[unit] = None

@@ -58,9 +58,14 @@ def kernel_listing(units: Sequence[Unit], kernel_id: str, language: str) -> str:
     for index, unit in enumerate(units):
         for graph_id, graph in _graphs(unit, f"f{index}"):
             for candidate, kernel in _kernels(graph, graph_id):
-                if candidate == kernel_id and language in kernel.listings:
-                    return kernel.listings[language]()
-    raise LookupError(f"the report has no {language} listing of kernel {kernel_id}")
+                if candidate != kernel_id:
+                    continue
+                if language not in kernel.listings:
+                    raise LookupError(
+                        f"kernel {kernel_id} has no {language} listing, only {', '.join(kernel.listings)}"
+                    )
+                return kernel.listings[language]()
+    raise LookupError(f"the report has no kernel {kernel_id!r}")
 
 
 def _mark_inlined(facts: Facts, units: Sequence[Unit]) -> None:

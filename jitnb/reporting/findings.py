@@ -62,7 +62,9 @@ def findings(facts: Facts, function: Row) -> list[Finding]:
         Finding("break", row["where"], row["code"], f"break: {sentence(row['reason'])} {sentence(row['hint'])}".strip())
         for row in rows_of(facts, "breaks", function)
     ]
-    recompiles = rows_of(facts, "recompiles", function)
+    # One change can recompile several graphs of a call. The first of them says why.
+    first_of_call = {row["call"]: row for row in reversed(rows_of(facts, "recompiles", function))}
+    recompiles = sorted(first_of_call.values(), key=lambda row: row["call"])
     if (earlier := len(recompiles) - _RECOMPILES_SHOWN) > 0:
         found.append(Finding("recompile", "...", "", f"{count(earlier, 'earlier recompile')}: see %jitnb why."))
     found += map(recompile_finding, recompiles[-_RECOMPILES_SHOWN:])

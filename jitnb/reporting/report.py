@@ -12,7 +12,7 @@ from typing import Any
 from jitnb.journal.units import Change, Unit
 from jitnb.reporting import files, plots
 from jitnb.reporting.card import bundle, card
-from jitnb.reporting.facts import collect, collect_current
+from jitnb.reporting.facts import collect, collect_current, kernel_listing
 from jitnb.reporting.schema import Facts
 from jitnb.reporting.text import overview
 
@@ -35,6 +35,10 @@ class Report:
         if self._would_recompile is None:
             raise ValueError("would_recompile needs the report of one compiled function: jitnb.report(function)")
         return [asdict(change) for change in self._would_recompile(*args, **kwargs)]
+
+    def listing(self, kernel_id: str, language: str) -> str:
+        """A kernel's code. Its row in `to_dict()["kernels"]` has its `id` and its `languages`."""
+        return kernel_listing(self._units(), kernel_id, language)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write JSON (`.json`) or one self-contained page (`.html`). `jitnb.load_report` reads either."""
@@ -64,6 +68,14 @@ class _SavedReport(Report):
 
     def to_dict(self) -> dict[str, Any]:
         return copy.deepcopy(self._facts)
+
+    def listing(self, kernel_id: str, language: str) -> str:
+        for row in self._facts["kernels"]:
+            if row["id"] == kernel_id and row["languages"][:1] == [language]:
+                return row["source"]
+        raise LookupError(
+            f"no {language} listing of kernel {kernel_id}: a saved report has only each kernel's `source`"
+        )
 
     def _brief(self) -> Facts:
         return self._facts

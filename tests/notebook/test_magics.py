@@ -79,6 +79,13 @@ def test_a_break_that_was_edited_away_leaves_the_card(kernel):
     assert len(kernel.facts("breaks", "line")) == 1
 
 
+def test_statements_of_another_cell_are_no_edit_though_they_assign_the_same_name(kernel):
+    kernel.ok("%%compile\na = b = torch.ones(2)\ny = a.sin()")
+    assert "0 recompiles" in kernel.ok("%%compile\ny = b.cos()").shown
+    assert "after an edit" in kernel.ok("%%compile\n\ny = b.tan()").shown
+    assert kernel.facts("functions", "name", "code") == [("<y>", "y = a.sin()"), ("<y>", "y = b.tan()")]
+
+
 def test_autoreload_reaches_compiled_callers(kernel, tmp_path):
     (tmp_path / "reloaded.py").write_text("def act(t):\n    return t + 1\n")
     kernel.ok(

@@ -90,6 +90,11 @@ def test_a_saved_report_reads_back_the_same(tmp_path, name):
     report = report_of(ten_line_model(), marked_up())
     loaded = load_report(report.save(tmp_path / name))
     assert loaded.to_dict() == report.to_dict()
+    assert (
+        loaded.listing("f0.g0.k1", "loops")
+        == report.listing("f0.g0.k1", "loops")
+        != report.listing("f0.g0.k1", "assembly")
+    )
     assert (str(loaded), loaded._repr_html_()) == (str(report), report._repr_html_())
 
 
