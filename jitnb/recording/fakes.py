@@ -180,6 +180,8 @@ class RecordingMode(FakeTensorMode):
         trial = _run_trial(
             op, _freeze(args, []), tuple(kwargs), _freeze(tuple(kwargs.values()), []), torch.get_default_dtype()
         )
+        if self.observer:
+            _report(op, trial, [])
         reals = [real for real in trial.results if real]
         if not reals or len(reals) != len(op._schema.returns):
             return None

@@ -44,6 +44,41 @@ def _dtype_of(leaf: Any) -> torch.dtype:
     return torch.int64 if isinstance(leaf, int | torch.SymInt) else torch.get_default_dtype()
 
 
+def get_item(tensor: torch.Tensor, index: Any) -> torch.Tensor:
+    selected, rest = _select_symbols(tensor, index)
+    return selected[rest] if rest else selected
+
+
+def set_item(tensor: torch.Tensor, index: Any, value: Any) -> None:
+    selected, rest = _select_symbols(tensor, index)
+    selected[rest] = value
+
+
+def _select_symbols(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, tuple[Any, ...]]:
+    """Apply the subscripts that are symbols, which PyTorch's indexing would turn into constants, and return the rest.
+
+    Eager also applies ints before any tensor subscript, so the result's dimensions come in the same order.
+    """
+    parts = index if isinstance(index, tuple) else (index,)
+    dim = 0
+    for position, part in enumerate(parts):
+        if isinstance(part, torch.SymInt):
+            tensor = tensor.select(dim, part)
+        elif part is ...:
+            dim = tensor.dim() - sum(map(_dimensions_taken, parts[position + 1 :]))
+        else:
+            dim += _dimensions_taken(part)
+    return tensor, tuple(part for part in parts if not isinstance(part, torch.SymInt))
+
+
+def _dimensions_taken(part: Any) -> int:
+    if isinstance(part, list | tuple):
+        part = torch.as_tensor(part)
+    if isinstance(part, torch.Tensor) and part.dtype in (torch.bool, torch.uint8):
+        return part.dim()
+    return 0 if part is None or part is ... or isinstance(part, bool) else 1
+
+
 def power(base: Any, exponent: Any) -> torch.Tensor:
     """With the run-time number as a tensor, since the derivative of `pow` branches on a number's value."""
     tensor = base if isinstance(base, torch.Tensor) else exponent
@@ -106,6 +141,11 @@ def _rewrite_lstm(*args: Any) -> Any:
     return unrolled_lstm
 
 
+def _rewrite_subscript(tensor: Any, index: Any, *value: Any) -> Any:
+    has_symbol = any(isinstance(part, torch.SymInt) for part in (index if isinstance(index, tuple) else (index,)))
+    return (set_item if value else get_item) if has_symbol else None
+
+
 def _rewrite_power(base: Any, exponent: Any) -> Any:
     has_history = any(getattr(each, "requires_grad", False) for each in (base, exponent))
     return power if has_history and (isinstance(base, SYMBOLIC) or isinstance(exponent, SYMBOLIC)) else None
@@ -149,6 +189,8 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     F.one_hot: _rewrite_one_hot,
     F.interpolate: _rewrite_interpolate,
     **dict.fromkeys((operator.pow, pow, torch.pow, torch.Tensor.pow, torch.Tensor.__pow__), _rewrite_power),
+    **dict.fromkeys((operator.getitem, torch.Tensor.__getitem__), _rewrite_subscript),
+    **dict.fromkeys((operator.setitem, torch.Tensor.__setitem__), _rewrite_subscript),
     torch.lstm: _rewrite_lstm,
     **dict.fromkeys((torch.gru, torch.rnn_tanh, torch.rnn_relu), _check_recurrent),
     torch.tensor: _rewrite_tensor,

@@ -96,3 +96,20 @@ def test_a_changing_exponent_or_base_is_an_input(numbers):
         got, want = with_gradients(compiled, leaf(3), k), with_gradients(function, leaf(3), k)
         torch.testing.assert_close(got, want, equal_nan=True)
     assert len(facts(compiled)["graphs"]) == 2
+
+
+def test_a_changing_subscript_is_an_input():
+    def function(x, t):
+        y = x * 2
+        y[t] = y[t - 1] * 0.5
+        y[..., t, 0] += 1
+        y[x[:, :, 0] > 0, t] = 3.0
+        return y, x[None, [0, 1], t, [1, 2]], x[t, t, t], x[:t].sum(0)
+
+    compiled, x = compile(function, fullgraph=True), leaf(9, 9, 9)
+    for t in range(2, 8):
+        torch.testing.assert_close(with_gradients(compiled, x, t), with_gradients(function, x, t))
+    assert len(facts(compiled)["graphs"]) == 2
+    torch.testing.assert_close(with_gradients(compiled, x, -2), with_gradients(function, x, -2))
+    with pytest.raises(IndexError, match="index 9 is out of bounds"):
+        compiled(x, 9)
