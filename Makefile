@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo lab test lint bench operators fuzz matrix frontend check-frontend
+.PHONY: demo lab test lint bench operators fuzz course matrix frontend check-frontend
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -37,6 +37,9 @@ operators: $(VENV)/has-test
 
 fuzz: $(VENV)/has-test
 	$(BIN)/python -m tests.programs $(ARGS)
+
+course: $(VENV)/has-test
+	$(BIN)/python examples/run_course.py $(ARGS)
 
 matrix: $(VENV)/has-matrix
 	UV=$(BIN)/uv bash .ci/matrix $(ARGS)
