@@ -22,6 +22,7 @@ from jitnb.reporting.wording import count, shorten, within
 _HTML_BYTES, _TEXT_BYTES = 33_000, 5_000
 _ROW_LIMITS = (80, 40, 20, 10, 5, 2, 0)
 _CELL_WIDTH = 300
+_LONGEST_UNWRAPPED = 70
 _PYTHON_TOKEN = re.compile(r"""(?P<comment>#.*)|"[^"]*"|'[^']*'|\w+|[^#"'\w]+|.""")
 
 
@@ -149,6 +150,8 @@ def _cell(cell: Cell, kind: str) -> str:
         return f"<td><code>{_highlighted(shorten(cell, _CELL_WIDTH))}</code></td>"
     if kind == "code" and cell:
         return f"<td><code>{_text(cell)}</code></td>"
+    if len(cell) > _LONGEST_UNWRAPPED:
+        return f'<td class="jitnb-prose">{_text(cell)}</td>'
     return f'<td class="jitnb-number">{_text(cell)}</td>' if kind == "number" else f"<td>{_text(cell)}</td>"
 
 

@@ -272,13 +272,14 @@ class _UnitRows:
             return sum(row["seconds"] for row in rows)
 
         kernels = self.rows["kernels"]
-        backward = total([row for row in kernels if row["phase"] == "backward"])
+        steps = [[{"file": row["file"], "line": row["line"]}] for row in self.rows["boundaries"]]
+        apart = total([row for row in kernels if row["phase"] == "backward" or row["places"] in steps])
         at_breaks, at_boundaries = total(self.rows["breaks"]), total(self.rows["boundaries"])
-        # Backward kernels run within a `backward()` boundary of this unit, or else after its call has returned.
+        # The kernels of a backward or an optimizer's step run within a boundary, or else after the call has returned.
         parts = {
             "Python at breaks": at_breaks,
-            "eager work at boundaries": at_boundaries - backward,
-            "guards and calls": self.unit.seconds - (total(kernels) - backward) - at_breaks - at_boundaries,
+            "eager work at boundaries": at_boundaries - apart,
+            "guards and calls": self.unit.seconds - (total(kernels) - apart) - at_breaks - at_boundaries,
         }
         self.rows["overheads"] = [
             {**self.owner, "name": name, "seconds": seconds} for name, seconds in parts.items() if seconds > 0

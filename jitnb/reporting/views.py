@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from jitnb.reporting.findings import describe_changes, rows_of
 from jitnb.reporting.schema import Facts, Row
-from jitnb.reporting.wording import count, duration, sentence, size
+from jitnb.reporting.wording import count, duration, sentence, shorten, size
 
 Cell = str | float  # a float is a share of the time
 
@@ -114,7 +114,7 @@ def kernels(facts: Facts, function: Row) -> View:
         further = [str(spot["line"]) for spot in row["places"][1:] if spot["file"] == row["places"][0]["file"]]
         view.rows.append(
             [
-                row["name"],
+                shorten(row["name"], 32),
                 graphs.get(row["graph"], "") if len(graphs) > 1 else "",
                 kind,
                 ",".join([row["where"], *further]),

@@ -13,7 +13,7 @@ from IPython import get_ipython
 
 import jitnb
 from jitnb.notebook.ticker import ticker_of
-from jitnb.notebook.widgets.feed import Feed
+from jitnb.notebook.widgets.feed import Feed, drawn
 from jitnb.reporting import Report
 from jitnb.reporting.facts import kernel_listing
 from jitnb.reporting.report import units_of
@@ -93,7 +93,7 @@ class Dashboard(AnyWidget):
     def _send_listing(self, _widget: Any, request: dict[str, str], _buffers: Any) -> None:
         kernel, language = request["kernel"], request["language"]
         try:
-            text = kernel_listing(units_of(self._report), kernel, language)
+            text = kernel_listing(drawn(units_of(self._report)), kernel, language)
         except Exception as error:  # nobody would see it here, and the browser would wait for ever
             text = f"# This listing could not be made: {error}"
         self.send({"kernel": kernel, "language": language, "text": text})
