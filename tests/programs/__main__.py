@@ -14,7 +14,7 @@ from collections import Counter
 from dataclasses import replace
 
 from tests.programs.generator import generate
-from tests.programs.judge import judge_backend
+from tests.programs.judge import NOT_COMPILED, judge_backend
 from tests.programs.shrinker import shrink
 
 
@@ -30,14 +30,20 @@ def main() -> int:
     os.environ["JITNB_STRICT"] = "1"
     warnings.simplefilter("ignore")
 
-    deadline, kinds, programs = time.process_time() + 60 * args.minutes, Counter(), 0
+    deadline, kinds, limits, programs = time.process_time() + 60 * args.minutes, Counter(), Counter(), 0
     for seed in itertools.islice(itertools.count(args.seed), args.count):
         if time.process_time() > deadline:
             break
         if sys.stderr.isatty():
             print(f"seed {seed}", end="\r", file=sys.stderr)  # it stays in view if a kernel kills the process
         program, programs = replace(generate(seed), device=args.device), programs + 1
-        if failure := judge_backend(program, args.backend):
+        failure = judge_backend(program, args.backend)
+        if failure and failure.kind == NOT_COMPILED:  # a known limit: counted, and not worth shrinking
+            reason = failure.detail[:70]
+            limits[reason] += 1
+            if limits[reason] == 1:
+                print(f"--- seed {seed} was not compiled whole: {failure.detail[:200]}", flush=True)
+        elif failure:
             kinds[failure.kind] += 1
             if kinds[failure.kind] <= args.shown:
                 program, failure = shrink(program, failure, lambda smaller: judge_backend(smaller, args.backend))
@@ -45,7 +51,7 @@ def main() -> int:
                     f"=== seed {seed}: {failure.kind}\n{failure.detail}\n\n{program.script(args.backend)}", flush=True
                 )
     print(
-        f"{programs} programs from seed {args.seed}, {kinds.total()} failed",
+        f"{programs} programs from seed {args.seed}, {limits.total()} not compiled whole, {kinds.total()} failed",
         *(f"{n} {k}" for k, n in kinds.items()),
         sep="; ",
     )

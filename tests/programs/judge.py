@@ -12,6 +12,8 @@ import jitnb
 from tests.programs.program import Program, functions
 from tests.programs.soundness import error_of, replay, storage_of
 
+NOT_COMPILED = "not compiled"  # right results, but with a break or a fallback
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -47,19 +49,20 @@ def observe(function: Callable, inputs: list[torch.Tensor], forgive_backward: bo
         },
         "version": {f"input {n}": t._version > version for n, (t, version) in enumerate(zip(inputs, versions))},
     }
-    # The loss reads the inputs too: one that was written to has a new history.
-    terms = [
-        (t * (torch.arange(t.numel(), device=t.device).view(t.shape) % 5 - 1.5)).sum()
-        for t in tensors.values()
-        if t.requires_grad
-    ]
     try:
-        gradients = list(torch.autograd.grad(terms, leaves, allow_unused=True)) if terms and leaves else []
+        gradients = _gradients(list(tensors.values()), leaves)
     except RuntimeError:
         if not forgive_backward:
             raise
         gradients = None
     return Observation(tensors, facts, gradients)
+
+
+def _gradients(tensors: list[torch.Tensor], leaves: list[torch.Tensor]) -> list[torch.Tensor | None]:
+    """The loss reads the inputs too: one that was written to has a new history."""
+    weights = lambda t: torch.arange(t.numel(), device=t.device).view(t.shape) % 5 - 1.5
+    terms = [(t * weights(t)).sum() for t in tensors if t.requires_grad]
+    return list(torch.autograd.grad(terms, leaves, allow_unused=True)) if terms and leaves else []
 
 
 def _leaves(tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -71,7 +74,7 @@ def _leaves(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def difference(program: Program, compiled: Callable, n: int) -> Failure | None:
-    (inputs, eager), (precise_inputs, precise) = functions(program), functions(program, precise=True)
+    inputs, eager = functions(program)
     tolerance = replay(program, n).tolerance
     try:
         want = observe(eager, inputs(n), forgive_backward=True)
@@ -91,8 +94,11 @@ def difference(program: Program, compiled: Callable, n: int) -> Failure | None:
         if (error := error_of(got.tensors[name], tensor)) > tolerance:
             return Failure("values", f"n={n}, {name}: off by {error:.2g}")
 
+    if not want.gradients:
+        return None
+    precise_inputs, precise = functions(program, precise=True)
     exact = observe(precise, precise_inputs(n), forgive_backward=True).gradients
-    for number, (ours, theirs, truth) in enumerate(zip(got.gradients or [], want.gradients or [], exact or [])):
+    for number, (ours, theirs, truth) in enumerate(zip(got.gradients or [], want.gradients, exact or [])):
         if (ours is None) != (theirs is None):
             return Failure("gradient presence", f"n={n}, leaf {number}: {ours}, where eager has {theirs}")
         is_stable = theirs is not None and theirs.isfinite().all() and error_of(theirs, truth) < tolerance / 8
@@ -114,4 +120,4 @@ def judge_backend(program: Program, backend: str) -> Failure | None:
     uncompiled = [entry["reason"] for entry in facts["breaks"] + facts["fallbacks"]]
     # A backward that raises in eager too is rightly left to eager.
     uncompiled = [reason for reason in uncompiled if "modified by an inplace operation" not in reason]
-    return failure or (Failure("not compiled", uncompiled[0]) if uncompiled else None)
+    return failure or (Failure(NOT_COMPILED, uncompiled[0]) if uncompiled else None)
