@@ -93,7 +93,7 @@ def test_listings_are_made_on_request(live):
     live.board._handle_custom_msg({"kernel": "f9.g0.k0", "language": "assembly"}, [])
     found, missing = (message["content"]["text"] for message in live.sent)
     assert found == "ret"
-    assert "no assembly listing of kernel f9.g0.k0" in missing
+    assert "no kernel 'f9.g0.k0'" in missing
 
 
 @pytest.mark.parametrize("view", widget_module.VIEWS)
