@@ -61,6 +61,8 @@ class Guards:
         scope = _Scope(self._keys, read)
         found: dict[Hashable, tuple[Hashable, Change]] = {}
         for check in self._checks:
+            if check.key in found and found[check.key][1].name.startswith("type("):
+                continue  # it is no such tensor, and reading its attributes could run any code
             try:
                 if not eval(check.condition, self._globals, scope):
                     change = Change(check.name, check.old, _show(eval(check.new, self._globals, scope)))

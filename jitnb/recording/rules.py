@@ -54,6 +54,7 @@ VALUE_READS = {
 
 # Functions of no interest to a graph -> what they return.
 CONSTANTS: dict[Any, Any] = {
+    private.is_jit_tracing: False,
     torch.overrides.has_torch_function: False,
     torch.overrides.has_torch_function_unary: False,
     torch.overrides.has_torch_function_variadic: False,

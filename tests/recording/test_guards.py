@@ -44,6 +44,16 @@ def test_a_miss_is_explained(other, change):
     assert traced.variants[0].changes(other) == [change]
 
 
+def test_explaining_a_miss_runs_no_code_of_the_new_value():
+    class Watched:
+        def __getattr__(self, name):
+            reads.append(name)
+
+    reads, traced = [], Traced(torch.sin)
+    traced(ramp(2))
+    assert traced.variants[0].changes(Watched()) == [("type(x)", "Tensor", "Watched")] and not reads
+
+
 def test_ambient_modes_are_guarded():
     traced = Traced(lambda x: x @ x)
     traced(ramp(2, 2))
