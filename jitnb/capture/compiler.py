@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
 import platform
@@ -20,6 +19,7 @@ from jitnb.capture.running.jumps import MISS, Jump, follow
 from jitnb.capture.running.misses import nearest_miss
 from jitnb.capture.running.program import Program
 from jitnb.capture.running.regions import Regions
+from jitnb.capture.twins import twin_of
 from jitnb.journal.book import UNITS_KEPT, Journal
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import Change, Unit
@@ -55,7 +55,7 @@ class Compiler:
             program.give_up(f"jitnb does not know the bytecode of Python {platform.python_version()}")
         if isinstance(target, nn.Module):
             program.subject = "self"
-            return _compiled_module(program, target)
+            return twin_of(target, functools.partial(_entry, program))
         return functools.update_wrapper(
             _entry(program, target), target, updated=("__dict__",) * inspect.isfunction(target)
         )
@@ -133,25 +133,6 @@ def _entry(program: Program, target: Any) -> Any:
 
 
 _ENTRY_CODE = _entry(None, None).__code__  # type: ignore[arg-type]
-
-
-def _compiled_module(program: Program, module: nn.Module) -> nn.Module:
-    """Another object with the very same `__dict__`, of a subclass that differs only in how it is called."""
-    cls, entry = type(module), _entry(program, module)
-
-    def __deepcopy__(self: Any, memo: dict[int, Any]) -> nn.Module:
-        return _compiled_module(program, copy.deepcopy(module, memo))
-
-    def __reduce_ex__(self: Any, protocol: int) -> Any:
-        return copy.copy, (module,)  # a saved model loads as the plain module, with or without jitnb
-
-    members = {"__call__": staticmethod(entry), "__deepcopy__": __deepcopy__, "__reduce_ex__": __reduce_ex__}
-    forward = types.MethodType(cls.forward, module)
-    members["forward"] = staticmethod(functools.wraps(forward, updated=())(_entry(program, forward)))
-    members |= {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
-    twin: Any = object.__new__(types.new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(members)))
-    object.__setattr__(twin, "__dict__", module.__dict__)
-    return twin
 
 
 def _cell(entry: Any, name: str) -> Any:

@@ -1,14 +1,17 @@
 """How far capture goes before it cuts a graph or leaves code to Python."""
 
 INLINING_DEPTH = 100  # frames
-CALLS_PER_TRACE = 1_000_000  # interpreted calls and operators
+CALLS_PER_TRACE = 100_000  # interpreted calls, attribute reads and the like,
+CALLS_PER_OPERATOR = 500  # and so many more for each tensor operator that they lead to
+ITEMS_READ = 5_000  # a call that needs all of a longer container runs natively
 OPERATORS_PER_GRAPH = 20_000
 
 UNROLLED_OPERATORS = 2_000  # of one loop, over all its passes
 UNROLLED_PASSES = 2_000
 PASSES_ALWAYS_UNROLLED = 16
 UNROLLED_LAYERS = 256  # a loop over this many modules is unrolled whatever it holds
-OPERATORS_WORTH_A_SEGMENT = 6  # a long loop with fewer in each pass is faster in Python
+OPERATORS_WORTH_A_SEGMENT = 6  # a long loop with fewer in each pass is faster in Python,
+SECONDS_WORTH_A_SEGMENT = 100e-6  # unless a pass takes this long anyway
 
 OPERATORS_LEFT_TO_A_LIBRARY = 12  # a library call that breaks after fewer runs natively as a whole
 REPEATED_BLOCKS = 8  # so many modules of one class in a loop share their compiled code, if each does at least

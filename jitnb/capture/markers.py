@@ -8,6 +8,8 @@ from dataclasses import dataclass, fields
 from types import FunctionType, MethodType
 from typing import Any
 
+from jitnb.capture.twins import twin_of
+
 
 def graph_break() -> None:
     """End the current graph here. Outside compiled code it does nothing."""
@@ -19,7 +21,10 @@ def disable(function: Callable[..., Any] | None = None) -> Callable[..., Any]:
         return disable
     if isinstance(function, type) or not callable(function):
         raise TypeError(f"jitnb.disable takes a function, a method or a module, not {function!r}")
+    return twin_of(function, _disabled) if hasattr(type(function), "named_parameters") else _disabled(function)
 
+
+def _disabled(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function, updated=())
     def disabled(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)

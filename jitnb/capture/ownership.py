@@ -78,3 +78,8 @@ def is_permanent(value: Any) -> bool:
     if kind in _DESCRIPTORS:
         return is_library_class(value.__objclass__)
     return issubclass(kind, (types.ModuleType, enum.Enum))
+
+
+def count_own_ancestors(cls: type) -> int:
+    """How much of the method resolution order comes before the part that is all a library's."""
+    return next(index for index in range(len(cls.__mro__)) if all(map(is_permanent, cls.__mro__[index:])))

@@ -47,6 +47,15 @@ def _plus_one(x):
     return x + 1
 
 
+class _Pure(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 2)
+    backward = staticmethod(lambda ctx, grad: grad * 2)
+
+
+class _Logged(_Pure):
+    forward = staticmethod(lambda ctx, x: print(end="") or x * 2)
+
+
 _DISABLED = jitnb.disable(_plus_one)
 _HOOKED, _UNHOOKED = _hooked(True), _hooked(False)
 _ITERATOR, _SPARSE = iter(int, 1), X.to_sparse()
@@ -67,6 +76,7 @@ HINTS = {
     "live_generator": (lambda x: (x * k for k in (1, 2)), lambda x: [x * k for k in (1, 2)]),
     "unsupported_code": (lambda x: _evaluates(x), _plus_one),
     "backward_hook": (lambda x: _HOOKED(x), lambda x: _UNHOOKED(x)),
+    "custom_function": (lambda x: _Logged.apply(x.sin()), lambda x: _Pure.apply(x.sin())),
     "disabled": (lambda x: _DISABLED(x), lambda x: _plus_one(x)),
     "requested": (lambda x: jitnb.graph_break() or x + 1, _plus_one),
     "long_loop": (_long_loop, lambda x: ((x * 0.5 + 1).sin() * 2 - 1).cos()),
@@ -318,3 +328,46 @@ def test_a_graph_that_raises_is_redone_with_the_same_random_numbers(capture):
             results.append((function(x, torch.tensor(rows)), x, torch.rand(1), torch.is_grad_enabled()))
         assert_same(*results)
     assert len(capture.graphs) == 1
+
+
+def test_a_long_loop_with_a_break_and_no_tensor_work_is_native_from_the_next_call(capture, monkeypatch):
+    monkeypatch.setattr(limits, "SECONDS_WORTH_A_SEGMENT", float("inf"))  # however slow this machine is
+
+    def f(x):
+        total = 0
+        for i in range(2 * limits.UNROLLED_PASSES):
+            total += i
+            if i % 1000 == 0:
+                print(end="")
+        return x + total
+
+    compiled = capture(f)
+    assert_same(compiled(X), f(X))
+    hits = sum(each.hits for each in capture.variants)
+    assert_same(compiled(X), f(X))
+    assert sum(each.hits for each in capture.variants) == hits + 2 and capture.fallbacks[0].kind == "limit"
+
+
+@pytest.mark.parametrize("f", [lambda x: x + sum(range(10**6)), lambda x: x + max([0] * 10**6)])
+def test_a_huge_container_is_not_traced(capture, f):
+    assert_same(capture(f)(X), f(X))
+    assert set(capture.kinds) == {"native_call"} and len(capture.graphs) == 1
+
+
+def test_a_mistake_that_has_been_mended_leaves_no_break(capture):
+    def f(x, table):
+        with torch.no_grad():
+            return x * table["k"] + 1
+
+    compiled = capture(f, fullgraph=True)
+    with pytest.raises(KeyError):
+        compiled(X, {})
+    for _ in range(2):
+        assert_same(compiled(X, {"k": 2}), X * 2 + 1)
+    assert not capture.breaks and capture.graphs[-1].ops >= 2
+
+
+def test_a_disabled_module_is_still_a_module(capture):
+    model = nn.Sequential(nn.Tanh(), jitnb.disable(nn.Linear(3, 3)), nn.Tanh())
+    assert_same(capture(model)(X), model(X))
+    assert capture.kinds == ["disabled"] and list(model.state_dict()) == ["1.weight", "1.bias"]

@@ -153,6 +153,7 @@ def test_a_compiled_module_shares_its_state_and_can_be_copied_and_saved(capture)
     duplicate = copy.deepcopy(compiled)
     for each in (compiled, duplicate, compiled.forward, pickle.loads(pickle.dumps(compiled))):
         assert_same(each(x), model(x))
+    assert_same(compiled[:1](x), model[0](x))
     assert not model.training and duplicate[0].weight is not model[0].weight and capture.journal.units[0].calls == 3
 
 

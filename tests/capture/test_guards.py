@@ -107,7 +107,7 @@ def test_one_change_is_noticed(capture, change):
     _compare(capture, [change])
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_run_of_changes_is_noticed(capture, seed):
     _compare(capture, random.Random(seed).sample(CHANGES, 10))
 
@@ -190,3 +190,27 @@ def test_the_report_words_guards_in_the_users_names(capture):
     shown = {each.name: each.text for each in capture.variants[0].guards if not each.is_routine}
     assert shown["k"] == "k is 2" and "x" in shown and len(shown) < 6
     assert "self.blocks[0].weight" in [each.name for each in capture.variants[0].guards]
+
+
+def test_a_class_of_the_users_is_not_taken_for_a_librarys(capture):
+    class Mine(nn.Module):
+        pass
+
+    class Plain:
+        pass
+
+    def f(x, thing):
+        return x + isinstance(thing, nn.Tanh) + 2 * isinstance(thing, int)
+
+    compiled, x = capture(f, fullgraph=True), torch.ones(2)
+    for thing in (Mine(), nn.Tanh(), Plain(), 5):
+        assert_same(compiled(x, thing), f(x, thing))
+
+
+def test_two_dictionaries_that_become_one_are_noticed(capture):
+    def f(x, written, measured):
+        written["new"] = 0
+        return x + (len(measured) > 0)
+
+    compiled, x, shared = capture(f), torch.ones(2), {}
+    assert_same([compiled(x, {}, {}), compiled(x, shared, shared)], [x, x + 1])

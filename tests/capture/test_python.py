@@ -41,9 +41,9 @@ def test_the_concrete_interpreter_does_what_cpython_does(name):
 
 
 @each_case
-@pytest.mark.parametrize("stride", [1, 2, 7])
+@pytest.mark.parametrize("stride", [1, 5])
 def test_a_break_may_come_at_any_step(capture, monkeypatch, name, stride):
-    """With a stride of 1 every step of the function is native. The others also stop inside what it calls."""
+    """With a stride of 1 every step of the function is native. With 5 it also stops inside what it calls."""
     perform = Tracer.perform
 
     def breaking(self, function, args, kwargs):

@@ -63,7 +63,11 @@ def _name(t: Tracer, name: Any) -> str:
 
 
 def _missing(t: Tracer, owner: Any, name: str) -> Raised:
-    return error(t, AttributeError, f"{kind_of(t, owner).__name__!r} object has no attribute {name!r}")
+    owner = t.resolve(owner)
+    subject = f"{kind_of(t, owner).__name__!r} object"
+    if is_class(owner) or type(owner) is types.ModuleType:
+        subject = f"{'type object' if is_class(owner) else 'module'} {real_class(owner).__name__!r}"
+    return error(t, AttributeError, f"{subject} has no attribute {name!r}")
 
 
 # --- reading
@@ -211,8 +215,7 @@ def dictionary_of(t: Tracer, holder: Object) -> Object:
 
 
 def _is_data_descriptor(t: Tracer, member: Any) -> bool:
-    kind = kind_of(t, member)
-    return hasattr(kind, "__set__") or hasattr(kind, "__delete__")
+    return any(lookup(t, class_of(t, member), name) is not EMPTY for name in ("__set__", "__delete__"))
 
 
 def _find_in_class(t: Tracer, cls: Any, name: str) -> Any:
@@ -239,7 +242,7 @@ def _find_in_class(t: Tracer, cls: Any, name: str) -> Any:
 def bind(t: Tracer, member: Any, owner: Any, cls: Any, name: str) -> Any:
     """Apply a class attribute's `__get__`. `owner` is EMPTY if it was reached through the class."""
     kind, resolved = kind_of(t, member), t.resolve(member)
-    if not hasattr(kind, "__get__") or kind is types.MethodType:
+    if lookup(t, class_of(t, member), "__get__") is EMPTY or kind is types.MethodType:
         return member
     if kind is staticmethod:
         return fields_of(t, resolved).get("__func__")

@@ -123,6 +123,7 @@ def _contains(t: Tracer, mapping: Any, key: Any) -> bool:
 def _length(t: Tracer, mapping: Any) -> Any:
     table = table_of(t, mapping)
     if table.source and not (table.is_complete or table.writes or table.access.has):
+        table.is_measured = True
         return t.outside.measure(table.real, table.source)
     return len(table.all())
 

@@ -56,7 +56,7 @@ def call_class(t: Tracer, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 @handles(type.__call__)
 def _instantiate(t: Tracer, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     cls = t.resolve(cls)
-    if hasattr(real_class(cls), "__del__"):
+    if lookup(t, cls, "__del__") is not EMPTY:
         raise Break("native_call")
     made = t.resolve(t.invoke(attributes.find(t, cls, "__new__"), cls, *args, **kwargs))
     if not any(each is cls for each in ancestors(t, class_of(t, made))):

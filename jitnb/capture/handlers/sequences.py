@@ -14,7 +14,7 @@ from jitnb.capture.handlers import folding, stand_ins, tensors
 from jitnb.capture.handlers.table import DECLINE, handles, handles_each
 from jitnb.capture.handlers.world import error, iterate, kind_of, new_list, new_object, new_set
 from jitnb.capture.tracing.sources import Source
-from jitnb.capture.tracing.storage import Items
+from jitnb.capture.tracing.storage import Items, refuse_if_long
 from jitnb.capture.tracing.values import SYMBOLS, Lazy, Number, Object, is_constant, is_literal, is_tensor
 
 if TYPE_CHECKING:
@@ -180,6 +180,7 @@ def _concatenate(t: Tracer, method: Any, first: Any, second: Any) -> Any:
 def _repeat(t: Tracer, method: Any, container: Any, times: Any) -> Any:
     if type(times := index(t, times)) not in (int, bool):
         return NotImplemented
+    refuse_if_long(range(len(values_of(t, container)) * times))
     values = values_of(t, container) * times
     return new_list(t, values) if type(values) is list else values
 

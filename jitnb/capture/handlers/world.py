@@ -7,12 +7,13 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from jitnb.capture import limits
 from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode.instructions import DONE, EMPTY
 from jitnb.capture.bytecode.machine import Raised
-from jitnb.capture.ownership import is_builtin_class, is_permanent
+from jitnb.capture.ownership import count_own_ancestors, is_builtin_class
 from jitnb.capture.tracing import storage
-from jitnb.capture.tracing.storage import Items, Table
+from jitnb.capture.tracing.storage import Items, Table, refuse_if_long
 from jitnb.capture.tracing.values import SYMBOLS, Generator, Method, Number, Object, Super, View, is_tensor
 
 if TYPE_CHECKING:
@@ -65,16 +66,11 @@ def ancestors(t: Tracer, cls: Any) -> tuple[Any, ...]:
         return cls.__mro__
     if "mro" not in cls.memo:
         assert cls.source
-        outside, mro = t.outside, cls.real.__mro__
-        source = outside.checklist.derive("{0}.__mro__", (cls.source,))
-        source.is_routine = True
-        own = next(index for index, each in enumerate(mro) if all(map(is_permanent, mro[index:])))
-        rest = outside.checklist.constant(mro[own:])
-        text = ", ".join(each.__name__ for each in mro[own:])
-        show = lambda now: ", ".join(each.__name__ for each in now[own:])
-        outside.checklist.guard("code", f"{{0}}[{own}:] == {{1}}", (source, rest), f"ends in {text}", text, show=show)
-        middle = [t.resolve(outside.read(mro[i], f"{{0}}[{i}]", source, label=mro[i].__name__)) for i in range(1, own)]
-        cls.memo["mro"] = (cls, *middle, *mro[max(own, 1) :])
+        mro, own = cls.real.__mro__, count_own_ancestors(cls.real)
+        middle = [
+            t.outside.read(mro[i], f"{{0}}.__mro__[{i}]", cls.source, label=mro[i].__name__) for i in range(1, own)
+        ]
+        cls.memo["mro"] = (cls, *map(t.resolve, middle), *mro[max(own, 1) :])
     return cls.memo["mro"]
 
 
@@ -196,13 +192,16 @@ def iterate(t: Tracer, iterable: Any) -> Iterator[Any]:
         yield from list(value.items.all())
     elif type(value) is Object and value.kind in (dict, OrderedDict):
         yield from list(value.table.all())
+    elif type(value) in (range, str):
+        refuse_if_long(value)
+        yield from value
     elif type(value) is View:
         entries = value.owner.table.all()
         yield from list(getattr(entries, value.part)())
     else:
         iterator = t.invoke(iter, value)
-        for _ in range(100_000):
+        for _ in range(limits.ITEMS_READ):
             if (item := t.invoke(next, iterator, DONE)) is DONE:
                 return
             yield item
-        raise Break("limit", "the sequence is too long to trace")
+        raise Break("native_call")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from jitnb.capture import limits
+from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode.instructions import FUNCTION, HANDLING
 from jitnb.capture.handlers import stand_ins
 from jitnb.capture.ownership import is_our_file
@@ -63,6 +64,33 @@ class Point:
                 self.add(segment)
                 return result
         return self.program.extend(self, segments, state)
+
+
+class LoopHead:
+    """The way into a loop whose passes are segments. It watches for passes so light that Python would be faster."""
+
+    def __init__(self, point: Point) -> None:
+        self.point = point
+        self.passes = 0
+        self.mark = self._measure()
+
+    def _measure(self) -> tuple[int, float]:
+        """The operators that the function's graphs have run so far, and a clock that stands still while compiling."""
+        program = self.point.program
+        ops = sum(each.hits * each.graph.ops for each in program.unit.variants if each.graph)
+        return ops, perf_counter() - program.compile_seconds
+
+    def run(self, *state: Any) -> Any:
+        self.passes += 1
+        if not self.passes % limits.UNROLLED_PASSES:
+            before, self.mark = self.mark, self._measure()
+            ops, seconds = ((now - then) / limits.UNROLLED_PASSES for now, then in zip(self.mark, before))
+            if ops < limits.OPERATORS_WORTH_A_SEGMENT and seconds < limits.SECONDS_WORTH_A_SEGMENT:
+                decoded = self.point.shape[-1].decoded
+                reason = f"{decoded.code.co_name} has a long loop with little tensor work, so it runs in Python"
+                self.point.program.leave_to_python(decoded.key, Break("limit", reason))
+        result = self.point.run(*state)
+        return self.point.search(*state) if result is MISS else result
 
 
 class NativeCall:

@@ -18,7 +18,7 @@ from jitnb.capture.running.concrete import Concrete, ReachedLoop
 from jitnb.capture.running.jumps import MISS, THROW, Jump
 from jitnb.capture.running.misses import Miss, nearest_miss
 from jitnb.capture.running.native import hide_our_frames
-from jitnb.capture.running.points import NativeCall, Point, Redo, undoing_writes
+from jitnb.capture.running.points import LoopHead, NativeCall, Point, Redo, undoing_writes
 from jitnb.capture.running.relocation import relocate
 from jitnb.capture.running.segments import Draft, Segment
 from jitnb.capture.tracing.frames import Shape, after_call, entry_shape, origin_of, rebuild, shape_of, values_of
@@ -54,6 +54,7 @@ class Program:
         self.compile_graph = compile_graph
         self.step_optimizer = step_optimizer
         self.name = unit.name
+        self.compile_seconds = 0.0
         self.regions: Regions | None = None  # without them, every region is inlined
         self.subject = unit.name  # what guards call the function or module itself
         self.lessons = Lessons()
@@ -125,6 +126,7 @@ class Program:
             self.report_bug(point, error)
         finally:
             self.unit.seconds -= perf_counter() - start
+            self.compile_seconds += perf_counter() - start
         if segment is not None:
             if (result := segment.run(*state)) is not MISS:
                 return result
@@ -188,15 +190,21 @@ class Program:
         self._fall_back("budget", reason, miss.origin or self.unit.origin, culprit)
         return False
 
+    def leave_to_python(self, code: bytes, cause: Break) -> None:
+        """Call this code natively from now on. Frames of it that are running keep their points, and finish."""
+        if code not in self.lessons.native_code:
+            self.lessons.native_code[code] = cause
+            for point in self.points.values():
+                if all(frame.code != code for frame in point.shape):
+                    point.forget()
+            self._fall_back("limit", cause.reason, self.unit.origin)
+
     def _compile(self, point: Point, state: tuple[Any, ...]) -> Segment | None:
         start = perf_counter()
         try:
             draft, stop = self._trace(point, state)
         except Abandon as abandon:
-            self.lessons.native_code[abandon.code] = abandon.cause
-            for each in self.points.values():
-                each.forget()
-            self._fall_back("limit", abandon.cause.reason, self.unit.origin)
+            self.leave_to_python(abandon.code, abandon.cause)
             return None
         try:
             return self._finish(point, draft, stop, perf_counter() - start)
@@ -227,8 +235,9 @@ class Program:
         if cause and cause.kind not in ("raises", "region"):
             self.report_break(cause)
         if draft.shape:
-            after = links["next_point"] = self.point(after_call(draft.shape) if stop.call else draft.shape)
+            after = self.point(after_call(draft.shape) if stop.call else draft.shape)
             after.memory.expect_changes(draft.varying)
+            links["next_point"] = after if stop.call or self.options.fullgraph else LoopHead(after)
         if stop.call and cause:
             call = NativeCall(point, record, draft.shape, after, cause)
             if isinstance(stop.cause, RegionBreak):

@@ -16,11 +16,11 @@ import torch
 
 from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode.instructions import EMPTY, Sentinel, content_key
-from jitnb.capture.ownership import is_permanent
+from jitnb.capture.ownership import count_own_ancestors, is_permanent
 from jitnb.capture.running.helpers import same_value
 from jitnb.capture.tracing import storage
 from jitnb.capture.tracing.sources import NUMBER_TYPE, Checklist, Source, describe, parameter
-from jitnb.capture.tracing.storage import Effect, Items, Table
+from jitnb.capture.tracing.storage import Effect, Items, Table, refuse_if_long
 from jitnb.capture.tracing.values import SYMBOLS, Lazy, Method, Number, Object, Super, Value, is_literal, is_tensor
 from jitnb.journal.origin import Origin
 from jitnb.recording import History, Recorder, Refusal, is_handled, is_traceable
@@ -82,6 +82,7 @@ class Outside:
         return self.lazy(real, self.checklist.derive(template, parents, label))
 
     def read_sequence(self, real: Any, source: Source) -> list[Lazy]:
+        refuse_if_long(real)
         size, show = len(real), lambda now: str(len(now))
         name = f"len({source.name})"
         self.checklist.guard(
@@ -212,11 +213,24 @@ class Outside:
             cls, is_type_known = self.object(kind, self.checklist.derive("type({0})", (source,))), True
         if not is_type_known:
             self.guard_class(source, cls)
+        if issubclass(kind, type):
+            self._guard_users_class(source, real)
         if issubclass(kind, torch.nn.Module):
             source.is_setting = True
         made = self._objects[id(real)] = Object(cls, kind, source, real)
         made.content = self._content(real, source)
         return made
+
+    def _guard_users_class(self, source: Source, cls: type) -> None:
+        """It may be defined again, so it is known by its name and by the library's classes that it derives from."""
+        name = self.checklist.literal(cls.__qualname__), self.checklist.literal(cls.__module__)
+        condition = "{0}.__qualname__ == {1} and {0}.__module__ == {2}"
+        self.checklist.guard("type", condition, (source, *name), f"is {cls.__name__}", cls.__name__, is_routine=True)
+        own = count_own_ancestors(cls)
+        sources = source, self.checklist.constant(cls.__mro__[own:], "bases")
+        show = lambda now: ", ".join(each.__name__ for each in now.__mro__[1:])
+        condition, text = f"{{0}}.__mro__[{own}:] == {{1}}", f"derives from {show(cls)}"
+        self.checklist.guard("code", condition, sources, text, show(cls), show=show, is_routine=True)
 
     def _guard_same(self, source: Source, other: Source | None) -> None:
         if other and source is not other:
@@ -333,7 +347,11 @@ class Outside:
             for key in {key for key, _ in table.writes}:
                 written[key].append(table)
         if written:
-            shared = [each for each in tables if each.is_complete or not written.keys().isdisjoint(each.entries)]
+            shared = [
+                each
+                for each in tables
+                if each.is_complete or each.is_measured or not written.keys().isdisjoint(each.entries)
+            ]
             groups.append([each.owner or each.source for each in shared])
         sequences = [each for each in self.storage if isinstance(each, Items)]
         if any(each.writes for each in sequences):

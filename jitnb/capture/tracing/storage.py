@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import OrderedDict, deque
+from collections.abc import Sized
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from jitnb.capture import limits
 from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode.instructions import EMPTY
 from jitnb.capture.running.helpers import get_field
@@ -14,6 +16,11 @@ from jitnb.capture.tracing.values import is_constant, is_literal
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.outside import Outside
+
+
+def refuse_if_long(values: Sized) -> None:
+    if len(values) > limits.ITEMS_READ:
+        raise Break("native_call")
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,7 @@ class Table:
         self.owner: Source | None = None  # the class, if this is its namespace
         self.entries: dict[Any, Any] = {}  # until it is complete, EMPTY marks a key that is known to be missing
         self.is_complete = source is None
+        self.is_measured = False  # its length has been read
         self.writes: list[tuple[Any, Any]] = []
         self.born = outside.changes
         if source:
@@ -115,6 +123,7 @@ class Table:
         checklist, is_ordered = self.outside.checklist, isinstance(self.real, OrderedDict)
         base: Any = OrderedDict if is_ordered else dict if isinstance(self.real, dict) else type(self.real)
         keys = tuple(base.__iter__(self.real))
+        refuse_if_long(keys)
         if not keys and not self.access.has:
             show = lambda real: describe(tuple(real))
             checklist.guard("length", "not {0}", (self.source,), "is empty", "()", show=show)

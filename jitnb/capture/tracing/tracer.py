@@ -187,8 +187,12 @@ class Tracer(Machine):
 
     def perform(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._calls += 1
-        if self._calls > limits.CALLS_PER_TRACE:
-            self._give_up(self.frames[1], Break("limit", f"tracing took over {limits.CALLS_PER_TRACE:,} steps"))
+        if (
+            not self._calls % 1000
+            and self._calls > limits.CALLS_PER_TRACE + self.recorder.ops * limits.CALLS_PER_OPERATOR
+        ):
+            frame = self.frames[min(1, len(self.frames) - 1)]
+            self._give_up(frame, Break("limit", f"{frame.decoded.code.co_name} is mostly Python, so it runs in Python"))
         if self._resumable is not None:
             return calls.dispatch(self, function, args, kwargs)
         self.step += 1
