@@ -58,7 +58,7 @@ class Card:
 
     def draw(self) -> None:
         lines = ", ".join(map(str, sorted(self.left_out)[:20]))
-        footnote = self.progress or (lines and f"Ran as usual, uncompiled: line {lines}. In a def it would be traced.")
+        footnote = self.progress or (lines and f"Ran as usual: line {lines}. A def in this cell would compile it.")
         state = (fingerprint(self.units), footnote)
         if state == self._drawn:
             return

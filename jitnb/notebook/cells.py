@@ -8,7 +8,9 @@ import re
 import types
 from typing import Any
 
+import jitnb
 from jitnb.notebook.blocks import awaits
+from jitnb.reporting.places import label_of
 
 _MAGIC_CALL = "get_ipython().run_cell_magic('compile',"
 _OWN_FOLDER = os.path.dirname(__file__) + os.sep
@@ -98,11 +100,15 @@ class CallRewriter:
 def show_plainly(shell: Any, error: BaseException, file: str) -> None:
     """Has IPython show `error` without the frames that running as a magic adds."""
     frames = _users_frames(error.__traceback__, file)
-    if frames is None or hasattr(error, "_render_traceback_"):
+    is_refusal = isinstance(error, jitnb.GraphBreakError)  # its message, and no frame, names the user's line
+    if not (frames or is_refusal) or hasattr(error, "_render_traceback_"):
         return
 
     def render() -> list[str]:
         vars(error).pop("_render_traceback_", None)
+        if is_refusal:
+            lines = shell.InteractiveTB.get_exception_only(type(error), error)
+            return [line.replace(file, f"Cell {label_of(file)}") for line in lines]
         chain: list[BaseException] = [error]
         while (earlier := chain[-1].__cause__ or chain[-1].__context__) is not None and earlier not in chain:
             chain.append(earlier.with_traceback(_users_frames(earlier.__traceback__, file) or earlier.__traceback__))

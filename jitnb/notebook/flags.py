@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import difflib
 import keyword
+import re
 import shlex
 from typing import Any, NoReturn
 
@@ -54,7 +55,7 @@ def _compile_parser() -> _Parser:
 
 
 _PARSER = _compile_parser()
-FLAG_HELP = _PARSER.format_help()
+FLAG_HELP = re.sub(r"\x1b\[[\d;]*m", "", _PARSER.format_help())  # Python 3.14 colours it
 FLAGS = [word.rstrip(",") for word in FLAG_HELP.split() if word.startswith("-")]
 
 

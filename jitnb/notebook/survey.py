@@ -192,6 +192,7 @@ class Survey:
         signs = self._signs
         arguments = [self._value(argument) for argument in [*node.args, *(word.value for word in node.keywords)]]
         has_tensors = any(map(_holds_tensors, arguments))
+        owner = None
         if isinstance(node.func, ast.Attribute):
             owner, name = self._value(node.func.value), node.func.attr
             if _is_tensor(owner):
@@ -206,7 +207,8 @@ class Survey:
 
         if _is_operator(callee):
             return self._operator(callee.__name__, has_tensors)
-        if _is_a(callee, nn.Module) or callee is _Guess.MEMBER or (has_tensors and _is_tensor_function(callee)):
+        computes = _is_tensor_function(callee) if has_tensors else _finds_tensors(callee, owner, arguments)
+        if computes or _is_a(callee, nn.Module) or callee is _Guess.MEMBER:
             entry = _attribute(callee, "forward") if _is_a(callee, nn.Module) else callee
             if not (self._is_compiled(callee) or self._is_compiled(entry)):
                 signs.works = signs.calls_model = True
@@ -346,14 +348,32 @@ def _is_tensor_function(callee: Any) -> bool:
         return False
     callee = inspect.unwrap(callee)
     home = getattr(callee, "__globals__", {})
-    if "__file__" not in home or getattr(callee, "__name__", "") == "forward":
-        return True
-    is_installed = "-packages" in str(home["__file__"]) or _package(home.get("__name__")) in sys.stdlib_module_names
-    if not is_installed:
+    if _is_users(home) or getattr(callee, "__name__", "") == "forward":
         return True
     # A library's plain functions are traced if it is built on torch. Its methods tend to be whole procedures.
     is_plain = "." not in callee.__qualname__ and _package(home.get("__name__")) != "torch"
     return is_plain and any(value is torch for value in home.values())
+
+
+def _finds_tensors(callee: Any, owner: Any, arguments: list[Any]) -> bool:
+    """Whether the user's own function, given no tensor, reaches one: `train_epoch()`, `simulation.step()`."""
+    function: Any = inspect.unwrap(callee) if _is_a(callee, types.FunctionType) else None
+    if (
+        not _is_a(function, types.FunctionType)
+        or not _is_users(function.__globals__)
+        or _uses_other_libraries(function)
+    ):
+        return False
+    named = function.__code__.co_names
+    reached = [owner, *arguments, *(function.__globals__.get(name) for name in named)]
+    reached += (inspect.getattr_static(owner, name, None) for name in named)
+    return any(_holds_tensors(value) or _is_a(value, nn.Module) for value in reached)
+
+
+def _is_users(home: dict[str, Any]) -> bool:
+    """Whether these are the globals of the notebook, or of a module that is not installed."""
+    is_installed = "-packages" in str(home.get("__file__")) or _package(home.get("__name__")) in sys.stdlib_module_names
+    return "__file__" not in home or not is_installed
 
 
 def _uses_other_libraries(callee: Any) -> bool:

@@ -146,6 +146,20 @@ def test_quiet_output_and_a_trailing_comment(kernel):
 def test_fullgraph_refuses_a_break(kernel):
     outcome = kernel.run("%%compile --fullgraph\ndef f(t):\n    print(t + 1)\n    return t * 2\nf(torch.ones(1))")
     assert outcome.error[0] == "GraphBreakError"
+    outcome = kernel.run("%%compile --fullgraph\ny = torch.ones(1).exp().item()")
+    assert f"Cell In[{outcome.count}], line 2" in outcome.traceback and "File " not in outcome.traceback
+
+
+def test_the_users_own_code_is_traced_though_it_is_given_no_tensor(kernel):
+    kernel.ok(
+        "x = torch.ones(2)\ndef total():\n    return x.sum() * 2\ndef build():\n    return nn.Linear(2, 2)\n"
+        "class Sim:\n    def step(self):\n        self.v = self.v * 2\nsim = Sim()\nsim.v = x"
+    )
+    outcome = kernel.ok(
+        "%%compile\na = total()\nnet = build()\nfor i in range(3):\n    sim.step()\nprint(sim.v.tolist())"
+    )
+    assert outcome.printed == "[8.0, 8.0]\n"
+    assert kernel.facts("functions", "name", "graphs", "calls") == [("<a>", 1, 1), ("<sim.step()>", 1, 3)]
 
 
 @pytest.mark.parametrize(("flag", "graphs"), [("", 2), ("--dynamic", 1), ("--static", 3)])
@@ -235,4 +249,4 @@ def test_tensor_work_that_is_left_out_is_named(kernel):
     outcome = kernel.ok(
         "%%compile\nx = torch.ones(3) * 2\nparts = [x * n for n in range(100)]\nw = nn.Parameter(x * 2)"
     )
-    assert outcome.shown.endswith("Ran as usual, uncompiled: line 3. In a def it would be traced.")
+    assert outcome.shown.endswith("Ran as usual: line 3. A def in this cell would compile it.")

@@ -63,7 +63,8 @@ class Dashboard(AnyWidget):
 
     def _repr_mimebundle_(self, **kwargs: Any) -> Any:
         self._follow()
-        data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
+        bundle: Any = super()._repr_mimebundle_(**kwargs)
+        data, metadata = bundle or ({}, {})
         return {**data, "text/plain": repr(self._report)}, metadata  # what a terminal or an export shows
 
     def _refresh(self) -> None:
