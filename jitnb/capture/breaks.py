@@ -18,6 +18,10 @@ class Kind:
 KINDS = {
     "print": Kind("printing runs in Python", "Move it out of the compiled code."),
     "tensor_branch": Kind("the branch needs a tensor's value", "Try torch.where."),
+    "library_check": Kind(
+        "{} branches on a tensor's values inside its library",
+        "Turn its checks off if it allows that (validate_args=False), or call it outside the compiled code.",
+    ),
     "tensor_value": Kind("{} needs a tensor's value in Python", "Keep it a tensor, and read it after the call."),
     "data_dependent_shape": Kind(
         "the shape of {} depends on a tensor's values", "Keep the shape fixed with a mask and torch.where."

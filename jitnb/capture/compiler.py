@@ -19,6 +19,7 @@ from jitnb.capture.running.jumps import MISS, Jump, follow
 from jitnb.capture.running.misses import nearest_miss
 from jitnb.capture.running.program import Program
 from jitnb.capture.running.regions import Regions
+from jitnb.capture.tracing.tracer import Tracer
 from jitnb.capture.twins import twin_of
 from jitnb.journal.book import UNITS_KEPT, Journal
 from jitnb.journal.origin import Origin
@@ -37,9 +38,11 @@ class Compiler:
         compile_graph: Callable[..., Callable[..., Any]],
         journal: Journal,
         step_optimizer: Callable[..., bool] | None = None,
+        tracer_class: type[Tracer] = Tracer,
     ) -> None:
         self._compile_graph = compile_graph
         self._journal = journal
+        self._tracer_class = tracer_class
         self._step_optimizer = step_optimizer
         self._by_identity: dict[Any, Program] = {}  # the most recently used comes last
         self._programs: weakref.WeakSet[Program] = weakref.WeakSet()
@@ -91,7 +94,7 @@ class Compiler:
         program = self._by_identity.pop(key, None)
         if program is None:
             program = Program(Unit(name, origin), options, self._journal, self._compile_graph, self._step_optimizer)
-            program.regions = Regions(program)
+            program.regions, program.tracer_class = Regions(program), self._tracer_class
             self._programs.add(program)
         program.unit.origin = origin
         program.renew()
@@ -162,7 +165,8 @@ def _parts_of(value: Any) -> tuple[Program, Any] | None:
 
 def _identify(target: Any) -> tuple[str, Origin, Any]:
     """A name, a place, and what stays the same when the target is defined again or edited."""
-    function, structure = target, None
+    function: Any = target
+    structure: Any = None
     if isinstance(target, nn.Module):
         function = type(target).forward
         structure = tuple((name, type(each).__qualname__) for name, each in target.named_modules())

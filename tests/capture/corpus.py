@@ -11,6 +11,7 @@ import enum
 import functools
 import inspect
 import itertools
+import logging
 import math
 import operator
 import sys
@@ -19,6 +20,7 @@ import typing
 
 CORPUS = {}
 SCALE = 3
+LOGGER = logging.Logger("corpus", logging.ERROR)
 
 
 def case(function):
@@ -360,6 +362,10 @@ class Base:
     def scaled(self, by):
         return self.value * by
 
+    @functools.cached_property
+    def once(self):
+        return []
+
     @classmethod
     def make(cls, value):
         return cls(value)
@@ -404,6 +410,7 @@ def classes(x, log):
     log.append((child.magic, hasattr(child, "no"), getattr(slotted, "b", 0), child(), 1 + child, [*child], slotted.a))
     log.append((isinstance(child, Base | int), issubclass(Child, Slotted), type(child).__name__, list(vars(child))))
     log.append((bool(child), 20 in child, callable(slotted), child == slotted, child is not slotted))
+    log.append((child.once is child.once, collections.Counter("aba")["a"], LOGGER.debug("unseen")))
     return child.scaled(3)
 
 

@@ -9,6 +9,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.distributions import Normal
 
 import jitnb
 from jitnb.capture import limits
@@ -63,7 +64,8 @@ _ITERATOR, _SPARSE = iter(int, 1), X.to_sparse()
 # For each kind: code that has the break, and the same code once the hint has been followed.
 HINTS = {
     "print": (lambda x: print(x + 1), lambda x: x + 1),
-    "tensor_branch": (lambda x: x if x.sum() > 0 else -x, lambda x: torch.where(x.sum() > 0, x, -x)),
+    "tensor_branch": (lambda x: x if x.sum().item() > 0 else -x, lambda x: torch.where(x.sum() > 0, x, -x)),
+    "library_check": (lambda x: Normal(x, 1.0).mean, lambda x: Normal(x, 1.0, validate_args=False).log_prob(x)),
     "tensor_value": (lambda x: x * x.sum().item(), lambda x: x * x.sum()),
     "data_dependent_shape": (lambda x: x[x > 0].sum(), lambda x: torch.where(x > 0, x, 0).sum()),
     "unsupported_tensor": (lambda x: (_SPARSE * 2).to_dense() + x, lambda x: X * 2 + x),
@@ -213,7 +215,7 @@ def test_a_growing_list_ends_up_as_a_break_and_not_as_endless_compiles(capture):
         return x.sin()
 
     assert_same(capture(f)(X), f(X))
-    assert "varying" in capture.kinds and len(capture.graphs) < 14
+    assert "varying" in capture.kinds and len(capture.graphs) < 9
 
 
 def test_a_break_inside_a_context_manager_made_from_a_generator(capture):
@@ -371,3 +373,18 @@ def test_a_disabled_module_is_still_a_module(capture):
     model = nn.Sequential(nn.Tanh(), jitnb.disable(nn.Linear(3, 3)), nn.Tanh())
     assert_same(capture(model)(X), model(X))
     assert capture.kinds == ["disabled"] and list(model.state_dict()) == ["1.weight", "1.bias"]
+
+
+@pytest.mark.parametrize("rows", [lambda x: x, lambda x: (x[t] for t in range(len(x)))], ids=["rows", "range"])
+def test_a_loop_over_a_length_that_keeps_changing_stops_being_unrolled(capture, rows):
+    def f(x):
+        h = x[0]
+        for row in rows(x):
+            h = (h + row).tanh()
+        return h
+
+    compiled = capture(f)
+    for length in range(2, 16):
+        x = torch.randn(length, 3)
+        assert_same(compiled(x), f(x))
+    assert len(capture.graphs) < 9 and not capture.fallbacks

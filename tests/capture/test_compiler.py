@@ -223,3 +223,29 @@ def test_under_a_transform_the_function_runs_eagerly(capture):
     compiled(X)
     assert_same(torch.func.grad(compiled)(X), X.cos())
     assert capture.fallbacks[0].kind == "unsupported"
+
+
+def test_a_compiled_module_follows_its_original_into_another_class(capture):
+    lazy, layer = capture(nn.LazyLinear(2)), nn.Linear(3, 2)
+    lazy(X)
+    compiled = nn.utils.parametrizations.weight_norm(capture(layer))
+    assert_same([compiled(X), compiled.forward(X), compiled.weight], [layer(X), layer(X), layer.weight])
+    assert_same(capture(lambda x: compiled(x) + isinstance(lazy, nn.Linear), fullgraph=True)(X), layer(X) + 1)
+    assert lazy.__class__ is nn.Linear
+
+
+@pytest.mark.parametrize("when", ["compiling", "running"])
+def test_an_interrupt_passes_through_the_users_with_and_try_blocks(capture, when):
+    interrupt = _raising(KeyboardInterrupt())
+    capture.compiler = Compiler(interrupt if when == "compiling" else lambda *_: interrupt, capture.journal)
+
+    def f(x):
+        try:
+            with torch.no_grad():
+                for _ in range(3):
+                    jitnb.graph_break()
+                    x = x + 1
+        except KeyboardInterrupt:
+            return torch.is_grad_enabled()
+
+    assert capture(f)(X) is True and torch.is_grad_enabled()

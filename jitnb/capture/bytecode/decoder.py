@@ -46,7 +46,8 @@ def _apply(function: Callable[..., Any], operands: int, *constants: Any) -> Step
     return Op.APPLY, (function, operands, constants)
 
 
-POP, NULL, SWAP, THIS_FUNCTION = (Op.POP, None), (Op.CONST, EMPTY), (Op.SWAP, 2), (Op.PEEK, FUNCTION)
+POP: Step = Op.POP, None
+NULL, SWAP, THIS_FUNCTION = (Op.CONST, EMPTY), (Op.SWAP, 2), (Op.PEEK, FUNCTION)
 TRUTH, NOT, END = _apply(bool, 1), _apply(operator.not_, 1), (Op.UNREACHABLE, None)
 
 # In the order of BINARY_OP's argument.

@@ -101,7 +101,7 @@ class Decoded:
                     slots &= ~(1 << arg)
                 elif op in (Op.LOAD, Op.PEEK) and arg >= 0:
                     slots |= 1 << arg
-                if handler and op in (Op.APPLY, Op.CALL, Op.LOAD, Op.YIELD):
+                if handler:  # an interrupt may come at any instruction
                     slots |= live[handler.target]
                 if slots != live[at]:
                     live[at], changed = slots, True

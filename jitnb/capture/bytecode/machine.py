@@ -56,6 +56,9 @@ class Machine:
     def items_of(self, values: Any) -> Any:
         return values
 
+    def note_instruction(self, frame: Any) -> None:
+        """Called before each instruction."""
+
     def note_store(self, frame: Any, slot: int) -> None:
         """Called after each assignment to a variable."""
 
@@ -88,6 +91,7 @@ class Machine:
         frames = self.frames
         while True:
             frame = frames[-1]
+            self.note_instruction(frame)
             stack = frame.stack
             op, arg, _, _ = frame.decoded.instructions[frame.position]
             if op is APPLY or op is CALL:

@@ -57,9 +57,9 @@ _ORDINARY_DELETERS = {cls.__delattr__ for cls in _ORDINARY}
 
 def _name(t: Tracer, name: Any) -> str:
     name = t.concrete(name)
-    if type(name) is not str:
+    if not isinstance(name, str):
         raise Break("raises")
-    return name
+    return str.__str__(name)
 
 
 def _missing(t: Tracer, owner: Any, name: str) -> Raised:
@@ -192,7 +192,7 @@ def _get_ordinarily(t: Tracer, owner: Any, name: Any) -> Any:
 def _find_ordinarily(t: Tracer, owner: Any, name: str) -> Any:
     """What `object.__getattribute__` does."""
     holder = as_object(t, owner)
-    if name == "__class__" and type(holder.kind.__dict__.get(name)) is not property:
+    if name == "__class__" and not any(name in vars(each) for each in holder.kind.__mro__[:-1]):
         return holder.cls
     if name == "__dict__" and has_attributes(holder.kind):
         return dictionary_of(t, holder)

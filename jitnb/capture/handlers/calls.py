@@ -181,7 +181,7 @@ def _bind(t: Tracer, function: Any, code: types.CodeType, args: tuple[Any, ...],
 def _default(t: Tracer, function: Any, name: str, from_end: int) -> Any:
     """A parameter's default. `from_end` is negative for a positional one."""
     if type(function) is not Object:
-        real = function.__defaults__ or () if from_end < 0 else function.__kwdefaults__ or {}
+        real: Any = function.__defaults__ or () if from_end < 0 else function.__kwdefaults__ or {}
         if (-from_end > len(real)) if from_end < 0 else (name not in real):
             raise Break("raises")
         return t.outside.constant(real[from_end if from_end < 0 else name], name)

@@ -15,12 +15,39 @@ from jitnb.capture.bytecode.machine import Raised
 from jitnb.capture.handlers.table import DECLINE
 from jitnb.capture.handlers.world import error, iterate, new_dict, new_list, new_set
 from jitnb.capture.ownership import is_builtin_class, is_permanent
-from jitnb.capture.tracing.values import SYMBOLS, Generator, Lazy, Number, Object, View, is_constant, is_literal
+from jitnb.capture.tracing.values import (
+    SYMBOLS,
+    Generator,
+    Lazy,
+    Number,
+    Object,
+    View,
+    is_constant,
+    is_literal,
+    is_tensor,
+)
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
 
-_PURE = {abs, ascii, bin, chr, divmod, format, hash, hex, max, min, oct, ord, pow, repr, round, operator.index}
+_PURE: set[Any] = {
+    abs,
+    ascii,
+    bin,
+    chr,
+    divmod,
+    format,
+    hash,
+    hex,
+    max,
+    min,
+    oct,
+    ord,
+    pow,
+    repr,
+    round,
+    operator.index,
+}
 _PURE |= {bool, bytes, complex, float, frozenset, int, range, str, torch.device, torch.Size, str.maketrans}
 _PURE_CLASSES = (
     int,
@@ -55,6 +82,8 @@ def fold(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     keeps_numbers = function in (abs, float, int, max, min, round) or getattr(function, "__module__", "") == "math"
     if keeps_numbers and not kwargs and values and all(map(is_numeric, values)):
         return compute(t, function, values)
+    if keeps_numbers and any(map(is_tensor, values)):
+        raise Break("tensor_value", f"{function.__module__}.{function.__name__}()".removeprefix("builtins."))
     if function in (str.join, frozenset, torch.Size, math.prod, math.fsum) and values:
         values[-1] = tuple(iterate(t, values[-1]))
     real_args = to_real(t, tuple(values))
@@ -97,8 +126,8 @@ def compute(t: Tracer, function: Any, values: list[Any], template: str = "") -> 
     if template:
         result = t.outside.compute(real, template, values, f"({template})" if " " in template else template)
     else:
-        operands = ", ".join(f"{{{index + 1}}}" for index in range(len(values)))
-        result = t.outside.compute(real, f"{{0}}({operands})", [function, *values])
+        places = ", ".join(f"{{{index + 1}}}" for index in range(len(values)))
+        result = t.outside.compute(real, f"{{0}}({places})", [function, *values])
     if function in (operator.pow, operator.ipow, max, min) and type(result) is Number:
         t.resolve(t.outside.lazy(real, result.source))  # the type of the result depends on the operands' values
     return result

@@ -18,6 +18,7 @@ from jitnb.capture.handlers import dictionaries, folding, sequences, stand_ins, 
 from jitnb.capture.handlers.attributes import special
 from jitnb.capture.handlers.table import handles, handles_each, stands_in
 from jitnb.capture.handlers.world import attributes_of, error, is_error, iterate, kind_of, new_object
+from jitnb.capture.tracing.sources import UNNAMED
 from jitnb.capture.tracing.storage import Items, Table
 from jitnb.capture.tracing.values import Generator, Lazy, Number, Object, View, is_tensor
 
@@ -60,6 +61,11 @@ def _walk_dictionary(t: Tracer, mapping: Object, part: str, step: int = 1) -> Ob
     return _iterator(t, stand_ins.DictIterator, mapping=mapping, part=part, keys=keys, size=len(entries))
 
 
+def _refuse_varying_size(t: Tracer, bounds: list[Any]) -> None:
+    if not t.unrolls_sizes and any(type(each) is torch.SymInt for each in bounds):
+        raise Break("varying", "the length of the loop")
+
+
 @handles(iter)
 def _iter(t: Tracer, iterable: Any) -> Any:
     if sequences.unopened(t, iterable):
@@ -68,6 +74,8 @@ def _iter(t: Tracer, iterable: Any) -> Any:
     kind = type(value)
     if is_tensor(value):
         return _iter_tensor(t, value)
+    if kind is Number and value.source.name.startswith(UNNAMED) and not t.options.fullgraph:
+        raise Break("varying", "the length of the loop")  # the range has just been left to Python for that reason
     if isinstance(value, (tuple, str, bytes)) or kind_of(t, value) is range:
         return _walk(t, value)
     if kind is frozenset:
@@ -87,7 +95,9 @@ def _iter(t: Tracer, iterable: Any) -> Any:
 
 @handles(torch.Tensor.__iter__)
 def _iter_tensor(t: Tracer, tensor: Any) -> Object:
-    if t.concrete(tensors.record(t, len, (tensor,), {})) > limits.UNROLLED_PASSES:
+    length = tensors.record(t, len, (tensor,), {})
+    _refuse_varying_size(t, [length])
+    if t.concrete(length) > limits.UNROLLED_PASSES:
         raise Break("limit", "the tensor has too many rows to unroll")
     return _walk(t, tuple(tensors.record(t, torch.Tensor.unbind, (tensor,), {})))
 
@@ -110,7 +120,7 @@ def _reversed(t: Tracer, sequence: Any) -> Any:
     value = t.resolve(sequence)
     if type(value) is View:
         return _walk_dictionary(t, value.owner, value.part, -1)
-    method = special(t, value, "__reversed__") if type(value) is Object else EMPTY
+    method: Any = special(t, value, "__reversed__") if type(value) is Object else EMPTY
     if method is not EMPTY and method.function not in (list.__reversed__, deque.__reversed__):
         return t.call(method)
     if is_tensor(value):
@@ -123,6 +133,7 @@ def _reversed(t: Tracer, sequence: Any) -> Any:
 @handles(range)
 def _range(t: Tracer, *bounds: Any) -> Any:
     values = [t.resolve(each) for each in bounds]
+    _refuse_varying_size(t, values)
     if any(type(each) is Number and each.varies for each in values) and all(type(e) in (int, Number) for e in values):
         return folding.compute(t, range, values)
     return folding.evaluate(t, range, *[sequences.index(t, each) for each in values])

@@ -90,7 +90,7 @@ def _new_container(t: Tracer, cls: Any, /, *args: Any, **kwargs: Any) -> Object:
     cls = t.resolve(cls)
     base = builtin_base(real_class(cls))
     if base in (dict, OrderedDict, defaultdict):
-        return new_object(t, cls, Table(t.outside), **({"default_factory": None} if base is defaultdict else {}))
+        return new_object(t, cls, Table(t.outside), (), **({"default_factory": None} if base is defaultdict else {}))
     if base in (list, set, deque):
         return new_object(t, cls, Items(t.outside, base, base()))
     if base is types.SimpleNamespace:
@@ -120,7 +120,7 @@ def _new_exception(t: Tracer, cls: Any, /, *args: Any, **kwargs: Any) -> Object:
     if builtin_base(real_class(cls)) not in _EXCEPTIONS:
         raise Break("native_call")
     fields = {"__cause__": None, "__context__": None, "__suppress_context__": False, "__traceback__": None}
-    return new_object(t, cls, args=args, **fields)
+    return new_object(t, cls, None, (), args=args, **fields)
 
 
 @handles(*[cls.__init__ for cls in _EXCEPTIONS])
@@ -213,7 +213,8 @@ def _alternatives(t: Tracer, classes: Any) -> list[Any]:
 
 def _is_instance(t: Tracer, value: Any, cls: Any) -> bool:
     if type(value) is Object and any("__class__" in vars(each) for each in value.kind.__mro__[:-1]):
-        raise Break("native_call")  # it may claim another class
+        claimed = t.resolve(attributes.get_attribute(t, value, "__class__"))
+        return _is_subclass(t, value.cls, cls) or _is_subclass(t, claimed, cls)
     check = type(real_class(cls)).__instancecheck__
     if check is type.__instancecheck__ or check is abc.ABCMeta.__instancecheck__:
         return _is_subclass(t, class_of(t, value), cls)
@@ -235,7 +236,7 @@ def _is_subclass(t: Tracer, cls: Any, base: Any, *, by_ancestry: bool = False) -
         answer = issubclass(real_class(cls), real_class(base))
         if cls is base:
             return True
-        sources = tuple(
+        sources: Any = tuple(
             each.source if type(each) is Object else t.outside.checklist.constant(each) for each in (cls, base)
         )
         if type(base) is not Object and type(base) is type:
@@ -262,6 +263,6 @@ def _compare_by_identity(t: Tracer, method: Any, first: Any, second: Any) -> Any
     return equal if equal is NotImplemented else not t.concrete(t.invoke(bool, equal))
 
 
-@handles(object.__lt__, object.__le__, object.__gt__, object.__ge__)
+@handles(*[vars(object)[name] for name in ("__lt__", "__le__", "__gt__", "__ge__")])
 def _have_no_order(t: Tracer, first: Any, second: Any) -> Any:
     return NotImplemented

@@ -176,7 +176,7 @@ def is_identical(t: Tracer, first: Any, second: Any) -> bool:
         return type(first) is type(second) and first == second
     sources = [each.source if type(each) is Object else None for each in (first, second)]  # type: ignore[assignment]
     if any(sources) and kind_of(t, first) is kind_of(t, second):
-        pair = [
+        pair: Any = [
             source or (is_constant(each) and checklist.constant(each)) for source, each in zip(sources, (first, second))
         ]
         if all(pair):

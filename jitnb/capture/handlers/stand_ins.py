@@ -258,6 +258,19 @@ def get_attributes(paths: tuple[str, ...], owner: Any) -> Any:
     return found[0] if len(paths) == 1 else found
 
 
+def get_cached(descriptor: Any, owner: Any, cls: Any = None) -> Any:
+    if owner is None:
+        return descriptor
+    if descriptor.attrname not in owner.__dict__:
+        owner.__dict__[descriptor.attrname] = descriptor.func(owner)
+    return owner.__dict__[descriptor.attrname]
+
+
+def count_elements(counts: Any, items: Any) -> None:
+    for item in items:
+        counts[item] = counts.get(item, 0) + 1
+
+
 def step(optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
     return optimizer.step(*args, **kwargs)
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import contextvars
 import copy
 import functools
 import inspect
+import logging
 import operator
 import re
 import types
@@ -16,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode.instructions import EMPTY
 from jitnb.capture.handlers import calls, folding, stand_ins
-from jitnb.capture.handlers.table import DECLINE, handles, handles_each
+from jitnb.capture.handlers.table import DECLINE, handles, handles_each, stands_in
 from jitnb.capture.handlers.world import (
     as_object,
     attributes_of,
@@ -115,6 +117,17 @@ def _read_context(t: Tracer, variable: Any, *default: Any) -> Any:
     return t.outside.read(
         found, "{0}.get(*{1})", variable.source, t.outside.checklist.literal(default), label="{0}.get()"
     )
+
+
+@handles(logging.Logger.isEnabledFor)
+def _is_logged(t: Tracer, logger: Any, level: Any) -> Any:
+    logger, level = t.resolve(logger), t.concrete(level)
+    operands = logger.source, t.outside.checklist.literal(level)
+    return t.outside.read(logger.real.isEnabledFor(level), "{0}.isEnabledFor({1})", *operands)
+
+
+stands_in(functools.cached_property.__get__, stand_ins.get_cached)
+stands_in(vars(collections)["_count_elements"], stand_ins.count_elements)
 
 
 @handles_each(re.compile, re.match, re.fullmatch, re.search, re.sub, re.split, re.findall, re.escape)

@@ -21,9 +21,14 @@ THROW = object()  # the target of a jump that leaves the compiled call with an e
 
 def follow(jump: Any) -> Any:
     """Run segment after segment. The result is the call's, or a jump to `THROW`."""
-    while type(jump) is Jump and jump.target is not THROW:
-        target, state = jump.target, jump.state
-        jump = target.run(*state)
-        if jump is MISS:
-            jump = target.search(*state)
-    return jump
+    while True:
+        try:
+            while type(jump) is Jump and jump.target is not THROW:
+                result = jump.target.run(*jump.state)
+                jump = jump.target.search(*jump.state) if result is MISS else result
+            return jump
+        except BaseException as error:
+            if isinstance(error, Exception) or type(jump) is not Jump or jump.target is THROW:
+                raise
+            # An interrupt. It goes to the frames where they last stood, so that their `with` and `try` blocks see it.
+            jump = jump.target.interrupt(error, jump.state)

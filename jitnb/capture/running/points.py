@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -40,6 +41,7 @@ class Point:
     def renew(self) -> None:
         self.spent = 0  # of the recompile budget
         self.splits = 0
+        self.culprits: Counter[str] = Counter()  # how often each value has been to blame for a miss
         self.refusals = 0  # calls that have run eagerly since the budget was spent
         self.is_broken = False
 
@@ -65,12 +67,16 @@ class Point:
                 return result
         return self.program.extend(self, segments, state)
 
+    def interrupt(self, error: BaseException, state: tuple[Any, ...]) -> Jump:
+        return self.program.catch(rebuild(self.shape, state), native.hide_our_frames(error))
+
 
 class LoopHead:
     """The way into a loop whose passes are segments. It watches for passes so light that Python would be faster."""
 
     def __init__(self, point: Point) -> None:
         self.point = point
+        self.search, self.interrupt = point.search, point.interrupt
         self.passes = 0
         self.mark = self._measure()
 
@@ -89,8 +95,7 @@ class LoopHead:
                 decoded = self.point.shape[-1].decoded
                 reason = f"{decoded.code.co_name} has a long loop with little tensor work, so it runs in Python"
                 self.point.program.leave_to_python(decoded.key, Break("limit", reason))
-        result = self.point.run(*state)
-        return self.point.search(*state) if result is MISS else result
+        return self.point.run(*state)
 
 
 class NativeCall:
@@ -166,11 +171,13 @@ class Redo:
             (each, torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in ("cpu", "cuda")
         ]
 
-    def run(self, error: Exception, random_state: Any, *state: Any) -> Any:
+    def run(self, error: BaseException, random_state: Any, *state: Any) -> Any:
         torch.set_grad_enabled(self.grad_mode)
         for device, is_enabled, dtype in self.autocast:
             torch.set_autocast_enabled(device, is_enabled)
             torch.set_autocast_dtype(device, dtype)
+        if not isinstance(error, Exception):
+            return self.point.interrupt(error, state)
         if random_state:
             restore_random_state(random_state)
         program = self.point.program
@@ -183,6 +190,9 @@ class Redo:
             self.point.forget()
             program.report_bug(self.point, error)
         return result
+
+    def interrupt(self, error: BaseException, state: tuple[Any, ...]) -> Jump:
+        return self.point.interrupt(error, state[2:])
 
 
 def undoing_writes(graph: Callable[..., Any], written: list[int]) -> Callable[..., Any]:

@@ -11,6 +11,7 @@ from time import perf_counter
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
+from jitnb.capture import limits
 from jitnb.capture.breaks import KINDS, Break, GraphBreakError, RegionBreak
 from jitnb.capture.bytecode.machine import Frame, Raised
 from jitnb.capture.ownership import is_library_file
@@ -35,7 +36,6 @@ from jitnb.recording.modes import foreign_mode
 if TYPE_CHECKING:
     from jitnb.capture.running.regions import Regions
 
-_SPLITS_PER_POINT = 4
 _COMPILING = threading.RLock()  # tracing sets torch's modes and Python's warning filters
 
 
@@ -54,6 +54,7 @@ class Program:
         self.compile_graph = compile_graph
         self.step_optimizer = step_optimizer
         self.name = unit.name
+        self.tracer_class = Tracer
         self.compile_seconds = 0.0
         self.regions: Regions | None = None  # without them, every region is inlined
         self.subject = unit.name  # what guards call the function or module itself
@@ -166,23 +167,22 @@ class Program:
         return segment
 
     def admits(self, point: Point, miss: Miss | None) -> bool:
-        """Whether to compile. Past the budget, only to end the segment at the operation whose guard keeps failing."""
-        if miss is None or point.spent < self.options.recompile_limit:
+        """Whether to compile. If a guard keeps failing, the new segment is to end at the operation that needs it."""
+        if miss is None:
             return True
-        guard = miss.guards[0] if miss.guards else None
-        culprit = miss.changes[0].name if miss.changes else ""
-        kinds = ("length", "branch") if point is self.entry else ("length", "branch", "value", "identity", "absence")
-        may_split = point.splits < _SPLITS_PER_POINT and not self.options.fullgraph
-        if (
-            may_split
-            and guard
-            and guard.kind in kinds
-            and guard.place[1:]
-            and guard.place not in self.lessons.native_places
-        ):
+        has_room, culprit = point.spent < self.options.recompile_limit, miss.changes[0].name if miss.changes else ""
+        point.culprits[culprit] += 1
+        kinds = ["length"] * (point.culprits[culprit] >= limits.LENGTHS_COMPILED or not has_room)
+        if not has_room:
+            kinds += ["branch"] if point is self.entry else ["branch", "value", "identity", "absence"]
+        guard = miss.guards[0] if miss.guards and miss.guards[0].kind in kinds else None
+        may_split = point.splits < limits.SPLITS_PER_POINT and not self.options.fullgraph
+        if may_split and guard and guard.place[1:] and guard.place not in self.lessons.native_places:
             self.lessons.native_places[guard.place] = Break("varying", culprit)
             point.splits += 1
             point.spent -= 1
+            return True
+        if has_room:
             return True
         point.refusals += 1
         limit = self.options.recompile_limit
@@ -214,7 +214,8 @@ class Program:
     def _trace(self, point: Point, state: tuple[Any, ...]) -> tuple[Draft, Stop]:
         plan = Restart()
         while True:
-            tracer = Tracer(point.memory, self.lessons, self.options, self.unit.origin, plan)
+            tracer = self.tracer_class(point.memory, self.lessons, self.options, self.unit.origin, plan)
+            tracer.unrolls_sizes = self.options.fullgraph or point.spent < limits.LENGTHS_COMPILED
             tracer.calls_regions = self.regions is not None
             try:
                 stop = tracer.trace(point.shape, state, self.subject)
@@ -297,7 +298,7 @@ class Program:
         if miss.guards and (names := [each.name for each in miss.changes if each.name in inputs]):
             verb = "is now an input" if len(names) == 1 else "are now inputs"
             outcome = f"{', '.join(names)} {verb}, so other values reuse this."
-        elif any("shape" in each.name for each in miss.changes) and self.options.dynamic is not False:
+        elif any("shape" in each.name for each in miss.changes) and "symbol_" in segment.record.source:
             outcome = "Sizes that changed are now symbolic where they can be."
         origin = miss.origin or segment.record.origin
         record = RecompileRecord(miss.cause, self.unit.calls, miss.changes, outcome, origin, _caller(), seconds)

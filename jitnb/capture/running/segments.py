@@ -116,7 +116,7 @@ class Draft:
             body += [f"random_state = {names.bind(save_random_state, 'save')}()"] * draws
             body += ["try:", f"    {targets and targets + '= '}graph({', '.join(guards.arguments)})"]
             state = f"(error, {'random_state' if draws else None}, {parameters})"
-            body += ["except Exception as error:", f"    return Jump(redo, {state})"]
+            body += ["except BaseException as error:", f"    return Jump(redo, {state})"]
         body += guards.epilogue
         body += [
             f"{name} = {recorder.source(each, spell, names.bind)}" for name, each in self.rebuilder.symbols.items()

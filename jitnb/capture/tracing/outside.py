@@ -193,6 +193,7 @@ class Outside:
         )
 
     def guard_class(self, source: Source, cls: Any) -> None:
+        other: Any
         other, kind = (cls.source, cls.real) if type(cls) is Object else (self.checklist.constant(cls), cls)
         routine = kind in (types.FunctionType, types.MethodType) or issubclass(kind, type)
         self.checklist.guard(
@@ -372,7 +373,7 @@ def _recorded(numbers: tuple[Number, ...]) -> tuple[tuple[Source, str], ...]:
 
 
 def _version(code: types.CodeType) -> str:
-    return f"{code.co_name} (version {content_key(code).hex()[:4]})"
+    return f"{'the cell' if code.co_name == '<module>' else code.co_name} (version {content_key(code).hex()[:4]})"
 
 
 def _a(kind: type) -> str:

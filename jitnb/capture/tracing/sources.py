@@ -16,6 +16,8 @@ import torch
 
 from jitnb.journal.origin import Origin
 
+UNNAMED = "the value at line"  # a live value that is on the stack, and in no variable
+
 _LONGEST_NAME = 120
 _ARGUMENTS = ("args", "kwargs", "the keys of kwargs")
 _MEMBER = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")  # of an nn.Module
@@ -28,7 +30,7 @@ class Source:
         self.template = template
         self.parents = parents
         self.constant = constant  # a source with no template stands for this object
-        self.name = label.format(*[each.name for each in parents])[:_LONGEST_NAME] if parents else label
+        self.name: str = label.format(*[each.name for each in parents])[:_LONGEST_NAME] if parents else label
         if "._" in self.name:
             self.name = _MEMBER.sub(lambda m: f"[{m[1]}]" if m[1].isdigit() else f".{m[1]}", self.name)
         # Equal for the same path in another trace, so that a resume point can remember what it saw there.

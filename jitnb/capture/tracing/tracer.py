@@ -13,18 +13,16 @@ from typing import Any
 
 from jitnb.capture import limits
 from jitnb.capture.breaks import KINDS, Break
-from jitnb.capture.bytecode.instructions import EMPTY, FUNCTION
+from jitnb.capture.bytecode.instructions import EMPTY, FUNCTION, Op
 from jitnb.capture.bytecode.machine import Machine, Raised
 from jitnb.capture.handlers import calls, iteration
 from jitnb.capture.ownership import is_our_file
 from jitnb.capture.tracing.frames import Loop, Shape, TracedFrame, current_code, enter, origin_of, rebuild
 from jitnb.capture.tracing.outside import Memory, Outside
-from jitnb.capture.tracing.sources import Source, parameter
+from jitnb.capture.tracing.sources import UNNAMED, Source, parameter
 from jitnb.capture.tracing.values import Generator, Lazy, Object, is_tensor
 from jitnb.journal.origin import Origin
 from jitnb.options import Options
-
-_UNNAMED = "the value at line"
 
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 Place = tuple[tuple[bytes, int], ...]  # the code and position of each frame
@@ -81,6 +79,7 @@ class Tracer(Machine):
         self.generators: list[Generator] = []
         self.memo: dict[Any, Any] = {}  # what handlers have worked out about constants
         self.calls_regions = False
+        self.unrolls_sizes = True  # a loop over a symbolic size is unrolled for its present value
         self.step = 0
         self._calls = 0
         self._resumable: int | None = None  # while a handler runs frames of its own: how many lie under those
@@ -101,7 +100,7 @@ class Tracer(Machine):
         labels = []
         for each in shape:
             names = (*each.decoded.names, "the exception", each.decoded.code.co_name)
-            unnamed = f"{_UNNAMED} {each.decoded.instructions[each.position - 1].line}"
+            unnamed = f"{UNNAMED} {each.decoded.instructions[each.position - 1].line}"
             labels += [names[i] if i < len(names) else unnamed for i, passed in enumerate(each.passed) if passed]
         self.parameters = [parameter(index, label) for index, label in enumerate(labels)]
         self.frames += rebuild(shape, [self.outside.lazy(*pair) for pair in zip(state, self.parameters)])
@@ -218,8 +217,12 @@ class Tracer(Machine):
             if first != self.step:
                 raise Restart(first, cause) from None
         cause.subject = cause.subject or calls.name_of(self, *call)
-        if cause.kind != "region" and (frame := self._library_call_around(cause)):
-            raise Restart(frame.born, cause if cause.kind != "native_call" else Break(cause.kind))
+        if cause.kind == "tensor_value" and _feeds_a_branch(self.frames[-1]):
+            cause = Break("tensor_branch")
+        if cause.kind != "region" and (library := self._library_call_around(cause)):
+            if cause.kind == "tensor_branch" and not is_our_file(self.frames[-1].decoded.code.co_filename):
+                cause = Break("library_check")
+            raise Restart(library.born, Break(cause.kind) if cause.kind == "native_call" else cause)
         if before != (self.outside.changes, self.recorder.ops):
             raise Restart(self.step, cause)
         raise self._stop(call, cause)
@@ -262,7 +265,7 @@ class Tracer(Machine):
         value = frame.slots[slot]
         if is_tensor(value) and frame.is_users and slot >= 0:
             self.recorder.name_result(value, frame.decoded.names[slot])
-        elif type(value) is Lazy and value.source.name.startswith(_UNNAMED) and slot >= 0:
+        elif type(value) is Lazy and value.source.name.startswith(UNNAMED) and slot >= 0:
             value.source.name = frame.decoded.names[slot]
 
     def reach_loop(self, frame: TracedFrame) -> None:
@@ -298,3 +301,13 @@ class Tracer(Machine):
         if frame.born is None:
             raise Abandon(frame.decoded.key, cause)
         raise Restart(frame.born, cause)
+
+
+def _feeds_a_branch(frame: TracedFrame) -> bool:
+    """Whether the result of the frame's call is only compared and branched on, as in `if x.item() > 0`."""
+    for op, arg, _, _ in frame.decoded.instructions[frame.position + 1 : frame.position + 8]:
+        if op in (Op.JUMP_IF_TRUE, Op.JUMP_IF_FALSE):
+            return True
+        if op not in (Op.CONST, Op.LOAD, Op.PEEK, Op.APPLY) or (op is Op.APPLY and arg[0] is iter):
+            break
+    return False
