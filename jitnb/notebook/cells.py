@@ -13,7 +13,7 @@ from jitnb.notebook.blocks import awaits
 from jitnb.reporting.places import label_of
 
 _MAGIC_CALL = "get_ipython().run_cell_magic('compile',"
-_OWN_FOLDER = os.path.dirname(__file__) + os.sep
+_OWN_FILES = (os.path.dirname(__file__) + os.sep, "<jitnb ")  # the magics, and generated code
 
 
 def parse(shell: Any, body: str) -> tuple[list[ast.stmt], str]:
@@ -127,7 +127,7 @@ def _users_frames(traceback: types.TracebackType | None, file: str) -> types.Tra
         code = entry.tb_frame.f_code
         if (code.co_filename, code.co_name) == (file, "<module>"):
             kept = [entry]  # the frames before it were control flow around it, and the calls between steps
-        elif kept and not code.co_filename.startswith(_OWN_FOLDER):
+        elif kept and not code.co_filename.startswith(_OWN_FILES) and "__tracebackhide__" not in code.co_varnames:
             kept.append(entry)
     result = None
     for entry in reversed(kept):

@@ -48,8 +48,9 @@ def tables(facts: Facts, *makers: Callable[[Facts, Row], View]) -> str:
         for view in (make(facts, function) for make in makers):
             title = f"{function['name']}: {view.title.lower()}"
             lines = _aligned(view.without_empty_columns()) + ([view.note] if view.note else [])
-            blocks.append("\n  ".join([title, *lines]) if lines else f"{title}: none")
-    return "\n".join(blocks) or NOTHING_COMPILED
+            if lines:
+                blocks.append("\n  ".join([title, *lines]))
+    return "\n".join(blocks) or ("Nothing to report." if facts["functions"] else NOTHING_COMPILED)
 
 
 def graph_listings(facts: Facts) -> str:
