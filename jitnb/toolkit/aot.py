@@ -22,7 +22,7 @@ def aot_function(
     bw_compiler: str | GraphCompiler | None = None,
     *,
     inference_compiler: str | GraphCompiler | None = None,
-    partitioner: str | Callable[..., Any] = "save_all",
+    partitioner: Any = "save_all",
     memory_budget: float = 1.0,
     decompositions: Decompositions | None = None,
     keep_input_writes: bool = False,
@@ -43,9 +43,9 @@ def aot_function(
         fullgraph: raise `GraphBreakError` rather than break the graph.
         dynamic: as for `jitnb.compile`.
     """
-    chosen = graph_compilers(fw_compiler, bw_compiler, inference_compiler)
-    compilers = Compilers(*chosen, keep_input_writes, decomposition_table(decompositions))
-    options = Options(compilers, fullgraph, dynamic, partitioner=partitioner, memory_budget=memory_budget)  # type: ignore[arg-type]
+    forward, backward, inference = graph_compilers(fw_compiler, bw_compiler, inference_compiler)
+    compilers: Any = Compilers(forward, backward, inference, keep_input_writes, decomposition_table(decompositions))
+    options = Options(compilers, fullgraph, dynamic, partitioner=partitioner, memory_budget=memory_budget)
     return api.COMPILER.compile(fn, options)
 
 

@@ -24,6 +24,9 @@ from jitnb.journal.graphs import GraphRecord
 from jitnb.options import Options
 from jitnb.toolkit.aot import Decompositions, decomposition_table, graph_compilers
 
+# Past the recompile limit capture would run the original code, which lacks the edits.
+_ONE_STATIC_GRAPH = Options(fullgraph=True, dynamic=False, recompile_limit=1 << 30)
+
 
 class _Stop(BaseException):
     """Carries a result or an error out of capture, which would answer an `Exception` by running the code eagerly."""
@@ -48,7 +51,7 @@ def joint_graph(
             raise _Stop(ValueError(f"this call has no joint graph: {error}")) from None
 
     try:
-        Compiler(stop, Journal()).compile(fn_or_module, Options(fullgraph=True, dynamic=False))(*args, **(kwargs or {}))
+        Compiler(stop, Journal()).compile(fn_or_module, _ONE_STATIC_GRAPH)(*args, **(kwargs or {}))
     except _Stop as stopped:
         if isinstance(found := stopped.args[0], Joint):
             return JointGraph(fn_or_module, found, table)
@@ -80,7 +83,7 @@ class JointGraph:
         fw_compiler: str | GraphCompiler | None = None,
         bw_compiler: str | GraphCompiler | None = None,
         *,
-        partitioner: str | Callable[..., Any] = "min_cut",
+        partitioner: Any = "min_cut",
         memory_budget: float = 1.0,
     ) -> Callable[..., Any]:
         """A function that is called as the original is, and runs the graph as it stands now.
@@ -90,7 +93,8 @@ class JointGraph:
         edited = self._checked_copy()
         backend: Any = "auto"
         if fw_compiler is not None:
-            backend = Compilers(*graph_compilers(fw_compiler, bw_compiler, None))
+            forward, backward = graph_compilers(fw_compiler, bw_compiler)
+            backend = Compilers(forward, backward, forward)
         elif bw_compiler is not None:
             raise ValueError("bw_compiler needs a fw_compiler")
 
@@ -107,7 +111,9 @@ class JointGraph:
             except Exception as error:
                 raise _Stop(error) from None
 
-        options = Options(backend, True, False, 1 << 30, partitioner, memory_budget)
+        options = dataclasses.replace(
+            _ONE_STATIC_GRAPH, backend=backend, partitioner=partitioner, memory_budget=memory_budget
+        )
         compiled = Compiler(use_edited, api.JOURNAL).compile(self._target, options)
 
         @functools.wraps(self._target, updated=())
@@ -121,7 +127,8 @@ class JointGraph:
 
     def _checked_copy(self) -> fx.Graph:
         """The edited graph, with a fake value for each node. What reads the backward part belongs to it."""
-        source, graph, copies = self.graph.graph, fx.Graph(), {}
+        source, graph = self.graph.graph, fx.Graph()
+        copies: dict[fx.Node, fx.Node] = {}
         source.lint()
         roles = [node.meta.get("role") for node in nodes.placeholders(source)]
         if roles != list(self.inputs) or len(nodes.outputs(source)) != len(self.outputs):

@@ -32,8 +32,10 @@ def run_rank(rank, store):
     model.spare = nn.Parameter(torch.ones(2))
     parallel = lambda module: DistributedDataParallel(module, find_unused_parameters=True)
     want = train(parallel(copy.deepcopy(model)), rank)
-    torch.testing.assert_close(train(parallel(jitnb.compile(model)), rank), want)
-    assert any(kernel["kind"] == "generated" and kernel["calls"] for kernel in jitnb.report().to_dict()["kernels"])
+    for compiled in (parallel(jitnb.compile(copy.deepcopy(model))), jitnb.compile(parallel(copy.deepcopy(model)))):
+        jitnb.reset()
+        torch.testing.assert_close(train(compiled, rank), want)
+        assert any(kernel["kind"] == "generated" and kernel["calls"] for kernel in jitnb.report().to_dict()["kernels"])
     dist.destroy_process_group()
 
 

@@ -36,7 +36,7 @@ def make_inputs():
         return torch.load(Path(__file__).with_suffix(".pt"), weights_only=True)
     described = json.loads(Path(__file__).with_suffix(".json").read_text(encoding="utf-8-sig"))
     if described["format"] != {format}:
-        raise ValueError(f"this script reads inputs of format {format}, not {{described['format']}}")
+        raise ValueError(f"this script reads inputs of format {format}, not {{described['format']!r}}")
     return [item["value"] if "value" in item else make_tensor(item) for item in described["inputs"]]
 
 

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import jitnb
-from tests.autograd.harness import agree, leaf
+from jitnb.backends.debugging.check import checked
+from tests.autograd.harness import agree, graphs, leaf
 
 SAMPLES = Path(__file__).parent / "samples"
 
@@ -32,10 +33,23 @@ def training(compile):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("backend", ["eager", "aot_eager", "check", "torchscript"])
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "check"])
 def test_results_are_eagers(backend, dynamic):
     (graph,) = agree(training, backend, dynamic=dynamic)
     assert not graph.fallbacks
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_torchscript_runs_where_torch_has_it(dynamic):
+    jitnb.reset()
+    results = []
+    for compile in (lambda fn: fn, jitnb.compile(backend="torchscript", dynamic=dynamic)):
+        torch.manual_seed(0)
+        results.append(training(compile))
+    torch.testing.assert_close(*results)
+    reasons = [entry["reason"] for entry in jitnb.report().to_dict()["fallbacks"]]
+    assert reasons == ([] if hasattr(torch.jit, "script") else ["this release of PyTorch has no TorchScript"])
+    assert graphs()
 
 
 def test_print_shows_both_graphs(capsys):
@@ -74,8 +88,6 @@ def test_inputs_keep_their_format(folder):
 
 
 def test_check_reports_a_wrong_prediction():
-    from jitnb.backends.debugging.check import checked
-
     def tampering(graph, inputs):
         (node,) = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default)
         node.meta["val"] = node.meta["val"].t()
