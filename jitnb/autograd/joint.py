@@ -116,6 +116,8 @@ def _twin(example: Any) -> Any:
         return example
     if type(example) is not FakeTensor or example.layout != torch.strided:
         raise Unsupported("an input is sparse, or of a tensor subclass")
+    if example.requires_grad and not (example.is_floating_point() or example.is_complex()):
+        raise Unsupported("an integer tensor requires grad, since a differentiable value was written to a view of it")
     if example.is_inference():
         twin = torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
     else:
