@@ -34,6 +34,7 @@ def main():
         parser.error(f"no such workload; there are: {', '.join(WORKLOADS)}")
     with tempfile.TemporaryDirectory() as cache:
         os.environ["JITNB_STRICT"] = "1"
+        os.environ["KINETO_LOG_LEVEL"] = "10"  # the profiler, which counts bytes, would announce each start and stop
         os.environ.setdefault("JITNB_CACHE_DIR", cache)
         for title, section in sections(() if args.no_peer else (PEER,)).items():
             if not args.only or title in args.only:

@@ -30,7 +30,7 @@ from jitnb.loops.ir import (
     all_values,
     axes_of,
 )
-from jitnb.loops.routines import Routine
+from jitnb.loops.routines import Routine, results_of
 from jitnb.loops.sizes import dense_strides, product, same_layout, span
 from jitnb.loops.symbols import Symbols
 from jitnb.loops.target import Target
@@ -60,6 +60,7 @@ class Builder:
         self.will_be_stored = False  # a library call, a routine or the caller needs it in memory
         self.sources: dict[str, Origin | None] = {}  # the graph nodes that the next step will compute
         self._stored: dict[tuple[object, ...], Formula] = {}
+        self._products: set[Buffer] = set()
         self._buffer_count = 0
 
     def emit(self, step: Step) -> None:
@@ -207,6 +208,16 @@ class Builder:
         if not self.target.accepts(routine, self.symbols.hints):
             raise Decline
         self.emit(routine)
+        self._products.update(view.buffer for view in results_of(routine))
+
+    def is_adding_to_product(self, formula: Formula) -> bool:
+        """Whether it combines a routine's whole result with another tensor of that size.
+
+        Stored now, it becomes the routine's epilogue. Left as a formula, a sum of many products keeps them all alive.
+        """
+        loads = (value for value in all_values([formula.value]) if isinstance(value, Load))
+        whole = {load.buffer for load in loads if load.buffer.length == formula.numel}
+        return len(whole) > 1 and not whole.isdisjoint(self._products)
 
 
 def _all_axes(shape: Shape) -> list[Axis]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import sympy
 
@@ -13,7 +12,7 @@ from jitnb.loops.arranging import indices_in
 from jitnb.loops.ir import Axis, Buffer, Kernel, Lookup, Number, Size, Step, all_values, roots_of
 from jitnb.loops.program import LibraryCall, Program, reads, writes
 from jitnb.loops.routines import Routine, operands_of, results_of
-from jitnb.loops.sizes import exact_quotient, surely_at_most, tidy
+from jitnb.loops.sizes import at_least_both, exact_quotient, surely_at_most, tidy
 from jitnb.loops.symbols import Symbols
 from jitnb.loops.target import Run
 from jitnb.torch_private import sympy_functions
@@ -61,41 +60,34 @@ def _sizes_in(step: Kernel | Routine) -> Iterator[Size]:
             yield from (part.offset, *(coefficient for _, coefficient in part.terms))
 
 
-@dataclass(eq=False)
-class _Slot:
-    """A stretch of the arena that holds one buffer after another."""
-
-    bytes: Size
-
-
 def _arena(uses: list[list[Buffer]], symbols: Symbols) -> tuple[dict[Buffer, Size], Size]:
-    """Slots rather than raw offsets, since symbolic sizes can be compared only with their like."""
-    last_use = {buffer: position for position, buffers in enumerate(uses) for buffer in buffers}
-    slot_of: dict[Buffer, _Slot] = {}
-    free: list[_Slot] = []
+    """Largest first, each buffer takes the lowest gap among those that are alive at the same time."""
+    lifetimes: dict[Buffer, range] = {}
     for position, buffers in enumerate(uses):
         for buffer in buffers:
-            if buffer not in slot_of:
-                slot_of[buffer] = _take_slot(free, _padded_bytes(buffer, symbols), symbols)
-        free += [slot_of[buffer] for buffer in buffers if last_use[buffer] == position]
-    offsets: dict[_Slot, Size] = {}
+            lifetimes[buffer] = range(lifetimes[buffer].start if buffer in lifetimes else position, position + 1)
+    sizes = {buffer: _padded_bytes(buffer, symbols) for buffer in lifetimes}
+    taken: list[list[tuple[Size, Size]]] = [[] for _ in uses]  # at each step, the (start, end) of each stretch in use
+    offsets: dict[Buffer, Size] = {}
     total: Size = 0
-    for slot in dict.fromkeys(slot_of.values()):
-        offsets[slot], total = total, tidy(total + slot.bytes)
-    return {buffer: offsets[slot] for buffer, slot in slot_of.items()}, total
+    for buffer in sorted(sizes, key=lambda buffer: -symbols.estimate(sizes[buffer])):
+        others = dict.fromkeys(stretch for position in lifetimes[buffer] for stretch in taken[position])
+        start = offsets[buffer] = _lowest_gap(sorted(others, key=lambda s: symbols.estimate(s[0])), sizes[buffer])
+        end = tidy(start + sizes[buffer])
+        total = at_least_both(total, end)
+        for position in lifetimes[buffer]:
+            taken[position].append((start, end))
+    return offsets, total
 
 
-def _take_slot(free: list[_Slot], needed: Size, symbols: Symbols) -> _Slot:
-    """The free slot nearest in size, and of those the last freed, which is likeliest to be in cache."""
-    wanted = max(1, symbols.estimate(needed))
-    misfit = lambda slot: max(symbols.estimate(slot.bytes) / wanted, wanted / max(1, symbols.estimate(slot.bytes)))
-    for slot in sorted(reversed(free), key=misfit):
-        is_large_enough = surely_at_most(needed, slot.bytes)
-        if misfit(slot) <= 8 and (is_large_enough or surely_at_most(slot.bytes, needed)):
-            slot.bytes = slot.bytes if is_large_enough else needed
-            free.remove(slot)
-            return slot
-    return _Slot(needed)
+def _lowest_gap(stretches: list[tuple[Size, Size]], size: Size) -> Size:
+    """The first call's sizes put the stretches in order, but the gap must hold for all sizes."""
+    start: Size = 0
+    for position, (_, end) in enumerate(stretches):
+        if all(surely_at_most(start + size, later) for later, _ in stretches[position:]):
+            break
+        start = at_least_both(start, end)
+    return start
 
 
 def _padded_bytes(buffer: Buffer, symbols: Symbols) -> Size:

@@ -50,6 +50,16 @@ def surely_at_most(small: Size, large: Size) -> bool:
     return gap >= 0 if isinstance(gap, int) else bool(gap.is_nonnegative)
 
 
+def at_least_both(a: Size, b: Size) -> Size:
+    """A polynomial that is no less than either size."""
+    if surely_at_most(a, b) or surely_at_most(b, a):
+        return b if surely_at_most(a, b) else a
+    ours, theirs = (sympy.sympify(size).as_coefficients_dict() for size in (a, b))
+    if not all(term.is_nonnegative for term in (*ours, *theirs)):
+        return tidy(a + b)
+    return tidy(sum(term * max(ours.get(term, 0), theirs.get(term, 0)) for term in {*ours, *theirs}))
+
+
 def estimate(size: Size, hints: Mapping[sympy.Symbol, int]) -> int:
     """The size on the first call."""
     return size if isinstance(size, int) else int(size.xreplace(hints))

@@ -208,11 +208,12 @@ class _Translator:
         """Store the node's formula now if it will be stored anyway, so that all its readers share the work."""
         builder, demand, formula = self.builder, self.demands[node], self.values[node]
         builder.sources, builder.device = self.sources[node], node.meta["val"].device
+        is_sum_of_products = node.target is torch.ops.aten.add.Tensor and builder.is_adding_to_product(formula)
         if demand.eager_layout:
             home = self._home(node)
             if not formula.as_view() and formula.value.axes:
                 formula = read(home)
-        elif demand.memory or len(all_values([formula.value])) > _LARGEST_FORMULA:
+        elif demand.memory or is_sum_of_products or len(all_values([formula.value])) > _LARGEST_FORMULA:
             formula = builder.store(formula)
         elif demand.readers > 1:
             formula = builder.reusable(formula)

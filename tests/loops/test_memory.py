@@ -1,0 +1,27 @@
+import itertools
+import random
+
+import sympy
+import torch
+
+from jitnb.loops.ir import Buffer
+from jitnb.loops.memory import _arena
+from jitnb.loops.sizes import estimate
+from jitnb.loops.symbols import Symbols
+
+
+def test_buffers_alive_together_never_overlap_at_any_size():
+    rng, (n, m) = random.Random(0), sympy.symbols("n m", integer=True, positive=True)
+    for _ in range(20):
+        lengths = [rng.choice([16, 160, 16 * n, 48 * n, 16 * n * m, 32 * m - 16]) for _ in range(12)]
+        buffers = [Buffer(f"b{i}", torch.float32, length, torch.device("cpu")) for i, length in enumerate(lengths)]
+        lives = {buffer: sorted(rng.choices(range(10), k=2)) for buffer in buffers}
+        uses = [[buffer for buffer in buffers if step in lives[buffer]] for step in range(10)]
+        offsets, total = _arena(uses, Symbols(hints={n: 4, m: 3}))
+        for sizes in ({n: 1, m: 1}, {n: 4, m: 3}, {n: 100, m: 1}, {n: 1, m: 100}):
+            start = {buffer: estimate(offsets[buffer], sizes) for buffer in buffers}
+            end = {buffer: start[buffer] + 4 * estimate(buffer.length, sizes) for buffer in buffers}
+            assert max(end.values()) <= estimate(total, sizes) and not any(x % 64 for x in start.values())
+            for a, b in itertools.combinations(buffers, 2):
+                are_apart_in_time = lives[a][1] < lives[b][0] or lives[b][1] < lives[a][0]
+                assert are_apart_in_time or end[a] <= start[b] or end[b] <= start[a]
