@@ -126,6 +126,7 @@ class Modes:
         self.is_consulted = False  # whether anything has depended on the modes
         self.assumed: dict[Setting, Any] = {}  # values at the segment's start, to be guarded
         self.changed: dict[Setting, Any] = {}  # values that the traced code has set
+        self.grad_mode_uses = 0  # how often the traced code has read or set it
         self.nesting = 0  # autocast blocks entered, less those left
         self._in_graph: dict[Setting, Any] = {}  # values that the graph has set
         self._starts_in_autocast = ANY_AUTOCAST.read()
@@ -143,6 +144,7 @@ class Modes:
 
     def call(self, function: Any, args: tuple[Any, ...]) -> Any:
         """The effect of one of `FUNCTIONS`."""
+        self.grad_mode_uses += function in (GRAD.getter, GRAD.setter)
         if function in GETTERS:
             return self.get(GETTERS[function](*args))
         if function is private.is_any_autocast_enabled:

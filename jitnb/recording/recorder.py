@@ -56,6 +56,10 @@ class Recorder:
         return self._graph.ops
 
     @property
+    def grad_mode_uses(self) -> int:
+        return self._modes.grad_mode_uses
+
+    @property
     def writes_foreign_memory(self) -> bool:
         """Whether the graph so far writes to memory that a NumPy array may also show."""
         return any(memory.is_written and memory.is_foreign for memory in self._inputs.memories.values())
@@ -247,10 +251,10 @@ class Recorder:
             self._graph.tags = outer
 
     @contextmanager
-    def function_body(self, *, is_backward: bool) -> Iterator[None]:
+    def function_body(self, *, is_backward: bool, with_grad: bool = False) -> Iterator[None]:
         """Trace in the modes in which the autograd engine calls a custom function's forward or backward."""
         self._consult_modes()
-        settings = {modes.GRAD: False}
+        settings = {modes.GRAD: with_grad}
         if is_backward:
             settings.update({modes.autocast_enabled(device): False for device in self._modes.autocast_devices()})
         with self._modes.nested(settings) as start:

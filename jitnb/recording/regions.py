@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.autograd.function import once_differentiable
 
 from jitnb.recording.effects import Effects
 from jitnb.recording.graph import GraphBuilder
@@ -24,10 +25,10 @@ class Region:
         self._effects, self._first = effects, len(effects)
         self._parameters: list[Any] = []
 
-    def add_parameter(self, like: Any, name: str) -> Any:
+    def add_parameter(self, like: Any, name: str, requires_grad: bool) -> Any:
         """A contiguous fake with the shape of `like`, which the region will be passed."""
         with like.fake_mode:
-            fake = torch.empty(like.shape, dtype=like.dtype, device=like.device)
+            fake = torch.empty(like.shape, dtype=like.dtype, device=like.device, requires_grad=requires_grad)
         self._graph.add_parameter(fake, name)
         self._parameters.append(fake)
         return fake
@@ -50,11 +51,13 @@ class Region:
 
 @dataclass(frozen=True)
 class TracedFunction:
-    """A custom autograd function, as two graphs."""
+    """A custom autograd function, as graphs."""
 
     name: str
     forward: fx.GraphModule  # outer values -> the results, then the values that `backward` reads
     backward: fx.GraphModule  # those values, then a gradient for each result -> a gradient or None for each argument
+    backward_with_grad: fx.GraphModule | None  # for `create_graph=True`, if it differs; it reads the last of the values
+    is_once_differentiable: bool
     results: int
     is_saved: tuple[bool, ...]  # for each value that `backward` reads: autograd checks that it is not overwritten
     non_differentiable: tuple[int, ...]
@@ -73,9 +76,15 @@ class TracedFunction:
 
         def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
             kept = [other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others)]
-            return None, *traced.backward(*kept, *(gradient.contiguous() for gradient in gradients))
+            graph, first = traced.backward, len(traced.backward.graph.find_nodes(op="placeholder")) - len(gradients)
+            if traced.backward_with_grad and torch.is_grad_enabled():
+                graph, kept = traced.backward_with_grad, kept[first:]
+            else:
+                kept = kept[:first]
+            return None, *graph(*kept, *(gradient.contiguous() for gradient in gradients))
 
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        checked = once_differentiable(backward) if traced.is_once_differentiable else backward
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(checked)}
         function: Any = type(self.name, (torch.autograd.Function,), methods)
 
         def apply(*args: Any) -> Any:

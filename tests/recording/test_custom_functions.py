@@ -86,6 +86,56 @@ def test_second_derivative_goes_through_the_custom_backward():
     torch.testing.assert_close(second(compile(function, fullgraph=True)), second(function))
 
 
+def squaring(backward):
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type("Square", (torch.autograd.Function,), methods).apply
+
+
+def with_a_block_without_grad(ctx, grad):
+    (x,) = ctx.saved_tensors
+    with torch.no_grad():
+        slope = x * 2
+    return grad * slope * x
+
+
+def with_a_branch_on_grad_mode(ctx, grad):
+    return grad * ctx.saved_tensors[0] if torch.is_grad_enabled() else grad * 7
+
+
+def with_another_function(ctx, grad):
+    return Reversed.apply(grad * ctx.saved_tensors[0])
+
+
+def two_derivatives(function):
+    x = leaf(3)
+    (first,) = torch.autograd.grad(function(x).sin().sum(), x, create_graph=True)
+    first.square().sum().backward()
+    return first, x.grad
+
+
+@pytest.mark.parametrize(
+    ("backward", "breaks"),
+    [(with_a_block_without_grad, []), (with_a_branch_on_grad_mode, []), (with_another_function, ["custom_function"])],
+)
+def test_a_backward_that_depends_on_grad_mode(backward, breaks):
+    square = squaring(backward)
+    function = lambda x: square(x.exp())
+    compiled = assert_as_eager(function, leaf(3), breaks=breaks)
+    torch.testing.assert_close(two_derivatives(compiled), two_derivatives(function))
+
+
+def test_once_differentiable_refuses_a_second_derivative():
+    square = squaring(torch.autograd.function.once_differentiable(lambda ctx, grad: grad * ctx.saved_tensors[0] * 2))
+    function = lambda x: square(x.exp())
+    for each in (function, assert_as_eager(function, leaf(3), fullgraph=True)):
+        with pytest.raises(RuntimeError, match="once_differentiable"):
+            two_derivatives(each)
+
+
 def test_a_backward_that_reads_state_stays_live():
     settings = {"gain": 1.0}
 

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.autograd.function import once_differentiable
 
 from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode.instructions import EMPTY
@@ -78,6 +79,7 @@ def _is_grad_enabled(t: Tracer) -> bool:
 
 
 _APPLY = vars(torch.autograd.Function)["apply"]  # a classmethod; in later releases, one written in C
+_ONCE_DIFFERENTIABLE = once_differentiable(print).__code__
 
 
 @handles(getattr(_APPLY, "__func__", _APPLY))
@@ -90,9 +92,11 @@ def _apply(t: Tracer, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         if any(type(each) is Object and issubclass(each.kind, torch.Tensor) for each in args):
             raise Break("unsupported_tensor")
         needs_grad = tuple(is_tensor(each) and each.requires_grad for each in args)
-        if any(needs_grad) and _is_grad_enabled(t):
-            return _apply_with_history(t, cls, args, needs_grad)
         was_enabled = _is_grad_enabled(t)
+        if any(needs_grad) and was_enabled:
+            if t.outside.on_read:  # its own backward may apply the first function again, and so on without end
+                raise _Untraceable("is applied in the backward pass of another")
+            return _apply_with_history(t, cls, args, needs_grad)
         tensors.record(t, set_grad_enabled, (False,), {})
         result, _ = _forward(t, cls, args, needs_grad)
         tensors.record(t, set_grad_enabled, (was_enabled,), {})
@@ -136,7 +140,14 @@ def _apply_with_history(t: Tracer, cls: Any, args: tuple[Any, ...], needs_grad: 
         outputs = list(filter(is_tensor, results))
         if len(outputs) > 1 and not t.concrete(state["materialize_grads"]):
             raise _Untraceable("asks to be told of missing gradients")
-        backward, kept = _trace_backward(t, cls, context, args, results)
+        method = t.resolve(attributes.get_attribute(t, cls, "backward"))
+        is_once = getattr(getattr(method, "real", method), "__code__", None) is _ONCE_DIFFERENTIABLE
+        uses = t.recorder.grad_mode_uses
+        backward, kept = _trace_backward(t, method, context, args, results, with_grad=False)
+        backward_with_grad = None
+        if t.recorder.grad_mode_uses > uses and not is_once:  # under `create_graph=True` it would take another course
+            backward_with_grad, more = _trace_backward(t, method, context, args, results, with_grad=True)
+            kept += more
         if has_effects():
             raise _Untraceable("has side effects")
     forward, outer = region.cut([*outputs, *kept])
@@ -145,6 +156,8 @@ def _apply_with_history(t: Tracer, cls: Any, args: tuple[Any, ...], needs_grad: 
         real_class(cls).__name__,
         forward,
         backward,
+        backward_with_grad,
+        is_once_differentiable=is_once,
         results=len(outputs),
         is_saved=tuple(id(each) in saved for each in kept),
         non_differentiable=tuple(index for index, each in enumerate(outputs) if id(each) in marked),
@@ -155,13 +168,17 @@ def _apply_with_history(t: Tracer, cls: Any, args: tuple[Any, ...], needs_grad: 
 
 
 def _trace_backward(
-    t: Tracer, cls: Any, context: Object, args: tuple[Any, ...], results: tuple[Any, ...]
+    t: Tracer, backward: Any, context: Object, args: tuple[Any, ...], results: tuple[Any, ...], *, with_grad: bool
 ) -> tuple[torch.fx.GraphModule, list[Any]]:
     """The graph of `backward`, and the values from the forward pass that it reads."""
-    backward = attributes.get_attribute(t, cls, "backward")
     region = t.recorder.region()
-    seeds = [region.add_parameter(each, "gradient") if is_tensor(each) else None for each in results]
-    with t.recorder.function_body(is_backward=True), _reading_no_state(t):
+    seeds = [
+        region.add_parameter(each, "gradient", with_grad and (each.is_floating_point() or each.is_complex()))
+        if is_tensor(each)
+        else None
+        for each in results
+    ]
+    with t.recorder.function_body(is_backward=True, with_grad=with_grad), _reading_no_state(t):
         returned = t.resolve(t.invoke(backward, context, *seeds))
     if region.writes_outside or region.draws_random:
         raise _Untraceable("writes to a tensor or draws random numbers in the backward pass")
