@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributions import Normal
+from torch.utils.checkpoint import checkpoint
 
 import jitnb
 from jitnb.capture import limits
@@ -57,6 +58,13 @@ class _Logged(_Pure):
     forward = staticmethod(lambda ctx, x: print(end="") or x * 2)
 
 
+def _double(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+_with_fake, _without_fake = (torch.library.custom_op(f"hints::{name}", _double, mutates_args=()) for name in "ab")
+_with_fake.register_fake(torch.empty_like)
+_WEIGHT, _SEEN = torch.ones(3, requires_grad=True), []
 _DISABLED = jitnb.disable(_plus_one)
 _HOOKED, _UNHOOKED = _hooked(True), _hooked(False)
 _ITERATOR, _SPARSE = iter(int, 1), X.to_sparse()
@@ -79,6 +87,11 @@ HINTS = {
     "unsupported_code": (lambda x: _evaluates(x), _plus_one),
     "backward_hook": (lambda x: _HOOKED(x), lambda x: _UNHOOKED(x)),
     "custom_function": (lambda x: _Logged.apply(x.sin()), lambda x: _Pure.apply(x.sin())),
+    "checkpoint": (
+        lambda x: checkpoint(lambda y: [_SEEN.append(1), y.sin()][1], x * _WEIGHT, use_reentrant=False),
+        lambda x: checkpoint(torch.sin, x * _WEIGHT, use_reentrant=False),
+    ),
+    "unsupported_operator": (lambda x: _without_fake(x) + 1, lambda x: _with_fake(x) + 1),
     "disabled": (lambda x: _DISABLED(x), lambda x: _plus_one(x)),
     "requested": (lambda x: jitnb.graph_break() or x + 1, _plus_one),
     "long_loop": (_long_loop, lambda x: ((x * 0.5 + 1).sin() * 2 - 1).cos()),

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import signal
 import threading
 
 import pytest
@@ -249,3 +250,17 @@ def test_an_interrupt_passes_through_the_users_with_and_try_blocks(capture, when
             return torch.is_grad_enabled()
 
     assert capture(f)(X) is True and torch.is_grad_enabled()
+
+
+def test_an_interrupt_inside_torch_waits_for_our_own_code(capture):
+    reached = []
+
+    def backend(graph, *_):
+        signal.raise_signal(signal.SIGINT)
+        reached.append("the end of the foreign code")
+        return graph.forward
+
+    handler, capture.compiler = signal.getsignal(signal.SIGINT), Compiler(backend, capture.journal)
+    with pytest.raises(KeyboardInterrupt):
+        capture(lambda x: x + 1)(X)
+    assert reached and signal.getsignal(signal.SIGINT) is handler

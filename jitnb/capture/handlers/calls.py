@@ -48,7 +48,8 @@ def dispatch(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, 
 
 def _call_constant(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     is_python = type(function) is types.FunctionType
-    handler = HANDLERS.get(function) or (is_python and HANDLERS.get(_full_name(function)))
+    is_named = is_python and "<locals>" not in function.__code__.co_qualname  # a closure's handler is called later
+    handler = HANDLERS.get(function) or (is_named and HANDLERS.get(_full_name(function)))
     if handler and (result := _apply(t, handler, args, kwargs)) is not DECLINE:
         return result
     if is_handled(function) and (result := tensors.record(t, function, args, kwargs)) is not DECLINE:

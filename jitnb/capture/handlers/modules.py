@@ -17,6 +17,7 @@ from jitnb.capture.handlers import attributes, regions, stand_ins
 from jitnb.capture.handlers.table import DECLINE, HANDLERS, handles
 from jitnb.capture.handlers.world import attributes_of, error
 from jitnb.capture.ownership import is_torch_file
+from jitnb.capture.pending_private import get_tracing_state, log_api_usage_once
 from jitnb.capture.tracing.frames import TracedFrame
 from jitnb.capture.tracing.storage import Table
 from jitnb.capture.tracing.values import Lazy, Object
@@ -141,8 +142,8 @@ _ANSWERS = {
     torch.jit.is_tracing: False,
     torch.compiler.is_exporting: False,
     "torch._jit_internal.is_scripting": False,
-    torch._C._get_tracing_state: None,
-    torch._C._log_api_usage_once: None,
+    get_tracing_state: None,
+    log_api_usage_once: None,
 }
 HANDLERS.update({callee: lambda t, *_, answer=answer: answer for callee, answer in _ANSWERS.items()})
 

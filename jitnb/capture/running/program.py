@@ -16,6 +16,7 @@ from jitnb.capture.breaks import KINDS, Break, GraphBreakError, RegionBreak
 from jitnb.capture.bytecode.machine import Frame, Raised
 from jitnb.capture.ownership import is_library_file
 from jitnb.capture.running.concrete import Concrete, ReachedLoop
+from jitnb.capture.running.interrupts import interrupts_in_our_code_only
 from jitnb.capture.running.jumps import MISS, THROW, Jump
 from jitnb.capture.running.misses import Miss, nearest_miss
 from jitnb.capture.running.native import hide_our_frames
@@ -116,7 +117,7 @@ class Program:
         """No segment applies. Make one and run it, or failing that run the frames as they are."""
         start = perf_counter()
         try:
-            with _COMPILING:
+            with _COMPILING, interrupts_in_our_code_only():
                 if point.segments is not tried:  # another thread has been here
                     return Jump(point, state)
                 segment = self._segment_for(point, state)
