@@ -58,21 +58,32 @@ def write_back_changes_only(program: Program) -> None:
 
     Without this, setting one row of a large cache would copy all of it, twice.
     """
-    given = program.given
-    overwritten = {buffer for step in program.steps for buffer in writes(step) if buffer in given}
-    writers: dict[Buffer, list[Step]] = {}
-    steps: list[Step] = []
-    for step in program.steps:
-        new, place = _whole_copy(step) or (None, None)
-        history = writers.get(new, []) if new and place in overwritten else []
-        is_patched_copy, changes = bool(history) and _whole_copy(history[0]) == (place, new), history[1:]
-        if new and place and is_patched_copy and all(overwritten.isdisjoint(reads(change)) for change in changes):
-            steps += [_with_buffers(change, {new: place}) for change in changes if isinstance(change, Kernel)]
-        else:
-            steps.append(step)
+    given, steps = program.given, program.steps
+    writers: dict[Buffer, list[int]] = {}
+    for position, step in enumerate(steps):
         for buffer in writes(step):
-            writers.setdefault(buffer, []).append(step)
-    program.steps = steps
+            writers.setdefault(buffer, []).append(position)
+
+    def can_wait(position: int) -> bool:
+        """Whether all that the step reads is the same at the end of the program."""
+        sources = set(reads(steps[position])).difference(writes(steps[position]))
+        return all(writers.get(buffer, [0])[-1] <= position for buffer in sources)
+
+    program.steps = []
+    for step in steps:
+        new, place = _whole_copy(step) or (None, None)
+        history = writers.get(new, []) if new and place in given else []
+        if (
+            new
+            and place
+            and history
+            and _whole_copy(steps[history[0]]) == (place, new)
+            and all(map(can_wait, history[1:]))
+        ):
+            changes = (steps[position] for position in history[1:])
+            program.steps += [_with_buffers(change, {new: place}) for change in changes if isinstance(change, Kernel)]
+        else:
+            program.steps.append(step)
 
 
 def _whole_copy(step: Step) -> tuple[Buffer, Buffer] | None:

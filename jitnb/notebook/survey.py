@@ -207,7 +207,8 @@ class Survey:
 
         if _is_operator(callee):
             return self._operator(callee.__name__, has_tensors)
-        computes = _is_tensor_function(callee) if has_tensors else _finds_tensors(callee, owner, arguments)
+        finds_tensors = not has_tensors and _finds_tensors(callee, owner, arguments)
+        computes = _is_tensor_function(callee) if has_tensors else finds_tensors and not _uses_other_libraries(callee)
         if computes or _is_a(callee, nn.Module) or callee is _Guess.MEMBER:
             entry = _attribute(callee, "forward") if _is_a(callee, nn.Module) else callee
             if not (self._is_compiled(callee) or self._is_compiled(entry)):
@@ -227,7 +228,7 @@ class Survey:
         elif not (_is_a(callee, types.BuiltinFunctionType) and callee.__module__ == "math"):
             builds_model = _is_a(callee, type) and issubclass(callee, nn.Module)
             signs.builds |= _is_a(callee, type)
-            signs.hands_over |= has_tensors and _is_a(callee, types.FunctionType)
+            signs.hands_over |= (has_tensors or finds_tensors) and _is_a(callee, types.FunctionType)
             signs.is_native |= has_tensors or builds_model
             signs.calls_out = True
         return _Guess.OTHER
@@ -358,11 +359,7 @@ def _is_tensor_function(callee: Any) -> bool:
 def _finds_tensors(callee: Any, owner: Any, arguments: list[Any]) -> bool:
     """Whether the user's own function, given no tensor, reaches one: `train_epoch()`, `simulation.step()`."""
     function: Any = inspect.unwrap(callee) if _is_a(callee, types.FunctionType) else None
-    if (
-        not _is_a(function, types.FunctionType)
-        or not _is_users(function.__globals__)
-        or _uses_other_libraries(function)
-    ):
+    if not _is_a(function, types.FunctionType) or not _is_users(function.__globals__):
         return False
     named = function.__code__.co_names
     reached = [owner, *arguments, *(function.__globals__.get(name) for name in named)]
@@ -377,6 +374,7 @@ def _is_users(home: dict[str, Any]) -> bool:
 
 
 def _uses_other_libraries(callee: Any) -> bool:
+    callee = inspect.unwrap(callee) if _is_a(callee, types.FunctionType) else None
     if not _is_a(callee, types.FunctionType) or _package(callee.__module__) == "torch":
         return False
     used = (callee.__globals__.get(name) for name in callee.__code__.co_names)

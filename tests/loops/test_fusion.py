@@ -132,6 +132,18 @@ def test_a_write_to_part_of_an_input_touches_only_that_part():
     assert sum(kernel.bytes_moved for kernel in record.kernels) < ours.nbytes / 10
 
 
+def test_a_part_is_written_back_as_it_was_before_its_source_changed():
+    def function(cache, x, places):
+        rows = x.sin().exp().cos()
+        new, rows = cache.index_put([places], rows), rows.index_put([places], torch.zeros(()))
+        cache.copy_(new)
+        return [rows]
+
+    (ours, x), (theirs, _), places = shaped((50, 8), (2, 8)), shaped((50, 8), (2, 8)), torch.tensor([1, 0])
+    got = build(function, ours, x, places)[0](ours, x, places)
+    assert_same([*got, ours], [*function(theirs, x, places), theirs])
+
+
 def test_a_failed_check_leaves_inputs_unwritten():
     def function(x, rows):
         new, picked = x + 1, x[rows]

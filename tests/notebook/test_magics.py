@@ -250,3 +250,5 @@ def test_tensor_work_that_is_left_out_is_named(kernel):
         "%%compile\nx = torch.ones(3) * 2\nparts = [x * n for n in range(100)]\nw = nn.Parameter(x * 2)"
     )
     assert outcome.shown.endswith("Ran as usual: line 3. A def in this cell would compile it.")
+    kernel.ok("import numpy as np\ndef evaluate(): return np.mean(x.sin().tolist())")
+    assert "Ran as usual: line 2." in kernel.ok("%%compile\nscore = evaluate()").shown

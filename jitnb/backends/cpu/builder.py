@@ -374,8 +374,21 @@ class Builder:
                 self.store(value, address)
         else:
             kind = "store" if address.type.lanes == 1 else "scatter"
+            if mask is not None and kind == "store" and self.machine.has_avx512 and not type.is_float:
+                # Where LLVM 22 sees that only one lane of a narrowed vector is stored, it stores that lane at its
+                # old width, past the end of the tensor.
+                mask = self._opaque(mask)
             name = f"llvm.masked.{kind}.{type.suffix}.{address.type.suffix}"
             self.call(name, VOID, value, address, *self._alignment_and_mask(type, mask))
+
+    def _opaque(self, mask: Register) -> Register:
+        """The same mask, passed through empty assembly so that LLVM cannot know its value."""
+        bits = Type(f"i{mask.type.lanes}")
+        word = self.pure(bits, f"bitcast {mask} to {bits}", mask)
+        word = word if bits == I64 else self.convert("zext", word, I64)
+        word = self.pure(I64, f'call i64 asm "", "=r,0"({word})', word)
+        word = word if bits == I64 else self.convert("trunc", word, bits)
+        return self.pure(mask.type, f"bitcast {word} to {mask.type}", word)
 
     def prefetch(self, address: Register, locality: int = 3) -> None:
         self.call("llvm.prefetch.p0", VOID, address, *(self.constant(flag, I32) for flag in (0, locality, 1)))
