@@ -65,7 +65,7 @@ KINDS = {
     "raises": Kind("{} cannot be traced with these operands", "Call it outside the compiled code."),
     "lazy_module": Kind("a lazy module makes its parameters on its first call", "Nothing to change.", is_boundary=True),
     "recurrent": Kind(
-        "a recurrent layer over a long or varying sequence runs in PyTorch's own kernel",
+        "a recurrent layer over packed sequences, under autocast or on a GPU runs in PyTorch's own kernel",
         "Nothing to change.",
         is_boundary=True,
     ),

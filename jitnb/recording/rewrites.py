@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from jitnb.recording.pending_private import is_onednn_enabled, set_onednn_enabled
 from jitnb.recording.refusal import Refusal
 from jitnb.recording.symbols import SYMBOLIC, specialize
+from jitnb.recording.whole_calls import call_whole
 from jitnb.torch_private import pytree
 
 MAX_UNROLLED_CELLS = 48  # steps times layers times directions; each costs about 40 operators in training
@@ -126,19 +128,67 @@ def unrolled_lstm(*args: Any) -> Any:
         set_onednn_enabled(was_enabled)
 
 
-def _check_recurrent(x: Any, state: Any, weights: Any, *options: Any) -> None:
+def _whole_recurrent(name: str) -> Callable[..., Any]:
+    def recurrent(x: torch.Tensor, state: Any, weights: Any, *options: Any) -> tuple[torch.Tensor, ...]:
+        if torch.is_autocast_enabled("cpu"):
+            raise Refusal("recurrent", "under autocast the result's dtype depends on the kernel")
+        *others, is_batch_first = map(specialize, options)
+        steps_first = lambda tensor: tensor.transpose(0, 1) if is_batch_first else tensor
+        tensors = [steps_first(x), *(state if name == "lstm" else [state]), *weights]
+        output, *last = call_whole(name, tensors, [*others, False])
+        return steps_first(output), *last
+
+    recurrent.__name__ = recurrent.__qualname__ = f"whole_{name}"
+    return recurrent
+
+
+def _rewrite_recurrent(unrolled: Any, whole: Any, x: Any, state: Any, weights: Any, *options: Any) -> Any:
     """Unrolling a long sequence compiles slowly, and unrolling a varying one compiles again for every length."""
     if not isinstance(options[0], bool):  # the overload that takes batch sizes has its weights here
         raise Refusal("recurrent", "the sequences are packed")
+    if not x.is_cpu:
+        raise Refusal("recurrent", "cuDNN would run it")
     _, layers, _, _, is_bidirectional, is_batch_first = options
     steps = x.shape[is_batch_first]
-    if not x.is_cpu or isinstance(steps, torch.SymInt) or steps * layers * (1 + is_bidirectional) > MAX_UNROLLED_CELLS:
-        raise Refusal("recurrent", "the sequence is long or varies, or cuDNN would run it")
+    is_short = not isinstance(steps, torch.SymInt) and steps * layers * (1 + is_bidirectional) <= MAX_UNROLLED_CELLS
+    return unrolled if is_short else whole
 
 
-def _rewrite_lstm(*args: Any) -> Any:
-    _check_recurrent(*args)
-    return unrolled_lstm
+_REDUCTIONS = ("none", "mean", "sum")  # ATen numbers them in this order
+
+
+def whole_ctc_loss(
+    log_probs: torch.Tensor,
+    targets: torch.Tensor,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> torch.Tensor:
+    if torch.is_autocast_enabled("cpu"):
+        log_probs = log_probs if log_probs.dtype is torch.float64 else log_probs.float()
+    lengths = [n if isinstance(n, torch.Tensor) else tensor_of_numbers(n) for n in (input_lengths, target_lengths)]
+    options = [specialize(blank), _REDUCTIONS.index(reduction), zero_infinity]
+    return call_whole("ctc_loss", [log_probs, targets, *lengths], options)[0]
+
+
+def _rewrite_ctc_loss(log_probs: Any, targets: Any, input_lengths: Any, target_lengths: Any, *_: Any, **__: Any) -> Any:
+    kinds = {isinstance(lengths, torch.Tensor) for lengths in (input_lengths, target_lengths)}
+    return whole_ctc_loss if log_probs.is_cpu and len(kinds) == 1 else None
+
+
+def lerp(start: torch.Tensor, end: torch.Tensor, weight: Any) -> torch.Tensor:
+    """With the run-time number as a tensor, since `lerp` picks its formula by a number's value."""
+    return start.lerp(end, start.new_full((), weight))
+
+
+def lerp_(start: torch.Tensor, end: torch.Tensor, weight: Any) -> torch.Tensor:
+    return start.lerp_(end, start.new_full((), weight))
+
+
+def _rewrite_lerp(replacement: Any, start: Any, end: Any, weight: Any) -> Any:
+    return replacement if isinstance(weight, SYMBOLIC) and start.dtype in (torch.float32, torch.float64) else None
 
 
 def _rewrite_subscript(tensor: Any, index: Any, *value: Any) -> Any:
@@ -191,8 +241,13 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((operator.pow, pow, torch.pow, torch.Tensor.pow, torch.Tensor.__pow__), _rewrite_power),
     **dict.fromkeys((operator.getitem, torch.Tensor.__getitem__), _rewrite_subscript),
     **dict.fromkeys((operator.setitem, torch.Tensor.__setitem__), _rewrite_subscript),
-    torch.lstm: _rewrite_lstm,
-    **dict.fromkeys((torch.gru, torch.rnn_tanh, torch.rnn_relu), _check_recurrent),
+    **dict.fromkeys((torch.lerp, torch.Tensor.lerp), partial(_rewrite_lerp, lerp)),
+    torch.Tensor.lerp_: partial(_rewrite_lerp, lerp_),
+    F.ctc_loss: _rewrite_ctc_loss,
+    **{
+        getattr(torch, name): partial(_rewrite_recurrent, unrolled, _whole_recurrent(name))
+        for name, unrolled in {"lstm": unrolled_lstm, "gru": None, "rnn_tanh": None, "rnn_relu": None}.items()
+    },
     torch.tensor: _rewrite_tensor,
     torch.as_tensor: _rewrite_tensor,
 }

@@ -1,10 +1,14 @@
 """torch.nn's harder layers, and how many compiles changing sizes cost. `layers.py` runs all of torch.nn."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 
+import jitnb
 from tests.recording.compiling import compile, facts, leaf, with_gradients
 from tests.recording.layers import check
 
@@ -17,6 +21,12 @@ CAUSAL = nn.Transformer.generate_square_subsequent_mask(3)
         (lambda: nn.LSTM(4, 3, 2, dropout=0.5, bidirectional=True), (leaf(2, 2, 4),)),
         (lambda: nn.GRU(4, 3, batch_first=True), (leaf(2, 3, 4), leaf(1, 2, 3))),
         (lambda: nn.RNN(4, 3), (leaf(3, 4),)),
+        (lambda: nn.LSTM(4, 3, 2, dropout=0.5, bidirectional=True, batch_first=True), (leaf(2, 20, 4),)),
+        (lambda: nn.LSTM(4, 3, proj_size=2, bias=False), (leaf(50, 2, 4), (leaf(1, 2, 2), leaf(1, 2, 3)))),
+        (lambda: nn.GRU(4, 3, 2, dropout=0.5), (leaf(30, 2, 4).detach(),)),
+        (lambda: nn.RNN(4, 3, nonlinearity="relu"), (leaf(50, 4),)),
+        (lambda: nn.CTCLoss(), (leaf(5, 2, 4), torch.tensor([[1, 2], [3, 3]]), [5, 4], [1, 2])),
+        (lambda: nn.CTCLoss(reduction="none"), (leaf(5, 4), torch.tensor([1, 2]), torch.tensor(5), torch.tensor(2))),
         (
             lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1),
             (leaf(2, 3, 4), CAUSAL),
@@ -42,7 +52,43 @@ def test_recurrent_layer_over_varying_lengths_is_not_unrolled_for_each():
     for steps in (2, 3, 4, 5, 100):
         x = leaf(steps, 2, 4)
         torch.testing.assert_close(with_gradients(compiled, x), with_gradients(function, x))
-    assert len(facts(compiled)["graphs"]) <= 4
+    assert len(facts(compiled)["graphs"]) == 2 and not facts(compiled)["breaks"]
+
+
+@pytest.mark.parametrize("hooks", [contextlib.nullcontext, lambda: saved_tensors_hooks(torch.clone, torch.clone)])
+def test_long_recurrent_layer_has_eagers_strides_draws_and_derivatives(hooks):
+    layer = nn.GRU(2, 3, 2, dropout=0.5, batch_first=True)
+    function = lambda x: layer(x.sin())[0]
+
+    def observe(call):
+        torch.manual_seed(0)
+        x = leaf(2, 25, 2)
+        with hooks():
+            y = call(x)
+        firsts = [torch.autograd.grad(y.sum(), x, retain_graph=True, create_graph=i == 2)[0] for i in range(3)]
+        return y, y.stride(), firsts, torch.autograd.grad(firsts[2].square().sum(), x), torch.rand(1)
+
+    torch.testing.assert_close(observe(jitnb.compile(function, fullgraph=True)), observe(function))
+
+
+def test_ctc_loss_takes_new_lengths_and_rejects_bad_ones():
+    targets = torch.tensor([[1, 2, 1], [3, 3, 2]])
+    function = lambda x, lengths: F.ctc_loss(x.log_softmax(-1), targets, torch.full((2,), 6), lengths)
+    compiled = compile(function, fullgraph=True)
+    for lengths in ([1, 2], [3, 3], [0, 1]):
+        args = leaf(6, 2, 4), torch.tensor(lengths)
+        torch.testing.assert_close(with_gradients(compiled, *args), with_gradients(function, *args))
+    assert len(facts(compiled)["graphs"]) == 1
+    with pytest.raises(RuntimeError, match="Expected tensor to have size at least 4"):
+        compiled(leaf(6, 2, 4), torch.tensor([4, 1]))
+
+
+def test_a_changing_weight_of_lerp_is_an_input():
+    function = lambda x, weight: torch.lerp(x, x.sin(), weight) + x.cos().lerp_(x, weight=1 - weight)
+    compiled = compile(function, fullgraph=True)
+    for weight in (0.1, 0.2, 0.9, 1.0, 0.0, -3.0):
+        torch.testing.assert_close(with_gradients(compiled, leaf(3), weight), with_gradients(function, leaf(3), weight))
+    assert len(facts(compiled)["graphs"]) == 2
 
 
 def test_packed_sequences():

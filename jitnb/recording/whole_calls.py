@@ -1,0 +1,116 @@
+"""Layers that stay in the graph as one call of PyTorch's own kernel, with one more call for their backward.
+
+No fake tensor can follow these kernels: they loop over a length, or hand their backward a workspace whose size depends
+on data. So the forward call records PyTorch's own autograd history, and hangs it on a token that the backward call is
+passed. The token's data is the random state, from which the forward is run again if the history has been lost.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from jitnb.torch_private import FakeTensor
+
+_TOKEN_BYTES = torch.get_rng_state().numel()
+
+
+def _run(name: str, tensors: Sequence[Tensor], options: Sequence[Any]) -> Sequence[Tensor]:
+    if name == "ctc_loss":
+        return [torch.ctc_loss(*tensors, *options)]
+    if name == "lstm":
+        return torch.lstm(tensors[0], tensors[1:3], tensors[3:], *options)
+    return getattr(torch, name)(tensors[0], tensors[1], tensors[2:], *options)
+
+
+def _result_shapes(name: str, tensors: Sequence[Tensor], options: Sequence[Any]) -> list[Sequence[Any]]:
+    if name == "ctc_loss":
+        _, reduction, _ = options
+        return [() if reduction else tensors[0].shape[1:-1]]
+    x, states = tensors[0], tensors[1 : 3 if name == "lstm" else 2]
+    *_, is_bidirectional, _ = options
+    return [(*x.shape[:2], states[0].shape[2] * (1 + is_bidirectional)), *(state.shape for state in states)]
+
+
+def _with_history(name: str, tensors: list[Tensor], options: list[Any], wanted: list[bool]) -> tuple[Any, Any]:
+    """On copies, since compiled code reuses the memory of a tensor that it has no further use for."""
+    copies = [tensor.detach().clone().requires_grad_(is_wanted) for tensor, is_wanted in zip(tensors, wanted)]
+    with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):  # not the user's hooks
+        return _run(name, copies, options), [copy for copy in copies if copy.requires_grad]
+
+
+def _forward(name: str, tensors: list[Tensor], options: list[Any], wanted: list[bool]) -> list[Tensor]:
+    token = torch.get_rng_state()
+    if not any(wanted):
+        return [*(result.contiguous() for result in _run(name, tensors, options)), token]
+    results, _ = token.history = _with_history(name, tensors, options, wanted)
+    return [*(result.detach().clone(memory_format=torch.contiguous_format) for result in results), token]
+
+
+def _backward(
+    name: str, tensors: list[Tensor], options: list[Any], wanted: list[bool], token: Tensor, gradients: list[Tensor]
+) -> list[Tensor]:
+    if (history := getattr(token, "history", None)) is None:  # as when the user's hooks have copied the token
+        with _random_state(token):
+            history = _with_history(name, tensors, options, wanted)
+    found = torch.autograd.grad(*history, gradients, retain_graph=True, materialize_grads=True)
+    return [each.clone(memory_format=torch.contiguous_format) for each in found]  # two biases may get the same tensor
+
+
+@contextlib.contextmanager
+def _random_state(state: Tensor) -> Iterator[None]:
+    present = torch.get_rng_state()
+    torch.set_rng_state(state.clone())
+    try:
+        yield
+    finally:
+        torch.set_rng_state(present)
+
+
+def _fake_forward(name: str, tensors: list[Tensor], options: list[Any], wanted: list[bool]) -> list[Tensor]:
+    results = map(tensors[0].new_empty, _result_shapes(name, tensors, options))
+    return [*results, torch.empty(_TOKEN_BYTES, dtype=torch.uint8, device="cpu")]
+
+
+def _fake_backward(name: str, tensors: list[Tensor], options: list[Any], wanted: list[bool], *_: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor, is_wanted in zip(tensors, wanted) if is_wanted]
+
+
+_LIBRARY = torch.library.Library("jitnb", "FRAGMENT")
+for _name, _more, _tags, _real, _fake in [
+    ("whole_call", "", (torch.Tag.nondeterministic_seeded,), _forward, _fake_forward),
+    ("whole_call_backward", ", Tensor token, Tensor[] gradients", (), _backward, _fake_backward),
+]:
+    _schema = f"{_name}(str name, Tensor[] tensors, Scalar[] options, bool[] wanted{_more}) -> Tensor[]"
+    _LIBRARY.define(_schema, tags=_tags)
+    _LIBRARY.impl(_name, _real, "CPU")
+    torch.library.register_fake(f"jitnb::{_name}", _fake, lib=_LIBRARY)
+    _LIBRARY.impl(_name, torch.library.fallthrough_kernel, "Autograd")  # which leaves autograd on inside
+
+
+class _WholeCall(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, name: str, options: list[Any], wanted: list[bool], *tensors: Tensor) -> tuple[Tensor, ...]:
+        *results, token = torch.ops.jitnb.whole_call(name, tensors, options, wanted)
+        ctx.save_for_backward(token, *tensors)
+        ctx.call = name, options, wanted
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (token, *tensors), (name, options, wanted) = ctx.saved_tensors, ctx.call
+        found = iter(torch.ops.jitnb.whole_call_backward(name, tensors, options, wanted, token, gradients))
+        return None, None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
+
+
+def call_whole(name: str, tensors: Sequence[Tensor], options: Sequence[Any]) -> Sequence[Tensor]:
+    """`torch.<name>` on CPU tensors. Real ones go to PyTorch directly, which gives second derivatives."""
+    if not isinstance(tensors[0], FakeTensor):
+        return _run(name, tensors, options)
+    wanted = [tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors]
+    return _WholeCall.apply(name, list(options), wanted, *tensors)
