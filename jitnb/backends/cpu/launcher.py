@@ -21,8 +21,9 @@ class Environment(ctypes.Structure):
     """The Python objects that the launcher uses."""
 
     _fields_ = [
-        *((name, ctypes.py_object) for name in ("none", "data_ptr", "get_num_threads", "workspace_key")),
+        *((name, ctypes.py_object) for name in ("none", "data_ptr", "numel", "get_num_threads", "workspace_key")),
         *((name, ctypes.py_object) for name in ("kernel_error", "check_message", "type_error", "count_message")),
+        ("no_memory_message", ctypes.py_object),
         ("has_threads", ctypes.c_int64),
     ]
 
@@ -115,8 +116,15 @@ def _unpack(
     first_integer = plan["tensors"]
     first_float = first_integer + plan["integers"]
     with b.loop(0, first_integer) as i:
-        address = b.call("jitnb_PyObject_CallOneArg", PTR, environment["data_ptr"], b.load(PTR, arguments, i))
-        b.store(_take_integer(b, address), slots, i)
+        tensor = b.load(PTR, arguments, i)
+        address = _take_integer(b, b.call("jitnb_PyObject_CallOneArg", PTR, environment["data_ptr"], tensor))
+        b.store(address, slots, i)
+        # An empty tensor has no address. Neither have autograd's implicit zeros, nor a tensor whose storage was freed.
+        with b.when(b.compare("eq", address, 0), likely=False):
+            elements = _take_integer(b, b.call("jitnb_PyObject_CallOneArg", PTR, environment["numel"], tensor))
+            with b.when(elements > 0):
+                b.call("jitnb_PyErr_SetObject", VOID, environment["kernel_error"], environment["no_memory_message"])
+                b.leave(_null(b))
     with b.when(first_integer < count):
         with b.loop(first_integer, first_float) as i:
             b.store(b.call("jitnb_PyLong_AsLongLong", I64, b.load(PTR, arguments, i)), slots, i)

@@ -63,6 +63,7 @@ class _Runtime:
         self.method = _MethodDefinition(b"launch", self._library.address("jitnb_launch"), _METH_FASTCALL, None)
         self.environment = Environment(
             data_ptr=TensorBase.data_ptr,
+            numel=TensorBase.numel,
             get_num_threads=torch.get_num_threads,
             none=None,
             workspace_key=_WORKSPACE_KEY,
@@ -70,6 +71,7 @@ class _Runtime:
             check_message="a kernel met an index out of range, a zero divisor or another value that it must refuse",
             type_error=TypeError,
             count_message="a run was launched with the wrong number of arguments",
+            no_memory_message="a kernel was given a tensor that has elements but no memory",
             has_threads=openmp is not None and not _was_forked(),
         )
         if openmp:  # OpenMP's threads do not survive a fork, and it would wait for them for ever

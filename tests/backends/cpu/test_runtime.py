@@ -9,6 +9,7 @@ import pytest
 import sympy
 import torch
 
+import jitnb
 from jitnb.backends.cpu.launcher import launcher_text
 from jitnb.backends.cpu.machine import aarch64_machine
 from jitnb.backends.cpu.native import Library, assembly
@@ -55,6 +56,18 @@ def test_any_size_on_any_number_of_threads(threads, count):
     run = reverse_and_scale()
     for n in (0, 1, 7, 100_003, 8, 64_000):
         assert_works(run, n)
+
+
+def test_a_tensor_without_memory_is_never_read():
+    freed = torch.ones(100, dtype=torch.float64)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(KernelError, match="no memory"):
+        reverse_and_scale().launch(freed, torch.empty(100, dtype=torch.float64), 100, 1.0)
+
+    compiled, x = jitnb.compile(lambda x: x * 2 + 1), torch.randn(5, requires_grad=True)
+    (implicit_zeros,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert compiled(torch.ones(5)).tolist() == [3.0] * 5
+    assert compiled(implicit_zeros).tolist() == [1.0] * 5
 
 
 def test_python_threads_have_arenas_of_their_own():
