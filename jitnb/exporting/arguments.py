@@ -26,6 +26,11 @@ class Arguments:
     inputs: list[tuple[Input, torch.Tensor]] = field(default_factory=list)
     dims: dict[str, Dim] = field(default_factory=dict)
     examples: dict[str, int] = field(default_factory=dict)  # the size that each name has in the example
+    forms: list[tuple[str, int, int]] = field(default_factory=list)  # of each varying size: name, factor, offset
+
+    def least(self, name: str, size: int) -> int:
+        """The least value of `name`, from `size` up, at which every size that follows from it is at least `size`."""
+        return max(size, *(-((offset - size) // factor) for each, factor, offset in self.forms if each == name))
 
     def take(self, value: Any, shapes: Any, path: str, is_copied: bool = True) -> tuple[Tree, Any]:
         if isinstance(value, torch.Tensor):
@@ -37,7 +42,7 @@ class Arguments:
         if (parts := take_apart(value)) is None:
             raise TypeError(
                 f"{path} is a {type(value).__name__}. An exported program takes tensors, numbers, strings, None, "
-                "and tuples, lists, dicts, dataclasses and modules of those"
+                "and tuples, lists, dicts with string or int keys, dataclasses and modules of those"
             )
         kind, items = parts
         taken = {
@@ -57,7 +62,7 @@ class Arguments:
                 self._note(dim, tensor.shape[index], f"{path}.shape[{index}]")
                 name, factor, offset = linear_form(dim)
                 if self.shrunk and name in self.shrunk:
-                    part = part.narrow(index, 0, max(0, factor * self.shrunk[name] + offset))
+                    part = part.narrow(index, 0, factor * self.shrunk[name] + offset)
             tensor = part.clone(memory_format=torch.contiguous_format).requires_grad_(tensor.requires_grad)
             if self.shrunk is None:
                 mark_dynamic(tensor, list(dims))
@@ -67,6 +72,7 @@ class Arguments:
     def _note(self, dim: Dim, size: int, place: str) -> None:
         name, factor, offset = linear_form(dim)
         value, first = (size - offset) // factor, self.dims.setdefault(name, dim)
+        self.forms.append((name, factor, offset))
         if (first.min, first.max) != (dim.min, dim.max):
             raise ValueError(f"there are two Dims named {name}, with different ranges")
         if size < 2:

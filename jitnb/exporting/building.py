@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from jitnb.autograd import nodes
+from jitnb.autograd import nodes, views
 from jitnb.autograd.listing import operator_name, type_text
 from jitnb.exporting.arguments import Arguments, by_name
 from jitnb.exporting.capturing import Capture, Placeholder, capture
@@ -83,7 +83,7 @@ class _Request:
         signature = Signature(
             tuple(spec for spec, _ in inputs.ordered()),
             tuple(outputs),
-            {name: (max(dim.min or 2, 2), dim.max) for name, dim in arguments.dims.items()},
+            {name: (max(dim.min or 1, arguments.least(name, 2)), dim.max) for name, dim in arguments.dims.items()},
             sizing.conditions(),
             positional,
             Tree("dict", "dict", tuple(given), tuple(trees)),
@@ -180,6 +180,7 @@ def _assemble(
     for spec in written:
         if spec.kind == "constant":
             raise ValueError(f"{spec.targets[0]} is changed in place, but it is no buffer. Use register_buffer for it")
+    _require_separable(pure, inputs)
     new_values = dict(zip((spec.name for spec in written), computed))
     results = []
     for leaf in leaves:
@@ -198,19 +199,36 @@ def _assemble(
     ]
 
 
+def _require_separable(pure: Pure, inputs: _Inputs) -> None:
+    """The program keeps a dense copy of each tensor, so no write may depend on how the model's lie in memory."""
+    names = {node: inputs.of(real).targets for node, real in zip(nodes.placeholders(pure.graph), pure.inputs)}
+    for node in pure.graph.find_nodes(op="call_function", target=views.write_overlap):
+        (seen, *_), (written, *_) = names[node.args[0]], names[node.args[2]]
+        raise ValueError(f"{written} is changed in place, and shares memory with {seen}. Give each memory of its own")
+    if pure.graph.find_nodes(op="call_function", target=views.write_strided):
+        for real in (pure.inputs[position] for position in pure.written):
+            if not real.permute(real.dim_order()).is_contiguous():
+                name = inputs.of(real).targets[0]
+                raise ValueError(f"{name} is changed in place, and has gaps in its memory. Make it contiguous")
+
+
 def _allow_size_one(request: _Request, program: ExportedProgram, arguments: Arguments) -> None:
     """Tracing takes every varying size to be at least 2, and code may well do something else at 1.
 
     So a size of 1 is allowed only if the graph, there, gives what a graph traced at size 1 gives.
     """
-    allowed: list[str] = []
+    allowed: dict[str, int] = {}
     for name, dim in arguments.dims.items():
-        trials = [[name], [*allowed, name]] if allowed else [[name]]
-        if dim.min in (None, 1) and all(_agrees(request, program, dict.fromkeys(names, 1)) for names in trials):
-            allowed.append(name)
-        elif dim.min == 1:
-            raise ValueError(f"the code does something else where {name} is 1. Give that Dim min=2")
-    program.signature.ranges.update({name: (1, arguments.dims[name].max) for name in allowed})
+        value = arguments.least(name, 2) - 1  # `n - 1` is 1 where n is 2
+        if value < (dim.min or 1):
+            continue
+        trials = [{name: value}, allowed | {name: value}] if allowed else [{name: value}]
+        if value >= arguments.least(name, 1) and all(_agrees(request, program, shrunk) for shrunk in trials):
+            allowed[name] = value
+        if dim.min and allowed.get(name) != dim.min:
+            least = allowed.get(name, value + 1)
+            raise ValueError(f"the code does something else where {name} is {least - 1}. Give that Dim min={least}")
+    program.signature.ranges.update({name: (value, arguments.dims[name].max) for name, value in allowed.items()})
 
 
 def _agrees(request: _Request, program: ExportedProgram, shrunk: dict[str, int]) -> bool:

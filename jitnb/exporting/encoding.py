@@ -21,7 +21,6 @@ _HELPERS: dict[str, Callable[..., Any]] = {
     **expressions.FUNCTIONS,
     "getitem": operator.getitem,
     "write_strided": views.write_strided,
-    "write_overlap": views.write_overlap,
 }
 _WRAPPERS: dict[str, Any] = {"draw": writes.Draw, "on_copies": writes.OnCopies}
 _NOT_PURE = {"from_file", "save", "_print", "set", "set_", "set_data"}  # they reach files, the terminal or raw storage

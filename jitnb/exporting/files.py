@@ -39,7 +39,10 @@ def save(
         raise FileNotFoundError(f"cannot save to {path}: the folder {path.parent} does not exist")
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
+        partial.touch()
+        mode = partial.stat().st_mode  # what the user's umask allows; safetensors would make the file private
         safetensors.torch.save_file(blobs, partial, metadata)
+        partial.chmod(mode)
         with open(partial, "r+b") as file:
             os.fsync(file.fileno())
         os.replace(partial, path)

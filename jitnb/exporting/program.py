@@ -29,6 +29,8 @@ class ExportedProgram:
         self._state = state
         self._inputs = {spec.name: spec for spec in signature.inputs}
         self._classes = named_tuple_classes(signature.result)
+        devices = [spec.device.type for spec in signature.inputs if spec.device and spec.device.type != "cpu"]
+        self._device_type = next(filter(torch.amp.is_autocast_available, devices), "cpu")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         tensors, sizes = accept(self.signature, self._inputs, args, kwargs)
@@ -54,7 +56,8 @@ class ExportedProgram:
                 inputs.append(evaluate(spec.expression, sizes))
             else:
                 inputs.append(tensors[spec.name].contiguous() if spec.kind == "user" else tensors[spec.name])
-        with torch.autocast("cpu", enabled=False):  # the casts that the model made are in the graph
+        # The casts that the model made are in the graph.
+        with torch.autocast("cpu", enabled=False), torch.autocast(self._device_type, enabled=False):
             return self.graph.forward(*inputs)
 
     def _require_own_memory(self, name: str, tensors: dict[str, torch.Tensor]) -> None:

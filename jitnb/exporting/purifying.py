@@ -15,6 +15,7 @@ from jitnb.autograd.joint import trace_joint
 from jitnb.autograd.plan import Result, Role
 from jitnb.errors import Unsupported
 from jitnb.exporting.capturing import Capture
+from jitnb.torch_private import OpOverload
 
 
 @dataclass
@@ -64,6 +65,7 @@ def purify(capture: Capture, loss: int | None, kept: Collection[Any]) -> Pure:
     for node in reversed(joint.graph.nodes):
         if node.op == "call_function" and not node.users and not nodes.has_effect(node) and _is_harmless(node):
             joint.graph.erase_node(node)
+    _spell_out_default_dtype(joint.graph)
     real = [*capture.inputs, *(joint.constants[position] for position in sorted(joint.constants))]
     real += _sizes_as_inputs(joint.graph)
     return Pure(joint.graph, real, [write.index for write in joint.writes], [i for i in wanting if i not in missing])
@@ -79,6 +81,25 @@ def _sizes_as_inputs(graph: fx.Graph) -> list[Any]:
         node.replace_all_uses_with(size)
         graph.erase_node(node)
     return [nodes.value(node) for node in reads]
+
+
+def _spell_out_default_dtype(graph: fx.Graph) -> None:
+    """`ones(3)` and `integers / 2` follow torch's default dtype, which may be another where the program is called."""
+    is_inexact = lambda value: isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
+    for node in graph.nodes:
+        if not isinstance(node.target, OpOverload) or not is_inexact(result := nodes.value(node)):
+            continue
+        tensors = [source for source in node.all_input_nodes if isinstance(nodes.value(source), torch.Tensor)]
+        if any(is_inexact(nodes.value(source)) for source in tensors):
+            continue
+        if any(each.name == "dtype" and each.kwarg_only for each in node.target._schema.arguments):
+            node.update_kwarg("dtype", result.dtype)
+        elif torch.Tag.pointwise in node.target.tags:
+            for source in tensors:
+                with graph.inserting_before(node):
+                    cast = graph.call_function(torch.ops.aten._to_copy.default, (source,), {"dtype": result.dtype})
+                cast.meta["val"] = nodes.value(source).to(result.dtype)
+                node.replace_input_with(source, cast)
 
 
 def _detached_copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -246,3 +246,52 @@ def test_it_shows_itself_with_the_users_text_escaped():
     program = jitnb.export(lambda d: d["<b>"] + 1, ({"<b>": torch.ones(2)},))
     assert "d['<b>']: float32[2]" in str(program) and "aten.add" in str(program)
     assert "d[&#x27;&lt;b&gt;&#x27;]" in program._repr_html_()
+
+
+def test_a_derived_size_is_one_only_where_that_is_seen_to_be_right():
+    def example(size):
+        return torch.ones(size), torch.ones(size - 1)
+
+    def exported(function, **limits):
+        n = Dim("n", **limits)
+        return jitnb.export(function, example(5), dynamic_shapes=({0: n}, {0: n - 1}))
+
+    assert exported(lambda x, y: x.sum() + y)(*example(2)).tolist() == [3.0]
+    branching = lambda x, y: x.sum() + (y if len(y) > 1 else -y)
+    with pytest.raises(ValueError, match="expected n >= 3, got n = 2"):
+        exported(branching)(*example(2))
+    with pytest.raises(ValueError, match="where n is 2. Give that Dim min=3"):
+        exported(branching, min=2)
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda self: self.whole.add_(1), "whole is changed in place, and shares memory with part"),
+        (lambda self: self.part.unfold(0, 2, 2).add_(1), "part is changed in place, and has gaps"),
+    ],
+)
+def test_a_write_that_a_copy_of_the_state_would_get_wrong_is_refused(write, message):
+    class Shared(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("whole", torch.zeros(6, 6))
+            self.register_buffer("part", self.whole[1:, ::2])
+
+        def forward(self, x):
+            write(self)
+            return self.part + x
+
+    with pytest.raises(ValueError, match=message):
+        jitnb.export(Shared(), (torch.ones(3),))
+
+
+def test_a_program_keeps_the_default_dtype_that_it_was_exported_under(tmp_path):
+    function = lambda x: (x / 3, x.sin(), (x > 0) * 0.1, torch.full((2,), 0.1), torch.where(x > 1, 0.1, 0.2))
+    x = torch.arange(3)
+    torch.set_default_dtype(torch.float64)
+    try:
+        expected, program = function(x), jitnb.export(function, (x,))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_close(reloaded(program, tmp_path)(x), expected, rtol=0, atol=0)

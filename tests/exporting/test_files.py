@@ -92,3 +92,9 @@ def test_layouts_and_dtypes_survive(tmp_path):
     program = jitnb.load(tmp_path / "model")
     assert_close(program.state_dict()["weight"], model.weight.data, check_stride=True)
     assert_close(program(x), model(x))
+
+
+def test_a_saved_file_has_the_permissions_of_any_new_file(tmp_path):
+    jitnb.load(SAMPLE).save(tmp_path / "saved")
+    (tmp_path / "plain").touch()
+    assert (tmp_path / "saved").stat().st_mode == (tmp_path / "plain").stat().st_mode
