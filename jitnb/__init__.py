@@ -30,6 +30,7 @@ _HOMES = {
     "load": "jitnb.exporting",
     "Dim": "jitnb.exporting",
     "dashboard": "jitnb.notebook.widgets",
+    "step_through": "jitnb.steppers",
 }
 
 __all__ = list(_HOMES)
