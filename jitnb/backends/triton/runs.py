@@ -52,6 +52,8 @@ class CompiledRun:
     def __call__(self, *arguments: Any) -> None:
         count, device = len(self._run.tensors), self._device
         addresses = [tensor.data_ptr() for tensor in arguments[:count]]
+        if 0 in addresses and any(tensor.numel() and not tensor.data_ptr() for tensor in arguments[:count]):
+            raise KernelError("a kernel was given a tensor that has elements but no memory")
         with device.selected():
             plan = self._plan(addresses, arguments[count : count + len(self._run.integers)])
             flag = None if self._last_check is None else torch.zeros((), dtype=torch.int32, device=device.device)

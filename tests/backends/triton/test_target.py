@@ -62,3 +62,10 @@ def test_the_race_runs():
     with torch.enable_grad():  # the race leaves the grad mode changed
         seconds = gpu_benchmark.race(work, {}, lambda: None, peers=())
     assert work.args[0].shape == (16,) and list(seconds) == ["eager", "jitnb"]
+
+
+def test_a_tensor_without_memory_is_never_read():
+    compiled, x = jitnb.compile(lambda x: x * 2 + 1, backend="triton"), torch.randn(5, requires_grad=True)
+    (implicit_zeros,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert compiled(torch.ones(5)).tolist() == [3.0] * 5
+    assert compiled(implicit_zeros).tolist() == [1.0] * 5
