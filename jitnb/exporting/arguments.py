@@ -24,6 +24,7 @@ class Arguments:
     names: Names
     shrunk: Mapping[str, int] | None = None
     inputs: list[tuple[Input, torch.Tensor]] = field(default_factory=list)
+    copies: list[torch.Tensor] = field(default_factory=list)  # the inputs, less those of modules
     dims: dict[str, Dim] = field(default_factory=dict)
     examples: dict[str, int] = field(default_factory=dict)  # the size that each name has in the example
     forms: list[tuple[str, int, int]] = field(default_factory=list)  # of each varying size: name, factor, offset
@@ -64,6 +65,7 @@ class Arguments:
                 if self.shrunk and name in self.shrunk:
                     part = part.narrow(index, 0, factor * self.shrunk[name] + offset)
             tensor = part.clone(memory_format=torch.contiguous_format).requires_grad_(tensor.requires_grad)
+            self.copies.append(tensor)
             if self.shrunk is None:
                 mark_dynamic(tensor, list(dims))
         self.inputs.append((Input("user", self.names.new(path), (path,), tensor.dtype, tensor.device, shape), tensor))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -100,12 +101,13 @@ class _Request:
         if type(self.loss_index) is not int or not 0 <= self.loss_index < len(leaves):
             raise ValueError(f"loss_index is {self.loss_index!r}, but the result has {len(leaves)} tensors")
         leaf = leaves[self.loss_index]
-        fake = nodes.value(nodes.outputs(captured.graph.graph)[leaf.position]) if type(leaf) is Placeholder else None
+        position = leaf.position if type(leaf) is Placeholder else None
+        fake = None if position is None else nodes.value(nodes.outputs(captured.graph.graph)[position])
         if fake is None or not fake.requires_grad:
             raise ValueError(f"the loss (result {self.loss_index}) is not computed from anything that requires grad")
         if any(not isinstance(size, int) or size != 1 for size in fake.shape):
             raise ValueError(f"the loss (result {self.loss_index}) must have one element, but it is {type_text(fake)}")
-        return leaf.position
+        return position
 
 
 def _leaf(value: Any, leaves: list[Any], sizing: Sizing) -> Tree | None:
@@ -222,7 +224,10 @@ def _allow_size_one(request: _Request, program: ExportedProgram, arguments: Argu
         value = arguments.least(name, 2) - 1  # `n - 1` is 1 where n is 2
         if value < (dim.min or 1):
             continue
-        trials = [{name: value}, allowed | {name: value}] if allowed else [{name: value}]
+        counts = sorted({0, 1, 2, len(allowed)})  # of the other sizes to shrink with it; each trial costs a trace
+        trials = [
+            dict([*others, (name, value)]) for n in counts for others in itertools.combinations(allowed.items(), n)
+        ]
         if value >= arguments.least(name, 1) and all(_agrees(request, program, shrunk) for shrunk in trials):
             allowed[name] = value
         if dim.min and allowed.get(name) != dim.min:
@@ -233,12 +238,32 @@ def _allow_size_one(request: _Request, program: ExportedProgram, arguments: Argu
 
 def _agrees(request: _Request, program: ExportedProgram, shrunk: dict[str, int]) -> bool:
     try:
-        exact, _, given = request.build(shrunk)
-        results = []
-        for each in (program, exact):
-            with torch.random.fork_rng():
-                results.append(pytree.tree_leaves(each._trial(given)))
-        torch.testing.assert_close(*results, equal_nan=True, rtol=1e-3, atol=1e-4)
+        exact, arguments, given = request.build(shrunk)
+        _assert_same_outputs(program, exact, given)
+        # An example of zeros or ones would hide most differences. These tensors are our own copies.
+        generator = torch.Generator().manual_seed(0)
+        for tensor in arguments.copies:
+            if tensor.is_floating_point():
+                tensor.detach().copy_(torch.rand(tensor.shape, generator=generator, device="cpu"))
+        if _takes(exact, given):
+            _assert_same_outputs(program, exact, given)
     except Exception:
         return False
     return True
+
+
+def _outputs(program: ExportedProgram, given: dict[str, Any]) -> list[Any]:
+    with torch.random.fork_rng():
+        return pytree.tree_leaves(program._trial(given))
+
+
+def _takes(program: ExportedProgram, given: dict[str, Any]) -> bool:
+    try:
+        _outputs(program, given)
+    except RuntimeError:  # the values break something that it assumes of them
+        return False
+    return True
+
+
+def _assert_same_outputs(first: ExportedProgram, second: ExportedProgram, given: dict[str, Any]) -> None:
+    torch.testing.assert_close(_outputs(first, given), _outputs(second, given), equal_nan=True, rtol=1e-3, atol=1e-4)

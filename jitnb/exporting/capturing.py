@@ -100,7 +100,7 @@ def _assume_branches(tracer: Tracer, outcomes: list[bool]) -> None:
 
 
 def _real_inputs(tracer: Tracer) -> list[Any]:
-    real = tracer.outside.inputs
+    real: dict[Any, Any] = tracer.outside.inputs
     return [real[each.key].real if isinstance(each, TensorInput) else each for each in tracer.recorder.arguments]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from jitnb.torch_private import OpOverload, OpOverloadPacket
+from jitnb.torch_private import OpOverload, OpOverloadPacket, pytree
 
 NodeTest = Callable[[fx.Node], Any]
 
@@ -30,6 +30,8 @@ def node_test(what: Any) -> NodeTest:
     if isinstance(what, str | OpOverloadPacket):
         packet = operator_named(what)
         return lambda node: getattr(node.target, "overloadpacket", None) is packet
+    if not callable(what):
+        raise TypeError(f"expected an operator, its name, a node or a function of a node, not {what!r}")
     return what
 
 
@@ -43,6 +45,9 @@ def replaced(module: fx.GraphModule, matches: NodeTest, function: Callable[..., 
             copies[node] = result if isinstance(result, fx.Node) else graph.call_function(tuple, (result,))
         else:
             copies[node] = graph.node_copy(node, copies.__getitem__)
+    for node in graph.nodes:
+        if any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves((node.args, node.kwargs))):
+            raise ValueError("a replacement may hold no tensor of its own. Make it from an argument, as x.new_ones(3)")
     return fx.GraphModule(module, graph)
 
 
@@ -54,7 +59,7 @@ def split(module: fx.GraphModule, is_boundary: NodeTest) -> fx.GraphModule:
             if not runs or is_boundary(node):
                 runs.append([])
             runs[-1].append(node)
-    graph, parts = fx.Graph(), {}
+    graph, parts = fx.Graph(), dict[str, fx.GraphModule]()
     copies = {node: graph.node_copy(node) for node in module.graph.find_nodes(op="placeholder")}
     for run in runs:
         inner, inside = fx.Graph(), set(run)

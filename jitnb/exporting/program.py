@@ -47,9 +47,9 @@ class ExportedProgram:
         return (result, gradients) if any(spec.kind == "loss" for spec in self.signature.outputs) else result
 
     def _run(self, tensors: dict[str, torch.Tensor], sizes: dict[str, int]) -> Any:
-        for spec in self.signature.outputs:
-            if spec.kind == "mutation" and self._inputs[spec.target].kind == "user":
-                self._require_own_memory(spec.target, tensors)
+        for output in self.signature.outputs:
+            if output.kind == "mutation" and self._inputs[output.target].kind == "user":
+                self._require_own_memory(output.target, tensors)
         inputs = []
         for spec in self.signature.inputs:
             if spec.kind == "size":

@@ -295,3 +295,30 @@ def test_a_program_keeps_the_default_dtype_that_it_was_exported_under(tmp_path):
     finally:
         torch.set_default_dtype(torch.float32)
     assert_close(reloaded(program, tmp_path)(x), expected, rtol=0, atol=0)
+
+
+def test_an_example_of_zeros_does_not_hide_what_differs_at_size_one():
+    example = torch.zeros(3)
+    program = jitnb.export(lambda x: x * (2 if len(x) == 1 else 3), (example,), dynamic_shapes=({0: "n"},))
+    with pytest.raises(ValueError, match="expected n >= 2"):
+        program(torch.ones(1))
+    assert not example.any()
+    assuming = jitnb.export(lambda x: x + 1 if x.sum() == 0 else x, (example,), dynamic_shapes=({0: "n"},))
+    assert assuming(torch.zeros(1)).tolist() == [1.0]
+
+
+def test_sizes_that_matter_only_together_are_not_both_allowed_to_be_one():
+    function = lambda x: x * (2 if x.shape[0] == 1 and x.shape[2] == 1 and x.shape[1] > 1 else 3)
+    program = jitnb.export(function, (torch.ones(2, 3, 4),), dynamic_shapes=(("a", "b", "c"),))
+    assert program(torch.ones(1, 1, 2)).tolist() == [[[3.0, 3.0]]]
+    with pytest.raises(ValueError, match="expected c >= 2"):
+        program(torch.ones(1, 3, 1))
+
+
+def test_an_edit_that_cannot_work_says_why():
+    program = jitnb.export(nn.ReLU(), (torch.ones(3),))
+    with pytest.raises(ValueError, match="no tensor of its own"):
+        program.replace("relu", lambda x: x * torch.ones(3))
+    assert program.replace("relu", lambda x: x + x.new_ones(3))(torch.ones(3)).tolist() == [2.0] * 3
+    with pytest.raises(TypeError, match="not 3"):
+        program.find(3)
