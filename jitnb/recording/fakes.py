@@ -167,6 +167,9 @@ class RecordingMode(FakeTensorMode):
                 return result
             return self._corrected(func, args, kwargs, result)
         except UnsupportedOperatorException:
+            if func is aten.fractional_max_pool3d_backward.default:  # no trial: it trusts its indices
+                with self:
+                    return args[1].new_empty(args[1].shape)
             if (result := self._from_trial(func, args, kwargs)) is None:
                 raise
             return result

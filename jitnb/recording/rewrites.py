@@ -191,6 +191,22 @@ def _rewrite_lerp(replacement: Any, start: Any, end: Any, weight: Any) -> Any:
     return replacement if isinstance(weight, SYMBOLIC) and start.dtype in (torch.float32, torch.float64) else None
 
 
+def normal(mean: Any, std: Any, size: Any = None) -> torch.Tensor:
+    """The same draws, scaled afterwards, since `normal` takes its numbers as constants."""
+    draws = torch.randn(size) if size is not None else torch.randn(mean.shape, dtype=mean.dtype, device=mean.device)
+    return draws * std + mean
+
+
+def _rewrite_normal(mean: Any, std: Any, size: Any = None) -> Any:
+    if isinstance(mean, torch.Tensor):
+        is_plain = size is None and mean.is_contiguous() and not mean.requires_grad
+        dtype = mean.dtype
+    else:
+        is_plain, dtype = size is not None, torch.get_default_dtype()
+    fits = is_plain and dtype in (torch.float32, torch.float64) and not isinstance(std, torch.Tensor)
+    return normal if fits and (isinstance(mean, SYMBOLIC) or isinstance(std, SYMBOLIC)) and std >= 0 else None
+
+
 def _rewrite_subscript(tensor: Any, index: Any, *value: Any) -> Any:
     has_symbol = any(isinstance(part, torch.SymInt) for part in (index if isinstance(index, tuple) else (index,)))
     return (set_item if value else get_item) if has_symbol else None
@@ -243,6 +259,7 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((operator.setitem, torch.Tensor.__setitem__), _rewrite_subscript),
     **dict.fromkeys((torch.lerp, torch.Tensor.lerp), partial(_rewrite_lerp, lerp)),
     torch.Tensor.lerp_: partial(_rewrite_lerp, lerp_),
+    torch.normal: _rewrite_normal,
     F.ctc_loss: _rewrite_ctc_loss,
     **{
         getattr(torch, name): partial(_rewrite_recurrent, unrolled, _whole_recurrent(name))

@@ -53,12 +53,13 @@ def others():
     for module in [
         nn.AlphaDropout(), nn.ChannelShuffle(2), nn.CrossMapLRN2d(3), nn.Dropout(), nn.FeatureAlphaDropout(),
         nn.Flatten(), nn.FractionalMaxPool2d(2, output_ratio=0.5), nn.Hardsigmoid(), nn.LazyLinear(3),
-        nn.PixelShuffle(2), nn.PixelUnshuffle(2), nn.RReLU(), nn.Sequential(nn.Identity(), nn.Tanh()),
+        nn.PixelShuffle(2), nn.PixelUnshuffle(2), nn.RReLU(), nn.Identity(), nn.Sequential(nn.Tanh()),
         nn.SyncBatchNorm(4).eval(), nn.Unflatten(1, (2, 2)), nn.Unfold(2), nn.Upsample(scale_factor=2),
         nn.UpsamplingBilinear2d(size=7), nn.UpsamplingNearest2d(size=7),
     ]:  # fmt: skip
         yield module, x(2, 4, 6, 6)
     yield nn.FractionalMaxPool3d(2, output_size=3), x(2, 2, 6, 6, 6)
+    yield nn.TransformerDecoder(nn.TransformerDecoderLayer(4, 2, 8), 2), x(3, 2, 4), x(5, 2, 4)
     yield nn.Fold(3, 2), x(2, 8, 4)
     yield nn.AdaptiveLogSoftmaxWithLoss(8, 6, [2]), x(3, 8), torch.tensor([0, 5, 3])
     yield nn.NLLLoss2d(), x(1, 3, 2, 2), torch.tensor([[[0, 1], [2, 1]]])

@@ -31,6 +31,7 @@ CAUSAL = nn.Transformer.generate_square_subsequent_mask(3)
             lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1),
             (leaf(2, 3, 4), CAUSAL),
         ),
+        (lambda: nn.FractionalMaxPool3d(2, output_size=2), (leaf(1, 1, 4, 4, 4),)),
         (lambda: nn.MultiMarginLoss(), (leaf(2, 3), torch.tensor([2, 0]))),
         (lambda: nn.InstanceNorm1d(3, track_running_stats=True), (leaf(2, 3, 4),)),
     ],
@@ -89,6 +90,16 @@ def test_a_changing_weight_of_lerp_is_an_input():
     for weight in (0.1, 0.2, 0.9, 1.0, 0.0, -3.0):
         torch.testing.assert_close(with_gradients(compiled, leaf(3), weight), with_gradients(function, leaf(3), weight))
     assert len(facts(compiled)["graphs"]) == 2
+
+
+def test_a_changing_deviation_of_normal_is_an_input():
+    function = lambda x, std: (torch.normal(x, std), torch.normal(std, std, (3,)), torch.normal(1, std, size=(40,)))
+    compiled, x = compile(function), leaf(5, 7).detach()
+    for std in (0.1, 0.2, 3.0, 0.0):
+        torch.testing.assert_close(with_gradients(compiled, x, std), with_gradients(function, x, std))
+    assert len(facts(compiled)["graphs"]) == 2 and not facts(compiled)["breaks"]
+    with pytest.raises(RuntimeError, match="std >= 0"):
+        compiled(x, -1.0)
 
 
 def test_packed_sequences():
