@@ -18,6 +18,7 @@ from jitnb.autograd.runtime import StageRunner
 from jitnb.autograd.split import Split, split
 from jitnb.autograd.wrapper import build_wrapper
 from jitnb.errors import Unsupported
+from jitnb.interrupts import interrupts_in_our_code_only
 from jitnb.journal.graphs import GraphRecord
 from jitnb.options import Options, is_strict
 
@@ -69,7 +70,8 @@ def compile_joint(joint: Joint, compilers: Compilers, options: Options, record: 
 
     def compile_backward(graph: fx.GraphModule) -> Callable[..., Any]:
         try:
-            return compilers.backward(graph, _example_inputs(graph))
+            with interrupts_in_our_code_only():
+                return compilers.backward(graph, _example_inputs(graph))
         except Exception as error:
             if not isinstance(error, Unsupported):
                 if is_strict():

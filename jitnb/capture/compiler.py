@@ -51,6 +51,8 @@ class Compiler:
         if isinstance(target, type) or not callable(target):
             advice = "an instance, or its `forward`" if isinstance(target, type) else "a function or an nn.Module"
             raise TypeError(f"jitnb.compile takes {advice}, not {target!r}")
+        if type(target) is types.MethodType:  # still a method, so that a deep copy of its owner binds it to the copy
+            return types.MethodType(self.compile(target.__func__, options), target.__self__)
         if (found := _parts_of(target)) and _entry_of(target, exactly=True):
             target = found[1]
         program = self._program_for(target, options)
@@ -151,10 +153,10 @@ def _entry_of(value: Any, *, exactly: bool = False) -> Any:
     """The compiled function behind a twin, or else behind a bound method or a module with a compiled `forward`."""
     if _is_twin(value):
         value = vars(type(value))["__call__"].__func__
-    elif not exactly and type(value) is types.MethodType:
-        value = value.__func__
     elif not exactly and issubclass(value if issubclass(type(value), type) else type(value), nn.Module):
         value = inspect.getattr_static(value, "forward", None)
+    if not exactly and type(value) is types.MethodType:
+        value = value.__func__
     return value if type(value) is types.FunctionType and value.__code__ is _ENTRY_CODE else None
 
 

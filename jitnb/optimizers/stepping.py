@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from jitnb.errors import Unsupported
+from jitnb.interrupts import interrupts_in_our_code_only
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import Unit
@@ -46,7 +47,8 @@ class FusedSteps:
                 key = (update.arithmetic, len(update.state), param.dtype, param.device)
                 if key not in kernels:
                     record = GraphRecord(f"{type(optimizer).__name__}.step", origin=origin)
-                    kernels[key] = self._compile(update, param, options, record)
+                    with interrupts_in_our_code_only():
+                        kernels[key] = self._compile(update, param, options, record)
                     unit.graphs.append(record)
                 tensors = (param, param.grad, *update.state.values())
                 if flat := _flattened(tensors):

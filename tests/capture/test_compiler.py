@@ -264,3 +264,12 @@ def test_an_interrupt_inside_torch_waits_for_our_own_code(capture):
     with pytest.raises(KeyboardInterrupt):
         capture(lambda x: x + 1)(X)
     assert reached and signal.getsignal(signal.SIGINT) is handler
+
+
+def test_a_deep_copy_of_a_module_with_a_compiled_forward_uses_its_own_weights(capture):
+    model = nn.Linear(3, 2)
+    model.forward = capture(model.forward)
+    duplicate = copy.deepcopy(model)
+    nn.init.zeros_(duplicate.weight)
+    assert_same([model(X), duplicate(X)], [nn.Linear.forward(model, X), duplicate.bias + 0])
+    assert len(capture.graphs) == 1 and capture.compiler.unit_of(model) is capture.journal.units[0]

@@ -126,3 +126,15 @@ def test_large_repeated_blocks_are_regions_by_themselves(capture, monkeypatch, t
     model = nn.Sequential(*[Block() for _ in range(8)])
     assert_same(capture(model, fullgraph=fullgraph)(X), model(X))
     assert len(capture.graphs) == 1 and len(_reuse(capture)) == calls and not capture.breaks
+
+
+def test_a_region_is_inlined_while_a_generator_is_half_run(capture):
+    body = jitnb.region(lambda x: x.sin())
+
+    def f(x):
+        for k in (each for each in (1, 2)):
+            x = body(x * k)
+        return x
+
+    assert_same(capture(f, fullgraph=True)(X), f(X))
+    assert len(capture.graphs) == 1

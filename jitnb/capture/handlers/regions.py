@@ -34,7 +34,8 @@ def share_repeated_block(t: Tracer, module: Object, args: tuple[Any, ...]) -> No
 
     This only chooses between two ways of getting the same result, so what it looks at needs no guard.
     """
-    loops = [loop for _, loop in t.frames[-1].open_loops()]
+    caller = next(each for each in reversed(t.frames) if each.decoded.code.co_name != "__call__")
+    loops = [loop for _, loop in caller.open_loops()]
     if t.options.fullgraph or not loops or loops[-1].layers.count(module.kind.__name__) < limits.REPEATED_BLOCKS:
         return
     if module.real is None or hasattr(module.kind.forward, "__jitnb_region__"):  # type: ignore[attr-defined]

@@ -16,7 +16,6 @@ from jitnb.capture.breaks import KINDS, Break, GraphBreakError, RegionBreak
 from jitnb.capture.bytecode.machine import Frame, Raised
 from jitnb.capture.ownership import is_library_file
 from jitnb.capture.running.concrete import Concrete, ReachedLoop
-from jitnb.capture.running.interrupts import interrupts_in_our_code_only
 from jitnb.capture.running.jumps import MISS, THROW, Jump
 from jitnb.capture.running.misses import Miss, nearest_miss
 from jitnb.capture.running.native import hide_our_frames
@@ -26,6 +25,7 @@ from jitnb.capture.running.segments import Draft, Segment
 from jitnb.capture.tracing.frames import Shape, after_call, entry_shape, origin_of, rebuild, shape_of, values_of
 from jitnb.capture.tracing.tracer import Abandon, Lessons, Restart, Stop, Tracer
 from jitnb.errors import Unsupported
+from jitnb.interrupts import interrupts_in_our_code_only
 from jitnb.journal.book import Journal
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.origin import Origin

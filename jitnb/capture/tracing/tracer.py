@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jitnb.capture import limits
-from jitnb.capture.breaks import KINDS, Break
+from jitnb.capture.breaks import KINDS, Break, RegionBreak
 from jitnb.capture.bytecode.instructions import EMPTY, FUNCTION, Op
 from jitnb.capture.bytecode.machine import Machine, Raised
 from jitnb.capture.handlers import calls, iteration
@@ -82,6 +82,7 @@ class Tracer(Machine):
         self.unrolls_sizes = True  # a loop over a symbolic size is unrolled for its present value
         self.step = 0
         self._calls = 0
+        self._stopped_by: Break | None = None
         self._resumable: int | None = None  # while a handler runs frames of its own: how many lie under those
         self._located: tuple[int, Origin, Place] | None = None
 
@@ -91,6 +92,7 @@ class Tracer(Machine):
             stop = Stop(self.run())
         except Stop as caught:
             stop = Stop(caught.result, caught.call, caught.cause)  # with no traceback, which would hold the state
+        self._stopped_by = stop.cause
         for generator in self.generators:
             if iteration.runs_code_when_closed(generator):  # as CPython would do on dropping it
                 raise self.restart_for(generator)
@@ -175,11 +177,13 @@ class Tracer(Machine):
 
     @property
     def can_pause(self) -> bool:
-        """Whether the trace could stop here at no cost but the stop itself."""
-        is_waiting = any(not each.is_finished and each.frame.stack for each in self.generators)
-        return self._resumable is None and len(self.frames) > 1 and not is_waiting
+        """Whether the call that is being traced is made by a frame that could be resumed."""
+        return self._resumable is None and len(self.frames) > 1
 
     def restart_for(self, generator: Generator) -> Restart:
+        if isinstance(self._stopped_by, RegionBreak):  # not worth a break
+            self.lessons.inlined_regions.add(self._stopped_by.site)
+            return Restart()
         return Restart(generator.frame.born, Break("live_generator", generator.frame.decoded.code.co_name))
 
     # --- the machine's questions
@@ -243,7 +247,12 @@ class Tracer(Machine):
     def _stop(self, call: Call, cause: Break | None) -> Stop:
         assert cause
         cause.subject = cause.subject or calls.name_of(self, *call)
-        if cause.kind != "raises" and (not self.options.fullgraph or KINDS[cause.kind].is_boundary):
+        may_be_inlined = cause.kind == "region" and not all(each.is_finished for each in self.generators)
+        if (
+            cause.kind != "raises"
+            and not may_be_inlined
+            and (not self.options.fullgraph or KINDS[cause.kind].is_boundary)
+        ):
             heads = [
                 (frame.decoded.key, head)
                 for frame in self.frames

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import os
 import signal
 import sys
 import threading
@@ -9,20 +11,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from jitnb.capture.ownership import is_our_file
+_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 @contextmanager
 def interrupts_in_our_code_only() -> Iterator[None]:
-    """Hold an interrupt until jitnb's own code is next called. A second one is not held."""
+    """Hold an interrupt until jitnb's own code next calls itself. A second one is not held."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
         return
-    profiler = sys.getprofile()
+    profiler, block = sys.getprofile(), sys._getframe(2)
 
     def deliver(frame: Any, event: str, arg: Any) -> None:
-        if event == "call" and is_our_file(frame.f_code.co_filename) and frame.f_code.co_filename != __file__:
+        if event == "call" and _is_plain_call(frame, block):
             sys.setprofile(profiler)
             handler(signal.SIGINT, frame)
 
@@ -40,3 +42,15 @@ def interrupts_in_our_code_only() -> Iterator[None]:
         if sys.getprofile() is deliver:
             sys.setprofile(profiler)
             handler(signal.SIGINT, None)
+
+
+def _is_plain_call(frame: Any, block: Any) -> bool:
+    """Whether an exception would get from `frame` to `block` through our frames alone, none of them a callback."""
+    if frame.f_code.co_flags & inspect.CO_GENERATOR:  # it may be the collector that is closing it
+        return False
+    while frame is not block:
+        file = frame.f_code.co_filename if frame else ""
+        if not file.startswith(_PACKAGE) or file == __file__ or frame.f_code.co_name.startswith("__"):
+            return False
+        frame = frame.f_back
+    return True
