@@ -36,10 +36,25 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 
+def _problem_with_torch() -> str:
+    """Why nothing can be compiled with this torch; empty if it has every private name that jitnb needs."""
+    torch = import_module("torch")
+    try:
+        import_module("jitnb.torch_private")
+    except ImportError as error:
+        missing = str(error).partition(" (")[0]
+        return f"jitnb {__version__} cannot compile with torch {torch.__version__}: {missing}"
+    return ""
+
+
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'jitnb' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+    if problem := _problem_with_torch():
+        value = import_module("jitnb.uncompiled").stand_in(name, problem)
+    else:
+        value = getattr(import_module(_HOMES[name]), name)
+    globals()[name] = value
     return value
 
 
@@ -49,4 +64,7 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """Called by `%load_ext jitnb`."""
-    import_module("jitnb.notebook.magics").register(shell)
+    if problem := _problem_with_torch():
+        import_module("jitnb.uncompiled").register(shell, problem)
+    else:
+        import_module("jitnb.notebook.magics").register(shell)

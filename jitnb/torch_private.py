@@ -1,10 +1,52 @@
-"""Every private torch name that jitnb imports, so that a torch upgrade touches this file alone."""
+"""Every private torch name that jitnb imports, so that a torch upgrade touches this file alone.
 
+A torch that lacks one makes this module raise `ImportError`, and then `jitnb.uncompiled` provides the public names.
+"""
+
+# ruff: noqa: F401
+
+from torch._C import DisableTorchFunctionSubclass
+from torch._C import _are_functorch_transforms_active as are_functorch_transforms_active
+from torch._C import _AutoDispatchBelowAutograd as BelowAutograd
+from torch._C import _current_autograd_node as current_autograd_node
+from torch._C import _DisableAutocast as DisableAutocast
+from torch._C import _disabled_torch_dispatch_impl as disabled_torch_dispatch
+from torch._C import _disabled_torch_function_impl as disabled_torch_function
+from torch._C import _dispatch_has_kernel as is_dispatched
+from torch._C import _dispatch_has_kernel_for_dispatch_key as has_kernel
+from torch._C import _fft as fft_functions
+from torch._C import _functions as autograd_nodes
+from torch._C import _get_cudnn_enabled as is_cudnn_enabled
+from torch._C import _get_mkldnn_enabled as is_onednn_enabled
+from torch._C import _get_privateuse1_backend_name as custom_backend_name
+from torch._C import _get_tracing_state as get_tracing_state
+from torch._C import _has_storage as has_storage
+from torch._C import _increment_version as increment_versions
+from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
+from torch._C import _is_autocast_available as is_autocast_available
+from torch._C import _is_torch_function_enabled as is_torch_function_enabled
+from torch._C import _is_torch_function_mode_enabled as is_function_mode_enabled
+from torch._C import _is_tracing as is_jit_tracing
+from torch._C import _len_torch_dispatch_stack as count_dispatch_modes
+from torch._C import _len_torch_function_stack as count_function_modes
+from torch._C import _linalg as linalg_functions
+from torch._C import _log_api_usage_once as log_api_usage_once
+from torch._C import _nn as nn_functions
+from torch._C import _set_grad_enabled as set_grad_enabled
+from torch._C import _set_mkldnn_enabled as set_onednn_enabled
+from torch._C import _special as special_functions
 from torch._C import _TensorBase as TensorBase
+from torch._C import _VariableFunctions as torch_functions
+from torch._C._autograd import _get_current_graph_task_keep_graph as is_backward_keeping_graph
+from torch._C._autograd import _saved_tensors_hooks_set_tracing as pause_saved_tensor_hooks
+from torch._C._autograd import _top_saved_tensors_default_hooks as top_saved_tensor_hooks
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import Source as SymbolSource
 from torch._guards import TracingContext
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._library.custom_ops import CustomOpDef
+from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -13,43 +55,24 @@ from torch._subclasses.fake_tensor import (
     UnsupportedOperatorException,
     unset_fake_temporarily,
 )
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.autograd import _force_original_view_tracking as force_view_replay
+from torch.autograd import _get_sequence_nr as next_sequence_number
+from torch.fx._lazy_graph_module import _LazyGraphModule as LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import (
     DimDynamic,
     GuardOnDataDependentSymNode,
     ShapeEnv,
     statically_known_true,
 )
+from torch.optim.optimizer import _global_optimizer_post_hooks as global_post_step_hooks
+from torch.optim.optimizer import _global_optimizer_pre_hooks as global_pre_step_hooks
+from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._device import DeviceContext
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy import functions as sympy_functions
 from torch.utils._sympy.printers import PythonPrinter
+from torch.utils.checkpoint import _StopRecomputationError as StopRecomputation
 
-__all__ = [
-    "DataDependentOutputException",
-    "DimDynamic",
-    "DynamicOutputShapeException",
-    "FakeTensor",
-    "FakeTensorMode",
-    "FunctionalTensor",
-    "FunctionalTensorMode",
-    "GuardOnDataDependentSymNode",
-    "HigherOrderOperator",
-    "OpOverload",
-    "OpOverloadPacket",
-    "PythonPrinter",
-    "ShapeEnv",
-    "TensorBase",
-    "TorchDispatchMode",
-    "TracingContext",
-    "UnsupportedOperatorException",
-    "enable_python_dispatcher",
-    "get_decompositions",
-    "is_traceable_wrapper_subclass",
-    "make_fx",
-    "pytree",
-    "statically_known_true",
-    "sympy_functions",
-    "unset_fake_temporarily",
-]
+global_step_hooks = (global_pre_step_hooks, global_post_step_hooks)

@@ -14,25 +14,23 @@ from torch import fx
 
 from jitnb.autograd import nodes
 from jitnb.autograd.escapes import Escapes
-from jitnb.autograd.pending_private import (
-    BelowAutograd,
-    DisableAutocast,
-    force_view_replay,
-    is_any_autocast_enabled,
-    pause_saved_tensor_hooks,
-)
 from jitnb.autograd.plan import Detached, Input, InputBefore, Joint, Place, Role, Stage, StandIn, Value, View, Write
 from jitnb.autograd.stages import Edge, Group, differentiate, edge_of, find_groups
 from jitnb.autograd.tracer import Tracer
 from jitnb.errors import Unsupported
 from jitnb.torch_private import (
+    BelowAutograd,
     DataDependentOutputException,
+    DisableAutocast,
     DynamicOutputShapeException,
     FakeTensor,
     FakeTensorMode,
     GuardOnDataDependentSymNode,
     UnsupportedOperatorException,
     enable_python_dispatcher,
+    force_view_replay,
+    is_any_autocast_enabled,
+    pause_saved_tensor_hooks,
     pytree,
 )
 

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from jitnb.autograd.pending_private import LazyGraphModule
-from jitnb.torch_private import OpOverload
+from jitnb.torch_private import LazyGraphModule, OpOverload
 
 aten = torch.ops.aten
 

@@ -10,7 +10,11 @@ import torch
 from torch import fx
 
 from jitnb.autograd import nodes
-from jitnb.autograd.pending_private import (
+from jitnb.autograd.plan import Stage
+from jitnb.autograd.replay import Replay
+from jitnb.autograd.split import Backward
+from jitnb.autograd.views import copy_with_strides
+from jitnb.torch_private import (
     DisableAutocast,
     StopRecomputation,
     has_storage,
@@ -18,10 +22,6 @@ from jitnb.autograd.pending_private import (
     is_backward_keeping_graph,
     top_saved_tensor_hooks,
 )
-from jitnb.autograd.plan import Stage
-from jitnb.autograd.replay import Replay
-from jitnb.autograd.split import Backward
-from jitnb.autograd.views import copy_with_strides
 
 
 class _Attach(torch.autograd.Function):

@@ -20,10 +20,17 @@ from torch import fx
 
 from jitnb.autograd import views, writes
 from jitnb.autograd.nodes import SYMBOLIC, aten, surely_equal, value
-from jitnb.autograd.pending_private import current_autograd_node, has_kernel, is_dispatched, next_sequence_number
 from jitnb.autograd.sizes import Sizes
 from jitnb.errors import Unsupported
-from jitnb.torch_private import FakeTensor, OpOverload, TorchDispatchMode
+from jitnb.torch_private import (
+    FakeTensor,
+    OpOverload,
+    TorchDispatchMode,
+    current_autograd_node,
+    has_kernel,
+    is_dispatched,
+    next_sequence_number,
+)
 
 _DEVICE_QUERY = torch.ops.prim.device.default
 _QUERIES = {aten.is_contiguous, aten.numel, aten.dim, aten.storage_offset}

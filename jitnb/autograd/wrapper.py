@@ -12,12 +12,12 @@ from typing import Any
 import torch
 
 from jitnb.autograd import nodes
-from jitnb.autograd.pending_private import DisableAutocast, increment_versions, set_grad_enabled
 from jitnb.autograd.plan import Detached, Input, InputBefore, Joint, Literal, Result, Stage, StandIn, Value, View, Write
 from jitnb.autograd.replay import Replay, keep_history
 from jitnb.autograd.runtime import StageRunner, attach_function
 from jitnb.autograd.split import Backward, Split
 from jitnb.autograd.views import ViewCall
+from jitnb.torch_private import DisableAutocast, increment_versions, set_grad_enabled
 
 
 def build_wrapper(

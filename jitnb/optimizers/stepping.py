@@ -16,10 +16,10 @@ from jitnb.interrupts import interrupts_in_our_code_only
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import Unit
-from jitnb.optimizers.pending_private import global_step_hooks
 from jitnb.optimizers.rules import RULES, Update
 from jitnb.options import Options, is_strict
 from jitnb.recording import History, Recorder
+from jitnb.torch_private import global_step_hooks
 
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _TYPICAL_LENGTH = 1 << 18  # the kernel is tuned for it

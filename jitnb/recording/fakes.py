@@ -16,11 +16,19 @@ from typing import Any
 
 import torch
 
-from jitnb.recording.pending_private import no_dispatch, pause_saved_tensor_hooks
 from jitnb.recording.refusal import Refusal
 from jitnb.recording.rewrites import RESAMPLERS
 from jitnb.recording.symbols import example, specialize
-from jitnb.torch_private import FakeTensor, FakeTensorMode, OpOverload, ShapeEnv, UnsupportedOperatorException, pytree
+from jitnb.torch_private import (
+    FakeTensor,
+    FakeTensorMode,
+    OpOverload,
+    ShapeEnv,
+    UnsupportedOperatorException,
+    no_dispatch,
+    pause_saved_tensor_hooks,
+    pytree,
+)
 
 aten = torch.ops.aten
 Observer = Callable[[OpOverload, Sequence[Any], dict[str, Any]], None]  # told of each operator, and may refuse it

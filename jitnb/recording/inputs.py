@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from jitnb import torch_private as private
 from jitnb.journal.origin import Origin
-from jitnb.recording import pending_private as private
 from jitnb.recording.policy import Policy, Range
 from jitnb.recording.refusal import Refusal
 from jitnb.recording.symbols import Symbols

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from jitnb.recording import pending_private as private
+from jitnb import torch_private as private
 
 
 @dataclass(frozen=True)

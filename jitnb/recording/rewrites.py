@@ -10,11 +10,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from jitnb.recording.pending_private import is_onednn_enabled, set_onednn_enabled
 from jitnb.recording.refusal import Refusal
 from jitnb.recording.symbols import SYMBOLIC, specialize
 from jitnb.recording.whole_calls import call_whole
-from jitnb.torch_private import pytree
+from jitnb.torch_private import is_onednn_enabled, pytree, set_onednn_enabled
 
 MAX_UNROLLED_CELLS = 48  # steps times layers times directions; each costs about 40 operators in training
 

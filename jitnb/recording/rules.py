@@ -16,9 +16,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from jitnb import torch_private as private
 from jitnb.journal.origin import Origin
 from jitnb.recording import modes, rewrites
-from jitnb.recording import pending_private as private
 from jitnb.recording.policy import mark_dynamic, mark_static
 from jitnb.torch_private import OpOverload, OpOverloadPacket
 

@@ -16,10 +16,9 @@ import sympy
 import torch
 
 from jitnb.journal.origin import Origin
-from jitnb.recording.pending_private import PythonPrinter, SymbolSource
 from jitnb.recording.policy import Range, can_be_symbol
 from jitnb.recording.refusal import Refusal
-from jitnb.torch_private import DimDynamic, ShapeEnv
+from jitnb.torch_private import DimDynamic, PythonPrinter, ShapeEnv, SymbolSource
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _SIZE_LETTERS = "nmkpqr"

@@ -65,14 +65,19 @@ def _mark(t: Tracer, /, *args: Any, **kwargs: Any) -> None:
     """A mark tells how a tensor is to enter a graph, and this one is in a graph already."""
 
 
-@handles(*(getattr(torch, f"_check{kind}") for kind in ("", "_index", "_value", "_type", "_not_implemented")))
+def _checks(*kinds: str) -> list[Any]:
+    """Those that this release of PyTorch has."""
+    return [getattr(torch, f"_check{kind}") for kind in kinds if hasattr(torch, f"_check{kind}")]
+
+
+@handles(*_checks("", "_index", "_value", "_type", "_not_implemented"))
 def _check(t: Tracer, cond: Any, message: Any = None) -> None:
     """The condition is guarded. If it fails, torch words the error."""
     if t.concrete(cond) is not True:
         raise Break("raises")
 
 
-@handles(torch._check_is_size)
+@handles(*_checks("_is_size"))
 def _check_is_size(t: Tracer, i: Any, message: Any = None, *, max: Any = None) -> None:
     _check(t, operators.binary(t, operator.ge, i, 0))
     if t.resolve(max) is not None:

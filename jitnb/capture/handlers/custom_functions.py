@@ -24,7 +24,7 @@ from jitnb.capture.ownership import is_library_file
 from jitnb.capture.tracing import storage
 from jitnb.capture.tracing.values import Lazy, Object, is_tensor
 from jitnb.recording import TracedFunction
-from jitnb.recording.pending_private import set_grad_enabled
+from jitnb.torch_private import set_grad_enabled
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer

@@ -17,10 +17,10 @@ from jitnb.capture.handlers import attributes, regions, stand_ins
 from jitnb.capture.handlers.table import DECLINE, HANDLERS, handles
 from jitnb.capture.handlers.world import attributes_of, error
 from jitnb.capture.ownership import is_torch_file
-from jitnb.capture.pending_private import get_tracing_state, log_api_usage_once
 from jitnb.capture.tracing.frames import TracedFrame
 from jitnb.capture.tracing.storage import Table
 from jitnb.capture.tracing.values import Lazy, Object
+from jitnb.torch_private import get_tracing_state, log_api_usage_once
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer

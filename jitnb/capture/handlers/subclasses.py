@@ -19,7 +19,7 @@ from jitnb.capture.handlers.table import DECLINE, handles
 from jitnb.capture.handlers.world import ancestors, iterate, new_dict, new_list, new_object, real_class
 from jitnb.capture.tracing.values import Object, is_tensor
 from jitnb.recording import is_traceable
-from jitnb.recording.pending_private import (
+from jitnb.torch_private import (
     DisableTorchFunctionSubclass,
     disabled_torch_dispatch,
     disabled_torch_function,
