@@ -63,3 +63,12 @@ def test_it_is_a_backend_of_torch_compile():
         got, want = (torch.autograd.grad(f(x).sum(), list(model.parameters())) for f in (compiled, model))
         torch.testing.assert_close(got, want)
     assert {"forward", "backward"} <= {k["phase"] for k in jitnb.report().to_dict()["kernels"] if k["calls"]}
+
+
+def test_a_break_that_was_edited_away_leaves_the_report():
+    namespace = {}
+    for body, breaks in (("x * x.sum().item()", 1), ("x * x.sum()", 0)):
+        exec(f"def scale(x): return {body}", namespace)
+        compiled = jitnb.compile(namespace["scale"])
+        compiled(torch.ones(2))
+        assert len(jitnb.report(compiled).to_dict()["breaks"]) == breaks

@@ -93,11 +93,18 @@ def min_cut(needs: Needs, memory_budget: float) -> set[fx.Node]:
     if memory_budget >= 1:
         return saved
     allowed = memory_budget * sum(map(_own_bytes, saved))
-    dear, cheap = 0.0, -40.0  # exponents of two
-    saved = _cut(needs, lambda node: recompute.price(node, _LIBRARY_PRICE) * 2**cheap)
-    for _ in range(8):
+    # Later nodes cost a little more, so that equal layers give way one at a time, and not all at once.
+    everything = list(needs.read[0].graph.nodes) if needs.read else []
+    lateness = {node: 1 + position / len(everything) for position, node in enumerate(everything)}
+
+    def cut_at(exponent: float) -> set[fx.Node]:
+        return _cut(needs, lambda node: recompute.price(node, _LIBRARY_PRICE) * lateness[node] * 2**exponent)
+
+    dear, cheap = 0.0, -40.0
+    saved = cut_at(cheap)
+    for _ in range(12):
         middle = (dear + cheap) / 2
-        candidate = _cut(needs, lambda node, scale=2**middle: recompute.price(node, _LIBRARY_PRICE) * scale)  # type: ignore[misc]
+        candidate = cut_at(middle)
         if sum(map(_own_bytes, candidate)) <= allowed:
             saved, cheap = candidate, middle
         else:

@@ -32,8 +32,9 @@ class _Attach(torch.autograd.Function):
         ctx.stage, outputs, saved, ctx.numbers, ctx.shapes, ctx.past, ctx.histories = call
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
-        # A hook may hand a saved tensor back in another layout than the kernels were built for.
-        ctx.strides = top_saved_tensor_hooks(False) and [tensor.stride() for tensor in saved]
+        # A hook, or an assignment to an input's `.data`, may change the layout that the kernels were built for.
+        watched = range(len(saved)) if top_saved_tensor_hooks(False) else ctx.stage.saved_inputs
+        ctx.layouts = [(i, _layout(saved[i])) for i in watched]
         return outputs
 
     @staticmethod
@@ -69,6 +70,7 @@ class StageRunner:
         self._stage, self._graph, self._replay = stage, backward.graph, replay
         self._compile, self._note_fallback = compile_backward, note_fallback
         self._saves = bool(backward.saved)
+        self.saved_inputs = [i for i, node in enumerate(backward.saved) if node.op == "placeholder"]
         self._compiled: Callable[..., Any] | None = None
         self._tangents = [nodes.value(node) for node in nodes.placeholders(backward.graph.graph)[-len(stage.outputs) :]]
         self._conformers = [_conformer(fake) for fake in self._tangents]
@@ -88,8 +90,9 @@ class StageRunner:
             return self._replay.gradients(self._stage, past, histories, tangents)
         if missing:
             tangents = [self._zeros(i, ctx.shapes[i]) if t is None else t for i, t in enumerate(tangents)]
-        if ctx.strides:
-            saved = [t if t.stride() == s else copy_with_strides(t, s) for t, s in zip(saved, ctx.strides)]
+        for i, layout in ctx.layouts:
+            if _layout(saved[i]) != layout:
+                saved = (*saved[:i], _restored(saved[i], *layout), *saved[i + 1 :])
         if all(map(_is_plain, tangents)):
             run = self._compiled or self._compile_once()
             tangents = [conform(tangent) for conform, tangent in zip(self._conformers, tangents)]
@@ -109,6 +112,16 @@ class StageRunner:
 
     def _zeros(self, index: int, shape: Sequence[int]) -> torch.Tensor:
         return torch.zeros(shape, dtype=self._tangents[index].dtype, device=self._tangents[index].device)
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
+def _restored(tensor: torch.Tensor, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if tensor.shape != shape:
+        raise RuntimeError(f"a tensor saved for backward had the shape {list(shape)}, and now has {list(tensor.shape)}")
+    return copy_with_strides(tensor.to(device, dtype), strides)
 
 
 def _is_plain(tangent: torch.Tensor) -> bool:
