@@ -75,7 +75,9 @@ class Library:
     def __init__(self, codes: list[bytes], machine: Machine) -> None:
         empty = llvm.parse_assembly("")
         empty.triple = machine.triple
-        self._engine = llvm.create_mcjit_compiler(empty, _target_machine(machine))
+        # llvmlite's memory manager keeps an object's sections together. LLVM's own maps each where there is room, and
+        # aborts the process when code and constants end up more than 2 GB apart.
+        self._engine = llvm.create_mcjit_compiler(empty, _target_machine(machine), use_lmm=True)
         for code in codes:
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
