@@ -18,7 +18,7 @@ from jitnb.backends.cpu.cache import DiskCache
 from jitnb.backends.cpu.machine import Machine
 from jitnb.options import cache_directory
 
-_PIPELINE_VERSION = 1  # of how `_optimised` and `_target_machine` treat a text; part of every cache key
+_PIPELINE_VERSION = 2  # of how `_optimised` and `_target_machine` treat a text; part of every cache key
 _MOST_THREADS = 8
 _IS_LLVM_15 = llvm.llvm_version_info < (16,)  # llvmlite 0.44: typed pointers by default, and the old pass manager
 
@@ -75,9 +75,7 @@ class Library:
     def __init__(self, codes: list[bytes], machine: Machine) -> None:
         empty = llvm.parse_assembly("")
         empty.triple = machine.triple
-        # llvmlite's memory manager keeps an object's sections together. LLVM's own maps each where there is room, and
-        # aborts the process when code and constants end up more than 2 GB apart.
-        self._engine = llvm.create_mcjit_compiler(empty, _target_machine(machine), use_lmm=True)
+        self._engine = llvm.create_mcjit_compiler(empty, _target_machine(machine))
         for code in codes:
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
@@ -134,8 +132,11 @@ def _emit_without_lock() -> Any:
 def _target_machine(machine: Machine) -> llvm.TargetMachine:
     _initialise()
     target = llvm.Target.from_triple(machine.triple)
+    # On x86, LLVM maps each section wherever there is room, and with the small code model it aborts the process when
+    # code and constants land over 2 GB apart. On AArch64, llvmlite's own memory manager keeps them together.
+    reloc, model = ("static", "large") if machine.triple.startswith("x86") else ("pic", "small")
     return target.create_target_machine(
-        machine.cpu, machine.feature_string, opt=2, reloc="pic", codemodel="small", jit=True
+        machine.cpu, machine.feature_string, opt=2, reloc=reloc, codemodel=model, jit=True
     )
 
 
