@@ -51,6 +51,8 @@ def foreign_mode() -> str:
         return "a torch function mode"
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation"
+    if torch.is_anomaly_enabled():  # it must name the user's operator, and the line that called it
+        return "anomaly detection"
     return "torch.jit.trace" if private.is_jit_tracing() else ""
 
 
@@ -60,6 +62,7 @@ FOREIGN_TESTS = (
     private.count_dispatch_modes,
     private.count_function_modes,
     private.is_jit_tracing,
+    torch.is_anomaly_enabled,
 )
 
 

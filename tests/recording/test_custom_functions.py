@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
+import jitnb
 from tests.recording.compiling import assert_as_eager, break_kinds, compile, facts, leaf, with_gradients
 
 
@@ -183,6 +184,18 @@ def test_checkpoint_repeats_its_side_effects_as_eager_does():
 
     assert_as_eager(lambda x: checkpoint(block, x * 2, use_reentrant=False), leaf(3), breaks=["checkpoint"])
     assert len(runs) == 8
+
+
+@pytest.mark.filterwarnings("ignore:Error detected in")
+def test_anomaly_detection_runs_eagerly_and_names_the_operator():
+    compiled = assert_as_eager(lambda x: ((x * 0).sqrt() * 0).sin(), leaf(3).detach())
+    compiled(leaf(3))
+    with torch.autograd.set_detect_anomaly(True), pytest.raises(RuntimeError, match="SqrtBackward0"):
+        compiled(leaf(3)).sum().backward()
+    (fallback,) = jitnb.report(compiled).to_dict()["fallbacks"]
+    assert "anomaly detection" in fallback["reason"]
+    compiled(leaf(3))
+    assert len(jitnb.report(compiled).to_dict()["graphs"]) == 2
 
 
 def test_hook_on_an_intermediate():
