@@ -300,6 +300,8 @@ class _Translator:
         """Every new value is worked out before any input changes."""
         builder, pending = self.builder, []
         for node in writes:
+            if is_plain(written := node.args[0].meta["val"], self.symbols) and overlaps_itself(written, self.symbols):
+                raise Unsupported("an input is written to, and several of its elements share their memory")
             place, source = self._exported(node.args[0]), self.values[node.args[1]]
             builder.sources, builder.device = self._sources_of(node), node.args[1].meta["val"].device
             is_generated = isinstance(place, View) and place.buffer.device == builder.device

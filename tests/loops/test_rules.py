@@ -31,6 +31,13 @@ def observe(function, shapes):
     return result, torch.autograd.grad(result, args, torch.randn_like(result))
 
 
+def test_a_write_to_part_of_an_expanded_input_reaches_all_of_it():
+    x = torch.zeros(3).expand(2, 3)
+    compiled = jitnb.compile(lambda x: x[1].add_(1).sum())
+    assert compiled(x) == 3 and x.all()
+    assert "share their memory" in jitnb.report(compiled).to_dict()["fallbacks"][0]["reason"]
+
+
 def test_a_symbolic_size_that_is_one_broadcasts():
     function = lambda x: x.chunk(2)[-1] - x
     compiled = jitnb.compile(function, dynamic=True)
