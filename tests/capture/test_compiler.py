@@ -273,3 +273,22 @@ def test_a_deep_copy_of_a_module_with_a_compiled_forward_uses_its_own_weights(ca
     nn.init.zeros_(duplicate.weight)
     assert_same([model(X), duplicate(X)], [nn.Linear.forward(model, X), duplicate.bias + 0])
     assert len(capture.graphs) == 1 and capture.compiler.unit_of(model) is capture.journal.units[0]
+
+
+def test_an_enumeration_that_is_defined_again_compiles_nothing_unless_it_differs(capture):
+    cell = """
+import enum
+class Mode(enum.Enum):
+    ON, OFF = {}, 0
+    def gain(self): return self.value * 2
+def f(x, mode): return x * (mode.gain() if mode is Mode.ON else -1), (Mode.OFF, mode)
+"""
+    namespace, members = {}, []
+    for value, graphs in ((1, 1), (1, 1), (1, 1), (5, 2)):
+        run_cell(cell.format(value), namespace)
+        members.append(namespace["Mode"].ON)
+        compiled = capture(namespace["f"])
+        assert_same(compiled(X, members[-1]), namespace["f"](X, members[-1]))
+        assert len(capture.graphs) == graphs
+    run_cell(cell.format(5), namespace)
+    assert_same(compiled(X, members[-1]), namespace["f"](X, members[-1]))  # a member of the earlier class

@@ -26,6 +26,7 @@ class Miss:
     guards: list[Guard] = field(default_factory=list)  # those that failed, the recorder's aside
     cause: str = "input"  # or "mode", or "edit"
     origin: Origin | None = None
+    replacements: list[tuple[Any, Any]] = field(default_factory=list)  # a constant, and what stands in its place now
 
     @property
     def distance(self) -> tuple[bool, int, int]:
@@ -97,5 +98,7 @@ def _note(miss: Miss, guard: Guard, value_of: Any) -> None:
     elif guard.kind == "code" and "(version" not in guard.old:
         miss.cause = "edit"
     miss.changes += changes or [Change(_IN_PLAIN_WORDS.get(guard.name, guard.name), guard.old, new)]
+    if guard.condition == "{0} is {1}" and not guard.sources[1].template:
+        miss.replacements.append((value_of(guard.sources[1]), value_of(guard.sources[0])))
     miss.guards.append(guard)
     miss.origin = miss.origin or guard.origin

@@ -16,6 +16,7 @@ from jitnb.capture.breaks import KINDS, Break, GraphBreakError, RegionBreak
 from jitnb.capture.bytecode.machine import Frame, Raised
 from jitnb.capture.ownership import is_library_file
 from jitnb.capture.running.concrete import Concrete, ReachedLoop
+from jitnb.capture.running.enumerations import adopt_enumerations
 from jitnb.capture.running.jumps import MISS, THROW, Jump
 from jitnb.capture.running.misses import Miss, nearest_miss
 from jitnb.capture.running.native import hide_our_frames
@@ -149,6 +150,8 @@ class Program:
             point.refusals += 1
             return None
         miss = nearest_miss(point.segments, state) if point.segments else None
+        if miss and miss.replacements and adopt_enumerations(point.segments[0], state):
+            return point.segments[0]
         if miss and miss.cause == "edit":
             point.renew()
         if not self.admits(point, miss):
