@@ -11,12 +11,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+import torch
+
+_PACKAGE, _TORCH = (os.path.dirname(each) + os.sep for each in (__file__, torch.__file__))
 
 
 @contextmanager
 def interrupts_in_our_code_only() -> Iterator[None]:
-    """Hold an interrupt until jitnb's own code next calls itself. A second one is not held."""
+    """Hold an interrupt that lands in torch or in a callback until jitnb's code is next called. A second is not."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
@@ -24,14 +26,14 @@ def interrupts_in_our_code_only() -> Iterator[None]:
     profiler, block = sys.getprofile(), sys._getframe(2)
 
     def deliver(frame: Any, event: str, arg: Any) -> None:
-        if event == "call" and _is_plain_call(frame, block):
+        if event == "call" and frame.f_code.co_filename.startswith(_PACKAGE) and _is_safe(frame, block):
             sys.setprofile(profiler)
             handler(signal.SIGINT, frame)
 
     def hold(number: int, frame: Any) -> None:
-        is_second = sys.getprofile() is deliver
-        sys.setprofile(profiler if is_second else deliver)
-        if is_second:
+        is_due = sys.getprofile() is deliver or _is_safe(frame, block)
+        sys.setprofile(profiler if is_due else deliver)
+        if is_due:
             handler(number, frame)
 
     signal.signal(signal.SIGINT, hold)
@@ -44,13 +46,16 @@ def interrupts_in_our_code_only() -> Iterator[None]:
             handler(signal.SIGINT, None)
 
 
-def _is_plain_call(frame: Any, block: Any) -> bool:
-    """Whether an exception would get from `frame` to `block` through our frames alone, none of them a callback."""
+def _is_safe(frame: Any, block: Any) -> bool:
+    """Whether an exception would get from `frame` to `block` without passing through torch or a callback."""
     if frame.f_code.co_flags & inspect.CO_GENERATOR:  # it may be the collector that is closing it
         return False
     while frame is not block:
-        file = frame.f_code.co_filename if frame else ""
-        if not file.startswith(_PACKAGE) or file == __file__ or frame.f_code.co_name.startswith("__"):
+        if (
+            frame is None
+            or frame.f_code.co_filename.startswith((_TORCH, __file__))
+            or frame.f_code.co_name.startswith("__")
+        ):
             return False
         frame = frame.f_back
     return True

@@ -255,6 +255,7 @@ def test_an_interrupt_passes_through_the_users_with_and_try_blocks(capture, when
 def test_an_interrupt_inside_torch_waits_for_our_own_code(capture):
     reached = []
 
+    @torch.no_grad()  # which puts a frame of torch's under this one
     def backend(graph, *_):
         signal.raise_signal(signal.SIGINT)
         reached.append("the end of the foreign code")

@@ -167,15 +167,21 @@ class Outside:
         return fake
 
     def _builtin_method(self, real: Any, source: Source) -> Method | None:
+        bound: tuple[Any, ...] = (real.__self__,)
+        binding = "{0} == {1}.__get__({2})"
         function = getattr(type(real.__self__), real.__name__, None)
-        if not isinstance(function, (types.MethodDescriptorType, types.WrapperDescriptorType)):
+        if isinstance(real.__self__, type) and function is None:  # a class method in C, such as `Function.apply`
+            function = next(filter(None, (vars(each).get(real.__name__) for each in real.__self__.__mro__)), None)
+            bound, binding = (None, real.__self__), "{0} == {1}.__get__(None, {2})"
+        kinds = types.MethodDescriptorType, types.WrapperDescriptorType
+        if not isinstance(function, kinds if len(bound) == 1 else types.ClassMethodDescriptorType):
             return None
-        if function.__get__(real.__self__) != real:
+        if function.__get__(*bound) != real:
             return None
         self.guard_class(source, type(real))
         owner = self.read(real.__self__, "{0}.__self__", source)
         sources = source, self.checklist.constant(function), owner.source
-        self.checklist.guard("identity", "{0} == {1}.__get__({2})", sources, f"is {real.__name__}", real.__name__)
+        self.checklist.guard("identity", binding, sources, f"is {real.__name__}", real.__name__)
         return Method(function, owner)
 
     def guard_identity(self, source: Source, real: Any) -> None:
