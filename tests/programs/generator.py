@@ -56,6 +56,7 @@ def _with_inputs(program: Program, rng: random.Random) -> Program:
             ", )", ",)"
         )
         if trains and dtype in FLOATS and rng.random() < 0.7:
+            text += ".detach()"  # eager loses the gradient of a leaf that is a view, once its memory is written to
             text += rng.choice([".requires_grad_()", ".requires_grad_()", ".requires_grad_().clone()"])
         if number and rng.random() < 0.15:
             text = f"x{rng.randrange(number)}{rng.choice(['', '[1:]', '.transpose(0, -1)', '[..., 0]', '.detach()'])}"
