@@ -18,7 +18,7 @@ _PACKAGE, _TORCH = (os.path.dirname(each) + os.sep for each in (__file__, torch.
 
 @contextmanager
 def interrupts_in_our_code_only() -> Iterator[None]:
-    """Hold an interrupt that lands in torch or in a callback until jitnb's code is next called. A second is not."""
+    """Hold an interrupt that lands in torch or in a callback until our code or the user's calls. A second is not."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
@@ -26,7 +26,10 @@ def interrupts_in_our_code_only() -> Iterator[None]:
     profiler, block = sys.getprofile(), sys._getframe(2)
 
     def deliver(frame: Any, event: str, arg: Any) -> None:
-        if event == "call" and frame.f_code.co_filename.startswith(_PACKAGE) and _is_safe(frame, block):
+        file = frame.f_code.co_filename
+        # A library's function may be a finaliser, which would swallow the exception.
+        is_ours_or_users = file.startswith(_PACKAGE) or not file.startswith((sys.prefix, sys.base_prefix, "<frozen"))
+        if event in ("call", "c_call") and is_ours_or_users and _is_safe(frame, block):
             sys.setprofile(profiler)
             handler(signal.SIGINT, frame)
 

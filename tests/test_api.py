@@ -63,6 +63,8 @@ def test_it_is_a_backend_of_torch_compile():
         got, want = (torch.autograd.grad(f(x).sum(), list(model.parameters())) for f in (compiled, model))
         torch.testing.assert_close(got, want)
     assert {"forward", "backward"} <= {k["phase"] for k in jitnb.report().to_dict()["kernels"] if k["calls"]}
+    # torch.compile has now patched nn.Module.__init__, for the rest of the process.
+    torch.testing.assert_close(jitnb.compile(lambda x: nn.Tanh()(x), fullgraph=True)(x), x.tanh())
 
 
 def test_a_break_that_was_edited_away_leaves_the_report():

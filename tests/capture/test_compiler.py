@@ -252,7 +252,9 @@ def test_an_interrupt_passes_through_the_users_with_and_try_blocks(capture, when
     assert capture(f)(X) is True and torch.is_grad_enabled()
 
 
-def test_an_interrupt_inside_torch_waits_for_our_own_code(capture):
+def test_an_interrupt_inside_torch_waits_for_our_own_code(capture, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     reached = []
 
     @torch.no_grad()  # which puts a frame of torch's under this one

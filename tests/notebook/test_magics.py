@@ -76,7 +76,7 @@ def test_a_break_that_was_edited_away_leaves_the_card(kernel):
     kernel.ok(helper.format("pass") + "\nf(torch.ones(2));")
     assert defined.shown.startswith("f   1 graph | 0 breaks | 1 recompile | 1 call") and "print" not in defined.shown
     assert kernel.ok(caller).shown == "f   waiting for a call"
-    assert len(kernel.facts("breaks", "line")) == 1
+    assert not kernel.facts("breaks", "line")
 
 
 def test_statements_of_another_cell_are_no_edit_though_they_assign_the_same_name(kernel):

@@ -144,6 +144,8 @@ _ANSWERS = {
     "torch._jit_internal.is_scripting": False,
     get_tracing_state: None,
     log_api_usage_once: None,
+    # torch.compile, once used, adds a call of this to Module.__init__. Later releases rename its class.
+    **dict.fromkeys(f"torch._dynamo.mutation_guard.{prefix}GenerationTracker.tag" for prefix in ("", "_")),
 }
 HANDLERS.update({callee: lambda t, *_, answer=answer: answer for callee, answer in _ANSWERS.items()})
 

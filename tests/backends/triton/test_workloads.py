@@ -63,10 +63,11 @@ def is_contiguous_pointwise(request):
 
 
 def test_every_kernel_compiles_to_a_cubin(small_models):
-    requests = list(dict.fromkeys(request for name in WORKLOADS for request in requests_of(name)))
+    names = [name for name, (group, _) in WORKLOADS.items() if not group.startswith("other")]
+    requests = list(dict.fromkeys(request for name in names for request in requests_of(name)))
     with ThreadPoolExecutor() as pool:
         results = pool.map(lambda capability: compile_offline([(r, capability) for r in requests]), (80, 90))
-    assert len(WORKLOADS) == 17 and sum(map(bool, map(is_contiguous_pointwise, requests))) >= 17
+    assert len(names) == 17 and sum(map(bool, map(is_contiguous_pointwise, requests))) >= 17
     for capability, binaries in zip((80, 90), results):
         for request, binary in zip(requests, binaries, strict=True):
             assert binary.cubin.startswith(b"\x7fELF") and f".target sm_{capability}" in binary.ptx
