@@ -374,7 +374,8 @@ class Builder:
                 self.store(value, address)
         else:
             kind = "store" if address.type.lanes == 1 else "scatter"
-            if mask is not None and kind == "store" and self.machine.has_avx512 and not type.is_float:
+            may_be_narrowed = kind == "store" and self.machine.has_avx512 and type.scalar in (I8, I16, I32)
+            if mask is not None and may_be_narrowed:
                 # Where LLVM 22 sees that only one lane of a narrowed vector is stored, it stores that lane at its
                 # old width, past the end of the tensor.
                 mask = self._opaque(mask)
@@ -382,13 +383,10 @@ class Builder:
             self.call(name, VOID, value, address, *self._alignment_and_mask(type, mask))
 
     def _opaque(self, mask: Register) -> Register:
-        """The same mask, passed through empty assembly so that LLVM cannot know its value."""
-        bits = Type(f"i{mask.type.lanes}")
-        word = self.pure(bits, f"bitcast {mask} to {bits}", mask)
-        word = word if bits == I64 else self.convert("zext", word, I64)
-        word = self.pure(I64, f'call i64 asm "", "=r,0"({word})', word)
-        word = word if bits == I64 else self.convert("trunc", word, bits)
-        return self.pure(mask.type, f"bitcast {word} to {mask.type}", word)
+        """The same mask, combined with all ones that LLVM cannot see: they come out of empty assembly."""
+        ones, bits = self.pure(I64, 'call i64 asm "", "=r,0"(i64 -1)'), Type(f"i{mask.type.lanes}")
+        ones = ones if bits == I64 else self.convert("trunc", ones, bits)
+        return mask & self.pure(mask.type, f"bitcast {ones} to {mask.type}", ones)
 
     def prefetch(self, address: Register, locality: int = 3) -> None:
         self.call("llvm.prefetch.p0", VOID, address, *(self.constant(flag, I32) for flag in (0, locality, 1)))

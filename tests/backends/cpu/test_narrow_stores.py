@@ -19,3 +19,14 @@ def test_a_tail_of_one_narrowed_element_writes_only_that_element(length):
     jitnb.compile(narrow, fullgraph=True, dynamic=False)(x, *(whole[:, :length] for whole in ours))
     narrow(x, *(whole[:, :length] for whole in theirs))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int16, torch.int8, torch.bfloat16])
+def test_interleaved_stores_with_a_masked_tail(dtype):
+    def pairs(t):
+        return t.diagonal(1, -1, 1) * 2, t.diagonal(1, -1, 1) + 0
+
+    compiled = jitnb.compile(pairs, dynamic=False)
+    for rows in (70, 81):
+        t = (torch.arange(rows * 32) % 50 + 1).view(rows, 16, 2).to(dtype)
+        torch.testing.assert_close(compiled(t), pairs(t), rtol=0, atol=0)
