@@ -9,4 +9,4 @@ import sys
 def unavailable_reason() -> str | None:
     if sys.modules.get("triton") is not None or importlib.util.find_spec("triton") is not None:
         return None
-    return "Triton is not installed; on Linux, `pip install 'jitnb[triton]'` adds it"
+    return "Triton is not installed; on Linux, `pip install triton` adds it"
