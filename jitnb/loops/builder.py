@@ -30,7 +30,7 @@ from jitnb.loops.ir import (
     all_values,
     axes_of,
 )
-from jitnb.loops.routines import Routine, results_of
+from jitnb.loops.routines import Routine, operands_of, results_of
 from jitnb.loops.sizes import dense_strides, product, same_layout, span
 from jitnb.loops.symbols import Symbols
 from jitnb.loops.target import Target
@@ -58,6 +58,8 @@ class Builder:
         self.dtype = torch.float32
         self.shape: Shape = ()
         self.will_be_stored = False  # a library call, a routine or the caller needs it in memory
+        # Of all its results. A routine has one type, and torch 2.11 records float32 sums for float64 attention.
+        self.result_dtypes: set[torch.dtype] = set()
         self.sources: dict[str, Origin | None] = {}  # the graph nodes that the next step will compute
         self._stored: dict[tuple[object, ...], Formula] = {}
         self._products: set[Buffer] = set()
@@ -205,7 +207,8 @@ class Builder:
         self.emit(Kernel(axes, (), (Store(view.buffer, place.index, source.value, condition, add, collides),)))
 
     def offer(self, routine: Routine) -> None:
-        if not self.target.accepts(routine, self.symbols.hints):
+        dtypes = {view.buffer.dtype for view in operands_of(routine) + results_of(routine)}
+        if len(dtypes | self.result_dtypes) > 1 or not self.target.accepts(routine, self.symbols.hints):
             raise Decline
         self.emit(routine)
         self._products.update(view.buffer for view in results_of(routine))

@@ -152,6 +152,7 @@ class _Translator:
         if not builder.target.handles(first.device) or (not rule.is_view and overlaps_itself(first, self.symbols)):
             raise Decline
         builder.device, builder.dtype, builder.shape = first.device, first.dtype, self.symbols.shape(first)
+        builder.result_dtypes = {result.dtype for result in results}
         builder.will_be_stored = self.demands[node].memory
         args, kwargs = fx.node.map_aggregate(self._with_defaults(node), self._operand)
         lowered = rule.lower(builder, *args, **kwargs)
