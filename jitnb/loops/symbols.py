@@ -19,9 +19,9 @@ from jitnb.torch_private import statically_known_true
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def _is_guarded_to_be_one(size: Any) -> bool:
-    """Such a size broadcasts, though it may still be written as `n - 2 * (n // 2)`."""
-    return isinstance(size, torch.SymInt) and size.node.hint == 1 and statically_known_true(size == 1)
+def _is_pinned_low(size: Any) -> bool:
+    """Whether it is guarded to be 0 or 1, and so is empty or broadcasts, though written as `n - 2 * (n // 2)`."""
+    return isinstance(size, torch.SymInt) and size.node.hint in (0, 1) and statically_known_true(size == size.node.hint)
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Symbols:
         return self.polynomial(number.node.expr) if isinstance(number, torch.SymInt) else number
 
     def shape(self, tensor: torch.Tensor) -> tuple[Size, ...]:
-        return tuple(1 if _is_guarded_to_be_one(size) else self.size(size) for size in tensor.shape)
+        return tuple(int(size.node.hint) if _is_pinned_low(size) else self.size(size) for size in tensor.shape)
 
     def strides(self, tensor: torch.Tensor) -> tuple[Size, ...]:
         return tuple(self._stride(stride) for stride in tensor.stride())

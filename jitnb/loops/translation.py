@@ -182,8 +182,8 @@ class _Translator:
             not isinstance(formula, Formula) or argument.meta["val"].device != self.builder.device
         ):
             raise Decline
-        if formula and any(not isinstance(size, int) and self.symbols.estimate(size) == 1 for size in formula.shape):
-            raise Decline  # whether this size broadcasts is not known
+        if formula and any(not isinstance(size, int) and self.symbols.estimate(size) <= 1 for size in formula.shape):
+            raise Decline  # whether this size is empty or broadcasts is not known
         return formula
 
     def _conformed(self, formula: Formula | None, recorded: Any) -> Formula | Handle | None:

@@ -102,6 +102,8 @@ class Inputs:
         self._shared_sizes: dict[Hashable, Any] = {}
 
     def add(self, tensor: torch.Tensor, key: Hashable, name: str, kind: str, origin: Origin | None) -> TensorInput:
+        if tensor.requires_grad and not (tensor.is_floating_point() or tensor.is_complex()):
+            raise Refusal("unsupported_tensor", f"{name}, an integer tensor that requires grad,")
         known = self._by_real.get(id(tensor))
         if known is not None and known.real() is tensor:
             if key != known.key and (key, name) not in known.duplicates:

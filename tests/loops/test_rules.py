@@ -38,6 +38,22 @@ def test_a_write_to_part_of_an_expanded_input_reaches_all_of_it():
     assert "share their memory" in jitnb.report(compiled).to_dict()["fallbacks"][0]["reason"]
 
 
+def test_a_flat_piece_whose_symbolic_size_is_zero_is_skipped_by_cat():
+    function, x = lambda x: torch.cat([x.sum(0).diagonal(2, -1, 0), x]).erf(), torch.randn(2, 2, 3)
+    torch.testing.assert_close(jitnb.compile(function, dynamic=True)(x), function(x))
+
+
+def test_an_integer_tensor_that_has_come_to_require_grad():
+    def function(x):
+        counts = torch.zeros(4, dtype=torch.int64)
+        counts[::2] = x.sum()
+        jitnb.graph_break()
+        return counts.to(torch.int16)
+
+    x = torch.ones(3, requires_grad=True)
+    assert jitnb.compile(function)(x).tolist() == function(x).tolist()
+
+
 def test_a_symbolic_size_that_is_one_broadcasts():
     function = lambda x: x.chunk(2)[-1] - x
     compiled = jitnb.compile(function, dynamic=True)
