@@ -38,6 +38,8 @@ def why_untraceable(value: Any) -> str:
         return "a wrapper without memory of its own"
     if value.is_leaf and value.requires_grad and getattr(value, "grad_dtype", value.dtype) != value.dtype:
         return "set to have a gradient of another dtype"
+    if value.requires_grad and not (value.is_floating_point() or value.is_complex()):
+        return "an integer tensor that requires grad"  # as after a differentiable value is written to a view of it
     return ""
 
 
@@ -102,8 +104,6 @@ class Inputs:
         self._shared_sizes: dict[Hashable, Any] = {}
 
     def add(self, tensor: torch.Tensor, key: Hashable, name: str, kind: str, origin: Origin | None) -> TensorInput:
-        if tensor.requires_grad and not (tensor.is_floating_point() or tensor.is_complex()):
-            raise Refusal("unsupported_tensor", f"{name}, an integer tensor that requires grad,")
         known = self._by_real.get(id(tensor))
         if known is not None and known.real() is tensor:
             if key != known.key and (key, name) not in known.duplicates:
