@@ -54,6 +54,12 @@ def test_an_integer_tensor_that_has_come_to_require_grad():
     assert jitnb.compile(function)(x).tolist() == function(x).tolist()
 
 
+@pytest.mark.parametrize("exponent", [3, -2, -0.5])
+def test_powers_of_bfloat16_round_as_eagers_do(exponent):
+    x = torch.linspace(0.1, 9, 40).bfloat16()
+    assert torch.equal(jitnb.compile(lambda x: x**exponent, dynamic=False)(x), x**exponent)
+
+
 def test_a_symbolic_size_that_is_one_broadcasts():
     function = lambda x: x.chunk(2)[-1] - x
     compiled = jitnb.compile(function, dynamic=True)

@@ -224,6 +224,8 @@ def _whole_power(x: Formula, exponent: int) -> Formula:
 
 @rule("pow")
 def _pow(b: Builder, x: Any, exponent: Any) -> Formula:
+    if b.dtype == torch.bfloat16 and isinstance(exponent, float) and exponent == -0.5:
+        raise Decline  # eager rounds the root in some elements and not in others
     is_stepwise = b.dtype == torch.bfloat16 and not isinstance(exponent, Formula) and exponent in (3, -2)
     x, n = promoted(b, x, b.dtype), promoted(b, exponent, b.dtype)
     if not is_stepwise:
