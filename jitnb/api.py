@@ -76,11 +76,18 @@ def compile(
     """
     registry.resolve(backend)
     options = Options(
-        backend, fullgraph, dynamic, recompile_limit, partitioner, memory_budget, rng, autotune, cuda_graphs
+        backend=backend,
+        fullgraph=fullgraph,
+        dynamic=dynamic,
+        recompile_limit=recompile_limit,
+        partitioner=partitioner,
+        memory_budget=memory_budget,
+        rng=rng,
+        autotune=autotune,
+        cuda_graphs=cuda_graphs,
     )
-    return (
-        partial(COMPILER.compile, options=options) if fn_or_module is None else COMPILER.compile(fn_or_module, options)
-    )
+    decorate = partial(COMPILER.compile, options=options)
+    return decorate if fn_or_module is None else decorate(fn_or_module)
 
 
 def report(target: Any = None) -> Report:

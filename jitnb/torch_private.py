@@ -5,6 +5,7 @@ A torch that lacks one makes this module raise `ImportError`, and then `jitnb.un
 
 # ruff: noqa: F401
 
+import torch
 from torch._C import DisableTorchFunctionSubclass
 from torch._C import _are_functorch_transforms_active as are_functorch_transforms_active
 from torch._C import _AutoDispatchBelowAutograd as BelowAutograd
@@ -75,4 +76,5 @@ from torch.utils._sympy import functions as sympy_functions
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils.checkpoint import _StopRecomputationError as StopRecomputation
 
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 global_step_hooks = (global_pre_step_hooks, global_post_step_hooks)
