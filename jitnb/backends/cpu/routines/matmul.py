@@ -13,6 +13,7 @@ Threads share the result, in bands of rows by blocks of columns.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -53,6 +54,7 @@ _STREAMS = 8  # rows that are read side by side, which the processor then fetche
 # Fetching an element of `right` costs as much as multiplying it by so many rows; of `left`, by so many columns. That
 # is dearer, since the step before has usually left its rows in the caches of different cores.
 _RIGHT_COST, _LEFT_COST = 12, 40
+_SCRATCH_SHARE = 16  # the operands and the result are so many times larger than the packed blocks
 _CLASHING_STRIDE = 2048  # in bytes; lines a multiple of this apart compete for a few sets of each cache
 
 
@@ -149,17 +151,37 @@ class _Driver:
         self._by_blocks(128, self.b.machine.l2_bytes // 8, packs=False)
 
     def _packed(self) -> None:
-        self._by_blocks(choose(self.rows <= 2 * _CHUNK_ROWS, 256, 512), self.b.machine.l2_bytes // 4, packs=True)
+        """The copies take a small share of the memory that the operands and the result do."""
+        b, size = self.b, bytes_of(self.element)
+        elements = sum(math.prod(map(b.hint, view.shape)) for view in (self.step.left, self.step.right, self.step.out))
+        block_bytes = min(elements * size // (_SCRATCH_SHARE * planned_threads()), b.machine.l2_bytes // 4)
+        deepest = min(max(block_bytes // (self.width * size), 128), 512)
+        left = self._operands(0)[0]
+        packs_left = is_constant(left.column_stride * size % _CLASHING_STRIDE, 0) and is_constant(left.row_stride, 1)
+        if packs_left:  # once for each block of `right`, so those are made wide
+            deepest = 128
+        deepest = choose(self.rows <= 2 * _CHUNK_ROWS, min(deepest, 256), deepest)
+        self._by_blocks(deepest, block_bytes, packs=True, packs_left=packs_left)
 
-    def _by_blocks(self, deepest: Count, block_bytes: int, packs: bool) -> None:
+    def _by_blocks(self, deepest: Count, block_bytes: int, packs: bool, packs_left: bool = False) -> None:
         """The L2 cache holds a block of `right`, the next as it arrives, and the rows that pass by."""
-        b, size, (left, right, _) = self.b, bytes_of(self.element), self._operands(0)
+        b, size = self.b, bytes_of(self.element)
         depth_block = even_block(self.depth, deepest, b.lanes(self.element))
-        widest = b.maximum(block_bytes // size // depth_block // self.width, 1) * self.width
-        clashes = is_constant(left.column_stride * size % _CLASHING_STRIDE, 0)
-        packs_left = packs and clashes and is_constant(left.row_stride, 1)
-        scratch = Scratch(b, self.element, [], [depth_block * widest, depth_block * _CHUNK_ROWS]) if packs else None
-        with self._tasks(widest) as task, blocks(b, 0, self.depth, depth_block) as (along, depth):
+        widest, widest_task = (
+            b.maximum(limit // size // depth_block // self.width, 1) * self.width
+            for limit in (block_bytes, b.machine.l2_bytes // 4 if packs else block_bytes)
+        )
+        copies = [
+            depth_block * b.minimum(widest, round_up(self.columns, self.width)),
+            depth_block * _CHUNK_ROWS * packs_left,
+        ]
+        scratch = Scratch(b, self.element, [], copies) if packs else None
+        with (
+            self._tasks(widest_task) as whole,
+            blocks(b, 0, whole.columns, widest) as (column, columns),
+            blocks(b, 0, self.depth, depth_block) as (along, depth),
+        ):
+            task = whole._replace(column=whole.column + column, columns=columns)
             left, right, out = self._blocks(task)
             block, panel_stride, is_last = right.at(along), None, along + depth >= self.depth
             if scratch:

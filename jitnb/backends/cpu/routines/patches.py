@@ -34,7 +34,7 @@ from jitnb.backends.cpu.routines.rows import add_rows, fill
 from jitnb.backends.cpu.routines.tiles import TALL, cost_per_step, multiply
 from jitnb.backends.cpu.step import StepBuilder
 
-_SUMMED_PIXELS = 128  # in the weight gradient, where pixels are the depth
+_SUMMED_PIXELS = 64  # in the weight gradient, where pixels are the depth
 _COPIED_OUTPUTS = 16  # channels of the weight that one task copies
 _LONGEST_PATCH = 768  # a longer one is made some rows of taps at a time
 

@@ -36,7 +36,7 @@ from jitnb.backends.cpu.routines.transforms import PLANES, TILE
 from jitnb.backends.cpu.step import StepBuilder
 
 _WEIGHT_ROWS = 16  # input channels that one task transforms
-_SUMMED_TILES = 48  # at once, in the weight's gradient, where tiles are the depth
+_SUMMED_TILES = 24  # at once, in the weight's gradient, where tiles are the depth
 
 
 class _Tiling:
