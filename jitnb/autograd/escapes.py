@@ -14,10 +14,11 @@ import torch
 from torch import fx
 from torch.autograd.function import BackwardCFunction
 
-from jitnb.autograd.nodes import SYMBOLIC, is_view
+from jitnb.autograd.nodes import is_view
 from jitnb.autograd.plan import Detached, Input, Literal, Result, Role, Value, View
 from jitnb.autograd.tracer import Alias, Buffer, Tracer
 from jitnb.autograd.views import IDENTITIES, ViewCall
+from jitnb.torch_private import SYMBOLIC
 
 
 def _is_plain_view(alias: Alias) -> bool:

@@ -19,6 +19,7 @@ from jitnb.autograd.stages import Edge, Group, differentiate, edge_of, find_grou
 from jitnb.autograd.tracer import Tracer
 from jitnb.errors import Unsupported
 from jitnb.torch_private import (
+    SYMBOLIC,
     BelowAutograd,
     DataDependentOutputException,
     DisableAutocast,
@@ -67,7 +68,7 @@ def fake_mode_of(values: Sequence[Any]) -> FakeTensorMode:
     fakes = (item for item in values if isinstance(item, FakeTensor))
     if (fake := next(fakes, None)) is not None:
         return fake.fake_mode
-    environments = (item.node.shape_env for item in values if isinstance(item, nodes.SYMBOLIC))
+    environments = (item.node.shape_env for item in values if isinstance(item, SYMBOLIC))
     return FakeTensorMode(shape_env=next(environments, None))
 
 

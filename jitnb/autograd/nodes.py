@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from jitnb.torch_private import LazyGraphModule, OpOverload
+from jitnb.torch_private import SYMBOLIC, LazyGraphModule, OpOverload
 
 aten = torch.ops.aten
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 # These share memory with their argument, though their schemas do not say so.
 _UNDECLARED_VIEWS = {aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ from torch import fx
 from jitnb.autograd import listing, nodes, philox
 from jitnb.autograd.joint import trace_joint
 from jitnb.autograd.partition import choose_saved, find_needs
+from jitnb.autograd.peak import eager_peak
 from jitnb.autograd.plan import Joint
 from jitnb.autograd.replay import Replay
 from jitnb.autograd.runtime import StageRunner
@@ -32,6 +34,8 @@ class Compilers:
     inference: GraphCompiler  # for a graph that has no backward
     keep_input_writes: bool = False  # whether a graph may end in `copy_` to its inputs
     decompositions: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
+    # Whether a compiled backward takes its inputs in a list that it empties, and so can free or overwrite them.
+    takes_over_saved: bool = False
 
 
 def compile_with_autograd(
@@ -52,7 +56,8 @@ def compile_joint(joint: Joint, compilers: Compilers, options: Options, record: 
     parts = split(joint, saved, compilers.keep_input_writes)
 
     phase = "forward" if joint.stages else "inference"
-    about = {"name": record.name, "labels": joint.captured and joint.captured.meta.get("labels")}
+    about: dict[str, Any] = {"name": record.name, "labels": joint.captured and joint.captured.meta.get("labels")}
+    about["eager_peak"] = eager_peak(joint)
     parts.forward.meta.update(about, phase=phase, **({"joint": joint.graph} if joint.stages else {}))
     for backward in parts.backwards:
         backward.graph.meta.update(about, phase="backward")
@@ -63,22 +68,25 @@ def compile_joint(joint: Joint, compilers: Compilers, options: Options, record: 
 
     forward = getattr(compilers, phase)(parts.forward, _example_inputs(parts.forward))
     _pass_on_layouts(parts, getattr(forward, "orders", {}))
+    if compilers.takes_over_saved:
+        _hand_over(parts, getattr(forward, "orders", {}))
 
     def note_fallback(reason: str) -> None:
         if reason not in record.fallbacks:
             record.fallbacks.append(reason)
 
-    def compile_backward(graph: fx.GraphModule) -> Callable[..., Any]:
+    def compile_backward(graph: fx.GraphModule) -> Callable[[list[Any]], Any]:
         try:
             with interrupts_in_our_code_only():
-                return compilers.backward(graph, _example_inputs(graph))
+                compiled = compilers.backward(graph, _example_inputs(graph))
+            return compiled if compilers.takes_over_saved else lambda inputs: compiled(*inputs)
         except Exception as error:
             if not isinstance(error, Unsupported):
                 if is_strict():
                     raise
                 warnings.warn(f"jitnb could not compile the backward of {record.name}: {error!r}", stacklevel=1)
             note_fallback(f"the backward graph runs uncompiled: {error}")
-            return graph
+            return lambda inputs: graph(*inputs)
 
     replay = Replay(joint) if joint.stages else None
     pairs = zip(joint.stages, parts.backwards)
@@ -99,3 +107,15 @@ def _pass_on_layouts(parts: Split, orders: Mapping[int, Sequence[int]]) -> None:
         for node, placeholder in zip(backward.saved, inputs):
             if node in chosen:
                 placeholder.meta["order"] = chosen[node]
+
+
+def _hand_over(parts: Split, allocated: Collection[int]) -> None:
+    """Tell each backward graph which of its inputs nothing else holds, and whether it may overwrite them.
+
+    It may if the forward program `allocated` that output itself. What a library returns could be shared with anything.
+    """
+    stages_using = Counter(node for backward in parts.backwards for node in backward.saved)
+    hidden = {parts.outputs[position]: position in allocated for position in parts.forward.meta["free_outputs"]}
+    for backward in parts.backwards:
+        saved = enumerate(backward.saved, start=len(backward.numbers))
+        backward.graph.meta["handed_over"] = {i: hidden[n] for i, n in saved if n in hidden and stages_using[n] == 1}

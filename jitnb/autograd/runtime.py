@@ -33,7 +33,8 @@ class _Attach(torch.autograd.Function):
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         # A hook, or an assignment to an input's `.data`, may change the layout that the kernels were built for.
-        watched = range(len(saved)) if top_saved_tensor_hooks(False) else ctx.stage.saved_inputs
+        ctx.is_hooked = bool(top_saved_tensor_hooks(False))
+        watched = range(len(saved)) if ctx.is_hooked else ctx.stage.saved_inputs
         ctx.layouts = [(i, _layout(saved[i])) for i in watched]
         return outputs
 
@@ -77,9 +78,9 @@ class StageRunner:
 
     def backward(self, ctx: Any, tangents: Sequence[Any]) -> Sequence[Any]:
         # This raises as eager does if one is freed or overwritten. A node that saves nothing can run again.
-        saved = ctx.saved_tensors if self._saves else ()
-        past, histories = ctx.past, ctx.histories
-        if not is_backward_keeping_graph():
+        saved = list(ctx.saved_tensors) if self._saves else []
+        past, histories, is_last_pass = ctx.past, ctx.histories, not is_backward_keeping_graph()
+        if is_last_pass:
             ctx.past = ctx.histories = None
         missing = sum(tangent is None for tangent in tangents)
         if missing == len(tangents) or not self._stage.inputs:
@@ -92,18 +93,24 @@ class StageRunner:
             tangents = [self._zeros(i, ctx.shapes[i]) if t is None else t for i, t in enumerate(tangents)]
         for i, layout in ctx.layouts:
             if _layout(saved[i]) != layout:
-                saved = (*saved[:i], _restored(saved[i], *layout), *saved[i + 1 :])
+                saved[i] = _restored(saved[i], *layout)
         if all(map(_is_plain, tangents)):
             run = self._compiled or self._compile_once()
-            tangents = [conform(tangent) for conform, tangent in zip(self._conformers, tangents)]
         else:
             self._note_fallback("a backward pass whose gradients are batched, sparse or a subclass runs uncompiled")
-            run = self._graph
-            tangents = [conform(t.to_dense() if t.is_sparse else t) for conform, t in zip(self._conformers, tangents)]
+            run = lambda inputs: self._graph(*inputs)
+            tangents = [tangent.to_dense() if tangent.is_sparse else tangent for tangent in tangents]
+        inputs = [*ctx.numbers, *saved, *(conform(tangent) for conform, tangent in zip(self._conformers, tangents))]
+        # From here `inputs` alone holds the saved tensors, and the kernels can free each one after its last use.
+        del saved, past, histories
+        ctx.maybe_clear_saved_tensors()
+        if ctx.is_hooked or not is_last_pass:
+            for i in getattr(run, "overwrites", ()):
+                inputs[i] = copy_with_strides(inputs[i])
         if is_any_autocast_enabled():
             with DisableAutocast():  # the graph holds its casts
-                return run(*ctx.numbers, *saved, *tangents)
-        return run(*ctx.numbers, *saved, *tangents)
+                return run(inputs)
+        return run(inputs)
 
     def _compile_once(self) -> Callable[..., Any]:
         with DisableAutocast():

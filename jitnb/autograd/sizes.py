@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from jitnb.autograd.nodes import SYMBOLIC, aten, value
+from jitnb.autograd.nodes import aten, value
 from jitnb.errors import Unsupported
+from jitnb.torch_private import SYMBOLIC
 
 # By the name of the sympy class. Operators of two arguments are folded over as many as the expression has.
 OPERATORS: dict[str, Callable[..., Any]] = {

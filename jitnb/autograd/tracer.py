@@ -19,10 +19,11 @@ import torch
 from torch import fx
 
 from jitnb.autograd import views, writes
-from jitnb.autograd.nodes import SYMBOLIC, aten, surely_equal, value
+from jitnb.autograd.nodes import aten, surely_equal, value
 from jitnb.autograd.sizes import Sizes
 from jitnb.errors import Unsupported
 from jitnb.torch_private import (
+    SYMBOLIC,
     FakeTensor,
     OpOverload,
     TorchDispatchMode,

@@ -35,20 +35,19 @@ def generate_driver(
     program: Program,
     stages: Sequence[Stage],
     launchers: Mapping[int, Callable[..., object]],
-    device_clocks: Mapping[LibraryCall, Clock],
+    device_clocks: Mapping[LibraryCall, Clock | None],
     name: str,
 ) -> Driver:
     """`launchers` has the launch function of each run, by its position in `stages`."""
     writer = _Writer(program, stages)
-    writer.bind_inputs()
     last_use = {buffer: position for position, stage in enumerate(stages) for buffer in _buffers_of(stage)}
-    kept = program.given | program.returned
+    kept = (program.given - (program.handed_over or set())) | program.returned
     clocks = {}
     for position, stage in enumerate(stages):
         if isinstance(stage, Run):
             writer.launch(stage, launchers[position])
         else:
-            clocks[stage] = writer.call(stage, device_clocks.get(stage))
+            clocks[stage] = writer.call(stage, device_clocks[stage])
         if dead := [b.name for b in _buffers_of(stage) if last_use[b] == position and b not in kept]:
             writer.lines.append(f"del {', '.join(dead)}")
     source = writer.finish(name)
@@ -94,14 +93,15 @@ class _Writer:
         # Where a library's result is read by its strides, and not only passed on.
         self.addressed = {buffer for stage in stages if isinstance(stage, Run) for buffer in stage.tensors}
         self.addressed |= {view.buffer for view in views if view != self.bases.get(view.buffer)}
-
-    def bind_inputs(self) -> None:
-        self.namespace.update({item.buffer.name: tensor for item, tensor in self.program.constants.items()})
+        self.namespace.update({item.buffer.name: tensor for item, tensor in program.constants.items()})
 
     def finish(self, name: str) -> str:
         results = "".join(self._output(item) + ", " for item in self.program.outputs)
         body = [*self._symbol_lines(), *self.lines, f"return ({results})"]
-        return "\n    ".join([f"def {name}({', '.join(self.parameters)}):", *body]) + "\n"
+        parameters = ", ".join(self.parameters)
+        if self.program.handed_over is not None:
+            parameters, body = "_inputs", [f"[{parameters}] = _inputs", "_inputs.clear()", *body]
+        return "\n    ".join([f"def {name}({parameters}):", *body]) + "\n"
 
     def launch(self, run: Run, launcher: Callable[..., object]) -> None:
         for buffer in run.tensors:

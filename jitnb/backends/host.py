@@ -16,7 +16,7 @@ from jitnb.loops.ir import Step
 from jitnb.loops.lower import lower
 from jitnb.loops.memory import plan
 from jitnb.loops.printer import step_text
-from jitnb.loops.program import LibraryCall, reads, writes
+from jitnb.loops.program import LibraryCall
 from jitnb.loops.target import BuiltStep, Hints, Run, Target
 from jitnb.torch_private import unset_fake_temporarily
 
@@ -40,7 +40,8 @@ def compile_aten(
         runs = {position: stage for position, stage in enumerate(stages) if isinstance(stage, Run)}
         built = dict(zip(runs, target.build(list(runs.values()), hints) if runs else []))
         launchers = {position: run.launch for position, run in built.items()}
-        driver = generate_driver(program, stages, launchers, _device_clocks(stages, target), phase)
+        clocks = {call: target.clock_for(call) for call in stages if isinstance(call, LibraryCall)}
+        driver = generate_driver(program, stages, launchers, clocks, phase)
     for position, stage in enumerate(stages):
         if isinstance(stage, Run):
             for step, made in zip(stage.steps, built[position].steps, strict=True):
@@ -55,17 +56,8 @@ def compile_aten(
             record.kernels.append(_entry(stage, "library", phase, made, hints))
     function: Any = driver.function
     function.orders, function.source = program.orders, driver.source
-    return target.finish(function, graph, record) if hasattr(target, "finish") else function
-
-
-def _device_clocks(stages: list[Run | LibraryCall], target: Any) -> dict[LibraryCall, Any]:
-    clocks = {}
-    for call in stages:
-        if isinstance(call, LibraryCall) and hasattr(target, "new_clock"):
-            device = next((b.device for b in writes(call) + reads(call) if b.device.type == "cuda"), None)
-            if device:
-                clocks[call] = target.new_clock(device)
-    return clocks
+    function.overwrites = [i for i, item in enumerate(program.inputs) if item and item.buffer in program.overwritten]
+    return target.finish(function, graph, record)
 
 
 def _entry(step: Step, kind: str, phase: str, made: BuiltStep, hints: Hints) -> KernelRecord:

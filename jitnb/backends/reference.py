@@ -32,7 +32,7 @@ from jitnb.loops.ir import (
     roots_of,
 )
 from jitnb.loops.routines import Matmul, Routine
-from jitnb.loops.target import BuiltRun, BuiltStep, Hints, Run
+from jitnb.loops.target import BuiltRun, BuiltStep, Hints, Run, Target
 
 _PRIMITIVES: dict[str, Callable[..., torch.Tensor]] = {
     **{name: getattr(torch, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
@@ -50,7 +50,7 @@ _REDUCTIONS: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
-class ReferenceTarget:
+class ReferenceTarget(Target):
     name = "reference"
 
     def handles(self, device: torch.device) -> bool:

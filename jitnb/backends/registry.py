@@ -49,7 +49,8 @@ def compilers_for(options: Options, record: GraphRecord) -> Compilers:
         compiler = GRAPH_COMPILERS[backend]
         return Compilers(compiler, compiler, compiler, keep_input_writes=False)
     forward, backward, inference = (partial(_generate, backend, options, record, phase) for phase in PHASES)
-    return Compilers(forward, backward, inference, keep_input_writes=True)
+    # A CUDA graph reads its inputs where they were when it was recorded, so they must stay there.
+    return Compilers(forward, backward, inference, keep_input_writes=True, takes_over_saved=not options.cuda_graphs)
 
 
 def _generate(

@@ -11,6 +11,7 @@ from jitnb.loops.ir import Kernel, Step
 from jitnb.loops.printer import function_name
 from jitnb.loops.program import LibraryCall, Program
 from jitnb.loops.pruning import copy_in_place, drop_dead_steps, write_back_changes_only
+from jitnb.loops.reuse import overwrite_dead_operands
 from jitnb.loops.target import Target
 from jitnb.loops.translation import translate
 from jitnb.loops.verifier import verify
@@ -26,6 +27,7 @@ def lower(graph: fx.GraphModule, target: Target) -> Program:
     write_back_changes_only(program)
     drop_dead_steps(program)
     fuse(program)
+    overwrite_dead_operands(program)
     operators = {node.name: function_name(node.target) for node in graph.graph.nodes if node.op == "call_function"}
     for position, step in enumerate(program.steps):
         step.name = f"{_title(step, operators)}_{position}"

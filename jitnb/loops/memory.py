@@ -9,6 +9,7 @@ import sympy
 
 from jitnb.loops import indexing
 from jitnb.loops.arranging import indices_in
+from jitnb.loops.cutting import Lifetime, choose_cuts
 from jitnb.loops.ir import Axis, Buffer, Kernel, Lookup, Number, Size, Step, all_values, roots_of
 from jitnb.loops.program import LibraryCall, Program, reads, writes
 from jitnb.loops.routines import Routine, operands_of, results_of
@@ -22,8 +23,7 @@ _ALIGNMENT = 64
 
 def plan(program: Program) -> list[Run | LibraryCall]:
     touched = {step: list(dict.fromkeys(reads(step) + writes(step))) for step in program.steps}
-    place_of = lambda step: step if isinstance(step, LibraryCall) else touched[step] and touched[step][0].device
-    stretches = [list(steps) for _, steps in itertools.groupby(program.steps, place_of)]
+    stretches = [program.steps[a:b] for a, b in itertools.pairwise([*_cuts(program, touched), len(program.steps)])]
     shared, seen = program.given | program.returned, set[Buffer]()
     for steps in stretches:
         used = {buffer for step in steps for buffer in touched[step]}
@@ -33,6 +33,34 @@ def plan(program: Program) -> list[Run | LibraryCall]:
         steps[0] if isinstance(steps[0], LibraryCall) else _run(steps, touched, shared, program.symbols)
         for steps in stretches
     ]
+
+
+def _cuts(program: Program, touched: dict[Step, list[Buffer]]) -> list[int]:
+    """A library call stands alone, a run has one device, and memory may call for more cuts."""
+    places = [step if isinstance(step, LibraryCall) else [b.device for b in used[:1]] for step, used in touched.items()]
+    forced = {position for position, place in enumerate(places) if not position or place != places[position - 1]}
+    if program.eager_peak is None:
+        return sorted(forced)
+    given, returned = program.given, program.returned
+    callers = given - (program.handed_over or set())
+    lifetimes = [
+        Lifetime(
+            program.symbols.estimate(buffer.length) * buffer.dtype.itemsize,
+            -1 if buffer in given else steps.start,
+            len(places) if buffer in returned else steps[-1],
+        )
+        for buffer, steps in _lifetimes(list(touched.values())).items()
+        if buffer not in callers
+    ]
+    return choose_cuts(lifetimes, len(places), forced, program.eager_peak)
+
+
+def _lifetimes(uses: list[list[Buffer]]) -> dict[Buffer, range]:
+    lifetimes: dict[Buffer, range] = {}
+    for position, buffers in enumerate(uses):
+        for buffer in buffers:
+            lifetimes[buffer] = range(lifetimes[buffer].start if buffer in lifetimes else position, position + 1)
+    return lifetimes
 
 
 def _run(steps: list, touched: dict[Step, list[Buffer]], shared: set[Buffer], symbols: Symbols) -> Run:
@@ -62,10 +90,7 @@ def _sizes_in(step: Kernel | Routine) -> Iterator[Size]:
 
 def _arena(uses: list[list[Buffer]], symbols: Symbols) -> tuple[dict[Buffer, Size], Size]:
     """Largest first, each buffer takes the lowest gap among those that are alive at the same time."""
-    lifetimes: dict[Buffer, range] = {}
-    for position, buffers in enumerate(uses):
-        for buffer in buffers:
-            lifetimes[buffer] = range(lifetimes[buffer].start if buffer in lifetimes else position, position + 1)
+    lifetimes = _lifetimes(uses)
     sizes = {buffer: _padded_bytes(buffer, symbols) for buffer in lifetimes}
     taken: list[list[tuple[Size, Size]]] = [[] for _ in uses]  # at each step, the (start, end) of each stretch in use
     offsets: dict[Buffer, Size] = {}

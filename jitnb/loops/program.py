@@ -48,6 +48,11 @@ class Program:
     constants: dict[View | Handle, torch.Tensor] = field(default_factory=dict)
     orders: dict[int, tuple[int, ...]] = field(default_factory=dict)  # the layout chosen for each free output
     pieced: set[Buffer] = field(default_factory=set)  # written by several kernels, each to a part of its own
+    # If this is a set, the caller passes its inputs in a list, and has let go of these: dropping one frees it.
+    handed_over: set[Buffer] | None = None
+    spare: set[Buffer] = field(default_factory=set)  # those of them that may be overwritten
+    overwritten: set[Buffer] = field(default_factory=set)  # those that are
+    eager_peak: int | None = None  # in bytes, inputs aside
 
     @property
     def given(self) -> set[Buffer]:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from jitnb.loops.ir import Buffer, Kernel, Load, Step
 from jitnb.loops.program import LibraryCall, Program, reads, writes
+from jitnb.loops.reuse import with_buffers
 from jitnb.loops.sizes import product
-from jitnb.loops.values import Rewriter
 
 
 def drop_dead_steps(program: Program) -> None:
@@ -49,7 +47,7 @@ def copy_in_place(program: Program) -> None:
         if old and new and writer_count[new] > 1 and last_use[old] == position and old not in fixed:
             renamed[old] = renamed.get(new, new)
         else:
-            kept.append(_with_buffers(step, renamed) if renamed and isinstance(step, Kernel) else step)
+            kept.append(with_buffers(step, renamed) if isinstance(step, Kernel) else step)
     program.steps = kept[::-1]
 
 
@@ -81,7 +79,7 @@ def write_back_changes_only(program: Program) -> None:
             and all(map(can_wait, history[1:]))
         ):
             changes = (steps[position] for position in history[1:])
-            program.steps += [_with_buffers(change, {new: place}) for change in changes if isinstance(change, Kernel)]
+            program.steps += [with_buffers(change, {new: place}) for change in changes if isinstance(change, Kernel)]
         else:
             program.steps.append(step)
 
@@ -94,12 +92,3 @@ def _whole_copy(step: Step) -> tuple[Buffer, Buffer] | None:
         return None
     is_whole = source.buffer.length == store.buffer.length == product(axis.extent for axis in step.axes)
     return (source.buffer, store.buffer) if is_whole else None
-
-
-def _with_buffers(kernel: Kernel, renamed: dict[Buffer, Buffer]) -> Kernel:
-    if renamed.keys().isdisjoint([*reads(kernel), *writes(kernel)]):
-        return kernel
-    rename = lambda load: Load(renamed.get(load.buffer, load.buffer), load.index, load.mask)
-    kernel = Rewriter({}, rename, kernel.reduction_axes).kernel(kernel, kernel.axes)
-    stores = tuple(replace(store, buffer=renamed.get(store.buffer, store.buffer)) for store in kernel.stores)
-    return replace(kernel, stores=stores)

@@ -14,9 +14,7 @@ import torch
 from jitnb.errors import Unsupported
 from jitnb.loops.ir import Size
 from jitnb.loops.sizes import estimate, tidy
-from jitnb.torch_private import statically_known_true
-
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+from jitnb.torch_private import SYMBOLIC, statically_known_true
 
 
 def _is_pinned_low(size: Any) -> bool:

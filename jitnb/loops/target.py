@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import sympy
 import torch
+from torch import fx
 
+from jitnb.journal.graphs import GraphRecord
 from jitnb.loops.ir import Buffer, Kernel, Size
+from jitnb.loops.program import LibraryCall
 from jitnb.loops.routines import Routine
 
 Hints = Mapping[sympy.Symbol, int]  # the value of each size symbol on the first call: for choices, never for meaning
@@ -47,14 +51,25 @@ class Clock(Protocol):
     def read(self) -> tuple[int, float]: ...
 
 
-class Target(Protocol):
+class Target(ABC):
     name: str
 
+    @abstractmethod
     def handles(self, device: torch.device) -> bool:
         """Whether it generates kernels for tensors there. Operators on other devices are library calls."""
 
+    @abstractmethod
     def accepts(self, routine: Routine, hints: Hints) -> bool:
         """Whether it implements this routine, and faster than ATen does."""
 
+    @abstractmethod
     def build(self, runs: Sequence[Run], hints: Hints) -> list[BuiltRun]:
         """Generate code for all the runs of one program."""
+
+    def clock_for(self, call: LibraryCall) -> Clock | None:
+        """None if the host's own clock will do."""
+        return None
+
+    def finish(self, call: Callable[..., Any], graph: fx.GraphModule, record: GraphRecord) -> Callable[..., Any]:
+        """What to run for the whole of `graph`, given the host's function for it."""
+        return call

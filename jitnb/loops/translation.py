@@ -29,9 +29,7 @@ from jitnb.loops.symbols import Symbols
 from jitnb.loops.target import Target
 from jitnb.torch_private import OpOverload, unset_fake_temporarily
 
-_LARGEST_FORMULA = (
-    200  # in values. Past this, a formula is stored, which bounds the time that any one kernel takes to build.
-)
+_LARGEST_FORMULA = 200  # values. Past this a formula is stored, which bounds the time that a kernel takes to build.
 _OUR_NAMES = re.compile(r"_.*|(buf|[a-z]{1,2})\d+")  # of buffers, symbols and axes: an input must not shadow one
 
 
@@ -45,6 +43,7 @@ class _Translator:
         self.symbols = Symbols()
         self.builder = Builder(self.symbols, target)
         self.program = Program([], self.builder.steps, [], self.symbols, pieced=self.builder.pieced)
+        self.program.eager_peak = module.meta.get("eager_peak")
         self.free_outputs = set(module.meta.get("free_outputs", ()))
         self.demands = find_demands(module.graph, self.free_outputs)
         self.values: dict[fx.Node, Any] = {}  # a `Formula`, a `Handle`, a `View` made by ATen, or a list of them
@@ -71,6 +70,7 @@ class _Translator:
                 self.values[node], self.owners[node] = self.values[node.args[0]], self._owner(node.args[0])
             elif node.target not in IGNORED and (is_effect(node) or not is_scalar(node)):
                 self._take_call(node)
+        self._take_over(self.module.meta.get("handed_over"))
         self._write_inputs([node for node in nodes if node.target is INPUT_WRITE])
         return self.program
 
@@ -103,6 +103,12 @@ class _Translator:
         if isinstance(found, View) and not same_layout(found.shape, found.strides, self.symbols.strides(value)):
             del self.homes[node]
         return found
+
+    def _take_over(self, may_overwrite: dict[int, bool] | None) -> None:
+        if may_overwrite is not None:
+            inputs = {position: item.buffer for position, item in enumerate(self.program.inputs) if item}
+            self.program.handed_over = {inputs[position] for position in may_overwrite}
+            self.program.spare = {inputs[position] for position, allowed in may_overwrite.items() if allowed}
 
     def _take_constant(self, node: fx.Node) -> None:
         constant = operator.attrgetter(node.target)(self.module)

@@ -4,6 +4,7 @@ import random
 import sympy
 import torch
 
+from jitnb.loops.cutting import Lifetime, choose_cuts
 from jitnb.loops.ir import Buffer
 from jitnb.loops.memory import _arena
 from jitnb.loops.sizes import estimate
@@ -25,3 +26,14 @@ def test_buffers_alive_together_never_overlap_at_any_size():
             for a, b in itertools.combinations(buffers, 2):
                 are_apart_in_time = lives[a][1] < lives[b][0] or lives[b][1] < lives[a][0]
                 assert are_apart_in_time or end[a] <= start[b] or end[b] <= start[a]
+
+
+def test_a_run_is_cut_only_as_often_as_its_budget_needs():
+    """Like a backward pass: each of eight steps is the last to read a saved tensor, and writes a gradient."""
+    size = 1 << 20
+    lives = [Lifetime(size, -1, step) for step in range(8)] + [Lifetime(size, step, 8) for step in range(8)]
+    assert choose_cuts(lives, 8, {0}, budget=16 * size) == [0]
+    assert choose_cuts(lives, 8, {0, 5}, budget=16 * size) == [0, 5]
+    assert choose_cuts(lives, 8, {0}, budget=12 * size) == [0, 4]
+    assert choose_cuts(lives, 8, {0}, budget=0) == list(range(8))
+    assert choose_cuts([], 0, set(), budget=0) == []

@@ -20,7 +20,7 @@ from jitnb.backends.cpu.runtime import NativeStep, load_runtime, make_launch, re
 from jitnb.backends.cpu.step import Argument, Shared, StepBuilder
 from jitnb.loops.ir import Kernel, Step
 from jitnb.loops.routines import Routine
-from jitnb.loops.target import BuiltRun, BuiltStep, Hints, Run
+from jitnb.loops.target import BuiltRun, BuiltStep, Hints, Run, Target
 from jitnb.options import Options
 
 # The address of each shared function, and what keeps it in memory. There are only so many, so they stay.
@@ -34,7 +34,7 @@ class StepModule(NamedTuple):
     heading: str  # comments that explain the schedule
 
 
-class CpuTarget:
+class CpuTarget(Target):
     name = "cpu"
 
     def __init__(self, options: Options, machine: Machine | None = None) -> None:

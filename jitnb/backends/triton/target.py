@@ -15,14 +15,15 @@ from jitnb.backends.triton.offline import listings
 from jitnb.backends.triton.runs import CompiledRun
 from jitnb.errors import Unsupported
 from jitnb.journal.graphs import GraphRecord
+from jitnb.loops.program import LibraryCall, reads, writes
 from jitnb.loops.routines import Routine
-from jitnb.loops.target import BuiltRun, BuiltStep, Hints, Run
+from jitnb.loops.target import BuiltRun, BuiltStep, Hints, Run, Target
 from jitnb.options import Options
 
 OLDEST_CAPABILITY = (7, 0)
 
 
-class TritonTarget:
+class TritonTarget(Target):
     name = "triton"
 
     def __init__(self, options: Options, interpret: bool = True) -> None:
@@ -58,9 +59,9 @@ class TritonTarget:
             built.append(BuiltRun(compiled, tuple(steps)))
         return built
 
-    def new_clock(self, device: torch.device) -> Clock:
-        """For timing a library call on `device`."""
-        return self._device(device).new_clock()
+    def clock_for(self, call: LibraryCall) -> Clock | None:
+        place = next((buffer.device for buffer in writes(call) + reads(call) if buffer.device.type == "cuda"), None)
+        return self._device(place).new_clock() if place else None
 
     def finish(self, call: Callable[..., Any], graph: fx.GraphModule, record: GraphRecord) -> Callable[..., Any]:
         """The callable for the whole of `graph`, replayed as a CUDA graph if the options ask for that."""
