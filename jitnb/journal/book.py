@@ -23,9 +23,19 @@ class Journal:
             self.units.append(unit)
             del self.units[:-UNITS_KEPT]
 
+    def remove(self, function: str) -> None:
+        self.units[:] = [unit for unit in self.units if unit.origin.function != function]
+
     def announce(self, event: str, unit: Unit) -> None:
+        if event == "compiled":
+            self._note_inlining(unit)
         for listener in list(self.listeners):
             listener(event, unit)
 
     def clear(self) -> None:
         self.units.clear()
+
+    def _note_inlining(self, caller: Unit) -> None:
+        traced = caller.graphs[-1].functions() if caller.graphs else set()
+        for unit in self.units:
+            unit.is_inlined |= unit is not caller and (unit.origin.file, unit.origin.function) in traced

@@ -62,6 +62,16 @@ class GraphRecord:
     def compile_seconds(self) -> float:
         return sum(self.phases.values())
 
+    def functions(self) -> set[tuple[str, str]]:
+        """The file and name of each of the user's functions that was running when a node was recorded."""
+        found = set()
+        for node in self.listings["captured"].nodes if "captured" in self.listings else ():
+            origin = node.origin
+            while origin is not None:
+                found.add((origin.file, origin.function))
+                origin = origin.caller
+        return found
+
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
         """Charge the block's time to `phase`, less whatever the phases nested in it take."""

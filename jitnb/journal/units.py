@@ -91,6 +91,7 @@ class Unit:
     fallbacks: list[FallbackRecord] = field(default_factory=list)
     regions: list[RegionRecord] = field(default_factory=list)
     graphs_compiled: int = 0  # those that have been dropped included
+    is_inlined: bool = False  # its code is in a graph of another unit
     edition: Edition | None = None
 
     def add_variant(self, variant: VariantRecord) -> None:

@@ -43,9 +43,12 @@ class Cell:
     to_code: Callable[[ast.mod, str, str], types.CodeType]
     compile: Callable[[Any, int | None], Any]  # given the line to report it at, where its code does not say
     is_compiled: Callable[[Any], bool]
-    left_out: list[int]  # the lines that assign a result computed from tensors, and yet ran as usual
+    leave_out: Callable[[int], None]  # told each line that has tensor work, and yet runs as usual
     identity: str  # the front end's id of the cell, if it sends one
     names_given: Counter[str] = field(default_factory=Counter)
+
+    def survey(self) -> Survey:
+        return Survey(self.namespace, self.is_compiled)
 
 
 class Block:
@@ -67,8 +70,7 @@ class Block:
         return value
 
     def _plan_step(self) -> Step:
-        survey = Survey(self._cell.namespace, self._cell.is_compiled)
-        roles = map(survey.role, self._unplanned)
+        roles = map(self._cell.survey().role, self._unplanned)
         # A run starts with work and ends with the last work before a statement that must run as usual.
         length = 0
         for index, role in enumerate(roles):
@@ -148,9 +150,8 @@ def _compiled_step(statements: list[ast.stmt], cell: Cell) -> Step:
 def _native_step(statement: ast.stmt, cell: Cell) -> Step:
     embedder = _Embedder(cell)
     statement = embedder.statement(statement)
-    assigned = statement.value if isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign) else None
-    if assigned and Survey(cell.namespace, cell.is_compiled).signs(assigned).is_left_out:
-        cell.left_out.append(statement.lineno)
+    if cell.survey().leaves_out_work(statement):
+        cell.leave_out(statement.lineno)
     if isinstance(statement, ast.Expr):
         code = cell.to_code(ast.Expression(statement.value), cell.file, "eval")
     else:
@@ -220,7 +221,7 @@ class _Embedder:
 
     def _expression(self, node: ast.expr) -> ast.expr:
         """Compiles the `model(x)` of `print(model(x))`."""
-        signs = Survey(self._cell.namespace, self._cell.is_compiled).signs(node)
+        signs = self._cell.survey().signs(node)
         if not signs.calls_model or isinstance(node, _SCOPES + _COMPREHENSIONS):
             return node
         is_value = isinstance(node, ast.Call | ast.BinOp | ast.UnaryOp | ast.Compare | ast.Subscript)

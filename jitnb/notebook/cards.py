@@ -42,7 +42,7 @@ class Output:
         """Each line is a finding, after the name of its function."""
         words = ((name, finding.subject, finding.message) for name, finding in lines)
         text = "\n".join("   ".join(filter(None, line)) for line in words)
-        self.show({"text/plain": text, "text/html": notice(lines)})
+        self.show({"text/plain": text, "text/html": notice(lines) if lines else ""})
 
 
 class Card:
@@ -53,19 +53,16 @@ class Card:
         self.waiting: list[Unit] = []  # those not yet called when it was last drawn
         self.output = Output(shell)
         self.progress = ""
-        self.left_out: list[int] = []
         self._drawn: object = None
 
     def draw(self) -> None:
-        lines = ", ".join(map(str, sorted(self.left_out)[:20]))
-        footnote = self.progress or (lines and f"Ran as usual: line {lines}. A def in this cell would compile it.")
-        state = (fingerprint(self.units), footnote)
+        state = (fingerprint(self.units), self.progress)
         if state == self._drawn:
             return
         if self.units:
-            self.output.show(*bundle(collect_current(self.units), footnote))
+            self.output.show(*bundle(collect_current(self.units), self.progress))
         else:
-            self.output.show_lines([("", Finding("note", "", "", footnote or _NOTHING_TO_COMPILE))])
+            self.output.show_lines([("", Finding("note", "", "", self.progress or _NOTHING_TO_COMPILE))])
         self._drawn, self.waiting = state, [unit for unit in self.units if not current(unit).calls]
 
 
@@ -120,6 +117,14 @@ class Board:
             closed.progress = ""
             if not has_failed or closed.output.is_shown or any(current(unit).graphs for unit in closed.units):
                 closed.draw()
+                self._withdraw_notice_of({unit.name for unit in closed.units})
+
+    def _withdraw_notice_of(self, names: set[str]) -> None:
+        """The card of a cell that only calls compiled code has the same news."""
+        kept = [line for line in self._notice_lines if line[0] not in names]
+        if self._notice is not None and self._notice.is_live and kept != self._notice_lines:
+            self._notice_lines = kept
+            self._notice.show_lines(kept)
 
     def _refresh(self) -> None:
         with self._lock:
@@ -182,7 +187,8 @@ class Board:
         news = []
         if recompile is not seen_recompile or fallback is not seen_fallback:
             facts = collect([unit], brief=True)
-            if recompile not in (None, seen_recompile):
+            # One change can recompile several graphs of a call. The first of them says why.
+            if recompile not in (None, seen_recompile) and recompile.call != getattr(seen_recompile, "call", None):
                 news.append(recompile_finding(facts["recompiles"][-1]))
             if fallback not in (None, seen_fallback):
                 news.append(fallback_finding(facts["fallbacks"][-1]))

@@ -13,22 +13,28 @@ from IPython.display import display
 import jitnb
 from jitnb import api
 from jitnb.journal.editions import begin_edition
-from jitnb.journal.units import Unit
+from jitnb.journal.origin import Origin
+from jitnb.journal.units import FallbackRecord, Unit
 from jitnb.notebook import blocks, cells
 from jitnb.notebook.cards import Board
 from jitnb.notebook.replay import Observer, Replays
 from jitnb.options import Options
 from jitnb.reporting import Report
 
+_LEFT_OUT = "top-level code"
+_WHY_LEFT_OUT = "it mixes tensor work with code that runs as usual at the top level. Under %%compile, a def is traced."
+
 
 class CellRun:
     def __init__(self, shell: Any, file: str, flags: Namespace, board: Board, replays: Replays) -> None:
         self._shell, self._flags, self._board, self._replays = shell, flags, board, replays
         observer = Observer(replays, flags.check, flags.bench) if flags.check or flags.bench else None
-        self._options = Options(flags.backend, flags.fullgraph, flags.dynamic, observer=observer)
+        self._options = Options(
+            backend=flags.backend, fullgraph=flags.fullgraph, dynamic=flags.dynamic, observer=observer
+        )
         self._own: dict[Unit, None] = {}
         self._called: dict[Unit, None] = {}  # compiled elsewhere, and reported here if the cell has none of its own
-        self._left_out: list[int] = []
+        self._left_out = Unit(_LEFT_OUT, Origin(file, 0))  # it has nothing but fallbacks
         self._file = file
 
     def __enter__(self) -> blocks.Cell:
@@ -38,8 +44,10 @@ class CellRun:
         to_code = functools.partial(cells.to_code, self._shell)
         running = self._shell.displayhook.exec_result
         identity = (running and running.info.cell_id) or ""
+        self._left_out.origin = Origin(self._file, 0, f"{_LEFT_OUT} of {identity or self._file}")
+        api.JOURNAL.remove(self._left_out.origin.function)  # what an earlier run of this cell left out
         return blocks.Cell(
-            self._file, self._shell.user_ns, to_code, self._compile, self._is_compiled, self._left_out, identity
+            self._file, self._shell.user_ns, to_code, self._compile, self._is_compiled, self._leave_out, identity
         )
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
@@ -50,7 +58,7 @@ class CellRun:
                 cells.show_plainly(self._shell, error, self._file)
         finally:
             if self._card:
-                self._card.units, self._card.left_out = self._units(), self._left_out
+                self._card.units = self._units()
                 self._board.close(self._card, has_failed=error is not None)
         if self._flags.dashboard and error is None:
             display(jitnb.dashboard(Report(self._units)))
@@ -60,7 +68,13 @@ class CellRun:
             return await blocks.run_awaiting(statements, cell)
 
     def _units(self) -> list[Unit]:
-        return list(self._own or self._called)
+        return [*(self._own or self._called), *([self._left_out] if self._left_out.fallbacks else [])]
+
+    def _leave_out(self, line: int) -> None:
+        if not self._left_out.fallbacks:
+            self._left_out.origin = replace(self._left_out.origin, line=line)
+        self._left_out.add_fallback(FallbackRecord("limit", _WHY_LEFT_OUT, Origin(self._file, line)))
+        api.JOURNAL.add(self._left_out)
 
     def _compile(self, function: Any, line: int | None) -> Any:
         compiled = api.COMPILER.compile(function, self._options)

@@ -12,7 +12,6 @@ import enum
 import functools
 import inspect
 import itertools
-import sys
 import types
 from collections import UserDict
 from collections.abc import Callable, Iterable
@@ -21,6 +20,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributions import Distribution
+
+from jitnb.notebook import callees
+from jitnb.notebook.callees import is_a
 
 
 class Role(enum.IntEnum):
@@ -52,7 +55,23 @@ _METADATA = _names(
 _HANDLING = _names("detach cpu cuda to pin_memory backward requires_grad_ retain_grad register_hook")
 _MEMBER_LISTS = _names("parameters named_parameters buffers children named_children values items")
 
-_PURE_BUILTINS = _names("abs divmod enumerate isinstance len list max min pow range reversed round slice sum tuple zip")
+_PURE_BUILTINS = (
+    abs,
+    divmod,
+    enumerate,
+    isinstance,
+    list,
+    max,
+    min,
+    pow,
+    range,
+    reversed,
+    round,
+    slice,
+    sum,
+    tuple,
+    zip,
+)
 _SCOPE_READERS = _names("dir eval exec get_ipython globals locals vars")
 _MODE_SWITCHES = (torch.no_grad, torch.enable_grad, torch.set_grad_enabled, torch.inference_mode, torch.autocast)
 _LAYER_LISTS = (nn.ModuleList, nn.Sequential, nn.ParameterList)
@@ -68,13 +87,9 @@ class Signs:
     reads_out: bool = False  # turns a tensor into Python values
     calls_out: bool = False  # calls something unknown, but gives it no tensor
     is_native: bool = False
-    builds: bool = False  # calls a class
-    hands_over: bool = False  # gives a tensor to code that is not traced
-
-    @property
-    def is_left_out(self) -> bool:
-        """Whether running this as usual leaves tensor work uncompiled that the user may have meant to compile."""
-        return (self.works or self.hands_over) and not self.builds
+    is_foreign: bool = False  # calls a class, or a library that is not built on torch
+    hands_over: bool = False  # calls tensor code that is not traced
+    hands_over_model: bool = False  # and that code has a model at hand
 
     @property
     def role(self) -> Role:
@@ -97,12 +112,18 @@ class Survey:
         self._value(expression)
         return self._signs
 
+    def leaves_out_work(self, statement: ast.stmt) -> bool:
+        """Whether running this as usual leaves tensor work uncompiled that the user may have meant to compile."""
+        if not isinstance(statement, ast.Expr | ast.Assign | ast.AugAssign | ast.AnnAssign) or not statement.value:
+            return False
+        signs = self.signs(statement.value)
+        is_kept = not isinstance(statement, ast.Expr)  # or else it is for a plot, a log or a file
+        computes = signs.hands_over or (signs.works and not signs.is_foreign)
+        return signs.calls_model or signs.hands_over_model or (is_kept and computes)
+
     def role(self, statement: ast.stmt) -> Role:
         signs = self._signs = Signs()
         match statement:
-            case ast.Expr(ast.Call(function) as call) if _uses_other_libraries(self._value(function)):
-                self._value(call)
-                return Role.NATIVE  # a helper called for its effect, such as a plot
             case ast.Expr(value):
                 self._value(value)
             case ast.Assign(targets, value):
@@ -131,7 +152,7 @@ class Survey:
         return max(map(self.role, body)) if may_compile else Role.NATIVE
 
     def _is_mode_switch(self, node: ast.expr) -> bool:
-        return isinstance(node, ast.Call) and any(self._value(node.func) is kind for kind in _MODE_SWITCHES)
+        return isinstance(node, ast.Call) and _is_among(self._value(node.func), *_MODE_SWITCHES)
 
     def _assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
@@ -205,33 +226,47 @@ class Survey:
         while type(callee) is functools.partial:
             callee = callee.func
 
-        if _is_operator(callee):
+        if callee is torch.autograd.grad or callee is torch.autograd.backward:
+            return _Guess.TENSOR  # a boundary, as `loss.backward()` is
+        if callees.is_operator(callee):
             return self._operator(callee.__name__, has_tensors)
-        finds_tensors = not has_tensors and _finds_tensors(callee, owner, arguments)
-        computes = _is_tensor_function(callee) if has_tensors else finds_tensors and not _uses_other_libraries(callee)
-        if computes or _is_a(callee, nn.Module) or callee is _Guess.MEMBER:
-            entry = _attribute(callee, "forward") if _is_a(callee, nn.Module) else callee
+        reached = [owner, *arguments, *callees.values_named_by(callee, owner)]
+        if callees.is_users(callee):  # `train_epoch()` and `simulation.step()` find their tensors for themselves
+            meets_tensors = any(_holds_tensors(value) or is_a(value, nn.Module) for value in reached)
+        else:
+            meets_tensors = has_tensors
+        is_model = is_a(callee, nn.Module) or callee is _Guess.MEMBER
+        if is_model or (meets_tensors and callees.is_worth_tracing(callee, has_tensors)):
+            entry = _attribute(callee, "forward") if is_a(callee, nn.Module) else callee
             if not (self._is_compiled(callee) or self._is_compiled(entry)):
                 signs.works = signs.calls_model = True
             return _Guess.TENSOR
-        if any(callee is kind for kind in (float, int, bool)):
-            signs.reads_out |= has_tensors
-        elif callee is range and 1 <= len(arguments) <= 2 and all(type(bound) is int for bound in arguments):
-            return range(*arguments)
-        elif any(callee is getattr(builtins, name) for name in _PURE_BUILTINS):
-            if any(callee is kind for kind in (enumerate, list, reversed, zip)) and any(
-                map(_is_member_list, arguments)
-            ):
-                return _Guess.MEMBERS
-            signs.works |= has_tensors and (callee is sum or callee is abs)
-            return _Guess.OTHER if callee is len else _derived_from(arguments)
-        elif not (_is_a(callee, types.BuiltinFunctionType) and callee.__module__ == "math"):
-            builds_model = _is_a(callee, type) and issubclass(callee, nn.Module)
-            signs.builds |= _is_a(callee, type)
-            signs.hands_over |= (has_tensors or finds_tensors) and _is_a(callee, types.FunctionType)
-            signs.is_native |= has_tensors or builds_model
-            signs.calls_out = True
+        if (result := self._builtin(callee, arguments)) is not None:
+            return result
+        hands_over = meets_tensors and callees.is_built_on_torch(callee)
+        signs.hands_over |= hands_over
+        signs.hands_over_model |= hands_over and any(is_a(value, nn.Module) for value in reached)
+        signs.is_foreign |= not hands_over
+        signs.is_native |= has_tensors or signs.reads_out or (is_a(callee, type) and issubclass(callee, nn.Module))
+        signs.calls_out = True
         return _Guess.OTHER
+
+    def _builtin(self, callee: Any, arguments: list[Any]) -> Any:
+        """The result of a builtin that capture can trace; None for any other callee."""
+        has_tensors = any(map(_holds_tensors, arguments))
+        if _is_among(callee, float, int, bool):
+            self._signs.reads_out |= has_tensors
+            return _Guess.OTHER
+        if callee is range and 1 <= len(arguments) <= 2 and all(type(bound) is int for bound in arguments):
+            return range(*arguments)
+        if _is_among(callee, enumerate, list, reversed, zip) and any(map(_is_member_list, arguments)):
+            return _Guess.MEMBERS
+        if callee is len or (is_a(callee, types.BuiltinFunctionType) and callee.__module__ == "math"):
+            return _Guess.OTHER
+        if _is_among(callee, *_PURE_BUILTINS):
+            self._signs.works |= has_tensors and _is_among(callee, sum, abs)
+            return _derived_from(arguments)
+        return None
 
     def _operator(self, name: str, has_tensors: bool) -> _Guess:
         self._signs.reads_out |= name in _READ_OUT
@@ -242,22 +277,23 @@ class Survey:
 
     def _method(self, owner: Any, name: str) -> _Guess | None:
         """The result of a method that training loops are known to call; None for any other."""
-        if _is_a(owner, (torch.optim.Optimizer, nn.Module)) and name == "zero_grad":
+        if is_a(owner, (torch.optim.Optimizer, nn.Module)) and name == "zero_grad":
             return _Guess.OTHER
-        if _is_a(owner, torch.optim.Optimizer) and name == "step":
+        if is_a(owner, torch.optim.Optimizer) and name == "step":
             self._signs.works = True  # known optimizers' updates become kernels
             return _Guess.OTHER
-        if _is_a(owner, nn.Module) and name in _MEMBER_LISTS:
+        if is_a(owner, nn.Module) and name in _MEMBER_LISTS:
             return _Guess.MEMBERS
-        if _is_a(owner, type) and issubclass(owner, torch.autograd.Function) and name == "apply":
+        is_custom_function = is_a(owner, type) and issubclass(owner, torch.autograd.Function)
+        if (is_custom_function and name == "apply") or is_a(owner, Distribution):
             self._signs.works = True
             return _Guess.TENSOR
         return _Guess.OTHER if type(owner) is list and name == "append" else None
 
 
-def _is_a(value: Any, kinds: Any) -> bool:
-    """`isinstance`, without reading a `__class__` property."""
-    return issubclass(type(value), kinds)
+def _is_among(value: Any, *others: Any) -> bool:
+    """`in`, without calling an `__eq__`."""
+    return any(value is other for other in others)
 
 
 def _operands(node: ast.expr) -> list[ast.expr]:
@@ -265,14 +301,14 @@ def _operands(node: ast.expr) -> list[ast.expr]:
 
 
 def _is_tensor(value: Any) -> bool:
-    return value is _Guess.TENSOR or value is _Guess.MEMBER or _is_a(value, torch.Tensor)
+    return value is _Guess.TENSOR or value is _Guess.MEMBER or is_a(value, torch.Tensor)
 
 
 def _first_items(value: Any) -> Iterable[Any]:
-    if _is_a(value, UserDict):
+    if is_a(value, UserDict):
         value = vars(value).get("data")
     for kind, items in ((dict, dict.values), (list, list.__iter__), (tuple, tuple.__iter__)):
-        if _is_a(value, kind):
+        if is_a(value, kind):
             return itertools.islice(items(value), 4)  # type: ignore[operator]
     return ()
 
@@ -286,12 +322,12 @@ def _derived_from(values: list[Any]) -> _Guess:
 
 
 def _is_member_list(value: Any) -> bool:
-    if value is _Guess.MEMBERS or _is_a(value, _LAYER_LISTS):
+    if value is _Guess.MEMBERS or is_a(value, _LAYER_LISTS):
         return True
     if type(value) not in (list, tuple) or not value:
         return False
     first = value[0]
-    return _is_a(first, (nn.Module, nn.Parameter)) or (
+    return is_a(first, (nn.Module, nn.Parameter)) or (
         type(first) is torch.Tensor and first.requires_grad and first.is_leaf
     )
 
@@ -300,83 +336,24 @@ def _attribute(owner: Any, name: str) -> Any:
     """An attribute as it is stored: no property runs, and a method stays unbound."""
     if _is_tensor(owner):
         return _Guess.OTHER if name in _METADATA else _Guess.TENSOR
-    if _is_a(owner, _Guess):
+    if is_a(owner, _Guess):
         return _Guess.OTHER
-    if _is_a(owner, nn.Module):
+    if is_a(owner, nn.Module):
         for table in ("_modules", "_parameters", "_buffers"):
             if name in vars(owner).get(table, ()):
                 return vars(owner)[table][name]
     found = inspect.getattr_static(owner, name, _Guess.OTHER)
-    if _is_a(found, (staticmethod, classmethod)):
+    if is_a(found, (staticmethod, classmethod)):
         return found.__func__
     # A field of a named tuple, or of a model's output.
     return _derived_from([owner]) if inspect.isdatadescriptor(found) or found is _Guess.OTHER else found
 
 
 def _item(container: Any, index: Any) -> Any:
-    if _is_a(container, (*_LAYER_LISTS, nn.ModuleDict)):
+    if is_a(container, (*_LAYER_LISTS, nn.ModuleDict)):
         return _Guess.MEMBER
     if type(container) is dict and type(index) in (str, int):
         return container.get(index, _Guess.OTHER)
     if type(container) in (list, tuple) and type(index) is int and -len(container) <= index < len(container):
         return container[index]
     return _Guess.MEMBER if _is_member_list(container) else _derived_from([container])
-
-
-def _package(module_name: Any) -> str:
-    return module_name.partition(".")[0] if isinstance(module_name, str) else ""
-
-
-def _is_operator(callee: Any) -> bool:
-    if not _is_a(callee, (types.FunctionType, types.BuiltinFunctionType)) or _package(callee.__module__) != "torch":
-        return False
-    # `torch.randn` and the other factories are builtins that cannot be overridden, having no tensor to ask.
-    return callee in _overridable_functions() or callee.__qualname__.startswith("_VariableFunctions")
-
-
-@functools.cache
-def _overridable_functions() -> frozenset[Any]:
-    return frozenset(itertools.chain.from_iterable(torch.overrides.get_overridable_functions().values()))
-
-
-def _is_tensor_function(callee: Any) -> bool:
-    """Whether Python code that is given tensors is likely to compute with them."""
-    if _is_a(callee, types.MethodType):
-        callee = callee.__func__
-    elif not _is_a(callee, (types.FunctionType, type)):
-        callee = inspect.getattr_static(type(callee), "__call__", None)
-    if not _is_a(callee, types.FunctionType):
-        return False
-    callee = inspect.unwrap(callee)
-    home = getattr(callee, "__globals__", {})
-    if _is_users(home) or getattr(callee, "__name__", "") == "forward":
-        return True
-    # A library's plain functions are traced if it is built on torch. Its methods tend to be whole procedures.
-    is_plain = "." not in callee.__qualname__ and _package(home.get("__name__")) != "torch"
-    return is_plain and any(value is torch for value in home.values())
-
-
-def _finds_tensors(callee: Any, owner: Any, arguments: list[Any]) -> bool:
-    """Whether the user's own function, given no tensor, reaches one: `train_epoch()`, `simulation.step()`."""
-    function: Any = inspect.unwrap(callee) if _is_a(callee, types.FunctionType) else None
-    if not _is_a(function, types.FunctionType) or not _is_users(function.__globals__):
-        return False
-    named = function.__code__.co_names
-    reached = [owner, *arguments, *(function.__globals__.get(name) for name in named)]
-    reached += (inspect.getattr_static(owner, name, None) for name in named)
-    return any(_holds_tensors(value) or _is_a(value, nn.Module) for value in reached)
-
-
-def _is_users(home: dict[str, Any]) -> bool:
-    """Whether these are the globals of the notebook, or of a module that is not installed."""
-    is_installed = "-packages" in str(home.get("__file__")) or _package(home.get("__name__")) in sys.stdlib_module_names
-    return "__file__" not in home or not is_installed
-
-
-def _uses_other_libraries(callee: Any) -> bool:
-    callee = inspect.unwrap(callee) if _is_a(callee, types.FunctionType) else None
-    if not _is_a(callee, types.FunctionType) or _package(callee.__module__) == "torch":
-        return False
-    used = (callee.__globals__.get(name) for name in callee.__code__.co_names)
-    packages = {_package(value.__name__) for value in used if _is_a(value, types.ModuleType)}
-    return bool(packages - {"torch", "jitnb", *sys.stdlib_module_names})

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import linecache
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
@@ -13,7 +11,7 @@ from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.kernels import KernelRecord
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import Unit
-from jitnb.reporting.places import enclosing_block, place
+from jitnb.reporting.places import place
 from jitnb.reporting.schema import FORMAT, TABLES, VERSION, Facts, Row
 from jitnb.reporting.source_lines import source_lines
 from jitnb.reporting.verdict import verdict
@@ -25,7 +23,6 @@ def collect(units: Sequence[Unit], *, sources: bool = True, brief: bool = False)
     for index, unit in enumerate(units):
         _UnitRows(facts, unit, f"f{index}", sources and not brief, not brief).add_all()
     facts["lines"] = source_lines(facts)
-    _mark_inlined(facts, units)
     for table in ("breaks", "boundaries"):
         facts[table].sort(key=lambda row: (row["file"], row["line"]))
     return facts
@@ -42,6 +39,7 @@ def fingerprint(units: Sequence[Unit]) -> tuple[tuple[int, ...], ...]:
         (
             id(unit),
             unit.calls,
+            unit.is_inlined,
             unit.graphs_compiled,
             len(unit.variants),
             len(unit.recompiles),
@@ -66,19 +64,6 @@ def kernel_listing(units: Sequence[Unit], kernel_id: str, language: str) -> str:
                     )
                 return kernel.listings[language]()
     raise LookupError(f"the report has no kernel {kernel_id!r}")
-
-
-def _mark_inlined(facts: Facts, units: Sequence[Unit]) -> None:
-    traced: dict[tuple[str, int], set[Unit]] = defaultdict(set)
-    for unit in units:
-        for origin in {origin for graph in unit.graphs for kernel in graph.kernels for origin in kernel.origins}:
-            caller: Origin | None = origin
-            while caller is not None:
-                traced[caller.file, caller.line].add(unit)
-                caller = caller.caller
-    for row, unit in zip(facts["functions"], units):
-        body = enclosing_block(linecache.getlines(row["file"]), row["line"])
-        row["inlined"] = any(traced[row["file"], line] - {unit} for line in body)
 
 
 def _graphs(unit: Unit, unit_id: str) -> Iterator[tuple[str, GraphRecord]]:
@@ -120,6 +105,7 @@ class _UnitRows:
                 "name": unit.name,
                 "calls": unit.calls,
                 "seconds": unit.seconds,
+                "inlined": unit.is_inlined,
                 "compile_seconds": sum(row["compile_seconds"] for row in rows["graphs"]),
                 **{table: len(rows[table]) for table in ("graphs", "breaks", "recompiles", "fallbacks")},
                 **self.place(unit.origin),

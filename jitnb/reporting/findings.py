@@ -27,7 +27,9 @@ def rows_of(facts: Facts, table: str, function: Row) -> list[Row]:
 
 def summary(function: Row) -> list[str]:
     """The parts of a function's one line, such as "3 graphs" and "2 breaks"."""
-    if not any(function[column] for column in ("calls", "graphs", "breaks", "fallbacks")):
+    if not any(function[column] for column in ("calls", "graphs", "breaks")):
+        if function["fallbacks"]:
+            return [count(function["fallbacks"], "fallback")]
         return ["inlined into its callers" if function["inlined"] else "waiting for a call"]
     parts = [count(function["graphs"], "graph"), count(function["breaks"], "break")]
     parts.append(count(function["recompiles"], "recompile"))
@@ -36,6 +38,8 @@ def summary(function: Row) -> list[str]:
     parts.append(count(function["calls"], "call"))
     if function["graphs"]:
         parts.append(f"compiled in {duration(function['compile_seconds'])}")
+    if function["name"].startswith("<"):  # statements and lambdas have no name by which to find them
+        parts.append(f"at {function['where']}")
     return parts
 
 

@@ -5,6 +5,8 @@ import re
 import nbformat
 import pytest
 
+from tests.ten_line_model import TEN_LINE_MODEL
+
 expect = pytest.importorskip("playwright.sync_api", reason="browser tests need Playwright").expect
 
 CELLS = {
@@ -13,18 +15,7 @@ CELLS = {
 import ipywidgets, jitnb, time, torch
 from torch import nn
 torch.manual_seed(0);""",
-    "model": """\
-%%compile
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.a = nn.Linear(8, 8)
-    def forward(self, x, k):
-        h = self.a(x).sigmoid()
-        print("shape", h.shape)
-        if h.sum().item() > 0:
-            h = h * k
-        return h.tanh()""",
+    "model": TEN_LINE_MODEL,
     "call": "net, x = Net(), torch.randn(4, 8)\nnet(x, 1).sum().backward()",
     "dashboard": "jitnb.dashboard()",
     "recompile": "net(x, 2);",

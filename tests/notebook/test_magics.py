@@ -5,25 +5,14 @@ import re
 
 import pytest
 
-MODEL = """\
-%%compile
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.a = nn.Linear(8, 8)
-    def forward(self, x, k):
-        h = self.a(x).sigmoid()
-        print("shape", h.shape)
-        if h.sum().item() > 0:
-            h = h * k
-        return h.tanh()
-"""
+from tests.ten_line_model import TEN_LINE_MODEL
+
 SCALE = "def scale(t, k=2):\n    return t.sin() * k\n"
 CALLED = SCALE + "y = scale(torch.ones(4))\n"
 
 
 def test_the_card_waits_then_follows_calls_from_another_cell(kernel):
-    defined = kernel.ok(MODEL)
+    defined = kernel.ok(TEN_LINE_MODEL)
     assert defined.shown == "Net.forward   waiting for a call"
     called = kernel.ok("net = Net()\nfor k in (1, 2, 3):\n    net(torch.ones(4, 8), k)")
 
@@ -37,7 +26,7 @@ def test_the_card_waits_then_follows_calls_from_another_cell(kernel):
 
 
 def test_instances_of_one_structure_share_code(kernel):
-    kernel.ok(MODEL + "Net()(torch.ones(4, 8), 1)")
+    kernel.ok(TEN_LINE_MODEL + "Net()(torch.ones(4, 8), 1)")
     graphs = kernel.facts("graphs", "name")
     kernel.ok("Net()(torch.ones(4, 8), 1)")
     assert kernel.facts("graphs", "name") == graphs != []
@@ -245,10 +234,37 @@ def test_a_cell_with_nothing_to_compile_says_so(kernel):
     assert re.fullmatch("This cell has no .* ran as usual.", kernel.ok("%%compile\nimport os").shown)
 
 
-def test_tensor_work_that_is_left_out_is_named(kernel):
-    outcome = kernel.ok(
-        "%%compile\nx = torch.ones(3) * 2\nparts = [x * n for n in range(100)]\nw = nn.Parameter(x * 2)"
+def test_tensor_work_that_is_left_out_is_a_fallback(kernel):
+    kernel.ok(
+        "import numpy as np\nmodel, x = nn.Linear(3, 3), torch.ones(3)\n"
+        "def evaluate(): return np.mean(x.sin().tolist())\ndef inspect(): print(np.mean(model(x).tolist()))"
     )
-    assert outcome.shown.endswith("Ran as usual: line 3. A def in this cell would compile it.")
-    kernel.ok("import numpy as np\ndef evaluate(): return np.mean(x.sin().tolist())")
-    assert "Ran as usual: line 2." in kernel.ok("%%compile\nscore = evaluate()").shown
+    lines = ["parts = [x * n for n in range(100)]", "score = evaluate()", "inspect()"]
+    by_design = ["w = nn.Parameter(x * 2)", "top = np.argmax(x * 2)", "print((x * 2).sum().item())"]
+    for _ in range(2):  # a second run replaces the first's
+        outcome = kernel.ok("\n".join(["%%compile", *lines, *by_design]))
+        assert outcome.shown.startswith("top-level code   3 fallbacks")
+        assert kernel.facts("fallbacks", "line", "code", "kind") == [(*row, "limit") for row in enumerate(lines, 2)]
+    assert not kernel.facts("breaks", "line")
+
+
+def test_a_helper_that_uses_other_libraries_is_traced_if_it_trains_or_returns_a_result(kernel):
+    kernel.ok(
+        "import numpy as np\nmodel, x = nn.Linear(3, 3), torch.ones(3)\n"
+        "def train():\n    (model(x).sum() * np.pi).backward()\n"
+        "def turn(t):\n    return t * np.pi\ndef show(t):\n    print(np.round(t.tolist()))"
+    )
+    kernel.ok("%%compile\ntrain()\nshow(x)\nturn(x)")
+    assert kernel.facts("functions", "name", "graphs") == [("<train()>", 1), ("<turn(x)>", 1)]
+    assert not kernel.facts("breaks", "line") and not kernel.facts("fallbacks", "line")
+
+
+def test_a_function_that_another_cell_inlines_stops_waiting(kernel):
+    defined = kernel.ok("%%compile\n" + SCALE)
+    kernel.ok("%%compile\ny = scale(torch.ones(2)) + 1")
+    assert defined.shown == "scale   inlined into its callers"
+
+
+def test_a_cell_that_only_calls_compiled_code_tells_of_a_recompile_once(kernel):
+    kernel.ok("%%compile\n" + CALLED + "wide = torch.ones(4, dtype=torch.float64)")
+    assert kernel.ok("%%compile\ny = scale(wide)").shown.count("float32 -> float64") == 1

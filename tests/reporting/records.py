@@ -16,21 +16,10 @@ from jitnb.journal.units import (
     Unit,
     VariantRecord,
 )
+from tests.ten_line_model import TEN_LINE_MODEL
 
 SOURCES = {
-    "In[3]": """\
-%%compile
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.a = nn.Linear(8, 8)
-    def forward(self, x, k):
-        h = self.a(x).sigmoid()
-        print("shape", h.shape)
-        if h.sum().item() > 0:
-            h = h * k
-        return h.tanh()
-""",
+    "In[3]": TEN_LINE_MODEL,
     "In[5]": """\
 %%compile --check --bench
 def step(x, w, tag):

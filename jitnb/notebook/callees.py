@@ -1,0 +1,104 @@
+"""Something that a top-level statement calls in; whether it is tensor code, and worth tracing, out.
+
+The answers come from what its code mentions. None of the user's code is called.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import re
+import sys
+import types
+from typing import Any
+
+import torch
+from torch.distributions import Distribution
+
+
+def is_a(value: Any, kinds: Any) -> bool:
+    """`isinstance`, without reading a `__class__` property."""
+    return issubclass(type(value), kinds)
+
+
+def is_operator(callee: Any) -> bool:
+    if not is_a(callee, (types.FunctionType, types.BuiltinFunctionType)) or _package(callee.__module__) != "torch":
+        return False
+    # `torch.randn` and the other factories are builtins that cannot be overridden, having no tensor to ask.
+    return callee in _overridable_functions() or callee.__qualname__.startswith("_VariableFunctions")
+
+
+def is_users(callee: Any) -> bool:
+    """Whether it was written in the notebook, or in a module that is not installed."""
+    if (function := _function_of(callee)) is None:
+        return False
+    home = function.__globals__
+    is_installed = "-packages" in str(home.get("__file__")) or _package(home.get("__name__")) in sys.stdlib_module_names
+    return "__file__" not in home or not is_installed
+
+
+def is_built_on_torch(callee: Any) -> bool:
+    """Whether it is the user's function, or that of a library other than torch which uses torch."""
+    if (function := _function_of(callee)) is None:
+        return False
+    home = function.__globals__
+    is_torchs = _package(home.get("__name__")) == "torch"
+    return is_users(function) or (not is_torchs and any(value is torch for value in home.values()))
+
+
+def is_worth_tracing(callee: Any, is_given_tensors: bool) -> bool:
+    """Whether code that meets tensors is likely to spend its time computing with them."""
+    if is_a(callee, type):
+        return issubclass(callee, Distribution)
+    if (function := _function_of(callee)) is None:
+        return False
+    if function.__name__ == "forward":
+        return True
+    if not is_users(function):  # a library's methods tend to be whole procedures
+        return "." not in function.__qualname__ and is_built_on_torch(function)
+    trains = "backward" in function.__code__.co_names
+    # One that uses other libraries is taken for a plot or a report, unless it trains or maps tensors to a result.
+    return trains or not _uses_other_libraries(function) or (is_given_tensors and _returns_a_value(function))
+
+
+def values_named_by(callee: Any, owner: Any) -> list[Any]:
+    """The globals that the user's function mentions, and the attributes of `owner` that it does."""
+    function = _function_of(callee)
+    if function is None or not is_users(function):
+        return []
+    names = function.__code__.co_names
+    return [*map(function.__globals__.get, names), *(inspect.getattr_static(owner, name, None) for name in names)]
+
+
+def _function_of(callee: Any) -> types.FunctionType | None:
+    """The Python function that a call runs, under any decorators."""
+    if is_a(callee, types.MethodType):
+        callee = callee.__func__
+    elif not is_a(callee, (types.FunctionType, type)):
+        callee = inspect.getattr_static(type(callee), "__call__", None)
+    if is_a(callee, types.FunctionType):
+        callee = inspect.unwrap(callee)
+    return callee if is_a(callee, types.FunctionType) else None
+
+
+def _uses_other_libraries(function: types.FunctionType) -> bool:
+    used = map(function.__globals__.get, function.__code__.co_names)
+    packages = {_package(value.__name__) for value in used if is_a(value, types.ModuleType)}
+    return bool(packages - {"torch", "jitnb", *sys.stdlib_module_names})
+
+
+def _returns_a_value(function: types.FunctionType) -> bool:
+    try:
+        return bool(re.search(r"\b(return +\S|lambda\b)", inspect.getsource(function)))
+    except OSError:
+        return True
+
+
+def _package(module_name: Any) -> str:
+    return module_name.partition(".")[0] if isinstance(module_name, str) else ""
+
+
+@functools.cache
+def _overridable_functions() -> frozenset[Any]:
+    return frozenset(itertools.chain.from_iterable(torch.overrides.get_overridable_functions().values()))
