@@ -12,11 +12,12 @@ from functools import partial
 
 import torch
 
-from jitnb.backends.cpu import routines
+from jitnb.backends.cpu import CpuTarget
 from jitnb.backends.cpu.builder import F32, PTR
 from jitnb.backends.cpu.machine import host_machine, narrowed
 from jitnb.backends.cpu.native import Compilation
 from jitnb.backends.cpu.step import StepBuilder
+from jitnb.options import Options
 from tests.backends.cpu.routines.cases import Case, attention, convolution, matmul
 
 # (batch, rows, depth, columns, layout)
@@ -110,7 +111,7 @@ def main():
         contenders = case.build(machine), partial(case.reference, lambda operand: operand)
         ours, theirs = map(min, zip(*[map(seconds_per_call, contenders) for _ in range(3)]))
         rate = case.flops / ours / 1e9
-        note = "" if routines.accepts(case.step, {}, machine) else "  left to ATen"
+        note = "" if CpuTarget(Options(), machine).accepts(case.step, {}) else "  left to ATen"
         print(f"{name:58}{ours * 1e6:9.1f}{rate:9.0f}{rate / limit:9.0%}", end="")
         print(f"{case.flops / theirs / 1e9:7.0f}{theirs / ours:7.2f}{note}")
 

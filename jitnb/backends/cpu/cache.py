@@ -7,6 +7,7 @@ only a directory that no other user can write to is trusted. Whatever goes wrong
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 import tempfile
@@ -70,6 +71,13 @@ class DiskCache:
             return True
         status = self._directory.stat()
         return status.st_uid == os.getuid() and not status.st_mode & 0o022
+
+
+@functools.cache
+def source_hash() -> str:
+    """Of this back end, for the keys of entries that depend on how it generates code."""
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 def _entry(key: str, payload: bytes) -> bytes:

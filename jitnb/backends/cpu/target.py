@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import weakref
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from jitnb.backends.cpu import routines
+from jitnb.backends.cpu.cache import source_hash
 from jitnb.backends.cpu.kernels import emit_kernel
 from jitnb.backends.cpu.machine import Machine, host_machine
 from jitnb.backends.cpu.native import Compilation, Library, assembly
@@ -44,7 +43,7 @@ class CpuTarget(Target):
         return device.type == "cpu"
 
     def accepts(self, routine: Routine, hints: Hints) -> bool:
-        return routines.accepts(routine, hints, self._machine)
+        return routines.accepts(routine, hints, self._machine, self)
 
     def build(self, runs: Sequence[Run], hints: Hints) -> list[BuiltRun]:
         machine = self._machine
@@ -99,10 +98,4 @@ def step_module(step: Kernel | Routine, machine: Machine, hints: Hints) -> StepM
 def _identity(function: Shared, machine: Machine) -> str:
     """What determines its text, so that a hit in the disk cache saves writing the text too."""
     name = f"{function.emit.__module__}.{function.emit.__qualname__}"
-    return f"{_source_hash()} {name} {function.settings} {function.parameters} {machine.l1_bytes} {machine.l2_bytes}"
-
-
-@functools.cache
-def _source_hash() -> str:
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    return f"{source_hash()} {name} {function.settings} {function.parameters} {machine.l1_bytes} {machine.l2_bytes}"

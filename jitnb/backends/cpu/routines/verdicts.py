@@ -1,57 +1,110 @@
-"""A routine and a machine in; whether it is ours to compute or ATen's, out.
+"""A routine in; whether it is ours to compute or ATen's, out.
 
-The verdict comes from rules, not from a race: the same program then gives the same bits on every run, and a busy
-machine cannot mislead it. Rules suffice because the tiles run near the limit of the vector units. A library is ahead
-only where it has units that we do not use, or where our lanes would be mostly idle.
+The two race in a trial (`trials.py`), once on each machine: the verdict is kept in the disk cache. Ours wins unless
+ATen is clearly ahead, since only ours takes an epilogue and runs without a return to Python.
 """
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import math
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from time import perf_counter
 
 import torch
 
-from jitnb.backends.cpu.machine import Machine
+from jitnb.backends.cpu.cache import DiskCache, source_hash
+from jitnb.backends.cpu.machine import Machine, host_machine
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, stencil_of, tensors_of
-from jitnb.backends.cpu.step import hint
-from jitnb.loops.routines import Matmul, Routine, results_of
-from jitnb.loops.target import Hints
+from jitnb.backends.cpu.routines.trials import MatmulTrial, Tensors, Trial, trial_for
+from jitnb.loops.routines import Routine, results_of
+from jitnb.loops.target import Hints, Run, Target
+from jitnb.options import cache_directory
+
+_LEAST_WORK = 1 << 20  # multiply-adds; fewer take less time than a call of ATen from compiled code does
+_CALL_SECONDS = 10e-6
+_MARGIN = 1.05  # how many times faster ATen must be
+_ORDINARY_PRODUCT, _FAR_BEHIND = MatmulTrial((1, 384, 384, 384), (False, True)), 0.6
+_FEWEST_ROUNDS, _MOST_ROUNDS = 2, 12
+_OURS, _ATENS = b"jitnb", b"ATen"
+
+_VERDICTS: dict[str, bool] = {}  # of this process, which thus agrees with itself whatever becomes of the disk
 
 
-def accepts(routine: Routine, hints: Hints, machine: Machine) -> bool:
-    if results_of(routine)[0].buffer.dtype not in (torch.float32, torch.float64):
+def accepts(routine: Routine, hints: Hints, machine: Machine, target: Target) -> bool:
+    """`target` generates code for `machine`."""
+    dtype = results_of(routine)[0].buffer.dtype
+    if dtype not in (torch.float32, torch.float64) or (isinstance(routine, AnyConvolution) and not _fits(routine)):
         return False
-    if isinstance(routine, Matmul):
-        sizes = [hint(size, hints) for size in (*routine.left.shape[1:], routine.out.shape[2])]
-        return min(sizes) < 16 or math.prod(sizes) < _work_that_repays_a_library(machine)
-    return not isinstance(routine, AnyConvolution) or _fills_lanes(routine, hints)
+    trial = trial_for(routine, hints)
+    if trial.work < _LEAST_WORK or machine != host_machine() or not _may_race():
+        return True
+    # Where ATen is far behind on an ordinary product, as MKL is on AMD's processors, that one race settles all such.
+    is_ordinary = isinstance(trial, MatmulTrial) and min(trial.sizes[1:]) >= 32
+    if is_ordinary and _verdict(_ORDINARY_PRODUCT, dtype, _FAR_BEHIND, target):
+        return True
+    return _verdict(trial, dtype, _MARGIN, target)
 
 
-def _work_that_repays_a_library(machine: Machine) -> float:
-    """In multiply-adds. Below this, a fused epilogue and a cheap call outweigh what the library gains."""
-    has_matrix_unit = "apple" in machine.triple and not machine.is_x86  # which only Accelerate can use
-    has_wider_vectors = "avx" in machine.features and machine.vector_bytes == 16
-    if has_matrix_unit or has_wider_vectors:
-        return 1 << 19
-    # MKL is tuned for the caches of each Intel processor, and is far below the limit on AMD's.
-    return math.inf if machine.cpu.startswith("znver") else 1 << 31
-
-
-def _fills_lanes(step: AnyConvolution, hints: Hints) -> bool:
-    """Lanes are channels, of which one group may have too few."""
-    _, weight, result = tensors_of(step)
+def _fits(step: AnyConvolution) -> bool:
+    """Leaves are specialised to the weight's shape, and a depthwise one unrolls a row of taps."""
+    weight = tensors_of(step)[1]
     if not all(isinstance(size, int) for size in (*weight.shape, *weight.strides)):
         return False
     stencil = stencil_of(step)
-    groups, length = stencil.window.groups, stencil.taps * stencil.inputs
-    is_small = math.prod(hint(size, hints) for size in result.shape) * length < 1 << 15
-    is_depthwise = stencil.inputs == stencil.outputs == 1
-    if is_depthwise and stencil.size[1] > 32:  # a row of taps is unrolled
-        return False
-    if is_small or stencil.element.bits == 64:  # ATen has no tuned convolution in float64
-        return True
-    if is_depthwise:
-        return groups >= 8
-    if groups > 1:
-        return stencil.outputs >= 16
-    return stencil.outputs >= 6 or stencil.taps == 1
+    return not (stencil.inputs == stencil.outputs == 1 and stencil.size[1] > 32)
+
+
+def _may_race() -> bool:
+    """A close race can go either way, and the two round differently."""
+    return os.environ.get("JITNB_RACE") != "0" and not torch.are_deterministic_algorithms_enabled()
+
+
+def _verdict(trial: Trial, dtype: torch.dtype, margin: float, target: Target) -> bool:
+    machine = host_machine()
+    conditions = torch.__version__, machine.cpu, machine.feature_string, machine.l2_bytes, torch.get_num_threads()
+    key = (
+        "verdict_" + hashlib.sha256(f"{source_hash()} {conditions} {trial} {dtype} {margin}".encode()).hexdigest()[:40]
+    )
+    if key not in _VERDICTS:
+        cache = DiskCache(cache_directory() / "cpu")
+        verdict = cache.read(key)
+        if verdict is None:
+            verdict = _OURS if _wins(trial, dtype, margin, target) else _ATENS
+            cache.write(key, verdict)
+        _VERDICTS[key] = verdict == _OURS
+    return _VERDICTS[key]
+
+
+def _wins(trial: Trial, dtype: torch.dtype, margin: float, target: Target) -> bool:
+    """The race has a thread of its own, which the caller's fake tensors, autocast and other modes do not reach."""
+
+    def race() -> bool:
+        tensors = Tensors(dtype)
+        step, atens = trial.contest(tensors)
+        (built,) = target.build([Run((step,), tuple(tensors), (), (), {}, 0)], {})
+        return _keeps_up(functools.partial(built.launch, *tensors.values()), atens, margin)
+
+    with ThreadPoolExecutor(1, "jitnb-race") as pool:
+        try:
+            outcome = pool.submit(race)
+        except RuntimeError:  # no thread can be started, as when Python is exiting
+            return True
+        return outcome.result()
+
+
+def _keeps_up(ours: Callable[[], object], atens: Callable[[], object], margin: float) -> bool:
+    """Noise only adds time, so each is judged by its best. ATen must stay ahead through all the rounds to win."""
+    best = [math.inf, math.inf]
+    for number in range(_MOST_ROUNDS + 1):
+        for position, contender in enumerate((ours, atens)):
+            start = perf_counter()
+            contender()
+            best[position] = min(best[position], perf_counter() - start)
+        # The first round is one of page faults and set-up, most of all for ATen.
+        if number >= _FEWEST_ROUNDS and best[0] <= best[1] * margin + _CALL_SECONDS:
+            return True
+    return False

@@ -1,38 +1,125 @@
-import dataclasses
+"""The races are real, but their clock is made up, so that the outcome is known."""
+
+import itertools
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from jitnb.backends.cpu.machine import Machine
-from jitnb.backends.cpu.routines import accepts
-from tests.backends.cpu.routines.cases import Case, convolution, matmul
+import jitnb
+from jitnb.backends.cpu import CpuTarget
+from jitnb.backends.cpu.routines import verdicts
+from jitnb.backends.cpu.routines.trials import Tensors, trial_for
+from jitnb.loops.routines import results_of
+from jitnb.loops.target import Run
+from jitnb.options import Options
+from tests.backends.cpu.routines.cases import Case, attention, convolution, matmul
+from tests.conformance.observing import kernels_run
 
-ZEN = Machine("x86_64-unknown-linux-gnu", "znver3", frozenset(["avx", "avx2", "fma"]))
-INTEL = dataclasses.replace(ZEN, cpu="skylake")
-APPLE = Machine("arm64-apple-darwin23", "apple-m1", frozenset(["neon"]))
+TARGET = CpuTarget(Options())
 
 
 def without_memory(dtype=torch.float32):
     return Case(dtype, allocate=lambda count, dtype: torch.empty(count, dtype=dtype, device="meta"))
 
 
+SKINNY = matmul(without_memory(), 1, 16, 300, 300).step
+
+
+@pytest.fixture
+def rig(tmp_path, monkeypatch):
+    """`rig(*rounds)` is a new process, in whose races ours and ATen take these pairs of times, over and over."""
+    monkeypatch.setenv("JITNB_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("JITNB_RACE")
+
+    def start(*rounds):
+        readings = itertools.cycle([reading for pair in rounds for seconds in pair for reading in (0, seconds)])
+        monkeypatch.setattr(verdicts, "perf_counter", readings.__next__)
+        monkeypatch.setattr(verdicts, "_VERDICTS", {})
+
+    return start
+
+
 @pytest.mark.parametrize(
-    "sizes, ours",
-    [((1, 4096, 4096), [ZEN, INTEL, APPLE]), ((256, 256, 256), [ZEN, INTEL]), ((2048, 2048, 2048), [ZEN])],
+    "rounds, is_ours",
+    [
+        ([(1, 2)], True),
+        ([(1.03, 1)], True),
+        ([(1.2, 1)], False),
+        ([(9, 1)] * 8 + [(1, 1)], True),  # ours was held up at first
+        ([(2, 9), (2, 9), (2, 1)], False),  # ATen was
+    ],
 )
-def test_large_matmuls_go_to_a_library_that_has_an_advantage(sizes, ours):
-    step = matmul(without_memory(), 1, *sizes).step
-    assert [machine for machine in (ZEN, INTEL, APPLE) if accepts(step, {}, machine)] == ours
+def test_aten_wins_only_if_it_stays_clearly_ahead(rig, rounds, is_ours):
+    rig(*rounds)
+    assert TARGET.accepts(SKINNY, {}) == is_ours
+
+
+def test_a_verdict_is_remembered_for_like_sizes_unless_it_is_damaged(rig, tmp_path):
+    rig((2, 1))
+    assert not TARGET.accepts(SKINNY, {})
+    rig((1, 2))
+    assert not TARGET.accepts(matmul(without_memory(), 1, 17, 310, 290).step, {})
+    (entry,) = tmp_path.glob("cpu/verdict_*")
+    entry.write_bytes(entry.read_bytes()[:-1])
+    rig((1, 2))
+    assert TARGET.accepts(SKINNY, {})
+
+
+@pytest.mark.parametrize("times, races", [((1, 2), 1), ((1, 1), 3)])
+def test_one_race_settles_ordinary_products_if_aten_is_far_behind(rig, tmp_path, times, races):
+    rig(times)
+    assert all(TARGET.accepts(matmul(without_memory(), 1, rows, 200, 200).step, {}) for rows in (64, 200))
+    assert len(list(tmp_path.glob("cpu/verdict_*"))) == races
+
+
+def test_there_is_no_race_when_results_must_be_reproducible(rig, monkeypatch):
+    rig((2, 1))
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert TARGET.accepts(SKINNY, {})
+    finally:
+        torch.use_deterministic_algorithms(False)
+    monkeypatch.setenv("JITNB_RACE", "0")
+    assert TARGET.accepts(SKINNY, {})
+
+
+@pytest.mark.parametrize("times, is_ours", [((1, 2), True), ((2, 1), False)])
+def test_a_program_follows_the_verdicts_and_keeps_its_random_state(rig, times, is_ours):
+    rig(times)
+    jitnb.reset()
+    function = lambda x, w: F.conv2d(x, w, padding=1).relu()
+    x, w = torch.randn(2, 8, 33, 33, dtype=torch.float64), torch.randn(8, 8, 3, 3, dtype=torch.float64)
+    state = torch.get_rng_state()
+    torch.testing.assert_close(jitnb.compile(function)(x, w), function(x, w))
+    assert torch.equal(torch.get_rng_state(), state)
+    assert bool(kernels_run("library")) != is_ours
+
+
+STEPS = {
+    "batched product": matmul(without_memory(), 5, 37, 21, 50, "TN"),
+    **{
+        f"convolution, {which}": convolution(without_memory(), which, (3, 8, 11, 14), 6, (3, 2), 2, 1, (1, 2), 2)
+        for which in ("forward", "image", "weight")
+    },
+    "mostly padding": convolution(without_memory(), "forward", (1, 4, 1, 1), 4, 1, 1, 7),
+    "attention": attention(without_memory(), "forward", 2, 3, 20, 33, 8, is_causal=True),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_both_sides_of_a_trial_do_the_same_work(name):
+    tensors = Tensors(torch.float32)
+    step, atens = trial_for(STEPS[name].step, {}).contest(tensors)
+    TARGET.build([Run((step,), tuple(tensors), (), (), {}, 0)], {})[0].launch(*tensors.values())
+    ours, theirs = tensors[results_of(step)[0].buffer].clone(), atens()
+    theirs = theirs if isinstance(theirs, torch.Tensor) else next(x for x in theirs if x is not None)
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_the_trial_for_a_huge_product_is_modest():
+    assert trial_for(matmul(without_memory(), 64, 9000, 9000, 9000).step, {}).work <= 1 << 30
 
 
 def test_half_precision_is_left_to_aten():
-    assert not accepts(matmul(without_memory(torch.bfloat16), 1, 8, 8, 8).step, {}, ZEN)
-
-
-@pytest.mark.parametrize(
-    "inputs, outputs, groups, is_ours",
-    [(3, 32, 1, True), (64, 64, 64, True), (64, 64, 2, True), (16, 3, 1, False), (64, 64, 16, False), (3, 3, 3, False)],
-)
-def test_convolutions_that_would_idle_most_lanes_are_left_to_aten(inputs, outputs, groups, is_ours):
-    step = convolution(without_memory(), "forward", (4, inputs, 32, 32), outputs, groups=groups).step
-    assert accepts(step, {}, ZEN) == is_ours
+    assert not TARGET.accepts(matmul(without_memory(torch.bfloat16), 1, 8, 8, 8).step, {})
