@@ -5,6 +5,9 @@ A torch that lacks one makes this module raise `ImportError`, and then `jitnb.un
 
 # ruff: noqa: F401
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 from torch._C import DisableTorchFunctionSubclass
 from torch._C import _are_functorch_transforms_active as are_functorch_transforms_active
@@ -78,3 +81,14 @@ from torch.utils.checkpoint import _StopRecomputationError as StopRecomputation
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 global_step_hooks = (global_pre_step_hooks, global_post_step_hooks)
+
+
+def autograd_history(roots: Iterable[Any]) -> set[Any]:
+    """These nodes of an autograd graph, and all that lie behind them."""
+    found = {root for root in roots if root is not None}
+    pending = list(found)
+    while pending:
+        fresh = {node for node, _ in pending.pop().next_functions if node is not None} - found
+        found |= fresh
+        pending += fresh
+    return found

@@ -28,6 +28,7 @@ from jitnb.torch_private import (
     FakeTensorMode,
     GuardOnDataDependentSymNode,
     UnsupportedOperatorException,
+    autograd_history,
     enable_python_dispatcher,
     force_view_replay,
     is_any_autocast_enabled,
@@ -138,6 +139,9 @@ class _Trace:
         self.edges = {index: edge_of(fake) for index, fake in self.tensors.items()}
         self.places: dict[Edge, Place] = {}
         self.writes: list[Write] = []
+        self.differentiated: set[Any] = (
+            set()
+        )  # the autograd nodes that `torch.autograd.grad` in the forward runs through
         self.stages: list[Stage] = []
         self.gradients: list[tuple[Any, Role]] = []
         self.tangents: list[list[fx.Node]] = []
@@ -181,6 +185,9 @@ class _Trace:
         self.tracer.meta = {"origin": origin}
         if "checkpoint" in step.meta:
             self.tracer.meta["checkpoint"] = step.meta["checkpoint"]
+        if step.target is torch.autograd.grad:
+            operands = pytree.tree_leaves([values[source] for source in step.all_input_nodes])
+            self.differentiated |= autograd_history(getattr(operand, "grad_fn", None) for operand in operands)
         count = len(self.tracer.graph.nodes)
         is_symbolic = any(_is_symbolic(values[source]) for source in step.all_input_nodes)
         self.tracer.in_python = step.meta.get("python_dispatcher", is_symbolic)
@@ -219,6 +226,16 @@ class _Trace:
         groups = find_groups(list(heads), outside)
         if not groups:
             return
+        # Such a node would hand a replay its result without the history that the caller's copy has.
+        if any(
+            node in self.differentiated and _saves_its_result(node)
+            for g in groups
+            for node, _ in heads.keys() & g.exits
+        ):
+            raise Unsupported(
+                "torch.autograd.grad passes through a result of tanh, exp or the like that is also used outside: to "
+                "compile it, take the derivatives in a function that returns only the loss"
+            )
         self.layouts = {edge: tensor for edge, (_, tensor) in heads.items()}
         made = {edge: value for edge, (value, _) in heads.items()}
         for edge in (edge for group in groups for edge in group.entries if edge not in made):
@@ -282,8 +299,13 @@ class _Trace:
                 gradients = differentiate(groups, lambda edge: nodes.value(tangents[edge]))
         except Exception as error:  # eager fails only if the user does call `backward()`
             raise Unsupported(f"the backward cannot be traced: {_first_line(error)}") from error
+        hidden = {edge: group for group in groups for edge in group.entries if isinstance(made[edge], StandIn)}
         for group, found in zip(groups, gradients):
+            if self.differentiated:  # see `Stage.replays_past_stand_ins`
+                for edge in [edge for edge in group.exits if edge in hidden]:
+                    group.exits.update(hidden[edge].exits)
             stage = Stage(type(group.nodes[0]).__name__, zero_fills=group.zero_fills)
+            stage.replays_past_stand_ins = bool(self.differentiated)
             stage.outputs = [made[edge] for edge in group.entries]
             stage.output_places = [self.places.get(edge) for edge in group.entries]
             for edge in group.exits:
@@ -335,6 +357,10 @@ class _Trace:
             autocast=autocast,
             decompositions=self.tracer.decompositions,
         )
+
+
+def _saves_its_result(node: Any) -> bool:
+    return any(name.startswith("_saved_result") for name in dir(node))
 
 
 def _gradient_name(name: str) -> str:

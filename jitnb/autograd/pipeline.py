@@ -88,7 +88,7 @@ def compile_joint(joint: Joint, compilers: Compilers, options: Options, record: 
             note_fallback(f"the backward graph runs uncompiled: {error}")
             return lambda inputs: graph(*inputs)
 
-    replay = Replay(joint) if joint.stages else None
+    replay = Replay(joint, note_fallback) if joint.stages else None
     pairs = zip(joint.stages, parts.backwards)
     runners = [StageRunner(*pair, compile_backward, replay, note_fallback) for pair in pairs if replay]
     run, record.wrapper = build_wrapper(joint, parts, forward, runners, replay)

@@ -111,6 +111,9 @@ class Stage:
     input_places: list[Place | None] = field(default_factory=list)
     output_places: list[Place | None] = field(default_factory=list)
     zero_fills: bool = True  # whether eager, too, puts zeros in place of a tangent that does not arrive
+    # A gradient taken in the forward shares tensors inside operators, where a replay cannot find them. So the stage
+    # also takes the inputs of the stages behind its stand-ins, and a replay sends the gradients straight to those.
+    replays_past_stand_ins: bool = False
 
 
 @dataclass(eq=False)

@@ -6,25 +6,32 @@ It serves `create_graph=True`, whose gradients must themselves have a history, w
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from jitnb.autograd import nodes
-from jitnb.autograd.plan import Joint, Place, Stage
+from jitnb.autograd.plan import Joint, Place, Stage, StandIn
 from jitnb.autograd.views import copy_with_strides
 from jitnb.torch_private import TorchDispatchMode
 
+_PATIENCE = 3  # calls in a row that are replayed, after which running the compiled forward first is a waste
+_RETRY = 64  # then one call in so many is compiled, to see whether that is still so
 
-class Past(NamedTuple):
+
+@dataclass
+class Past:
     """One call's inputs, which no backward holds to their versions unless it takes the slow path."""
 
     inputs: list[Any]
     versions: list[int]
     random_states: list[torch.Tensor]
+    is_replayed: bool = False
 
 
 def keep_history(tensor: torch.Tensor) -> torch.Tensor:
@@ -36,10 +43,14 @@ _unsafe_view = torch.ops.aten._unsafe_view.default
 
 
 class _Graft(torch.autograd.Function):
-    """Gives a tensor another's history: in place, so that its views follow, unless it is a view itself."""
+    """Gives a tensor another's history: in place, so that its views follow, unless it is a view itself.
+
+    While the replay is `running`, a gradient is one that the graph itself takes, and follows the tensor's own history.
+    """
 
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, history: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, tensor: torch.Tensor, history: torch.Tensor, running: threading.Event) -> torch.Tensor:
+        ctx.running = running
         ctx.set_materialize_grads(False)
         if tensor._is_view():
             return tensor.detach()
@@ -48,7 +59,7 @@ class _Graft(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        return None, gradient
+        return (gradient, None, None) if ctx.running.is_set() else (None, gradient, None)
 
 
 class _Decomposing(TorchDispatchMode):
@@ -65,7 +76,9 @@ class _Decomposing(TorchDispatchMode):
 
 
 class Replay:
-    def __init__(self, joint: Joint) -> None:
+    def __init__(self, joint: Joint, note_fallback: Callable[[str], None]) -> None:
+        self.streak = 0  # of calls that were replayed; the first that is not ends it
+        self._skipped, self._note_fallback = 0, note_fallback
         self._captured = joint.captured
         self._grad_enabled = joint.grad_enabled
         self._autocast = {d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)}
@@ -76,6 +89,12 @@ class Replay:
         self._names = [node.meta["role"].name for node in inputs]
         self._written = {write.index for write in joint.writes} | (joint.overlapping if joint.writes else set())
 
+        # The captured graph's own calls of `torch.autograd.grad` need a history for each of these.
+        takes_gradients = self._captured and self._captured.graph.find_nodes(
+            op="call_function", target=torch.autograd.grad
+        )
+        self._variables = {i for i, fake in tensors.items() if takes_gradients and fake.requires_grad}
+
         # Only the inputs on which some gradient depends must be as they were.
         read = nodes.ancestors(nodes.outputs(joint.graph)[joint.result_count :])
         read -= {node for node in inputs if node.users and all(_only_updates(user, node) for user in node.users)}
@@ -85,6 +104,17 @@ class Replay:
         self._detached = [i for i in tensors if inputs[i].meta["role"].kind != "parameter" and i not in self._copied]
         draws = [node for node in joint.graph.nodes if nodes.has_effect(node) and not nodes.is_backward(node)]
         self._devices = sorted({nodes.device_of(node) for node in draws} - {None}, key=str)
+
+    def skips_kernels(self) -> bool:
+        """Whether this call should run the captured graph under eager autograd, and so need no replay."""
+        if self.streak < _PATIENCE or self._captured is None or self._written or self._decompositions:
+            return False
+        self._skipped += 1
+        if self._skipped == 1:
+            self._note_fallback(
+                "every call is differentiated with create_graph=True, so the forward runs uncompiled too"
+            )
+        return self._skipped % _RETRY != 0
 
     def remember(self, *inputs: Any) -> Past:
         kept = list(inputs)
@@ -103,7 +133,10 @@ class Replay:
             raise RuntimeError("an edited joint graph gives first derivatives only, and needs all of its tangents")
         if past is None:
             raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
-        if None in stage.input_places or None in stage.output_places:
+        is_passed = lambda value: stage.replays_past_stand_ins and isinstance(value, StandIn)
+        starts = {i: place for i, place in enumerate(stage.input_places) if not is_passed(stage.inputs[i])}
+        ends = {i: place for i, place in enumerate(stage.output_places) if tangents[i] is not None}
+        if None in starts.values() or None in ends.values():
             raise RuntimeError(
                 "jitnb cannot differentiate this compiled code twice: an intermediate is written through a view and "
                 "feeds several results. Run this code without compiling it."
@@ -114,13 +147,14 @@ class Replay:
                     f"{self._names[index]} has been modified by an inplace operation since the forward pass, and "
                     "compiled code needs it for create_graph=True. Modify a clone of it instead."
                 )
-        create_graph = torch.is_grad_enabled()
+        self.streak += not past.is_replayed
+        past.is_replayed, create_graph = True, torch.is_grad_enabled()
         with self._as_before(past):
-            sources, sinks = self._run(self._captured.graph, stage, past, histories)
-        arrived = [(edge, t.reshape(shape)) for (edge, shape), t in zip(sinks, tangents) if t is not None]
-        edges, seeds = zip(*arrived)
-        found = torch.autograd.grad(edges, sources, seeds, create_graph=create_graph, allow_unused=True)
-        return tuple(g if g is None else g.reshape(history.shape) for g, history in zip(found, histories))
+            sources, sinks = self._run(self._captured.graph, starts, ends, past, histories)
+        edges, seeds = zip(*((edge, tangents[i].reshape(shape)) for i, (edge, shape) in sinks.items()))
+        slopes = torch.autograd.grad(edges, [*sources.values()], seeds, create_graph=create_graph, allow_unused=True)
+        found = {i: slope.reshape(histories[i].shape) for i, slope in zip(sources, slopes) if slope is not None}
+        return tuple(map(found.get, range(len(histories))))
 
     @contextlib.contextmanager
     def _as_before(self, past: Past) -> Iterator[None]:
@@ -140,29 +174,41 @@ class Replay:
             yield
 
     def _run(
-        self, graph: fx.Graph, stage: Stage, past: Past, histories: Sequence[torch.Tensor]
-    ) -> tuple[list[Any], list[Any]]:
+        self,
+        graph: fx.Graph,
+        starts: dict[int, Any],
+        ends: dict[int, Any],
+        past: Past,
+        histories: Sequence[torch.Tensor],
+    ) -> tuple[dict[int, Any], dict[int, Any]]:
+        """The edges at the places `starts`, which are given `histories`, and the edges and shapes at `ends`."""
         values: dict[fx.Node, Any] = {}
         for index, (node, item) in enumerate(zip(nodes.placeholders(graph), past.inputs)):
             item = item.data if isinstance(item, torch.Tensor) else item  # with a version counter of its own
             values[node] = copy_with_strides(item) if index in self._written else item
-        sources: list[Any] = [None] * len(stage.inputs)
-        sinks: list[Any] = [None] * len(stage.outputs)
-        grafts, taps = _by_step(stage.input_places), _by_step(stage.output_places)
+            if index in self._variables:
+                with torch.enable_grad():  # no leaf, since a graft could not be made on one
+                    values[node] = _unsafe_view(values[node].requires_grad_(), item.shape)
+        sources: dict[int, Any] = {}
+        sinks: dict[int, Any] = {}
+        grafts, taps, running = _by_step(starts), _by_step(ends), threading.Event()
+        running.set()
         for step in graph.nodes:
             for index, place in grafts.get(step, ()):
                 old = _find(place, values)
                 with torch.enable_grad():
-                    new = _Graft.apply(old, histories[index].reshape(old.shape) if place.base else histories[index])
+                    history = histories[index].reshape(old.shape) if place.base else histories[index]
+                    new = _Graft.apply(old, history, running)
                     sources[index] = get_gradient_edge(new)
                 values.update({node: new for node, item in values.items() if item is old})
             for index, place in taps.get(step, ()):
                 tensor = _find(place, values)
                 sinks[index] = (get_gradient_edge(tensor), tensor.shape)
-            if None not in sinks and None not in sources:
+            if len(sinks) == len(ends) and len(sources) == len(starts):
                 break
             if step.op != "placeholder":
                 values[step] = nodes.run_node(step, values)
+        running.clear()
         return sources, sinks
 
 
@@ -175,9 +221,9 @@ def _find(place: Place, values: dict[fx.Node, Any]) -> torch.Tensor:
     return tensor._base if place.base and tensor._is_view() else tensor
 
 
-def _by_step(places: Sequence[Any]) -> dict[fx.Node, list[tuple[int, Place]]]:
+def _by_step(places: dict[int, Place]) -> dict[fx.Node, list[tuple[int, Place]]]:
     found: dict[fx.Node, list[tuple[int, Place]]] = {}
-    for index, place in enumerate(places):
+    for index, place in places.items():
         found.setdefault(place.step, []).append((index, place))
     return found
 

@@ -89,6 +89,8 @@ class StageRunner:
             why = "with create_graph=True" if torch.is_grad_enabled() else "for some of one operator's results"
             self._note_fallback(f"a backward pass {why} runs uncompiled")
             return self._replay.gradients(self._stage, past, histories, tangents)
+        if past and not past.is_replayed:
+            self._replay.streak = 0
         if missing:
             tangents = [self._zeros(i, ctx.shapes[i]) if t is None else t for i, t in enumerate(tangents)]
         for i, layout in ctx.layouts:

@@ -59,6 +59,12 @@ class _Writer:
         joint, inputs = self.joint, self.split.inputs
         self.globals.update({inputs[position].name: tensor for position, tensor in joint.constants.items()})
         parameters = [node.name for position, node in enumerate(inputs) if position not in joint.constants]
+        if replay and joint.captured:
+            slow, as_captured = self.share("replay", replay), self.share("captured", joint.captured)
+            self.lines += [
+                f"if {slow}.streak and {slow}.skips_kernels():",
+                f"    return {as_captured}.forward({', '.join(parameters)})",
+            ]
         if replay:
             self.past = self.assign("past", f"{self.share('remember', replay.remember)}({', '.join(parameters)})")
         self.call_forward(forward)

@@ -214,6 +214,8 @@ class GuardWriter:
             attribute("is_inference()", tensor.is_inference)
         if tensor.requires_grad and (tensor.is_leaf_read or tensor.memory.is_written):
             attribute("is_leaf", tensor.is_leaf)
+        if tensor.must_have_no_hooks:
+            self._check(f"not {code}._backward_hooks", key, f"the hooks of {name}", "none", "'some'")
 
         shape = _tuple([self._symbols.describe(size) for size in tensor.sizes])
         if variables:

@@ -79,6 +79,7 @@ class TensorInput:
     fake: Any = None
     duplicates: list[tuple[Hashable, str]] = field(default_factory=list)  # other keys and names of this very tensor
     is_leaf_read: bool = False
+    must_have_no_hooks: bool = False
 
 
 def storage_id(tensor: torch.Tensor) -> int:

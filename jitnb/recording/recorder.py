@@ -16,6 +16,7 @@ from jitnb.journal.origin import Origin
 from jitnb.recording import modes, rewrites, rules
 from jitnb.recording.effects import Effects
 from jitnb.recording.fakes import RecordingMode
+from jitnb.recording.gradients import check_gradient_call
 from jitnb.recording.graph import GraphBuilder, plain_arguments
 from jitnb.recording.guards import Bind, Guards, GuardWriter, Number, Spell, Speller
 from jitnb.recording.inputs import Inputs, TensorInput, storage_id
@@ -162,17 +163,24 @@ class Recorder:
 
     def _needs_python_dispatcher(self, function: Any, operands: list[Any]) -> bool:
         """Many composite operators can take symbolic sizes only in their Python versions."""
-        is_symbolic = bool(self.symbols.variables) and any(map(_is_symbolic, operands))
+        is_symbolic = bool(self.symbols.variables) and (
+            function is torch.autograd.grad or any(map(_is_symbolic, operands))
+        )
         return is_symbolic and function not in rules.NATIVE_COMPOSITES
 
     def _run(self, function: Any, args: Any, kwargs: dict[str, Any], effects: Effects) -> Any:
         in_python = self._needs_python_dispatcher(function, effects.operands)
         dispatcher = enable_python_dispatcher() if in_python else nullcontext()
-        with self._modes.in_force(), self._mode.observed_by(effects.observe), dispatcher:
+        on_this_thread = (
+            torch.autograd.set_multithreading_enabled(False) if function is torch.autograd.grad else nullcontext()
+        )
+        with self._modes.in_force(), self._mode.observed_by(effects.observe), dispatcher, on_this_thread:
             return function(*args, **kwargs)
 
     def _check_call(self, function: Any, args: Any, kwargs: dict[str, Any], operands: list[Any]) -> None:
         name = rules.display_name(function)
+        if function is torch.autograd.grad:
+            check_gradient_call(self._inputs, args, kwargs)
         if kwargs.get("requires_grad"):
             raise Refusal("tensor_identity", f"{name} makes a new leaf that requires grad")
         if kwargs.get("pin_memory"):

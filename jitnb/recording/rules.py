@@ -75,7 +75,7 @@ REFUSED: dict[Any, str] = {
                 register_post_accumulate_grad_hook backward detach_ as_subclass _is_view _make_subclass __hash__
                 resize_ resize_as_ as_strided_ rename rename_ refine_names module_load storage_type __setstate__"""),
             *_named(torch, "detach_ resize_as_ as_strided_ from_numpy frombuffer from_file from_dlpack load"),
-            *_named(torch.autograd, "grad backward"),
+            *_named(torch.autograd, "backward"),
         ],
         "unsupported_tensor": [
             *_named(Tensor, """to_sparse to_sparse_coo to_sparse_csr to_sparse_csc to_sparse_bsr to_sparse_bsc

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import typing
 import warnings
@@ -13,7 +14,7 @@ from torch import nn
 from jitnb.capture import markers
 from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode.instructions import EMPTY
-from jitnb.capture.handlers import attributes, regions, stand_ins
+from jitnb.capture.handlers import attributes, regions, stand_ins, tensors
 from jitnb.capture.handlers.table import DECLINE, HANDLERS, handles
 from jitnb.capture.handlers.world import attributes_of, error
 from jitnb.capture.ownership import is_torch_file
@@ -102,7 +103,6 @@ _NATIVE = {
     "torch._dynamo.decorators.graph_break": "requested",
     torch.Tensor.backward: "backward",
     torch.autograd.backward: "backward",
-    torch.autograd.grad: "backward",
     torch.Tensor.register_hook: "backward_hook",
     torch.Tensor.register_post_accumulate_grad_hook: "backward_hook",
     nn.Module.zero_grad: "optimizer",
@@ -122,6 +122,16 @@ def _breaker(kind: str) -> Any:
 
 
 HANDLERS.update({callee: _breaker(kind) for callee, kind in _NATIVE.items()})
+
+
+@handles(torch.autograd.grad)
+def _differentiate(t: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    """Gradients that are to be differentiated again are part of the forward pass."""
+    if "create_graph" in kwargs or len(args) > 4:
+        with contextlib.suppress(Break):
+            if (result := tensors.record(t, torch.autograd.grad, args, kwargs)) is not DECLINE:
+                return result
+    raise Break("backward")
 
 
 @handles(f"{_DDP}._run_ddp_forward")

@@ -1,0 +1,134 @@
+"""`torch.autograd.grad(..., create_graph=True)` inside compiled code, and right after it."""
+
+import itertools
+
+import pytest
+import torch
+from torch import nn
+
+import jitnb
+from tests.autograd.harness import agree, graphs, leaf
+
+
+def network(activation=nn.Tanh):
+    return nn.Sequential(nn.Linear(2, 8), activation(), nn.Linear(8, 8), activation(), nn.Linear(8, 1)).double()
+
+
+def derivative(y, x):
+    return torch.autograd.grad(y, x, torch.ones_like(y), create_graph=True)[0]
+
+
+def burgers(net, x, t):
+    u = net(torch.cat([x, t], 1))
+    slope = derivative(u, x)
+    return (derivative(u, t) + u * slope - 0.01 * derivative(slope, x)).square().mean()
+
+
+@pytest.mark.parametrize(("activation", "dynamic"), [(nn.Tanh, False), (nn.SiLU, False), (nn.GELU, True)])
+def test_a_residual_is_one_graph(activation, dynamic):
+    def scenario(compile):
+        net, loss, found = network(activation), compile(burgers), []
+        for points in (5, 9):
+            x, t = leaf(points, 1), leaf(points, 1)
+            found.append(torch.autograd.grad(loss(net, x, t), [x, t, *net.parameters()]))
+        return found
+
+    assert len(agree(scenario, "cpu", dynamic=dynamic)) == (1 if dynamic else 2)
+
+
+def test_the_residual_can_be_differentiated_twice_more():
+    def scenario(compile):
+        net, x, t = network(), leaf(5, 1), leaf(5, 1)
+        derivative(compile(burgers)(net, x, t), x).square().sum().backward()
+        return [t.grad, *(parameter.grad for parameter in net.parameters())]
+
+    agree(scenario)
+
+
+def test_a_target_on_which_the_result_does_not_depend():
+    def scenario(compile):
+        x, w = leaf(3), leaf(3)
+        result = compile(lambda x, w: derivative(x * w**3, x).sum())(x, w)
+        return torch.autograd.grad(derivative(result, w).sum(), w)
+
+    agree(scenario)
+
+
+def test_a_step_of_meta_learning_with_an_unused_parameter():
+    def adapted_loss(w, unused, x):
+        slope, nothing = torch.autograd.grad((x @ w).sin().sum(), [w, unused], create_graph=True, allow_unused=True)
+        return (x @ (w - 0.1 * slope)).cos().sum(), nothing
+
+    def scenario(compile):
+        w = leaf(3)
+        loss, nothing = compile(adapted_loss)(w, leaf(2), leaf(4, 3).detach())
+        return torch.autograd.grad(loss, w), nothing
+
+    agree(scenario)
+
+
+def test_an_input_whose_history_leads_to_the_target():
+    def scenario(compile):
+        x, slope = leaf(3), compile(lambda x, y: derivative(x * y, x) * 2)
+        return [slope(x, y) for y in (leaf(3), x.sin(), leaf(3))]
+
+    agree(scenario, fullgraph=False)
+
+
+def test_a_hook_on_the_target():
+    def scenario(compile):
+        x, slope = leaf(3), compile(lambda x: derivative(x.sin(), x) * 2)
+        before = slope(x)
+        x.register_hook(lambda gradient: gradient * 10)
+        return before, slope(x)
+
+    agree(scenario, fullgraph=False)
+
+
+@pytest.mark.parametrize("backend", ["check", "cpu"])
+def test_results_that_share_the_history(backend):
+    def field(net, x):
+        scaled = x * x + 1
+        u = net(scaled)
+        slope = derivative(u, scaled)
+        return scaled, u, slope, (derivative(slope, x) - u).square().mean()
+
+    def scenario(compile):
+        net, x, found = network(), leaf(5, 2), []
+        scaled, u, slope, loss = compile(field)(net, x)
+        targets = [x, scaled, u, *net.parameters()]
+        for result in (loss, slope.sum(), u.sum() + loss):
+            found.append(
+                torch.autograd.grad(result, targets, retain_graph=True, allow_unused=True, materialize_grads=True)
+            )
+        for result, target in itertools.product((loss, slope), (x, scaled)):
+            second = derivative(derivative(result, target).sin(), target)
+            found.append(torch.autograd.grad(second.sum(), targets, retain_graph=True, materialize_grads=True))
+        return found
+
+    agree(scenario, backend)
+
+
+def test_a_shared_result_that_its_operator_saves_runs_eagerly_and_says_so():
+    def both(net, x):
+        u = net(x).tanh()
+        return u, derivative(u, x)
+
+    jitnb.reset()
+    net, x = network(), leaf(5, 2)
+    got, want = (derivative(function(net, x)[1], x) for function in (jitnb.compile(both), both))
+    torch.testing.assert_close(got, want)
+    assert "returns only the loss" in jitnb.report().to_dict()["fallbacks"][0]["reason"]
+
+
+def test_a_forward_that_is_always_replayed_stops_running_twice():
+    jitnb.reset()
+    net, x = network(), leaf(5, 2)
+    compiled = jitnb.compile(net, backend="cpu")
+    forward_runs = lambda: graphs()[0].kernels[0].clock()[0]
+    for _ in range(10):
+        torch.testing.assert_close(derivative(compiled(x), x), derivative(net(x), x))
+    assert forward_runs() == 3 and "forward runs uncompiled too" in graphs()[0].fallbacks[-1]
+    for _ in range(100):
+        compiled(x).sum().backward()
+    assert forward_runs() > 40
