@@ -84,6 +84,9 @@ class Sizes:
         return node
 
     def _apply(self, function: Callable[..., Any], *args: Any) -> Any:
+        # A derivative formula divides in C++, where 0 gives infinity. Comparing adds a guard, since Python would raise.
+        if function is operator.truediv and _is_size(args[1]) and value(args[1]) == 0:
+            raise Unsupported("a derivative divides by a size that is 0")
         result = function(*fx.node.map_arg(args, value))
         return self._emit(function, args, result) if isinstance(result, SYMBOLIC) else result
 
@@ -99,3 +102,8 @@ class Sizes:
             apply = functools.partial(self._apply, function)
             self._nodes[expression] = apply(*args) if len(args) == 1 else functools.reduce(apply, args)
         return self._nodes[expression]
+
+
+def _is_size(item: Any) -> bool:
+    """Whether it is a node computed from sizes alone, and from no float."""
+    return isinstance(item, fx.Node) and all(symbol.is_integer for symbol in value(item).node.expr.free_symbols)

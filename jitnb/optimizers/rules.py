@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 Group = dict[str, Any]
-State = dict[str, torch.Tensor]
+
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")  # adding a Python number takes twice as long
 
 
 @dataclass(frozen=True)
@@ -57,28 +58,48 @@ class Adam:
 
 @dataclass(frozen=True)
 class Update:
-    arithmetic: Callable[..., None]  # of the parameter, its gradient, `state` and `numbers`
-    state: State
+    """What is done to each parameter of a group that is at one point of its training."""
+
+    arithmetic: Callable[..., None]  # of the parameter, its gradient, the tensors of `state` and `numbers`
+    state: tuple[str, ...]
     numbers: dict[str, float]
 
 
-def _sgd(group: Group, states: Any, param: torch.Tensor) -> Update:
-    decay, momentum = float(group["weight_decay"]), float(group["momentum"])
-    is_first = momentum != 0 and states[param].get("momentum_buffer") is None
+@dataclass(frozen=True)
+class Rule:
+    advance: Callable[[Group, Any, torch.Tensor], Any]  # counts a step in a parameter's state, and says where it is
+    update: Callable[[Group, Any], Update]
+    is_worth_fusing: Callable[[Group], bool] = lambda group: True
+
+
+def _advance_sgd(group: Group, states: Any, param: torch.Tensor) -> bool:
+    is_first = group["momentum"] != 0 and states[param].get("momentum_buffer") is None
     if is_first:
         states[param]["momentum_buffer"] = torch.empty_like(param)
+    return is_first
+
+
+def _sgd(group: Group, is_first: bool) -> Update:
+    decay, momentum = float(group["weight_decay"]), float(group["momentum"])
     numbers = {"lr": float(group["lr"]), "weight_decay": decay, "momentum": momentum, "gain": 1.0 - group["dampening"]}
     arithmetic = Sgd(group["maximize"], decay != 0, momentum != 0, is_first, group["nesterov"])
-    return Update(arithmetic, {"momentum_buffer": states[param]["momentum_buffer"]} if momentum else {}, numbers)
+    return Update(arithmetic, ("momentum_buffer",) if momentum else (), numbers)
 
 
-def _adam(group: Group, states: Any, param: torch.Tensor) -> Update:
+def _moments(group: Group) -> tuple[str, ...]:
+    return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
+
+
+def _advance_adam(group: Group, states: Any, param: torch.Tensor) -> float:
     state = states[param]
-    names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
     if not state:
         dtype = torch.float64 if torch.get_default_dtype() == torch.float64 else torch.float32
-        state.update(step=torch.tensor(0.0, dtype=dtype), **{name: torch.zeros_like(param) for name in names})
-    step = state["step"].add_(1).item()
+        state["step"] = torch.tensor(0.0, dtype=dtype)
+        state.update({name: torch.zeros_like(param) for name in _moments(group)})
+    return state["step"].add_(_ONE).item()
+
+
+def _adam(group: Group, step: float) -> Update:
     lr, weight_decay, (beta1, beta2) = float(group["lr"]), float(group["weight_decay"]), map(float, group["betas"])
     decay = "none" if weight_decay == 0 else "decoupled" if group["decoupled_weight_decay"] else "coupled"
     numbers = {
@@ -90,12 +111,13 @@ def _adam(group: Group, states: Any, param: torch.Tensor) -> Update:
         "unbias": (1 - beta2**step) ** 0.5,
         "eps": float(group["eps"]),
     }
-    return Update(Adam(group["maximize"], decay), {name: state[name] for name in names}, numbers)
+    return Update(Adam(group["maximize"], decay), _moments(group), numbers)
 
 
-# By exact class, since a subclass may step differently. A rule advances the parameter's step count.
-RULES: dict[type, Callable[[Group, Any, torch.Tensor], Update]] = {
-    torch.optim.SGD: _sgd,
-    torch.optim.Adam: _adam,
-    torch.optim.AdamW: _adam,
+# By exact class, since a subclass may step differently.
+RULES: dict[type, Rule] = {
+    # With neither, torch's step is one operator a parameter already.
+    torch.optim.SGD: Rule(_advance_sgd, _sgd, lambda group: bool(group["momentum"] or group["weight_decay"])),
+    torch.optim.Adam: Rule(_advance_adam, _adam),
+    torch.optim.AdamW: Rule(_advance_adam, _adam),
 }

@@ -35,27 +35,40 @@ class FusedSteps:
         rule = RULES.get(type(optimizer))
         if rule is None or not _generates_code(options) or not _has_plain_step(optimizer):
             return False
-        work = [(group, p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-        if not all(_is_plain(param, optimizer.state.get(param, {})) for _, param in work):
+        groups, states = optimizer.param_groups, optimizer.state
+        if not any(map(rule.is_worth_fusing, groups)):
+            return False
+        work = [[(p, grad) for p in group["params"] if (grad := p.grad) is not None] for group in groups]
+        if not all(_is_plain(param, grad, states.get(param, {})) for pairs in work for param, grad in pairs):
             return False
         if "step" in vars(optimizer):
             optimizer._opt_called = True  # all that a scheduler's wrapper of `step` does
-        kernels = self._kernels.setdefault(unit, {})
         with torch.no_grad():
-            for group, param in work:
-                update = rule(group, optimizer.state, param)
-                key = (update.arithmetic, len(update.state), param.dtype, param.device)
-                if key not in kernels:
-                    record = GraphRecord(f"{type(optimizer).__name__}.step", origin=origin)
-                    with interrupts_in_our_code_only():
-                        kernels[key] = self._compile(update, param, options, record)
-                    unit.graphs.append(record)
-                tensors = (param, param.grad, *update.state.values())
-                if flat := _flattened(tensors):
-                    kernels[key](*flat, *update.numbers.values())
-                else:
-                    update.arithmetic(*tensors, *update.numbers.values())
+            for group, pairs in zip(groups, work):
+                prepared: dict[Any, tuple[Update, Callable[..., Any]]] = {}  # most parameters share theirs
+                for param, grad in pairs:
+                    kind = (rule.advance(group, states, param), param.dtype, param.device)
+                    if kind not in prepared:
+                        update = rule.update(group, kind[0])
+                        prepared[kind] = update, self._kernel(optimizer, update, param, options, unit, origin)
+                    update, kernel = prepared[kind]
+                    tensors = (param, grad, *map(states.get(param, {}).__getitem__, update.state))
+                    if flat := _flattened(tensors):
+                        kernel(*flat, *update.numbers.values())
+                    else:
+                        update.arithmetic(*tensors, *update.numbers.values())
         return True
+
+    def _kernel(
+        self, optimizer: Any, update: Update, param: torch.Tensor, options: Options, unit: Unit, origin: Origin
+    ) -> Callable[..., Any]:
+        kernels, key = self._kernels.setdefault(unit, {}), (update.arithmetic, update.state, param.dtype, param.device)
+        if key not in kernels:
+            record = GraphRecord(f"{type(optimizer).__name__}.step", origin=origin)
+            with interrupts_in_our_code_only():
+                kernels[key] = self._compile(update, param, options, record)
+            unit.graphs.append(record)
+        return kernels[key]
 
     def _compile(
         self, update: Update, param: torch.Tensor, options: Options, record: GraphRecord
@@ -107,19 +120,18 @@ def _has_plain_step(optimizer: Any) -> bool:
     return not (any(hooks) or any(settings) or hasattr(optimizer, "grad_scale") or torch.is_inference_mode_enabled())
 
 
-def _is_plain(param: Any, state: dict[str, Any]) -> bool:
+def _is_plain(param: Any, grad: Any, state: dict[str, Any]) -> bool:
     """Whether the kernel may be trusted with these tensors. If not, torch's own step works or says what is wrong."""
     dtype, shape, device = param.dtype, param.shape, param.device
     if dtype not in _DTYPES or type(param) not in (torch.nn.Parameter, torch.Tensor) or param.layout != torch.strided:
         return False
-    return all(
-        type(t) is torch.Tensor
-        and t.layout is torch.strided
-        and t.dtype is dtype
-        and t.shape == shape
-        and t.device == device
-        for t in (param.grad, *(tensor for name, tensor in state.items() if name != "step"))
-    )
+    for name, tensor in (("grad", grad), *state.items()):
+        if name == "step":
+            continue
+        is_dense = type(tensor) is torch.Tensor and tensor.layout is torch.strided
+        if not is_dense or (tensor.dtype is not dtype or tensor.shape != shape or tensor.device != device):
+            return False
+    return True
 
 
 def _flattened(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:

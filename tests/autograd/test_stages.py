@@ -298,3 +298,12 @@ def test_backward_that_cannot_be_traced_runs_eagerly_and_says_so():
     compiled = jitnb.compile(f, backend="check")
     torch.testing.assert_close(compiled(x), f(x))
     assert "backward cannot be traced" in jitnb.report(compiled).to_dict()["fallbacks"][0]["reason"]
+
+
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+def test_a_symbolic_size_that_leaves_a_derivative_no_degrees_of_freedom():
+    spread = lambda x: x.std(1, correction=3).sum()
+    compiled = jitnb.compile(spread, dynamic=True)
+    for x in (leaf(2, 6), leaf(2, 3), leaf(2, 2), leaf(2, 7)):
+        got, want = (torch.autograd.grad(function(x), x) for function in (compiled, spread))
+        torch.testing.assert_close(got, want, equal_nan=True)

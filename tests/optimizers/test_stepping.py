@@ -45,7 +45,7 @@ def fused(graphs):
 @pytest.mark.parametrize(
     ("make_optimizer", "variants"),
     [
-        (optim.SGD, 1),
+        (partial(optim.SGD, weight_decay=0.1), 1),
         (partial(optim.SGD, momentum=0.9, dampening=0.1, weight_decay=0.1), 2),
         (partial(optim.SGD, momentum=0.9, nesterov=True, maximize=True), 2),
         (partial(optim.Adam, weight_decay=0.1, amsgrad=True), 1),
@@ -56,6 +56,10 @@ def test_update_is_one_kernel_whatever_the_scheduler_does(make_optimizer, varian
     graphs = fused(agree(training(make_optimizer), "cpu", fullgraph=False))
     assert [[kernel.kind for kernel in graph.kernels] for graph in graphs] == [["generated"]] * variants
     assert sum(graph.kernels[0].clock()[0] for graph in graphs) == 5 * 4
+
+
+def test_plain_sgd_has_nothing_to_fuse():
+    assert not fused(agree(training(optim.SGD), "cpu", fullgraph=False))
     assert not jitnb.report().to_dict()["recompiles"]
 
 
