@@ -1,6 +1,10 @@
-"""Run the course's notebooks, each in a kernel of its own, and try every exercise's solution against its check."""
+"""Run the course's notebooks, each in a kernel of its own, and try every exercise's solution against its check.
+
+Those of the gallery are run a second time without `%%compile`, and must print the same.
+"""
 
 import argparse
+import math
 import os
 import re
 import sys
@@ -12,9 +16,10 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
 EXAMPLES = Path(__file__).resolve().parent
-NOTEBOOKS = [*sorted(EXAMPLES.glob("course/*.ipynb")), *sorted(EXAMPLES.glob("how-to/*.ipynb"))]
+NOTEBOOKS = [path for folder in ("course", "how-to", "gallery") for path in sorted(EXAMPLES.glob(f"{folder}/*.ipynb"))]
 WIDGET = "application/vnd.jupyter.widget-view+json"
 CHECK = "with check():"
+NUMBER = re.compile(r"(-?\d+\.?\d*(?:e[-+]\d+)?)")
 
 
 class CourseError(Exception):
@@ -37,13 +42,37 @@ def exercises_of(notebook: nbformat.NotebookNode) -> list[tuple[nbformat.Noteboo
     return pairs
 
 
+def execute(notebook: nbformat.NotebookNode, folder: Path) -> None:
+    NotebookClient(notebook, timeout=600, record_timing=False, coalesce_streams=True).execute(cwd=str(folder))
+    notebook.metadata.pop("widgets", None)
+
+
+def agree(one: str, other: str) -> bool:
+    """Whether two texts have the same words, and numbers within what rounding does to a short training run."""
+    ones, others = NUMBER.split(one), NUMBER.split(other)
+    numbers = zip(map(float, ones[1::2]), map(float, others[1::2]))
+    return ones[::2] == others[::2] and all(math.isclose(a, b, rel_tol=0.02) for a, b in numbers)
+
+
+def compare_with_eager(compiled: nbformat.NotebookNode, folder: Path) -> None:
+    cells = [cell for cell in compiled.cells if cell.cell_type == "code"]
+    eager = [nbformat.v4.new_code_cell(re.sub(r"^%%compile.*", "", cell.source)) for cell in cells]
+    execute(nbformat.v4.new_notebook(cells=eager, metadata=compiled.metadata), folder)
+    for ours, theirs in zip(cells, eager):
+        if not agree(printed(ours), printed(theirs)):
+            raise CourseError(f"with %%compile a cell prints:\n{printed(ours)}\nand without it:\n{printed(theirs)}")
+
+
 def run(path: Path) -> nbformat.NotebookNode:
     notebook = nbformat.read(path, as_version=4)
     exercises, length = exercises_of(notebook), len(notebook.cells)
     notebook.cells += [solved for _, solved in exercises]
-    client = NotebookClient(notebook, timeout=600, store_widget_state=False, record_timing=False, coalesce_streams=True)
-    client.execute(cwd=str(path.parent))
+    execute(notebook, path.parent)
     del notebook.cells[length:]
+    if verdict := re.search(r"DIFFERS from eager.*", nbformat.writes(notebook)):
+        raise CourseError(f"--check failed: {verdict[0][:200]}")
+    if path.parent.name == "gallery":
+        compare_with_eager(notebook, path.parent)
     for unsolved, solved in exercises:
         if not printed(solved).endswith("Correct."):
             raise CourseError(f"this solution fails its check:\n{solved.source}\n{printed(solved)}")
@@ -52,12 +81,19 @@ def run(path: Path) -> nbformat.NotebookNode:
     return notebook
 
 
+def is_worth_keeping(output: nbformat.NotebookNode) -> bool:
+    """Warnings are not, nor a widget that has nothing to show but its Python."""
+    data = output.get("data", {})
+    return output.get("name") != "stderr" and not (WIDGET in data and "(children=" in data["text/plain"])
+
+
 def write(notebook: nbformat.NotebookNode, path: Path) -> None:
     """Keep what reads well without a kernel: each widget's still picture, and nothing of the machine that ran it."""
     notebook.metadata.language_info = {"name": "python"}
-    for cell in notebook.cells:
+    for number, cell in enumerate(notebook.cells):
+        cell.id = f"cell-{number}"
         if cell.cell_type == "code":
-            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+            cell.outputs = [output for output in cell.outputs if is_worth_keeping(output)]
             for output in cell.outputs:
                 output.get("data", {}).pop(WIDGET, None)
     text = nbformat.writes(notebook)
