@@ -62,6 +62,7 @@ from torch._subclasses.fake_tensor import (
 from torch.autograd import _force_original_view_tracking as force_view_replay
 from torch.autograd import _get_sequence_nr as next_sequence_number
 from torch.fx._lazy_graph_module import _LazyGraphModule as LazyGraphModule
+from torch.fx.experimental import _config as shape_settings
 from torch.fx.experimental.symbolic_shapes import (
     DimDynamic,
     GuardOnDataDependentSymNode,

@@ -6,7 +6,7 @@ import contextlib
 import graphlib
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -48,15 +48,16 @@ def trace_joint(
     captured: fx.GraphModule,
     example_inputs: Sequence[Any],
     decompositions: Mapping[Any, Callable[..., Any]] | None = None,
-    kept: Collection[Any] = (),
+    tracer: Tracer | None = None,
 ) -> Joint:
     """Trace in the current grad and autocast modes. Without a differentiable result there is no backward.
 
-    The composite operators in `kept`, such as `aten.linear`, stay whole wherever autograd has no part in the call.
+    A `tracer` brings its own decompositions. Those that it keeps whole, such as `aten.linear`, stay so wherever
+    autograd has no part in the call.
     """
     grad_enabled, autocast = torch.is_grad_enabled(), is_any_autocast_enabled()
     with _tracing_state(captured, example_inputs):
-        trace = _Trace(captured, example_inputs, Tracer(decompositions or {}, kept))
+        trace = _Trace(captured, example_inputs, tracer or Tracer(decompositions or {}))
         try:
             trace.forward()
         except _NEEDS_DATA as error:

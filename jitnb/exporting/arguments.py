@@ -1,44 +1,62 @@
-"""Example arguments and `dynamic_shapes` in; out, their tree, and copies with their varying sizes marked."""
+"""Example arguments and `dynamic_shapes` in; out, their tree, and copies in which whatever varies is marked."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
-from jitnb.exporting.dimensions import Dim, dims_of_tensor, linear_form, part_of
+from jitnb.exporting.dimensions import NamedSize, Range, dims_of_tensor, is_within, part_of, read_dim
 from jitnb.exporting.naming import Names
+from jitnb.exporting.program import ExportedProgram
 from jitnb.exporting.signature import Input
-from jitnb.exporting.structures import CONSTANTS, Tree, path_to, take_apart, with_items
-from jitnb.recording import mark_dynamic
+from jitnb.exporting.structures import CONSTANTS, Tree, label_of, path_to, take_apart, with_items
+from jitnb.recording import is_traceable, mark_dynamic
+
+
+class VaryingInt(int):
+    """An int argument that is traced as a symbol."""
+
+    size: NamedSize
 
 
 @dataclass
 class Arguments:
-    """With `shrunk`, the named sizes in it are cut down to the sizes given, and nothing is marked."""
+    """With `shrunk`, the names in it are cut down to the values given, and nothing is marked."""
 
-    names: Names
     shrunk: Mapping[str, int] | None = None
+    names: Names = field(default_factory=Names)
     inputs: list[tuple[Input, torch.Tensor]] = field(default_factory=list)
     copies: list[torch.Tensor] = field(default_factory=list)  # the inputs, less those of modules
-    dims: dict[str, Dim] = field(default_factory=dict)
-    examples: dict[str, int] = field(default_factory=dict)  # the size that each name has in the example
-    forms: list[tuple[str, int, int]] = field(default_factory=list)  # of each varying size: name, factor, offset
+    ranges: dict[str, Range] = field(default_factory=dict)  # as the user gave them
+    examples: dict[str, int] = field(default_factory=dict)  # the value that each name has in the example
+    sizes: list[NamedSize] = field(default_factory=list)  # those of tensors that vary
 
-    def least(self, name: str, size: int) -> int:
-        """The least value of `name`, from `size` up, at which every size that follows from it is at least `size`."""
-        return max(size, *(-((offset - size) // factor) for each, factor, offset in self.forms if each == name))
+    def least(self, name: str, size: int) -> int | None:
+        """The least value of `name`, from `size` up, at which its sizes are all at least that, if it has any."""
+        values = [-((each.offset - size) // each.factor) for each in self.sizes if each.name == name]
+        return max(size, *values) if values else None
+
+    def traced_ranges(self) -> dict[str, Range]:
+        """Tracing takes every size to be at least 2."""
+        found = dict(self.ranges)
+        for name, (low, high) in self.ranges.items():
+            if least := self.least(name, 2):
+                found[name] = max(low or least, least), high
+        return found
 
     def take(self, value: Any, shapes: Any, path: str, is_copied: bool = True) -> tuple[Tree, Any]:
         if isinstance(value, torch.Tensor):
             return self._take_tensor(value, dims_of_tensor(shapes, value.dim(), path), path, is_copied)
+        if type(value) is int and shapes is not None:
+            return self._take_int(value, self._note(shapes, value, path))
         if type(value) in CONSTANTS:
             if shapes is not None:
-                raise ValueError(f"dynamic_shapes names {path}, which is no tensor. Pass it as a tensor to let it vary")
+                raise ValueError(f"dynamic_shapes names {path}, which is no tensor or int. Pass it as a tensor")
             return Tree("constant", value), value
         if (parts := take_apart(value)) is None:
             raise TypeError(
@@ -50,51 +68,74 @@ class Arguments:
             key: self.take(item, part_of(shapes, key, list(items), path), path_to(path, kind, key), kind != "module")
             for key, item in items.items()
         }
-        tree = Tree(kind, type(value).__name__, tuple(items), tuple(child for child, _ in taken.values()))
+        tree = Tree(kind, label_of(value), tuple(items), tuple(child for child, _ in taken.values()))
         return tree, with_items(value, kind, {key: item for key, (_, item) in taken.items()})
 
-    def _take_tensor(self, tensor: torch.Tensor, dims: dict[int, Dim], path: str, is_copied: bool) -> tuple[Tree, Any]:
-        shape = tuple(linear_form(dims[i]) if i in dims else size for i, size in enumerate(tensor.shape))
+    def _take_int(self, value: int, size: NamedSize) -> tuple[Tree, Any]:
+        if self.shrunk is not None:
+            return Tree("number", str(size)), self._shrink(size, value)
+        marked = VaryingInt(value)
+        marked.size = size
+        return Tree("number", str(size)), marked
+
+    def _take_tensor(self, tensor: torch.Tensor, dims: dict[int, Any], path: str, is_copied: bool) -> tuple[Tree, Any]:
+        if not is_traceable(tensor):
+            raise TypeError(f"{path} is sparse, nested, quantized or of a subclass. Pass a plain dense tensor")
         if dims and not is_copied:
             raise ValueError(f"dynamic_shapes names {path}, but the sizes of a module's tensors are fixed")
+        sizes = {i: self._note_size(dim, tensor.shape[i], f"{path}.shape[{i}]") for i, dim in dims.items()}
+        shape = tuple(str(sizes[i]) if i in sizes else size for i, size in enumerate(tensor.shape))
         if is_copied:  # so that the graph assumes neither odd strides nor that two arguments are one tensor
             part = tensor.detach()
-            for index, dim in dims.items():
-                self._note(dim, tensor.shape[index], f"{path}.shape[{index}]")
-                name, factor, offset = linear_form(dim)
-                if self.shrunk and name in self.shrunk:
-                    part = part.narrow(index, 0, factor * self.shrunk[name] + offset)
+            for index, size in sizes.items():
+                part = part.narrow(index, 0, self._shrink(size, tensor.shape[index]))
             tensor = part.clone(memory_format=torch.contiguous_format).requires_grad_(tensor.requires_grad)
             self.copies.append(tensor)
             if self.shrunk is None:
-                mark_dynamic(tensor, list(dims))
+                mark_dynamic(tensor, list(sizes))
         self.inputs.append((Input("user", self.names.new(path), (path,), tensor.dtype, tensor.device, shape), tensor))
         return Tree("tensor", self.inputs[-1][0].name), tensor
 
-    def _note(self, dim: Dim, size: int, place: str) -> None:
-        name, factor, offset = linear_form(dim)
-        value, first = (size - offset) // factor, self.dims.setdefault(name, dim)
-        self.forms.append((name, factor, offset))
-        if (first.min, first.max) != (dim.min, dim.max):
+    def _shrink(self, size: NamedSize, example: int) -> int:
+        return size.at(self.shrunk[size.name]) if self.shrunk and size.name in self.shrunk else example
+
+    def _note_size(self, dim: Any, example: int, place: str) -> NamedSize:
+        size = self._note(dim, example, place)
+        if example < 2:
+            raise ValueError(f"{place} is {example} in the example. A size that varies must be at least 2 there")
+        if (low := self.ranges[size.name][0]) is not None and low < 1:
+            raise ValueError(f"{size.name} names {place}, so its min must be at least 1, not {low}")
+        self.sizes.append(size)
+        return size
+
+    def _note(self, dim: Any, example: int, place: str) -> NamedSize:
+        size, limits = read_dim(dim, place)
+        name, (value, remainder) = size.name, divmod(example - size.offset, size.factor)
+        if self.ranges.setdefault(name, limits) != limits:
             raise ValueError(f"there are two Dims named {name}, with different ranges")
-        if size < 2:
-            raise ValueError(f"{place} is {size} in the example. A size that varies must be at least 2 there")
-        if (size - offset) % factor or self.examples.setdefault(name, value) != value:
+        if remainder or self.examples.setdefault(name, value) != value:
             known = f" with {name} = {self.examples[name]}" if name in self.examples else f" for a whole {name}"
-            raise ValueError(f"{place} is {size} in the example, which is not {dim}{known}")
-        if not (dim.min or 1) <= value <= (dim.max or value):
+            raise ValueError(f"{place} is {example} in the example, which is not {size}{known}")
+        if not is_within(value, limits):
             raise ValueError(f"{name} is {value} in the example, which is outside its range")
+        return size
+
+
+def _positional_names(target: Any) -> Sequence[str]:
+    if isinstance(target, ExportedProgram):
+        return target._interface.positional
+    try:
+        parameters = inspect.signature(target.forward if isinstance(target, nn.Module) else target).parameters
+    except ValueError:  # a builtin
+        return ()
+    return [
+        name for name, each in parameters.items() if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+    ]
 
 
 def by_name(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[str, ...], dict[str, Any]]:
     """The names of the positional parameters, and the arguments by name."""
-    try:
-        parameters = list(
-            inspect.signature(target.forward if isinstance(target, nn.Module) else target).parameters.values()
-        )
-    except ValueError:  # a builtin
-        parameters = []
-    named = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    named = _positional_names(target)
     positional = (*named, *(f"args[{i}]" for i in range(len(args) - len(named))))
     if twice := [name for name in positional[: len(args)] if name in kwargs]:
         raise TypeError(f"{twice[0]} is given both by position and by name")

@@ -5,15 +5,15 @@ An exported graph cannot be compiled again, so everything that it assumes is che
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
-from jitnb.exporting.dimensions import linear_text
+from jitnb.exporting.dimensions import NamedSize, is_within, range_text
 from jitnb.exporting.expressions import evaluate, names_in, text_of
-from jitnb.exporting.signature import Input, Signature
-from jitnb.exporting.structures import Tree, path_to, take_apart
+from jitnb.exporting.signature import Input, Interface
+from jitnb.exporting.structures import Tree, label_of, path_to, take_apart
 
 # What may stand in for each kind of container. A process that loads a program may not have the model's classes.
 _ACCEPTED = {
@@ -30,74 +30,103 @@ def _refusal(path: str, expected: Any, came: Any) -> ValueError:
     return ValueError(f"{path}: expected {expected}, got {came}")
 
 
-def accept(
-    signature: Signature, inputs: Mapping[str, Input], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[dict[str, torch.Tensor], dict[str, int]]:
-    names = signature.arguments.keys
-    given = dict(zip(signature.positional, args))
-    if len(args) > len(signature.positional) or any(name in given for name in kwargs):
-        raise TypeError(f"expected the arguments {list(names)}, got {len(args)} by position and {list(kwargs)}")
-    given.update(kwargs)
-    if len(given) != len(names) or any(name not in given for name in names):
-        raise TypeError(f"expected the arguments {list(names)}, got {list(given)}")
-    tensors: dict[str, torch.Tensor] = {}
-    for name, tree in zip(names, signature.arguments.children):
-        _match(tree, given[name], name, tensors)
-    sizes: dict[str, int] = {}
-    for name, tensor in tensors.items():
-        _check_tensor(inputs[name], tensor, signature, sizes)
-    for condition in signature.conditions:
-        if not evaluate(condition, sizes):
-            values = ", ".join(f"{name} = {sizes[name]}" for name in sorted(names_in(condition)))
-            raise _refusal("sizes", f"{text_of(condition)}, as when the program was exported", values)
-    return tensors, sizes
+def _a(name: str) -> str:
+    return f"{'an' if name[:1] in tuple('AEIOUaeiou') else 'a'} {name}"
 
 
-def _match(tree: Tree, value: Any, path: str, tensors: dict[str, torch.Tensor]) -> None:
-    if tree.kind == "tensor":
-        if not isinstance(value, torch.Tensor):
-            raise _refusal(path, "a tensor", f"a {type(value).__name__}")
-        tensors[tree.value] = value
-    elif tree.kind == "constant":
-        # By their texts, since NaN must match NaN, and 0.0 must not match -0.0.
-        if type(value) is not type(tree.value) or repr(value) != repr(tree.value):
-            came = "a tensor" if isinstance(value, torch.Tensor) else repr(value)
-            raise _refusal(path, f"{tree.value!r}, which is part of the program", came)
-    else:
-        parts = take_apart(value)
-        if parts is None or parts[0] not in _ACCEPTED[tree.kind]:
-            raise _refusal(path, f"a {tree.value}", f"a {type(value).__name__}")
-        items = parts[1]
-        if len(items) != len(tree.keys) or any(key not in items for key in tree.keys):
-            if tree.kind in ("tuple", "list"):
-                raise _refusal(path, f"{len(tree.keys)} items", len(items))
-            raise _refusal(path, f"the keys {list(tree.keys)}", list(items))
-        for key, child in zip(tree.keys, tree.children):
-            _match(child, items[key], path_to(path, tree.kind, key), tensors)
+class Checker:
+    def __init__(self, interface: Interface) -> None:
+        self.interface = interface
+        self.inputs = {spec.name: spec for spec in interface.signature.inputs}
+        self.sizes = {text: NamedSize.parse(text) for text in interface.varying()}
+        written = {output.target for output in interface.signature.outputs if output.kind == "mutation"}
+        self.written = [name for name, spec in self.inputs.items() if name in written and spec.kind == "user"]
 
+    def accept(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, int]]:
+        positional, arguments = self.interface.positional, self.interface.arguments
+        names, given = arguments.keys, dict(zip(positional, args))
+        if len(args) > len(positional) or any(name in given for name in kwargs):
+            raise TypeError(f"expected the arguments {list(names)}, got {len(args)} by position and {list(kwargs)}")
+        given.update(kwargs)
+        if len(given) != len(names) or any(name not in given for name in names):
+            raise TypeError(f"expected the arguments {list(names)}, got {list(given)}")
+        tensors: dict[str, torch.Tensor] = {}
+        sizes: dict[str, int] = {}
+        for name, tree in zip(names, arguments.children):
+            self._match(tree, given[name], name, tensors, sizes)
+        for condition in self.interface.conditions:
+            if not evaluate(condition, sizes):
+                values = ", ".join(f"{name} = {sizes[name]}" for name in sorted(names_in(condition)))
+                raise _refusal("sizes", f"{text_of(condition)}, as when the program was exported", values)
+        return tensors, sizes
 
-def _check_tensor(expected: Input, tensor: torch.Tensor, signature: Signature, sizes: dict[str, int]) -> None:
-    path = expected.targets[0]
-    if tensor.dtype != expected.dtype:
-        raise _refusal(f"{path}.dtype", expected.dtype, tensor.dtype)
-    if tensor.device != expected.device:
-        raise _refusal(f"{path}.device", expected.device, tensor.device)
-    if tensor.dim() != len(expected.shape):
-        raise _refusal(f"{path}.dim()", len(expected.shape), tensor.dim())
-    for dim, wanted in enumerate(expected.shape):
-        size, place = tensor.shape[dim], f"{path}.shape[{dim}]"
-        if isinstance(wanted, int):
-            if size != wanted:
+    def require_own_memory(self, tensors: dict[str, torch.Tensor]) -> None:
+        """The graph takes it that a write to an argument changes nothing else that it reads."""
+        for name in self.written:
+            memory = tensors[name].untyped_storage().data_ptr()
+            for other, tensor in tensors.items():
+                if other != name and tensor.numel() and tensor.untyped_storage().data_ptr() == memory:
+                    written, shared = self.inputs[name].targets[0], self.inputs[other].targets[0]
+                    raise _refusal(written, "memory of its own, as it is written to", f"that of {shared}")
+
+    def _match(self, tree: Tree, value: Any, path: str, tensors: dict[str, Any], sizes: dict[str, int]) -> None:
+        if tree.kind == "tensor":
+            self._check_tensor(self.inputs[tree.value], value, path, sizes)
+            tensors[tree.value] = value
+        elif tree.kind == "number":
+            if type(value) is not int:
+                raise _refusal(path, "an int", _a(type(value).__name__))
+            self._bind(self.sizes[tree.value], value, path, sizes)
+        elif tree.kind == "constant":
+            # By their texts, since NaN must match NaN, and 0.0 must not match -0.0.
+            if type(value) is not type(tree.value) or repr(value) != repr(tree.value):
+                came = "a tensor" if isinstance(value, torch.Tensor) else repr(value)
+                raise _refusal(path, f"{tree.value!r}, which is part of the program", came)
+        else:
+            items = _items(tree, value, path)
+            for key, child in zip(tree.keys, tree.children):
+                self._match(child, items[key], path_to(path, tree.kind, key), tensors, sizes)
+
+    def _check_tensor(self, expected: Input, tensor: Any, path: str, sizes: dict[str, int]) -> None:
+        if not isinstance(tensor, torch.Tensor):
+            raise _refusal(path, "a tensor", _a(type(tensor).__name__))
+        if tensor.layout is not torch.strided:
+            raise _refusal(f"{path}.layout", torch.strided, tensor.layout)
+        if tensor.dtype != expected.dtype:
+            raise _refusal(f"{path}.dtype", expected.dtype, tensor.dtype)
+        if tensor.device != expected.device:
+            raise _refusal(f"{path}.device", expected.device, tensor.device)
+        if tensor.dim() != len(expected.shape):
+            raise _refusal(f"{path}.dim()", len(expected.shape), tensor.dim())
+        for dim, wanted in enumerate(expected.shape):
+            size, place = tensor.shape[dim], f"{path}.shape[{dim}]"
+            if isinstance(wanted, str):
+                self._bind(self.sizes[wanted], size, place, sizes)
+            elif size != wanted:
                 raise _refusal(place, wanted, f"{size}. To let it vary, export again with dynamic_shapes")
-            continue
-        name, factor, offset = wanted
+
+    def _bind(self, wanted: NamedSize, size: int, place: str, sizes: dict[str, int]) -> None:
+        """The first size with a name gives it its value, and later ones must agree."""
+        name = wanted.name
         if name in sizes:
-            if size != factor * sizes[name] + offset:
-                raise _refusal(place, f"{linear_text(*wanted)} = {factor * sizes[name] + offset}", size)
-            continue
-        if (size - offset) % factor:
-            raise _refusal(place, f"{linear_text(*wanted)} for a whole {name}", size)
-        sizes[name], (low, high) = (size - offset) // factor, signature.ranges[name]
-        if sizes[name] < low or (high is not None and sizes[name] > high):
-            bounds = f"{name} >= {low}" if high is None else f"{low} <= {name} <= {high}"
-            raise _refusal(place, bounds, f"{name} = {sizes[name]}")
+            if size != wanted.at(sizes[name]):
+                raise _refusal(place, f"{wanted} = {wanted.at(sizes[name])}", size)
+            return
+        if (size - wanted.offset) % wanted.factor:
+            raise _refusal(place, f"{wanted} for a whole {name}", size)
+        sizes[name], limits = (size - wanted.offset) // wanted.factor, self.interface.ranges[name]
+        if not is_within(sizes[name], limits):
+            raise _refusal(place, range_text(name, limits), f"{name} = {sizes[name]}")
+
+
+def _items(tree: Tree, value: Any, path: str) -> dict[Any, Any]:
+    parts = take_apart(value)
+    is_other_module = isinstance(value, nn.Module) and label_of(value) != tree.value
+    if parts is None or parts[0] not in _ACCEPTED[tree.kind] or is_other_module:
+        raise _refusal(path, _a(tree.value), _a(label_of(value)))
+    items = parts[1]
+    if len(items) != len(tree.keys) or any(key not in items for key in tree.keys):
+        if tree.kind in ("tuple", "list"):
+            raise _refusal(path, f"{len(tree.keys)} items", len(items))
+        raise _refusal(path, f"the keys {list(tree.keys)}", list(items))
+    return items

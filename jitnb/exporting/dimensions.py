@@ -1,34 +1,75 @@
-"""Named dimensions, and reading the `dynamic_shapes` argument that attaches them to tensors."""
+"""`Dim`s and the `dynamic_shapes` argument that attaches them to a call in; named sizes, as plain data, out."""
 
 from __future__ import annotations
 
 import copy
+import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 
-class Dim:
-    """A size that may differ from call to call, from `min` to `max`. `2 * n + 1` is a size that follows from `n`.
+@dataclasses.dataclass(frozen=True)
+class NamedSize:
+    """`factor * name + offset`"""
 
-    Without `min`, size 1 is allowed if the program is seen to be right there.
+    name: str
+    factor: int = 1
+    offset: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.factor}*" * (self.factor != 1) + self.name + (f"{self.offset:+}" if self.offset else "")
+
+    @staticmethod
+    def parse(text: str) -> NamedSize:
+        found = re.fullmatch(r"(?:([1-9][0-9]*)\*)?([^*+-]+)([+-][0-9]+)?", text)
+        if not found or not found[2].isidentifier():
+            raise ValueError(f"{text!r} is not a named size")
+        return NamedSize(found[2], int(found[1] or 1), int(found[3] or 0))
+
+    def at(self, value: Any) -> Any:
+        return self.factor * value + self.offset
+
+
+Range = tuple[int | None, int | None]  # of a name, with both ends included
+
+
+def is_within(value: int, limits: Range) -> bool:
+    low, high = limits
+    return (low is None or value >= low) and (high is None or value <= high)
+
+
+def range_text(name: str, limits: Range) -> str:
+    low, high = limits
+    if high is None:
+        return f"{name} is any int" if low is None else f"{name} >= {low}"
+    return f"{name} <= {high}" if low is None else f"{low} <= {name} <= {high}"
+
+
+class Dim:
+    """A size or an int argument that may differ from call to call, from `min` to `max`.
+
+    `2 * n + 1` is one that follows from `n`. Without `min`, a size may be 1 if the program is seen to be right there.
     """
+
+    __module__ = "jitnb"
 
     def __init__(self, name: str, *, min: int | None = None, max: int | None = None) -> None:
         if not isinstance(name, str) or not name.isidentifier():
             raise ValueError(f"the name of a Dim must be an identifier, not {name!r}")
         for label, bound in (("min", min), ("max", max)):
-            if bound is not None and (type(bound) is not int or bound < 1):
-                raise ValueError(f"Dim {name}: {label} must be an int of at least 1, not {bound!r}")
-        if min and max and min > max:
+            if bound is not None and type(bound) is not int:
+                raise TypeError(f"Dim {name}: {label} must be an int, not {bound!r}")
+        if min is not None and max is not None and min > max:
             raise ValueError(f"Dim {name}: min={min} is above max={max}")
-        self.name, self.min, self.max = name, min, max
-        self._factor, self._offset = 1, 0
+        self._size, self._range = NamedSize(name), (min, max)
 
     def _derived(self, factor: Any, offset: Any) -> Dim:
+        size = self._size
         if type(factor) is not int or type(offset) is not int or factor < 1:
-            raise TypeError(f"a size that follows from {self.name} must be a positive int times it, plus an int")
+            raise TypeError(f"a size that follows from {size.name} must be a positive int times it, plus an int")
         derived = copy.copy(self)
-        derived._factor, derived._offset = self._factor * factor, self._offset * factor + offset
+        derived._size = NamedSize(size.name, size.factor * factor, size.offset * factor + offset)
         return derived
 
     def __add__(self, offset: int) -> Dim:
@@ -43,15 +84,15 @@ class Dim:
     __radd__, __rmul__ = __add__, __mul__
 
     def __repr__(self) -> str:
-        return linear_text(self.name, self._factor, self._offset)
+        return str(self._size)
 
 
-def linear_text(name: str, factor: int, offset: int) -> str:
-    return f"{factor}*" * (factor != 1) + name + (f"{offset:+}" if offset else "")
-
-
-def linear_form(dim: Dim) -> tuple[str, int, int]:
-    return dim.name, dim._factor, dim._offset
+def read_dim(dim: Any, place: str) -> tuple[NamedSize, Range]:
+    """A string stands for a `Dim` of that name."""
+    if not isinstance(dim, Dim | str):
+        raise ValueError(f"dynamic_shapes for {place} must be a Dim, a name or None, not {dim!r}")
+    dim = Dim(dim) if isinstance(dim, str) else dim
+    return dim._size, dim._range
 
 
 def part_of(shapes: Any, key: Any, keys: Sequence[Any], path: str) -> Any:
@@ -67,18 +108,13 @@ def part_of(shapes: Any, key: Any, keys: Sequence[Any], path: str) -> Any:
     raise ValueError(f"dynamic_shapes for {path} must be a dict, or a tuple of {len(keys)} entries, not {shapes!r}")
 
 
-def dims_of_tensor(shapes: Any, rank: int, path: str) -> dict[int, Dim]:
-    """From `{0: batch}` or `(batch, None)`. A string stands for a `Dim` of that name."""
+def dims_of_tensor(shapes: Any, rank: int, path: str) -> dict[int, Any]:
+    """By dimension, from `{0: batch}` or `(batch, None)`."""
     if isinstance(shapes, list | tuple) and len(shapes) == rank:
         shapes = dict(enumerate(shapes))
     if not isinstance(shapes, Mapping | None):
         raise ValueError(f"dynamic_shapes for {path} must be a dict, or a tuple of {rank} entries, not {shapes!r}")
-    found = {}
-    for index, dim in (shapes or {}).items():
+    for index in shapes or {}:
         if type(index) is not int or not -rank <= index < rank:
             raise ValueError(f"dynamic_shapes names dimension {index!r} of {path}, which has {rank}")
-        if not isinstance(dim, Dim | str | None):
-            raise ValueError(f"dynamic_shapes for {path}.shape[{index}] must be a Dim, a name or None, not {dim!r}")
-        if dim is not None:
-            found[index % rank] = Dim(dim) if isinstance(dim, str) else dim
-    return found
+    return {index % rank: dim for index, dim in (shapes or {}).items() if dim is not None}

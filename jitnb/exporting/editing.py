@@ -90,7 +90,7 @@ def _copy_into(graph: fx.Graph, module: fx.GraphModule, arguments: Any) -> Any:
         args = fx.map_arg(node.args, copies.__getitem__)
         if node.op == "call_module":
             copies[node] = _copy_into(graph, module.get_submodule(node.target), args)
-        elif node.target is operator.getitem and node.args[0].op == "call_module":
+        elif node.target is operator.getitem and any(each.op == "call_module" for each in node.all_input_nodes):
             copies[node] = args[0][args[1]]
         elif node.op != "output" and node not in copies:
             copies[node] = graph.node_copy(node, copies.__getitem__)

@@ -1,4 +1,4 @@
-"""A graph and its signature to JSON data, and back. Decoding trusts nothing: it makes only calls of known operators."""
+"""A graph and its interface to JSON data, and back. Decoding trusts nothing: it makes only calls of known operators."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ from torch import fx
 
 from jitnb.autograd import views, writes
 from jitnb.exporting import expressions
-from jitnb.exporting.signature import INPUT_KINDS, OUTPUT_KINDS, Input, Output, Signature
-from jitnb.exporting.structures import KINDS, Tree
+from jitnb.exporting.dimensions import NamedSize
+from jitnb.exporting.signature import INPUT_KINDS, OUTPUT_KINDS, Input, Interface, Output, Signature
+from jitnb.exporting.structures import CONSTANTS, CONTAINER_KINDS, LEAF_KINDS, Tree
 from jitnb.torch_private import OpOverload
 
 _HELPERS: dict[str, Callable[..., Any]] = {
@@ -106,7 +107,7 @@ def decode_graph(data: Mapping[str, Any], signature: Signature) -> fx.Graph:
     """fx writes names into Python source as they are, so each must be a plain identifier."""
     graph, nodes = fx.Graph(), dict[str, fx.Node]()
     for spec in signature.inputs:
-        node = nodes[spec.name] = graph.placeholder(_identifier(spec.name))
+        node = nodes[spec.name] = graph.placeholder(spec.name)
         node.target = node.name
     for call in data["nodes"]:
         args = tuple(decode_value(list(call["args"]), nodes))
@@ -125,68 +126,87 @@ def _identifier(name: str) -> str:
 
 
 def _encode_tree(tree: Tree) -> dict[str, Any]:
-    value = encode_value(tree.value) if tree.kind == "constant" else tree.value
+    if tree.kind in LEAF_KINDS:
+        return {"kind": tree.kind, "value": encode_value(tree.value)}
     items = [[key, _encode_tree(child)] for key, child in zip(tree.keys, tree.children)]
-    return {"kind": tree.kind, "value": value, "items": items}
+    return {"kind": tree.kind, "label": tree.value, "items": items}
 
 
 def _decode_tree(data: Mapping[str, Any]) -> Tree:
-    require(data["kind"] in KINDS, f"{data['kind']!r} is not a kind of argument or result")
-    value = decode_value(data["value"], {}) if data["kind"] == "constant" else data["value"]
-    keys, children = (tuple(column) for column in zip(*data["items"])) if data["items"] else ((), ())
-    return Tree(data["kind"], value, keys, tuple(map(_decode_tree, children)))
+    kind = _one_of(data["kind"], (*LEAF_KINDS, *CONTAINER_KINDS))
+    if kind in LEAF_KINDS:
+        return Tree(kind, _checked(decode_value(data["value"], {}), *CONSTANTS))
+    keys = tuple(_checked(key, str, int) for key, _ in data["items"])
+    return Tree(kind, _checked(data["label"], str), keys, tuple(_decode_tree(child) for _, child in data["items"]))
 
 
-def encode_signature(signature: Signature) -> dict[str, Any]:
-    inputs = [vars(s) | {"dtype": encode_value(s.dtype), "device": encode_value(s.device)} for s in signature.inputs]
-    return vars(signature) | {
-        "inputs": inputs,
-        "outputs": [vars(spec) for spec in signature.outputs],
-        "arguments": _encode_tree(signature.arguments),
-        "result": _encode_tree(signature.result),
+def _encode_input(spec: Input) -> dict[str, Any]:
+    tensor = {"dtype": encode_value(spec.dtype), "device": encode_value(spec.device), "shape": spec.shape}
+    return {"kind": spec.kind, "name": spec.name, "targets": spec.targets, **({} if spec.kind == "size" else tensor)}
+
+
+def _decode_input(data: Mapping[str, Any]) -> Input:
+    kind, name = _one_of(data["kind"], INPUT_KINDS), _identifier(data["name"])
+    targets = tuple(_checked(target, str) for target in _checked(data["targets"], list))
+    require(targets, f"{name} has no target")
+    if kind == "size":
+        return Input(kind, name, targets)
+    dtype, device = decode_value(data["dtype"], {}), decode_value(data["device"], {})
+    shape = tuple(_checked(size, int, str) for size in _checked(data["shape"], list))
+    return Input(kind, name, targets, _checked(dtype, torch.dtype), _checked(device, torch.device), shape)
+
+
+def encode_interface(interface: Interface) -> dict[str, Any]:
+    return {
+        "inputs": [_encode_input(spec) for spec in interface.signature.inputs],
+        "outputs": [{"kind": spec.kind, "target": spec.target} for spec in interface.signature.outputs],
+        "ranges": interface.ranges,
+        "conditions": interface.conditions,
+        "positional": interface.positional,
+        "arguments": _encode_tree(interface.arguments),
+        "result": _encode_tree(interface.result),
     }
 
 
-def decode_signature(data: Mapping[str, Any]) -> Signature:
-    inputs = tuple(
-        Input(
-            spec["kind"],
-            spec["name"],
-            tuple(spec["targets"]),
-            decode_value(spec["dtype"], {}),
-            decode_value(spec["device"], {}),
-            tuple(size if isinstance(size, int) else tuple(size) for size in spec["shape"]),
-            spec["expression"],
-        )
-        for spec in data["inputs"]
-    )
-    signature = Signature(
-        inputs,
-        tuple(Output(spec["kind"], spec["target"]) for spec in data["outputs"]),
-        {name: (int(low), high and int(high)) for name, (low, high) in data["ranges"].items()},
+def decode_interface(data: Mapping[str, Any]) -> Interface:
+    bound = lambda value: _checked(value, int, type(None))
+    outputs = tuple(Output(_one_of(spec["kind"], OUTPUT_KINDS), spec["target"]) for spec in data["outputs"])
+    interface = Interface(
+        Signature(tuple(map(_decode_input, data["inputs"])), outputs),
+        {name: (bound(low), bound(high)) for name, (low, high) in data["ranges"].items()},
         tuple(data["conditions"]),
-        tuple(data["positional"]),
+        tuple(_checked(name, str) for name in data["positional"]),
         _decode_tree(data["arguments"]),
         _decode_tree(data["result"]),
     )
-    _verify(signature)
-    return signature
+    _verify(interface)
+    return interface
 
 
-def _verify(signature: Signature) -> None:
-    inputs, outputs = signature.inputs, signature.outputs
-    names = {spec.name for spec in inputs}
-    require(len(names) == len(inputs) and all(spec.kind in INPUT_KINDS for spec in inputs), "the inputs are malformed")
-    require(all(spec.kind in OUTPUT_KINDS and spec.target in {"", *names} for spec in outputs), "bad outputs")
-    taken = {tree.value for tree in signature.arguments.walk() if tree.kind == "tensor"}
+def _verify(interface: Interface) -> None:
+    inputs, outputs = interface.signature.inputs, interface.signature.outputs
+    tensors = {spec.name for spec in inputs if spec.kind != "size"}
+    require(len({spec.name for spec in inputs}) == len(inputs), "two inputs have one name")
+    for spec in outputs:
+        has_target = spec.kind in ("mutation", "gradient")
+        require(spec.target in (tensors if has_target else [""]), f"an output has the target {spec.target!r}")
+    arguments = interface.arguments
+    require(arguments.kind == "dict" and all(type(key) is str for key in arguments.keys), "an argument has no name")
+    taken = {tree.value for tree in arguments.walk() if tree.kind == "tensor"}
     require(taken == {spec.name for spec in inputs if spec.kind == "user"}, "the arguments and the inputs differ")
-    results = list(signature.result.walk())
-    require(all(tree.value in range(len(outputs)) for tree in results if tree.kind == "tensor"), "a result is missing")
-    numbers = [
-        *signature.conditions,
-        *(s.expression for s in inputs),
-        *(t.value for t in results if t.kind == "number"),
-    ]
-    sized = {size[0] for spec in inputs for size in spec.shape if not isinstance(size, int)}
-    is_known = sized == signature.ranges.keys() and all(expressions.names_in(number) <= sized for number in numbers)
-    require(is_known, "a named size is not defined")
+    results = [tree.value for tree in interface.result.walk() if tree.kind in ("tensor", "number")]
+    require(all(_checked(position, int) in range(len(outputs)) for position in results), "a result is missing")
+    named = {NamedSize.parse(text).name for text in interface.varying()}
+    needed = {spec.targets[0] for spec in inputs if spec.kind == "size"}
+    needed.update(*map(expressions.names_in, interface.conditions))
+    require(needed <= named == interface.ranges.keys(), "a named size is not defined")
+
+
+def _checked(value: Any, *types: type) -> Any:
+    require(type(value) in types, f"{value!r:.80} stands where a value of type {types[0].__name__} belongs")
+    return value
+
+
+def _one_of(kind: Any, kinds: tuple[str, ...]) -> str:
+    require(kind in kinds, f"{kind!r:.80} is not one of the kinds {', '.join(kinds)}")
+    return kind

@@ -1,4 +1,4 @@
-"""Arithmetic on named sizes, as plain data: a number, a size's name, or `[function, *operands]`."""
+"""Arithmetic on named numbers, as plain data: a number, a name, or `[function, *operands]`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ _INFIX = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", 
 _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "and_": "and", "or_": "or"}
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in (*_INFIX, "neg", "abs", "not_")},
-    **{name: getattr(math, name) for name in ("sqrt", "exp", "log", "log2", "log10", "floor", "ceil")},
+    **{name: getattr(math, name) for name in ("sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tanh")},
+    **{name: getattr(math, name) for name in ("floor", "ceil", "isfinite", "isnan", "isinf")},
     **{function.__name__: function for function in (int, float, bool, min, max, round)},
 }
 _SYNONYMS: dict[Any, str] = {

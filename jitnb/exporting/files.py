@@ -1,12 +1,13 @@
-"""The file format: a safetensors file whose metadata holds the graph and the signature as JSON. See docs/export.md."""
+"""The file format: a safetensors file whose metadata holds the graph and its interface as JSON. See docs/export.md."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import secrets
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +16,27 @@ import safetensors.torch
 import torch
 from torch import fx
 
-from jitnb.exporting.encoding import decode_graph, decode_signature, encode_graph, encode_signature, require
-from jitnb.exporting.signature import STATE_KINDS, Signature
+from jitnb import __version__
+from jitnb.exporting.encoding import decode_graph, decode_interface, encode_graph, encode_interface, require
+from jitnb.exporting.signature import STATE_KINDS, Interface
 
 FORMAT, VERSION = "jitnb.program", 1
 LARGEST_HEADER = 64 << 20  # bytes; about 200,000 operators
 
 
 def save(
-    path: str | os.PathLike[str], graph: fx.Graph, signature: Signature, state: Mapping[str, torch.Tensor]
+    path: str | os.PathLike[str], graph: fx.Graph, interface: Interface, state: Mapping[str, torch.Tensor]
 ) -> None:
     # Raw bytes in memory order, which keeps every dtype and layout, whatever safetensors itself knows.
     orders = {name: tensor.dim_order() for name, tensor in state.items()}
     blobs = {name: _bytes_of(tensor.permute(orders[name])) for name, tensor in state.items()}
     layouts = {name: {"order": orders[name], "crc32": _checksum(blob)} for name, blob in blobs.items()}
-    text = json.dumps({"signature": encode_signature(signature), "graph": encode_graph(graph), "state": layouts})
+    text = json.dumps({"interface": encode_interface(interface), "graph": encode_graph(graph), "state": layouts})
     require(
         len(text) < LARGEST_HEADER * 0.8, f"the graph takes {len(text):,} bytes, which is more than a file can hold"
     )
     metadata = {"format": FORMAT, "version": str(VERSION), "crc32": str(zlib.crc32(text.encode())), "program": text}
+    metadata["written_by"] = f"jitnb {__version__}, torch {torch.__version__}"
     path = Path(path)
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot save to {path}: the folder {path.parent} does not exist")
@@ -59,27 +62,30 @@ def _checksum(blob: torch.Tensor) -> int:
     return zlib.crc32(blob.numpy().data)
 
 
-def load(path: str | os.PathLike[str]) -> tuple[fx.GraphModule, Signature, dict[str, torch.Tensor]]:
-    with open(path, "rb") as file:
-        start = file.read(9)
+@contextlib.contextmanager
+def refusing(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Whatever is wrong with what the file holds becomes one `ValueError`."""
     try:
-        require(len(start) == 9 and start.endswith(b"{"), "it is not a program saved by jitnb")
-        header_bytes = int.from_bytes(start[:8], "little")
-        require(header_bytes <= LARGEST_HEADER, f"its header takes {header_bytes:,} bytes, over {LARGEST_HEADER:,}")
-        with safetensors.safe_open(os.fspath(path), "pt") as file:
-            data = _contents(file.metadata() or {})
-            signature = decode_signature(data["signature"])
-            module = fx.GraphModule(torch.nn.Module(), decode_graph(data["graph"], signature))
-            specs = [spec for spec in signature.inputs if spec.kind in STATE_KINDS]
-            return (
-                module,
-                signature,
-                {s.name: _tensor(file.get_tensor(s.name), s, data["state"][s.name]) for s in specs},
-            )
+        yield
+    except (OSError, MemoryError):
+        raise
     except ValueError as error:
         raise ValueError(f"cannot load {path}: {error}") from None
     except Exception as error:
-        raise ValueError(f"cannot load {path}: it is cut short or damaged ({error!r})") from None
+        raise ValueError(f"cannot load {path}: it is cut short or damaged ({error!r:.200})") from None
+
+
+def load(path: str | os.PathLike[str]) -> tuple[fx.Graph, Interface, dict[str, torch.Tensor]]:
+    with open(path, "rb") as start:
+        length, brace = int.from_bytes(start.read(8), "little"), start.read(1)
+    require(brace == b"{", "it is not a program saved by jitnb")
+    require(length <= LARGEST_HEADER, f"its header takes {length:,} bytes, over {LARGEST_HEADER:,}")
+    with safetensors.safe_open(os.fspath(path), "pt") as file:
+        data = _contents(file.metadata() or {})
+        interface = decode_interface(data["interface"])
+        graph = decode_graph(data["graph"], interface.signature)
+        specs = [spec for spec in interface.signature.inputs if spec.kind in STATE_KINDS]
+        return graph, interface, {s.name: _tensor(file.get_tensor(s.name), s, data["state"][s.name]) for s in specs}
 
 
 def _contents(metadata: Mapping[str, str]) -> Any:
@@ -96,6 +102,7 @@ def _tensor(blob: torch.Tensor, spec: Any, layout: Mapping[str, Any]) -> torch.T
     require(blob.dtype == torch.uint8 and _checksum(blob) == layout["crc32"], f"the data of {spec.name} is damaged")
     require(spec.device.type != "cuda" or torch.cuda.is_available(), f"{spec.name} is on a GPU, and there is none here")
     order = layout["order"]
+    require(sorted(order) == list(range(len(spec.shape))) and -1 not in spec.shape, f"{spec.name} has a bad layout")
     flat = blob.clone().view(spec.dtype) if blob.numel() else torch.empty(0, dtype=spec.dtype)
     in_memory_order = flat.view([spec.shape[dim] for dim in order]).to(spec.device)
     return in_memory_order.permute(sorted(range(len(order)), key=order.__getitem__))

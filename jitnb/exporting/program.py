@@ -11,72 +11,61 @@ import torch
 from torch import fx, nn
 
 from jitnb.exporting import editing, files
-from jitnb.exporting.checking import accept
-from jitnb.exporting.expressions import evaluate
-from jitnb.exporting.signature import Signature
+from jitnb.exporting.checking import Checker
+from jitnb.exporting.signature import Interface, Signature
 from jitnb.exporting.structures import build_result, named_tuple_classes
 
 
 class ExportedProgram:
-    """Call it as the original was called. `graph` is an `fx.GraphModule`; `signature` explains its inputs and outputs.
+    """Call it as the original was called. Its results have no autograd history.
 
-    Its results have no autograd history. A joint program returns `(result, gradients by name)`.
+    A joint program returns `(result, gradients by name)`.
     """
 
-    def __init__(self, graph: fx.Graph | fx.GraphModule, signature: Signature, state: dict[str, torch.Tensor]) -> None:
-        self.graph = graph if isinstance(graph, fx.GraphModule) else fx.GraphModule(nn.Module(), graph)
-        self.signature = signature
-        self._state = state
-        self._inputs = {spec.name: spec for spec in signature.inputs}
-        self._classes = named_tuple_classes(signature.result)
-        devices = [spec.device.type for spec in signature.inputs if spec.device and spec.device.type != "cpu"]
+    def __init__(self, graph: fx.Graph | fx.GraphModule, interface: Interface, state: dict[str, torch.Tensor]) -> None:
+        self._graph = graph if isinstance(graph, fx.GraphModule) else fx.GraphModule(nn.Module(), graph)
+        self._interface, self._state = interface, state
+        self._checker = Checker(interface)
+        self._classes = named_tuple_classes(interface.result)
+        devices = [spec.device.type for spec in self.signature.inputs if spec.device and spec.device.type != "cpu"]
         self._device_type = next(filter(torch.amp.is_autocast_available, devices), "cpu")
 
+    @property
+    def graph(self) -> fx.GraphModule:
+        return self._graph
+
+    @property
+    def signature(self) -> Signature:
+        """What each of the graph's inputs and outputs means."""
+        return self._interface.signature
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        tensors, sizes = accept(self.signature, self._inputs, args, kwargs)
-        tensors.update(self._state)
+        tensors, outputs = self._run(args, kwargs)
+        gradients, specs = {}, self._interface.signature.outputs
         with torch.no_grad():
-            outputs = self._run(tensors, sizes)
-            gradients = {}
-            for spec, value in zip(self.signature.outputs, outputs):
+            for spec, value in zip(specs, outputs):
                 if spec.kind == "mutation":
                     tensors[spec.target].copy_(value)
                 elif spec.kind == "gradient":
-                    gradients[self._inputs[spec.target].targets[0]] = value
-        result = build_result(self.signature.result, outputs, sizes, self._classes)
-        return (result, gradients) if any(spec.kind == "loss" for spec in self.signature.outputs) else result
+                    gradients[self._checker.inputs[spec.target].targets[0]] = value
+        result = build_result(self._interface.result, outputs, self._classes)
+        return (result, gradients) if any(spec.kind == "loss" for spec in specs) else result
 
-    def _run(self, tensors: dict[str, torch.Tensor], sizes: dict[str, int]) -> Any:
-        for output in self.signature.outputs:
-            if output.kind == "mutation" and self._inputs[output.target].kind == "user":
-                self._require_own_memory(output.target, tensors)
-        inputs = []
-        for spec in self.signature.inputs:
-            if spec.kind == "size":
-                inputs.append(evaluate(spec.expression, sizes))
-            else:
-                inputs.append(tensors[spec.name].contiguous() if spec.kind == "user" else tensors[spec.name])
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, torch.Tensor], Any]:
+        """The graph's tensor inputs by name, and its outputs. Nothing is written."""
+        tensors, sizes = self._checker.accept(args, kwargs)
+        tensors.update(self._state)
+        if not torch.compiler.is_exporting():  # then the new program checks it
+            self._checker.require_own_memory(tensors)
         # The casts that the model made are in the graph.
-        with torch.autocast("cpu", enabled=False), torch.autocast(self._device_type, enabled=False):
-            return self.graph.forward(*inputs)
-
-    def _require_own_memory(self, name: str, tensors: dict[str, torch.Tensor]) -> None:
-        memory = tensors[name].untyped_storage().data_ptr()
-        for other, tensor in tensors.items():
-            if other != name and tensor.numel() and tensor.untyped_storage().data_ptr() == memory:
-                written, shared = self._inputs[name].targets[0], self._inputs[other].targets[0]
-                raise ValueError(f"{written}: expected memory of its own, as it is written to, got that of {shared}")
-
-    def _trial(self, given: dict[str, Any]) -> Any:
-        """The graph's outputs, with nothing written and any size of at least 1 allowed."""
-        lenient = Signature(**{**vars(self.signature), "ranges": dict.fromkeys(self.signature.ranges, (1, None))})
-        tensors, sizes = accept(lenient, self._inputs, (), given)
-        with torch.no_grad():
-            outputs = self._run(tensors | self._state, sizes)
-        numbers = [each for each in self.signature.result.walk() if each.kind in ("number", "constant")]
-        return outputs, [
-            float(x) for each in numbers if isinstance(x := build_result(each, (), sizes, {}), int | float)
-        ]
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast(self._device_type, enabled=False):
+            inputs: list[Any] = []
+            for spec in self._interface.signature.inputs:
+                if spec.kind == "size":
+                    inputs.append(sizes[spec.targets[0]])
+                else:
+                    inputs.append(tensors[spec.name].contiguous() if spec.kind == "user" else tensors[spec.name])
+            return tensors, self._graph.forward(*inputs)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """The program's own parameters and persistent buffers, by the model's names. Change them in place."""
@@ -85,7 +74,7 @@ class ExportedProgram:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, atomically, that `jitnb.load` reads."""
-        files.save(path, editing.inlined(self.graph).graph, self.signature, self._state)
+        files.save(path, editing.inlined(self.graph).graph, self._interface, self._state)
 
     def find(self, what: Any) -> list[fx.Node]:
         """The nodes that call an operator, given as `"relu"` or `torch.ops.aten.relu`, or that pass a test."""
@@ -105,13 +94,13 @@ class ExportedProgram:
         return self._with_graph(editing.inlined(self.graph))
 
     def _with_graph(self, graph: fx.GraphModule) -> ExportedProgram:
-        return ExportedProgram(graph, self.signature, self._state)
+        return ExportedProgram(graph, self._interface, self._state)
 
     def _headline(self) -> str:
         count = sum(node.op == "call_function" for node in editing.inlined(self.graph).graph.nodes)
         size = sum(tensor.nbytes for tensor in self._state.values())
         return (
-            f"ExportedProgram({', '.join(self.signature.arguments.keys)}): {count} operators, {size:,} bytes of state"
+            f"ExportedProgram({', '.join(self._interface.arguments.keys)}): {count} operators, {size:,} bytes of state"
         )
 
     def _listing(self) -> str:
@@ -122,10 +111,10 @@ class ExportedProgram:
         return self._headline()
 
     def __str__(self) -> str:
-        return f"{self._headline()}\n{self.signature}\n{self._listing()}"
+        return f"{self._headline()}\n{self._interface}\n{self._listing()}"
 
     def _repr_html_(self) -> str:
-        sections = {"Signature": str(self.signature), "Graph": self._listing()}
+        sections = {"Signature": str(self._interface), "Graph": self._listing()}
         folds = (f"<details><summary>{t}</summary><pre>{html.escape(x)}</pre></details>" for t, x in sections.items())
         return f"<div><b>{html.escape(self._headline())}</b>{''.join(folds)}</div>"
 
@@ -140,4 +129,5 @@ def _line(node: fx.Node) -> str:
 
 def load(path: str | os.PathLike[str]) -> ExportedProgram:
     """Read what `ExportedProgram.save` wrote. No code in the file is run."""
-    return ExportedProgram(*files.load(path))
+    with files.refusing(os.fspath(path)):
+        return ExportedProgram(*files.load(path))

@@ -13,9 +13,11 @@ from torch import fx
 from jitnb.autograd import nodes
 from jitnb.autograd.joint import trace_joint
 from jitnb.autograd.plan import Result, Role
+from jitnb.autograd.tracer import Tracer
 from jitnb.errors import Unsupported
 from jitnb.exporting.capturing import Capture
-from jitnb.torch_private import OpOverload
+from jitnb.exporting.data import READ, WITHOUT_MASKS, DataMode
+from jitnb.torch_private import OpOverload, pytree
 
 
 @dataclass
@@ -26,9 +28,26 @@ class Pure:
     differentiated: list[int]
 
 
+class _Tracer(Tracer):
+    """Marks the node that gives each reading of data, and keeps it whether or not its result is used."""
+
+    def __init__(self, mode: DataMode, kept: Collection[Any]) -> None:
+        super().__init__(WITHOUT_MASKS, kept)
+        self._mode = mode
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        self._mode.latest = None
+        result = op(*args) if op is READ else super().__torch_dispatch__(op, types, args, kwargs)
+        if (reading := self._mode.latest) and reading.op is op:
+            node = self.emit(op, args, {}, result) if op is READ else self.argument(pytree.tree_leaves(result)[0])
+            node.meta.update(reading=reading, effect=True)
+        return result
+
+
 def purify(capture: Capture, loss: int | None, kept: Collection[Any]) -> Pure:
     """`loss` is a position among the captured graph's outputs."""
     graph = capture.graph.graph
+    symbols = _add_inputs_for_symbols(capture)
     results, inputs = nodes.outputs(graph), nodes.placeholders(graph)
     wanting = (
         [] if loss is None else [i for i, fake in enumerate(capture.fakes) if getattr(fake, "requires_grad", False)]
@@ -48,7 +67,8 @@ def purify(capture: Capture, loss: int | None, kept: Collection[Any]) -> Pure:
             results += [graph.call_function(operator.getitem, (whole, i)) for i in range(len(wanting))]
         graph.output_node().args = (tuple(graph.call_function(_detached_copy, (node,)) for node in results),)
     try:
-        joint = trace_joint(capture.graph, capture.fakes, kept=kept)
+        capture.mode.replay()
+        joint = trace_joint(capture.graph, [*capture.fakes, *symbols], tracer=_Tracer(capture.mode, kept))
     except Unsupported as error:
         raise ValueError(f"cannot export this call: {error}") from None
     if tracked := [write for write in joint.writes if write.tracked]:
@@ -66,9 +86,18 @@ def purify(capture: Capture, loss: int | None, kept: Collection[Any]) -> Pure:
         if node.op == "call_function" and not node.users and not nodes.has_effect(node) and _is_harmless(node):
             joint.graph.erase_node(node)
     _spell_out_default_dtype(joint.graph)
-    real = [*capture.inputs, *(joint.constants[position] for position in sorted(joint.constants))]
+    real = [*capture.inputs, *symbols, *(joint.constants[position] for position in sorted(joint.constants))]
     real += _sizes_as_inputs(joint.graph)
     return Pure(joint.graph, real, [write.index for write in joint.writes], [i for i in wanting if i not in missing])
+
+
+def _add_inputs_for_symbols(capture: Capture) -> list[Any]:
+    """The tracer builds each number from the graph's inputs, so for now those read from data are inputs too."""
+    graph, symbols = capture.graph.graph, [reading.symbol for reading in capture.mode.readings]
+    for symbol in symbols:
+        with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+            graph.placeholder("reading").meta["val"] = symbol
+    return symbols
 
 
 def _sizes_as_inputs(graph: fx.Graph) -> list[Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from jitnb.exporting.dimensions import linear_text
+from jitnb.exporting.dimensions import Range, range_text
 from jitnb.exporting.expressions import Expression, text_of
 from jitnb.exporting.structures import Tree
 
@@ -19,17 +19,14 @@ OUTPUT_KINDS = ("mutation", "user", "loss", "gradient")
 class Input:
     kind: str
     name: str  # in the graph: "p_blocks_0_qkv_weight"
-    targets: tuple[str, ...]  # to the user: "blocks.0.qkv.weight". A tied weight has several.
+    targets: tuple[str, ...]  # to the user: "blocks.0.qkv.weight", or a `Dim`'s name. A tied weight has several.
     dtype: torch.dtype | None = None
     device: torch.device | None = None
-    shape: tuple[int | tuple[str, int, int], ...] = ()  # (name, factor, offset) where a size varies
-    expression: Expression = None  # of a size
+    shape: tuple[int | str, ...] = ()  # such as "2*n+1" where a size varies
 
     def __str__(self) -> str:
-        if self.kind == "size":
-            return f"size {text_of(self.expression)}"
-        shape = ", ".join(str(size) if isinstance(size, int) else linear_text(*size) for size in self.shape)
-        return f"{self.kind} {' = '.join(self.targets)}: {str(self.dtype).removeprefix('torch.')}[{shape}]"
+        what, dtype = f"{self.kind} {' = '.join(self.targets)}", str(self.dtype).removeprefix("torch.")
+        return what if self.kind == "size" else f"{what}: {dtype}[{', '.join(map(str, self.shape))}]"
 
 
 @dataclass(frozen=True)
@@ -45,17 +42,32 @@ class Output:
 class Signature:
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]  # mutations, then results, then gradients
-    ranges: dict[str, tuple[int, int | None]]  # of each named size
-    conditions: tuple[Expression, ...]  # what else the graph assumes of the sizes
-    positional: tuple[str, ...]  # the names that positional arguments take
-    arguments: Tree  # a dict, by name. A tensor is the name of its input.
-    result: Tree  # a tensor is its position among the outputs
 
     def __str__(self) -> str:
-        ranges = [f"{low} <= {name}" + f" <= {high}" * (high is not None) for name, (low, high) in self.ranges.items()]
-        sections = {
-            "inputs": [f"{each.name}: {each}" for each in self.inputs],
-            "outputs": [f"{position}: {each}" for position, each in enumerate(self.outputs)],
-            "sizes": [*ranges, *map(text_of, self.conditions)],
-        }
-        return "\n".join(f"{title}:" + "".join(f"\n  {x}" for x in lines) for title, lines in sections.items() if lines)
+        inputs = _section("inputs", [f"{each.name}: {each}" for each in self.inputs])
+        return (inputs + _section("outputs", [f"{i}: {each}" for i, each in enumerate(self.outputs)])).strip()
+
+
+@dataclass(frozen=True)
+class Interface:
+    """The signature, which users see, and how a call in Python maps to it."""
+
+    signature: Signature
+    ranges: dict[str, Range]  # of each name
+    conditions: tuple[Expression, ...]  # what else the graph assumes of the names
+    positional: tuple[str, ...]  # the names that positional arguments take
+    arguments: Tree  # a dict, by name
+    result: Tree
+
+    def varying(self) -> list[str]:
+        """The text of each size and int argument that varies."""
+        sizes = [size for spec in self.signature.inputs for size in spec.shape if isinstance(size, str)]
+        return sizes + [tree.value for tree in self.arguments.walk() if tree.kind == "number"]
+
+    def __str__(self) -> str:
+        ranges = [range_text(name, limits) for name, limits in self.ranges.items()]
+        return f"{self.signature}{_section('sizes', [*ranges, *map(text_of, self.conditions)])}"
+
+
+def _section(title: str, lines: list[str]) -> str:
+    return f"\n{title}:" + "".join(f"\n  {line}" for line in lines) if lines else ""

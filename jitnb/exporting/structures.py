@@ -15,16 +15,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from jitnb.exporting.expressions import evaluate
-
 CONSTANTS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device)
-KINDS = ("tensor", "number", "constant", "tuple", "list", "dict", "namedtuple", "object", "module")
+LEAF_KINDS = ("tensor", "number", "constant")
+CONTAINER_KINDS = ("tuple", "list", "dict", "namedtuple", "object", "module")
 
 
 @dataclass(frozen=True)
 class Tree:
     kind: str
-    value: Any = None  # a tensor's name or position, a number's expression, a constant, or a class's name
+    # A constant; a container's label; a result's position among the outputs; an argument's input, or named size.
+    value: Any = None
     keys: tuple[Any, ...] = ()
     children: tuple[Tree, ...] = ()
 
@@ -37,13 +37,11 @@ class Tree:
 class Record(Mapping[str, Any]):
     """A result that was a dataclass or another object. Its fields are read as attributes, by name or by position."""
 
-    def __init__(self, name: str, fields: dict[str, Any]) -> None:
-        self._name, self._fields = name, fields
+    _name: str
+    _fields: dict[str, Any]
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "_fields" or name not in self._fields:
-            raise AttributeError(name)
-        return self._fields[name]
+    def __init__(self, name: str, fields: dict[str, Any]) -> None:
+        vars(self).update(fields, _name=name, _fields=fields)  # a field named `values` comes before the method
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):
@@ -63,10 +61,10 @@ class Record(Mapping[str, Any]):
 def take_apart(value: Any) -> tuple[str, dict[Any, Any]] | None:
     """The kind of container that `value` is, and its items."""
     if isinstance(value, nn.Module):
-        tensors = (*value.named_parameters(remove_duplicate=False), *value.named_buffers(remove_duplicate=False))
+        tensors = (*value.named_parameters(), *value.named_buffers())
         return "module", dict(tensors)
     if isinstance(value, Record):
-        return "object", dict(value)
+        return "object", dict(value._fields)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return "object", {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, tuple) and (
@@ -80,10 +78,18 @@ def take_apart(value: Any) -> tuple[str, dict[Any, Any]] | None:
     return None
 
 
+def label_of(value: Any) -> str:
+    """What a container is called. A module's code is part of the program, so another must have the same label."""
+    name = value._name if isinstance(value, Record) else type(value).__name__
+    return f"{name} in {'training' if value.training else 'eval'} mode" if isinstance(value, nn.Module) else name
+
+
 def with_items(value: Any, kind: str, items: dict[Any, Any]) -> Any:
     """A container like `value`, which is left as it is."""
     if kind == "module":
         return value
+    if isinstance(value, Record):
+        return Record(value._name, items)
     if isinstance(value, tuple):
         return value._make(items.values()) if hasattr(value, "_make") else type(value)(items.values())
     changed = copy.copy(value)
@@ -111,7 +117,7 @@ def describe_result(value: Any, leaf: Callable[[Any], Tree | None], path: str = 
         parts = "object", {name: item for name, item in vars(value).items() if not callable(item)}
     kind, items = parts
     children = tuple(describe_result(item, leaf, path_to(path, kind, key)) for key, item in items.items())
-    return Tree(kind, type(value).__name__, tuple(items), children)
+    return Tree(kind, label_of(value), tuple(items), children)
 
 
 def named_tuple_classes(tree: Tree) -> dict[tuple[Any, ...], Any]:
@@ -119,12 +125,12 @@ def named_tuple_classes(tree: Tree) -> dict[tuple[Any, ...], Any]:
     return {(name, keys): collections.namedtuple(name, keys, rename=True) for name, keys in shapes}
 
 
-def build_result(tree: Tree, tensors: Sequence[Any], sizes: Mapping[str, int], classes: Mapping[Any, Any]) -> Any:
-    if tree.kind == "tensor":
-        return tensors[tree.value]
-    if tree.kind in ("number", "constant"):
-        return evaluate(tree.value, sizes) if tree.kind == "number" else tree.value
-    items = [build_result(child, tensors, sizes, classes) for child in tree.children]
+def build_result(tree: Tree, outputs: Sequence[Any], classes: Mapping[Any, Any]) -> Any:
+    if tree.kind in ("tensor", "number"):
+        return outputs[tree.value]
+    if tree.kind == "constant":
+        return tree.value
+    items = [build_result(child, outputs, classes) for child in tree.children]
     if tree.kind in ("tuple", "list"):
         return tuple(items) if tree.kind == "tuple" else items
     if tree.kind == "namedtuple":

@@ -111,10 +111,16 @@ def interpolate(
     per_axis = lambda value: list(value) if isinstance(value, list | tuple) else [value] * rank
     scales = [scale and float(scale) for scale in per_axis(scale_factor)]
     if size is None:
-        size = [n * int(s) if s.is_integer() else int(int(n) * s) for n, s in zip(input.shape[2:], scales, strict=True)]
+        size = [_scaled(n, scale) for n, scale in zip(input.shape[2:], scales, strict=True)]
     corners = [] if mode.startswith("nearest") else [bool(align_corners)]
     resample = getattr(torch.ops.aten, RESAMPLERS[mode, rank, antialias]).default
     return resample(input, per_axis(size), *corners, *([] if recompute_scale_factor else scales))
+
+
+def _scaled(size: Any, scale: float) -> Any:
+    """`int(size * scale)`, without pinning the size. Where the product is exact, so is arithmetic on ints."""
+    numerator, denominator = scale.as_integer_ratio()
+    return size * numerator // denominator if numerator < 1 << 20 else torch.sym_int(torch.sym_float(size) * scale)
 
 
 def unrolled_lstm(*args: Any) -> Any:

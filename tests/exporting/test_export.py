@@ -1,5 +1,7 @@
 import copy
 import dataclasses
+import math
+import random
 from collections import namedtuple
 
 import pytest
@@ -157,7 +159,7 @@ def checked():
 SHARED = torch.ones(7)
 BAD_CALLS = [
     ((torch.ones(3, 2), {"y": torch.ones(7)}), r"expected the arguments \['x', 'rest', 'k'\], got \['x', 'rest'\]"),
-    ((1, {"y": torch.ones(7)}, 1.0), "x: expected a tensor, got a int"),
+    ((1, {"y": torch.ones(7)}, 1.0), "x: expected a tensor, got an int"),
     ((torch.ones(3, 2), [torch.ones(7)], 1.0), "rest: expected a dict, got a list"),
     ((torch.ones(3, 2), {"z": torch.ones(7)}, 1.0), r"rest: expected the keys \['y'\], got \['z'\]"),
     ((torch.ones(3, 2), {"y": torch.ones(7)}, 1), "k: expected 1.0, which is part of the program, got 1"),
@@ -322,3 +324,127 @@ def test_an_edit_that_cannot_work_says_why():
     assert program.replace("relu", lambda x: x + x.new_ones(3))(torch.ones(3)).tolist() == [2.0] * 3
     with pytest.raises(TypeError, match="not 3"):
         program.find(3)
+
+
+class Doubling(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        return super().__torch_function__(function, types, args, kwargs) * 2
+
+
+ONES, LAYER = torch.ones(2, 2), nn.Linear(2, 2)
+BAD_EXAMPLES = [
+    (nn.Linear, (ONES,), {}, "takes a module, a method or a function"),
+    (torch.sin, ONES, {}, "args must be a tuple of the arguments, not a Tensor"),
+    (torch.sin, (ONES,), {"kwargs": [1]}, "kwargs must be a dict"),
+    (lambda x: x + 1, (ONES,), {"kwargs": {"x": ONES}}, "x is given both by position and by name"),
+    (lambda x: x + 1, ({"a": [object()]},), {}, r"x\['a'\]\[0\] is a object. An exported program takes tensors"),
+    (lambda x: x + 1, ({1.5: ONES},), {}, "dicts with string or int keys"),
+    (lambda x: x + 1, (ONES.as_subclass(Doubling),), {}, "x is sparse, nested, quantized or of a subclass"),
+    (lambda x: x.t_() + 1, (ONES,), {}, "changes the shape or flags of a tensor from outside"),
+    (lambda x: x.set_(x + 1), (ONES,), {}, "set_.* concerns a tensor's memory"),
+    (lambda x: x + x.new_ones(3), (ONES,), {}, r"add\(\) cannot be traced .* RuntimeError: .*broadcast"),
+    (lambda x: x * random.random(), (ONES,), {}, "random"),
+    (lambda a, b: a(b.weight), (LAYER, LAYER), {}, "b.weight and a.weight are one tensor in the example"),
+    (lambda x: x + 1, (ONES[:1],), {"dynamic_shapes": [["n", None]]}, r"x.shape\[0\] is 1 in the example"),
+    (lambda x: x + 1, (ONES,), {"dynamic_shapes": [["n"]]}, "for x must be a dict, or a tuple of 2 entries"),
+    (lambda x: x + 1, (ONES,), {"dynamic_shapes": [{0: 2}]}, "must be a Dim, a name or None, not 2"),
+    (lambda x: x + 1, (ONES,), {"dynamic_shapes": [["n", Dim("n", max=5)]]}, "two Dims named n"),
+    (lambda x: x + 1, (ONES,), {"dynamic_shapes": [{0: Dim("n", min=0)}]}, "its min must be at least 1, not 0"),
+    (lambda x, k: x * k, (ONES, 0.5), {"dynamic_shapes": {"k": "k"}}, "k, which is no tensor or int"),
+    (lambda m: m.bias + 1, (LAYER,), {"dynamic_shapes": [{"bias": ["n"]}]}, "sizes of a module's tensors are fixed"),
+]
+
+
+@pytest.mark.parametrize(("function", "args", "options", "message"), BAD_EXAMPLES)
+def test_a_bad_example_says_why(function, args, options, message):
+    with pytest.raises((TypeError, ValueError, jitnb.GraphBreakError), match=message):
+        jitnb.export(function, args, **options)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Dim("a b"), "must be an identifier"),
+        (lambda: Dim("n", max=2.0), "max must be an int"),
+        (lambda: Dim("n", min=3, max=2), "min=3 is above max=2"),
+        (lambda: Dim("n") * Dim("m"), "a positive int times it, plus an int"),
+    ],
+)
+def test_a_bad_dim_says_why(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make()
+
+
+def test_arguments_choose_their_names_first_and_a_clash_is_numbered():
+    program = jitnb.export(lambda mul, d: mul * d["a-b"] * d["A b"], (ONES, {"a-b": ONES, "A b": ONES}))
+    names = [node.name for node in program.graph.graph.nodes]
+    assert names == ["mul", "d_a_b", "d_a_b_1", "mul_1", "mul_2", "output"]
+
+
+def test_constants_fields_and_modules_are_checked():
+    function = lambda layer, batch, fill: layer(batch.data).nan_to_num(fill)
+    program = jitnb.export(function, (LAYER, Batch(ONES, None), math.nan))
+    assert_close(program(LAYER.state_dict(), Batch(ONES, None), float("nan")), LAYER(ONES))
+    for layer, batch, message in [
+        (LAYER, Batch(ONES, ONES), "batch.gain: expected None, which is part of the program, got a tensor"),
+        (nn.Linear(2, 2, bias=False), Batch(ONES, None), r"layer: expected the keys \['weight', 'bias'\]"),
+        (nn.Linear(2, 2).eval(), Batch(ONES, None), "expected a Linear in training mode, got a Linear in eval mode"),
+        (nn.LayerNorm((2, 2)), Batch(ONES, None), "got a LayerNorm"),
+        (LAYER, Batch(ONES.to_sparse(), None), "batch.data.layout: expected torch.strided"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            program(layer, batch, math.nan)
+
+
+def test_a_condition_on_several_sizes_is_checked():
+    function = lambda x, y, z: torch.cat([x, y]) + z
+    shapes = [[Dim(name, min=2)] for name in "abc"]
+    program = jitnb.export(function, [torch.ones(n) for n in (2, 3, 5)], dynamic_shapes=shapes)
+    assert program(*(torch.ones(n) for n in (4, 2, 6))).tolist() == [2.0] * 6
+    with pytest.raises(ValueError, match="got a = 4, b = 2, c = 5"):
+        program(*(torch.ones(n) for n in (4, 2, 5)))
+
+
+def test_a_joint_graph_takes_any_result_and_gives_an_arguments_gradient():
+    function = lambda x, y: {"same": x, "view": (z := x * y).t(), "loss": z.sum()[None]}
+    x = torch.rand(2, 2, requires_grad=True)
+    result, gradients = jitnb.export(function, (x, x), loss_index=2)(x, x * 3)
+    assert_close((result, gradients), (function(x, x * 3), {"x": x * 3, "y": x}))
+
+
+def test_exporting_is_announced_to_the_code_and_leaves_no_trace():
+    class Meddling(nn.Linear):
+        def forward(self, x):
+            scale = F.dropout(x, 0.5).sum().item() * 0 + torch.compiler.is_exporting()
+            torch.set_grad_enabled(False)
+            torch.set_autocast_enabled("cpu", True)
+            return self.bias * scale
+
+    model = Meddling(2, 2)
+    model.register_state_dict_pre_hook(lambda *_: pytest.fail("the state dict was asked for"))
+    random_state = torch.get_rng_state()
+    program = jitnb.export(model, (ONES,))
+    assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu") and not torch.compiler.is_exporting()
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert_close(program(ONES), model.bias.data)
+
+
+def test_exporting_a_program_again_keeps_the_kinds_of_its_state():
+    model, args = stateful()
+    program = jitnb.export(model, args)
+    again = jitnb.export(program, args)
+    assert again.signature.inputs[:6] == program.signature.inputs[:6]
+    assert_close(again(*args), program(*args))
+    assert_close(again.state_dict(), program.state_dict())
+
+
+def test_a_composite_that_may_alias_is_not_kept_whole():
+    program = jitnb.export(lambda x: x.t().reshape(-1).add_(1) @ x.flatten(), (ONES,), keep=["reshape", "matmul"])
+    assert program.find("matmul") and not program.find("reshape") and program(ONES) == 8
+
+
+def test_a_field_may_have_the_name_of_a_mappings_method():
+    cache = dataclasses.make_dataclass("Cache", ["keys", "values"])
+    result = jitnb.export(lambda x: cache(x + 1, x + 2), (ONES,))(ONES)
+    assert_close((result.keys, result["values"]), (ONES + 1, ONES + 2))

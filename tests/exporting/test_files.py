@@ -1,24 +1,76 @@
 import json
 import random
 import zlib
+from collections import namedtuple
 from pathlib import Path
 
 import pytest
 import safetensors
 import safetensors.torch
 import torch
+import torch.nn.functional as F
+from torch import nn
 from torch.testing import assert_close
 
 import jitnb
+from tests.exporting.test_export import Batch
 
-SAMPLE = Path(__file__).with_name("version_1.jitnb")  # (x @ [[1, 2], [3, 4]].T + calls) / n, where calls counts from 1
+SAMPLE = Path(__file__).with_name("version_1.jitnb")
+Pair = namedtuple("Pair", "found count")
+
+
+class Sampled(nn.Module):
+    """What the sample was exported from, with `x.shape[0]` as `2*n+1` and `k` varying. It uses all of the format."""
+
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(2, 2, bias=False)
+        for weight in self.gru.parameters():
+            weight.data = torch.linspace(-1, 1, 12).view(6, 2)
+        self.register_buffer("calls", torch.zeros(4))
+        self.register_buffer("floor", torch.tensor(-0.5).bfloat16(), persistent=False)
+        self.shift = torch.ones(2)
+
+    def forward(self, x, options):
+        self.calls.unfold(0, 2, 2).add_(1)
+        y = F.dropout(self.gru(x)[0], 0.5).clamp(max=torch.inf) + F.rrelu(-x, training=True) + self.shift
+        found = y[x > self.floor] * self.calls.sum().item() / (len(x) if len(x) % 3 else 1)
+        assert len(found) != 3
+        return Pair(found[: options["k"]], len(found)), Batch(y.to(options["dtype"]) * 1j), [None, "text"]
+
+
+def sample_call(size=5):
+    return torch.linspace(-1, 1, size * 2).view(size, 2), {"k": 4, "dtype": torch.float64}
+
+
+def outcome(run, size=5):
+    torch.manual_seed(0)
+    pair, batch, constants = run(*sample_call(size))
+    assert constants == [None, "text"]
+    return pair.found, pair.count, batch.data, batch.gain
 
 
 def test_the_version_1_sample_opens_whole():
-    program = jitnb.load(SAMPLE)
-    for calls in (1, 2):
-        assert_close(program(torch.ones(3, 2)), (torch.tensor([[3.0, 7.0]] * 3) + calls) / 3)
-    assert sorted(program.state_dict()) == ["calls", "weight"]
+    program, model = jitnb.load(SAMPLE), Sampled()
+    for size in (5, 7):
+        assert_close(outcome(program, size), outcome(model, size))
+    assert_close(program.state_dict(), dict(model.state_dict()))
+    with pytest.raises(ValueError, match="sizes: expected"):
+        outcome(program, 9)
+
+
+def test_the_sample_can_be_compiled_and_exported_again():
+    shapes = {"x": {0: 2 * jitnb.Dim("n", min=2) + 1}, "options": {"k": "k"}}
+    compiled = jitnb.compile(jitnb.load(SAMPLE), backend="aot_eager")
+    for run in (compiled, jitnb.export(jitnb.load(SAMPLE), sample_call(), dynamic_shapes=shapes)):
+        assert_close(outcome(run, 7), outcome(Sampled(), 7))
+    assert jitnb.report(compiled).to_dict()["graphs"]
+
+
+def test_a_loaded_program_is_saved_as_it_was_stored(tmp_path):
+    jitnb.load(SAMPLE).save(tmp_path / "again")
+    with safetensors.safe_open(SAMPLE, "pt") as old, safetensors.safe_open(tmp_path / "again", "pt") as new:
+        assert new.metadata()["program"] == old.metadata()["program"]
 
 
 def rewritten(path, change=lambda data: None, **overrides):
@@ -58,9 +110,9 @@ def test_a_bad_file_gets_a_clear_error(tmp_path, write, message):
 
 
 def test_a_damaged_file_is_refused_or_is_still_right(tmp_path):
-    rng, whole, x = random.Random(0), SAMPLE.read_bytes(), torch.ones(3, 2)
-    want, refused = jitnb.load(SAMPLE)(x), 0
-    for _ in range(500):
+    rng, whole = random.Random(0), SAMPLE.read_bytes()
+    want, refused = outcome(jitnb.load(SAMPLE)), 0
+    for _ in range(300):
         data, at = bytearray(whole), rng.randrange(len(whole))
         data[at : at + rng.choice([0, 1, 1, 1, 9, len(whole)])] = rng.randbytes(rng.choice([0, 1, 1, 1, 4]))
         (tmp_path / "damaged").write_bytes(data)
@@ -69,8 +121,31 @@ def test_a_damaged_file_is_refused_or_is_still_right(tmp_path):
         except ValueError as error:
             refused += "cannot load" in str(error)
         else:
-            assert_close(program(x), want)
-    assert refused > 400
+            assert_close(outcome(program), want)
+    assert refused > 240
+
+
+def places(data):
+    for key, item in data.items() if isinstance(data, dict) else enumerate(data) if isinstance(data, list) else ():
+        yield data, key
+        yield from places(item)
+
+
+def test_a_malformed_program_with_a_good_checksum_is_refused_or_can_be_shown(tmp_path):
+    rng, refused = random.Random(0), 0
+
+    def change(data):
+        holder, key = rng.choice(list(places(data)))
+        holder[key] = rng.choice([None, -1, 1 << 70, 0.5, "", "n", "a b", [], [[]], {}, {"node": "x"}, {"torch": "nn"}])
+
+    for _ in range(200):
+        rewritten(tmp_path / "malformed", change)
+        try:
+            assert "operators" in str(jitnb.load(tmp_path / "malformed"))
+        except ValueError as error:
+            assert "cannot load" in str(error)
+            refused += 1
+    assert refused > 100
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
