@@ -29,7 +29,7 @@ def overwrite_dead_operands(program: Program) -> None:
 
     homes: dict[Buffer, Buffer] = {}  # a result -> the buffer whose memory it takes
     for position, step in enumerate(program.steps):
-        if isinstance(step, Kernel) and not step.reduction_axes and not is_scatter(step):
+        if isinstance(step, Kernel) and not is_scatter(step):
             dying = [buffer for buffer in reads(step) if uses[buffer][-1] == position and buffer not in fixed]
             born = [b for b in writes(step) if uses[b][0] == position and b not in program.given | program.pieced]
             for result in born:
@@ -45,7 +45,7 @@ def overwrite_dead_operands(program: Program) -> None:
 def _is_aligned(kernel: Kernel, operand: Buffer, result: Buffer) -> bool:
     """Whether each point reads one element of `operand`, the same that it writes of `result`."""
     (store,) = (store for store in kernel.stores if store.buffer is result)
-    points = product(axis.extent for axis in kernel.axes)
+    points = product(axis.extent for axis in kernel.axes + kernel.reduction_axes)
     if operand.dtype != result.dtype or operand.device != result.device or operand in writes(kernel):
         return False
     loads = (load for load in loads_of(kernel) if load.buffer is operand)

@@ -27,7 +27,7 @@ def main() -> int:
     parser.add_argument("--minutes", type=float, default=1, help="stop after this much CPU time")
     parser.add_argument("--shown", type=int, default=2, help="how many failures of one kind are shrunk and printed")
     args = parser.parse_args()
-    os.environ["JITNB_STRICT"] = "1"
+    os.environ.update(JITNB_STRICT="1", JITNB_RACE="0")
     warnings.simplefilter("ignore")
 
     deadline, kinds, limits, programs = time.process_time() + 60 * args.minutes, Counter(), Counter(), 0
