@@ -26,6 +26,7 @@ export interface FunctionRow extends Place {
   calls: number;
   seconds: number;
   compile_seconds: number;
+  fallbacks: number;
   inlined: boolean;
 }
 

@@ -23,7 +23,8 @@ class Journal:
             self.units.append(unit)
             del self.units[:-UNITS_KEPT]
 
-    def remove(self, function: str) -> None:
+    def forget(self, function: str) -> None:
+        """Drop the units whose origin has this qualified name."""
         self.units[:] = [unit for unit in self.units if unit.origin.function != function]
 
     def announce(self, event: str, unit: Unit) -> None:

@@ -34,20 +34,20 @@ class CellRun:
         )
         self._own: dict[Unit, None] = {}
         self._called: dict[Unit, None] = {}  # compiled elsewhere, and reported here if the cell has none of its own
-        self._left_out = Unit(_LEFT_OUT, Origin(file, 0))  # it has nothing but fallbacks
         self._file = file
+        running = shell.displayhook.exec_result
+        self._identity = (running and running.info.cell_id) or ""
+        # The statements that run as usual though they work on tensors. It has nothing but fallbacks.
+        self._left_out = Unit(_LEFT_OUT, Origin(file, 0, f"{_LEFT_OUT} of {self._identity or file}"))
 
     def __enter__(self) -> blocks.Cell:
         self._card = None if self._flags.quiet else self._board.open()
         if self._flags.output:
             self._shell.user_ns[self._flags.output] = Report(self._units)
         to_code = functools.partial(cells.to_code, self._shell)
-        running = self._shell.displayhook.exec_result
-        identity = (running and running.info.cell_id) or ""
-        self._left_out.origin = Origin(self._file, 0, f"{_LEFT_OUT} of {identity or self._file}")
-        api.JOURNAL.remove(self._left_out.origin.function)  # what an earlier run of this cell left out
+        api.JOURNAL.forget(self._left_out.origin.function)  # that of the cell's last run
         return blocks.Cell(
-            self._file, self._shell.user_ns, to_code, self._compile, self._is_compiled, self._leave_out, identity
+            self._file, self._shell.user_ns, to_code, self._compile, self._is_compiled, self._leave_out, self._identity
         )
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:

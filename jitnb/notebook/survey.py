@@ -226,8 +226,9 @@ class Survey:
         while type(callee) is functools.partial:
             callee = callee.func
 
-        if callee is torch.autograd.grad or callee is torch.autograd.backward:
-            return _Guess.TENSOR  # a boundary, as `loss.backward()` is
+        if _is_among(callee, torch.autograd.grad, torch.autograd.backward):
+            signs.works |= any(word.arg == "create_graph" for word in node.keywords)  # or else it is a boundary
+            return _Guess.TENSOR
         if callees.is_operator(callee):
             return self._operator(callee.__name__, has_tensors)
         reached = [owner, *arguments, *callees.values_named_by(callee, owner)]
@@ -243,7 +244,8 @@ class Survey:
             return _Guess.TENSOR
         if (result := self._builtin(callee, arguments)) is not None:
             return result
-        hands_over = meets_tensors and callees.is_built_on_torch(callee)
+        is_made_here = isinstance(node.func, ast.Call)  # `vmap(f)(x)`
+        hands_over = meets_tensors and (is_made_here or callees.is_built_on_torch(callee))
         signs.hands_over |= hands_over
         signs.hands_over_model |= hands_over and any(is_a(value, nn.Module) for value in reached)
         signs.is_foreign |= not hands_over

@@ -21,6 +21,10 @@ class Finding:
     message: str
 
 
+def note(message: str) -> Finding:
+    return Finding("note", "", "", message)
+
+
 def rows_of(facts: Facts, table: str, function: Row) -> list[Row]:
     return [row for row in facts[table] if row["function_id"] == function["id"]]
 
@@ -74,7 +78,7 @@ def findings(facts: Facts, function: Row) -> list[Finding]:
     found += map(recompile_finding, recompiles[-_RECOMPILES_SHOWN:])
     found += map(fallback_finding, rows_of(facts, "fallbacks", function))
     for graph in rows_of(facts, "graphs", function):
-        found += (Finding("note", "note", "", sentence(note)) for note in graph["notes"])
+        found += (Finding("note", "note", "", sentence(text)) for text in graph["notes"])
     for row in rows_of(facts, "verdicts", function):
         if row["text"]:
             found.append(Finding("fallback" if row["matches"] is False else "verdict", "verdict", "", row["text"]))

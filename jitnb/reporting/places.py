@@ -11,7 +11,7 @@ from jitnb.journal.origin import Origin
 
 
 def label_of(file: str) -> str:
-    """ "In[3]" for a notebook cell, and otherwise the file's base name."""
+    """A notebook cell's label, such as "In[3]", or else the file's base name."""
     ipython = sys.modules.get("IPython")  # no cell can exist unless something else has imported it
     shell = ipython.get_ipython() if hasattr(ipython, "get_ipython") else None  # type: ignore[union-attr]
     cell = shell.compile.format_code_name(file) if shell else None

@@ -65,9 +65,8 @@ def memory(facts: Facts, axes: Any) -> None:
 
 
 def compile_phases(facts: Facts, axes: Any) -> None:
-    rows = sorted(_needed(facts["graphs"], "nothing has been compiled"), key=lambda row: -row["compile_seconds"])[
-        :_BARS
-    ]
+    rows = _needed(facts["graphs"], "nothing has been compiled")
+    rows = sorted(rows, key=lambda row: -row["compile_seconds"])[:_BARS]
     ends = [0.0] * len(rows)
     for phase in dict.fromkeys(phase for row in rows for phase in row["phases"]):
         seconds = [row["phases"].get(phase, 0.0) for row in rows]

@@ -239,11 +239,11 @@ def test_tensor_work_that_is_left_out_is_a_fallback(kernel):
         "import numpy as np\nmodel, x = nn.Linear(3, 3), torch.ones(3)\n"
         "def evaluate(): return np.mean(x.sin().tolist())\ndef inspect(): print(np.mean(model(x).tolist()))"
     )
-    lines = ["parts = [x * n for n in range(100)]", "score = evaluate()", "inspect()"]
+    lines = ["parts = [x * n for n in range(100)]", "score = evaluate()", "inspect()", "y = torch.vmap(torch.sin)(x)"]
     by_design = ["w = nn.Parameter(x * 2)", "top = np.argmax(x * 2)", "print((x * 2).sum().item())"]
     for _ in range(2):  # a second run replaces the first's
         outcome = kernel.ok("\n".join(["%%compile", *lines, *by_design]))
-        assert outcome.shown.startswith("top-level code   3 fallbacks")
+        assert outcome.shown.startswith("top-level code   4 fallbacks")
         assert kernel.facts("fallbacks", "line", "code", "kind") == [(*row, "limit") for row in enumerate(lines, 2)]
     assert not kernel.facts("breaks", "line")
 

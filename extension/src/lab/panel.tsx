@@ -53,7 +53,7 @@ function Findings({ watcher }: { watcher: Watcher | undefined }) {
         const shown = findings.filter(({ kind, code, message }) => matches(name, kind, code, message));
         return (
           (shown.length > 0 || matches(name)) && (
-            <section key={name}>
+            <section>
               <button onClick={() => void watcher.reveal(carrier)}>
                 <b>{name}</b>
                 <small>{summary.replaceAll(" ", NO_BREAK).replaceAll(`|${NO_BREAK}`, "· ")}</small>

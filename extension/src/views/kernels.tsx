@@ -34,6 +34,7 @@ export function KernelsView() {
   const total = time(rows);
   const calls = (row: Row) => sum(row.kernels, (kernel) => kernel.calls);
   const kind = ({ kernels }: Row) => kernels.at(0)?.kind ?? "";
+  const detailed = report.kernels.length === 1 ? report.kernels[0] : related.kernel;
 
   return (
     <>
@@ -78,11 +79,7 @@ export function KernelsView() {
           rateColumn("GFLOP/s", "flops"),
         ]}
       />
-      {related.kernel ? (
-        <KernelDetail kernel={related.kernel} />
-      ) : (
-        <Inspector invitation="Choose a kernel to read its code." />
-      )}
+      {detailed ? <KernelDetail kernel={detailed} /> : <Inspector invitation="Choose a kernel to read its code." />}
     </>
   );
 }

@@ -35,13 +35,7 @@ function Verdict({ row }: { row: FunctionRow }) {
         <LineLink place={row} />
         {verdict && badges(verdict)}
         <span class="jitnb-spacer" />
-        <span class="jitnb-muted">
-          {row.calls > 0
-            ? `${count(row.calls, "call")}, ${seconds(row.seconds / row.calls)} each`
-            : row.inlined
-              ? "compiled into its callers"
-              : "waiting for a call"}
-        </span>
+        <span class="jitnb-muted">{use(row)}</span>
       </div>
       {verdict?.text && <p>{verdict.text}</p>}
       <div class="jitnb-pair">
@@ -93,6 +87,12 @@ function Verdict({ row }: { row: FunctionRow }) {
       ))}
     </section>
   );
+}
+
+function use(row: FunctionRow): string {
+  if (row.calls > 0) return `${count(row.calls, "call")}, ${seconds(row.seconds / row.calls)} each`;
+  if (row.fallbacks > 0) return "ran uncompiled";
+  return row.inlined ? "inlined into its callers" : "waiting for a call";
 }
 
 function badges({ speedup, calls_to_repay, matches }: VerdictRow) {
