@@ -20,6 +20,24 @@ PROGRAMS = {
     "overlapping max pool": (lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True), [(2, 3, 8, 9)]),
     "padded average pool": (lambda x: F.avg_pool2d(x, 3, 2, 1, True, False), [(2, 3, 8, 9)]),
     "group norm": (lambda x, w: F.group_norm(x, 2, w).sin(), [(3, 6, 5, 2), (6,)]),
+    "large average pool": (lambda x: F.avg_pool2d(x, (5, 4), (1, 2), 2, True, False), [(2, 3, 8, 9)]),
+    "uneven adaptive pool": (lambda x: F.adaptive_avg_pool2d(x, (3, 11)), [(2, 3, 8, 9)]),
+    "bilinear": (lambda x: F.interpolate(x.sin(), scale_factor=1.7, mode="bilinear"), [(2, 3, 8, 9)]),
+    "bilinear, channels last": (
+        lambda x: F.interpolate(x.permute(0, 3, 1, 2), (3, 9), mode="bilinear", align_corners=True),
+        [(2, 8, 9, 5)],
+    ),
+    "trilinear": (lambda x: F.interpolate(x, (1, 7, 2), mode="trilinear"), [(1, 2, 3, 4, 5)]),
+    "nearest, by blocks": (lambda x: F.interpolate(x, scale_factor=5), [(2, 3, 4, 5)]),
+    "nearest": (lambda x: F.interpolate(x, (7, 4)), [(2, 3, 4, 5)]),
+    "nearest to the centre": (lambda x: F.interpolate(x, 8, mode="nearest-exact"), [(2, 3, 5)]),
+    "reflection": (lambda x: F.pad(x, (4, 1, 0, 3), "reflect"), [(2, 3, 4, 5)]),
+    "replication": (lambda x: F.pad(x, (6, 1, 0, 3), "replicate"), [(2, 3, 1, 5)]),
+    "blur": (lambda x, w: F.conv2d(x, w, padding=(4, 1), groups=3), [(2, 3, 7, 15), (3, 1, 3, 4)]),
+    "narrow groups": (lambda x, w, b: F.conv1d(x, w, b, 2, 1, 3, groups=2), [(2, 6, 41), (4, 3, 5), (4,)]),
+    "3-d stencil": (lambda x, w: F.conv3d(x, w, dilation=(1, 2, 2)), [(1, 2, 4, 6, 17), (3, 2, 2, 3, 3)]),
+    "columns": (lambda x, w: F.unfold(x.detach(), (2, 3), (2, 1), 1, (1, 2)) * w + x.sum(), [(2, 3, 7, 8), (18, 1)]),
+    "distances": (lambda x, y: torch.cdist(x.detach(), y.detach(), 3) * (x.sum() + y.sum()), [(2, 5, 7), (6, 7)]),
     "short scan": (lambda x: x.cumsum(0).sin(), [(6, 5)]),
 }
 
@@ -58,6 +76,21 @@ def test_an_integer_tensor_that_has_come_to_require_grad():
 def test_powers_of_bfloat16_round_as_eagers_do(exponent):
     x = torch.linspace(0.1, 9, 40).bfloat16()
     assert torch.equal(jitnb.compile(lambda x: x**exponent, dynamic=False)(x), x**exponent)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+@pytest.mark.parametrize("size, count", [(7, 21), (26, 22), (14, 46), (2, 82), (10, 15), (6, 74)])
+def test_the_nearest_element_is_the_one_that_eager_picks(mode, size, count):
+    function, x = lambda x: F.interpolate(x, count, mode=mode), torch.arange(float(size)).view(1, 1, size)
+    jitnb.reset()
+    assert torch.equal(jitnb.compile(function)(x), function(x))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_bilinear_weights_round_as_eagers_do_far_from_the_origin(dynamic):
+    torch.manual_seed(0)
+    function, x = lambda x: F.interpolate(x, (5, 1501), mode="bilinear"), torch.randn(2, 3, 4, 613)
+    torch.testing.assert_close(jitnb.compile(function, dynamic=dynamic)(x), function(x))
 
 
 def test_a_symbolic_size_that_is_one_broadcasts():

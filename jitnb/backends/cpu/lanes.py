@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jitnb.backends.cpu.builder import BOOL, I32, I64, Builder, Integer, Register, Type
 
-MAX_SPAN = 4  # elements that lie within this many vectors are loaded whole and shuffled, not gathered
+MAX_SPAN = 8  # elements that lie within this many vectors are loaded whole and shuffled, not gathered
 
 
 class Spread(NamedTuple):
@@ -101,8 +101,24 @@ def compare_with_zero(b: Builder, predicate: str, spread: Spread) -> Register:
     reach = max(map(abs, relative)) + 1
     if not spread.is_regular or not 1 < reach < 1 << 30:
         return b.compare(predicate, spread.value(b), 0)
+    if b.machine.has_avx512 and predicate in ("lt", "le") and abs(relative[1]) == 1:
+        lanes, first = len(relative), _total(spread.parts) + (spread.offsets[0] - (predicate == "le"))
+        if relative == list(range(lanes)):
+            return leading_lanes(b, b.maximum(-first, 0), lanes)
+        if relative == list(range(0, -lanes, -1)):
+            return ~leading_lanes(b, b.maximum(first + 1, 0), lanes)
     bound = b.maximum(b.minimum(-spread.offsets[0] - _total(spread.parts), reach), -reach)
     return b.compare(predicate, b.constant(relative, I32.vector(len(relative))), b.convert("trunc", bound, I32))
+
+
+def leading_lanes(b: Builder, count: Integer, lanes: int) -> Register:
+    """A mask of the lanes below `count`, which is not negative. For AVX-512 it is made from the bits of an integer."""
+    if isinstance(count, int) or not b.machine.has_avx512:
+        return b.first_lanes(count, lanes)
+    every_bit = b.constant(-1, I64)
+    word = b.call("llvm.x86.bmi.bzhi.64", I64, every_bit, b.minimum(count, lanes), pure=True)
+    bits = b.convert("trunc", word, Type(f"i{lanes}"))
+    return b.pure(BOOL.vector(lanes), f"bitcast {bits} to {BOOL.vector(lanes)}", bits)
 
 
 def both(first: Register | None, second: Register | None) -> Register | None:
@@ -153,6 +169,41 @@ def load_likely_consecutive(
     for is_scattered in b.branches(b.any(strays if mask is None else strays & mask)):
         result.value = b.load(element.vector(lanes), pointer, indices if is_scattered else first, mask)
     return result.value
+
+
+class Write(NamedTuple):
+    value: Register
+    pointer: Register
+    spread: Spread
+    mask: Register | None
+
+
+def store_all(b: Builder, writes: list[Write]) -> None:
+    """Writes that interleave to fill a stretch of memory, as the columns of short rows do, go as whole vectors."""
+    groups: dict[object, list[Write]] = {}
+    for number, write in enumerate(writes):
+        _, pointer, spread, mask = write
+        may_join = mask is None and _is_close(spread) and not spread.is_uniform
+        key = (pointer.name, *(part.name for part in spread.parts)) if may_join else number
+        groups.setdefault(key, []).append(write)
+    for group in groups.values():
+        offsets = sorted(offset for write in group for offset in write.spread.offsets)
+        if len(group) > 1 and offsets == list(range(offsets[0], offsets[0] + len(offsets))):
+            _store_interleaved(b, group, offsets[0])
+        else:
+            for write in group:
+                store(b, *write)
+
+
+def _store_interleaved(b: Builder, writes: list[Write], lowest: int) -> None:
+    first, lanes = writes[0], len(writes[0].spread.offsets)
+    start = _start(b, first.value.type.scalar, first.pointer, first.spread._replace(offsets=(lowest,)))
+    for first_place in range(0, lanes * len(writes), lanes):
+        window = b.splat(first.value, lanes)
+        for value, _, spread, _ in writes:
+            sources = {offset - lowest - first_place: lanes + lane for lane, offset in enumerate(spread.offsets)}
+            window = b.shuffle(window, b.splat(value, lanes), [sources.get(lane, lane) for lane in range(lanes)])
+        b.store(window, start, first_place)
 
 
 def store(b: Builder, value: Register, pointer: Register, spread: Spread, mask: Register | None) -> None:

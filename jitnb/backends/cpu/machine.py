@@ -32,7 +32,7 @@ class Machine:
 
     @property
     def has_avx512(self) -> bool:
-        return {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= self.features
+        return {"avx512f", "avx512bw", "avx512dq", "avx512vl", "bmi2"} <= self.features
 
     @property
     def vector_bytes(self) -> int:

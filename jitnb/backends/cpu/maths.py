@@ -62,19 +62,23 @@ def erf(x: Register) -> Register:
 
 
 def log(x: Register) -> Register:
-    b, form = x.builder, _FORMATS[x.type.bits]
-    e, f = _split_fraction(x)
-    # log(1 + f) = 2 atanh(s), arranged so that the largest term, f, is exact.
-    s, half_square = f / (f + 2.0), f * f * 0.5
-    high, low = _pieces(_LOG_2, 2, form.fraction_bits - 10)
-    small = b.fma(s, b.fma(s * s, _horner(s * s, polynomials.LOG[x.type.bits]), half_square), e * low)
-    return _log_unless_special(x, b.fma(e, high, f - (half_square - small)))
+    return _log_unless_special(x, _log_of_parts(*_split_fraction(x)))
 
 
 def log1p(x: Register) -> Register:
     b, rounded = x.builder, x + 1.0
-    lost = b.select((rounded > 0.0) & (rounded < math.inf), (x - (rounded - 1.0)) / rounded, 0.0)
-    return b.select(b.compare("eq", rounded, 1.0), x, log(rounded) + lost)
+    e, f, whole = _split_normal(rounded)
+    lost = (x - (rounded - 1.0)) * _power_of_two(-b.minimum(whole, 64), x.type)
+    return b.select(b.compare("eq", x, 0.0), x, _log_unless_special(rounded, _log_of_parts(e, f + lost)))
+
+
+def _log_of_parts(e: Register, f: Register) -> Register:
+    """log(2^e * (1 + f)). log(1 + f) = 2 atanh(s), arranged so that the largest term, f, is exact."""
+    b = f.builder
+    s, half_square = f / (f + 2.0), f * f * 0.5
+    high, low = _pieces(_LOG_2, 2, _FORMATS[f.type.bits].fraction_bits - 10)
+    small = b.fma(s, b.fma(s * s, _horner(s * s, polynomials.LOG[f.type.bits]), half_square), e * low)
+    return b.fma(e, high, f - (half_square - small))
 
 
 def sin(x: Register) -> Register:
@@ -189,11 +193,16 @@ def _split_fraction(x: Register) -> tuple[Register, Register]:
     """x = 2^e * (1 + f), with 1 + f between sqrt(1/2) and sqrt(2). Gives e and f."""
     b, form = x.builder, _FORMATS[x.type.bits]
     subnormal = x < 2.0 ** (1 - form.bias)
-    bits = _to_bits(x * b.select(subnormal, b.constant(2.0**form.fraction_bits, x.type), 1.0))
+    e, f, _ = _split_normal(x * b.select(subnormal, b.constant(2.0**form.fraction_bits, x.type), 1.0))
+    return b.select(subnormal, e - form.fraction_bits, e), f
+
+
+def _split_normal(x: Register) -> tuple[Register, Register, Register]:
+    """The same for a number that is not subnormal. Also gives e as an integer."""
+    b, form, bits = x.builder, _FORMATS[x.type.bits], _to_bits(x)
     whole = (bits - _to_bits(b.constant(math.sqrt(0.5), x.type))) >> form.fraction_bits
     e = b.convert("sitofp", b.convert("trunc", whole, I32), x.type)
-    f = b.convert("bitcast", bits - (whole << form.fraction_bits), x.type) - 1.0
-    return b.select(subnormal, e - form.fraction_bits, e), f
+    return e, b.convert("bitcast", bits - (whole << form.fraction_bits), x.type) - 1.0, whole
 
 
 def _log_unless_special(x: Register, usual: Register) -> Register:

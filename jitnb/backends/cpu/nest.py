@@ -9,7 +9,7 @@ from functools import partial
 from jitnb.backends.cpu.accumulators import Accumulator
 from jitnb.backends.cpu.builder import I8, Integer, Register
 from jitnb.backends.cpu.costs import Division, divisions_in, indices_in
-from jitnb.backends.cpu.lanes import Spread
+from jitnb.backends.cpu.lanes import Spread, store_all
 from jitnb.backends.cpu.passes import Pass, passes_of, reachable
 from jitnb.backends.cpu.points import Point
 from jitnb.backends.cpu.schedule import THREADS_PAY_FROM, Schedule
@@ -141,6 +141,7 @@ class Nest:
             for number in range(len(rows))
             for reduce in work.reduces
         }
+        waiting: list[Point] = []  # without a loop, the stores of all the points can go together
         for block, axes, block_ranges in self._blocks(point, blocked, ranges, divisions):
             for inner in self._sweep(block, axes, block_ranges, divisions):
                 points = [self._within(row, number, inner, saved) for number, row in enumerate(rows)]
@@ -148,12 +149,17 @@ class Nest:
                     accumulator.add(points[number].value(reduce.value), inner.live if self.folds_lanes else None)
                 for (number, here), value in itertools.product(enumerate(points), to_save):
                     b.store(b.splat(here.value(value), schedule.lanes), self._kept_address(here, value, number))
-                _perform(work, points)
+                if schedule.reduction_loops or blocked:
+                    _perform(work, points)
+                else:
+                    waiting += points
                 if schedule.fetching_pass is not None and work is self.passes[schedule.fetching_pass]:
                     for here in points:
                         self._prefetch(here)
             for accumulator in accumulators.values():
                 accumulator.flush()
+        if waiting:
+            _perform(work, waiting)
         for (number, reduce), accumulator in accumulators.items():
             rows[number].registers[reduce] = accumulator.result(self.folds_lanes)
         saved.update(to_save)
@@ -293,12 +299,14 @@ class Nest:
 
 
 def _perform(work: Pass, points: list[Point]) -> None:
-    """Do the stores and checks of `work`."""
-    writes = [point.prepare(store) for point in points for store in work.stores]
+    """Do the stores and checks of `work`. Every value comes first, since loads must see what was there before."""
+    writes = [(store, write) for point in points for store in work.stores if (write := point.prepare(store))]
     for point, check in itertools.product(points, work.checks):
         point.check(check)
-    for write in writes:
-        write()
+    store_all(points[0].b, [write for store, write in writes if not store.accumulate])
+    for store, write in writes:
+        if store.accumulate:
+            points[0].accumulate(write, store.buffer.dtype)
 
 
 def _first_lane(point: Point, position: Spread) -> Integer:

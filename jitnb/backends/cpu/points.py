@@ -9,7 +9,7 @@ import torch
 
 from jitnb.backends.cpu import lanes, primitives
 from jitnb.backends.cpu.builder import I8, Register
-from jitnb.backends.cpu.lanes import Spread, both
+from jitnb.backends.cpu.lanes import Spread, Write, both
 from jitnb.backends.cpu.step import STORED_TYPES, StepBuilder
 from jitnb.loops.ir import (
     Apply,
@@ -73,24 +73,20 @@ class Point:
             result = result.plus(self._atom(atom).times(self.b, self.b.size(coefficient)))
         return result
 
-    def prepare(self, store: Store) -> Callable[[], None]:
-        """Work out what a store writes, and give the function that writes it: loads must see the old values."""
+    def prepare(self, store: Store) -> Write | None:
+        """What a store writes, if anything; or adds, if it accumulates."""
         mask = self.value(store.mask) if store.mask else None
         if mask is not None and mask.name == "false":
-            return lambda: None
-        b, dtype, spread = self.b, store.buffer.dtype, self.index(store.index)
-        value, pointer = self.value(store.value), self.pointer(store.buffer)
+            return None
+        spread, value = self.index(store.index), self.value(store.value)
         is_scalar = spread.is_uniform and all(x is None or x.type.lanes == 1 for x in (value, mask))
         mask = both(mask, None if is_scalar else self.live)
+        return Write(self.to_memory(value, store.buffer.dtype), self.pointer(store.buffer), spread, mask)
 
-        def write() -> None:
-            result = value
-            if store.accumulate:
-                old = self.from_memory(lanes.load(b, STORED_TYPES[dtype], pointer, spread, mask, pure=False), dtype)
-                result = primitives.accumulate(old, value, dtype)
-            lanes.store(b, self.to_memory(result, dtype), pointer, spread, mask)
-
-        return write
+    def accumulate(self, write: Write, dtype: torch.dtype) -> None:
+        old = lanes.load(self.b, STORED_TYPES[dtype], write.pointer, write.spread, write.mask, pure=False)
+        total = primitives.accumulate(*(self.from_memory(value, dtype) for value in (old, write.value)), dtype)
+        lanes.store(self.b, *write._replace(value=self.to_memory(total, dtype)))
 
     def check(self, condition: Value) -> None:
         failed = ~self.value(condition)

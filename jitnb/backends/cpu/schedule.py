@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 import torch
 
 from jitnb.backends.cpu.costs import access_cost, divisions_in, indices_in, operation_cost, slope
+from jitnb.backends.cpu.lanes import MAX_SPAN
 from jitnb.backends.cpu.machine import Machine
 from jitnb.backends.cpu.passes import axes_of_store, passes_of, reachable
 from jitnb.backends.cpu.step import hint
@@ -22,6 +23,8 @@ from jitnb.loops.target import Hints
 # Costs are in instructions, of which a core does about eight in a nanosecond.
 THREADS_PAY_FROM = 40_000
 _ENOUGH_ITEMS = 64  # for the threads to share evenly
+_WORTH_SHARING_ROW = 512
+_MOST_LANES = 64  # a mask is made from one word
 _UNROLLED_SIZE = 1500
 _TRANSPOSING = 10  # one vector of a tile
 _THROUGH_MEMORY = 20  # writing a vector that will have left the nearest caches when it is read
@@ -43,7 +46,7 @@ class Schedule:
     chunks: tuple[Axis, Axis] | None = None  # (a new parallel axis, the reduction axis that it cuts up)
     across: Axis | None = None  # with `vector`, it forms square tiles
     transposed: tuple[Load | Store, ...] = ()  # those that run along `across`, and so go through a tile
-    staged: tuple[Load, ...] = ()  # in a reduction, strided loads that are first copied to run along `vector`
+    staged: tuple[Load, ...] = ()  # strided loads that are first copied to run along `vector`
     kept: tuple[Value, ...] = ()  # costly values that one pass leaves in the cache for a later one
     fetching_pass: int | None = None  # the pass that does the most arithmetic, and so has time to prefetch the next row
     optional: Mapping[tuple[Value, int], tuple[Value, ...]] = field(default_factory=dict)  # see `Point`
@@ -158,7 +161,7 @@ class _Chooser:
         return {axis: -(-extent // lanes) if axis is vector else extent for axis, extent in self.extent.items()}
 
     def register_lanes(self, vector: Axis | None) -> int:
-        """As many of the widest data as fit one register. Indices do not count, and nor does what is under 4 bytes."""
+        """As many of the widest data as fit one register. Indices do not count, nor bytes among wider data."""
         if vector is None:
             return 1
         data = [value for value in self.values if value.dtype.is_floating_point or isinstance(value, Load | Product)]
@@ -166,7 +169,10 @@ class _Chooser:
             store.buffer.dtype for store in self.kernel.stores
         ]
         floats = [dtype for dtype in dtypes if dtype.is_floating_point]
-        lanes = self.machine.vector_bytes // max(4, *(dtype.itemsize for dtype in floats or dtypes or [torch.float32]))
+        width = max((dtype.itemsize for dtype in floats or dtypes), default=4)
+        is_narrow = all(value.dtype.itemsize <= width for value in self.values if vector in value.axes)
+        is_plain = is_narrow and all(slope(access.index, vector, self.hints) in (0, 1) for access in self.accesses)
+        lanes = self.machine.vector_bytes // (width if is_plain and not floats else max(width, 4))
         while isinstance(vector.extent, int) and lanes >= max(2 * vector.extent, 4):
             lanes //= 2
         return lanes
@@ -190,6 +196,7 @@ class _Chooser:
             most = 1 if not 20 < size < 200 else 4 if size < 80 and cost > 20 * THREADS_PAY_FROM else 2
         else:
             most = 4 if size < 30 and (vector in self.kernel.axes or lanes < 16) else 2 if size < 200 else 1
+        most = min(most, _MOST_LANES // lanes)
         while most > 1:
             wasted = -self.extent[vector] % (lanes * most) - -self.extent[vector] % lanes
             if wasted * 16 <= self.extent[vector] and max(accumulators, 3) * most <= self.machine.registers // 2:
@@ -203,7 +210,14 @@ class _Chooser:
     def masks_always(self, vector: Axis | None) -> bool:
         """Only AVX-512 masks for free, and even there making the mask slows a very short body."""
         has_inner_loop = bool(self.kernel.reduction_axes) and vector in self.kernel.axes
-        return self.machine.has_avx512 and (self.size > 24 or has_inner_loop)
+        return self.machine.has_avx512 and (self.size > 24 or has_inner_loop) and not self._shuffles(vector)
+
+    def _shuffles(self, vector: Axis | None) -> bool:
+        """Whether a long loop has an access with a small stride, whose masks would have to be shuffled too."""
+        if vector is None or self.extent[vector] < 4 * self.register_lanes(vector):
+            return False
+        steps = (slope(access.index, vector, self.hints) for access in self.accesses)
+        return any(isinstance(step, int) and 1 < abs(step) <= MAX_SPAN for step in steps)
 
     # The nest
 
@@ -211,7 +225,9 @@ class _Chooser:
         chosen: list[Axis] = []
         copies = 1
         for axis in reversed(self.extent):
-            if axis is vector or axis in self.colliding or not isinstance(axis.extent, int) or axis.extent > 4:
+            if axis is vector or axis in self.colliding or not isinstance(axis.extent, int):
+                continue
+            if axis.extent > (MAX_SPAN if self._interleaves(axis, vector) else 4):
                 continue
             is_inner = axis in self.kernel.reduction_axes or axis is self.kernel.axes[-1]
             shared_work = sum(cost for axes, cost in self.arithmetic.items() if axes and axis not in axes)
@@ -221,6 +237,11 @@ class _Chooser:
                 chosen.append(axis)
                 copies *= axis.extent
         return tuple(reversed(chosen))
+
+    def _interleaves(self, axis: Axis, vector: Axis | None) -> bool:
+        """Whether vectors run across rows that are as short as `axis`."""
+        rows = {(axis, 1), (vector, axis.extent)}
+        return any(rows.issubset(access.index.terms) for access in self.accesses)
 
     def _nest(self, vector: Axis | None, unrolled: tuple[Axis, ...]) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
         """The vector axis goes innermost, unless the loops inside it are so short that their data stays cached."""
@@ -238,17 +259,18 @@ class _Chooser:
     def _tiling(self, vector: Axis | None) -> tuple[Axis | None, tuple[Load | Store, ...]]:
         if vector is None or self.kernel.reduction_axes or self.colliding:
             return None, ()
-        strided = self._strided(vector)
+        strided = self._strided(vector, least_cost=4 * self.register_lanes(vector))
         options = [(axis, tuple(x for x in strided if self._forms_tiles(x, vector, axis))) for axis in self.kernel.axes]
         return max([(None, ()), *options], key=lambda option: len(option[1]))
 
     def _staging(self, vector: Axis | None) -> dict[Load, float]:
         """The loads that are better copied first -> the cost of the copy and of reading it."""
-        if vector is None or not self.kernel.reduction_axes or not self.may_stage:
+        if vector is None or not self.may_stage:
             return {}
         lanes, count, found = self.register_lanes(vector), self._counter(vector), {}
-        for load in self._strided(vector):
-            if isinstance(load, Load):
+        transposed = self._tiling(vector)[1]
+        for load in self._strided(vector, least_cost=3):
+            if isinstance(load, Load) and load not in transposed:
                 direct = access_cost(load, vector, lanes, self.hints)
                 across = next((axis for axis in load.axes if self._forms_tiles(load, vector, axis)), None)
                 in_tiles = (
@@ -261,12 +283,12 @@ class _Chooser:
                     found[load] = cost
         return found
 
-    def _strided(self, vector: Axis) -> list[Load | Store]:
+    def _strided(self, vector: Axis, least_cost: int) -> list[Load | Store]:
         lanes = self.register_lanes(vector)
         return [
             access
             for access in self.accesses
-            if access_cost(access, vector, lanes, self.hints) >= 4 * lanes
+            if access_cost(access, vector, lanes, self.hints) >= least_cost
             and access.mask is None
             and all(isinstance(atom, Axis) for atom, _ in access.index.terms)
             and not (isinstance(access, Store) and access.accumulate)
@@ -283,7 +305,9 @@ class _Chooser:
         items = 1
         for axis in loops:
             is_one_step = isinstance(axis.extent, int) and axis.extent <= steps.get(axis, 1)
-            if items < _ENOUGH_ITEMS and axis not in self.colliding and not is_one_step:
+            # Inside a scatter's loop, each piece would go through all the indices for the sake of a few elements.
+            is_short = axis is loops[-1] and bool(self.colliding) and self.extent[axis] < _WORTH_SHARING_ROW
+            if items < _ENOUGH_ITEMS and axis not in self.colliding and not is_one_step and not is_short:
                 shared.append(axis)
                 items *= -(-self.extent[axis] // steps.get(axis, 1))
         return tuple(shared)

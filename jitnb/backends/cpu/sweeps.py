@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jitnb.backends.cpu.builder import BOOL, I64, Builder, Integer, Register, Type
+from jitnb.backends.cpu.builder import Integer, Register
 from jitnb.backends.cpu.costs import Division, is_slow, slope
-from jitnb.backends.cpu.lanes import Spread, floor_divide
+from jitnb.backends.cpu.lanes import Spread, floor_divide, leading_lanes
 from jitnb.backends.cpu.points import Point
 from jitnb.backends.cpu.schedule import Schedule
 from jitnb.loops.ir import Axis, lookups_in
@@ -52,21 +52,13 @@ def sweep_vectors(point: Point, axis: Axis, span: Range, schedule: Schedule) -> 
             yield at(first)
     elif schedule.always_masked:
         with b.loop(start, stop, lanes) as first:
-            yield at(first, _live_lanes(b, stop - first, lanes))
+            yield at(first, leading_lanes(b, stop - first, lanes))
     else:
         tail = stop - (b.maximum(stop - start, 0) & (lanes - 1))
         with b.loop(start, tail, lanes) as first:
             yield at(first)
         with b.when(tail < stop):
-            yield at(tail, _live_lanes(b, stop - tail, lanes))
-
-
-def _live_lanes(b: Builder, count: Integer, lanes: int) -> Register:
-    """`count` is positive."""
-    if isinstance(count, int) or not b.machine.has_avx512:
-        return b.first_lanes(count, lanes)
-    bits = b.convert("trunc", b.binary("lshr", b.constant(-1, I64), 64 - b.minimum(count, lanes)), Type(f"i{lanes}"))
-    return b.pure(BOOL.vector(lanes), f"bitcast {bits} to {BOOL.vector(lanes)}", bits)
+            yield at(tail, leading_lanes(b, stop - tail, lanes))
 
 
 def _slow_divisions(point: Point, axis: Axis, divisions: Sequence[Division]) -> list[Division]:

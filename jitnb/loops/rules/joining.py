@@ -1,4 +1,4 @@
-"""Tensors put together from pieces: concatenation, padding, and the functional forms of writing to a slice.
+"""Tensors put together from pieces: concatenation, and the functional forms of writing to a slice.
 
 There are two ways. Masked reads keep the result a formula, which fuses, but every point evaluates every piece. Writing
 each piece to its place costs memory, but no masks.
@@ -15,7 +15,6 @@ from jitnb.loops import indexing, values
 from jitnb.loops.builder import CHEAP, Builder
 from jitnb.loops.formulas import Formula, Shape, indices_for, read, scalar, where
 from jitnb.loops.ir import Index, Size, Value
-from jitnb.loops.rules.promotion import number_as
 from jitnb.loops.rules.table import rule
 from jitnb.loops.rules.views import slice_start, wrapped
 from jitnb.loops.sizes import dense_strides, tidy
@@ -107,15 +106,6 @@ def slice_backward(b: Builder, g: Formula, _: Any, dim: int, start: Any, end: An
 @rule("select_backward")
 def select_backward(b: Builder, g: Formula, _: Any, dim: int, place: Size) -> Formula:
     return select_scatter(b, scalar(0, b.dtype), g, dim, place)
-
-
-@rule("constant_pad_nd")
-def pad(b: Builder, x: Formula, padding: Sequence[Size], value: Any) -> Formula:
-    indices, bounds = indices_for(b.shape), []
-    for back, before in enumerate(padding[::2], 1):
-        indices[-back] = indexing.shifted(indices[-back], -before)
-        bounds.append(within(indices[-back], x.shape[-back]))
-    return overlaid(b.shape, number_as(b, value, b.dtype), x, indices, all_of(bounds))
 
 
 @rule("diagonal_scatter")

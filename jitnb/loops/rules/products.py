@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from jitnb.loops.routines import (
     Matmul,
     Window,
 )
+from jitnb.loops.rules import filters
 from jitnb.loops.rules.promotion import number_as
 from jitnb.loops.rules.table import rule
 from jitnb.loops.rules.views import roll
@@ -109,25 +111,39 @@ def _convolved(b: Builder, x: Formula, weight: Formula, shape: Shape, window: Wi
     return read(out).reshape(shape)
 
 
+def _correlated(b: Builder, small: Formula, large: Formula, shape: Shape, window: Window) -> Formula:
+    out = b.allocate(_planar(shape), small.dtype)
+    b.offer(ConvolutionWeightGradient(_image(b, small), _image(b, large), out, window))
+    return read(out).reshape(shape)
+
+
 @rule("convolution", needs_memory=True)
 def convolution(b: Builder, x: Formula, weight: Formula, bias: Formula | None, *settings: Any) -> Formula:
     stride, padding, dilation, transposed, extra, groups = settings
-    result = _convolved(b, x, weight, b.shape, _window(x, stride, padding, dilation, extra, groups), transposed)
+    if narrow := filters.as_filter(b, x, weight, b.shape, settings):
+        result = filters.filtered(b, x, weight, narrow, b.shape)
+    else:
+        result = _convolved(b, x, weight, b.shape, _window(x, stride, padding, dilation, extra, groups), transposed)
     return result if bias is None else result.widened() + bias.widened().reshape((*bias.shape, *[1] * (x.ndim - 2)))
 
 
 @rule("convolution_backward", needs_memory=True)
 def convolution_backward(b: Builder, g: Formula, x: Formula, weight: Formula, _: Any, *settings: Any) -> Any:
     stride, padding, dilation, transposed, extra, groups, wanted = settings
-    window, weight_gradient = _window(x, stride, padding, dilation, extra, groups), None
-    image_gradient = _convolved(b, g, weight, x.shape, window, not transposed) if wanted[0] else None
-    if wanted[1]:
-        out, (small, large) = b.allocate(_planar(weight.shape), g.dtype), (x, g) if transposed else (g, x)
-        b.offer(ConvolutionWeightGradient(_image(b, small), _image(b, large), out, window))
-        weight_gradient = read(out).reshape(weight.shape)
-    bias_gradient = b.sum(read(_image(b, g)), [0, 2, 3])
+    narrow = filters.as_filter(b, x, weight, g.shape, settings[:-1])
+    window = partial(_window, x, stride, padding, dilation, extra, groups)
     # Tracing may record a gradient that was not asked for, which nothing then reads.
-    return image_gradient or scalar(0, g.dtype), weight_gradient or scalar(0, g.dtype), bias_gradient
+    image_gradient = weight_gradient = scalar(0, g.dtype)
+    if wanted[0] and narrow and max(stride) == 1:
+        image_gradient = filters.image_gradient(b, g, weight, narrow, x.shape)
+    elif wanted[0]:
+        image_gradient = _convolved(b, g, weight, x.shape, window(), not transposed)
+    if wanted[1] and narrow:
+        weight_gradient = filters.weight_gradient(b, g, x, narrow)
+    elif wanted[1]:
+        weight_gradient = _correlated(b, *((x, g) if transposed else (g, x)), weight.shape, window())
+    bias_gradient = b.sum(g, [0, *range(2, g.ndim)]) if narrow else b.sum(read(_image(b, g)), [0, 2, 3])
+    return image_gradient, weight_gradient, bias_gradient
 
 
 def _rows(b: Builder, x: Formula) -> View:

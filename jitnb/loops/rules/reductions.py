@@ -160,6 +160,13 @@ def distance(b: Builder, x: Formula, y: Formula, order: Any) -> Formula:
     return vector_norm(b, x.to(b.dtype).widened() - y.to(b.dtype).widened(), order, None, False)
 
 
+@rule("_cdist_forward")
+def pairwise_distances(b: Builder, x: Formula, y: Formula, order: Any, mode: Any) -> Formula:
+    if order == 2 or x.dtype not in (torch.float32, torch.float64):  # eager may expand the squares, and round otherwise
+        raise Decline
+    return vector_norm(b, b.store(x).unsqueeze(-2) - b.store(y).unsqueeze(-3), order, [-1], False).reshape(b.shape)
+
+
 @rule("logsumexp.default")
 def logsumexp(b: Builder, x: Formula, dims: Any, keepdim: bool) -> Formula:
     dims, x = dims_of(x, dims), b.reusable(x).to(b.dtype).widened()

@@ -7,10 +7,10 @@ from typing import Any
 
 import sympy
 
-from jitnb.loops import indexing, values
+from jitnb.loops import indexing
 from jitnb.loops.builder import Builder
 from jitnb.loops.formulas import Decline, Formula, indices_for, positions, where
-from jitnb.loops.ir import Index, Size
+from jitnb.loops.ir import Size
 from jitnb.loops.rules.table import rule
 from jitnb.loops.sizes import exact_quotient, surely_at_most, tidy
 
@@ -174,27 +174,3 @@ def lower_triangle(b: Builder, x: Formula, diagonal: Size) -> Formula:
 @rule("triu")
 def upper_triangle(b: Builder, x: Formula, diagonal: Size) -> Formula:
     return where(positions(x.shape, -1) - positions(x.shape, -2) >= diagonal, x, 0)
-
-
-def _mirrored(index: Index, size: Size) -> Index:
-    last = Formula((), values.position(indexing.index_of(size - 1)))
-    return values.lookup((last - abs(last - abs(Formula((), values.position(index))))).value)
-
-
-def _clamped(index: Index, size: Size) -> Index:
-    low = values.apply("maximum", values.position(index), values.position(indexing.ZERO))
-    return values.lookup(values.apply("minimum", low, values.position(indexing.index_of(size - 1))))
-
-
-def _pad_from_inside(fold: Any) -> Any:
-    def pad(b: Builder, x: Formula, padding: Sequence[Size]) -> Formula:
-        indices = indices_for(b.shape)
-        for back, before in enumerate(padding[::2], 1):
-            indices[-back] = fold(indexing.shifted(indices[-back], -before), x.shape[-back])
-        return Formula(b.shape, x.at(indices))
-
-    return pad
-
-
-rule("reflection_pad1d reflection_pad2d reflection_pad3d")(_pad_from_inside(_mirrored))
-rule("replication_pad1d replication_pad2d replication_pad3d")(_pad_from_inside(_clamped))

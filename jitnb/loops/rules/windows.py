@@ -1,4 +1,4 @@
-"""Pooling and nearest-neighbour upsampling, with each small window written out tap by tap."""
+"""Pooling, with each small window written out tap by tap; and windows as the columns of a matrix."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ import torch
 
 from jitnb.loops import indexing, values
 from jitnb.loops.builder import Builder
-from jitnb.loops.formulas import Decline, Formula, Shape, indices_for, maximum, scalar, where
+from jitnb.loops.formulas import Decline, Formula, Shape, indices_for, maximum, resized, scalar, where
 from jitnb.loops.ir import Index, Size, Value
 from jitnb.loops.rules.arithmetic import is_nan
 from jitnb.loops.rules.joining import all_of, overlaid, within
+from jitnb.loops.rules.padding import padded
 from jitnb.loops.rules.table import rule
-from jitnb.loops.sizes import exact_quotient, product, tidy
+from jitnb.loops.sizes import tidy
 
-_MOST_TAPS = 27
+_FEW_TAPS, _MOST_TAPS = 9, 27
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,14 @@ class Sweep:
     dilation: int = 1
 
 
-def _sweeps(rank: int, size: Any, stride: Any, padding: Any, dilation: Any = (1,)) -> list[Sweep]:
+_STILL = Sweep(1, 1, 0)
+
+
+def _sweeps(
+    rank: int, size: Any, stride: Any, padding: Any, dilation: Any = (1,), count_taps: Any = math.prod
+) -> list[Sweep]:
     columns = [list(column) * (rank // len(column)) for column in (size, stride or size, padding, dilation)]
-    if not all(isinstance(n, int) for column in columns for n in column) or math.prod(columns[0]) > _MOST_TAPS:
+    if not all(isinstance(n, int) for column in columns for n in column) or count_taps(columns[0]) > _MOST_TAPS:
         raise Decline
     return [Sweep(*row) for row in zip(*columns)]
 
@@ -59,9 +65,9 @@ def _windows_over(shape: Shape, pooled: Formula, sweeps: Sequence[Sweep]) -> Ite
     for steps_back in itertools.product(*(reversed(range(-(-sweep.size // sweep.stride))) for sweep in sweeps)):
         windows, covers = [], []
         for index, sweep, back, count in zip(indices[-rank:], sweeps, steps_back, pooled.shape[-rank:]):
-            padded = indexing.shifted(index, sweep.padding)
-            windows.append(indexing.shifted(indexing.quotient(padded, sweep.stride), -back))
-            offset = indexing.shifted(indexing.remainder(padded, sweep.stride), back * sweep.stride)
+            place = indexing.shifted(index, sweep.padding)
+            windows.append(indexing.shifted(indexing.quotient(place, sweep.stride), -back))
+            offset = indexing.shifted(indexing.remainder(place, sweep.stride), back * sweep.stride)
             covers += [within(windows[-1], count), within(offset, sweep.size)]
         yield indices[:-rank] + windows, all_of(covers)
 
@@ -108,8 +114,14 @@ def _total(shape: Shape, x: Formula, places: Iterator[tuple[list[Index], Value]]
 
 
 def _average_pool(rank: int, b: Builder, x: Formula, *window: Any) -> Formula:
-    x, sweeps = b.reusable(x).widened(), _sweeps(rank, *window[:3])
-    return _total(b.shape, x, _taps(b.shape, x, sweeps)) / _divisor(b.shape, x, sweeps, *window[4:])
+    x, sweeps = b.reusable(x).widened(), _sweeps(rank, *window[:3], count_taps=max)
+    divisor = _divisor(b.shape, x, sweeps, *window[4:])
+    if math.prod(sweep.size for sweep in sweeps) > _FEW_TAPS:  # then one dimension at a time is less work
+        for dim in range(-rank, -1):
+            shape = resized(x.shape, dim, b.shape[dim])
+            x = b.store(_total(shape, x, _taps(shape, x, [sweeps[dim], *[_STILL] * (-1 - dim)])))
+        sweeps = sweeps[-1:]
+    return _total(b.shape, x, _taps(b.shape, x, sweeps)) / divisor
 
 
 def _average_pool_backward(rank: int, b: Builder, g: Formula, x: Formula, *window: Any) -> Formula:
@@ -118,51 +130,18 @@ def _average_pool_backward(rank: int, b: Builder, g: Formula, x: Formula, *windo
     return _total(b.shape, shares, _windows_over(b.shape, shares, sweeps))
 
 
-def _blocks(rank: int, large: Shape, small: Shape) -> tuple[Shape, list[int]]:
-    """`large` as whole blocks, one for each element of `small`, and the dimensions that run within a block."""
-    shape = list(small[:-rank])
-    for whole, count in zip(large[-rank:], small[-rank:]):
-        if (block := exact_quotient(whole, count)) is None:
-            raise Decline
-        shape += [count, block]
-    return tuple(shape), list(range(len(small) - rank + 1, len(shape), 2))
-
-
-def _block_sums(rank: int, b: Builder, x: Formula) -> Formula:
-    shape, inner = _blocks(rank, x.shape, b.shape)
-    return b.sum(x.reshape(shape), inner).reshape(b.shape)
-
-
-def _repeated_in_blocks(rank: int, b: Builder, x: Formula) -> Formula:
-    shape, inner = _blocks(rank, b.shape, x.shape)
-    thin = [1 if dim in inner else size for dim, size in enumerate(shape)]
-    return b.reusable(x).reshape(thin).expand(shape).reshape(b.shape)
-
-
-def _adaptive_average_pool(rank: int, b: Builder, x: Formula, _: Any) -> Formula:
-    return _block_sums(rank, b, x) / exact_quotient(x.numel, product(b.shape))
-
-
-def _adaptive_average_pool_backward(rank: int, b: Builder, g: Formula, _: Formula) -> Formula:
-    return _repeated_in_blocks(rank, b, g).widened() / exact_quotient(product(b.shape), g.numel)
-
-
-def _require_whole_scales(rank: int, large: Shape, small: Shape, scales: Sequence[float | None]) -> None:
-    for whole, count, scale in zip(large[-rank:], small[-rank:], scales):
-        factor = exact_quotient(whole, count)
-        # Eager finds the source pixel in floating point, which is exact only for a power of two.
-        if not isinstance(factor, int) or factor & (factor - 1) or scale not in (None, factor):
-            raise Decline
-
-
-def _upsample(rank: int, b: Builder, x: Formula, _: Any, *scales: float | None) -> Formula:
-    _require_whole_scales(rank, b.shape, x.shape, scales)
-    return _repeated_in_blocks(rank, b, x)
-
-
-def _upsample_backward(rank: int, b: Builder, g: Formula, _: Any, __: Any, *scales: float | None) -> Formula:
-    _require_whole_scales(rank, g.shape, b.shape, scales)
-    return _block_sums(rank, b, g)
+@rule("im2col")
+def patches_as_columns(b: Builder, x: Formula, size: Any, dilation: Any, padding: Any, stride: Any) -> Formula:
+    sweeps = _sweeps(2, size, stride, padding, dilation)
+    if not all(isinstance(extent, int) for extent in x.shape[-2:]):
+        raise Decline
+    x = b.store(padded(x, [(sweep.padding, sweep.padding) for sweep in sweeps]))
+    counts = [(n - sweep.dilation * (sweep.size - 1) - 1) // sweep.stride + 1 for n, sweep in zip(x.shape[-2:], sweeps)]
+    shape = (*x.shape[:-2], *(sweep.size for sweep in sweeps), *counts)
+    indices = indices_for(shape)
+    steps = zip(indices[-4:-2], indices[-2:], sweeps)
+    seen = [indexing.combine([(tap, sweep.dilation), (window, sweep.stride)]) for tap, window, sweep in steps]
+    return Formula(shape, x.at(indices[:-4] + seen)).reshape(b.shape)
 
 
 _BY_RANK: dict[str, Any] = {
@@ -170,10 +149,6 @@ _BY_RANK: dict[str, Any] = {
     "max_pool{}d_with_indices_backward": _max_pool_backward,
     "avg_pool{}d": _average_pool,
     "avg_pool{}d_backward": _average_pool_backward,
-    "_adaptive_avg_pool{}d": _adaptive_average_pool,
-    "_adaptive_avg_pool{}d_backward": _adaptive_average_pool_backward,
-    "upsample_nearest{}d.default": _upsample,
-    "upsample_nearest{}d_backward": _upsample_backward,
 }
-for (_name, _function), _rank in itertools.product(_BY_RANK.items(), (1, 2, 3)):
-    rule(_name.format(_rank), unread=1 if "pool" in _name and "backward" in _name else None)(partial(_function, _rank))
+for (_name, _function), _rank in itertools.product(_BY_RANK.items(), (2, 3)):
+    rule(_name.format(_rank), unread=1 if "backward" in _name else None)(partial(_function, _rank))

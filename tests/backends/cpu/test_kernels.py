@@ -33,6 +33,9 @@ TECHNIQUES = {
     "column reduction": (lambda x: (x - x.mean(0)) / x.std(0), [(5003, 30)], "reduction split"),
     "kept row": (lambda x: x.softmax(-1), [(400, 1001)], "values kept between passes"),
     "kept columns": (lambda x: x.softmax(1), [(3, 21, 999)], "values kept between passes"),
+    "copy of a strided operand": (lambda x, y: x[:, None] * y[:, 0] - y[:, 1], [(901,), (703, 4)], "\n; then\n"),
+    "short rows": (lambda x: x.softmax(-1), [(7001, 7)], "unrolled: r0 < 7"),
+    "interleaved stores": (lambda x: torch.stack([x, -x, x * x], -1), [(1001,)], "lanes along i0"),
     "roll": (lambda x: x.roll(3, 1) - x.roll(-1, 0), [(67, 203)], "repeat"),
 }
 
@@ -118,6 +121,16 @@ def test_integers_and_bools_with_a_ragged_tail(machine):
     x, y = torch.randint(-9, 9, (19, 37), generator=generator), torch.randint(1, 4, (19, 37), generator=generator)
     run, eager, _ = compiled(function, x, y, machine=machine)
     assert_same(run(x, y), eager(x, y))
+
+
+@on_every_machine
+def test_bytes_alone_fill_a_whole_register(machine):
+    x = torch.randint(256, (9, 203), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    run, eager, listing = compiled(
+        lambda x: (x + x.roll(1, 1) > 99) & F.pad(x[:, 2:] < 200, (1, 1)), x, machine=machine
+    )
+    assert_same(run(x), eager(x))
+    assert f"{machine.vector_bytes} lanes along i1" in listing
 
 
 @pytest.mark.parametrize("level", NARROWER)

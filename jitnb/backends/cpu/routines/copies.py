@@ -10,6 +10,7 @@ from jitnb.backends.cpu.routines.operands import Count, Matrix, blocks, call_lea
 from jitnb.backends.cpu.routines.rows import vectors_of
 from jitnb.backends.cpu.routines.tiles import panel_width
 from jitnb.backends.cpu.step import StepBuilder
+from jitnb.backends.cpu.transpose import transpose_here
 
 
 def copy(b: StepBuilder, target: Matrix, source: Matrix, rows: Count, columns: Count) -> None:
@@ -75,34 +76,14 @@ def _copy_rows(b: StepBuilder, element: Type, *parameters: Register) -> None:
 
 
 def _transpose(b: StepBuilder, element: Type, *parameters: Register) -> None:
-    """The source has dense columns. Squares of one vector a side are turned over in registers."""
+    """The source has dense columns."""
     target, source, rows, columns = _matrices(element, parameters)
-    lanes = b.lanes(element)
-    vector, source = element.vector(lanes), source._replace(row_stride=1)
+    lanes, source = b.lanes(element), source._replace(row_stride=1)
     with b.loop(0, columns, lanes) as column, b.loop(0, rows, lanes) as row:
-        height, width = rows - row, columns - column
-        to, of = target.at(row, column), source.at(row, column)
-        for is_whole in b.branches((height >= lanes) & (width >= lanes)):
-            if is_whole:
-                loaded = [b.load(vector, start) for start in of.transposed.row_starts(lanes)]
-                for start, turned in zip(to.row_starts(lanes), _turn_over(b, loaded)):
-                    b.store(turned, start)
-                continue
-            square = b.stack(element, lanes * lanes)
-            with b.loop(0, b.minimum(width, lanes)) as line:
-                b.store(b.load(vector, of.at(0, line).pointer, 0, b.first_lanes(height, lanes)), square, line * lanes)
-            loaded = [b.load(vector, square, line * lanes) for line in range(lanes)]
-            for index, turned in enumerate(_turn_over(b, loaded)):
-                b.store(turned, square, index * lanes)
-            with b.loop(0, b.minimum(height, lanes)) as line:
-                b.store(b.load(vector, square, line * lanes), to.at(line).pointer, 0, b.first_lanes(width, lanes))
-
-
-def _turn_over(b: StepBuilder, rows: list[Register]) -> list[Register]:
-    """Interleaving the first half of the rows with the second, log2(n) times, transposes a square."""
-    lanes = len(rows)
-    half = lanes // 2
-    picks = [[start + lane // 2 + lane % 2 * lanes for lane in range(lanes)] for start in (0, half)]
-    for _ in range(lanes.bit_length() - 1):
-        rows = [b.shuffle(rows[row], rows[row + half], pick) for row in range(half) for pick in picks]
-    return rows
+        of, to = (
+            (source.at(row, column).pointer, source.column_stride),
+            (target.at(row, column).pointer, target.row_stride),
+        )
+        transpose_here(
+            b, element.vector(lanes), of, to, b.minimum(columns - column, lanes), b.minimum(rows - row, lanes)
+        )
