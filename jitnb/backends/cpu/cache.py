@@ -15,6 +15,8 @@ from pathlib import Path
 
 MAGIC = b"jitnb object 1\n"
 SIZE_CAP = 256 << 20
+_BLOCK_BYTES = 4096  # the least that a file takes of a disk
+_TRIMS_PER_FILLING = 64  # while as many bytes as the cap are written
 
 
 class DiskCache:
@@ -47,8 +49,9 @@ class DiskCache:
             except OSError:
                 os.unlink(draft)
                 return
-            # Listing the directory is slow, so only about one write in 64 does it. Keys are hashes.
-            if hashlib.sha256(key.encode()).digest()[0] < 4:
+            # Listing the directory is slow, so a write does it only by a chance that is in proportion to its size.
+            lot = int.from_bytes(hashlib.sha256(key.encode()).digest()[:4]) / 2**32
+            if lot * self._size_cap < max(len(payload), _BLOCK_BYTES) * _TRIMS_PER_FILLING:
                 self.trim()
 
     def trim(self) -> None:
@@ -58,7 +61,7 @@ class DiskCache:
             for path in self._directory.iterdir():
                 with contextlib.suppress(OSError):  # another process is trimming too
                     status = path.stat()
-                    entries.append((status.st_mtime, status.st_size, path))
+                    entries.append((status.st_mtime, max(status.st_size, _BLOCK_BYTES), path))
         kept = 0
         for _, size, path in sorted(entries, reverse=True):
             kept += size

@@ -10,13 +10,13 @@ from jitnb.backends.cpu.accumulators import Accumulator
 from jitnb.backends.cpu.builder import I8, Integer, Register
 from jitnb.backends.cpu.costs import Division, divisions_in, indices_in
 from jitnb.backends.cpu.lanes import Spread, store_all
-from jitnb.backends.cpu.passes import Pass, passes_of, reachable
 from jitnb.backends.cpu.points import Point
 from jitnb.backends.cpu.schedule import THREADS_PAY_FROM, Schedule
 from jitnb.backends.cpu.step import STORED_TYPES, StepBuilder
 from jitnb.backends.cpu.sweeps import Range, ceil_divide, product, sweep_axis, sweep_vectors
 from jitnb.backends.cpu.transpose import transpose
 from jitnb.loops.ir import Axis, Buffer, Kernel, Load, Reduce, Store, Value, all_values, roots_of
+from jitnb.loops.passes import Pass, passes_of, reachable
 
 _LONGEST_PLAIN_SUM = 128  # additions in one lane
 _FLUSH_EVERY = 64

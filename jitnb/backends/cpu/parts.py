@@ -14,7 +14,6 @@ import torch
 
 from jitnb.backends.cpu.costs import slope
 from jitnb.backends.cpu.machine import Machine
-from jitnb.backends.cpu.passes import Pass, passes_of
 from jitnb.backends.cpu.schedule import Schedule, choose_schedule
 from jitnb.backends.cpu.step import hint
 from jitnb.loops.ir import (
@@ -32,6 +31,7 @@ from jitnb.loops.ir import (
     Value,
     all_values,
 )
+from jitnb.loops.passes import Pass, passes_of
 from jitnb.loops.sizes import product
 from jitnb.loops.target import Hints
 

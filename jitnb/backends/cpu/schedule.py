@@ -15,9 +15,9 @@ import torch
 from jitnb.backends.cpu.costs import access_cost, divisions_in, indices_in, operation_cost, slope
 from jitnb.backends.cpu.lanes import MAX_SPAN
 from jitnb.backends.cpu.machine import Machine
-from jitnb.backends.cpu.passes import axes_of_store, passes_of, reachable
 from jitnb.backends.cpu.step import hint
-from jitnb.loops.ir import Apply, Axis, Kernel, Load, Product, Reduce, Store, Value, all_values, roots_of
+from jitnb.loops.ir import Apply, Axis, Kernel, Load, Position, Product, Reduce, Store, Value, all_values, roots_of
+from jitnb.loops.passes import axes_of_store, passes_of, reachable
 from jitnb.loops.target import Hints
 
 # Costs are in instructions, of which a core does about eight in a nanosecond.
@@ -170,7 +170,8 @@ class _Chooser:
         ]
         floats = [dtype for dtype in dtypes if dtype.is_floating_point]
         width = max((dtype.itemsize for dtype in floats or dtypes), default=4)
-        is_narrow = all(value.dtype.itemsize <= width for value in self.values if vector in value.axes)
+        varying = (value for value in self.values if vector in value.axes and not isinstance(value, Position))
+        is_narrow = all(value.dtype.itemsize <= width for value in varying)
         is_plain = is_narrow and all(slope(access.index, vector, self.hints) in (0, 1) for access in self.accesses)
         lanes = self.machine.vector_bytes // (width if is_plain and not floats else max(width, 4))
         while isinstance(vector.extent, int) and lanes >= max(2 * vector.extent, 4):

@@ -13,7 +13,6 @@ import sympy
 import torch
 
 from jitnb.backends.triton import primitives
-from jitnb.backends.triton.passes import Pass, axes_of
 from jitnb.backends.triton.sizes import extent_of
 from jitnb.backends.triton.source import FAILED
 from jitnb.backends.triton.tiling import Layout
@@ -35,6 +34,7 @@ from jitnb.loops.ir import (
     Store,
     Value,
 )
+from jitnb.loops.passes import Pass, axes_of_store
 
 
 class Body:
@@ -213,7 +213,7 @@ class Body:
 
     def perform(self, work: Pass, read: set[Buffer]) -> None:
         """Compute all that `work` needs, and only then do its checks and stores."""
-        self.compute(work.roots())
+        self.compute(work.roots)
         for check in work.checks:
             lanes = self.dimensions_of(check.axes)
             address = self.pointer(FAILED) + (f" + tl.zeros({self.shape(lanes)}, tl.int32)" if lanes else "")
@@ -228,7 +228,7 @@ class Body:
             self._store(store)
 
     def _store(self, store: Store) -> None:
-        axes = axes_of(store)
+        axes = axes_of_store(store)
         address, mask = self._address(store.buffer, store.index, axes), self.mask(axes, store.mask)
         value = self.names[store.value]
         if store.accumulate and store.collides and not self.layout.ordered:

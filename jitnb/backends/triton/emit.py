@@ -11,11 +11,11 @@ from contextlib import contextmanager
 
 from jitnb.backends.triton import primitives
 from jitnb.backends.triton.body import Body
-from jitnb.backends.triton.passes import Pass, split_into_passes
 from jitnb.backends.triton.sizes import extent_of
 from jitnb.backends.triton.source import BLOCK_FIELDS, FAILED, Function, Source
 from jitnb.backends.triton.tiling import Layout
 from jitnb.loops.ir import Buffer, Kernel, Load, Reduce, all_values, roots_of
+from jitnb.loops.passes import Pass, passes_of
 
 
 def emit(kernel: Kernel, layout: Layout) -> Source:
@@ -69,7 +69,7 @@ class _Module:
             body.perform(Pass([], list(self.kernel.stores), list(self.kernel.checks)), self.read)
 
     def _looped(self) -> None:
-        passes, ending = split_into_passes(self.kernel)
+        passes, ending = passes_of(self.kernel)
         with self._function(self.name) as body:
             for work in passes:
                 for reduction, accumulator in self._walk(body, work, "0", "R_BLOCK").items():
@@ -77,7 +77,7 @@ class _Module:
             body.perform(ending, self.read)
 
     def _split(self) -> None:
-        passes, ending = split_into_passes(self.kernel)
+        passes, ending = passes_of(self.kernel)
         for number, work in enumerate(passes):
             with self._function(f"{self.name}_pass{number + 1}", is_split=True) as body:
                 self._gather_partials(body, work)
@@ -95,9 +95,9 @@ class _Module:
     def _walk(self, body: Body, work: Pass, first: str, step: str) -> dict[Reduce, str]:
         """One loop along the row. Each lane has an accumulator of its own, which also keeps long sums accurate."""
         along = frozenset(self.kernel.reduction_axes)
-        body.compute([value for value in body.unknown(work.roots()) if value.axes.isdisjoint(along)])
+        body.compute([value for value in body.unknown(work.roots) if value.axes.isdisjoint(along)])
         accumulators = {}
-        for reduction in work.reductions:
+        for reduction in work.reduces:
             start = primitives.number(primitives.identity(reduction.op, reduction.dtype), reduction.dtype)
             shape = body.shape(body.dimensions_of(reduction.axes | along))
             accumulators[reduction] = body.assign(
@@ -120,7 +120,7 @@ class _Module:
 
     def _gather_partials(self, body: Body, work: Pass) -> None:
         """Finish the earlier passes' reductions that `work` needs. Every program does, which saves a launch."""
-        needed, seen, stack = [], set(), work.roots()
+        needed, seen, stack = [], set(), work.roots
         while stack:
             value = stack.pop()
             if value not in seen:

@@ -12,9 +12,9 @@ from typing import Literal
 
 import torch
 
-from jitnb.backends.triton.passes import split_into_passes
 from jitnb.backends.triton.sizes import ceil_div, evaluate, extent_of, indices_of, magnitude, power_of_two
 from jitnb.loops.ir import Axis, Kernel, Load, Store, all_values, roots_of
+from jitnb.loops.passes import passes_of
 from jitnb.loops.target import Hints
 
 WARP = 32  # threads
@@ -144,7 +144,7 @@ def _reduction(
         x = min(rows, 32 if row > 16 else 128)
         r = min(row, 2048 // x)
     else:
-        rereads = len(split_into_passes(kernel)[0]) > 1
+        rereads = len(passes_of(kernel)[0]) > 1
         fits_registers = row <= (16384 if len(walked) <= 2 else 8192 if len(walked) <= 4 else 4096)
         r = row if rereads and fits_registers else min(row, 2048)
         x = _clamp(1024 // r, 1, rows)

@@ -16,7 +16,7 @@ class Pass:
 
     @property
     def roots(self) -> list[Value]:
-        stored = [value for store in self.stores for value in values_of(store)]
+        stored = [value for store in self.stores for value in _values_of(store)]
         return [*(reduce.value for reduce in self.reduces), *stored, *self.checks]
 
 
@@ -35,7 +35,7 @@ def passes_of(kernel: Kernel) -> tuple[list[Pass], Pass]:
 
     inner = [store for store in kernel.stores if not axes_of_store(store).isdisjoint(kernel.reduction_axes)]
     ending.stores = [store for store in kernel.stores if store not in inner]
-    earliest = [max(ready[value] for value in values_of(store)) for store in inner]
+    earliest = [max(ready[value] for value in _values_of(store)) for store in inner]
     last = max([*earliest, *(number for number, work in enumerate(passes) if work.roots)], default=0)
     read = {value.buffer for value in values if isinstance(value, Load)}
     for store, number in zip(inner, earliest):  # every pass must see the old values of a buffer that is overwritten
@@ -43,12 +43,12 @@ def passes_of(kernel: Kernel) -> tuple[list[Pass], Pass]:
     return [work for work in passes if work.roots], ending
 
 
-def values_of(store: Store) -> list[Value]:
+def _values_of(store: Store) -> list[Value]:
     return [store.value, *lookups_in(store.index), *([store.mask] if store.mask else [])]
 
 
 def axes_of_store(store: Store) -> frozenset[Axis]:
-    return store.index.axes.union(store.collides, *(value.axes for value in values_of(store)))
+    return store.index.axes.union(store.collides, *(value.axes for value in _values_of(store)))
 
 
 def reachable(roots: Iterable[Value], stop: Callable[[Value], bool]) -> list[Value]:
