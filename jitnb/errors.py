@@ -1,4 +1,9 @@
-"""The two exceptions by which a later stage tells an earlier one that eager PyTorch must take over."""
+"""How a later stage tells an earlier one that eager PyTorch must take over, or that a failure is not the compiler's."""
+
+from collections.abc import Callable
+from typing import Any
+
+_MARK = "_jitnb_is_users"
 
 
 class Unsupported(Exception):
@@ -7,3 +12,20 @@ class Unsupported(Exception):
 
 class KernelError(RuntimeError):
     """A kernel's check failed. The caller runs the same operations eagerly, which raises eager's own exception."""
+
+
+def as_users_code(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a part of the compiler that the user supplies. What it raises reaches the user, and is no bug of ours."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            vars(error)[_MARK] = True
+            raise
+
+    return call
+
+
+def is_users(error: BaseException) -> bool:
+    return _MARK in vars(error)

@@ -19,7 +19,7 @@ from jitnb.autograd.replay import Replay
 from jitnb.autograd.runtime import StageRunner
 from jitnb.autograd.split import Split, split
 from jitnb.autograd.wrapper import build_wrapper
-from jitnb.errors import Unsupported
+from jitnb.errors import Unsupported, is_users
 from jitnb.interrupts import interrupts_in_our_code_only
 from jitnb.journal.graphs import GraphRecord
 from jitnb.options import Options, is_strict
@@ -82,7 +82,7 @@ def compile_joint(joint: Joint, compilers: Compilers, options: Options, record: 
             return compiled if compilers.takes_over_saved else lambda inputs: compiled(*inputs)
         except Exception as error:
             if not isinstance(error, Unsupported):
-                if is_strict():
+                if is_strict() or is_users(error):
                     raise
                 warnings.warn(f"jitnb could not compile the backward of {record.name}: {error!r}", stacklevel=1)
             note_fallback(f"the backward graph runs uncompiled: {error}")

@@ -39,6 +39,7 @@ DISABLED_CODE = disable(graph_break).__code__
 class RegionSettings:
     max_reuse_entries: int = 8
     reuse_hash_fn: Callable[..., int] | None = None
+    verify_reuse_hash: bool = False
     options: tuple[tuple[str, Any], ...] = ()
 
 
@@ -47,6 +48,7 @@ def region(
     *,
     max_reuse_entries: int = 8,
     reuse_hash_fn: Callable[..., int] | None = None,
+    verify_reuse_hash: bool = False,
     **options: Any,
 ) -> Callable[..., Any]:
     """Compile a function, or a module's `forward`, once for all its calls from compiled code. Also a decorator.
@@ -56,21 +58,27 @@ def region(
     Args:
         max_reuse_entries: how many versions of the body to compile. Calls that fit none are inlined.
         reuse_hash_fn: takes the call's arguments and gives an int. Calls with different ones share no version.
+        verify_reuse_hash: raise if two calls with one int need different code. By default each gets its own.
         options: those of `jitnb.compile`, such as `backend` or `partitioner`, for this region alone.
     """
     from jitnb.options import Options  # not at the top, so that the decoder's package needs no other library
 
-    if unknown := options.keys() - {each.name for each in fields(Options)}:
+    if unknown := options.keys() - ({each.name for each in fields(Options)} - {"observer"}):
         raise TypeError(f"jitnb.region has no option {min(unknown)!r}")
+    Options(**options)  # which refuses a bad value
     if type(max_reuse_entries) is not int or max_reuse_entries < 1:
         raise ValueError(f"max_reuse_entries must be a positive int, not {max_reuse_entries!r}")
     if not (reuse_hash_fn is None or callable(reuse_hash_fn)):
         raise TypeError(f"reuse_hash_fn must be a function, not {reuse_hash_fn!r}")
-    if function is None:
-        return functools.partial(region, max_reuse_entries=max_reuse_entries, reuse_hash_fn=reuse_hash_fn, **options)
+    if verify_reuse_hash and not reuse_hash_fn:
+        raise ValueError("verify_reuse_hash needs a reuse_hash_fn")
+    settings = RegionSettings(max_reuse_entries, reuse_hash_fn, verify_reuse_hash, tuple(options.items()))
+    return functools.partial(_marked, settings) if function is None else _marked(settings, function)
+
+
+def _marked(settings: RegionSettings, function: Callable[..., Any]) -> Callable[..., Any]:
     if not isinstance(function, (FunctionType, MethodType)):
         raise TypeError(f"jitnb.region takes a function or a module's `forward`, not {function!r}")
-    settings = RegionSettings(max_reuse_entries, reuse_hash_fn, tuple(options.items()))
 
     @functools.wraps(function)
     def marked(*args: Any, **kwargs: Any) -> Any:

@@ -10,6 +10,7 @@ import torch
 from jitnb import api
 from jitnb.autograd import Compilers, GraphCompiler
 from jitnb.backends.debugging import GRAPH_COMPILERS
+from jitnb.errors import as_users_code
 from jitnb.options import Options
 from jitnb.torch_private import OpOverload, OpOverloadPacket, get_decompositions
 
@@ -42,10 +43,15 @@ def aot_function(
         keep_input_writes: let a graph end in `copy_` to its inputs, where autograd need not see the write.
         fullgraph: raise `GraphBreakError` rather than break the graph.
         dynamic: as for `jitnb.compile`.
+
+    An exception in one of the user's compilers, or in what it returns, is raised as it is.
     """
     forward, backward, inference = graph_compilers(fw_compiler, bw_compiler, inference_compiler)
     compilers: Any = Compilers(forward, backward, inference, keep_input_writes, decomposition_table(decompositions))
-    options = Options(compilers, fullgraph, dynamic, partitioner=partitioner, memory_budget=memory_budget)
+    partitioner = as_users_code(partitioner) if callable(partitioner) else partitioner
+    options = Options(
+        backend=compilers, fullgraph=fullgraph, dynamic=dynamic, partitioner=partitioner, memory_budget=memory_budget
+    )
     return api.COMPILER.compile(fn, options)
 
 
@@ -81,9 +87,10 @@ def _graph_compiler(choice: Any) -> GraphCompiler:
         if not callable(compiled):
             raise TypeError(f"a graph compiler must return a callable, such as the graph, not {compiled!r}")
         # Compilers written for PyTorch may take their inputs as one list.
-        return (lambda *args: compiled(list(args))) if getattr(compiled, "_boxed_call", False) else compiled
+        is_boxed = getattr(compiled, "_boxed_call", False)
+        return as_users_code((lambda *args: compiled(list(args))) if is_boxed else compiled)
 
-    return compile_graph
+    return as_users_code(compile_graph)
 
 
 def decomposition_table(choice: Decompositions | None) -> dict[Any, Callable[..., Any]]:
@@ -93,7 +100,7 @@ def decomposition_table(choice: Decompositions | None) -> dict[Any, Callable[...
             raise TypeError(f"decompositions takes operators such as torch.ops.aten.gelu, not {op!r}")
         if isinstance(choice, Mapping):
             overloads = [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
-            table.update(dict.fromkeys(overloads, choice[op]))
+            table.update(dict.fromkeys(overloads, as_users_code(choice[op])))
         elif known := get_decompositions([op]):
             table.update(known)
         else:

@@ -18,6 +18,8 @@ from jitnb.autograd.pipeline import compile_joint
 from jitnb.autograd.plan import Joint, Role
 from jitnb.backends import registry
 from jitnb.capture import Compiler
+from jitnb.capture.breaks import KINDS
+from jitnb.capture.tracing.tracer import Stop, Tracer
 from jitnb.errors import Unsupported
 from jitnb.journal.book import Journal
 from jitnb.journal.graphs import GraphRecord
@@ -30,6 +32,17 @@ _ONE_STATIC_GRAPH = Options(fullgraph=True, dynamic=False, recompile_limit=1 << 
 
 class _Stop(BaseException):
     """Carries a result or an error out of capture, which would answer an `Exception` by running the code eagerly."""
+
+
+class _WholeCall(Tracer):
+    """Even under `fullgraph`, capture ends a graph at a region or a boundary, and so short of the whole call."""
+
+    def trace(self, *start: Any) -> Stop:
+        self.calls_regions = False
+        stop = super().trace(*start)
+        if stop.cause and KINDS[stop.cause.kind].is_boundary:
+            raise _Stop(ValueError(f"this call has no joint graph: {stop.cause.reason}"))
+        return stop
 
 
 def joint_graph(
@@ -51,7 +64,9 @@ def joint_graph(
             raise _Stop(ValueError(f"this call has no joint graph: {error}")) from None
 
     try:
-        Compiler(stop, Journal()).compile(fn_or_module, _ONE_STATIC_GRAPH)(*args, **(kwargs or {}))
+        Compiler(stop, Journal(), tracer_class=_WholeCall).compile(fn_or_module, _ONE_STATIC_GRAPH)(
+            *args, **(kwargs or {})
+        )
     except _Stop as stopped:
         if isinstance(found := stopped.args[0], Joint):
             return JointGraph(fn_or_module, found, table)
@@ -114,7 +129,7 @@ class JointGraph:
         options = dataclasses.replace(
             _ONE_STATIC_GRAPH, backend=backend, partitioner=partitioner, memory_budget=memory_budget
         )
-        compiled = Compiler(use_edited, api.JOURNAL).compile(self._target, options)
+        compiled = Compiler(use_edited, api.JOURNAL, tracer_class=_WholeCall).compile(self._target, options)
 
         @functools.wraps(self._target, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -34,7 +34,7 @@ def minify(fn_or_module: Any, backend: str | GraphCompiler = "auto", *, rtol: fl
     if name is None:
         (suspect,) = graph_compilers(backend)
     else:
-        suspect = registry.compilers_for(Options(name), GraphRecord("minified")).inference
+        suspect = registry.compilers_for(Options(backend=name), GraphRecord("minified")).inference
     judge = Judge(suspect, rtol, atol)
 
     def watch(graph: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
@@ -54,7 +54,8 @@ def minify(fn_or_module: Any, backend: str | GraphCompiler = "auto", *, rtol: fl
 
         return run
 
-    return api.COMPILER.compile(fn_or_module, Options(Compilers(watch, watch, watch)))  # type: ignore[arg-type]
+    watchers: Any = Compilers(forward=watch, backward=watch, inference=watch)
+    return api.COMPILER.compile(fn_or_module, Options(backend=watchers))
 
 
 def _write(case: Case, backend: str | None, judge: Judge) -> str:

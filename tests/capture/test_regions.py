@@ -5,10 +5,11 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import jitnb
 from jitnb.capture import limits
-from tests.capture.harness import assert_same
+from tests.capture.harness import assert_same, run_cell
 
 X = torch.tensor([[1.0, -2.0, 3.0]], requires_grad=True)  # like the input of every layer after the first
 
@@ -99,6 +100,50 @@ def test_a_reuse_hash_that_is_too_coarse_is_reported_and_harmless(capture):
         capture(nn.Sequential(_marked(reuse_hash_fn=lambda self, x: "key")()))(X)
 
 
+def test_a_reuse_hash_can_be_verified(capture):
+    block = _marked(reuse_hash_fn=lambda self, x: len(self.act), verify_reuse_hash=True)
+    model = nn.Sequential(block("sin"), block("tanh"), block("sin"))
+    compiled = capture(model)
+    for x in (X, torch.ones(2, 3)):
+        assert_same(compiled(x), model(x))
+    model[2].act = "cos"
+    with pytest.raises(ValueError, match="gave the key of an earlier call, but self.act is 'cos', not 'sin'"):
+        compiled(X)
+
+
+def test_a_body_may_alias_close_over_an_intermediate_and_read_what_its_caller_wrote(capture):
+    state = {"gain": 1}
+    aliasing, reading = jitnb.region(lambda x: (x, x[0], {"y": x * 2})), jitnb.region(lambda x: x * state["gain"])
+
+    def f(x):
+        y = x + 1
+        same, row, nested = aliasing(y)
+        row.add_(1)
+        state["gain"] = 2
+        first = reading(y)
+        state["gain"] = 3
+        return same is y, nested, first, reading(y), jitnb.region(lambda z: z * y)(x)
+
+    assert_same(capture(f)(X), f(X))
+    assert _reuse(capture) == [False] * 3 and not capture.fallbacks
+
+
+def test_calls_in_another_order_tell_duplicates_apart_too(capture):
+    subtract = jitnb.region(lambda a, b: a - b)
+    f = lambda x, y: (subtract(x, y), subtract(x, x), subtract(y, x))
+    assert_same(capture(f)(X, X * 5), f(X, X * 5))
+    assert capture.graphs
+
+
+def test_new_settings_take_effect_when_a_cell_is_run_again():
+    seen, names = [], {"jitnb": jitnb}
+    for label in "ab":
+        names["backend"] = lambda graph, inputs, label=label: seen.append(label) or graph.forward
+        run_cell("body = jitnb.region(lambda x: x.sin(), backend=backend)\ndef f(x): return body(x)", names)
+        assert_same(jitnb.compile(names["f"], backend="eager")(X), X.sin())
+    assert seen == ["a", "b"]
+
+
 def test_a_region_has_options_of_its_own():
     seen = []
     body = jitnb.region(lambda x: x.sin(), backend=lambda graph, inputs: seen.append(graph) or graph.forward)
@@ -112,7 +157,9 @@ def test_a_region_has_options_of_its_own():
         ({"function": 3}, "takes a function"),
         ({"max_reuse_entries": 0}, "positive"),
         ({"reuse_hash_fn": 1}, "must be a function"),
+        ({"verify_reuse_hash": True}, "needs a reuse_hash_fn"),
         ({"speed": 1}, "no option 'speed'"),
+        ({"partitioner": "best"}, "partitioner must be"),
     ],
 )
 def test_bad_settings_are_refused(settings, message):
@@ -120,11 +167,14 @@ def test_bad_settings_are_refused(settings, message):
         jitnb.region(**settings)
 
 
-@pytest.mark.parametrize(("threshold", "fullgraph", "calls"), [(1, False, 8), (10**6, False, 0), (1, True, 0)])
-def test_large_repeated_blocks_are_regions_by_themselves(capture, monkeypatch, threshold, fullgraph, calls):
+@pytest.mark.parametrize(
+    ("threshold", "options", "calls"),
+    [(1, {}, 8), (10**6, {}, 0), (1, {"fullgraph": True}, 8), (1, {"fullgraph": True, "backend": print}, 0)],
+)
+def test_large_repeated_blocks_are_regions_by_themselves(capture, monkeypatch, threshold, options, calls):
     monkeypatch.setattr(limits, "MULTIPLICATIONS_WORTH_A_REGION", threshold)
     model = nn.Sequential(*[Block() for _ in range(8)])
-    assert_same(capture(model, fullgraph=fullgraph)(X), model(X))
+    assert_same(capture(model, **options)(X), model(X))
     assert len(capture.graphs) == 1 and len(_reuse(capture)) == calls and not capture.breaks
 
 
@@ -138,3 +188,39 @@ def test_a_region_is_inlined_while_a_generator_is_half_run(capture):
 
     assert_same(capture(f, fullgraph=True)(X), f(X))
     assert len(capture.graphs) == 1
+    assert [each.reason for each in capture.journal.units[0].regions] == ["inlined, since a generator is half run"] * 2
+
+
+def test_a_region_is_inlined_in_a_checkpoint(capture):
+    body = jitnb.region(lambda x: x.sin())
+    f = lambda x: checkpoint(lambda y: body(y) * 2, x, use_reentrant=False) + 1
+    assert_same(capture(f, fullgraph=True)(X), f(X))
+    (record,) = capture.journal.units[0].regions
+    assert not record.reused and "checkpoint" in record.reason and len(capture.graphs) == 1
+
+
+def test_checkpointed_layers_share_their_code_and_its_recomputation():
+    block = _marked(reuse_hash_fn=lambda self, x: 0)
+    layers = nn.ModuleList([block(), block(), block()])
+
+    def f(x):
+        for layer in layers:
+            x = checkpoint(layer, x, use_reentrant=False)
+        return x.sum()
+
+    compiled = jitnb.compile(f, fullgraph=True, backend="aot_eager")
+    assert_same(*(torch.autograd.grad(each(X), list(layers.parameters())) for each in (compiled, f)))
+    assert [call["reused"] for call in jitnb.report(compiled).to_dict()["regions"]] == [False, True, True]
+
+
+def test_the_layers_of_an_unmodified_transformer_share_their_code(capture, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    monkeypatch.setattr(limits, "MULTIPLICATIONS_WORTH_A_REGION", 1)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
+    model = transformers.LlamaModel(transformers.LlamaConfig(num_hidden_layers=8, **sizes))
+    ids = torch.randint(9, (2, 3))
+    got, want = capture(model, fullgraph=True)(ids), model(ids)
+    assert_same(got.last_hidden_state, want.last_hidden_state)
+    assert_same(*([layer.keys for layer in each.past_key_values.layers] for each in (got, want)))
+    assert _reuse(capture) == [False] + [True] * 7

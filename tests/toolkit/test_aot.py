@@ -101,3 +101,27 @@ def test_memory_efficient_fusion(overrides):
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def failing(*args):
+    raise LookupError("mine")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"fw_compiler": failing},
+        {"bw_compiler": failing},
+        {"fw_compiler": lambda graph, inputs: failing},
+        {"bw_compiler": lambda graph, inputs: failing},
+        {"decompositions": {aten.sin: failing}},
+        {"partitioner": failing},
+    ],
+)
+def test_an_exception_in_the_users_compiler_is_theirs(options, monkeypatch, capsys):
+    monkeypatch.setenv("JITNB_STRICT", "0")
+    f = jitnb.aot_function(lambda x: x.sin().sum(), **options)
+    for _ in range(2):
+        with pytest.raises(LookupError, match="mine"):
+            f(leaf(3)).backward()
+    assert not jitnb.report(f).to_dict()["fallbacks"] and not capsys.readouterr().err

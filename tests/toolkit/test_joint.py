@@ -70,3 +70,13 @@ def test_calls_without_one_graph_are_refused():
         jitnb.joint_graph(lambda x: x, (leaf(3),))
     with pytest.raises(TypeError, match="must be a tuple"):
         jitnb.joint_graph(torch.sin, leaf(3))
+
+
+def test_a_joint_graph_holds_the_whole_call():
+    body, x = jitnb.region(lambda x: x.sin()), torch.ones(3, requires_grad=True)
+    f = lambda x: body(x * 2).exp()
+    joint = jitnb.joint_graph(f, (x,))
+    assert "aten.sin" in repr(joint) and "aten.exp" in repr(joint)
+    torch.testing.assert_close(joint.compile("aot_eager")(x), f(x))
+    with pytest.raises(ValueError, match="no joint graph: the test chooses which graph runs next"):
+        jitnb.joint_graph(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), (x,))

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.autograd.function import once_differentiable
 
-from jitnb.capture.breaks import Break
+from jitnb.capture.breaks import Break, RegionBreak
 from jitnb.capture.bytecode.instructions import EMPTY
 from jitnb.capture.bytecode.machine import Raised
 from jitnb.capture.handlers import attributes, calls, tensors
@@ -69,6 +69,8 @@ def _or_natively(kind: str, name: str) -> Iterator[None]:
         raise Break(kind, f"{name} runs in Python because it {problem}") from None
     except Raised:
         raise Break(kind, f"{name} runs in Python because it raises an exception") from None
+    except RegionBreak:  # the region's body is then this whole call
+        raise
     except Break as cause:
         cause.subject = cause.subject or "a call in it"
         raise Break(kind, f"{name} runs in Python because {cause.reason}") from None

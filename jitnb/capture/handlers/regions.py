@@ -12,20 +12,36 @@ from jitnb.capture.breaks import RegionBreak
 from jitnb.capture.handlers.table import DECLINE, handles
 from jitnb.capture.markers import RegionSettings
 from jitnb.capture.tracing.values import Lazy, Object
+from jitnb.journal.units import RegionRecord
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
 
 
 def _leave_for_region(t: Tracer, name: str, settings: RegionSettings) -> None:
+    """If this returns, the call is inlined."""
     site = t.place, tuple(loop.passes for frame in t.frames for _, loop in frame.open_loops() if loop.is_over_layers)
-    if t.calls_regions and t.can_pause and site not in t.lessons.inlined_regions:
-        raise RegionBreak(name.rpartition("<locals>.")[2], settings, site)
+    name = name.rpartition("<locals>.")[2]
+    if not t.calls_regions:
+        return
+    if not t.can_pause:
+        if t.is_in_handler:  # or else the region is itself what is being compiled
+            reason = "inlined, since it is called in a generator, property, checkpoint or autograd.Function"
+            t.inlined_regions.append(RegionRecord(name, False, reason, t.origin))
+    elif site not in t.lessons.inlined_regions:
+        raise RegionBreak(name, settings, site)
+    elif not all(each.is_finished for each in t.generators):  # a call that found no room has reported that itself
+        t.inlined_regions.append(RegionRecord(name, False, "inlined, since a generator is half run", t.origin))
 
 
-@handles("jitnb.capture.markers.region.<locals>.marked")
+@handles("jitnb.capture.markers._marked.<locals>.marked")
 def _call_marked(t: Tracer, marked: Object, /, *args: Any, **kwargs: Any) -> Any:
-    _leave_for_region(t, marked.real.__qualname__, marked.real.__jitnb_region__)
+    if marked.source:  # one that the traced code has only just marked is inlined
+        settings, checklist = marked.real.__jitnb_region__, t.outside.checklist
+        sources, show = (marked.source, checklist.constant(settings)), lambda _: "other settings"
+        condition, text = "{0}.__jitnb_region__ == {1}", "has the same settings"
+        checklist.guard("code", condition, sources, text, "a region", show=show, is_routine=True)
+        _leave_for_region(t, marked.real.__qualname__, settings)
     return DECLINE
 
 
@@ -36,7 +52,8 @@ def share_repeated_block(t: Tracer, module: Object, args: tuple[Any, ...]) -> No
     """
     caller = next(each for each in reversed(t.frames) if each.decoded.code.co_name != "__call__")
     loops = [loop for _, loop in caller.open_loops()]
-    if t.options.fullgraph or not loops or loops[-1].layers.count(module.kind.__name__) < limits.REPEATED_BLOCKS:
+    wants_one_graph = t.options.fullgraph and not isinstance(t.options.backend, str)  # for a compiler of the user's
+    if wants_one_graph or not loops or loops[-1].layers.count(module.kind.__name__) < limits.REPEATED_BLOCKS:
         return
     if module.real is None or hasattr(module.kind.forward, "__jitnb_region__"):  # type: ignore[attr-defined]
         return

@@ -20,7 +20,7 @@ from jitnb.capture.running.jumps import MISS, Jump
 from jitnb.capture.running.segments import Segment, restore_random_state
 from jitnb.capture.tracing.frames import Shape, rebuild
 from jitnb.capture.tracing.outside import Memory
-from jitnb.errors import KernelError
+from jitnb.errors import KernelError, is_users
 from jitnb.journal.units import BreakRecord, VariantRecord
 
 if TYPE_CHECKING:
@@ -184,7 +184,7 @@ class Redo:
         machine = Concrete(rebuild(self.point.shape, state), program.lessons.cut_loops)
         result = program.run_concretely(machine)
         is_about_data = isinstance(error, KernelError) or (
-            self.can_raise and isinstance(error, (RuntimeError, IndexError))
+            self.can_raise and isinstance(error, (RuntimeError, IndexError)) and not is_users(error)
         )
         if not (machine.has_raised or is_about_data):
             self.point.forget()

@@ -25,7 +25,7 @@ from jitnb.capture.running.relocation import relocate
 from jitnb.capture.running.segments import Draft, Segment
 from jitnb.capture.tracing.frames import Shape, after_call, entry_shape, origin_of, rebuild, shape_of, values_of
 from jitnb.capture.tracing.tracer import Abandon, Lessons, Restart, Stop, Tracer
-from jitnb.errors import Unsupported
+from jitnb.errors import Unsupported, is_users
 from jitnb.interrupts import interrupts_in_our_code_only
 from jitnb.journal.book import Journal
 from jitnb.journal.graphs import GraphRecord
@@ -255,6 +255,8 @@ class Program:
             links["graph"] = self._compile_graph(draft.recording, record.graph)
             links["redo"] = Redo(point, draft.recording.can_raise)
         segment = draft.finish(record, self.follow_code, **links)
+        for region in draft.tracer.inlined_regions:
+            self.unit.add_region(region)
         self.unit.add_variant(record)
         return segment
 
@@ -323,7 +325,7 @@ class Program:
             print(f"{reason}, so {self.unit.name} runs eagerly.", file=sys.stderr)
 
     def report_bug(self, point: Point, error: Exception) -> None:
-        if is_strict():
+        if is_strict() or is_users(error):
             raise error
         point.is_broken = True
         summary = traceback.format_exception_only(error)[-1].strip().splitlines()[0]

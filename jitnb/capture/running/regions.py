@@ -14,7 +14,7 @@ from torch import nn
 from jitnb.capture.breaks import RegionBreak
 from jitnb.capture.markers import RegionSettings
 from jitnb.capture.running.jumps import Jump, follow
-from jitnb.capture.running.misses import Miss
+from jitnb.capture.running.misses import Miss, explain
 from jitnb.capture.running.points import NativeCall, Point
 from jitnb.capture.running.program import Program
 from jitnb.capture.running.segments import Segment
@@ -57,6 +57,7 @@ class Body(Program):
         self.name = self.subject = name
         self.regions = Regions(self)
         self.site: _CallSite | None = None  # the one that is compiling
+        self.last_call = 0  # of the compiled function, in which this ran
 
     def admits(self, point: Point, miss: Miss | None) -> bool:
         if point is not self.entry or self.site is None:
@@ -80,6 +81,8 @@ class _CallSite:
     def run(self, callee: Any, args: Any, kwargs: Any) -> Any:
         state = callee, tuple(args), dict(kwargs)
         body = self.body or self.regions.body(self.name, self.settings, self._hash(*state))
+        if self.settings.verify_reuse_hash:
+            self._verify_hash(body, state)
         body.site = self
         if isinstance(callee, nn.Module):
             body.subject = "self"
@@ -93,19 +96,25 @@ class _CallSite:
             raise result.state[0]
         return result
 
-    def _hash(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    def _hash(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
         assert self.settings.reuse_hash_fn
+        if not isinstance(callee, nn.Module) and not hasattr(callee, "__jitnb_region__"):
+            return None  # a call that only leads to the region, such as a checkpoint, has other arguments
         owner = callee if isinstance(callee, nn.Module) else getattr(callee, "__self__", None)
         key = self.settings.reuse_hash_fn(*(args if owner is None else (owner, *args)), **kwargs)
         if type(key) not in (int, bool):
             raise TypeError(f"the reuse_hash_fn of {self.name} must return an int, not {type(key).__name__}")
         return key
 
+    def _verify_hash(self, body: Body, state: tuple[Any, ...]) -> None:
+        """A key holds for one call of the compiled function, and need say nothing of the tensors' shapes or flags."""
+        is_repeated, body.last_call = body.last_call == body.unit.calls, body.unit.calls
+        if is_repeated and body.entry.segments and (miss := explain(body.entry.segments[0], state)).guards:
+            raise ValueError(f"{self.name}: {_collision(miss)}")
+
     def admits(self, miss: Miss | None) -> bool:
         """Whether to compile another version for this call. If not, the caller inlines it from the next call on."""
-        changes = ", ".join(f"{each.name} is {each.new}, not {each.old}" for each in miss.changes[:3]) if miss else ""
-        if self.settings.reuse_hash_fn and miss:
-            changes = f"reuse_hash_fn gave the key of an earlier call, but {changes}"
+        changes = "" if miss is None else _collision(miss) if self.settings.reuse_hash_fn else _differences(miss)
         self.why_not_reused = changes or "compiled for its first call"
         limit = self.settings.max_reuse_entries
         if self.regions.entries(self.name) < limit:
@@ -114,3 +123,11 @@ class _CallSite:
         self.regions.caller.lessons.inlined_regions.add(self.place)
         self.call.before.drop(self.call.variant)
         return False
+
+
+def _differences(miss: Miss) -> str:
+    return ", ".join(f"{each.name} is {each.new}, not {each.old}" for each in miss.changes[:3])
+
+
+def _collision(miss: Miss) -> str:
+    return f"reuse_hash_fn gave the key of an earlier call, but {_differences(miss)}"

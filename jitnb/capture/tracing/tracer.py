@@ -22,6 +22,7 @@ from jitnb.capture.tracing.outside import Memory, Outside
 from jitnb.capture.tracing.sources import UNNAMED, Source, parameter
 from jitnb.capture.tracing.values import Generator, Lazy, Object, is_tensor
 from jitnb.journal.origin import Origin
+from jitnb.journal.units import RegionRecord
 from jitnb.options import Options
 
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
@@ -79,6 +80,7 @@ class Tracer(Machine):
         self.generators: list[Generator] = []
         self.memo: dict[Any, Any] = {}  # what handlers have worked out about constants
         self.calls_regions = False
+        self.inlined_regions: list[RegionRecord] = []  # for the report
         self.unrolls_sizes = True  # a loop over a symbolic size is unrolled for its present value
         self.step = 0
         self._calls = 0
