@@ -40,7 +40,9 @@ def compile_aten(
         runs = {position: stage for position, stage in enumerate(stages) if isinstance(stage, Run)}
         built = dict(zip(runs, target.build(list(runs.values()), hints) if runs else []))
         launchers = {position: run.launch for position, run in built.items()}
-        clocks = {call: target.clock_for(call) for call in stages if isinstance(call, LibraryCall)}
+        clocks = {}
+        for call in (stage for stage in stages if isinstance(stage, LibraryCall)):
+            call.function, clocks[call] = target.function_for(call), target.clock_for(call)
         driver = generate_driver(program, stages, launchers, clocks, phase)
     for position, stage in enumerate(stages):
         if isinstance(stage, Run):

@@ -66,6 +66,10 @@ class Target(ABC):
     def build(self, runs: Sequence[Run], hints: Hints) -> list[BuiltRun]:
         """Generate code for all the runs of one program."""
 
+    def function_for(self, call: LibraryCall) -> Callable[..., Any]:
+        """The call's function, or a faster one that gives the same."""
+        return call.function
+
     def clock_for(self, call: LibraryCall) -> Clock | None:
         """None if the host's own clock will do."""
         return None

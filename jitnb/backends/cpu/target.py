@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from jitnb.autograd.writes import Draw
 from jitnb.backends.cpu import routines
 from jitnb.backends.cpu.cache import source_hash
 from jitnb.backends.cpu.kernels import emit_kernel
@@ -17,11 +18,14 @@ from jitnb.backends.cpu.native import Compilation, Library, assembly
 from jitnb.backends.cpu.parts import Parts
 from jitnb.backends.cpu.runtime import NativeStep, load_runtime, make_launch, release_memory
 from jitnb.backends.cpu.step import Argument, Shared, StepBuilder
+from jitnb.backends.cpu.twister import faster_bernoulli
 from jitnb.loops.ir import Kernel, Step
+from jitnb.loops.program import LibraryCall
 from jitnb.loops.routines import Routine
 from jitnb.loops.target import BuiltRun, BuiltStep, Hints, Run, Target
 from jitnb.options import Options
 
+_BERNOULLI = Draw(torch.ops.aten.bernoulli_.float)
 # The address of each shared function, and what keeps it in memory. There are only so many, so they stay.
 _LOADED: dict[tuple[Shared, Machine], tuple[int, Library]] = {}
 
@@ -44,6 +48,9 @@ class CpuTarget(Target):
 
     def accepts(self, routine: Routine, hints: Hints) -> bool:
         return routines.accepts(routine, hints, self._machine, self)
+
+    def function_for(self, call: LibraryCall) -> Callable[..., Any]:
+        return faster_bernoulli(call.function) if call.function == _BERNOULLI else call.function
 
     def build(self, runs: Sequence[Run], hints: Hints) -> list[BuiltRun]:
         machine = self._machine
