@@ -18,7 +18,7 @@ import inspect
 import itertools
 import types
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,7 +27,7 @@ from torch import nn
 from jitnb.notebook.survey import Role, Survey
 from jitnb.reporting.wording import shorten
 
-Step = Callable[[], Any]
+Step = Callable[..., Any]
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -112,6 +112,10 @@ def _walk(node: ast.AST, skipping: tuple[type, ...]) -> Iterator[ast.AST]:
             yield from _walk(child, skipping)
 
 
+def _names_in(node: ast.AST) -> set[str]:
+    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+
+
 def _leaves_loop(node: ast.AST) -> bool:
     """Whether a `break` or `continue` in `node` belongs to a loop around it."""
     if isinstance(node, ast.Break | ast.Continue):
@@ -120,8 +124,8 @@ def _leaves_loop(node: ast.AST) -> bool:
     return any(map(_leaves_loop, inner))
 
 
-def _compiled_step(statements: list[ast.stmt], cell: Cell) -> Step:
-    """The statements as a function whose variables are the namespace's own, compiled."""
+def _compiled_step(statements: list[ast.stmt], cell: Cell, parameters: Sequence[str] = ()) -> Step:
+    """The statements as a function whose other variables are the namespace's own, compiled."""
     parts = [part for statement in statements for part in _walk(statement, skipping=_SCOPES + _COMPREHENSIONS)]
     stored = [part.id for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)]
     assigned = list(dict.fromkeys(stored))
@@ -130,7 +134,7 @@ def _compiled_step(statements: list[ast.stmt], cell: Cell) -> Step:
     if assigned:
         body.insert(0, ast.copy_location(ast.Global(assigned), statements[0]))
 
-    module = ast.parse("def run(): pass")
+    module = ast.parse(f"def run({', '.join(parameters)}): pass")
     definition: Any = module.body[0]
     definition.body = body
     code = next(const for const in cell.to_code(module, cell.file, "exec").co_consts if inspect.iscode(const))
@@ -205,8 +209,12 @@ class _Embedder:
         return node
 
     def link(self, code: types.CodeType) -> types.CodeType:
-        constants = (self._embedded.get(const, const) if type(const) is str else const for const in code.co_consts)
-        return code.replace(co_consts=tuple(constants))
+        def linked(constant: Any) -> Any:
+            if inspect.iscode(constant):  # of a comprehension
+                return self.link(constant)
+            return self._embedded.get(constant, constant) if type(constant) is str else constant
+
+        return code.replace(co_consts=tuple(map(linked, code.co_consts))) if self._embedded else code
 
     def _body(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         body: list[ast.stmt] = []
@@ -219,27 +227,34 @@ class _Embedder:
                 body.append(ast.copy_location(ast.Expr(call), members[0]))
         return body
 
-    def _expression(self, node: ast.expr) -> ast.expr:
-        """Compiles the `model(x)` of `print(model(x))`."""
-        signs = self._cell.survey().signs(node)
-        if not signs.calls_model or isinstance(node, _SCOPES + _COMPREHENSIONS):
+    def _expression(self, node: ast.expr, bound: Sequence[str] = ()) -> ast.expr:
+        """Compiles the `model(x)` of `print(model(x))`, or of `[model(x) for x in data]`, where `x` is `bound`."""
+        signs = self._cell.survey().hiding(bound).signs(node)
+        if not signs.calls_model or isinstance(node, _SCOPES):
             return node
+        if isinstance(node, _COMPREHENSIONS):
+            bound = [*bound, *(name for generator in node.generators for name in _names_in(generator.target))]
         is_value = isinstance(node, ast.Call | ast.BinOp | ast.UnaryOp | ast.Compare | ast.Subscript)
-        if is_value and signs.role is Role.WORK and not signs.reads_out:
-            return self._call(_compiled_step([ast.copy_location(ast.Expr(node), node)], self._cell), node)
+        # A closure must see a comprehension's variable itself, and not an argument.
+        has_closure = bound and any(isinstance(part, ast.Lambda | ast.GeneratorExp) for part in ast.walk(node))
+        if is_value and signs.role is Role.WORK and not signs.reads_out and not has_closure:
+            passed = sorted(_names_in(node).intersection(bound))
+            step = _compiled_step([ast.copy_location(ast.Expr(node), node)], self._cell, passed)
+            return self._call(step, node, passed)
         for holder in (node, *getattr(node, "keywords", ())):
             for name, child in ast.iter_fields(holder):
                 if isinstance(child, ast.expr):
-                    setattr(holder, name, self._expression(child))
+                    setattr(holder, name, self._expression(child, bound))
                 elif isinstance(child, list):
-                    child[:] = (self._expression(item) if isinstance(item, ast.expr) else item for item in child)
+                    child[:] = (self._expression(item, bound) if isinstance(item, ast.expr) else item for item in child)
         return node
 
-    def _call(self, step: Step, place: ast.AST) -> ast.expr:
+    def _call(self, step: Step, place: ast.AST, passed: Sequence[str] = ()) -> ast.expr:
         placeholder = f"<step {id(step):x}>"
         self._embedded[placeholder] = step
         # Python warns of a constant that is called directly.
-        call = ast.Call(ast.Attribute(ast.Constant(placeholder), "__call__", ast.Load()), [], [])
+        function = ast.Attribute(ast.Constant(placeholder), "__call__", ast.Load())
+        call = ast.Call(function, [ast.Name(name, ast.Load()) for name in passed], [])
         for part in ast.walk(call):
             ast.copy_location(part, place)
         return call

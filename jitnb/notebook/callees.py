@@ -47,8 +47,8 @@ def is_built_on_torch(callee: Any) -> bool:
     return is_users(function) or (not is_torchs and any(value is torch for value in home.values()))
 
 
-def is_worth_tracing(callee: Any, is_given_tensors: bool) -> bool:
-    """Whether code that meets tensors is likely to spend its time computing with them."""
+def is_worth_tracing(callee: Any, is_given_work: bool) -> bool:
+    """Whether code that meets tensors is likely to spend its time on them. Work is a tensor or a model."""
     if is_a(callee, type):
         return issubclass(callee, Distribution)
     if (function := _function_of(callee)) is None:
@@ -58,8 +58,8 @@ def is_worth_tracing(callee: Any, is_given_tensors: bool) -> bool:
     if not is_users(function):  # a library's methods tend to be whole procedures
         return "." not in function.__qualname__ and is_built_on_torch(function)
     trains = "backward" in function.__code__.co_names
-    # One that uses other libraries is taken for a plot or a report, unless it trains or maps tensors to a result.
-    return trains or not _uses_other_libraries(function) or (is_given_tensors and _returns_a_value(function))
+    # One that uses other libraries is taken for a plot or a report, unless it trains or maps its arguments to a result.
+    return trains or not _uses_other_libraries(function) or (is_given_work and _returns_a_value(function))
 
 
 def values_named_by(callee: Any, owner: Any) -> list[Any]:

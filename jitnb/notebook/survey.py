@@ -107,6 +107,11 @@ class Survey:
         self._assigned: dict[str, Any] = {}
         self._signs = Signs()
 
+    def hiding(self, names: Iterable[str]) -> Survey:
+        """These are local, so the namespace says nothing of them."""
+        self._assigned.update(dict.fromkeys(names, _Guess.OTHER))
+        return self
+
     def signs(self, expression: ast.expr) -> Signs:
         self._signs = Signs()
         self._value(expression)
@@ -237,7 +242,8 @@ class Survey:
         else:
             meets_tensors = has_tensors
         is_model = is_a(callee, nn.Module) or callee is _Guess.MEMBER
-        if is_model or (meets_tensors and callees.is_worth_tracing(callee, has_tensors)):
+        is_given_work = has_tensors or any(is_a(argument, nn.Module) for argument in arguments)
+        if is_model or (meets_tensors and callees.is_worth_tracing(callee, is_given_work)):
             entry = _attribute(callee, "forward") if is_a(callee, nn.Module) else callee
             if not (self._is_compiled(callee) or self._is_compiled(entry)):
                 signs.works = signs.calls_model = True
