@@ -5,7 +5,7 @@ import os
 import tempfile
 from functools import partial
 
-from benchmarks import compile_time, memory, run_time
+from benchmarks import compile_time, memory, regions, run_time
 from benchmarks.harness import PEER
 from benchmarks.workloads import WORKLOADS
 
@@ -18,7 +18,8 @@ def sections(peers):
         "python-loop": run_time.python_loop,
         "peak": memory.peak,
         "saved": partial(memory.saved, peers=peers),
-        "depth": compile_time.depth,
+        "depth": regions.depth,
+        "regions": regions.regions,
         "first-result": compile_time.first_result,
     }
 

@@ -6,12 +6,7 @@ import subprocess
 import sys
 import tempfile
 
-import torch
-import torch.nn.functional as F
-
-from benchmarks import harness
 from benchmarks.harness import PEER, header, row
-from benchmarks.workloads import GPT, training
 
 SAMPLE = ("bias_gelu", "mlp_train", "gpt_train")  # the peer needs a minute or two for each
 
@@ -35,23 +30,3 @@ def first_result(names):
         ratios.append([theirs / ours for theirs, ours in zip(*times)])
         row(name, *(f"{theirs:.2f}, {ours:.2f}" for theirs, ours in zip(*times)))
     row("jitnb sooner by", *(f"{statistics.geometric_mean(column):.1f}x" for column in zip(*ratios)))
-
-
-def _gpt(depth):
-    model, ids = GPT(depth=depth), torch.randint(512, (4, 128))
-    return training(model, lambda x, y: F.cross_entropy(model(x).flatten(0, 1), y.flatten()), ids, ids.roll(-1, 1))
-
-
-def depth(_):
-    header("Compile time against depth (GPT, forward and backward, empty disk cache)", "Blocks", "Seconds", "Ratio")
-    torch.set_grad_enabled(True)
-    harness.stepper("jitnb", _gpt(1))()
-    times = {}
-    for blocks in (2, 20, 24):
-        with tempfile.TemporaryDirectory() as cache:
-            previous, os.environ["JITNB_CACHE_DIR"] = os.environ["JITNB_CACHE_DIR"], cache
-            harness.reset()
-            step = harness.stepper("jitnb", _gpt(blocks))
-            times[blocks] = harness.seconds(step) - harness.seconds(step)
-            os.environ["JITNB_CACHE_DIR"] = previous
-        row(blocks, f"{times[blocks]:.2f}", f"{times[blocks] / times[2]:.1f}x")

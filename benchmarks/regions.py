@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from benchmarks import harness
 from benchmarks.harness import header, row
 from benchmarks.workloads import GPT, training
+from jitnb.capture import limits
 
 DEPTH = 24
 
@@ -31,9 +32,7 @@ def _compiled(work):
         return step, harness.seconds(step) - harness.seconds(step)
 
 
-def regions(_=()):
-    from jitnb.capture import limits
-
+def regions(_):
     torch.set_grad_enabled(True)
     _compiled(_gpt(1))  # loads the compiler
     _, shallow = _compiled(_gpt(2))
@@ -57,5 +56,14 @@ def regions(_=()):
         row(f"{DEPTH} blocks, {name}", f"{seconds:.2f}", f"{seconds / shallow:.2f}x", *speed)
 
 
-if __name__ == "__main__":
-    regions()
+def depth(_):
+    header("Compile time against depth (GPT, forward and backward)", "Blocks", "As regions, s", "Inlined, s")
+    torch.set_grad_enabled(True)
+    _compiled(_gpt(1))
+    times = []
+    for blocks in (2, 20):
+        _, shared = _compiled(_gpt(blocks))
+        with mock.patch.object(limits, "REPEATED_BLOCKS", math.inf):
+            times.append((shared, _compiled(_gpt(blocks))[1]))
+        row(blocks, *(f"{seconds:.2f}" for seconds in times[-1]))
+    row("ratio", *(f"{deep / shallow:.2f}x" for shallow, deep in zip(*times)))

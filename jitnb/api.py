@@ -13,6 +13,7 @@ from jitnb.autograd import Compilers, compile_with_autograd
 from jitnb.backends import registry
 from jitnb.backends.cpu.runtime import release_memory
 from jitnb.capture import Compiler
+from jitnb.errors import as_users_code
 from jitnb.journal.book import Journal
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.units import Unit
@@ -37,7 +38,7 @@ def compile_graph(
         compilers = registry.compilers_for(options, record)
         compiled = compile_with_autograd(graph, example_inputs, compilers, options, record)
     else:
-        compiled = backend(graph, list(example_inputs))
+        compiled = as_users_code(backend)(graph, list(example_inputs))
     return options.observer(graph, compiled, record) if options.observer else compiled
 
 

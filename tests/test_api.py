@@ -34,6 +34,12 @@ def test_a_callable_backend_gets_the_captured_graph():
     assert [type(graph).__mro__[1] for graph in seen] == [torch.fx.GraphModule]
 
 
+def test_what_a_callable_backend_raises_reaches_its_author(monkeypatch):
+    monkeypatch.delenv("JITNB_STRICT")
+    with pytest.raises(ZeroDivisionError):
+        jitnb.compile(lambda x: x.sin() - 5, backend=lambda graph, inputs: 1 / 0)(torch.ones(2))
+
+
 def test_a_compiled_module_shares_its_parameters():
     model = nn.Linear(3, 2)
     compiled, x = jitnb.compile(model), torch.randn(4, 3)

@@ -19,6 +19,7 @@ from torch import fx
 from jitnb.autograd import mincut, nodes, recompute
 from jitnb.autograd.nodes import aten, byte_count, storage_owner, value
 from jitnb.autograd.plan import Joint
+from jitnb.errors import as_users_code
 
 _LIBRARY_PRICE = 64.0  # of recomputing an operator that does not fuse, which is done only under a memory budget
 
@@ -114,7 +115,7 @@ def min_cut(needs: Needs, memory_budget: float) -> set[fx.Node]:
 
 def choose_saved(joint: Joint, needs: Needs, partitioner: str | Callable[..., Any], budget: float) -> set[fx.Node]:
     if callable(partitioner):
-        return _complete(needs, set(partitioner(nodes.as_module(joint.graph))), joint.graph)
+        return _complete(needs, set(as_users_code(partitioner)(nodes.as_module(joint.graph))), joint.graph)
     return save_all(needs) if partitioner == "save_all" else min_cut(needs, budget)
 
 

@@ -48,7 +48,6 @@ def aot_function(
     """
     forward, backward, inference = graph_compilers(fw_compiler, bw_compiler, inference_compiler)
     compilers: Any = Compilers(forward, backward, inference, keep_input_writes, decomposition_table(decompositions))
-    partitioner = as_users_code(partitioner) if callable(partitioner) else partitioner
     options = Options(
         backend=compilers, fullgraph=fullgraph, dynamic=dynamic, partitioner=partitioner, memory_budget=memory_budget
     )
