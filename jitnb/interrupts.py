@@ -24,34 +24,44 @@ def interrupts_in_our_code_only() -> Iterator[None]:
         yield
         return
     profiler, block = sys.getprofile(), sys._getframe(2)
+    is_wanted = False
 
     def deliver(frame: Any, event: str, arg: Any) -> None:
-        file = frame.f_code.co_filename
-        # A library's function may be a finaliser, which would swallow the exception.
-        is_ours_or_users = file.startswith(_PACKAGE) or not file.startswith((sys.prefix, sys.base_prefix, "<frozen"))
-        if event in ("call", "c_call") and is_ours_or_users and _is_safe(frame, block):
+        if event in ("call", "c_call") and _is_safe(frame, block):
             sys.setprofile(profiler)
-            handler(signal.SIGINT, frame)
+            interrupt(frame)
 
     def hold(number: int, frame: Any) -> None:
-        is_due = sys.getprofile() is deliver or _is_safe(frame, block)
+        nonlocal is_wanted
+        is_due, is_wanted = is_wanted or _is_safe(frame, block), True
         sys.setprofile(profiler if is_due else deliver)
         if is_due:
-            handler(number, frame)
+            interrupt(frame)
+
+    def interrupt(frame: Any) -> None:
+        nonlocal is_wanted
+        handler(signal.SIGINT, frame)
+        is_wanted = False  # this handler raises nothing
 
     signal.signal(signal.SIGINT, hold)
     try:
         yield
+    except BaseException as error:
+        is_wanted &= isinstance(error, Exception)
+        raise
     finally:
         signal.signal(signal.SIGINT, handler)
         if sys.getprofile() is deliver:
             sys.setprofile(profiler)
+        if is_wanted:  # it is still held, or a finaliser or a bare `except` has swallowed it
             handler(signal.SIGINT, None)
 
 
 def _is_safe(frame: Any, block: Any) -> bool:
     """Whether an exception would get from `frame` to `block` without passing through torch or a callback."""
-    if frame.f_code.co_flags & inspect.CO_GENERATOR:  # it may be the collector that is closing it
+    file = frame.f_code.co_filename
+    is_librarys = not file.startswith(_PACKAGE) and file.startswith((sys.prefix, sys.base_prefix, "<frozen"))
+    if is_librarys or frame.f_code.co_flags & inspect.CO_GENERATOR:  # it may be the collector that is running it
         return False
     while frame is not block:
         if (

@@ -10,71 +10,173 @@ from jitnb.capture.markers import RegionSettings
 
 @dataclass(frozen=True)
 class Kind:
+    example: str  # for the manual, whose tables are made from this one
     reason: str  # "{}" stands for the operation
     hint: str
     is_boundary: bool = False  # native by design, and no fault of the user's
 
 
+def _boundary(example: str, reason: str) -> Kind:
+    return Kind(example, reason, "Nothing to change.", is_boundary=True)
+
+
 KINDS = {
-    "print": Kind("printing runs in Python", "Move it out of the compiled code."),
-    "tensor_branch": Kind("the branch needs a tensor's value", "Try torch.where."),
+    "print": Kind("`print(h.shape)`", "printing runs in Python", "Move it out of the compiled code."),
+    "tensor_branch": Kind("`if x.sum() > 0:`", "the branch needs a tensor's value", "Try torch.where."),
+    "assertion": Kind(
+        "`assert loss.item() < 100`",
+        "the check needs a tensor's value in Python",
+        "Test a CPU tensor itself, with no item(), and the check joins the graph; or move it out.",
+    ),
     "library_check": Kind(
+        "`Normal(mean, scale)` on a GPU, where its check cannot join the graph",
         "{} branches on a tensor's values inside its library",
         "Turn its checks off if it allows that (validate_args=False), or call it outside the compiled code.",
     ),
-    "tensor_value": Kind("{} needs a tensor's value in Python", "Keep it a tensor, and read it after the call."),
+    "tensor_value": Kind(
+        "`x.item()`, `x.tolist()`",
+        "{} needs a tensor's value in Python",
+        "Keep it a tensor, and read it after the call.",
+    ),
     "data_dependent_shape": Kind(
-        "the shape of {} depends on a tensor's values", "Keep the shape fixed with a mask and torch.where."
+        "`x[x > 0]`, `x.nonzero()`",
+        "the shape of {} depends on a tensor's values",
+        "Keep the shape fixed with a mask and torch.where.",
     ),
     "unsupported_operator": Kind(
+        "A custom operator with no fake implementation",
         "PyTorch cannot work out the shape of {} without running it",
         "Move it out of the compiled code, or give a custom operator a fake implementation.",
     ),
     "unsupported_tensor": Kind(
-        "{} takes a tensor that is sparse, nested, quantized or has its own dispatch", "Pass a plain dense tensor."
+        "A sparse, nested or quantized tensor",
+        "{} takes a tensor that is sparse, nested, quantized or has its own dispatch",
+        "Pass a plain dense tensor.",
     ),
-    "tensor_identity": Kind("{} concerns a tensor's memory or autograd history", "Do it outside the compiled code."),
-    "shared_memory": Kind("{} takes tensors that overlap in a way that no graph can hold", "Clone one of them."),
+    "tensor_identity": Kind(
+        "`x.data_ptr()`, `x.retain_grad()`",
+        "{} concerns a tensor's memory or autograd history",
+        "Do it outside the compiled code.",
+    ),
+    "shared_memory": Kind(
+        "Inputs that overlap in a way that no graph can hold",
+        "{} takes tensors that overlap in a way that no graph can hold",
+        "Clone one of them.",
+    ),
     "input_metadata": Kind(
-        "{} changes the shape or flags of a tensor from outside", "Use the out-of-place form of the operator."
+        "`x.unsqueeze_(0)` on an argument",
+        "{} changes the shape or flags of a tensor from outside",
+        "Use the out-of-place form of the operator.",
     ),
-    "generator": Kind("{} uses a random generator's state", "Seed or draw before the call, and pass the result in."),
-    "global_state": Kind("{} reads or changes a global setting", "Do it before the call."),
+    "generator": Kind(
+        "`torch.manual_seed(0)`, `generator=g`",
+        "{} uses a random generator's state",
+        "Seed or draw before the call, and pass the result in.",
+    ),
+    "global_state": Kind(
+        "`torch.set_default_dtype(...)`", "{} reads or changes a global setting", "Do it before the call."
+    ),
     "active_mode": Kind(
-        "{} runs under a torch mode or a torch.func transform", "Leave the mode before calling the compiled code."
+        "An export under a torch function mode or dispatch mode",
+        "{} runs under a torch mode or a torch.func transform",
+        "Leave the mode before calling the compiled code.",
     ),
-    "native_call": Kind("{} runs in Python", "Call it outside the compiled code, and pass the result in."),
+    "native_call": Kind(
+        "`random.choice(...)`, `time.time()`, a `class` statement",
+        "{} runs in Python",
+        "Call it outside the compiled code, and pass the result in.",
+    ),
     "outside_iterator": Kind(
-        "{} advances an iterator from outside the graph", "Make it a list before the call, or loop outside."
+        "`for batch in loader:`",
+        "{} gets its items in Python",
+        "That is as it should be for a data loader or a progress bar. Otherwise pass a list, or loop outside.",
     ),
-    "live_generator": Kind("the generator {} outlives its graph", "Build a list in its place."),
-    "unsupported_code": Kind("{}", "Move the tensor code to a function of its own, and compile that."),
+    "transform": Kind(
+        "`torch.func.vmap(f)(x)`",
+        "a torch.func transform runs uncompiled, with the function that it is given",
+        "Use a batch dimension or torch.autograd.grad in its place.",
+    ),
+    "live_generator": Kind(
+        "A generator that is returned, or is half run at another break",
+        "the generator {} outlives its graph",
+        "Build a list in its place.",
+    ),
+    "unsupported_code": Kind(
+        "A function with `async`, `except*`, `eval`, `exec` or `locals()`",
+        "{}",
+        "Move the tensor code to a function of its own, and compile that.",
+    ),
     "backward_hook": Kind(
-        "{} has Python code to run in the backward pass", "Remove the hook, or keep its module outside compiled code."
+        "`h.register_hook(f)`, or a module with a backward hook",
+        "{} has Python code to run in the backward pass",
+        "Remove the hook, or keep its module outside compiled code.",
     ),
     "custom_function": Kind(
-        "{}", "Keep forward and backward free of side effects, and pass all that backward needs through ctx."
+        "An `autograd.Function` with side effects",
+        "{}",
+        "Keep forward and backward free of side effects, and pass all that backward needs through ctx.",
     ),
-    "checkpoint": Kind("{}", "Pass use_reentrant=False, and keep side effects out of the checkpointed function."),
-    "disabled": Kind("{} is marked as not to be compiled", "Remove the mark to compile it."),
-    "requested": Kind("a graph break was asked for", "Remove the call to join the graphs."),
-    "varying": Kind("{} keeps changing", "Pass it as a tensor, or keep it the same from call to call."),
-    "long_loop": Kind("the loop is too long to unroll, so each pass is a graph", "Compile the body of the loop."),
-    "limit": Kind("{}", "Compile the body of the loop or recursion, and not the whole of it."),
+    "checkpoint": Kind(
+        "A checkpointed function with side effects",
+        "{}",
+        "Pass use_reentrant=False, and keep side effects out of the checkpointed function.",
+    ),
+    "disabled": Kind(
+        "`jitnb.disable`, `torch.compiler.disable`",
+        "{} is marked as not to be compiled",
+        "Remove the mark to compile it.",
+    ),
+    "requested": Kind(
+        "`jitnb.graph_break()`, `torch._dynamo.graph_break()`",
+        "a graph break was asked for",
+        "Remove the call to join the graphs.",
+    ),
+    "varying": Kind(
+        "`torch.stack(outs)` on a list that keeps growing, `torch.linspace(0, 1, n)` with ever another `n`",
+        "{} keeps changing",
+        "Keep it the same from call to call: pad a sequence, or make a number a tensor.",
+    ),
+    "long_loop": Kind(
+        "A loop too long to unroll",
+        "the loop is too long to unroll, so each pass is a graph",
+        "That costs little if a pass does much work. Otherwise use fewer passes of larger operators.",
+    ),
+    "limit": Kind(
+        "Another of the [limits](capture.md#limits)",
+        "{}",
+        "Compile the body of the loop or recursion, and not the whole of it.",
+    ),
     # The operation is expected to raise, so this is reported only if it turns out not to.
-    "raises": Kind("{} cannot be traced with these operands", "Call it outside the compiled code."),
-    "lazy_module": Kind("a lazy module makes its parameters on its first call", "Nothing to change.", is_boundary=True),
-    "recurrent": Kind(
-        "a recurrent layer over packed sequences, under autocast or on a GPU runs in PyTorch's own kernel",
-        "Nothing to change.",
-        is_boundary=True,
+    "raises": Kind(
+        "An operation that failed while tracing and works for real",
+        "{} cannot be traced with these operands",
+        "Call it outside the compiled code.",
     ),
-    "control_flow": Kind("{} chooses which graph runs next", "Nothing to change.", is_boundary=True),
-    "inference_mode": Kind("inference mode is switched between graphs", "Nothing to change.", is_boundary=True),
-    "region": Kind("{} is compiled on its own", "Nothing to change.", is_boundary=True),  # never listed as a break
-    "distributed": Kind("{} talks to the other processes", "Nothing to change.", is_boundary=True),
-    "backward": Kind("{} runs in PyTorch's autograd engine", "Nothing to change.", is_boundary=True),
-    "optimizer": Kind("{} runs outside the graph", "Nothing to change.", is_boundary=True),
+    "lazy_module": _boundary("The first call of a lazy module", "a lazy module makes its parameters on its first call"),
+    "recurrent": _boundary(
+        "A recurrent layer over packed sequences, on a GPU, or over a long sequence under autocast",
+        "a recurrent layer over packed sequences, under autocast or on a GPU runs in PyTorch's own kernel",
+    ),
+    "control_flow": _boundary("The test of `torch.cond` or `while_loop`", "{} chooses which graph runs next"),
+    "new_leaf": _boundary(
+        "`x.requires_grad_()`, `torch.rand(3, requires_grad=True)`", "a tensor starts to require grad between graphs"
+    ),
+    "inference_mode": _boundary(
+        "Entering or leaving `torch.inference_mode`", "inference mode is switched between graphs"
+    ),
+    "region": _boundary(
+        "A call of a [region](regions.md), which the report does not list as a break", "{} is compiled on its own"
+    ),
+    "distributed": _boundary(
+        "What `DistributedDataParallel` does before and after its module", "{} talks to the other processes"
+    ),
+    "backward": _boundary(
+        "`loss.backward()`, and a `torch.autograd.grad` that cannot join the graph",
+        "{} runs in PyTorch's autograd engine",
+    ),
+    "optimizer": _boundary(
+        "`step` and `zero_grad` of an optimizer, scheduler or module; `clip_grad_norm_`", "{} runs outside the graph"
+    ),
 }
 
 

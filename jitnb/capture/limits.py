@@ -5,6 +5,7 @@ CALLS_PER_TRACE = 100_000  # interpreted calls, attribute reads and the like,
 CALLS_PER_OPERATOR = 500  # and so many more for each tensor operator that they lead to
 ITEMS_READ = 5_000  # a call that needs all of a longer container runs natively
 OPERATORS_PER_GRAPH = 20_000
+DRAWS = 16  # from Python's `random`, in one segment
 
 UNROLLED_OPERATORS = 2_000  # of one loop, over all its passes
 UNROLLED_PASSES = 2_000
@@ -19,4 +20,5 @@ MULTIPLICATIONS_WORTH_A_REGION = 50_000_000
 
 LENGTHS_COMPILED = 3  # then a length that keeps changing is a break
 SPLITS_PER_POINT = 4  # breaks that may be put in for guards that keep failing
+SPLITS_WITHOUT_A_MODEL = 3  # a function that needs more is bookkeeping, and is left to Python
 SEGMENTS_KEPT = 64  # at one resume point, those of earlier edits included

@@ -37,6 +37,13 @@ def is_torch_file(file: str) -> bool:
     return file.startswith(_TORCH)
 
 
+def is_transform(code: types.CodeType) -> bool:
+    """Whether it is part of `torch.func.vmap`, `grad` or their like."""
+    return code.co_filename.startswith(
+        tuple(os.path.join(_TORCH, "_functorch", name) for name in ("apis", "eager_transforms"))
+    )
+
+
 @cache
 def is_library_file(file: str) -> bool:
     return file.startswith(_LIBRARIES) or not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))

@@ -122,6 +122,8 @@ def _break_error(cause: Break | None, tracer: _Tracer) -> GraphBreakError:
 
 def _finish(tracer: _Tracer, traced: Any, state: tuple[Any, ...]) -> Capture:
     outside, recorder = tracer.outside, tracer.recorder
+    if outside.draws:
+        raise ValueError("cannot export a draw from Python's random module. Use torch.rand, or pass the number in")
     result, outputs = _rebuilt(tracer, traced, state)
     recording = recorder.finish(outputs)
     if recording.graph is None:

@@ -242,6 +242,8 @@ def _needs_correcting(real: _Layout, guess: _Layout) -> bool:
 
 
 def _report(op: OpOverload, trial: _Trial, predicted: list[_Layout | None]) -> None:
+    if "index_put" in op.__name__ and "shape mismatch" in trial.error:  # with the dummy mask, which selects nothing
+        raise Refusal("data_dependent_shape", str(op))
     if trial.error:
         raise Refusal("raises", trial.error)
     # Later results are often scratch space, whose size nothing depends on.

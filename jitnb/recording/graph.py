@@ -17,8 +17,8 @@ from jitnb.journal.origin import InputInfo, Origin
 from jitnb.recording import rules
 from jitnb.recording.inputs import TensorInput
 from jitnb.recording.refusal import Refusal
-from jitnb.recording.symbols import SYMBOLIC, Symbols, example, expression
-from jitnb.torch_private import FakeTensor
+from jitnb.recording.symbols import Symbols, example, expression
+from jitnb.torch_private import SYMBOLIC, FakeTensor
 
 _LITERALS = frozenset(
     {

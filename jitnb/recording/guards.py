@@ -21,10 +21,13 @@ from jitnb.journal.units import Change, GuardRecord
 from jitnb.recording import modes
 from jitnb.recording.inputs import Inputs, TensorInput, address_span
 from jitnb.recording.policy import INT64_MAX
-from jitnb.recording.symbols import SYMBOLIC, Symbols, Variable, example, expression, spell_call, to_python
+from jitnb.recording.symbols import Symbols, Variable, example, expression, spell_call, to_python
+from jitnb.torch_private import SYMBOLIC
 
 Spell = Callable[[Hashable], str]  # an input's key -> the local variable that holds it in the generated segment
 Bind = Callable[[Any, str], str]  # (an object, a name to suggest) -> the global that holds it in the generated segment
+
+_SHARING = "sharing"  # in place of an input's key, for a condition on several
 
 
 @dataclass(frozen=True)
@@ -253,7 +256,7 @@ class GuardWriter:
             ids = ", ".join(f"id({code})" for code in codes)
             condition = f"{codes[0]} is not {codes[1]}" if len(codes) == 2 else f"len({{{ids}}}) == {len(codes)}"
             repeats = f"{self._constant(_first_repeat)}({_tuple(codes)}, {[tensor.name for tensor in tensors]!r})"
-            self._check(condition, None, "the tensors", "all different", repeats)
+            self._check(condition, _SHARING, "the tensors", "all different", repeats)
 
     def _add_overlap(self, inputs: Inputs) -> None:
         written = [memory for memory in inputs.memories.values() if memory.is_written]
@@ -279,7 +282,7 @@ class GuardWriter:
             groups = f"{_tuple([self.local(owner.key) for owner in owners])}, {_tuple(others)}"
             name = owners[0].name if len(owners) == 1 else "a written tensor"
             condition = f"{self._constant(share_nothing)}({groups})"
-            self._check(condition, None, f"the memory of {name}", "its own", "'shared with another input'")
+            self._check(condition, _SHARING, f"the memory of {name}", "its own", "'shared with another input'")
             for owner in owners:
                 text = f"{owner.name} is written, and no other input shares its memory"
                 self._record(owner.name, text, owner.origin, is_routine=owner.kind != "user")

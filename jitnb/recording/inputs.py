@@ -86,6 +86,11 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
+    placement = lambda each: (each.dtype, each.shape, each.stride(), each.storage_offset())
+    return storage_id(a) == storage_id(b) and placement(a) == placement(b)
+
+
 def address_span(storage: torch.UntypedStorage) -> range:
     return range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
 

@@ -19,12 +19,12 @@ from jitnb.recording.fakes import RecordingMode
 from jitnb.recording.gradients import check_gradient_call
 from jitnb.recording.graph import GraphBuilder, plain_arguments
 from jitnb.recording.guards import Bind, Guards, GuardWriter, Number, Spell, Speller
-from jitnb.recording.inputs import Inputs, TensorInput, storage_id
+from jitnb.recording.inputs import Inputs, TensorInput, is_same_view, storage_id
 from jitnb.recording.policy import History, Policy
 from jitnb.recording.refusal import Refusal, refusal_for
 from jitnb.recording.regions import Region
-from jitnb.recording.symbols import SYMBOLIC, Symbols, evaluate, example, specialize
-from jitnb.torch_private import FakeTensor, enable_python_dispatcher, pytree
+from jitnb.recording.symbols import Symbols, evaluate, example, specialize
+from jitnb.torch_private import SYMBOLIC, FakeTensor, enable_python_dispatcher, pytree
 
 
 @dataclass
@@ -34,6 +34,7 @@ class Recording:
     ops: int
     draws_random: bool  # the generator's state must be saved before the graph runs
     can_raise: bool  # on some values, such as a bad index
+    has_parameters: bool
     written: list[int]  # the positions of the inputs whose memory is written
 
 
@@ -64,6 +65,10 @@ class Recorder:
     def writes_foreign_memory(self) -> bool:
         """Whether the graph so far writes to memory that a NumPy array may also show."""
         return any(memory.is_written and memory.is_foreign for memory in self._inputs.memories.values())
+
+    @property
+    def has_switched_autocast(self) -> bool:
+        return any(setting is not modes.GRAD for setting in self._modes.changed)
 
     # Inputs
 
@@ -109,6 +114,8 @@ class Recorder:
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], origin: Origin) -> Any:
         if function in rules.REFUSED:
             raise Refusal(rules.REFUSED[function], rules.display_name(function))
+        if rules.is_patched_over(function):
+            raise Refusal("unsupported_operator", rules.display_name(function))
         if function in modes.FUNCTIONS:
             return self._modes.call(function, tuple(map(specialize, (*args, *kwargs.values()))))
         self._consult_modes()
@@ -182,7 +189,7 @@ class Recorder:
         if function is torch.autograd.grad:
             check_gradient_call(self._inputs, args, kwargs)
         if kwargs.get("requires_grad"):
-            raise Refusal("tensor_identity", f"{name} makes a new leaf that requires grad")
+            raise Refusal("new_leaf", name)
         if kwargs.get("pin_memory"):
             raise Refusal("tensor_identity", f"{name} pins memory")
         if function in rules.STORAGE_READS and (memory := self._inputs.memories.get(storage_id(operands[0]))):
@@ -231,8 +238,11 @@ class Recorder:
         raise Refusal("tensor_identity", f".{name}")
 
     def set_attribute(self, fake: Any, name: str, value: Any, origin: Origin) -> None:
+        """Only assignments that change nothing are accepted, such as the one that ends `p.data -= step`."""
+        if name == "data" and isinstance(value, FakeTensor) and is_same_view(fake, value):
+            return
         if name != "requires_grad" or value is not fake.requires_grad:
-            raise Refusal("tensor_identity", f".{name} is set")
+            raise Refusal("new_leaf" if value is True else "tensor_identity", f".{name} is set")
 
     def is_uninitialised(self, fake: Any) -> bool:
         """Whether it was allocated empty, and only its sizes have been used since."""
@@ -307,7 +317,7 @@ class Recorder:
     def finish(self, outputs: Sequence[Any]) -> Recording:
         """Close the graph, with these fakes as its results."""
         if not self.ops:
-            return Recording(None, [], 0, False, False, [])
+            return Recording(None, [], 0, False, False, False, [])
         self._switch_modes({}, None)
         graph, self.arguments = self._graph.finish(outputs, self._pristine)
         example_inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
@@ -315,7 +325,8 @@ class Recorder:
         can_raise = any(effects.can_raise for effects in self._effects)
         written = [i for i, each in enumerate(self.arguments) if type(each) is TensorInput and each.memory.is_written]
         graph.meta["labels"] = {str(symbol): variable.label for symbol, variable in self.symbols.variables.items()}
-        return Recording(graph, example_inputs, self.ops, draws_random, can_raise, written)
+        has_parameters = any(each.kind == "parameter" for each in self._inputs.tensors)
+        return Recording(graph, example_inputs, self.ops, draws_random, can_raise, has_parameters, written)
 
     def _pristine(self, source: TensorInput) -> Any:
         return self._inputs.make_fake(source) if source.memory.is_written else source.fake

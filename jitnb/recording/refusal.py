@@ -1,4 +1,6 @@
-"""The exception by which the recorder declines an operation, and the stable names of its reasons."""
+"""The exception by which the recorder declines an operation, and the kinds of break that it may lead to."""
+
+from typing import Literal
 
 from jitnb.torch_private import (
     DataDependentOutputException,
@@ -7,27 +9,17 @@ from jitnb.torch_private import (
     UnsupportedOperatorException,
 )
 
-KINDS = {
-    "tensor_value": "a tensor's value is needed in Python",
-    "data_dependent_shape": "the shape of the result depends on a tensor's values",
-    "unsupported_operator": "PyTorch cannot work out the result's shape without running the operator",
-    "unsupported_tensor": "the tensor is sparse, nested, quantized or of a class with its own dispatch",
-    "tensor_identity": "the tensor's memory or autograd history is inspected or changed",
-    "input_metadata": "the shape, strides or flags of a tensor from outside are changed in place",
-    "shared_memory": "two tensors from outside share memory, and one of them is written",
-    "recurrent": "a recurrent layer cannot be unrolled",
-    "generator": "a random generator's state is used",
-    "global_state": "a global setting of PyTorch is read or changed",
-    "active_mode": "a torch function mode, dispatch mode or torch.func transform is active",
-    "raises": "the operation raises an exception",
-}
+Kind = Literal[
+    "tensor_value", "data_dependent_shape", "unsupported_operator", "unsupported_tensor", "tensor_identity", "new_leaf",
+    "input_metadata", "shared_memory", "recurrent", "generator", "global_state", "active_mode", "raises",
+]  # fmt: skip
 
 
 class Refusal(Exception):
     """The operation must run natively. The graph, the fakes and the modes are as they were before it."""
 
-    def __init__(self, kind: str, detail: str) -> None:
-        super().__init__(f"{KINDS[kind]}: {detail}")
+    def __init__(self, kind: Kind, detail: str) -> None:
+        super().__init__(f"{kind}: {detail}")
         self.kind = kind
         self.detail = detail
 

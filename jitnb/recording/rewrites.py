@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 
 from jitnb.recording.refusal import Refusal
-from jitnb.recording.symbols import SYMBOLIC, specialize
+from jitnb.recording.symbols import specialize
 from jitnb.recording.whole_calls import call_whole
-from jitnb.torch_private import is_onednn_enabled, pytree, set_onednn_enabled
+from jitnb.torch_private import SYMBOLIC, is_onednn_enabled, pytree, set_onednn_enabled
 
 MAX_UNROLLED_CELLS = 48  # steps times layers times directions; each costs about 40 operators in training
 
@@ -212,6 +212,30 @@ def _rewrite_normal(mean: Any, std: Any, size: Any = None) -> Any:
     return normal if fits and (isinstance(mean, SYMBOLIC) or isinstance(std, SYMBOLIC)) and std >= 0 else None
 
 
+def _dropped_out(name: str, ones: torch.Tensor, p: float) -> torch.Tensor:
+    return getattr(F, name)(ones, p)
+
+
+_LIBRARY = torch.library.Library("jitnb", "FRAGMENT")
+_LIBRARY.define("dropped_out(str name, Tensor ones, Scalar p) -> Tensor", tags=(torch.Tag.nondeterministic_seeded,))
+_LIBRARY.impl("dropped_out", _dropped_out, "CPU")
+torch.library.register_fake("jitnb::dropped_out", lambda name, ones, p: torch.empty_like(ones), lib=_LIBRARY)
+
+
+def _dropout_rewrite(name: str) -> Callable[..., Any]:
+    """ATen takes `p` as a constant. An operator of our own takes it at run time, and draws eager's mask."""
+
+    def dropout(input: torch.Tensor, p: Any, training: bool = True, inplace: bool = False) -> torch.Tensor:
+        return input * torch.ops.jitnb.dropped_out(name, torch.ones_like(input), p)
+
+    def rewrite(input: Any, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Any:
+        is_plain = input.is_cpu and input.is_floating_point() and not inplace and input.numel() > 0
+        return dropout if isinstance(p, torch.SymFloat) and training and is_plain and p > 0 else None
+
+    dropout.__name__ = dropout.__qualname__ = f"varying_{name}"
+    return rewrite
+
+
 def _rewrite_subscript(tensor: Any, index: Any, *value: Any) -> Any:
     has_symbol = any(isinstance(part, torch.SymInt) for part in (index if isinstance(index, tuple) else (index,)))
     return (set_item if value else get_item) if has_symbol else None
@@ -265,6 +289,7 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.lerp, torch.Tensor.lerp), partial(_rewrite_lerp, lerp)),
     torch.Tensor.lerp_: partial(_rewrite_lerp, lerp_),
     torch.normal: _rewrite_normal,
+    **{getattr(F, name): _dropout_rewrite(name) for name in ("dropout", "dropout1d", "dropout2d", "dropout3d")},
     F.ctc_loss: _rewrite_ctc_loss,
     **{
         getattr(torch, name): partial(_rewrite_recurrent, unrolled, _whole_recurrent(name))

@@ -61,7 +61,7 @@ CONSTANTS: dict[Any, Any] = {
     **dict.fromkeys([mark_dynamic, mark_static], None),
 }  # fmt: skip
 
-REFUSED: dict[Any, str] = {
+REFUSED: dict[Any, Any] = {
     function: kind
     for kind, functions in {
         "tensor_value": [
@@ -144,10 +144,16 @@ def _operators() -> Iterator[Any]:
     yield from _named(torch, _LEGACY_CONSTRUCTORS)
 
 
+def _is_torchs_own(function: Any) -> bool:
+    """A function that the user has patched in must be traced, or what it reads would have no guards."""
+    return not isinstance(function, types.FunctionType) or function.__globals__.get("__name__", "").startswith("torch.")
+
+
 @functools.cache
 def _handled() -> dict[int, Any]:
     """By identity, since a user's callable may not be hashable."""
-    tables = (_operators(), QUERIES - {len}, CONSTANTS, REFUSED, modes.FUNCTIONS)
+    operators = filter(_is_torchs_own, _operators())
+    tables = (operators, QUERIES - {len}, CONSTANTS, REFUSED, modes.FUNCTIONS)
     return {id(function): function for table in tables for function in table}
 
 
@@ -164,6 +170,12 @@ def _method_names() -> dict[int, str]:
 def method_name(function: Any) -> str | None:
     """The name under which it is a method of `torch.Tensor`."""
     return _method_names().get(id(function))
+
+
+def is_patched_over(function: Any) -> bool:
+    """A graph calls a method by its name, which would now lead to another function."""
+    name = method_name(function)
+    return name is not None and getattr(Tensor, name, None) is not function
 
 
 def display_name(function: Any) -> str:

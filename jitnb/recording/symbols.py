@@ -18,9 +18,8 @@ import torch
 from jitnb.journal.origin import Origin
 from jitnb.recording.policy import Range, can_be_symbol
 from jitnb.recording.refusal import Refusal
-from jitnb.torch_private import DimDynamic, PythonPrinter, ShapeEnv, SymbolSource
+from jitnb.torch_private import SYMBOLIC, DimDynamic, PythonPrinter, ShapeEnv, SymbolSource
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _SIZE_LETTERS = "nmkpqr"
 
 _EXACT_ON_INTS: dict[Any, Any] = {
@@ -136,6 +135,14 @@ class Symbols:
     def conditions(self) -> Iterator[sympy.Basic]:
         """All that has been assumed of the symbols, apart from the ranges that they were made with."""
         yield from dict.fromkeys(guard.expr for guard in self.env.guards)
+
+    def pinned_since(self, conditions: int) -> Iterator[str]:
+        """The names of the inputs whose exact values have been assumed since there were so many conditions."""
+        for guard in self.env.guards[conditions:]:
+            if isinstance(guard.expr, sympy.Eq) and len(guard.expr.free_symbols) == 1 and "Mod" not in str(guard.expr):
+                (symbol,) = guard.expr.free_symbols
+                if not self.variables[symbol].is_truth:
+                    yield ", ".join(root.name for root in self.roots(guard.expr))
 
     def roots(self, expr: sympy.Basic) -> list[Variable]:
         """The variables read from inputs that `expr` depends on, however many computed numbers lie between."""

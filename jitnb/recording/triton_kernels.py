@@ -19,8 +19,8 @@ import torch
 from jitnb.journal.origin import Origin
 from jitnb.recording.inputs import storage_id
 from jitnb.recording.refusal import Refusal
-from jitnb.recording.symbols import SYMBOLIC
 from jitnb.recording.triton_writes import written_parameters
+from jitnb.torch_private import SYMBOLIC
 
 if TYPE_CHECKING:
     from jitnb.recording.recorder import Recorder

@@ -490,6 +490,65 @@ def cycles(x, log):
     return node.peers[1][0].value, node.peers[0] is node
 
 
+@case
+def iterables_that_read_what_they_fill(x, log):
+    powers, table = [x], {0: x}
+    powers.extend(powers[-1] * 2 for _ in range(3))
+    table.update((i + 1, table[i] + 1) for i in range(2))
+    best = max((log.append(k) or k for k in (1, 3, 2)), key=lambda k: log.append(-k) or k)
+    return powers, table, best, min((), default=x)
+
+
+@case
+def messages_of_caught_errors(x, log):
+    def grow(container, add):
+        for item in container:
+            add(container, item + 10)
+
+    def split(values):
+        _, _ = values
+
+    attempts = [
+        lambda: [1].index(3),
+        lambda: (1,).index(3),
+        lambda: [1].remove(3),
+        lambda: split([1, 2, 3]),
+        lambda: split(iter([1, 2, 3])),
+        lambda: grow({1}, set.add),
+        lambda: grow(collections.deque([1, 2]), collections.deque.append),
+    ]
+    for attempt in attempts:
+        try:
+            attempt()
+        except (ValueError, RuntimeError) as error:
+            log.append(str(error))
+    return x + 1
+
+
+@functools.singledispatch
+def weight_of(value):
+    return 1
+
+
+weight_of.register(str, len)
+
+
+@functools.cache
+def fibonacci(n):
+    return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+
+@case
+def functools_wrappers(x, log):
+    return x * fibonacci(12) + weight_of("abc") + weight_of(None)
+
+
+@case
+def property_made_inside(x, log):
+    made = property(abs)
+    return x + made.fget(-2)
+
+
 def outcome(function, x):
     """All that a call can be seen to do."""
     log = []

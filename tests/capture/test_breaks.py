@@ -1,21 +1,24 @@
 """Breaks: where they may come, what the report says of them, and that each hint works."""
 
 import contextlib
+import heapq
 import inspect
 import random
 import traceback
+import typing
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.distributions import Normal
 from torch.utils.checkpoint import checkpoint
 
 import jitnb
 from jitnb.capture import limits
 from jitnb.capture.breaks import KINDS
-from jitnb.recording.refusal import KINDS as REFUSALS
+from jitnb.recording import refusal
+from tests.capture import breaks_page
 from tests.capture.harness import Capture, assert_same
 
 X = torch.tensor([1.0, -2.0, 3.0])
@@ -45,6 +48,18 @@ def _counts(x):
     return x + total
 
 
+def _checks_a_number(x):
+    if x.sum().item() < 0:
+        raise ValueError("negative")
+    return x + 1
+
+
+def _checks_a_tensor(x):
+    if x.sum() < 0:
+        raise ValueError("negative")
+    return x + 1
+
+
 def _plus_one(x):
     return x + 1
 
@@ -67,13 +82,19 @@ _with_fake.register_fake(torch.empty_like)
 _WEIGHT, _SEEN = torch.ones(3, requires_grad=True), []
 _DISABLED = jitnb.disable(_plus_one)
 _HOOKED, _UNHOOKED = _hooked(True), _hooked(False)
+_ARRAY = np.zeros(4, np.float32)
+_WRITTEN, _OVERLAPPING = torch.from_numpy(_ARRAY[:3]), torch.from_numpy(_ARRAY[1:])
 _ITERATOR, _SPARSE = iter(int, 1), X.to_sparse()
 
 # For each kind: code that has the break, and the same code once the hint has been followed.
 HINTS = {
     "print": (lambda x: print(x + 1), lambda x: x + 1),
     "tensor_branch": (lambda x: x if x.sum().item() > 0 else -x, lambda x: torch.where(x.sum() > 0, x, -x)),
-    "library_check": (lambda x: Normal(x, 1.0).mean, lambda x: Normal(x, 1.0, validate_args=False).log_prob(x)),
+    "assertion": (_checks_a_number, _checks_a_tensor),
+    "library_check": (lambda x: x + heapq.nlargest(1, x, key=_plus_one)[0], lambda x, top=X[2]: x + top),
+    "transform": (lambda x: torch.func.vmap(torch.sin)(x), torch.sin),
+    "shared_memory": (lambda x: _WRITTEN.copy_(x) + _OVERLAPPING, lambda x: _WRITTEN.copy_(x) + X),
+    "raises": (lambda x: [iter(int, 1), x + 1][1], lambda x, items=_ITERATOR: x + 1),
     "tensor_value": (lambda x: x * x.sum().item(), lambda x: x * x.sum()),
     "data_dependent_shape": (lambda x: x[x > 0].sum(), lambda x: torch.where(x > 0, x, 0).sum()),
     "unsupported_tensor": (lambda x: (_SPARSE * 2).to_dense() + x, lambda x: X * 2 + x),
@@ -112,8 +133,32 @@ def test_each_hint_removes_its_break(capture, kind):
     assert len(whole.graphs) == 1
 
 
+def test_padding_removes_a_break_at_a_length_that_varies(capture):
+    padded = Capture()
+    plain, whole = (each(lambda rows: torch.stack(rows).sum(0)) for each in (capture, padded))
+    for length in range(1, 7):
+        assert_same([plain([X] * length), whole([X * (row < length) for row in range(7)])], [X * length] * 2)
+    assert capture.kinds == ["varying"] and not padded.kinds
+
+
+def test_leaving_a_mode_lets_the_call_be_captured():
+    with torch.autograd.set_detect_anomaly(True), pytest.raises(jitnb.GraphBreakError, match="Leave the mode"):
+        jitnb.export(nn.Tanh(), (X,))
+    assert_same(jitnb.export(nn.Tanh(), (X,))(X), X.tanh())
+
+
+def test_every_hint_is_tested():
+    asked = {kind for kind, each in KINDS.items() if not each.is_boundary}
+    assert asked == {*HINTS, "varying", "active_mode"}
+
+
+def test_the_manual_lists_the_kinds_as_the_code_has_them():
+    text = breaks_page.PAGE.read_text()
+    assert text == breaks_page.updated(text), "run python -m tests.capture.breaks_page"
+
+
 def test_every_refusal_of_the_recorder_is_a_kind_of_break():
-    assert set(REFUSALS) <= set(KINDS)
+    assert set(typing.get_args(refusal.Kind)) <= set(KINDS)
 
 
 def test_tensor_work_goes_on_after_a_break_in_a_callee_a_with_and_a_try(capture, capsys):

@@ -269,6 +269,21 @@ def test_an_interrupt_inside_torch_waits_for_our_own_code(capture, request):
     assert reached and signal.getsignal(signal.SIGINT) is handler
 
 
+def test_an_interrupt_that_is_swallowed_while_compiling_is_raised_again(capture, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
+    def backend(graph, *_):
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            return graph.forward
+
+    capture.compiler = Compiler(backend, capture.journal)
+    with pytest.raises(KeyboardInterrupt):
+        capture(lambda x: x + 1)(X)
+
+
 def test_a_deep_copy_of_a_module_with_a_compiled_forward_uses_its_own_weights(capture):
     model = nn.Linear(3, 2)
     model.forward = capture(model.forward)

@@ -214,3 +214,37 @@ def test_two_dictionaries_that_become_one_are_noticed(capture):
 
     compiled, x, shared = capture(f), torch.ones(2), {}
     assert_same([compiled(x, {}, {}), compiled(x, shared, shared)], [x, x + 1])
+
+
+def test_an_edit_of_a_method_that_the_user_has_added_to_tensors_is_noticed(capture, monkeypatch):
+    compiled, x = capture(lambda x: x.scaled()), torch.ones(2)
+    for method in (lambda self: self * 2, lambda self: self * 3):
+        monkeypatch.setattr(torch.Tensor, "scaled", method, raising=False)
+        assert_same(compiled(x), method(x))
+    assert len(capture.graphs) == 2
+
+
+def test_a_patch_of_a_tensor_method_is_applied_once(capture, monkeypatch):
+    x, original = torch.ones(2), torch.Tensor.sin
+    capture(lambda x: x.sin())(x)
+    monkeypatch.setattr(torch.Tensor, "sin", lambda self: original(self) + 1, raising=False)
+    assert_same(capture(lambda y: y.sin() * 2)(x), x.sin() * 2)
+    assert capture.graphs[-1].ops == 2
+
+
+def test_the_identity_of_tuples_and_the_flags_of_tensors_are_guarded(capture):
+    def f(x, first, second):
+        return x + (first is second) + 2 * isinstance(x, nn.Buffer)
+
+    compiled, x = capture(f, fullgraph=True), torch.ones(2)
+    pair = (x, 1)
+    for args in ((x, pair, pair), (x, pair, (x, 1)), (nn.Buffer(x), pair, pair)):
+        assert_same(compiled(*args), f(*args))
+
+
+def test_a_set_is_walked_in_its_own_order(capture):
+    members = set(range(40))
+    for each in set(range(40)) - {7, 16, 33}:
+        members.discard(each)
+    assert list(members) != list(members.copy())
+    assert capture(lambda x: (x + 1, list(members)), fullgraph=True)(torch.ones(1))[1] == list(members)

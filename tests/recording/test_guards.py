@@ -191,7 +191,7 @@ def test_overlap_is_guarded_when_an_input_is_written():
 def test_two_storages_over_one_array_are_seen_to_overlap():
     traced, array = Traced(lambda a, b: a.add_(1) + b), np.zeros(4, np.float32)
     traced(ramp(3), ramp(3))
-    with pytest.raises(Refusal, match="share memory"):
+    with pytest.raises(Refusal, match="^shared_memory: "):
         traced(torch.from_numpy(array[:3]), torch.from_numpy(array[1:]))
 
 

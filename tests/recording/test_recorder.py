@@ -55,7 +55,7 @@ def test_which_functions_are_handled():
         ("tensor_value", torch.Tensor.tolist, ()),
         ("data_dependent_shape", torch.nonzero, ()),
         ("tensor_identity", torch.Tensor.data_ptr, ()),
-        ("tensor_identity", torch.Tensor.requires_grad_, ()),
+        ("new_leaf", torch.Tensor.requires_grad_, ()),
         ("input_metadata", torch.Tensor.unsqueeze_, (0,)),
         ("unsupported_tensor", torch.Tensor.to_sparse, ()),
         ("unsupported_operator", torch.add, (object(),)),
@@ -91,7 +91,7 @@ def test_what_eager_rejects_is_refused_quietly(function, args, caplog):
     log = logging.getLogger("torch._subclasses.fake_tensor")
     log.addHandler(caplog.handler)
     try:
-        with pytest.raises(Refusal, match="raises an exception"):
+        with pytest.raises(Refusal, match="^raises: "):
             recorder.call(function, fakes, {}, ORIGIN)
     finally:
         log.removeHandler(caplog.handler)
@@ -210,7 +210,7 @@ def test_custom_operator():
         return x / 2
 
     traced = Traced(lambda recorder, x: recorder.call(halve, (x,), {}, ORIGIN), direct=True)
-    with pytest.raises(Refusal, match="cannot work out"):
+    with pytest.raises(Refusal, match="^unsupported_operator: "):
         traced(ramp(3))
     halve.register_fake(torch.empty_like)
     torch.testing.assert_close(traced(ramp(3)), ramp(3) / 2)

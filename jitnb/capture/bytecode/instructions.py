@@ -82,6 +82,26 @@ class Decoded:
         """The positions that each loop spans, outermost first."""
         return [range(at, each.arg + 1) for at, each in enumerate(self.instructions) if each.op is Op.LOOP]
 
+    def always_raises(self, position: int) -> bool:
+        """Whether every path from `position` goes straight to a `raise`."""
+        pending, seen = [position], set()
+        while pending:
+            if (at := pending.pop()) not in seen:
+                seen.add(at)
+                op, arg, _, _ = self.instructions[at]
+                if op in (Op.RETURN, Op.YIELD) or (op is Op.LOOP and at <= position):
+                    return False
+                pending += [arg] * (op in JUMPS) + [at + 1] * (op not in (Op.JUMP, Op.UNREACHABLE))
+        return True
+
+    def outcome_that_goes_on(self, position: int) -> bool | None:
+        """Of a conditional jump that raises one way, as in an `assert`: the condition that leads the other way."""
+        op, target, _, _ = self.instructions[position]
+        if op not in (Op.JUMP_IF_TRUE, Op.JUMP_IF_FALSE):
+            return None
+        raises_if_taken, raises_if_not = self.always_raises(target), self.always_raises(position + 1)
+        return None if raises_if_taken == raises_if_not else raises_if_not == (op is Op.JUMP_IF_TRUE)
+
     def is_live(self, slot: int, position: int) -> bool:
         """Whether some path from `position` reads the slot before it writes it."""
         return slot >= len(self.names) or bool(self._live[position] >> slot & 1)

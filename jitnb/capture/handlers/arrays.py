@@ -91,7 +91,7 @@ def _compute(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, 
     if "out" in kwargs or t.recorder.writes_foreign_memory:  # it would run ahead of the graph's write
         raise Break("native_call")
     spelling = _Spelling(t)
-    spelling.sources.append(t.outside.checklist.constant(function))
+    spelling.sources.append(t.outside.checklist.constant(function, function.__name__))
     positional, named = [spelling.spell(each) for each in args], {k: spelling.spell(v) for k, v in kwargs.items()}
     try:
         with warnings.catch_warnings(action="ignore"):

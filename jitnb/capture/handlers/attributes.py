@@ -31,7 +31,7 @@ from jitnb.capture.handlers.world import (
     new_object,
     real_class,
 )
-from jitnb.capture.tracing.values import Method, Object, Super, Value, is_constant, is_literal, is_tensor
+from jitnb.capture.tracing.values import Method, Object, Super, Text, Value, is_constant, is_literal, is_tensor
 from jitnb.torch_private import TensorBase
 
 if TYPE_CHECKING:
@@ -76,6 +76,8 @@ def _missing(t: Tracer, owner: Any, name: str) -> Raised:
 @handles(getattr)
 def get_attribute(t: Tracer, owner: Any, name: Any, *default: Any) -> Any:
     name = _name(t, name)
+    if type(owner) is Text and type(method := vars(str).get(name)) is types.MethodDescriptorType:
+        return Method(method, owner)
     try:
         found = find(t, t.resolve(owner), name)
     except Raised as raised:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import re
+import sys
 import types
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +26,7 @@ from jitnb.recording import is_handled
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
 
+_LIBRARY_PATH = re.compile(r"\w+(\.\w+)+")
 _SPELLINGS = {"bool": "the test", "getitem": "indexing", "store_item": "assignment to an item", "unpack": "unpacking"}
 
 
@@ -117,8 +120,9 @@ def _call_python(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[s
     slots += [*closure_of(t, function, code), None, function]
     frame = TracedFrame(decoded, slots, [])
     frame.born, frame.ops_before, frame.module = t.step, t.recorder.ops, t.frames[-1].module
+    frame.is_forward |= getattr(real, "__name__", "") == "forward"  # a decorator's wrapper round one
     if code.co_flags & inspect.CO_GENERATOR:
-        t.generators.append(Generator(frame, t.outside.changes))
+        t.generators.append(Generator(frame, t.outside.changes, (function, args, dict(kwargs))))
         return t.generators[-1]
     return frame
 
@@ -236,6 +240,12 @@ def name_of(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
     callee = _callee(function, args)
     if callee in (getattr, primitives.store_attribute) if is_constant(callee) else False:
         return f".{args[-1] if callee is not getattr else args[1]}" if type(args[-1]) is str else "an attribute"
+    if (
+        type(callee) is Lazy
+        and _LIBRARY_PATH.fullmatch(callee.source.name)
+        and callee.source.name.partition(".")[0] in sys.modules
+    ):
+        return f"{callee.source.name}()"
     while type(callee) is Method:
         callee = callee.function
     if type(callee) is Object and callee.source is None:

@@ -1,11 +1,13 @@
 """torch's own control flow, assertions and inference mode.
 
-`torch.cond` and `while_loop` would start torch's compiler, so they become the plain Python that defines them. Their
-test of a tensor ends the graph, as a boundary and not as a fault. Each branch is compiled when it is first taken.
+`torch.cond`, `while_loop` and `associative_scan` would start torch's compiler, so they become the plain Python that
+defines them. A test of a tensor ends the graph, as a boundary and not as a fault. Each branch is compiled when it is
+first taken.
 """
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -15,7 +17,9 @@ import torch
 from jitnb.capture.breaks import Break
 from jitnb.capture.handlers import operators
 from jitnb.capture.handlers.table import handles, handles_each
+from jitnb.capture.handlers.world import iterate, kind_of
 from jitnb.capture.tracing.frames import TracedFrame
+from jitnb.capture.tracing.values import is_tensor
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -35,6 +39,17 @@ def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried
     return carried_inputs
 
 
+def associative_scan(
+    combine_fn: Callable[..., Any], xs: Any, dim: int, reverse: bool = False, combine_mode: str = "pointwise"
+) -> Any:
+    """One step after another, over a tensor or a flat sequence of them."""
+    is_single = isinstance(xs, torch.Tensor)
+    steps = list(xs.unbind(dim)) if is_single else list(zip(*[each.unbind(dim) for each in xs]))
+    order = -1 if reverse else 1
+    totals = list(itertools.accumulate(steps[::order], combine_fn))[::order]
+    return torch.stack(totals, dim) if is_single else type(xs)([torch.stack(each, dim) for each in zip(*totals)])
+
+
 @handles(holds)
 def _holds(t: Tracer, predicate: Any) -> bool:
     try:
@@ -51,6 +66,14 @@ def _control_flow(t: Tracer, original: Any, /, *args: Any, **kwargs: Any) -> Tra
     frame = t.call(_STAND_INS[original], *args, **kwargs)
     frame.is_forward = True  # resume it at a break, and never call the original in its place
     return frame
+
+
+@handles("torch._higher_order_ops.associative_scan.associative_scan")
+def _scan(t: Tracer, combine_fn: Any, xs: Any, *args: Any, **kwargs: Any) -> Any:
+    parts = list(iterate(t, xs)) if kind_of(t, xs) in (tuple, list) else [xs]
+    if not all(is_tensor(t.resolve(each)) for each in parts):
+        raise Break("native_call")
+    return t.call(associative_scan, combine_fn, xs, *args, **kwargs)
 
 
 @handles(torch.inference_mode.__enter__, torch.inference_mode.__exit__)

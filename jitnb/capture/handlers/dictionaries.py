@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
@@ -236,7 +237,7 @@ def _update(t: Tracer, method: Any, mapping: Any, /, *sources: Any, **entries: A
         raise Break("raises")
     # An OrderedDict goes through the `__setitem__` of its subclass, and a dict does not.
     store = operator.setitem if method.__objclass__ is OrderedDict else dict.__setitem__
-    for key, value in [*(_pairs(t, sources[0]) if sources else ()), *entries.items()]:
+    for key, value in itertools.chain(_pairs(t, sources[0]) if sources else (), entries.items()):
         t.invoke(store, mapping, key, value)
     return mapping if method.__name__ == "__ior__" else None
 

@@ -30,25 +30,21 @@ from jitnb.capture.tracing.values import (
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
 
-_PURE: set[Any] = {
-    abs,
-    ascii,
-    bin,
-    chr,
-    divmod,
-    format,
-    hash,
-    hex,
-    max,
-    min,
-    oct,
-    ord,
-    pow,
-    repr,
-    round,
+_PURE: set[Any] = {abs, ascii, bin, chr, divmod, format, hash, hex, max, min, oct, ord, pow, repr, round}
+_PURE |= {
     operator.index,
+    bool,
+    bytes,
+    complex,
+    float,
+    frozenset,
+    int,
+    range,
+    str,
+    torch.device,
+    torch.Size,
+    str.maketrans,
 }
-_PURE |= {bool, bytes, complex, float, frozenset, int, range, str, torch.device, torch.Size, str.maketrans}
 _PURE_CLASSES = (
     int,
     float,
@@ -84,7 +80,7 @@ def fold(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         return compute(t, function, values)
     if keeps_numbers and any(map(is_tensor, values)):
         raise Break("tensor_value", f"{function.__module__}.{function.__name__}()".removeprefix("builtins."))
-    if function in (str.join, frozenset, torch.Size, math.prod, math.fsum) and values:
+    if function in (frozenset, torch.Size, math.prod, math.fsum) and values:
         values[-1] = tuple(iterate(t, values[-1]))
     real_args = to_real(t, tuple(values))
     real_kwargs = to_real(t, tuple(kwargs.values()))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import types
 from collections import deque
 from typing import TYPE_CHECKING, Any
@@ -18,9 +19,8 @@ from jitnb.capture.handlers import dictionaries, folding, sequences, stand_ins, 
 from jitnb.capture.handlers.attributes import special
 from jitnb.capture.handlers.table import handles, handles_each, stands_in
 from jitnb.capture.handlers.world import attributes_of, error, is_error, iterate, kind_of, new_object
-from jitnb.capture.tracing.sources import UNNAMED
 from jitnb.capture.tracing.storage import Items, Table
-from jitnb.capture.tracing.values import Generator, Lazy, Number, Object, View, is_tensor
+from jitnb.capture.tracing.values import Generator, Lazy, Method, Number, Object, View, is_tensor
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -61,11 +61,6 @@ def _walk_dictionary(t: Tracer, mapping: Object, part: str, step: int = 1) -> Ob
     return _iterator(t, stand_ins.DictIterator, mapping=mapping, part=part, keys=keys, size=len(entries))
 
 
-def _refuse_varying_size(t: Tracer, bounds: list[Any]) -> None:
-    if not t.unrolls_sizes and any(type(each) is torch.SymInt for each in bounds):
-        raise Break("varying", "the length of the loop")
-
-
 @handles(iter)
 def _iter(t: Tracer, iterable: Any) -> Any:
     if sequences.unopened(t, iterable):
@@ -74,7 +69,7 @@ def _iter(t: Tracer, iterable: Any) -> Any:
     kind = type(value)
     if is_tensor(value):
         return _iter_tensor(t, value)
-    if kind is Number and value.source.name.startswith(UNNAMED) and not t.options.fullgraph:
+    if kind is Number and value.source.is_unnamed and not value.source.parents and not t.options.fullgraph:
         raise Break("varying", "the length of the loop")  # the range has just been left to Python for that reason
     if isinstance(value, (tuple, str, bytes)) or kind_of(t, value) is range:
         return _walk(t, value)
@@ -96,18 +91,27 @@ def _iter(t: Tracer, iterable: Any) -> Any:
 @handles(torch.Tensor.__iter__)
 def _iter_tensor(t: Tracer, tensor: Any) -> Object:
     length = tensors.record(t, len, (tensor,), {})
-    _refuse_varying_size(t, [length])
     if t.concrete(length) > limits.UNROLLED_PASSES:
         raise Break("limit", "the tensor has too many rows to unroll")
     return _walk(t, tuple(tensors.record(t, torch.Tensor.unbind, (tensor,), {})))
 
 
-@handles(tuple.__iter__, list.__iter__, deque.__iter__, set.__iter__)
-def _iter_container(t: Tracer, container: Any) -> Object:
+@handles(tuple.__iter__, list.__iter__)
+def _iter_sequence(t: Tracer, container: Any) -> Object:
     value = t.resolve(container)
     if kind_of(t, value) is list:
         return _walk(t, value)  # the list itself, so that the loop sees what is added to it
     return _walk(t, tuple(sequences.values_of(t, value)))
+
+
+@handles_each(deque.__iter__, set.__iter__)
+def _iter_snapshot(t: Tracer, method: Any, container: Any) -> Object:
+    base, values = method.__objclass__, sequences.items_of(t, container).in_order()
+    complaint = "Set changed size during iteration" if base is set else "deque mutated during iteration"
+    measure = Method(base.__len__, container)
+    return _iterator(
+        t, stand_ins.Snapshot, inner=_walk(t, values), measure=measure, size=len(values), complaint=complaint
+    )
 
 
 @handles_each(*dictionaries.methods("__iter__", "__reversed__"))
@@ -127,13 +131,12 @@ def _reversed(t: Tracer, sequence: Any) -> Any:
         return t.call(torch.Tensor.flip, value, 0)
     if not hasattr(kind_of(t, value), "__getitem__"):
         raise Break("raises")
-    return _walk(t, value, t.invoke(stand_ins.total, (t.invoke(len, value), -1)), -1)
+    return _walk(t, value, t.invoke(operator.sub, t.invoke(len, value), 1), -1)
 
 
 @handles(range)
 def _range(t: Tracer, *bounds: Any) -> Any:
     values = [t.resolve(each) for each in bounds]
-    _refuse_varying_size(t, values)
     if any(type(each) is Number and each.varies for each in values) and all(type(e) in (int, Number) for e in values):
         return folding.compute(t, range, values)
     return folding.evaluate(t, range, *[sequences.index(t, each) for each in values])
@@ -152,7 +155,9 @@ def _arrange(t: Tracer, function: Any, *args: Any, **options: Any) -> Object:
 
 @handles(stand_ins.counter)
 def _counter(t: Tracer, number: Any) -> Any:
-    if type(number) is Lazy and not any(loop.is_over_layers for frame in t.frames for _, loop in frame.open_loops()):
+    if type(number) is int:
+        t.unrolled.add(t.place)
+    elif type(number) is Lazy and not any(loop.is_over_layers for frame in t.frames for _, loop in frame.open_loops()):
         t.outside.expect_change(number.source)
     return number
 

@@ -106,6 +106,7 @@ _NATIVE = {
     torch.Tensor.register_hook: "backward_hook",
     torch.Tensor.register_post_accumulate_grad_hook: "backward_hook",
     nn.Module.zero_grad: "optimizer",
+    "torch.nn.utils.clip_grad._no_grad.<locals>._no_grad_wrapper": "optimizer",  # `clip_grad_norm_` and its like
     f"{_DDP}._pre_forward": "distributed",
     f"{_DDP}._post_forward": "distributed",
     stand_ins.step: "optimizer",

@@ -136,6 +136,21 @@ def _with_traceback(t: Tracer, exception: Any, traceback: Any) -> Any:
     return exception if t.resolve(traceback) is None and t.resolve(exception).source is None else DECLINE
 
 
+@handles(property.__new__)
+def _new_property(t: Tracer, cls: Any, /, *args: Any, **kwargs: Any) -> Object:
+    return new_object(t, t.resolve(cls))
+
+
+@handles(property.__init__)
+def _init_property(t: Tracer, made: Any, fget: Any = None, fset: Any = None, fdel: Any = None, doc: Any = None) -> Any:
+    if (made := t.resolve(made)).source:
+        return DECLINE
+    made.recipe = stand_ins.make_property, made.cls, fget, fset, fdel, doc
+    made.memo["untouched"] = {"fget": fget, "fset": fset, "fdel": fdel}
+    fields_of(t, made).entries.update(made.memo["untouched"])
+    return None
+
+
 @handles(functools.partial)
 def _partial(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Object:
     keywords = new_dict(t, kwargs)
@@ -221,7 +236,10 @@ def _is_instance(t: Tracer, value: Any, cls: Any) -> bool:
     if real_class(cls).__module__.partition(".")[0] == "torch":
         # torch's metaclasses answer for a tensor by its flags or its dtype, and for anything else by its class.
         if is_tensor(value) and (found := t.outside.origin_of(value)):
-            return isinstance(found[0], cls)
+            if cls in type(found[0]).__mro__:
+                return True
+            sources = found[1], t.outside.checklist.constant(cls)
+            return t.concrete(t.outside.read(isinstance(found[0], cls), "isinstance({0}, {1})", *sources))
         if is_tensor(value) and type(cls).__name__ == "tensortype":
             return value.dtype == cls.dtype and value.is_cuda == cls.is_cuda
         return _is_subclass(t, class_of(t, value), cls, by_ancestry=True)

@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from typing import TYPE_CHECKING, Any
 
 from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode import primitives
 from jitnb.capture.bytecode.instructions import EMPTY, Sentinel
-from jitnb.capture.handlers import folding, sequences, subclasses, tensors
+from jitnb.capture.handlers import folding, sequences, subclasses, tensors, text
 from jitnb.capture.handlers.attributes import special
 from jitnb.capture.handlers.table import DECLINE, handles, handles_each
-from jitnb.capture.handlers.world import error, is_class, iterate, kind_of
+from jitnb.capture.handlers.world import is_class, iterate, kind_of, new_list
 from jitnb.capture.ownership import is_permanent
 from jitnb.capture.tracing.sources import describe
-from jitnb.capture.tracing.values import SYMBOLS, Lazy, Number, Object, Value, View, is_constant, is_literal, is_tensor
+from jitnb.capture.tracing.values import (
+    SYMBOLS,
+    Lazy,
+    Number,
+    Object,
+    Text,
+    Value,
+    View,
+    is_constant,
+    is_literal,
+    is_tensor,
+)
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -38,11 +50,14 @@ _UNARY = {
     operator.abs: "abs({0})",
 }
 _SCALARS = (int, float, complex, str, bytes)
+_KNOWN_BY_CONTENT = (*_SCALARS, tuple, frozenset, range, slice)  # their stand-ins forget which object they were
 
 
 @handles_each(*_BINARY)
 def binary(t: Tracer, function: Any, first: Any, second: Any) -> Any:
     symbol, in_place, plain, reflected = _BINARY[function]
+    if symbol in ("+", "*", "%") and (made := text.combine(t, getattr(operator, plain), first, second)) is not DECLINE:
+        return made
     first, second = t.resolve(first), t.resolve(second)
     if folding.is_numeric(first) and folding.is_numeric(second):
         return folding.compute(t, getattr(operator, plain), [first, second], f"{{0}} {symbol} {{1}}")
@@ -122,10 +137,7 @@ def _truth(t: Tracer, value: Any = False) -> Any:
     if kind is bool or (kind in SYMBOLS and SYMBOLS[kind] is bool):
         return value
     if is_tensor(value):
-        try:
-            return tensors.record(t, bool, (value,), {})
-        except Break as cause:
-            raise Break("tensor_branch") if cause.kind == "tensor_value" else cause from None
+        return tensors.test(t, value)
     if kind is Number:
         return folding.compute(t, bool, [value], "bool({0})")
     if kind in SYMBOLS:
@@ -157,8 +169,12 @@ def is_identical(t: Tracer, first: Any, second: Any) -> bool:
     if first is second:
         return True
     checklist = t.outside.checklist
+    if type(first) is type(second) is Lazy and type(first.real) is type(second.real) in _KNOWN_BY_CONTENT:
+        return t.concrete(t.outside.read(first.real is second.real, "{0} is {1}", first.source, second.source))
     for value, other in ((first, second), (second, first)):
         is_unique = other is None or type(other) in (bool, Sentinel) or is_permanent(other)
+        if is_unique and type(value) is Text:
+            return False
         if is_unique and type(value) is Lazy and not value.is_known and value.real is not other:
             # Only a native call can have given one of our sentinels.
             if type(other) is not Sentinel or not value.source.parents:
@@ -272,15 +288,7 @@ def _contains(t: Tracer, item: Any, container: Any) -> Any:
 
 @handles(primitives.unpack)
 def _unpack(t: Tracer, values: Any, before: int, after: int | None) -> tuple[Any, ...]:
-    items = []
-    for item in iterate(t, values):
-        items.append(item)
-        if after is None and len(items) > before:
-            raise error(t, ValueError, f"too many values to unpack (expected {before})")
-    if len(items) < before + (after or 0):
-        expected = before if after is None else f"at least {before + after}"
-        raise error(t, ValueError, f"not enough values to unpack (expected {expected}, got {len(items)})")
-    if after is None:
-        return tuple(items)
-    rest = len(items) - after
-    return (*items[:before], t.invoke(primitives.build_list, *items[before:rest]), *items[rest:])
+    is_sized = kind_of(t, values) in (tuple, list, dict)  # the error then says how many there are
+    items = list(itertools.islice(iterate(t, values), None if is_sized or after is not None else before + 1))
+    targets = folding.evaluate(t, primitives.unpack, items if is_sized else iter(items), before, after)
+    return tuple(new_list(t, each) if type(each) is list else each for each in targets)

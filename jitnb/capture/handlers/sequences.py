@@ -12,7 +12,7 @@ from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode import primitives
 from jitnb.capture.handlers import folding, stand_ins, tensors
 from jitnb.capture.handlers.table import DECLINE, handles, handles_each
-from jitnb.capture.handlers.world import error, iterate, kind_of, new_list, new_object, new_set
+from jitnb.capture.handlers.world import iterate, kind_of, new_list, new_object, new_set
 from jitnb.capture.tracing.sources import Source
 from jitnb.capture.tracing.storage import Items, refuse_if_long
 from jitnb.capture.tracing.values import SYMBOLS, Lazy, Number, Object, is_constant, is_literal, is_tensor
@@ -28,7 +28,7 @@ def _methods(names: Any, *classes: type) -> list[Any]:
     return [vars(cls)[name] for cls in classes for name in names if name in vars(cls)]
 
 
-def _items(t: Tracer, container: Any) -> Items:
+def items_of(t: Tracer, container: Any) -> Items:
     content = getattr(t.resolve(container), "content", None)
     if not isinstance(content, Items):
         raise Break("raises")
@@ -39,7 +39,7 @@ def values_of(t: Tracer, container: Any) -> Any:
     """The traced values in a tuple, list, deque or set, whatever methods its class overrides."""
     container = t.resolve(container)
     content = t.resolve(container.content) if type(container) is Object else container
-    return content if isinstance(content, (tuple, frozenset)) else _items(t, container).all()
+    return content if isinstance(content, (tuple, frozenset)) else items_of(t, container).all()
 
 
 def index(t: Tracer, key: Any) -> Any:
@@ -144,13 +144,19 @@ def _positions(t: Tracer, container: Any, item: Any) -> Any:
             yield position
 
 
-@handles(*_methods(["index"], tuple, list, deque))
-def _find(t: Tracer, container: Any, item: Any, start: Any = 0, stop: Any = None) -> int:
-    allowed = range(len(values_of(t, container)))[index(t, slice(start, stop))]
+def _position_of(t: Tracer, method: Any, container: Any, item: Any, within: slice) -> int:
+    allowed = range(len(values_of(t, container)))[index(t, within)]
     for position in _positions(t, container, item):
         if position in allowed:
             return position
-    raise error(t, ValueError, "the item is not in the sequence")
+    if (real := folding.to_real(t, item)) is DECLINE:
+        raise Break("raises")
+    return folding.evaluate(t, method, method.__objclass__(), real)  # which raises, in Python's own words
+
+
+@handles_each(*_methods(["index"], tuple, list, deque))
+def _find(t: Tracer, method: Any, container: Any, item: Any, start: Any = 0, stop: Any = None) -> int:
+    return _position_of(t, method, container, item, slice(start, stop))
 
 
 @handles(*_methods(["count"], tuple, list, deque))
@@ -160,7 +166,7 @@ def _count(t: Tracer, container: Any, item: Any) -> int:
 
 @handles(list.copy, deque.copy, set.copy)
 def _copy(t: Tracer, container: Any) -> Object:
-    items = _items(t, container)
+    items = items_of(t, container)
     return new_object(t, items.base, Items(t.outside, items.base, items.all().copy()))
 
 
@@ -204,7 +210,7 @@ def _compare(t: Tracer, method: Any, first: Any, second: Any) -> Any:
 
 @handles_each(*_methods(["append", "appendleft", "clear", "reverse", "popleft"], list, deque), set.clear)
 def _change(t: Tracer, method: Any, container: Any, *values: Any) -> Any:
-    return _items(t, container).change(method.__name__, *values)
+    return items_of(t, container).change(method.__name__, *values)
 
 
 @handles_each(*_methods(["pop", "insert", "rotate", "__delitem__", "__setitem__"], list, deque))
@@ -212,30 +218,35 @@ def _change_at(t: Tracer, method: Any, container: Any, *args: Any) -> Any:
     if args:
         key = index(t, args[0])
         args = (key, *([tuple(iterate(t, each)) for each in args[1:]] if type(key) is slice else args[1:]))
-    return _items(t, container).change(method.__name__, *args)
+    return items_of(t, container).change(method.__name__, *args)
 
 
 @handles_each(*_methods(["extend", "extendleft", "__iadd__"], list, deque))
 def _extend(t: Tracer, method: Any, container: Any, values: Any) -> Any:
     is_operator = method.__name__ == "__iadd__"
-    _items(t, container).change("extend" if is_operator else method.__name__, tuple(iterate(t, values)))
+    items, name = items_of(t, container), "extend" if is_operator else method.__name__
+    if hasattr(kind_of(t, values), "__next__"):  # it may read what it has added so far
+        for each in iterate(t, values):
+            items.change(name, (each,))
+    else:
+        items.change(name, tuple(iterate(t, values)))
     return container if is_operator else None
 
 
 @handles(list.__imul__)
 def _repeat_in_place(t: Tracer, container: Any, times: Any) -> Any:
-    _items(t, container).change("__imul__", index(t, times))
+    items_of(t, container).change("__imul__", index(t, times))
     return container
 
 
-@handles(list.remove, deque.remove)
-def _remove(t: Tracer, container: Any, item: Any) -> None:
-    _items(t, container).change("__delitem__", _find(t, container, item))
+@handles_each(list.remove, deque.remove)
+def _remove(t: Tracer, method: Any, container: Any, item: Any) -> None:
+    items_of(t, container).change("__delitem__", _position_of(t, method, container, item, slice(None)))
 
 
 @handles(list.__init__, set.__init__, deque.__init__)
 def _fill(t: Tracer, container: Any, iterable: Any = (), maxlen: Any = None) -> None:
-    items = _items(t, container)
+    items = items_of(t, container)
     if items.source:
         raise Break("native_call")
     if items.base is set:
@@ -254,7 +265,7 @@ def _sort(t: Tracer, container: Any, *, key: Any = None, reverse: Any = False) -
     if (real := folding.to_real(t, keys)) is DECLINE:
         raise Break("tensor_value" if any(is_tensor(t.resolve(each)) for each in keys) else "native_call")
     order = folding.evaluate(t, sorted, range(len(real)), key=real.__getitem__, reverse=t.concrete(reverse))
-    _items(t, container).change("__setitem__", slice(None), tuple(values[each] for each in order))
+    items_of(t, container).change("__setitem__", slice(None), tuple(values[each] for each in order))
 
 
 @handles(sorted)
@@ -279,7 +290,7 @@ def _keys(t: Tracer, iterable: Any) -> Any:
 
 @handles(set.__contains__)
 def _has_member(t: Tracer, container: Any, item: Any) -> Any:
-    items = _items(t, container)
+    items = items_of(t, container)
     if items.is_untouched and items.values is None and type(t.resolve(item)) not in SYMBOLS:
         assert items.source
         key = t.outside.key(item)
@@ -300,7 +311,7 @@ def _combine_sets(t: Tracer, method: Any, container: Any, *others: Any) -> Any:
 
 @handles_each(*_methods(_SET_UPDATES, set))
 def _update_set(t: Tracer, method: Any, container: Any, *others: Any) -> None:
-    items, keys = _items(t, container), [_keys(t, each) for each in others]
+    items, keys = items_of(t, container), [_keys(t, each) for each in others]
     items.change(method.__name__, *([tuple(each) for each in keys] if items.source else keys))
 
 
@@ -315,11 +326,11 @@ def _update_set_in_place(t: Tracer, method: Any, container: Any, other: Any) -> 
 
 @handles_each(set.add, set.discard, set.remove)
 def _change_set(t: Tracer, method: Any, container: Any, item: Any) -> None:
-    _items(t, container).change(method.__name__, t.outside.key(item))
+    items_of(t, container).change(method.__name__, t.outside.key(item))
 
 
 @handles(set.pop)
 def _pop_member(t: Tracer, container: Any) -> Any:
-    if _items(t, container).source:
+    if items_of(t, container).source:
         raise Break("native_call")
-    return _items(t, container).change("pop")
+    return items_of(t, container).change("pop")

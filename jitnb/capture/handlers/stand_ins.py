@@ -49,6 +49,18 @@ class DictIterator(Iterator):
         return value if self.part == "values" else (key, value)
 
 
+class Snapshot(Iterator):
+    """Over a set or a deque, which must keep its size meanwhile."""
+
+    def __init__(self, inner: SequenceIterator, measure: Any, size: int, complaint: str) -> None:
+        self.inner, self.measure, self.size, self.complaint = inner, measure, size, complaint
+
+    def __next__(self) -> Any:
+        if self.measure() != self.size:
+            raise RuntimeError(self.complaint)
+        return next(self.inner)
+
+
 class Enumerate(Iterator):
     def __init__(self, iterable: Any, start: int = 0) -> None:
         self.inner, self.count = iter(iterable), start
@@ -201,14 +213,18 @@ def make_partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any])
     return functools.partial(function, *args, **keywords)
 
 
+def make_property(cls: Any, *parts: Any) -> Any:
+    made = property.__new__(cls)
+    property.__init__(made, *parts)
+    return made
+
+
+def fill_in(template: str, args: tuple[Any, ...], keywords: tuple[tuple[str, Any], ...]) -> str:
+    return template.format(*args, **dict(keywords))
+
+
 def is_same(first: Any, second: Any) -> bool:
     return first is second
-
-
-def total(iterable: Any, /, start: Any = 0) -> Any:
-    for item in iterable:
-        start = start + item
-    return start
 
 
 def product(iterable: Any, /, *, start: Any = 1) -> Any:
@@ -225,7 +241,7 @@ def all_true(iterable: Any, /) -> bool:
     return next((False for item in iterable if not item), True)
 
 
-def extreme(beats: Any, items: tuple[Any, ...], key: Any) -> Any:
+def extreme(beats: Any, items: Any, key: Any) -> Any:
     best, best_key = MISSING, None
     for item in items:
         item_key = item if key is None else key(item)

@@ -64,20 +64,15 @@ def _bind_function(t: Tracer, function: Any, owner: Any, cls: Any = None) -> Any
     return function if t.resolve(owner) is None else Method(function, owner)
 
 
-@handles(type(functools.cache(len)).__call__)
-def _call_cached(t: Tracer, cached: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A library's cached function is called now, once. The user's is left to Python, which may evict or clear."""
-    cached = t.resolve(cached)
-    wrapped = t.resolve(attributes_of(t, cached).get("__wrapped__"))
-    if type(wrapped) is not types.FunctionType:
-        raise Break("native_call", "a cached function")
-    values = [t.resolve(each) for each in (*args, *kwargs.values())]
-    held = [type(each) is Object and each.source is not None and each.source.is_routine for each in values]
-    reals = [each.real if is_held else folding.to_real(t, each) for each, is_held in zip(values, held)]
-    if any(each is DECLINE for each in reals):
-        return t.call(wrapped, *args, **kwargs)
-    result = folding.evaluate(t, cached.real, *reals[: len(args)], **dict(zip(kwargs, reals[len(args) :])))
-    return t.outside.constant(result, f"{wrapped.__name__}()")
+@handles("functools.singledispatch.<locals>.wrapper")
+def _call_by_class(t: Tracer, generic: Object, /, *args: Any, **kwargs: Any) -> Any:
+    """The segment asks for the implementation on every call, so it sees those that are registered later."""
+    if not args or generic.source is None:
+        raise Break("raises")
+    cls = as_object(t, t.resolve(t.invoke(getattr, args[0], "__class__")))
+    assert cls.source
+    chosen = t.outside.read(generic.real.dispatch(cls.real), "{0}.dispatch({1})", generic.source, cls.source)
+    return t.call(chosen, *args, **kwargs)
 
 
 @handles(inspect.signature)

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from jitnb.capture.breaks import Break
-from jitnb.capture.bytecode.instructions import EMPTY
+from jitnb.capture.bytecode.instructions import EMPTY, Op
 from jitnb.capture.handlers import arrays, subclasses
 from jitnb.capture.handlers.table import DECLINE
-from jitnb.capture.handlers.world import new_dict, new_list
+from jitnb.capture.handlers.world import lookup, new_dict, new_list
+from jitnb.capture.ownership import is_library_file
 from jitnb.capture.tracing.sources import describe
 from jitnb.capture.tracing.values import Method, Object, Value
 from jitnb.recording import Refusal
@@ -21,6 +22,7 @@ from jitnb.recording import Refusal
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
 
+_CLEARED = "its gradient is cleared"  # in the tracer's memo, with the id of an input's fake
 _METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
@@ -51,8 +53,12 @@ def record(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, An
         if (result := subclasses.call(t, function, args, kwargs)) is not DECLINE:
             return result
         raise _break_for(problem.value) from None
-    with refusals_as_breaks():
+    try:
         return _value(t, t.recorder.call(function, operands, keywords, t.origin))
+    except Refusal as refusal:
+        if refusal.kind == "tensor_value" and getattr(function, "__module__", "") == "torch.nn.functional":
+            return DECLINE  # it may only be checking its arguments, which the graph can do
+        raise Break(refusal.kind) from None
 
 
 def _break_for(value: Any) -> Break:
@@ -92,14 +98,39 @@ def _value(t: Tracer, result: Any) -> Any:
     return tuple([_value(t, each) for each in result]) if kind is tuple else result
 
 
+def test(t: Tracer, tensor: Any) -> bool:
+    """A tensor's truth. If all that hangs on it is a `raise`, the graph asserts that there is none.
+
+    A graph that raises is done again in Python, so the user still gets their own exception. That rules out a GPU,
+    where a failed assertion is fatal, and a custom function's backward, which runs when it is too late.
+    """
+    try:
+        return record(t, bool, (tensor,), {})
+    except Break as cause:
+        if cause.kind != "tensor_value":
+            raise
+    frame = t.frames[-1]
+    is_direct = frame.instruction.op is Op.APPLY and frame.instruction.arg[0] is bool
+    outcome = frame.decoded.outcome_that_goes_on(frame.position + 1) if is_direct else None
+    if outcome is None or not tensor.is_cpu or t.outside.on_read or t.concrete(tensor.numel()) != 1:
+        raise Break("tensor_branch")
+    holds = tensor if outcome else record(t, torch.logical_not, (tensor,), {})
+    record(t, torch.ops.aten._assert_async.msg, (holds, f"the check at line {t.origin.line} has failed"), {})
+    return outcome
+
+
 def find_attribute(t: Tracer, tensor: Any, name: str) -> Any:
     cls = t.recorder.type_of(tensor)
     if name == "__class__":
         return cls
     member = next((vars(each)[name] for each in cls.__mro__ if name in vars(each)), EMPTY)
+    if type(member) is types.FunctionType and not is_library_file(member.__code__.co_filename):
+        return Method(lookup(t, cls, name), tensor)  # the user has added it, and may edit it
     if type(member) in _METHODS:
         return Method(member, tensor)
     found = t.outside.origin_of(tensor)
+    if name == "grad" and (_CLEARED, id(tensor)) in t.memo:
+        return None
     if found and name == "grad" and (found[0].is_leaf or found[0].retains_grad):
         return t.outside.read(found[0].grad, "{0}.grad", found[1])
     if member is EMPTY:
@@ -112,6 +143,10 @@ def find_attribute(t: Tracer, tensor: Any, name: str) -> Any:
 
 
 def set_attribute(t: Tracer, tensor: Any, name: str, value: Any) -> None:
+    if name == "grad" and t.resolve(value) is None and t.outside.origin_of(tensor):
+        t.memo[_CLEARED, id(tensor)] = True
+        t.outside.add_effect("{0}.grad = None", tensor)
+        return
     if not hasattr(torch.Tensor, name) or name == "grad" or value is EMPTY:
         raise Break("tensor_identity")
     try:

@@ -11,6 +11,7 @@ from jitnb.capture import limits
 from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode.instructions import DONE, EMPTY
 from jitnb.capture.bytecode.machine import Raised
+from jitnb.capture.handlers import stand_ins
 from jitnb.capture.ownership import count_own_ancestors, is_builtin_class
 from jitnb.capture.tracing import storage
 from jitnb.capture.tracing.storage import Items, Table, refuse_if_long
@@ -18,6 +19,8 @@ from jitnb.capture.tracing.values import SYMBOLS, Generator, Method, Number, Obj
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
+
+_PARTS_OF_AN_ITERATOR = {"sequence": "the items of {0}", **dict.fromkeys(("index", "count"), "the position in {0}")}
 
 # --- classes
 
@@ -128,6 +131,8 @@ def attributes_of(t: Tracer, owner: Object) -> Table:
             owner.attributes.owner = source
         else:
             owner.attributes = t.outside.namespace(real, namespace, "{0}.{key}")
+        if issubclass(owner.kind, stand_ins.Iterator):
+            owner.attributes.label, owner.attributes.labels = "{0}", _PARTS_OF_AN_ITERATOR
     return owner.attributes
 
 
@@ -189,7 +194,7 @@ def iterate(t: Tracer, iterable: Any) -> Iterator[Any]:
     if isinstance(value, tuple):
         yield from value
     elif type(value) is Object and value.kind in (list, set) and value.content:
-        yield from list(value.items.all())
+        yield from value.items.in_order()
     elif type(value) is Object and value.kind in (dict, OrderedDict):
         yield from list(value.table.all())
     elif type(value) in (range, str):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jitnb.capture.bytecode.instructions import content_key
 from jitnb.capture.running.segments import Segment
 from jitnb.capture.tracing.sources import Guard, Source, describe
+from jitnb.capture.tracing.tracer import Place
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import Change
 
@@ -26,12 +28,14 @@ class Miss:
     guards: list[Guard] = field(default_factory=list)  # those that failed, the recorder's aside
     cause: str = "input"  # or "mode", or "edit"
     origin: Origin | None = None
+    pin: Place = ()  # the step that serves only one value of the first size, length or number that changed
     replacements: list[tuple[Any, Any]] = field(default_factory=list)  # a constant, and what stands in its place now
 
     @property
-    def distance(self) -> tuple[bool, int, int]:
+    def distance(self) -> tuple[bool, bool, int, int]:
         """Other code is furthest, and then another path through the same code."""
-        return self.cause == "edit", len(self.guards), len(self.changes)
+        is_another_path = bool(self.guards) and self.guards[0].kind == "branch" and not self.pin
+        return self.cause == "edit", is_another_path, len(self.guards), len(self.changes)
 
 
 def nearest_miss(segments: Sequence[Segment], state: Sequence[Any]) -> Miss:
@@ -41,7 +45,7 @@ def nearest_miss(segments: Sequence[Segment], state: Sequence[Any]) -> Miss:
         miss = explain(segment, state)
         if best is None or miss.distance < best.distance:
             best = miss
-        if best.distance <= (False, 0, 1):
+        if best.distance <= (False, False, 0, 1):
             break
     return best or Miss()
 
@@ -62,7 +66,8 @@ def explain(segment: Segment, state: Sequence[Any]) -> Miss:
                 scope[names.of(step)] = eval(names.fill(step.template, step.parents), scope)
             except Exception:
                 blocked.add(step)
-                miss.changes.append(Change(step.name, "present", "absent"))
+                if not miss.guards:  # or else it lies on a path that is no longer taken
+                    miss.changes.append(Change(step.name, "present", "absent"))
         elif blocked.isdisjoint(step.sources) and not _holds(names.fill(step.condition, step.sources), scope):
             _note(miss, step, value_of)
             if step.kind in ("type", "length", "identity", "value"):
@@ -74,8 +79,22 @@ def explain(segment: Segment, state: Sequence[Any]) -> Miss:
         if differences and not miss.changes and all(key is None for key, _ in differences):
             miss.cause = "mode"
         miss.changes += [change for _, change in differences]
-    miss.changes = list(dict.fromkeys(miss.changes))
+    if miss.guards:
+        guard = miss.guards[0]
+        is_length = guard.kind == "length" or (guard.kind == "branch" and guard.place in segment.unrolled)
+        miss.pin = guard.place if is_length else ()
+    elif miss.changes:
+        miss.pin = segment.pins.get(miss.changes[0].name, ())
+    miss.changes = list(dict.fromkeys(replace(each, name=_in_plain_words(each.name)) for each in miss.changes))
     return miss
+
+
+def _in_plain_words(name: str) -> str:
+    if match := re.fullmatch(r"len\((the .*)\)", name):
+        return f"the length of {match[1]}"
+    if match := re.fullmatch(r"(the .* line \d+)([.[].*)", name):
+        return f"{'the ' + match[2][1:] if match[2][0] == '.' else 'item ' + match[2]} of {match[1]}"
+    return _IN_PLAIN_WORDS.get(name, name)
 
 
 def _holds(condition: str, scope: dict[str, Any]) -> bool:
@@ -97,7 +116,7 @@ def _note(miss: Miss, guard: Guard, value_of: Any) -> None:
         miss.cause, new = "edit", new if new != guard.old else f"{new} (defined again)"
     elif guard.kind == "code" and "(version" not in guard.old:
         miss.cause = "edit"
-    miss.changes += changes or [Change(_IN_PLAIN_WORDS.get(guard.name, guard.name), guard.old, new)]
+    miss.changes += changes or [Change(guard.name, guard.old, new)]
     if guard.condition == "{0} is {1}" and not guard.sources[1].template:
         miss.replacements.append((value_of(guard.sources[1]), value_of(guard.sources[0])))
     miss.guards.append(guard)

@@ -74,8 +74,9 @@ class Point:
 class LoopHead:
     """The way into a loop whose passes are segments. It watches for passes so light that Python would be faster."""
 
-    def __init__(self, point: Point) -> None:
+    def __init__(self, point: Point, record: BreakRecord | None) -> None:
         self.point = point
+        self.record = record  # if it is the length of the loop that cuts it
         self.search, self.interrupt = point.search, point.interrupt
         self.passes = 0
         self.mark = self._measure()
@@ -88,6 +89,8 @@ class LoopHead:
 
     def run(self, *state: Any) -> Any:
         self.passes += 1
+        if self.record:
+            self.record.count += 1
         if not self.passes % limits.UNROLLED_PASSES:
             before, self.mark = self.mark, self._measure()
             ops, seconds = ((now - then) / limits.UNROLLED_PASSES for now, then in zip(self.mark, before))

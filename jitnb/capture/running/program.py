@@ -24,7 +24,7 @@ from jitnb.capture.running.points import LoopHead, NativeCall, Point, Redo, undo
 from jitnb.capture.running.relocation import relocate
 from jitnb.capture.running.segments import Draft, Segment
 from jitnb.capture.tracing.frames import Shape, after_call, entry_shape, origin_of, rebuild, shape_of, values_of
-from jitnb.capture.tracing.tracer import Abandon, Lessons, Restart, Stop, Tracer
+from jitnb.capture.tracing.tracer import Abandon, Lessons, Place, Restart, Stop, Tracer
 from jitnb.errors import Unsupported, is_users
 from jitnb.interrupts import interrupts_in_our_code_only
 from jitnb.journal.book import Journal
@@ -38,6 +38,7 @@ from jitnb.recording.modes import foreign_mode
 if TYPE_CHECKING:
     from jitnb.capture.running.regions import Regions
 
+_FALLBACKS = {"limit": "limit", "transform": "unsupported"}  # breaks that leave tensor code uncompiled
 _COMPILING = threading.RLock()  # tracing sets torch's modes and Python's warning filters
 
 
@@ -58,6 +59,7 @@ class Program:
         self.name = unit.name
         self.tracer_class = Tracer
         self.compile_seconds = 0.0
+        self.has_parameters = False  # whether any of its graphs takes a model's
         self.regions: Regions | None = None  # without them, every region is inlined
         self.subject = unit.name  # what guards call the function or module itself
         self.lessons = Lessons()
@@ -175,14 +177,14 @@ class Program:
         if miss is None:
             return True
         has_room, culprit = point.spent < self.options.recompile_limit, miss.changes[0].name if miss.changes else ""
-        point.culprits[culprit] += 1
-        kinds = ["length"] * (point.culprits[culprit] >= limits.LENGTHS_COMPILED or not has_room)
-        if not has_room:
-            kinds += ["branch"] if point is self.entry else ["branch", "value", "identity", "absence"]
-        guard = miss.guards[0] if miss.guards and miss.guards[0].kind in kinds else None
+        place = self._place_to_split(point, miss, culprit, has_room)
         may_split = point.splits < limits.SPLITS_PER_POINT and not self.options.fullgraph
-        if may_split and guard and guard.place[1:] and guard.place not in self.lessons.native_places:
-            self.lessons.native_places[guard.place] = Break("varying", culprit)
+        if may_split and place[1:] and place not in self.lessons.native_places:
+            if len(self.lessons.native_places) >= limits.SPLITS_WITHOUT_A_MODEL and not self.has_parameters:
+                reason = f"{culprit} and other values keep changing, so {self.name} runs in Python"
+                self.leave_to_python(place[1][0], Break("limit", reason))
+                return False
+            self.lessons.native_places[place] = Break("varying", culprit)
             point.splits += 1
             point.spent -= 1
             return True
@@ -193,6 +195,20 @@ class Program:
         reason = f"{culprit or 'something'} keeps changing: after {limit} variants, new cases run eagerly"
         self._fall_back("budget", reason, miss.origin or self.unit.origin, culprit)
         return False
+
+    def _place_to_split(self, point: Point, miss: Miss, culprit: str, has_room: bool) -> Place:
+        family = culprit.partition("[")[0] if ".shape[" in culprit else culprit
+        point.culprits[family] += 1
+        # No compile can cover all lengths, or all values of a pinned symbol. One that varies makes others suspect.
+        is_endless = point.culprits[family] >= limits.LENGTHS_COMPILED or bool(self.lessons.native_places)
+        if miss.pin and (is_endless or not has_room):
+            return miss.pin
+        if has_room or not miss.guards:
+            return ()
+        guard = miss.guards[0]
+        is_number = bool(guard.inputs) or guard.sources[0].key in point.memory.numbers
+        kinds = ["branch"] + ["value"] * is_number + ["value", "identity", "absence"] * (point is not self.entry)
+        return guard.place if guard.kind in kinds else ()
 
     def leave_to_python(self, code: bytes, cause: Break) -> None:
         """Call this code natively from now on. Frames of it that are running keep their points, and finish."""
@@ -219,7 +235,6 @@ class Program:
         plan = Restart()
         while True:
             tracer = self.tracer_class(point.memory, self.lessons, self.options, self.unit.origin, plan)
-            tracer.unrolls_sizes = self.options.fullgraph or point.spent < limits.LENGTHS_COMPILED
             tracer.calls_regions = self.regions is not None
             try:
                 stop = tracer.trace(point.shape, state, self.subject)
@@ -236,13 +251,14 @@ class Program:
         links: dict[str, Any] = {}
         origin = origin_of(rebuild(point.shape, ())) if point is not self.entry else None
         record = VariantRecord(origin or self.unit.origin)
-        cause = stop.cause and self._record_of(stop.cause, origin_of(draft.tracer.frames) or self.unit.origin)
+        end = origin_of(draft.tracer.frames) or self.unit.origin
+        cause = self._record_of(stop.cause, end) if stop.cause else None
         if cause and cause.kind not in ("raises", "region"):
             self.report_break(cause)
         if draft.shape:
             after = self.point(after_call(draft.shape) if stop.call else draft.shape)
             after.memory.expect_changes(draft.varying)
-            links["next_point"] = after if stop.call or self.options.fullgraph else LoopHead(after)
+            links["next_point"] = after if stop.call or self.options.fullgraph else LoopHead(after, cause)
         if stop.call and cause:
             call = NativeCall(point, record, draft.shape, after, cause)
             if isinstance(stop.cause, RegionBreak):
@@ -251,6 +267,7 @@ class Program:
             links["call_natively"] = call.__call__
         if draft.recording.graph is not None:
             record.graph = GraphRecord(self._graph_name(), draft.recording.ops, record.origin)
+            self.has_parameters |= draft.recording.has_parameters
             record.graph.phases["capture"] = seconds
             links["graph"] = self._compile_graph(draft.recording, record.graph)
             links["redo"] = Redo(point, draft.recording.can_raise)
@@ -296,12 +313,14 @@ class Program:
             place = f"{record.origin.file}, line {record.origin.line}"
             raise GraphBreakError(f"Graph break ({record.kind}) at {place}: {record.reason}. {record.hint}")
         self.unit.add_break(record)
-        if record.kind == "limit":
-            self._fall_back("limit", record.reason, record.origin)
+        if kind := _FALLBACKS.get(record.kind):
+            self._fall_back(kind, record.reason, record.origin)
 
     def report_recompile(self, miss: Miss, segment: Segment, seconds: float) -> None:
         outcome, inputs = "", {source.name for source in segment.inputs.values()}
-        if miss.guards and (names := [each.name for each in miss.changes if each.name in inputs]):
+        if any(name.startswith(each.name) for name in segment.pins for each in miss.changes):
+            outcome = "An operation needs its exact value."
+        elif miss.guards and (names := [each.name for each in miss.changes if each.name in inputs]):
             verb = "is now an input" if len(names) == 1 else "are now inputs"
             outcome = f"{', '.join(names)} {verb}, so other values reuse this."
         elif any("shape" in each.name for each in miss.changes) and "symbol_" in segment.record.source:

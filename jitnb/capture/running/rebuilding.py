@@ -12,8 +12,19 @@ from jitnb.capture.bytecode.instructions import EMPTY
 from jitnb.capture.running.helpers import NAMESPACE
 from jitnb.capture.tracing.sources import Source
 from jitnb.capture.tracing.storage import Items, Table
-from jitnb.capture.tracing.tracer import Tracer
-from jitnb.capture.tracing.values import SYMBOLS, Generator, Method, Object, Super, Value, View, is_constant, is_tensor
+from jitnb.capture.tracing.tracer import Call, Tracer
+from jitnb.capture.tracing.values import (
+    SYMBOLS,
+    Generator,
+    Method,
+    Object,
+    Super,
+    Text,
+    Value,
+    View,
+    is_constant,
+    is_tensor,
+)
 
 
 class Names:
@@ -54,7 +65,14 @@ class Rebuilder:
         self.lines: list[str] = []
         self.outputs: dict[str, Any] = {}  # variable -> fake tensor that the graph must return
         self.symbols: dict[str, Any] = {}  # variable -> symbolic number
+        self._handed_over: list[Generator] = []
         self._made: dict[int, tuple[str, Any]] = {}
+
+    def hand_over_generators(self, call: Call) -> None:
+        """A generator that has not started can be made anew for the native call that is to run it."""
+        _, args, kwargs = call
+        operands = (*args, *kwargs.values())
+        self._handed_over = [each for each in operands if type(each) is Generator and each.is_fresh]
 
     def has_made(self, value: Any) -> bool:
         return id(value) in self._made
@@ -82,6 +100,9 @@ class Rebuilder:
     def spell_tuple(self, values: Any) -> str:
         return f"({''.join(self.spell(each) + ', ' for each in values)})".replace(", )", ",)")
 
+    def spell_dict(self, values: dict[Any, Any]) -> str:
+        return "{" + ", ".join(f"{self.spell(key)}: {self.spell(value)}" for key, value in values.items()) + "}"
+
     def _name(self, value: Any, hint: str) -> str:
         self._made[id(value)] = self.names.fresh(hint), value
         return self._made[id(value)][0]
@@ -108,11 +129,16 @@ class Rebuilder:
             if type(value.function) in (types.MethodDescriptorType, types.WrapperDescriptorType):
                 return f"{self.spell(value.function)}.__get__({self.spell(value.owner)})"
             return self._call(types.MethodType, value.function, value.owner)
+        if kind is Text:
+            return self._call(value.function, *value.operands)
         if kind is Super:
             return self._call(super, value.cls, value.owner)
         if kind is View:
             base = next(cls for cls in (OrderedDict, dict, types.MappingProxyType) if issubclass(value.owner.kind, cls))
             return self._call(getattr(base, value.part), value.owner)
+        if kind is Generator and value in self._handed_over:
+            function, args, kwargs = value.call
+            return f"{self.spell(function)}(*{self.spell_tuple(args)}, **{self.spell_dict(kwargs)})"
         if kind is Generator:
             raise self.tracer.restart_for(value)
         assert not isinstance(value, Value), kind
@@ -136,7 +162,9 @@ class Rebuilder:
         name = self._made[id(made)][0]
         self._fill(name, made)
         if made.attributes and made.attributes.entries:
-            self.lines.append(f"object.__getattribute__({name}, '__dict__').update({self._entries(made.attributes)})")
+            self.lines.append(
+                f"object.__getattribute__({name}, '__dict__').update({self.spell_dict(made.attributes.entries)})"
+            )
         untouched = made.memo.get("untouched", {})
         for key, value in fields.items():
             if untouched.get(key, EMPTY) is not value:
@@ -148,7 +176,7 @@ class Rebuilder:
             for key, value in content.entries.items():
                 self.lines.append(f"OrderedDict.__setitem__({name}, {self.spell(key)}, {self.spell(value)})")
         elif isinstance(content, Table) and content.entries:
-            self.lines.append(f"dict.update({name}, {self._entries(content)})")
+            self.lines.append(f"dict.update({name}, {self.spell_dict(content.entries)})")
         elif isinstance(content, Items) and content.base is deque:
             self.lines.append(f"deque.__init__({name}, {self.spell_tuple(content.values)}, {content.values.maxlen})")
         elif isinstance(content, Items) and content.base is set and all(map(is_constant, content.values)):
@@ -156,6 +184,3 @@ class Rebuilder:
         elif isinstance(content, Items) and content.values:
             method = "set.update" if content.base is set else "list.extend"
             self.lines.append(f"{method}({name}, {self.spell_tuple(content.values)})")
-
-    def _entries(self, table: Table) -> str:
-        return "{" + ", ".join(f"{self.spell(key)}: {self.spell(value)}" for key, value in table.entries.items()) + "}"

@@ -30,6 +30,7 @@ class Segment:
         self.parameters = [each.template for each in draft.tracer.parameters]
         self.tensor_guards = guards
         self.inputs = {key: value.source for key, value in draft.tracer.outside.inputs.items()}
+        self.pins, self.unrolled = draft.tracer.pins, draft.tracer.unrolled
         self._moved = moved
         self._replaced: dict[str, Any] = {}
         namespace = self.names.namespace
@@ -86,8 +87,8 @@ class Draft:
         operands = "next_point"
         if stop.call:
             callee, args, kwargs = stop.call
-            keywords = ", ".join(f"{name!r}: {spell(value)}" for name, value in kwargs.items())
-            operands = f"{spell(callee)}, {self.rebuilder.spell_tuple(args)}, {{{keywords}}}"
+            self.rebuilder.hand_over_generators(stop.call)
+            operands = f"{spell(callee)}, {self.rebuilder.spell_tuple(args)}, {self.rebuilder.spell_dict(kwargs)}"
         dead = [(frame, slot) for frame in frames for slot in range(len(frame.slots)) if not is_live(frame, slot)]
         held = [frame.slots[slot] for frame, slot in dead]
         for frame, slot in dead:

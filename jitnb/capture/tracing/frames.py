@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jitnb.capture.bytecode.decoder import IS_SUPPORTED, decode
-from jitnb.capture.bytecode.instructions import EMPTY, Decoded
+from jitnb.capture.bytecode.instructions import EMPTY, Decoded, Op
 from jitnb.capture.bytecode.machine import Frame
 from jitnb.capture.ownership import is_library_file, is_our_file
+from jitnb.capture.tracing.sources import A_LOOP, Source, parameter
 from jitnb.journal.origin import Origin
 
 
@@ -109,6 +110,27 @@ def rebuild(shape: Shape, state: Sequence[Any]) -> list[TracedFrame]:
         frame.loops = {head: replace(loop) for head, loop in each.loops}
         frames.append(frame)
     return frames
+
+
+def parameters_for(shape: Shape, state: Sequence[Any]) -> list[Source]:
+    """A source for each live value. One that is on the stack, and in no variable, is named after its line."""
+    parameters: list[Source] = []
+    for each in shape:
+        decoded, instructions = each.decoded, each.decoded.instructions
+        names = (*decoded.names, "the exception", decoded.code.co_name)
+        heads = [span.start for span in decoded.loops if each.position in span]
+        for_lines = [instructions[head].line for head in heads if instructions[head + 1].op is Op.COPY]
+        for slot in (slot for slot, is_passed in enumerate(each.passed) if is_passed):
+            value, line = state[len(parameters)], instructions[each.position - 1].line
+            if slot < len(names):
+                name = names[slot]
+            elif hasattr(type(value), "__next__"):
+                name = f"{A_LOOP} {for_lines.pop(0) if for_lines else line}"
+            else:
+                name = f"the {'test' if type(value) is bool else 'value'} at line {line}"
+            parameters.append(parameter(len(parameters), name))
+            parameters[-1].is_unnamed = slot >= len(names)
+    return parameters
 
 
 def current_code(decoded: Decoded, function: Any) -> Decoded:

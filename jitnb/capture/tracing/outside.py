@@ -19,12 +19,24 @@ from jitnb.capture.bytecode.instructions import EMPTY, Sentinel, content_key
 from jitnb.capture.ownership import count_own_ancestors, is_permanent
 from jitnb.capture.running.helpers import same_value
 from jitnb.capture.tracing import storage
-from jitnb.capture.tracing.sources import NUMBER_TYPE, Checklist, Source, describe, parameter
+from jitnb.capture.tracing.sources import Checklist, Source, describe, parameter, with_article
 from jitnb.capture.tracing.storage import Effect, Items, Table, refuse_if_long
-from jitnb.capture.tracing.values import SYMBOLS, Lazy, Method, Number, Object, Super, Value, is_literal, is_tensor
+from jitnb.capture.tracing.values import (
+    SYMBOLS,
+    Lazy,
+    Method,
+    Number,
+    Object,
+    Super,
+    Text,
+    Value,
+    is_literal,
+    is_tensor,
+)
 from jitnb.journal.origin import Origin
 from jitnb.recording import History, Recorder, Refusal, is_handled, is_traceable
 
+_NUMBERS = (int, float, range)
 _PLAIN_DICTS = (dict, OrderedDict, types.MappingProxyType)
 
 
@@ -49,6 +61,7 @@ class Outside:
         self.recorder = Recorder(memory.shapes, dynamic)
         self.effects: list[Effect] = []
         self.storage: list[Table | Items] = []  # all that is outside
+        self.draws = 0  # from Python's random generators
         self.changes = 0  # counts writes to any storage
         self.oldest_write = 0  # the least `born` of the storage written since this was last set; -1 for outside storage
         self.inputs: dict[int, Lazy | Number] = {}  # by the key under which the recorder knows them
@@ -61,6 +74,11 @@ class Outside:
     def note_write(self, target: Table | Items) -> None:
         self.changes += 1
         self.oldest_write = min(self.oldest_write, -1 if target.source else target.born)
+
+    def add_effect(self, template: str, *operands: Any) -> None:
+        """A write to something outside that is not storage."""
+        self.changes, self.oldest_write = self.changes + 1, -1
+        self.effects.append(Effect(template, operands))
 
     def release(self) -> None:
         """Let go of the user's objects now. A trace is full of cycles, and would hold them until a collection."""
@@ -93,7 +111,10 @@ class Outside:
     # --- from an unguarded value to a guarded one
 
     def resolve(self, value: Any) -> Any:
-        """What a value stands for, with enough guards to know its type. The result is never `Lazy`."""
+        """What a value stands for, with enough guards to know its type. The result is not `Lazy` or `Text`."""
+        if type(value) is Text:
+            self.concrete(value.operands)
+            return value.real
         if type(value) is not Lazy:
             return value
         if not value.is_known:
@@ -103,8 +124,8 @@ class Outside:
     def _classify(self, lazy: Lazy) -> Any:
         real, source = lazy.real, lazy.source
         kind = type(real)
-        if kind in NUMBER_TYPE:
-            self.checklist.guard("type", NUMBER_TYPE[kind], (source,), f"is {_a(kind)}", describe(real))
+        if kind in _NUMBERS:
+            self.checklist.guard_builtin_type(source, real)
             return Number(real, source, self._varies(real, source))
         if issubclass(kind, torch.Tensor) and is_traceable(real):
             return self._tensor(lazy)
@@ -179,7 +200,7 @@ class Outside:
         if function.__get__(*bound) != real:
             return None
         self.guard_class(source, type(real))
-        owner = self.read(real.__self__, "{0}.__self__", source)
+        owner = self.read(real.__self__, "{0}.__self__", source, label="{0}")
         sources = source, self.checklist.constant(function), owner.source
         self.checklist.guard("identity", binding, sources, f"is {real.__name__}", real.__name__)
         return Method(function, owner)
@@ -203,7 +224,12 @@ class Outside:
         other, kind = (cls.source, cls.real) if type(cls) is Object else (self.checklist.constant(cls), cls)
         routine = kind in (types.FunctionType, types.MethodType) or issubclass(kind, type)
         self.checklist.guard(
-            "type", "type({0}) is {1}", (source, other), f"is {_a(kind)}", _a(kind), is_routine=routine
+            "type",
+            "type({0}) is {1}",
+            (source, other),
+            f"is {with_article(kind)}",
+            with_article(kind),
+            is_routine=routine,
         )
 
     def object(self, real: Any, source: Source, *, is_type_known: bool = False) -> Object:
@@ -307,7 +333,7 @@ class Outside:
         for each in operands:
             if type(each) is Number:
                 inputs.update(dict.fromkeys(each.inputs or (each,)))
-        if type(real) in NUMBER_TYPE:
+        if type(real) in _NUMBERS:
             return Number(real, source, any(each.varies for each in inputs), tuple(inputs))
         result = self.lazy(real, source)
         result.inputs = tuple(inputs)
@@ -327,7 +353,7 @@ class Outside:
             return tuple(map(self.key, value))
         if type(value) is Object:
             if value.kind.__eq__ is not object.__eq__ or value.kind.__hash__ is None:
-                raise Break("native_call", f"hashing {_a(value.kind)}")
+                raise Break("native_call", f"hashing {with_article(value.kind)}")
             self.note_compared(value)
         elif isinstance(value, Value):
             raise Break("native_call", "hashing this object")
@@ -380,7 +406,3 @@ def _recorded(numbers: tuple[Number, ...]) -> tuple[tuple[Source, str], ...]:
 
 def _version(code: types.CodeType) -> str:
     return f"{'the cell' if code.co_name == '<module>' else code.co_name} (version {content_key(code).hex()[:4]})"
-
-
-def _a(kind: type) -> str:
-    return f"{'an' if kind.__name__[0] in 'AEIOUaeiou' else 'a'} {kind.__name__}"

@@ -14,9 +14,10 @@ from typing import Any
 
 import torch
 
+from jitnb.capture.bytecode.instructions import DONE
 from jitnb.journal.origin import Origin
 
-UNNAMED = "the value at line"  # a live value that is on the stack, and in no variable
+A_LOOP = "the loop at line"  # what the iterator of a `for` statement is called
 
 _LONGEST_NAME = 120
 _ARGUMENTS = ("args", "kwargs", "the keys of kwargs")
@@ -33,11 +34,15 @@ class Source:
         self.name: str = label.format(*[each.name for each in parents])[:_LONGEST_NAME] if parents else label
         if "._" in self.name:
             self.name = _MEMBER.sub(lambda m: f"[{m[1]}]" if m[1].isdigit() else f".{m[1]}", self.name)
+        if parents and A_LOOP in parents[0].name and label.endswith("]"):
+            self.name = parents[0].name.replace("the items", "an item")
         # Equal for the same path in another trace, so that a resume point can remember what it saw there.
         self.key: int = hash((template, *[each.key for each in parents])) if template else id(constant)
         # Layer sizes and a library's settings stay constants even when the user asks for dynamic numbers.
         self.is_setting: bool = any(each.is_setting for each in parents)
         self.is_routine: bool = bool(parents) and parents[0].is_routine  # of no interest to the user until it changes
+        self.is_unnamed: bool = bool(parents) and parents[0].is_unnamed  # until it is stored in a variable
+        self.draw: int = min((each.draw for each in parents if each.draw), default=0)  # the step of a random draw
 
 
 def parameter(index: int, label: str = "") -> Source:
@@ -65,6 +70,7 @@ class Checklist:
         self._locate = locate
         self._steps: dict[Any, Source | Guard] = {}
         self._constants: dict[int, Source] = {}
+        self.inspected_draw = 0  # the step of a random draw of which more than the type is guarded
 
     @property
     def steps(self) -> list[Source | Guard]:
@@ -105,10 +111,13 @@ class Checklist:
         is_routine: bool = False,
         inputs: tuple[tuple[Source, str], ...] = (),
     ) -> None:
+        if kind != "type":
+            self.inspected_draw = self.inspected_draw or max(each.draw for each in sources)
         key = (kind, condition, *map(_identity, sources))
         if key not in self._steps:
             subject = sources[0]
-            routine = is_routine or subject.is_routine or "._modules" in subject.name or subject.name in _ARGUMENTS
+            is_internal = "._modules" in subject.name or A_LOOP in subject.name or subject.name in _ARGUMENTS
+            routine = is_routine or subject.is_routine or is_internal
             self._steps[key] = Guard(
                 kind,
                 condition,
@@ -122,21 +131,26 @@ class Checklist:
                 inputs,
             )
 
+    def guard_builtin_type(self, source: Source, value: Any) -> None:
+        self.guard("type", _type_test(value), (source,), f"is {with_article(type(value))}", describe(value))
+
     def guard_value(self, source: Source, value: Any, inputs: tuple[tuple[Source, str], ...] = ()) -> None:
-        """Guard an immutable value by type and bits. This takes the place of a number's type guard."""
+        """Guard an immutable value by type and bits. This takes the place of `guard_builtin_type`."""
         condition = "{0} is {1}" if value is None or type(value) is bool else "{0} is {1} or same_value({0}, {1})"
         sources = source, self.literal(value) if value is None or type(value) is bool else self.constant(value)
         text = describe(value)
-        weaker = self._steps.get(("type", NUMBER_TYPE.get(type(value)), _identity(source)))
+        weaker = self._steps.get(("type", _type_test(value), _identity(source)))
         if isinstance(weaker, Guard):
             weaker.kind, weaker.condition, weaker.sources, weaker.text = "value", condition, sources, f"is {text}"
             weaker.origin, weaker.place = self._locate()
+            self.inspected_draw = self.inspected_draw or source.draw
         else:
             kind = "branch" if inputs and type(value) is bool else "value"
             self.guard(kind, condition, sources, f"is {text}", text, inputs=inputs)
 
 
-NUMBER_TYPE: dict[type, str] = {cls: f"type({{0}}) is {cls.__name__}" for cls in (int, float, range)}
+def _type_test(value: Any) -> str:
+    return f"type({{0}}) is {type(value).__name__}"
 
 
 def _identity(source: Source) -> Any:
@@ -153,6 +167,16 @@ def describe(value: Any) -> str:
         return f"[{items}]" if kind is list else f"({items}{',' * (len(value) == 1)})"
     if kind in (types.FunctionType, types.BuiltinFunctionType) or issubclass(kind, (type, types.ModuleType)):
         return str(value.__name__)
+    if kind in (types.MethodDescriptorType, types.WrapperDescriptorType):
+        return str(value.__qualname__)
+    if value is DONE:
+        return "no more items"
     if hasattr(kind, "__members__") and hasattr(value, "_name_"):
         return f"{kind.__name__}.{value._name_}"
+    return with_article(kind)
+
+
+def with_article(kind: type) -> str:
+    if hasattr(kind, "__next__"):
+        return "an iterator"
     return f"{'an' if kind.__name__[0] in 'AEIOUaeiou' else 'a'} {kind.__name__}"

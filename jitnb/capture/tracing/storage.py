@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from jitnb.capture.tracing.outside import Outside
 
 
+_EMPTYING = (("clear",), ("__delitem__", slice(None)))
+
+
 def refuse_if_long(values: Sized) -> None:
     if len(values) > limits.ITEMS_READ:
         raise Break("native_call")
@@ -74,6 +77,7 @@ class Table:
         self.real = real
         self.access = access
         self.label = label  # how an entry is named, with "{0}" for the table and "{key}" for the key
+        self.labels: dict[Any, str] = {}  # for the keys that are named in another way
         self._lookup = get_field if access in (CELL, FIELDS, FUNCTION) else _get_entry
         self.owner: Source | None = None  # the class, if this is its namespace
         self.entries: dict[Any, Any] = {}  # until it is complete, EMPTY marks a key that is known to be missing
@@ -148,9 +152,8 @@ class Table:
         else:
             return EMPTY  # an object made in the trace is in no outside table
         sources = self.source, key_source
-        label = (
-            self.label.replace("{key}", str(key).replace("{", "{{").replace("}", "}}")) if self.label else "{0}[{1}]"
-        )
+        label = self.labels.get(key) or self.label.replace("{key}", str(key).replace("{", "{{").replace("}", "}}"))
+        label = label or "{0}[{1}]"
         real = self._lookup(self.real, real_key)
         if real is EMPTY:
             name = label.format(self.source.name, key_source.name)
@@ -199,10 +202,22 @@ class Items:
                 getattr(self.values, method)(*args)
         return self.values
 
+    def in_order(self) -> tuple[Any, ...]:
+        """The values as a loop meets them. The order of a set depends on its history, which a copy does not share."""
+        values = self.all()
+        if self.base is not set or self.source is None:
+            return tuple(values)
+        if self.writes:
+            raise Break("native_call", "a walk over a set that has been changed")
+        return tuple(set.__iter__(self.real))
+
     def change(self, method: str, *args: Any) -> Any:
         """Call a mutating method of the container's built-in class."""
         result = None
-        if self.values is not None or method not in ("append", "appendleft", "extend", "add"):
+        if self.values is None and self.base is list and is_constant(args) and (method, *args) in _EMPTYING:
+            self.values = []  # whatever it held
+        is_insertion = method == "insert" and self.base is list and len(args) == 2 and type(args[0]) is int
+        if self.values is not None or not (is_insertion or method in ("append", "appendleft", "extend", "add")):
             try:
                 result = getattr(self.all(), method)(*args)
             except (LookupError, TypeError, ValueError):

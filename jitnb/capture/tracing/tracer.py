@@ -6,6 +6,7 @@ is simply run again. A *step* is a call made by a frame that could be resumed, a
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,11 +17,20 @@ from jitnb.capture.breaks import KINDS, Break, RegionBreak
 from jitnb.capture.bytecode.instructions import EMPTY, FUNCTION, Op
 from jitnb.capture.bytecode.machine import Machine, Raised
 from jitnb.capture.handlers import calls, iteration
-from jitnb.capture.ownership import is_our_file
-from jitnb.capture.tracing.frames import Loop, Shape, TracedFrame, current_code, enter, origin_of, rebuild
+from jitnb.capture.ownership import is_our_file, is_transform
+from jitnb.capture.tracing.frames import (
+    Loop,
+    Shape,
+    TracedFrame,
+    current_code,
+    enter,
+    origin_of,
+    parameters_for,
+    rebuild,
+)
 from jitnb.capture.tracing.outside import Memory, Outside
-from jitnb.capture.tracing.sources import UNNAMED, Source, parameter
-from jitnb.capture.tracing.values import Generator, Lazy, Object, is_tensor
+from jitnb.capture.tracing.sources import Source
+from jitnb.capture.tracing.values import Generator, Lazy, Number, Object, is_tensor
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import RegionRecord
 from jitnb.options import Options
@@ -81,7 +91,8 @@ class Tracer(Machine):
         self.memo: dict[Any, Any] = {}  # what handlers have worked out about constants
         self.calls_regions = False
         self.inlined_regions: list[RegionRecord] = []  # for the report
-        self.unrolls_sizes = True  # a loop over a symbolic size is unrolled for its present value
+        self.pins: dict[str, Place] = {}  # for each varying size or number: where its exact value was needed
+        self.unrolled: set[Place] = set()  # the steps that take an item at a constant index
         self.step = 0
         self._calls = 0
         self._stopped_by: Break | None = None
@@ -95,18 +106,14 @@ class Tracer(Machine):
         except Stop as caught:
             stop = Stop(caught.result, caught.call, caught.cause)  # with no traceback, which would hold the state
         self._stopped_by = stop.cause
+        self._leave_inspected_draw()
         for generator in self.generators:
             if iteration.runs_code_when_closed(generator):  # as CPython would do on dropping it
                 raise self.restart_for(generator)
         return stop
 
     def _load(self, shape: Shape, state: Sequence[Any], name: str) -> None:
-        labels = []
-        for each in shape:
-            names = (*each.decoded.names, "the exception", each.decoded.code.co_name)
-            unnamed = f"{UNNAMED} {each.decoded.instructions[each.position - 1].line}"
-            labels += [names[i] if i < len(names) else unnamed for i, passed in enumerate(each.passed) if passed]
-        self.parameters = [parameter(index, label) for index, label in enumerate(labels)]
+        self.parameters = parameters_for(shape, state)
         self.frames += rebuild(shape, [self.outside.lazy(*pair) for pair in zip(state, self.parameters)])
         for frame in self.frames:
             frame.decoded = current_code(frame.decoded, getattr(frame.slots[FUNCTION], "real", None))
@@ -186,7 +193,9 @@ class Tracer(Machine):
         if isinstance(self._stopped_by, RegionBreak):  # not worth a break
             self.lessons.inlined_regions.add(self._stopped_by.site)
             return Restart()
-        return Restart(generator.frame.born, Break("live_generator", generator.frame.decoded.code.co_name))
+        frame = generator.frame
+        cause = Break("live_generator", frame.decoded.code.co_name) if frame.is_users else Break("native_call")
+        return Restart(frame.born, cause)
 
     # --- the machine's questions
 
@@ -200,6 +209,7 @@ class Tracer(Machine):
             self._give_up(frame, Break("limit", f"{frame.decoded.code.co_name} is mostly Python, so it runs in Python"))
         if self._resumable is not None:
             return calls.dispatch(self, function, args, kwargs)
+        self._leave_inspected_draw()
         self.step += 1
         call = function, args, kwargs
         if self.step == self.plan.step:
@@ -210,8 +220,8 @@ class Tracer(Machine):
             if before[1] >= limits.OPERATORS_PER_GRAPH:
                 raise Stop(call=call, cause=Break("limit", f"the graph reached {before[1]:,} operators"))
             if self.lessons.native_places and (known := self.lessons.native_places.get(self.place)):
-                raise self._stop(call, known)
-            return calls.dispatch(self, function, args, kwargs)
+                self._give_way(call, known)
+            return self._dispatch_noting_pins(call)
         except Break as caught:
             cause, caught.__context__ = caught.with_traceback(None), None
         except Raised as raised:
@@ -223,15 +233,42 @@ class Tracer(Machine):
             if first != self.step:
                 raise Restart(first, cause) from None
         cause.subject = cause.subject or calls.name_of(self, *call)
-        if cause.kind == "tensor_value" and _feeds_a_branch(self.frames[-1]):
-            cause = Break("tensor_branch")
+        if cause.kind in ("tensor_value", "tensor_branch") and (kind := _kind_of_branch(self.frames[-1])):
+            cause = Break(kind)
         if cause.kind != "region" and (library := self._library_call_around(cause)):
-            if cause.kind == "tensor_branch" and not is_our_file(self.frames[-1].decoded.code.co_filename):
+            if cause.kind in ("tensor_branch", "assertion") and not is_our_file(
+                self.frames[-1].decoded.code.co_filename
+            ):
                 cause = Break("library_check")
+            elif is_transform(library.decoded.code):
+                cause = Break("transform")
             raise Restart(library.born, Break(cause.kind) if cause.kind == "native_call" else cause)
         if before != (self.outside.changes, self.recorder.ops):
             raise Restart(self.step, cause)
         raise self._stop(call, cause)
+
+    def _give_way(self, call: Call, cause: Break) -> None:
+        """This step's guards keep failing, so it is to be native. If it advances a loop, the loop is cut instead."""
+        frame = self.frames[-1]
+        head = frame.position - 2
+        if call[0] is not next or head not in frame.loops or frame.loops[head].is_over_layers:
+            raise self._stop(call, cause)
+        if (frame.decoded.key, head) not in self.lessons.cut_loops:
+            self.lessons.cut_loops[frame.decoded.key, head] = cause
+            raise Restart
+
+    def _dispatch_noting_pins(self, call: Call) -> Any:
+        symbols = self.recorder.symbols
+        conditions = len(symbols.env.guards)
+        result = calls.dispatch(self, *call)
+        if len(symbols.env.guards) > conditions:
+            self.pins.update(dict.fromkeys(symbols.pinned_since(conditions), self.place))
+        return result
+
+    def _leave_inspected_draw(self) -> None:
+        """A guard on a random number would fail at random, so the draw is a break after all."""
+        if step := self.outside.checklist.inspected_draw:
+            raise Restart(step, Break("native_call"))
 
     def _library_call_around(self, cause: Break) -> TracedFrame | None:
         """The outermost frame of a library that is better called natively than resumed in its middle."""
@@ -248,6 +285,8 @@ class Tracer(Machine):
 
     def _stop(self, call: Call, cause: Break | None) -> Stop:
         assert cause
+        if cause.kind == "native_call" and _opens_a_loop(self.frames[-1]):
+            cause = Break("outside_iterator", "the loop")
         cause.subject = cause.subject or calls.name_of(self, *call)
         may_be_inlined = cause.kind == "region" and not all(each.is_finished for each in self.generators)
         if (
@@ -276,8 +315,8 @@ class Tracer(Machine):
         value = frame.slots[slot]
         if is_tensor(value) and frame.is_users and slot >= 0:
             self.recorder.name_result(value, frame.decoded.names[slot])
-        elif type(value) is Lazy and value.source.name.startswith(UNNAMED) and slot >= 0:
-            value.source.name = frame.decoded.names[slot]
+        elif type(value) in (Lazy, Number) and value.source.is_unnamed and frame.is_users and slot >= 0:
+            value.source.name, value.source.is_unnamed, value.inputs = frame.decoded.names[slot], False, ()
 
     def reach_loop(self, frame: TracedFrame) -> None:
         head, end = frame.position, frame.instruction.arg
@@ -314,11 +353,18 @@ class Tracer(Machine):
         raise Restart(frame.born, cause)
 
 
-def _feeds_a_branch(frame: TracedFrame) -> bool:
-    """Whether the result of the frame's call is only compared and branched on, as in `if x.item() > 0`."""
-    for op, arg, _, _ in frame.decoded.instructions[frame.position + 1 : frame.position + 8]:
+def _kind_of_branch(frame: TracedFrame) -> str | None:
+    """The kind of break, if the result of the frame's call is only compared and branched on: `if x.item() > 0`."""
+    for position in range(frame.position + 1, frame.position + 8):
+        op, arg, _, _ = frame.decoded.instructions[position]
         if op in (Op.JUMP_IF_TRUE, Op.JUMP_IF_FALSE):
-            return True
+            return "tensor_branch" if frame.decoded.outcome_that_goes_on(position) is None else "assertion"
         if op not in (Op.CONST, Op.LOAD, Op.PEEK, Op.APPLY) or (op is Op.APPLY and arg[0] is iter):
             break
-    return False
+    return None
+
+
+def _opens_a_loop(frame: TracedFrame) -> bool:
+    """Whether the frame's call makes what a `for` statement walks, as in `for batch in tqdm(batches)`."""
+    nearby = frame.decoded.instructions[frame.position : frame.position + 3]
+    return any(a.op is Op.APPLY and a.arg[0] is iter and b.op is Op.LOOP for a, b in itertools.pairwise(nearby))

@@ -56,6 +56,15 @@ class Number(Value):
 
 
 @dataclass(eq=False, repr=False)
+class Text(Value):
+    """A string that the segment makes after its graph. Its operands are guarded only if the trace looks at it."""
+
+    function: Any
+    operands: tuple[Any, ...]
+    real: str
+
+
+@dataclass(eq=False, repr=False)
 class Object(Value):
     """Any other object, classes and functions included. One that was made in the trace has no source."""
 
@@ -105,8 +114,13 @@ class Generator(Value):
 
     frame: Any
     born: int
+    call: tuple[Any, tuple[Any, ...], dict[str, Any]]  # that made it
     is_started: bool = False
     is_finished: bool = False
+
+    @property
+    def is_fresh(self) -> bool:
+        return not (self.is_started or self.is_finished)
 
 
 def is_tensor(value: Any) -> bool:

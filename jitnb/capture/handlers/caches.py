@@ -1,0 +1,96 @@
+"""Functions under `functools.cache` or `lru_cache`.
+
+A library's is called while tracing, and its result is a constant. The user's may be cleared or edited, so the segment
+calls it among its guards. That is too early unless the call can neither see nor change anything, which a trace of the
+function shows.
+"""
+
+from __future__ import annotations
+
+import functools
+import types
+from typing import TYPE_CHECKING, Any
+
+from jitnb.capture.breaks import Break
+from jitnb.capture.bytecode.instructions import EMPTY
+from jitnb.capture.bytecode.machine import Raised
+from jitnb.capture.handlers import folding
+from jitnb.capture.handlers.table import DECLINE, handles
+from jitnb.capture.handlers.world import attributes_of
+from jitnb.capture.ownership import is_permanent
+from jitnb.capture.tracing.storage import FUNCTION, Table
+from jitnb.capture.tracing.values import SYMBOLS, Lazy, Object, is_constant, is_literal
+
+if TYPE_CHECKING:
+    from jitnb.capture.tracing.tracer import Tracer
+
+_CACHED = type(functools.cache(len))
+
+
+@handles(_CACHED.__call__)
+def _call_cached(t: Tracer, cached: Any, /, *args: Any, **kwargs: Any) -> Any:
+    cached = t.resolve(cached)
+    wrapped = t.resolve(attributes_of(t, cached).get("__wrapped__"))
+    call = _call_librarys if type(wrapped) is types.FunctionType else _call_users
+    return call(t, cached, wrapped, args, kwargs)
+
+
+def _call_librarys(t: Tracer, cached: Object, wrapped: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    values = [t.resolve(each) for each in (*args, *kwargs.values())]
+    held = [type(each) is Object and each.source is not None and each.source.is_routine for each in values]
+    reals = [each.real if is_held else folding.to_real(t, each) for each, is_held in zip(values, held)]
+    if any(each is DECLINE for each in reals):
+        return t.call(wrapped, *args, **kwargs)
+    result = folding.evaluate(t, cached.real, *reals[: len(args)], **dict(zip(kwargs, reals[len(args) :])))
+    return t.outside.constant(result, f"{wrapped.__name__}()")
+
+
+def _call_users(t: Tracer, cached: Object, wrapped: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    assert cached.source
+    keys = [_key(t, each) for each in (*args, *kwargs.values())]
+    signature = cached, tuple(kwargs), *((type(each), each) for each in keys)
+    if signature not in t.memo:  # which spares a recursive function an exponential trace
+        _require_purity(t, wrapped, keys[: len(args)], dict(zip(kwargs, keys[len(args) :])))
+    t.memo[signature] = True
+    reals = [each.real if type(each) is Object else each for each in keys]
+    sources: Any = [each.source if type(each) is Object else t.outside.checklist.literal(each) for each in keys]
+    prefixes = [""] * len(args) + [f"{name}=" for name in kwargs]
+    template = "{0}(" + ", ".join(f"{prefix}{{{place + 1}}}" for place, prefix in enumerate(prefixes)) + ")"
+    result = folding.evaluate(t, cached.real, *reals[: len(args)], **dict(zip(kwargs, reals[len(args) :])))
+    return t.outside.read(result, template, cached.source, *sources)
+
+
+def _key(t: Tracer, argument: Any) -> Any:
+    """A constant, or an outside object. A number that keeps changing is cheaper as a break than as a guard."""
+    value = t.resolve(argument)
+    if (type(value) in SYMBOLS or t.outside.is_varying(value)) and not t.options.fullgraph:
+        raise Break("native_call")
+    key = t.outside.key(value)
+    if not (is_constant(key) or (type(key) is Object and key.source)):
+        raise Break("native_call")
+    return key
+
+
+def _require_purity(t: Tracer, function: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
+    def check(table: Table, key: Any) -> None:
+        entry = table.entries.get(key, EMPTY)
+        is_fixed = entry is EMPTY or table.access is FUNCTION or (type(entry) is Lazy and _is_fixed(entry.real))
+        if any(key == written for written, _ in table.writes) or not (is_fixed or not t.frames[-1].is_users):
+            raise Break("native_call")
+
+    region, earlier, t.outside.on_read = t.recorder.region(), t.outside.on_read, check
+    try:
+        with t.watching_effects() as has_effects:
+            t.invoke(function, *args, **kwargs)
+            is_pure = not (has_effects() or region.draws_random or region.writes_outside)
+    except (Break, Raised):
+        is_pure = False
+    finally:
+        t.outside.on_read = earlier
+    if not is_pure or t.recorder.has_switched_autocast:
+        raise Break("native_call")
+    region.cut([])  # the real function makes the tensors
+
+
+def _is_fixed(real: Any) -> bool:
+    return is_literal(real) or is_permanent(real) or issubclass(type(real), (types.FunctionType, type, _CACHED))

@@ -1,0 +1,274 @@
+"""What everyday programs do between their tensor operators: it costs no needless break, and no endless compiles."""
+
+import functools
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributions import Bernoulli, Categorical, Normal, kl_divergence
+
+import jitnb
+from tests.capture.harness import assert_same
+
+X = torch.tensor([1.0, 2.0, 3.0])
+
+
+def observed(seed, function, *args):
+    """The result or the exception of a seeded call, and where it leaves both generators."""
+    torch.manual_seed(seed)
+    random.seed(seed)
+    try:
+        result = function(*args)
+    except Exception as error:
+        result = type(error), str(error)
+    return result, torch.rand(1), random.random()
+
+
+def assert_calls_agree(compiled, function, calls):
+    for seed, args in enumerate(calls):
+        assert_same(observed(seed, compiled, *args), observed(seed, function, *args))
+
+
+def test_sum_adds_each_item_before_the_next_is_made(capture):
+    def f(x):
+        buffer = torch.zeros(3)
+        return sum(buffer.add_(x) for _ in range(3))
+
+    assert_same(capture(f, fullgraph=True)(X), f(X))
+
+
+def test_text_guards_neither_sizes_nor_numbers(capture):
+    def f(x, step, loss):
+        parts = [f"{x.shape}", "%d: %.2f" % (step, loss), f"{step}{len(x)}", str(step).zfill(3)]  # noqa: UP031
+        return x * 2, " | ".join(parts) + "=" * step
+
+    compiled = capture(f, fullgraph=True)
+    assert_calls_agree(compiled, f, [(torch.ones(n), n, n / 7) for n in range(2, 9)])
+    assert len(capture.graphs) == 2
+
+
+def test_text_that_cannot_be_made_raises_in_its_place(capture):
+    def f(x, loss):
+        try:
+            return x + 1, "%d" % loss  # noqa: UP031
+        except ValueError:
+            return x - 1, "none"
+
+    assert_calls_agree(capture(f), f, [(X, 1.5), (X, 2.5), (X, float("nan"))])
+
+
+def test_checks_of_tensors_join_the_graph_and_raise_the_users_exception():
+    def f(probabilities, count):
+        count.add_(1)
+        choice, noise = Categorical(probabilities), Normal(probabilities, 2.0)
+        if (probabilities > 5).any():
+            raise OverflowError(f"{probabilities} is too large")
+        draws = choice.sample(), Bernoulli(logits=probabilities).sample()
+        return choice.log_prob(draws[0]), draws, kl_divergence(noise, Normal(0.0, 1.0))
+
+    f(X, torch.zeros(1))  # `kl_divergence` fills a cache on its first call
+    compiled, counts = jitnb.compile(f, fullgraph=True), (torch.zeros(1), torch.zeros(1))
+    for seed, x in enumerate((X, X - 2, X * 2, X + 1)):
+        assert_same(observed(seed, compiled, x, counts[0]), observed(seed, f, x, counts[1]))
+    assert_same(*counts)
+    assert len(jitnb.report(compiled).to_dict()["graphs"]) == 1
+
+
+def test_a_loss_that_checks_its_arguments_is_one_graph(capture):
+    loss = nn.GaussianNLLLoss()
+    assert_calls_agree(capture(loss, fullgraph=True), loss, [(X, X * 2, X + 1), (X, X * 2, X - 2)])
+
+
+def test_random_numbers_are_inputs_of_one_graph(capture):
+    def f(x):
+        return x * random.random() + random.uniform(0, random.randint(1, 5)) * random.gauss(0, 1)
+
+    assert_calls_agree(capture(f, fullgraph=True), f, [(X,)] * 4)
+    assert len(capture.graphs) == 1
+
+
+def test_a_random_number_that_decides_a_branch_is_a_break(capture):
+    def f(x):
+        for _ in range(3):
+            x = x * 2 if random.random() < 0.5 else x + 1
+        return x
+
+    assert_calls_agree(capture(f), f, [(X,)] * 12)
+    assert capture.kinds == ["native_call"] and len(capture.graphs) == 2
+
+
+def test_a_pure_cached_function_is_no_break_and_keeps_its_cache(capture):
+    @functools.lru_cache
+    def mask(size):
+        return torch.ones(size, size).tril()
+
+    compiled = capture(lambda x: mask(len(x)) @ x, fullgraph=True)
+    assert_same(compiled(X), X.cumsum(0))
+    mask(3).mul_(2)
+    assert_same(compiled(X), X.cumsum(0) * 2)
+    mask.cache_clear()
+    assert_same(compiled(X), X.cumsum(0))
+    assert len(capture.graphs) == 1
+
+
+@pytest.mark.parametrize("body", ["log.append(1) or 2", "torch.rand(3)", "state['scale']"])
+def test_a_cached_function_that_sees_or_changes_anything_runs_in_its_place(capture, body):
+    def run(compile):
+        log, state = [], {"scale": 1}
+        cached = functools.cache(eval(f"lambda: {body}", {"log": log, "state": state, "torch": torch}))
+
+        def f(x):
+            log.append(0)
+            state["scale"] += 1
+            return torch.rand(3) + x * cached()
+
+        return [observed(0, compile(f), X) for _ in range(2)], log
+
+    assert_same(run(capture), run(lambda f: f))
+    assert capture.kinds == ["native_call"]
+
+
+def test_an_implementation_that_is_registered_later_is_used(capture):
+    scale = functools.singledispatch(lambda x: x * 2)
+    compiled = capture(lambda x: scale(x), fullgraph=True)
+    assert_same(compiled(X), X * 2)
+    scale.register(torch.Tensor, lambda x: x * 3)
+    assert_same(compiled(X), X * 3)
+
+
+def test_a_dropout_rate_that_changes_is_an_input():
+    def f(x, p):
+        return F.dropout(x.sin().transpose(0, 1), p).sum(0) + F.dropout1d(x, p=p).sum(1)
+
+    def with_gradient(function):
+        return lambda x, p: (y := function(x, p), torch.autograd.grad(y.sum(), x))
+
+    compiled, x = jitnb.compile(f, fullgraph=True, backend="aot_eager"), torch.rand(2, 3, 4, requires_grad=True)
+    assert_calls_agree(with_gradient(compiled), with_gradient(f), [(x, p) for p in (0.1, 0.2, 0.3, 1.0, 1.5)])
+    assert len(jitnb.report(compiled).to_dict()["graphs"]) == 2
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, n: torch.linspace(0, 1, n).sum() * x,
+        lambda x, n: F.layer_norm(x, (3,), eps=1 / n) * x,
+        lambda x, n: {n: x * 2}.popitem()[1] + 1,
+    ],
+)
+def test_an_operation_that_needs_each_exact_value_becomes_a_break(capture, f):
+    assert_calls_agree(capture(f, recompile_limit=5), f, [(X, n) for n in range(2, 12)])
+    assert set(capture.kinds) == {"varying"} and not capture.fallbacks
+
+
+def test_a_training_step_has_only_boundaries(capture):
+    def step(model, x):
+        x = (x * 2).requires_grad_()
+        model(x).sum().backward()
+        return nn.utils.clip_grad_norm_(model.parameters(), 0.1), x.grad, model.weight.grad
+
+    def run(function):
+        torch.manual_seed(0)
+        return function(nn.Linear(3, 2), X)
+
+    assert_same(run(capture(step, fullgraph=True)), run(step))
+    assert capture.kinds == ["new_leaf", "backward", "optimizer"]
+
+
+def test_emptying_a_list_guards_no_length(capture):
+    def f(x, seen):
+        del seen[:]
+        seen.append(x * 2)
+        return seen
+
+    compiled = capture(f)
+    for length in range(3):
+        assert_same(compiled(X, [0] * length), [X * 2])
+    assert not capture.recompiles
+
+
+def test_changes_are_told_in_the_users_names(capture):
+    def f(x, rows):
+        for row in rows:
+            x = x + row.sum()
+            jitnb.graph_break()
+        return x[x > 4].sum()
+
+    compiled = capture(f)
+    compiled(X, [X[:1], X[:1].double()])
+    compiled(X + 9, (X[:1],))
+    line = f.__code__.co_firstlineno
+    names = {name for name, _, _ in capture.changes}
+    assert {f"the items of the loop at line {line + 1}", f"the shape of the value at line {line + 4}"} <= names
+    assert not any(word in name for name in names for word in ("index", "sequence", "inner"))
+
+
+def test_a_change_in_what_inputs_share_is_no_change_of_mode(capture):
+    compiled, x = capture(lambda a, b: a.add_(1) + b), X.clone()
+    compiled(x, X)
+    compiled(x, x[:])
+    assert [each.cause for each in capture.recompiles] == ["input"]
+
+
+def test_a_loop_over_a_list_whose_length_keeps_changing_is_compiled_pass_by_pass(capture):
+    def f(x, gains):
+        for gain in gains:
+            x = (x * gain).sin()
+        return x
+
+    assert_calls_agree(capture(f), f, [(X, [X] * length) for length in range(2, 16)])
+    assert capture.kinds == ["varying"] and len(capture.graphs) <= 5 and not capture.fallbacks
+
+
+def test_a_function_in_which_every_length_varies_is_left_to_python(capture):
+    def f(rewards, log_probabilities):
+        total, returns = 0, []
+        for reward in rewards[::-1]:
+            total = reward + 0.9 * total
+            returns.insert(0, total)
+        return torch.stack([-a * b for a, b in zip(log_probabilities, torch.tensor(returns))]).sum()
+
+    assert_calls_agree(capture(f), f, [([1.0] * n, [X[0]] * n) for n in range(2, 20)])
+    assert len(capture.graphs) < 8 and [each.kind for each in capture.fallbacks] == ["limit"]
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_an_associative_scan_joins_the_graph(capture, reverse):
+    from torch._higher_order_ops.associative_scan import associative_scan
+
+    def f(x):
+        combine = lambda left, right: (left[0] + right[0], left[1] * right[1])
+        return associative_scan(combine, (x, x + 1), 0, reverse=reverse, combine_mode="generic")
+
+    turn = lambda x: x.flip(0) if reverse else x
+    assert_same(capture(f, fullgraph=True)(X), (turn(turn(X).cumsum(0)), turn(turn(X + 1).cumprod(0))))
+
+
+def test_an_update_written_by_hand_has_no_break():
+    def step(parameters, x):
+        for each in parameters:
+            each.grad = None
+        assert parameters[0].grad is None
+        (x * parameters[0] + parameters[1]).square().sum().backward()
+        for each in parameters:
+            each.data -= 0.1 * each.grad
+
+    def run(function):
+        parameters = [X.clone().requires_grad_(), X.flip(0).requires_grad_()]
+        for _ in range(3):
+            function(parameters, X)
+        return parameters, [each._version for each in parameters]
+
+    assert_same(run(jitnb.compile(step, fullgraph=True, backend="aot_eager")), run(step))
+
+
+def test_an_assignment_of_many_values_under_a_mask_is_said_to_depend_on_data(capture):
+    def f(x):
+        y = torch.zeros(3)
+        y[x > 1] = x[:2]
+        return y
+
+    assert_same(capture(f)(X), f(X))
+    assert capture.kinds == ["data_dependent_shape"]
