@@ -67,6 +67,47 @@ def laplacian_by_slices():
     return Workload(f, (torch.rand(777, 901),))
 
 
+@workload("other fusion")
+def box_overlaps():
+    def f(a, b):
+        shared = (torch.min(a[:, None, 2:], b[:, 2:]) - torch.max(a[:, None, :2], b[:, :2])).clamp(min=0).prod(2)
+        return shared / ((a[:, 2:] - a[:, :2]).prod(1)[:, None] + (b[:, 2:] - b[:, :2]).prod(1) - shared)
+
+    return Workload(f, tuple(torch.rand(n, 4) + torch.tensor([0, 0, 1, 1]) for n in (901, 703)))
+
+
+@workload("other fusion")
+def gradient_magnitude():
+    def f(image, taps):
+        return F.conv2d(F.avg_pool2d(image, 5, 1, 2), taps, padding=1).square().sum(1).sqrt()
+
+    return Workload(f, (torch.rand(3, 1, 401, 403), torch.randn(2, 1, 3, 3)))
+
+
+@workload("other fusion")
+def upsampled_loss_train():
+    logits = torch.randn(3, 11, 47, 45, requires_grad=True)
+    f = lambda z, y: F.cross_entropy(F.interpolate(z, y.shape[1:], mode="bilinear"), y)
+    return Workload(f, (logits, torch.randint(11, (3, 150, 141))), [logits])
+
+
+@workload("other fusion")
+def few_classes_softmax():
+    return Workload(lambda x, prior: (x * 1.7 + prior).softmax(-1), (torch.randn(70001, 7), torch.randn(7)))
+
+
+@workload("other fusion")
+def embedding_layer_norm():
+    f = lambda table, places, ids: F.layer_norm(table[ids] + places, places.shape[1:])
+    return Workload(f, (torch.randn(5003, 190), torch.randn(97, 190), torch.randint(5003, (41, 97))))
+
+
+@workload("other fusion")
+def batch_norm_train():
+    layer, x = nn.BatchNorm2d(37, track_running_stats=False), torch.randn(17, 37, 29, 31, requires_grad=True)
+    return Workload(lambda x: F.max_pool2d(layer(x).relu(), 2).square().mean(), (x,), [x, *layer.parameters()])
+
+
 @workload("other training")
 def autoencoder_train():
     widths = [301, 190, 45, 190, 301]

@@ -21,6 +21,9 @@ PROGRAMS = {
     "padded average pool": (lambda x: F.avg_pool2d(x, 3, 2, 1, True, False), [(2, 3, 8, 9)]),
     "group norm": (lambda x, w: F.group_norm(x, 2, w).sin(), [(3, 6, 5, 2), (6,)]),
     "large average pool": (lambda x: F.avg_pool2d(x, (5, 4), (1, 2), 2, True, False), [(2, 3, 8, 9)]),
+    "large max pool": (lambda x: F.max_pool2d(x.round() + x - x.detach(), (5, 7), 2, 2), [(2, 3, 8, 9)]),
+    "adaptive max pool": (lambda x: F.adaptive_max_pool2d(x, (2, 1)), [(2, 3, 8, 9)]),
+    "pairwise distance": (lambda x, y: F.pairwise_distance(x, y, 3), [(5, 7), (5, 7)]),
     "uneven adaptive pool": (lambda x: F.adaptive_avg_pool2d(x, (3, 11)), [(2, 3, 8, 9)]),
     "bilinear": (lambda x: F.interpolate(x.sin(), scale_factor=1.7, mode="bilinear"), [(2, 3, 8, 9)]),
     "bilinear, channels last": (
@@ -91,6 +94,24 @@ def test_bilinear_weights_round_as_eagers_do_far_from_the_origin(dynamic):
     torch.manual_seed(0)
     function, x = lambda x: F.interpolate(x, (5, 1501), mode="bilinear"), torch.randn(2, 3, 4, 613)
     torch.testing.assert_close(jitnb.compile(function, dynamic=dynamic)(x), function(x))
+
+
+@pytest.mark.parametrize("right", [False, True])
+def test_a_search_among_boundaries_that_are_out_of_order_or_nan(right):
+    function = lambda x, boundaries: torch.bucketize(x, boundaries, right=right)
+    x = torch.tensor([-torch.inf, -1, 0, 1, 1.5, 2, 3, 9, torch.nan, torch.inf])
+    for boundaries in ([1.0], [0, 1, 1, 2, torch.inf], [3, 0, torch.nan, 2, 1, 9, -1, 4]):
+        jitnb.reset()
+        assert torch.equal(jitnb.compile(function)(x, torch.tensor(boundaries)), function(x, torch.tensor(boundaries)))
+        assert not kernels_run("library")
+
+
+def test_max_pooling_picks_eagers_place_among_ties_and_nans():
+    torch.manual_seed(0)
+    x = torch.randn(4, 12, 12).round()
+    x[0], x[1, ::5, ::3] = -torch.inf, torch.nan
+    function = lambda x: (F.max_pool2d(x, 6, 3, 1, return_indices=True), F.adaptive_max_pool2d(x, 2, True))
+    torch.testing.assert_close(jitnb.compile(function)(x), function(x), equal_nan=True)
 
 
 def test_a_symbolic_size_that_is_one_broadcasts():

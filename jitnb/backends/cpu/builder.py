@@ -372,6 +372,8 @@ class Builder:
         elif mask is not None and type.lanes == 1:
             with self.when(mask):
                 self.store(value, address)
+        elif mask is not None and address.type.lanes == 1 and (count := self._leading_count(mask)):
+            self.store(self.shuffle(value, value, range(count)) if count > 1 else self.extract(value, 0), address)
         else:
             kind = "store" if address.type.lanes == 1 else "scatter"
             may_be_narrowed = kind == "store" and self.machine.has_avx512 and type.scalar in (I8, I16, I32)
@@ -381,6 +383,11 @@ class Builder:
                 mask = self._opaque(mask)
             name = f"llvm.masked.{kind}.{type.suffix}.{address.type.suffix}"
             self.call(name, VOID, value, address, *self._alignment_and_mask(type, mask))
+
+    def _leading_count(self, mask: Register) -> int:
+        """How many lanes are set, if it is a constant of which only the first are; or else 0."""
+        count = mask.name.count("true")
+        return count if mask.name == self.first_lanes(count, mask.type.lanes).name else 0
 
     def _opaque(self, mask: Register) -> Register:
         """The same mask, combined with all ones that LLVM cannot see: they come out of empty assembly."""

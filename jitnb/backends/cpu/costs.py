@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from jitnb.backends.cpu.lanes import MAX_SPAN
+from jitnb.backends.cpu.lanes import longest_shuffled_step
 from jitnb.backends.cpu.step import hint
 from jitnb.loops.ir import Apply, Axis, Index, Load, Lookup, Position, Quotient, Reduce, Remainder, Size, Store, Value
 from jitnb.loops.target import Hints
@@ -41,11 +41,11 @@ def access_cost(access: Load | Store, axis: Axis | None, lanes: int, hints: Hint
     is_store = isinstance(access, Store)
     if step in (0, 1):
         return 2
-    if isinstance(step, int) and abs(step) <= MAX_SPAN:
+    if isinstance(step, int) and abs(step) <= longest_shuffled_step(lanes):
         return abs(step) * (6 if is_store else 3)
     if step is None and axis and _repeats_within(access.index, axis, lanes):
         return 8
-    return lanes * (6 if is_store else 3 if step is None else 4)  # a long stride touches a cache line for each lane
+    return lanes * (10 if is_store else 3 if step is None else 4)  # a long stride touches a cache line for each lane
 
 
 def slope(index: Index, axis: Axis, hints: Hints) -> Size | None:

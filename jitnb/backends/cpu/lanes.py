@@ -7,7 +7,10 @@ from typing import NamedTuple
 
 from jitnb.backends.cpu.builder import BOOL, I32, I64, Builder, Integer, Register, Type
 
-MAX_SPAN = 8  # elements that lie within this many vectors are loaded whole and shuffled, not gathered
+
+def longest_shuffled_step(lanes: int) -> int:
+    """Elements no further apart are loaded as whole vectors and shuffled, not gathered or transposed in tiles."""
+    return max(4, min(lanes - 1, 12))
 
 
 class Spread(NamedTuple):
@@ -224,7 +227,8 @@ def store(b: Builder, value: Register, pointer: Register, spread: Spread, mask: 
 
 
 def _is_close(spread: Spread) -> bool:
-    return spread.is_regular and max(spread.offsets) - min(spread.offsets) < MAX_SPAN * len(spread.offsets)
+    lanes = len(spread.offsets)
+    return spread.is_regular and max(spread.offsets) - min(spread.offsets) < longest_shuffled_step(lanes) * lanes
 
 
 def _start(b: Builder, element: Type, pointer: Register, spread: Spread) -> Register:

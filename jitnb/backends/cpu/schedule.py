@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import torch
 
 from jitnb.backends.cpu.costs import access_cost, divisions_in, indices_in, operation_cost, slope
-from jitnb.backends.cpu.lanes import MAX_SPAN
+from jitnb.backends.cpu.lanes import longest_shuffled_step
 from jitnb.backends.cpu.machine import Machine
 from jitnb.backends.cpu.step import hint
 from jitnb.loops.ir import Apply, Axis, Kernel, Load, Position, Product, Reduce, Store, Value, all_values, roots_of
@@ -25,8 +25,9 @@ THREADS_PAY_FROM = 40_000
 _ENOUGH_ITEMS = 64  # for the threads to share evenly
 _WORTH_SHARING_ROW = 512
 _MOST_LANES = 64  # a mask is made from one word
+_MANY_ROWS = 1024
 _UNROLLED_SIZE = 1500
-_TRANSPOSING = 10  # one vector of a tile
+_TRANSPOSING = 20  # one vector of a tile
 _THROUGH_MEMORY = 20  # writing a vector that will have left the nearest caches when it is read
 _WORTH_KEEPING = 6
 _WORTH_SKIPPING = 12
@@ -209,16 +210,23 @@ class _Chooser:
         return not self.kernel.reduction_axes or not access.index.axes.isdisjoint(self.kernel.reduction_axes)
 
     def masks_always(self, vector: Axis | None) -> bool:
-        """Only AVX-512 masks for free, and even there making the mask slows a very short body."""
+        """Only AVX-512 masks for free, and even there making the mask slows a very short body.
+
+        Where a kernel works in place, a row's first load would wait for the masked store before it.
+        """
+        loaded = {access.buffer for access in self.accesses if isinstance(access, Load)}
+        if len(self.extent) > 1 and any(store.buffer in loaded for store in self.kernel.stores):
+            return False
         has_inner_loop = bool(self.kernel.reduction_axes) and vector in self.kernel.axes
         return self.machine.has_avx512 and (self.size > 24 or has_inner_loop) and not self._shuffles(vector)
 
     def _shuffles(self, vector: Axis | None) -> bool:
         """Whether a long loop has an access with a small stride, whose masks would have to be shuffled too."""
-        if vector is None or self.extent[vector] < 4 * self.register_lanes(vector):
+        lanes = self.register_lanes(vector)
+        if vector is None or self.extent[vector] < 4 * lanes:
             return False
         steps = (slope(access.index, vector, self.hints) for access in self.accesses)
-        return any(isinstance(step, int) and 1 < abs(step) <= MAX_SPAN for step in steps)
+        return any(isinstance(step, int) and 1 < abs(step) <= longest_shuffled_step(lanes) for step in steps)
 
     # The nest
 
@@ -228,7 +236,7 @@ class _Chooser:
         for axis in reversed(self.extent):
             if axis is vector or axis in self.colliding or not isinstance(axis.extent, int):
                 continue
-            if axis.extent > (MAX_SPAN if self._interleaves(axis, vector) else 4):
+            if axis.extent > 4 and not self._interleaves(axis, vector):
                 continue
             is_inner = axis in self.kernel.reduction_axes or axis is self.kernel.axes[-1]
             shared_work = sum(cost for axes, cost in self.arithmetic.items() if axes and axis not in axes)
@@ -240,7 +248,11 @@ class _Chooser:
         return tuple(reversed(chosen))
 
     def _interleaves(self, axis: Axis, vector: Axis | None) -> bool:
-        """Whether vectors run across rows that are as short as `axis`."""
+        """Whether vectors run across so many short rows along `axis` that writing a row out repays compiling it."""
+        if vector is None or self.extent[vector] < _MANY_ROWS:
+            return False
+        if self.extent[axis] > longest_shuffled_step(self.register_lanes(vector)):
+            return False
         rows = {(axis, 1), (vector, axis.extent)}
         return any(rows.issubset(access.index.terms) for access in self.accesses)
 

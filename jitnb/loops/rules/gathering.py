@@ -9,7 +9,7 @@ import torch
 
 from jitnb.loops import values
 from jitnb.loops.builder import Builder
-from jitnb.loops.formulas import Decline, Formula, Shape, broadcast_shape, indices_for, where
+from jitnb.loops.formulas import Decline, Formula, Shape, apply, broadcast_shape, indices_for, minimum, scalar, where
 from jitnb.loops.ir import Index, Position, Size
 from jitnb.loops.rules.table import rule
 from jitnb.loops.sizes import product
@@ -99,3 +99,26 @@ def index(b: Builder, x: Formula, subscripts: Sequence[Formula | None]) -> Formu
     if shape != b.shape:
         raise Decline
     return _gathered(b, x, indices)
+
+
+@rule("bucketize.Tensor")
+def bucketize(b: Builder, x: Formula, boundaries: Formula, right: bool, **_: Any) -> Formula:
+    """Eager's binary search, written out, which gives its answer even for NaNs and for boundaries out of order."""
+    count = boundaries.numel
+    if boundaries.ndim != 1 or not isinstance(count, int) or x.dtype != boundaries.dtype:
+        raise Decline
+    x, boundaries = b.reusable(x).widened(), b.store(boundaries).widened()
+    start, stop = scalar(0, torch.int64), scalar(count, torch.int64)
+    for _step in range(count.bit_length()):
+        middle = apply("shr", start + stop, 1)
+        boundary = Formula(middle.shape, boundaries.at([values.lookup(minimum(middle, count - 1).value)]))
+        is_beyond = (start < stop) & ~(boundary > x if right else boundary >= x)
+        start, stop = where(is_beyond, middle + 1, start), where(is_beyond, stop, middle)
+    return start
+
+
+@rule("searchsorted.Tensor")
+def searchsorted(b: Builder, boundaries: Formula, x: Formula, right: bool, side: Any, sorter: Any, **_: Any) -> Formula:
+    if sorter is not None or side is not None:
+        raise Decline
+    return bucketize(b, x, boundaries, right)

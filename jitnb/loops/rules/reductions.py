@@ -155,6 +155,11 @@ def vector_norm(b: Builder, x: Formula, order: Any, dims: Any, keepdim: bool, **
     return power(b.sum(power(size, scalar(order, size.dtype)), dims), scalar(1 / order, size.dtype))
 
 
+@rule("norm.Scalar norm.ScalarOpt_dim")
+def norm(b: Builder, x: Formula, order: Any, dims: Any = None, keepdim: bool = False) -> Formula:
+    return vector_norm(b, x, 2 if order is None else order, dims, keepdim)
+
+
 @rule("dist")
 def distance(b: Builder, x: Formula, y: Formula, order: Any) -> Formula:
     return vector_norm(b, x.to(b.dtype).widened() - y.to(b.dtype).widened(), order, None, False)

@@ -94,7 +94,7 @@ def _floor_of_ratio(places: Formula, factor: int, offset: int, divisor: int) -> 
 # Blocks
 
 
-def _blocks(rank: int, large: Shape, small: Shape) -> tuple[Shape, list[int]] | None:
+def blocks_of(rank: int, large: Shape, small: Shape) -> tuple[Shape, list[int]] | None:
     """`large` as whole blocks, one for each element of `small`, and the dimensions that run within a block."""
     shape = list(small[:-rank])
     for whole, count in zip(large[-rank:], small[-rank:]):
@@ -108,7 +108,7 @@ def _block_sums(b: Builder, x: Formula, shape: Shape, inner: list[int]) -> Formu
     return b.sum(x.reshape(shape), inner).reshape(b.shape)
 
 
-def _repeated_in_blocks(b: Builder, x: Formula, shape: Shape, inner: list[int]) -> Formula:
+def repeated_in_blocks(b: Builder, x: Formula, shape: Shape, inner: list[int]) -> Formula:
     thin = [1 if dim in inner else size for dim, size in enumerate(shape)]
     return b.reusable(x).reshape(thin).expand(shape).reshape(b.shape)
 
@@ -128,14 +128,14 @@ def _window_taps(dtype: torch.dtype, places: Formula, size: Size, count: Size) -
 
 
 def _adaptive_average_pool(rank: int, b: Builder, x: Formula, _: Any) -> Formula:
-    if blocks := _blocks(rank, x.shape, b.shape):
+    if blocks := blocks_of(rank, x.shape, b.shape):
         return _block_sums(b, x, *blocks) / exact_quotient(x.numel, product(b.shape))
     return _resampled(b, x, [partial(_window_taps, x.widened().dtype)] * rank)
 
 
 def _adaptive_average_pool_backward(rank: int, b: Builder, g: Formula, _: Formula) -> Formula:
-    if blocks := _blocks(rank, b.shape, g.shape):
-        return _repeated_in_blocks(b, g, *blocks).widened() / exact_quotient(product(b.shape), g.numel)
+    if blocks := blocks_of(rank, b.shape, g.shape):
+        return repeated_in_blocks(b, g, *blocks).widened() / exact_quotient(product(b.shape), g.numel)
     return _resampled(b, g, [partial(_window_taps, g.widened().dtype)] * rank, is_derivative=True)
 
 
@@ -163,8 +163,8 @@ def _nearest(is_centred: bool, is_derivative: bool, rank: int, b: Builder, x: Fo
     operand, result = (b.shape, x.shape) if is_derivative else (x.shape, b.shape)
     for sizes in zip(operand[-rank:], result[-rank:], rest[-rank:]):
         _require_exact_places(is_centred, *sizes)
-    if blocks := _blocks(rank, result, operand):
-        return (_block_sums if is_derivative else _repeated_in_blocks)(b, x, *blocks)
+    if blocks := blocks_of(rank, result, operand):
+        return (_block_sums if is_derivative else repeated_in_blocks)(b, x, *blocks)
 
     def taps(places: Formula, size: Size, count: Size) -> list[Tap]:
         if not isinstance(size, int) or not isinstance(count, int):

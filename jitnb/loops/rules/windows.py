@@ -13,11 +13,12 @@ import torch
 
 from jitnb.loops import indexing, values
 from jitnb.loops.builder import Builder
-from jitnb.loops.formulas import Decline, Formula, Shape, indices_for, maximum, resized, scalar, where
-from jitnb.loops.ir import Index, Size, Value
+from jitnb.loops.formulas import Decline, Formula, Shape, indices_for, maximum, scalar, where
+from jitnb.loops.ir import Index, Value
 from jitnb.loops.rules.arithmetic import is_nan
 from jitnb.loops.rules.joining import all_of, overlaid, within
 from jitnb.loops.rules.padding import padded
+from jitnb.loops.rules.resampling import blocks_of, repeated_in_blocks
 from jitnb.loops.rules.table import rule
 from jitnb.loops.sizes import tidy
 
@@ -34,16 +35,21 @@ class Sweep:
     dilation: int = 1
 
 
-_STILL = Sweep(1, 1, 0)
-
-
-def _sweeps(
-    rank: int, size: Any, stride: Any, padding: Any, dilation: Any = (1,), count_taps: Any = math.prod
-) -> list[Sweep]:
+def _sweeps(rank: int, size: Any, stride: Any, padding: Any, dilation: Any = (1,)) -> list[Sweep]:
     columns = [list(column) * (rank // len(column)) for column in (size, stride or size, padding, dilation)]
-    if not all(isinstance(n, int) for column in columns for n in column) or count_taps(columns[0]) > _MOST_TAPS:
+    if not all(isinstance(n, int) for column in columns for n in column) or max(columns[0]) > _MOST_TAPS:
         raise Decline
     return [Sweep(*row) for row in zip(*columns)]
+
+
+def _stages(start: Shape, end: Shape, sweeps: list[Sweep]) -> list[tuple[Shape, list[Sweep]]]:
+    """The shapes on the way, and the sweeps to each. A large window is less work one dimension at a time."""
+    if math.prod(sweep.size for sweep in sweeps) <= _FEW_TAPS:
+        return [(end, sweeps)]
+    still = Sweep(1, 1, 0)
+    return [
+        ((*start[:dim], *end[dim:]), [sweeps[dim], *[still] * (-1 - dim)]) for dim in range(-1, -len(sweeps) - 1, -1)
+    ]
 
 
 def _taps(shape: Shape, x: Formula, sweeps: Sequence[Sweep]) -> Iterator[tuple[list[Index], Value]]:
@@ -59,10 +65,11 @@ def _taps(shape: Shape, x: Formula, sweeps: Sequence[Sweep]) -> Iterator[tuple[l
 
 def _windows_over(shape: Shape, pooled: Formula, sweeps: Sequence[Sweep]) -> Iterator[tuple[list[Index], Value]]:
     """The reverse: for each window that may cover an element, its indices into `pooled`, and whether it does."""
-    if any(sweep.dilation != 1 for sweep in sweeps):
+    counts = [-(-sweep.size // sweep.stride) for sweep in sweeps]
+    if any(sweep.dilation != 1 for sweep in sweeps) or math.prod(counts) > _MOST_TAPS:
         raise Decline
     rank, indices = len(sweeps), indices_for(shape)
-    for steps_back in itertools.product(*(reversed(range(-(-sweep.size // sweep.stride))) for sweep in sweeps)):
+    for steps_back in itertools.product(*(reversed(range(count)) for count in counts)):
         windows, covers = [], []
         for index, sweep, back, count in zip(indices[-rank:], sweeps, steps_back, pooled.shape[-rank:]):
             place = indexing.shifted(index, sweep.padding)
@@ -72,26 +79,53 @@ def _windows_over(shape: Shape, pooled: Formula, sweeps: Sequence[Sweep]) -> Ite
         yield indices[:-rank] + windows, all_of(covers)
 
 
-def _flat_place(shape: Shape, indices: Sequence[Index], sizes: Sequence[Size]) -> Formula:
-    return Formula(shape, values.position(indexing.flatten(indices[-len(sizes) :], sizes)))
+def _flat_places(shape: Shape, rank: int) -> Formula:
+    return Formula(shape, values.position(indexing.flatten(indices_for(shape)[-rank:], shape[-rank:])))
 
 
-def _max_pool(rank: int, b: Builder, x: Formula, *window: Any) -> tuple[Formula, Formula]:
-    """The first of equal maxima wins, but the last NaN."""
-    x = b.reusable(x).widened()
+def _best_in_windows(shape: Shape, x: Formula, places: Formula, sweeps: Sequence[Sweep]) -> tuple[Formula, Formula]:
+    """Each window's maximum, and its element of `places`. The first of equal maxima wins, but the last NaN."""
     lowest = scalar(-math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).min, x.dtype)
     best, winner, is_first = lowest, scalar(0, torch.int64), scalar(True, torch.bool)
-    for indices, inside in _taps(b.shape, x, _sweeps(rank, *window[:4])):
-        tap, is_inside = overlaid(b.shape, lowest, x, indices, inside), Formula(b.shape, inside)
+    for indices, inside in _taps(shape, x, sweeps):
+        tap, is_inside = overlaid(shape, lowest, x, indices, inside), Formula(shape, inside)
         wins = is_inside & (is_first | (tap > best) | is_nan(tap))
-        winner = where(wins, _flat_place(b.shape, indices, x.shape[-rank:]), winner)
+        winner = where(wins, Formula(shape, places.at(indices, inside)), winner)
         best, is_first = maximum(best, tap), is_first & ~is_inside
     return best, winner
 
 
+def _max_pool(rank: int, b: Builder, x: Formula, *window: Any) -> tuple[Formula, Formula]:
+    x, sweeps = b.reusable(x).widened(), _sweeps(rank, *window[:4])
+    places = _flat_places(x.shape, rank)
+    *earlier, last = _stages(x.shape, b.shape, sweeps)
+    for shape, part in earlier:
+        x, places = map(b.store, _best_in_windows(shape, x, places, part))
+    return _best_in_windows(b.shape, x, places, last[1])
+
+
+def _adaptive_max_pool(rank: int, b: Builder, x: Formula, _: Any) -> tuple[Formula, Formula]:
+    """Where the windows are whole blocks."""
+    if not (blocks := blocks_of(rank, x.shape, b.shape)):
+        raise Decline
+    (shape, inner), x = blocks, b.reusable(x).widened()
+    x, places = x.reshape(shape), _flat_places(x.shape, rank).reshape(shape)
+    best = b.reduce("max", x, inner)
+    first = b.reduce("min", where(x.eq(best), places, torch.iinfo(torch.int64).max), inner)
+    winner = where(is_nan(best), b.reduce("max", where(is_nan(x), places, 0), inner), first)
+    return best.reshape(b.shape), winner.reshape(b.shape)
+
+
+def _adaptive_max_pool_backward(rank: int, b: Builder, g: Formula, _: Formula, winners: Formula) -> Formula:
+    if not (blocks := blocks_of(rank, b.shape, g.shape)):
+        raise Decline
+    g, winners = (repeated_in_blocks(b, pooled, *blocks) for pooled in (g, winners))
+    return where(winners.eq(_flat_places(b.shape, rank)), g, 0)
+
+
 def _max_pool_backward(rank: int, b: Builder, g: Formula, x: Formula, *window: Any) -> Formula:
     g, winners = b.reusable(g).widened(), b.store(window[-1])
-    place, total = _flat_place(b.shape, indices_for(b.shape), b.shape[-rank:]), scalar(0, g.dtype)
+    place, total = _flat_places(b.shape, rank), scalar(0, g.dtype)
     for indices, covers in _windows_over(b.shape, g, _sweeps(rank, *window[:4])):
         has_won = Formula(b.shape, covers) & Formula(b.shape, winners.at(indices, covers)).eq(place)
         total = total + where(has_won, Formula(b.shape, g.at(indices, covers)), 0)
@@ -114,20 +148,20 @@ def _total(shape: Shape, x: Formula, places: Iterator[tuple[list[Index], Value]]
 
 
 def _average_pool(rank: int, b: Builder, x: Formula, *window: Any) -> Formula:
-    x, sweeps = b.reusable(x).widened(), _sweeps(rank, *window[:3], count_taps=max)
-    divisor = _divisor(b.shape, x, sweeps, *window[4:])
-    if math.prod(sweep.size for sweep in sweeps) > _FEW_TAPS:  # then one dimension at a time is less work
-        for dim in range(-rank, -1):
-            shape = resized(x.shape, dim, b.shape[dim])
-            x = b.store(_total(shape, x, _taps(shape, x, [sweeps[dim], *[_STILL] * (-1 - dim)])))
-        sweeps = sweeps[-1:]
-    return _total(b.shape, x, _taps(b.shape, x, sweeps)) / divisor
+    total, sweeps = b.reusable(x).widened(), _sweeps(rank, *window[:3])
+    for shape, part in _stages(x.shape, b.shape, sweeps):
+        total = b.reusable(total)
+        total = _total(shape, total, _taps(shape, total, part))
+    return total / _divisor(b.shape, x.widened(), sweeps, *window[4:])
 
 
 def _average_pool_backward(rank: int, b: Builder, g: Formula, x: Formula, *window: Any) -> Formula:
     sweeps = _sweeps(rank, *window[:3])
-    shares = b.reusable(g.widened() / _divisor(g.shape, x.widened(), sweeps, *window[4:]))
-    return _total(b.shape, shares, _windows_over(b.shape, shares, sweeps))
+    total = g.widened() / _divisor(g.shape, x.widened(), sweeps, *window[4:])
+    for shape, part in _stages(g.shape, b.shape, sweeps):
+        total = b.reusable(total)
+        total = _total(shape, total, _windows_over(shape, total, part))
+    return total
 
 
 @rule("im2col")
@@ -147,6 +181,8 @@ def patches_as_columns(b: Builder, x: Formula, size: Any, dilation: Any, padding
 _BY_RANK: dict[str, Any] = {
     "max_pool{}d_with_indices": _max_pool,
     "max_pool{}d_with_indices_backward": _max_pool_backward,
+    "adaptive_max_pool{}d": _adaptive_max_pool,
+    "adaptive_max_pool{}d_backward": _adaptive_max_pool_backward,
     "avg_pool{}d": _average_pool,
     "avg_pool{}d_backward": _average_pool_backward,
 }
