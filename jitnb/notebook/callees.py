@@ -67,8 +67,12 @@ def values_named_by(callee: Any, owner: Any) -> list[Any]:
     function = _function_of(callee)
     if function is None or not is_users(function):
         return []
-    names = function.__code__.co_names
-    return [*map(function.__globals__.get, names), *(inspect.getattr_static(owner, name, None) for name in names)]
+    attributes = [inspect.getattr_static(owner, name, None) for name in function.__code__.co_names]
+    return _globals_named_by(function) + attributes
+
+
+def _globals_named_by(function: types.FunctionType) -> list[Any]:
+    return [function.__globals__.get(name) for name in function.__code__.co_names]
 
 
 def _function_of(callee: Any) -> types.FunctionType | None:
@@ -83,8 +87,7 @@ def _function_of(callee: Any) -> types.FunctionType | None:
 
 
 def _uses_other_libraries(function: types.FunctionType) -> bool:
-    used = map(function.__globals__.get, function.__code__.co_names)
-    packages = {_package(value.__name__) for value in used if is_a(value, types.ModuleType)}
+    packages = {_package(value.__name__) for value in _globals_named_by(function) if is_a(value, types.ModuleType)}
     return bool(packages - {"torch", "jitnb", *sys.stdlib_module_names})
 
 
