@@ -85,6 +85,7 @@ class _Request:
         results = [*leaves.tensors, *leaves.expressions(sizing)]
         graph, signature = assemble(pure, tensors, results, self.loss_index, sizing, arguments.names)
         interface = Interface(
+            _name_of(self.target),
             signature,
             arguments.traced_ranges(),
             tuple(sizing.conditions()[0]),
@@ -130,6 +131,11 @@ class _Leaves:
             sizing.expression(sizing.term(each.size)) if isinstance(each, VaryingInt) else sizing.number(each.number)
             for each in self.numbers
         ]
+
+
+def _name_of(target: Any) -> str:
+    name = getattr(target, "__qualname__", type(target).__name__)
+    return name.rpartition("<locals>.")[2].removeprefix("exported ")
 
 
 def _shifted(tree: Tree, starts: dict[str, int]) -> Tree:

@@ -1,4 +1,4 @@
-"""Tools for a graph of ATen operators. Each returns a new graph, and leaves its argument as it was."""
+"""Tools for a graph of ATen operators. None changes the graph that it is given."""
 
 from __future__ import annotations
 
@@ -24,9 +24,14 @@ def operator_named(op: Any) -> OpOverloadPacket:
 
 
 def node_test(what: Any) -> NodeTest:
-    """From an operator, one overload of it, its name, a node, or a function of a node."""
-    if isinstance(what, fx.Node | OpOverload):
-        return lambda node: what in (node, node.target)
+    """From an operator, one overload of it, its name, a node, a function of a node, or a list of those."""
+    if isinstance(what, list | tuple):
+        tests = [*map(node_test, what)]
+        return lambda node: any(test(node) for test in tests)
+    if isinstance(what, fx.Node):  # by name, which every copy of its graph keeps
+        return lambda node: node.name == what.name
+    if isinstance(what, OpOverload):
+        return lambda node: node.target is what
     if isinstance(what, str | OpOverloadPacket):
         packet = operator_named(what)
         return lambda node: getattr(node.target, "overloadpacket", None) is packet
@@ -79,6 +84,8 @@ def split(module: fx.GraphModule, is_boundary: NodeTest) -> fx.GraphModule:
 
 
 def inlined(module: fx.GraphModule) -> fx.GraphModule:
+    if not module.graph.find_nodes(op="call_module"):
+        return module
     graph = fx.Graph()
     graph.output(_copy_into(graph, module, None))
     return fx.GraphModule(nn.Module(), graph)

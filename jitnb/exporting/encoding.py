@@ -25,6 +25,7 @@ _HELPERS: dict[str, Callable[..., Any]] = {
 }
 _WRAPPERS: dict[str, Any] = {"draw": writes.Draw, "on_copies": writes.OnCopies}
 _NOT_PURE = {"from_file", "save", "_print", "set", "set_", "set_data"}  # they reach files, the terminal or raw storage
+_OUR_OPERATORS = {"whole_call", "whole_call_backward"}  # the others last only as long as their process
 _ENUMS = (torch.dtype, torch.layout, torch.memory_format)
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
@@ -60,14 +61,21 @@ def decode_value(data: Any, nodes: Mapping[str, fx.Node]) -> Any:
     return {"node": nodes.__getitem__, "float": float, "complex": complex, "device": torch.device}[kind](text)
 
 
+def _is_allowed(op: OpOverload) -> bool:
+    name = op.overloadpacket.__name__
+    if op.namespace == "aten":
+        return name not in _NOT_PURE
+    return name in _OUR_OPERATORS if op.namespace == "jitnb" else op._defined_in_python
+
+
 def _encode_target(node: fx.Node) -> dict[str, str]:
     target = node.target
-    for wrapper, cls in _WRAPPERS.items():
-        if isinstance(target, cls):
-            return {"op": str(target.op), "wrapper": wrapper}
-    name = expressions.name_of(target) or next((name for name, known in _HELPERS.items() if known is target), None)
-    if isinstance(target, OpOverload) or name:
-        return {"op": name or str(target)}
+    wrapper = next((name for name, cls in _WRAPPERS.items() if isinstance(target, cls)), None)
+    if isinstance(op := target.op if wrapper else target, OpOverload):
+        require(_is_allowed(op), f"{node.name} calls {op}, which a saved program may not do")
+        return {"op": str(op), "wrapper": wrapper} if wrapper else {"op": str(op)}
+    if name := expressions.name_of(target) or next((name for name, known in _HELPERS.items() if known is target), None):
+        return {"op": name}
     raise ValueError(
         f"{node.name} calls {getattr(target, '__name__', target)}, which is no ATen operator. "
         "Export the edited program again, and save that"
@@ -80,11 +88,9 @@ def _decode_target(data: Mapping[str, Any]) -> Callable[..., Any]:
         return _HELPERS[name]
     parts = name.split(".")
     require(len(parts) == 3 and all(map(_IDENTIFIER.fullmatch, parts)), f"{name!r} is not the name of an operator")
-    op = getattr(getattr(getattr(torch.ops, parts[0], None), parts[1], None), parts[2], None)
+    op: Any = getattr(getattr(getattr(torch.ops, parts[0], None), parts[1], None), parts[2], None)
     require(isinstance(op, OpOverload), f"it calls {name}, which this process does not have")
-    assert op is not None
-    is_allowed = parts[1] not in _NOT_PURE if parts[0] == "aten" else op._defined_in_python
-    require(is_allowed, f"it calls {name}, which a program may not do")
+    require(_is_allowed(op), f"it calls {name}, which a saved program may not do")
     return _WRAPPERS[data["wrapper"]](op) if "wrapper" in data else op
 
 
@@ -110,11 +116,12 @@ def decode_graph(data: Mapping[str, Any], signature: Signature) -> fx.Graph:
         node = nodes[spec.name] = graph.placeholder(spec.name)
         node.target = node.name
     for call in data["nodes"]:
-        args = tuple(decode_value(list(call["args"]), nodes))
+        args = tuple(decode_value(_checked(call["args"], list), nodes))
+        require(call["op"] != "getitem" or isinstance(args[0], fx.Node), "an item is taken from a constant")
         kwargs = {_identifier(key): decode_value(value, nodes) for key, value in call["kwargs"].items()}
         node = graph.create_node("call_function", _decode_target(call), args, kwargs, _identifier(call["name"]))
         nodes[call["name"]], node.meta["type"] = node, str(call["type"])
-    returns = decode_value(list(data["returns"]), nodes)
+    returns = decode_value(_checked(data["returns"], list), nodes)
     require(len(returns) == len(signature.outputs), "the graph and the signature differ in their outputs")
     graph.output(tuple(returns))
     return graph
@@ -158,6 +165,7 @@ def _decode_input(data: Mapping[str, Any]) -> Input:
 
 def encode_interface(interface: Interface) -> dict[str, Any]:
     return {
+        "name": interface.name,
         "inputs": [_encode_input(spec) for spec in interface.signature.inputs],
         "outputs": [{"kind": spec.kind, "target": spec.target} for spec in interface.signature.outputs],
         "ranges": interface.ranges,
@@ -172,6 +180,7 @@ def decode_interface(data: Mapping[str, Any]) -> Interface:
     bound = lambda value: _checked(value, int, type(None))
     outputs = tuple(Output(_one_of(spec["kind"], OUTPUT_KINDS), spec["target"]) for spec in data["outputs"])
     interface = Interface(
+        _checked(data["name"], str),
         Signature(tuple(map(_decode_input, data["inputs"])), outputs),
         {name: (bound(low), bound(high)) for name, (low, high) in data["ranges"].items()},
         tuple(data["conditions"]),

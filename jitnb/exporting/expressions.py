@@ -18,11 +18,13 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(math, name) for name in ("sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tanh")},
     **{name: getattr(math, name) for name in ("floor", "ceil", "isfinite", "isnan", "isinf")},
     **{function.__name__: function for function in (int, float, bool, min, max, round)},
+    "pow": pow,  # fx would write `operator.pow(-1, n)` as `-1 ** n`
+    "float_pow": math.pow,
 }
 _SYNONYMS: dict[Any, str] = {
     **{getattr(operator, f"i{name}"): name for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")},
     **{getattr(torch, f"sym_{name}"): name for name in ("int", "float", "min", "max", "sqrt")},
-    **{torch.sym_not: "not_", abs: "abs", pow: "pow", math.pow: "pow", math.trunc: "int", operator.truth: "bool"},
+    **{torch.sym_not: "not_", abs: "abs", operator.pow: "pow", math.trunc: "int", operator.truth: "bool"},
 }
 
 

@@ -25,6 +25,7 @@ class ExportedProgram:
     def __init__(self, graph: fx.Graph | fx.GraphModule, interface: Interface, state: dict[str, torch.Tensor]) -> None:
         self._graph = graph if isinstance(graph, fx.GraphModule) else fx.GraphModule(nn.Module(), graph)
         self._interface, self._state = interface, state
+        self.__qualname__ = f"exported {interface.name}"  # by which `jitnb.compile` tells programs apart
         self._checker = Checker(interface)
         self._classes = named_tuple_classes(interface.result)
         devices = [spec.device.type for spec in self.signature.inputs if spec.device and spec.device.type != "cpu"]
@@ -69,8 +70,15 @@ class ExportedProgram:
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """The program's own parameters and persistent buffers, by the model's names. Change them in place."""
-        kept = [spec for spec in self.signature.inputs if spec.kind in ("parameter", "buffer")]
-        return {target: self._state[spec.name] for spec in kept for target in spec.targets}
+        return self._tensors("parameter", "buffer")
+
+    def constants(self) -> dict[str, torch.Tensor]:
+        """The rest of its state: the constants, and the buffers that are not persistent."""
+        return self._tensors("non_persistent_buffer", "constant")
+
+    def _tensors(self, *kinds: str) -> dict[str, torch.Tensor]:
+        specs = [spec for spec in self.signature.inputs if spec.kind in kinds]
+        return {target: self._state[spec.name] for spec in specs for target in spec.targets}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, atomically, that `jitnb.load` reads."""
@@ -79,11 +87,11 @@ class ExportedProgram:
     def find(self, what: Any) -> list[fx.Node]:
         """The nodes that call an operator, given as `"relu"` or `torch.ops.aten.relu`, or that pass a test."""
         matches = editing.node_test(what)
-        return [node for node in self.graph.graph.nodes if matches(node)]
+        return [node for node in editing.inlined(self.graph).graph.nodes if matches(node)]
 
     def replace(self, what: Any, function: Callable[..., Any]) -> ExportedProgram:
         """A program in which `function`, traced on their arguments, stands for the nodes that `find` gives."""
-        return self._with_graph(editing.replaced(self.graph, editing.node_test(what), function))
+        return self._with_graph(editing.replaced(editing.inlined(self.graph), editing.node_test(what), function))
 
     def split(self, boundary: Any) -> ExportedProgram:
         """A program whose graph calls submodules in turn. Each node that `find(boundary)` gives starts one."""
@@ -99,9 +107,8 @@ class ExportedProgram:
     def _headline(self) -> str:
         count = sum(node.op == "call_function" for node in editing.inlined(self.graph).graph.nodes)
         size = sum(tensor.nbytes for tensor in self._state.values())
-        return (
-            f"ExportedProgram({', '.join(self._interface.arguments.keys)}): {count} operators, {size:,} bytes of state"
-        )
+        call = f"{self._interface.name}({', '.join(self._interface.arguments.keys)})"
+        return f"ExportedProgram of {call}: {count} operators, {size:,} bytes of state"
 
     def _listing(self) -> str:
         parts = [("graph", self.graph), *self.graph.named_children()]

@@ -52,6 +52,7 @@ class Signature:
 class Interface:
     """The signature, which users see, and how a call in Python maps to it."""
 
+    name: str  # of what was exported
     signature: Signature
     ranges: dict[str, Range]  # of each name
     conditions: tuple[Expression, ...]  # what else the graph assumes of the names

@@ -8,8 +8,8 @@ from jitnb.recording.inputs import is_traceable
 from jitnb.recording.policy import History, mark_dynamic, mark_static
 from jitnb.recording.recorder import Recorder, Recording
 from jitnb.recording.refusal import Refusal
-from jitnb.recording.regions import TracedFunction
 from jitnb.recording.rules import is_handled
+from jitnb.recording.traced_functions import TracedFunction
 
 __all__ = [
     "Guards",

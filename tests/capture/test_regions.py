@@ -100,6 +100,13 @@ def test_a_reuse_hash_that_is_too_coarse_is_reported_and_harmless(capture):
         capture(nn.Sequential(_marked(reuse_hash_fn=lambda self, x: "key")()))(X)
 
 
+def test_a_reuse_hash_may_read_data_and_its_body_have_side_effects(capture):
+    log = []
+    body = jitnb.region(lambda x: log.append(len(log)) or x + 1, reuse_hash_fn=lambda x: int(x.sum()) % 2)
+    assert_same(capture(lambda x: body(body(body(x))))(X), X + 3)
+    assert log == [0, 1, 2] and _reuse(capture) == [False, False, True]
+
+
 def test_a_reuse_hash_can_be_verified(capture):
     block = _marked(reuse_hash_fn=lambda self, x: len(self.act), verify_reuse_hash=True)
     model = nn.Sequential(block("sin"), block("tanh"), block("sin"))

@@ -39,6 +39,7 @@ def checked_length(x):
 READERS = {
     "item": lambda x: (x / x.abs().max().item(), x.sum().item(), (x[0] > 0).item()),
     "int and float": lambda x: x * int(x[0] * 1.5) + math.sqrt(float(x.abs().sum())),
+    "powers": lambda x: ((-1) ** (n := (x > 1).sum().item()), x.long() * math.pow(n, 2)),
     "index": lambda x: x[x.argmax().item()] + x[x.argmin()],
     "tolist": lambda x: [part.sum() for part in x.split(torch.stack([(x > 0).sum(), (x <= 0).sum()]).tolist())],
     "nonzero": lambda x: ((x.view(2, 3) > 0).nonzero() + 1, *torch.where(x > 0), len(x.relu().nonzero())),

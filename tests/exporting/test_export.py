@@ -71,6 +71,7 @@ def test_a_program_keeps_its_own_state(tmp_path):
     for _ in range(2):
         assert_close(program(args[0], mul=args[1]), model(*args))
     assert_close(program.state_dict(), dict(model.state_dict()))
+    assert_close(program.constants(), {"scale": model.scale, "shift": model.shift})
 
 
 def test_methods_dataclasses_modules_and_named_results(tmp_path):
@@ -233,9 +234,10 @@ def test_graph_tools(tmp_path):
     parts = program.split("linear")
     assert [name for name, _ in parts.graph.named_children()] == ["part_0", "part_1"]
     assert_close(parts(x), model(x))
+    assert str(program.split(program.find("linear"))) == str(parts) and len(parts.find("relu")) == 2
     assert str(parts.inline()) == str(program)
 
-    changed, wanted = program.replace("relu", lambda y: y * torch.sigmoid(y)), copy.deepcopy(model)
+    changed, wanted = parts.replace("relu", lambda y: y * torch.sigmoid(y)), copy.deepcopy(model)
     wanted[1] = wanted[3] = nn.SiLU()
     assert_close(changed(x), wanted(x))
     assert_close(program(x), model(x))

@@ -96,7 +96,7 @@ BAD_FILES = [
     (lambda path: path.write_bytes((1 << 40).to_bytes(8, "little") + b"{}"), "header takes 1,099,511,627,776 bytes"),
     (lambda path: rewritten(path, version="2"), "format version 2.*Upgrade jitnb"),
     (first_node(op="print"), "not the name of an operator"),
-    (first_node(op="aten.from_file.default"), "which a program may not do"),
+    (first_node(op="aten.from_file.default"), "which a saved program may not do"),
     (first_node(op="mine.scale.default"), "mine.scale.default, which this process does not have"),
     (first_node(kwargs={"a=1)#": 1}), "is not a name"),
 ]
@@ -158,6 +158,15 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="no space"):
         jitnb.load(SAMPLE).save(tmp_path / "model")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_what_could_not_be_loaded_is_not_saved(tmp_path):
+    program = jitnb.export(torch.relu, (torch.ones(2),))
+    with pytest.raises(ValueError, match="calls aten.set.default, which a saved program may not do"):
+        program.replace("relu", torch.ops.aten.set.default).save(tmp_path / "model")
+    with pytest.raises(FileNotFoundError, match="the folder .*absent does not exist"):
+        program.save(tmp_path / "absent" / "model")
+    assert not list(tmp_path.iterdir())
 
 
 def test_layouts_and_dtypes_survive(tmp_path):

@@ -39,6 +39,18 @@ def test_arguments_are_guarded():
         torch.testing.assert_close(f(x, k), x * k)
 
 
+def test_structure_and_overlap_are_guarded():
+    def f(tensors):
+        tensors[0].add_(1)
+        return sum(tensors), range(2)
+
+    compiled = jitnb.aot_function(f)
+    for arguments in (lambda x: [x, x.clone()], lambda x: [x, x[:]], lambda x: (x, x.view(torch.int32), x)):
+        (got, extra), (want, _) = (each(arguments(torch.ones(2))) for each in (compiled, f))
+        assert torch.equal(got, want) and extra == range(2)
+    assert jitnb.report(compiled).to_dict()["graphs"]
+
+
 def test_compiler_may_take_its_inputs_as_one_list():
     def boxing(graph, inputs):
         run = lambda arguments: graph(*arguments)

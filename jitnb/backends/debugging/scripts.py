@@ -123,6 +123,8 @@ class _Printer:
 
     def callee(self, target: Any) -> str:
         if isinstance(target, OpOverload):
+            if target.namespace == "jitnb":
+                self.imports.add("import jitnb.api")  # which defines our own operators
             return str(target) if target.namespace == "aten" else f"torch.ops.{target}"
         if isinstance(target, OnCopies):
             self.imports.add(f"import {OnCopies.__module__}")
