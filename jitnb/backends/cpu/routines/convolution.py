@@ -31,7 +31,7 @@ def emit_convolution(b: StepBuilder, step: AnyConvolution) -> None:
         emit_matmul(b, _as_matmul(step))
     elif stencil.inputs == stencil.outputs == 1:
         by_channels(b, step)
-    elif _suits_winograd(step, b.hints, b.machine):
+    elif suits_winograd(step, b.hints, b.machine):
         by_winograd(b, step)
     elif isinstance(step, Convolution) and _suits_lines(step, b.hints, b.machine):
         lines.emit_forward(b, step)
@@ -39,7 +39,7 @@ def emit_convolution(b: StepBuilder, step: AnyConvolution) -> None:
         by_patches(b, step)
 
 
-def _suits_winograd(step: AnyConvolution, hints: Hints, machine: Machine) -> bool:
+def suits_winograd(step: AnyConvolution, hints: Hints, machine: Machine) -> bool:
     element, inputs, outputs, size, window = stencil_of(step)
     if size != (3, 3) or window != Window((1, 1), window.padding, (1, 1), 1) or min(inputs, outputs) < 16:
         return False

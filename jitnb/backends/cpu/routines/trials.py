@@ -28,8 +28,7 @@ from jitnb.loops.routines import (
 from jitnb.loops.sizes import dense_strides
 from jitnb.loops.target import Hints
 
-_MOST_WORK = 1 << 30  # multiply-adds
-_READING = 128  # for the time that a trial takes, an element of a tensor counts as so many multiply-adds
+_MOST_EFFORT = 1 << 30
 _CHANNELS_LAST, _HEADS_INSIDE = (0, 2, 3, 1), (0, 2, 1, 3)
 
 Contest: TypeAlias = tuple[Routine, Callable[[], object]]
@@ -151,6 +150,11 @@ class AttentionTrial:
 Trial: TypeAlias = MatmulTrial | ConvolutionTrial | AttentionTrial
 
 
+def effort(trial: Trial) -> int:
+    """In multiply-adds, of which a great many take as long as fetching an element from memory does."""
+    return max(trial.work, 64 * trial.elements)
+
+
 def trial_for(routine: Routine, hints: Hints) -> Trial:
     def shape(view: View) -> list[int]:
         return [max(hint(size, hints), 1) for size in view.shape]
@@ -173,6 +177,6 @@ def _modest(kind: Callable[..., Trial], sizes: list[int], *settings: Any) -> Tri
     sizes = [size >> (spare := max(size.bit_length() - 2, 0)) << spare for size in sizes]
     while True:
         trial = kind(tuple(sizes), *settings)
-        if max(trial.work, trial.elements * _READING) <= _MOST_WORK or max(sizes) == 1:
+        if effort(trial) <= _MOST_EFFORT or max(sizes) == 1:
             return trial
         sizes[sizes.index(max(sizes))] //= 2

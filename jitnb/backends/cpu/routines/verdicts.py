@@ -18,13 +18,14 @@ import torch
 
 from jitnb.backends.cpu.cache import DiskCache, source_hash
 from jitnb.backends.cpu.machine import Machine, host_machine
+from jitnb.backends.cpu.routines.convolution import suits_winograd
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, stencil_of, tensors_of
-from jitnb.backends.cpu.routines.trials import MatmulTrial, Tensors, Trial, trial_for
+from jitnb.backends.cpu.routines.trials import MatmulTrial, Tensors, Trial, effort, trial_for
 from jitnb.loops.routines import Routine, results_of
 from jitnb.loops.target import Hints, Run, Target
 from jitnb.options import cache_directory
 
-_LEAST_WORK = 1 << 20  # multiply-adds; fewer take less time than a call of ATen from compiled code does
+_LEAST_EFFORT = 1 << 23  # below this, ATen could gain little more than it costs to call
 _CALL_SECONDS = 10e-6
 _MARGIN = 1.05  # how many times faster ATen must be
 _ORDINARY_PRODUCT, _FAR_BEHIND = MatmulTrial((1, 384, 384, 384), (False, True)), 0.6
@@ -39,8 +40,10 @@ def accepts(routine: Routine, hints: Hints, machine: Machine, target: Target) ->
     dtype = results_of(routine)[0].buffer.dtype
     if dtype not in (torch.float32, torch.float64) or (isinstance(routine, AnyConvolution) and not _fits(routine)):
         return False
+    if isinstance(routine, AnyConvolution) and suits_winograd(routine, hints, machine):
+        return True  # it does a fraction of the multiplications that ATen does
     trial = trial_for(routine, hints)
-    if trial.work < _LEAST_WORK or machine != host_machine() or not _may_race():
+    if effort(trial) < _LEAST_EFFORT or machine != host_machine() or not _may_race():
         return True
     # Where ATen is far behind on an ordinary product, as MKL is on AMD's processors, that one race settles all such.
     is_ordinary = isinstance(trial, MatmulTrial) and min(trial.sizes[1:]) >= 32

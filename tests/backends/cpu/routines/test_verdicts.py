@@ -23,7 +23,7 @@ def without_memory(dtype=torch.float32):
     return Case(dtype, allocate=lambda count, dtype: torch.empty(count, dtype=dtype, device="meta"))
 
 
-SKINNY = matmul(without_memory(), 1, 16, 300, 300).step
+SKINNY = matmul(without_memory(), 1, 16, 600, 600).step
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_a_verdict_is_remembered_for_like_sizes_unless_it_is_damaged(rig, tmp_pa
     rig((2, 1))
     assert not TARGET.accepts(SKINNY, {})
     rig((1, 2))
-    assert not TARGET.accepts(matmul(without_memory(), 1, 17, 310, 290).step, {})
+    assert not TARGET.accepts(matmul(without_memory(), 1, 17, 610, 590).step, {})
     (entry,) = tmp_path.glob("cpu/verdict_*")
     entry.write_bytes(entry.read_bytes()[:-1])
     rig((1, 2))
@@ -69,7 +69,7 @@ def test_a_verdict_is_remembered_for_like_sizes_unless_it_is_damaged(rig, tmp_pa
 @pytest.mark.parametrize("times, races", [((1, 2), 1), ((1, 1), 3)])
 def test_one_race_settles_ordinary_products_if_aten_is_far_behind(rig, tmp_path, times, races):
     rig(times)
-    assert all(TARGET.accepts(matmul(without_memory(), 1, rows, 200, 200).step, {}) for rows in (64, 200))
+    assert all(TARGET.accepts(matmul(without_memory(), 1, rows, 400, 400).step, {}) for rows in (64, 200))
     assert len(list(tmp_path.glob("cpu/verdict_*"))) == races
 
 
@@ -89,7 +89,7 @@ def test_a_program_follows_the_verdicts_and_keeps_its_random_state(rig, times, i
     rig(times)
     jitnb.reset()
     function = lambda x, w: F.conv2d(x, w, padding=1).relu()
-    x, w = torch.randn(2, 8, 33, 33, dtype=torch.float64), torch.randn(8, 8, 3, 3, dtype=torch.float64)
+    x, w = torch.randn(4, 8, 65, 65, dtype=torch.float64), torch.randn(8, 8, 3, 3, dtype=torch.float64)
     state = torch.get_rng_state()
     torch.testing.assert_close(jitnb.compile(function)(x, w), function(x, w))
     assert torch.equal(torch.get_rng_state(), state)
