@@ -133,7 +133,7 @@ def test_forty_batch_sizes_cost_two_compiles():
     [
         ({"scale_factor": 2, "mode": "bilinear"}, 2),
         ({"size": (7, 4), "mode": "bicubic", "align_corners": True}, 2),
-        ({"scale_factor": 1.125}, 3),  # its rounding takes the exact sizes
+        ({"scale_factor": 1.125}, 2),
     ],
 )
 def test_interpolation_with_changing_sizes(options, graphs):

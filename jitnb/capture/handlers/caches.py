@@ -18,6 +18,7 @@ from jitnb.capture.handlers import folding
 from jitnb.capture.handlers.table import DECLINE, handles
 from jitnb.capture.handlers.world import attributes_of
 from jitnb.capture.ownership import is_permanent
+from jitnb.capture.tracing.sources import call_template
 from jitnb.capture.tracing.storage import FUNCTION, Table
 from jitnb.capture.tracing.values import SYMBOLS, Lazy, Object, is_constant, is_literal
 
@@ -54,10 +55,8 @@ def _call_users(t: Tracer, cached: Object, wrapped: Any, args: tuple[Any, ...], 
     t.memo[signature] = True
     reals = [each.real if type(each) is Object else each for each in keys]
     sources: Any = [each.source if type(each) is Object else t.outside.checklist.literal(each) for each in keys]
-    prefixes = [""] * len(args) + [f"{name}=" for name in kwargs]
-    template = "{0}(" + ", ".join(f"{prefix}{{{place + 1}}}" for place, prefix in enumerate(prefixes)) + ")"
     result = folding.evaluate(t, cached.real, *reals[: len(args)], **dict(zip(kwargs, reals[len(args) :])))
-    return t.outside.read(result, template, cached.source, *sources)
+    return t.outside.read(result, call_template(len(keys), list(kwargs)), cached.source, *sources)
 
 
 def _key(t: Tracer, argument: Any) -> Any:

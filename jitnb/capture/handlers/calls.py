@@ -26,7 +26,7 @@ from jitnb.recording import is_handled
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
 
-_LIBRARY_PATH = re.compile(r"\w+(\.\w+)+")
+_PATH = re.compile(r"[\w.]+")
 _SPELLINGS = {"bool": "the test", "getitem": "indexing", "store_item": "assignment to an item", "unpack": "unpacking"}
 
 
@@ -240,12 +240,9 @@ def name_of(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
     callee = _callee(function, args)
     if callee in (getattr, primitives.store_attribute) if is_constant(callee) else False:
         return f".{args[-1] if callee is not getattr else args[1]}" if type(args[-1]) is str else "an attribute"
-    if (
-        type(callee) is Lazy
-        and _LIBRARY_PATH.fullmatch(callee.source.name)
-        and callee.source.name.partition(".")[0] in sys.modules
-    ):
-        return f"{callee.source.name}()"
+    path = callee.source.name if type(callee) is Lazy and _PATH.fullmatch(callee.source.name) else ""
+    if "." in path and path.partition(".")[0] in sys.modules:  # `rand()` alone could be NumPy's or torch's
+        return f"{path}()"
     while type(callee) is Method:
         callee = callee.function
     if type(callee) is Object and callee.source is None:
@@ -256,4 +253,4 @@ def name_of(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
     ):
         name = getattr(real, "__name__", "a method")
         return _SPELLINGS.get(name) or f"{name}()"
-    return f"calling {describe(real)}"
+    return f"{path}()" if path else f"calling {describe(real)}"

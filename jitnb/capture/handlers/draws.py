@@ -13,6 +13,7 @@ from jitnb.capture import limits
 from jitnb.capture.breaks import Break
 from jitnb.capture.handlers.table import handles_each
 from jitnb.capture.handlers.world import kind_of
+from jitnb.capture.tracing.sources import call_template
 from jitnb.capture.tracing.values import Number
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def copy_generator(generator: Random) -> Random:
 @handles_each(*(getattr(Random, name) for name in _METHODS))
 def _draw(t: Tracer, method: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Number:
     outside, generator = t.outside, t.resolve(generator)
-    operands = [outside.concrete(each) if type(t.resolve(each)) is not Number else t.resolve(each) for each in args]
+    operands = [each if type(each) is Number else t.concrete(each) for each in map(t.resolve, args)]
     is_plain = kind_of(t, generator) is Random and generator.source and not kwargs
     if not is_plain or outside.draws == limits.DRAWS or any(kind_of(t, each) not in (int, float) for each in operands):
         raise Break("native_call")
@@ -44,10 +45,10 @@ def _draw(t: Tracer, method: Any, generator: Any, /, *args: Any, **kwargs: Any) 
     except Exception:
         raise Break("raises") from None
     outside.draws += 1
-    call = "{0}(" + ", ".join(f"{{{place + 1}}}" for place in range(len(operands) + 1)) + ")"
+    call = call_template(1 + len(operands))
     outside.add_effect(call, method, generator, *operands)
     # The count keeps two equal calls from being taken for one.
     source = outside.compute(real, f"({call}, {outside.draws})[0]", [method, copy, *operands]).source
-    source.name, source.draw, source.is_routine = f"random.{method.__name__}()", source.draw or t.step, False
+    source.name, source.draw, source.is_routine = f"random.{method.__name__}()", t.step, False
     outside.checklist.guard_builtin_type(source, real)
     return Number(real, source, varies=True)

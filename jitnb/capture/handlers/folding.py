@@ -15,6 +15,7 @@ from jitnb.capture.bytecode.machine import Raised
 from jitnb.capture.handlers.table import DECLINE
 from jitnb.capture.handlers.world import error, iterate, new_dict, new_list, new_set
 from jitnb.capture.ownership import is_builtin_class, is_permanent
+from jitnb.capture.tracing.sources import call_template
 from jitnb.capture.tracing.values import (
     SYMBOLS,
     Generator,
@@ -122,8 +123,7 @@ def compute(t: Tracer, function: Any, values: list[Any], template: str = "") -> 
     if template:
         result = t.outside.compute(real, template, values, f"({template})" if " " in template else template)
     else:
-        places = ", ".join(f"{{{index + 1}}}" for index in range(len(values)))
-        result = t.outside.compute(real, f"{{0}}({places})", [function, *values])
+        result = t.outside.compute(real, call_template(len(values)), [function, *values])
     if function in (operator.pow, operator.ipow, max, min) and type(result) is Number:
         t.resolve(t.outside.lazy(real, result.source))  # the type of the result depends on the operands' values
     return result

@@ -15,6 +15,7 @@ from jitnb.capture.handlers import arrays, subclasses
 from jitnb.capture.handlers.table import DECLINE
 from jitnb.capture.handlers.world import lookup, new_dict, new_list
 from jitnb.capture.ownership import is_library_file
+from jitnb.capture.tracing.frames import TracedFrame
 from jitnb.capture.tracing.sources import describe
 from jitnb.capture.tracing.values import Method, Object, Value
 from jitnb.recording import Refusal
@@ -109,14 +110,24 @@ def test(t: Tracer, tensor: Any) -> bool:
     except Break as cause:
         if cause.kind != "tensor_value":
             raise
-    frame = t.frames[-1]
-    is_direct = frame.instruction.op is Op.APPLY and frame.instruction.arg[0] is bool
-    outcome = frame.decoded.outcome_that_goes_on(frame.position + 1) if is_direct else None
+    outcome = _outcome_that_goes_on(t.frames)
     if outcome is None or not tensor.is_cpu or t.outside.on_read or t.concrete(tensor.numel()) != 1:
         raise Break("tensor_branch")
     holds = tensor if outcome else record(t, torch.logical_not, (tensor,), {})
     record(t, torch.ops.aten._assert_async.msg, (holds, f"the check at line {t.origin.line} has failed"), {})
     return outcome
+
+
+def _outcome_that_goes_on(frames: list[TracedFrame]) -> bool | None:
+    """Follow the result of the `bool` that is being called, out of helpers that return it, to a jump that may raise."""
+    is_truth = lambda step: step.op is Op.APPLY and step.arg[0] is bool
+    for frame in reversed(frames):
+        if frame.instruction.op is not Op.CALL and not is_truth(frame.instruction):
+            break
+        position = frame.position + 1 + is_truth(frame.decoded.instructions[frame.position + 1])
+        if frame.decoded.instructions[position].op is not Op.RETURN:
+            return frame.decoded.outcome_that_goes_on(position)
+    return None
 
 
 def find_attribute(t: Tracer, tensor: Any, name: str) -> Any:

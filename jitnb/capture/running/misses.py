@@ -32,6 +32,10 @@ class Miss:
     replacements: list[tuple[Any, Any]] = field(default_factory=list)  # a constant, and what stands in its place now
 
     @property
+    def culprit(self) -> str:
+        return self.changes[0].name if self.changes else ""
+
+    @property
     def distance(self) -> tuple[bool, bool, int, int]:
         """Other code is furthest, and then another path through the same code."""
         is_another_path = bool(self.guards) and self.guards[0].kind == "branch" and not self.pin

@@ -17,9 +17,11 @@ from jitnb.capture.ownership import is_our_file
 from jitnb.capture.running import native
 from jitnb.capture.running.concrete import Concrete
 from jitnb.capture.running.jumps import MISS, Jump
+from jitnb.capture.running.misses import Miss
 from jitnb.capture.running.segments import Segment, restore_random_state
 from jitnb.capture.tracing.frames import Shape, rebuild
 from jitnb.capture.tracing.outside import Memory
+from jitnb.capture.tracing.tracer import Place
 from jitnb.errors import KernelError, is_users
 from jitnb.journal.units import BreakRecord, VariantRecord
 
@@ -66,6 +68,26 @@ class Point:
                 self.add(segment)
                 return result
         return self.program.extend(self, segments, state)
+
+    @property
+    def has_room(self) -> bool:
+        return self.spent < self.program.options.recompile_limit
+
+    def place_to_split(self, miss: Miss) -> Place:
+        """Count a miss. If it is one of an endless series, give the step that had better be native."""
+        family = miss.culprit.partition("[")[0] if ".shape[" in miss.culprit else miss.culprit
+        self.culprits[family] += 1
+        # No compile can cover all lengths, or all values of a pinned symbol. One that varies makes others suspect.
+        is_endless = self.culprits[family] >= limits.LENGTHS_COMPILED or bool(self.program.lessons.native_places)
+        if miss.pin and (is_endless or not self.has_room):
+            return miss.pin
+        if self.has_room or not miss.guards:
+            return ()
+        guard = miss.guards[0]
+        if self is self.program.entry:  # where running eagerly is fast, and so is better than most breaks
+            is_number = bool(guard.inputs) or guard.sources[0].key in self.memory.numbers
+            return guard.place if is_number and guard.kind in ("branch", "value") else ()
+        return guard.place if guard.kind in ("branch", "value", "identity", "absence") else ()
 
     def interrupt(self, error: BaseException, state: tuple[Any, ...]) -> Jump:
         return self.program.catch(rebuild(self.shape, state), native.hide_our_frames(error))

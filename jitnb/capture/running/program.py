@@ -24,7 +24,7 @@ from jitnb.capture.running.points import LoopHead, NativeCall, Point, Redo, undo
 from jitnb.capture.running.relocation import relocate
 from jitnb.capture.running.segments import Draft, Segment
 from jitnb.capture.tracing.frames import Shape, after_call, entry_shape, origin_of, rebuild, shape_of, values_of
-from jitnb.capture.tracing.tracer import Abandon, Lessons, Place, Restart, Stop, Tracer
+from jitnb.capture.tracing.tracer import Abandon, Lessons, Restart, Stop, Tracer
 from jitnb.errors import Unsupported, is_users
 from jitnb.interrupts import interrupts_in_our_code_only
 from jitnb.journal.book import Journal
@@ -176,8 +176,8 @@ class Program:
         """Whether to compile. If a guard keeps failing, the new segment is to end at the operation that needs it."""
         if miss is None:
             return True
-        has_room, culprit = point.spent < self.options.recompile_limit, miss.changes[0].name if miss.changes else ""
-        place = self._place_to_split(point, miss, culprit, has_room)
+        has_room, culprit = point.has_room, miss.culprit
+        place = point.place_to_split(miss)
         may_split = point.splits < limits.SPLITS_PER_POINT and not self.options.fullgraph
         if may_split and place[1:] and place not in self.lessons.native_places:
             if len(self.lessons.native_places) >= limits.SPLITS_WITHOUT_A_MODEL and not self.has_parameters:
@@ -195,20 +195,6 @@ class Program:
         reason = f"{culprit or 'something'} keeps changing: after {limit} variants, new cases run eagerly"
         self._fall_back("budget", reason, miss.origin or self.unit.origin, culprit)
         return False
-
-    def _place_to_split(self, point: Point, miss: Miss, culprit: str, has_room: bool) -> Place:
-        family = culprit.partition("[")[0] if ".shape[" in culprit else culprit
-        point.culprits[family] += 1
-        # No compile can cover all lengths, or all values of a pinned symbol. One that varies makes others suspect.
-        is_endless = point.culprits[family] >= limits.LENGTHS_COMPILED or bool(self.lessons.native_places)
-        if miss.pin and (is_endless or not has_room):
-            return miss.pin
-        if has_room or not miss.guards:
-            return ()
-        guard = miss.guards[0]
-        is_number = bool(guard.inputs) or guard.sources[0].key in point.memory.numbers
-        kinds = ["branch"] + ["value"] * is_number + ["value", "identity", "absence"] * (point is not self.entry)
-        return guard.place if guard.kind in kinds else ()
 
     def leave_to_python(self, code: bytes, cause: Break) -> None:
         """Call this code natively from now on. Frames of it that are running keep their points, and finish."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 import reprlib
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +42,7 @@ class Source:
         self.is_setting: bool = any(each.is_setting for each in parents)
         self.is_routine: bool = bool(parents) and parents[0].is_routine  # of no interest to the user until it changes
         self.is_unnamed: bool = bool(parents) and parents[0].is_unnamed  # until it is stored in a variable
-        self.draw: int = min((each.draw for each in parents if each.draw), default=0)  # the step of a random draw
+        self.draw: int = max([each.draw for each in parents], default=0)  # the step of a random draw that it comes from
 
 
 def parameter(index: int, label: str = "") -> Source:
@@ -147,6 +147,12 @@ class Checklist:
         else:
             kind = "branch" if inputs and type(value) is bool else "value"
             self.guard(kind, condition, sources, f"is {text}", text, inputs=inputs)
+
+
+def call_template(operands: int, keywords: Sequence[str] = ()) -> str:
+    """A call of "{0}" with the sources that follow it, of which the last are passed by keyword."""
+    prefixes = [""] * (operands - len(keywords)) + [f"{name}=" for name in keywords]
+    return "{0}(" + ", ".join(f"{prefix}{{{place + 1}}}" for place, prefix in enumerate(prefixes)) + ")"
 
 
 def _type_test(value: Any) -> str:
