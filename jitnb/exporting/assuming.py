@@ -16,6 +16,7 @@ from torch import Tensor
 
 from jitnb.capture.tracing.values import is_tensor
 from jitnb.exporting.data import READ, DataMode
+from jitnb.exporting.example import Example
 from jitnb.journal.origin import Origin
 from jitnb.recording import History, Recorder, Refusal
 from jitnb.recording.inputs import Inputs
@@ -41,18 +42,19 @@ def read_number(tensor: Tensor) -> None:
 def _scattered_indices(index: Any, values: Any) -> list[Any] | None:
     """For `x[mask] = values`, the indices of `index_put_`. Assignment itself would ask whether `len(values)` is 1."""
     parts = index if type(index) is tuple else (index,)
-    if not (
-        is_tensor(values) and values.dim() and isinstance(values.shape[0], torch.SymInt) and any(map(is_tensor, parts))
-    ):
-        return None
-    is_plain = all(is_tensor(part) or (type(part) is slice and part == slice(None)) for part in parts)
+    varies = is_tensor(values) and values.dim() and isinstance(values.shape[0], torch.SymInt)
+    others = [part for part in parts if not is_tensor(part)]
+    is_plain = (
+        varies and len(others) < len(parts) and all(type(each) is slice and each == slice(None) for each in others)
+    )
     return [part if is_tensor(part) else None for part in parts] if is_plain else None
 
 
 class AssumingRecorder(Recorder):
     def __init__(self, scope: contextlib.ExitStack) -> None:
         super().__init__(History(), dynamic=False)
-        self._mode = self.mode = DataMode(self.symbols, self._real_input, scope)
+        self._example = Example(self._real_input)
+        self._mode = self.mode = DataMode(self.symbols, self._example, scope)
         self._inputs = Inputs(self._mode, self.symbols, self._policy)
         self.refusal: Refusal | None = None  # the latest
 
@@ -91,7 +93,7 @@ class AssumingRecorder(Recorder):
         return super().call(function, args, kwargs, origin)
 
     def _assume(self, tensor: Any, origin: Origin) -> bool:
-        outcome = self.mode.run_on_example(bool, (tensor,), {})
+        outcome = self._example.result_of(bool, (tensor,), {})
         holds = self.call(torch.ne if outcome else torch.eq, (tensor, 0), {}, origin)
         message = f"the program was exported with the test at {place_of(origin)} being {outcome}"
         self.call(torch.ops.aten._assert_async.msg, (holds, message), {}, origin)

@@ -21,7 +21,7 @@ from jitnb.capture.tracing.frames import entry_shape, origin_of
 from jitnb.capture.tracing.outside import Memory, Outside
 from jitnb.capture.tracing.sources import Source
 from jitnb.capture.tracing.tracer import Abandon, Lessons, Restart, Tracer
-from jitnb.capture.tracing.values import Lazy, is_tensor
+from jitnb.capture.tracing.values import Lazy, Text, is_tensor
 from jitnb.exporting.arguments import VaryingInt
 from jitnb.exporting.assuming import AssumingRecorder
 from jitnb.exporting.data import DataMode
@@ -94,6 +94,12 @@ class _Tracer(Tracer):
         return super().perform(function, args, kwargs)
 
 
+class _Rebuilder(Rebuilder):
+    def spell(self, value: Any) -> str:
+        """A program formats no text, so the numbers in an f-string are assumed to be the example's."""
+        return super().spell(self.tracer.resolve(value) if type(value) is Text else value)
+
+
 def capture(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], scope: contextlib.ExitStack) -> Capture:
     """`scope` holds the settings under which the graph's fakes are to be used."""
     plan, lessons, state = Restart(), Lessons(), (target, args, kwargs)
@@ -145,7 +151,7 @@ def _finish(tracer: _Tracer, traced: Any, state: tuple[Any, ...]) -> Capture:
 def _rebuilt(tracer: Tracer, traced: Any, state: tuple[Any, ...]) -> tuple[Any, list[Any]]:
     """The result, made as a segment would make it but of placeholders, and the fakes that the graph must return."""
     names = Names()
-    rebuilder = Rebuilder(tracer, names)
+    rebuilder = _Rebuilder(tracer, names)
     spelt = rebuilder.spell(traced)
     reads = [line_of(step, names) for step in tracer.outside.checklist.steps if isinstance(step, Source)]
     variables = names.namespace | dict(zip((each.template for each in tracer.parameters), state))

@@ -16,11 +16,13 @@ import torch
 
 from jitnb.autograd.writes import by_name
 from jitnb.exporting import oblivious
+from jitnb.exporting.example import Example
+from jitnb.exporting.masks import WITHOUT_MASKS
 from jitnb.journal.origin import Origin
 from jitnb.recording.fakes import RecordingMode
 from jitnb.recording.policy import INT64_MAX, can_be_symbol
-from jitnb.recording.symbols import Symbols, example
-from jitnb.torch_private import DisableAutocast, FakeTensor, OpOverload, no_dispatch, pytree
+from jitnb.recording.symbols import Symbols
+from jitnb.torch_private import OpOverload, pytree
 
 aten = torch.ops.aten
 READ = aten._local_scalar_dense.default  # what `item()` comes to
@@ -51,45 +53,6 @@ _SIZED_BY_DATA: dict[Any, Callable[..., Any]] = {
 }
 
 
-def _is_mask(index: Any) -> bool:
-    return index is not None and index.dtype in (torch.bool, torch.uint8)
-
-
-def _positions(x: torch.Tensor, indices: Sequence[Any]) -> list[Any]:
-    """The same subscripts, with the positions of its true elements in place of each mask."""
-    found: list[Any] = []
-    for index in indices:
-        if _is_mask(index) and index.shape != x.shape[len(found) : len(found) + index.dim()]:
-            raise IndexError("the shape of the mask does not match that of the indexed tensor")
-        found += aten.nonzero.default(index).unbind(1) if _is_mask(index) else [index]
-    return found
-
-
-def _index(x: torch.Tensor, indices: Sequence[Any]) -> Any:
-    return aten.index.Tensor(x, _positions(x, indices)) if any(map(_is_mask, indices)) else NotImplemented
-
-
-def _index_put(op: OpOverload) -> Callable[..., Any]:
-    def put(x: torch.Tensor, indices: Sequence[Any], values: torch.Tensor, *flags: Any) -> Any:
-        fits_any_count = values.dim() == 0 or not any(map(_is_mask, indices))
-        return NotImplemented if fits_any_count else op(x, _positions(x, indices), values, *flags)
-
-    return put
-
-
-def _masked_select(x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    x, mask = torch.atleast_1d(torch.broadcast_tensors(x, mask))
-    return _index(x, [mask])
-
-
-# So that only `nonzero` has to count the elements of a mask.
-WITHOUT_MASKS: dict[Any, Callable[..., Any]] = {
-    aten.index.Tensor: _index,
-    aten.masked_select.default: _masked_select,
-    **{op: _index_put(op) for op in (aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)},
-}
-
-
 @dataclass(frozen=True)
 class Reading:
     """One operator's look at the data."""
@@ -101,25 +64,22 @@ class Reading:
 
 
 class DataMode(RecordingMode):
-    """`real_input(fake)` is the example's tensor, for a fake that is an input. `scope` lasts until the export ends."""
+    """`scope` lasts until the graph has been made pure."""
 
-    def __init__(self, symbols: Symbols, real_input: Callable[[Any], Any], scope: contextlib.ExitStack) -> None:
+    def __init__(self, symbols: Symbols, example: Example, scope: contextlib.ExitStack) -> None:
         super().__init__(symbols.env)
         self.origin: Origin | None = None  # of the call that is being recorded
         self.readings: list[Reading] = []
-        self.latest: Reading | None = None
-        self._symbols, self._real_input, self._scope = symbols, real_input, scope
+        self.latest: Reading | None = None  # for the tracer that puts it in the pure graph
+        self._symbols, self._example, self._scope = symbols, example, scope
         self._free: set[Any] = set()  # the symbols that may be 0 or 1
-        self._tape: deque[tuple[Any, ...]] = deque()  # the operators that are yet to run on the example
-        self._reals: dict[int, tuple[Any, Any]] = {}  # by the id of a fake, which is kept alive beside it
-        self._masks: dict[int, tuple[Any, Reading]] = {}  # likewise. One mask has one count, until it is written to.
+        # One mask has one count, until it is written to. By the id of the mask, which is kept alive beside it.
+        self._masks: dict[int, tuple[Any, Reading]] = {}
         self._replay: deque[Reading] | None = None
 
     def replay(self) -> None:
         """The captured graph is about to be traced again. Each reading is to give the symbol that it gave before."""
         self._replay, self._masks = deque(self.readings), {}
-        self._tape.clear()
-        self._reals.clear()
 
     def new_symbol(self, value: float, name: str) -> Any:
         """Unlike a size of an input, it is not taken to be at least 2."""
@@ -144,8 +104,8 @@ class DataMode(RecordingMode):
             result = oblivious.result(self._free, func, args, kwargs, run, self._in_rule) if self._free else run()
         if func._schema.is_mutable and any(getattr(each, "dtype", None) is torch.bool for each in args):
             self._masks.clear()
-        if self._replay is None and (func._schema.is_mutable or isinstance(result, torch.Tensor | tuple | list)):
-            self._tape.append((func, args, kwargs, result))
+        if self._replay is None:
+            self._example.note(func, args, kwargs, result)
         return result
 
     def _reading(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Reading | None:
@@ -164,7 +124,7 @@ class DataMode(RecordingMode):
         return reading
 
     def _read_example(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Reading | None:
-        real, name = self.run_on_example(op, args, kwargs), f"u{len(self.readings)}"
+        real, name = self._example.result_of(op, args, kwargs), f"u{len(self.readings)}"
         if op is READ:
             number = int(real) if type(real) is bool else real
             return Reading(op, self.new_symbol(number, name), None, self.origin) if can_be_symbol(number) else None
@@ -188,26 +148,3 @@ class DataMode(RecordingMode):
                 return rule(*args, **kwargs)
         finally:
             self._is_nested = False
-
-    # --- the example's values
-
-    def run_on_example(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """What `op` gives for the real values that these fakes have at this point of the example call."""
-        with no_dispatch(), torch.no_grad(), DisableAutocast(), torch.random.fork_rng():
-            while self._tape:
-                *call, result = self._tape.popleft()
-                for fake, real in zip(pytree.tree_leaves(result), pytree.tree_leaves(self._run(*call))):
-                    if self._real_input(fake) is None:
-                        self._reals[id(fake)] = fake, real
-            return self._run(op, args, kwargs)
-
-    def _run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        args, kwargs = pytree.tree_map(self._real, (args, kwargs))
-        return op(*args, **kwargs)
-
-    def _real(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return example(value)
-        if id(value) not in self._reals:  # a copy, since the call may write to it
-            self._reals[id(value)] = value, (self._real_input(value) if type(value) is FakeTensor else value).clone()
-        return self._reals[id(value)][1]

@@ -16,7 +16,8 @@ from jitnb.autograd.plan import Result, Role
 from jitnb.autograd.tracer import Tracer
 from jitnb.errors import Unsupported
 from jitnb.exporting.capturing import Capture
-from jitnb.exporting.data import READ, WITHOUT_MASKS, DataMode
+from jitnb.exporting.data import READ, DataMode
+from jitnb.exporting.masks import WITHOUT_MASKS
 from jitnb.torch_private import OpOverload, pytree
 
 

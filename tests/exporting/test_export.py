@@ -194,6 +194,7 @@ BAD_EXPORTS = [
     (lambda x: (x + 1, len), {}, r"the result\[1\] is a builtin_function_or_method"),
     (lambda x: TOTAL.add_(x), {}, "TOTAL is changed in place, but it is no buffer"),
     (lambda x: x + TOTAL, {"dynamic_shapes": [{0: "n"}]}, "works only where n = 2"),
+    (lambda x: (x + 1, f"{len(x)} rows"), {"dynamic_shapes": [{0: "n"}]}, "works only where n = 2"),
     (lambda x: x + 1, {"dynamic_shapes": {"y": {0: "n"}}}, r"names 'y', but the call has only \['x'\]"),
     (lambda x: x + 1, {"dynamic_shapes": [{1: "n"}]}, "dimension 1 of x, which has 1"),
     (lambda x: x + 1, {"dynamic_shapes": [{0: 2 * Dim("n") + 1}]}, r"is 2 in the example, which is not 2\*n\+1"),

@@ -1,5 +1,8 @@
 import json
+import os
 import random
+import subprocess
+import sys
 import zlib
 from collections import namedtuple
 from pathlib import Path
@@ -182,3 +185,28 @@ def test_a_saved_file_has_the_permissions_of_any_new_file(tmp_path):
     jitnb.load(SAMPLE).save(tmp_path / "saved")
     (tmp_path / "plain").touch()
     assert (tmp_path / "saved").stat().st_mode == (tmp_path / "plain").stat().st_mode
+
+
+ELSEWHERE = """
+import sys, torch, jitnb
+program = jitnb.load("model.jitnb")
+for inputs, logits in torch.load("calls.pt"):
+    torch.testing.assert_close(program(**inputs).logits, logits)
+assert "transformers" not in sys.modules
+"""
+
+
+def test_a_transformer_is_loaded_by_a_process_that_has_not_imported_its_library(tmp_path):
+    def inputs(batch, length):
+        ids = torch.randint(20, (batch, length))
+        return {"input_ids": ids, "attention_mask": (ids > 3).long().index_fill(1, torch.tensor(0), 1)}
+
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=2, use_cache=False)
+    model, sizes = transformers.GPT2LMHeadModel(config).eval(), (jitnb.Dim("batch", min=2), jitnb.Dim("length", min=2))
+    jitnb.export(model, (), inputs(3, 4), dynamic_shapes=(sizes, sizes)).save(tmp_path / "model.jitnb")
+    calls = [inputs(*shape) for shape in ((2, 9), (5, 2), (4, 30))]
+    torch.save([(each, model(**each).logits) for each in calls], tmp_path / "calls.pt")
+    environment = os.environ | {"PYTHONPATH": str(Path(jitnb.__file__).parents[1])}
+    subprocess.run([sys.executable, "-c", ELSEWHERE], cwd=tmp_path, env=environment, check=True)

@@ -1,0 +1,49 @@
+"""The ATen operators of a trace in; out, on request, the real values that its fakes have in the example call.
+
+Nothing is run until a value is asked for, so an export that reads no data computes nothing.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from jitnb.recording.symbols import example
+from jitnb.torch_private import DisableAutocast, FakeTensor, no_dispatch, pytree
+
+
+class Example:
+    """`real_input(fake)` is the example's tensor if the fake is an input, and otherwise None."""
+
+    def __init__(self, real_input: Callable[[Any], Any]) -> None:
+        self._real_input = real_input
+        self._pending: deque[tuple[Any, ...]] = deque()
+        self._reals: dict[int, tuple[Any, Any]] = {}  # by the id of a fake, which is kept alive beside it
+
+    def note(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        if op._schema.is_mutable or isinstance(result, torch.Tensor | tuple | list):
+            self._pending.append((op, args, kwargs, result))
+
+    def result_of(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """What `op` gives for the values that these fakes have after the operators noted so far."""
+        with no_dispatch(), torch.no_grad(), DisableAutocast(), torch.random.fork_rng():
+            while self._pending:
+                *call, result = self._pending.popleft()
+                for fake, real in zip(pytree.tree_leaves(result), pytree.tree_leaves(self._run(*call))):
+                    if self._real_input(fake) is None:
+                        self._reals[id(fake)] = fake, real
+            return self._run(op, args, kwargs)
+
+    def _run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = pytree.tree_map(self._real, (args, kwargs))
+        return op(*args, **kwargs)
+
+    def _real(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return example(value)
+        if id(value) not in self._reals:  # a copy, since the call may write to it
+            self._reals[id(value)] = value, (self._real_input(value) if type(value) is FakeTensor else value).clone()
+        return self._reals[id(value)][1]
