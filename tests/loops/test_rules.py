@@ -20,6 +20,10 @@ PROGRAMS = {
     "overlapping max pool": (lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True), [(2, 3, 8, 9)]),
     "padded average pool": (lambda x: F.avg_pool2d(x, 3, 2, 1, True, False), [(2, 3, 8, 9)]),
     "group norm": (lambda x, w: F.group_norm(x, 2, w).sin(), [(3, 6, 5, 2), (6,)]),
+    "group norm, channels last": (
+        lambda x, w, v: F.group_norm(F.conv2d(x, v), 3, w, w).sin(),
+        [(2, 5, 6, 7), (15,), (15, 5, 1, 1)],
+    ),
     "large average pool": (lambda x: F.avg_pool2d(x, (5, 4), (1, 2), 2, True, False), [(2, 3, 8, 9)]),
     "large max pool": (lambda x: F.max_pool2d(x.round() + x - x.detach(), (5, 7), 2, 2), [(2, 3, 8, 9)]),
     "adaptive max pool": (lambda x: F.adaptive_max_pool2d(x, (2, 1)), [(2, 3, 8, 9)]),

@@ -1,11 +1,11 @@
-"""The epilogue of a matmul or convolution in; a function that applies it to one tile of the result out."""
+"""The epilogue of a matmul or convolution in; a call that applies it to one tile of the result out."""
 
 from __future__ import annotations
 
 from functools import partial
 
 from jitnb.backends.cpu import lanes
-from jitnb.backends.cpu.builder import I64, PTR, Register
+from jitnb.backends.cpu.builder import Integer, Register
 from jitnb.backends.cpu.lanes import Spread
 from jitnb.backends.cpu.nest import Nest
 from jitnb.backends.cpu.points import Point
@@ -15,14 +15,16 @@ from jitnb.backends.cpu.sweeps import Range
 from jitnb.loops.ir import Kernel, Product, Value, all_values, roots_of
 
 
-def epilogue_function(b: StepBuilder, kernel: Kernel) -> Register:
-    """The address of `void (frame, product, row stride, first row, end row, first column, end column)`.
-
-    `product` points to the tile's first element, and its stride is in elements. The tile is not empty.
-    """
-    schedule = choose_tile_schedule(kernel, b.machine, b.hints)
+def call_epilogue(b: StepBuilder, kernel: Kernel, tile: Register, stride: Integer, rows: Range, columns: Range) -> None:
+    """`tile` points to the product's first element in these ranges, and `stride` is in elements. It is not empty."""
     row, column = kernel.axes
-    with b.function("epilogue", [b.frame, PTR, *[I64] * 5]) as (_, tile, stride, top, bottom, left, right):
+    # With constant bounds the last vector of a row needs no mask, which the next row's first load would wait for.
+    is_whole = all(isinstance(bound, int) for bound in columns[:2]) and columns[:2] == (0, column.extent)
+
+    def emit(
+        tile: Register, stride: Register, top: Register, bottom: Register, left: Register, right: Register
+    ) -> None:
+        schedule = choose_tile_schedule(kernel, b.machine, b.hints, is_whole)
         corner = Spread.of(-(top * stride + left))
 
         def load(product: Value, point: Point) -> Register:
@@ -31,6 +33,7 @@ def epilogue_function(b: StepBuilder, kernel: Kernel) -> Register:
 
         products = [value for value in all_values(roots_of(kernel)) if isinstance(value, Product)]
         origin = Point(b, b.pointer, schedule.optional, {product: partial(load, product) for product in products})
-        ranges = {row: Range(top, bottom), column: Range(left, right, is_aligned=False)}
+        ranges = {row: Range(top, bottom), column: columns if is_whole else Range(left, right, is_aligned=False)}
         Nest(b, kernel, schedule).emit_ranges(origin, ranges)
-    return Register(b, PTR, "@epilogue")
+
+    b.subroutine("epilogue_of_rows" if is_whole else "epilogue", emit, tile, stride, *rows[:2], *columns[:2])

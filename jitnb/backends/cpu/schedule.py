@@ -75,13 +75,12 @@ def choose_schedule(
     return _Chooser(kernel, machine, hints, may_stage).choose(may_split)
 
 
-def choose_tile_schedule(kernel: Kernel, machine: Machine, hints: Hints) -> Schedule:
+def choose_tile_schedule(kernel: Kernel, machine: Machine, hints: Hints, has_whole_rows: bool) -> Schedule:
     """For an epilogue: its routine has already chosen the tile, the thread and the layout."""
     chooser, column = _Chooser(kernel, machine, hints, may_stage=False), kernel.axes[1]
     lanes = chooser.register_lanes(column) * chooser.registers_per_value(column, (), chooser.cost(column))
-    return Schedule(
-        kernel.axes, (), (), column, lanes, chooser.masks_always(column), (), 0, optional=chooser.optional()
-    )
+    always_masked = chooser.masks_always(column) and not has_whole_rows
+    return Schedule(kernel.axes, (), (), column, lanes, always_masked, (), 0, optional=chooser.optional())
 
 
 class _Chooser:

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
 from jitnb.loops.builder import Builder
-from jitnb.loops.formulas import Decline, Formula, scalar, sqrt
+from jitnb.loops.formulas import Decline, Formula, read, scalar, sqrt
 from jitnb.loops.ir import Size
 from jitnb.loops.rules.table import rule
-from jitnb.loops.sizes import exact_quotient, product
+from jitnb.loops.sizes import dense_strides, exact_quotient, product
+
+_LONG_RUN = 32  # elements
 
 Parameter = Formula | None
+Mean: TypeAlias = Callable[[Formula], Formula]  # over the elements that share statistics
 
 
-def _statistics(b: Builder, x: Formula, dims: Sequence[int]) -> tuple[Formula, Formula]:
+def _mean_over(b: Builder, dims: Sequence[int]) -> Mean:
+    return lambda x: b.mean(x, dims)
+
+
+def _statistics(b: Builder, x: Formula, mean_of: Mean) -> tuple[Formula, Formula]:
     """The mean, and then the variance about it: one pass would cancel away when the mean dwarfs the spread."""
-    mean = b.store(b.mean(x, dims))
-    return mean, b.mean((x - mean) * (x - mean), dims)
+    mean = b.store(mean_of(x))
+    return mean, mean_of((x - mean) * (x - mean))
 
 
 def _affine(x: Formula, weight: Parameter, bias: Parameter) -> Formula:
@@ -25,15 +33,15 @@ def _affine(x: Formula, weight: Parameter, bias: Parameter) -> Formula:
     return x if bias is None else x + bias.to(x.dtype)
 
 
-def _input_gradient(b: Builder, g: Formula, unit: Formula, rstd: Formula, dims: Sequence[int]) -> Formula:
+def _input_gradient(b: Builder, g: Formula, unit: Formula, rstd: Formula, mean_of: Mean) -> Formula:
     """Through `unit = (x - mean) * rstd`, where the mean and rstd depend on x too."""
-    return rstd * (g - b.store(b.mean(g, dims)) - unit * b.store(b.mean(g * unit, dims)))
+    return rstd * (g - b.store(mean_of(g)) - unit * b.store(mean_of(g * unit)))
 
 
 @rule("native_layer_norm")
 def layer_norm(b: Builder, x: Formula, shape: Any, weight: Parameter, bias: Parameter, eps: float) -> Any:
     x = b.store(x).widened()
-    mean, variance = _statistics(b, x, range(x.ndim - len(shape), x.ndim))
+    mean, variance = _statistics(b, x, _mean_over(b, range(x.ndim - len(shape), x.ndim)))
     rstd = b.store(1 / sqrt(variance + eps))
     return _affine((x - mean) * rstd, weight, bias), mean, rstd
 
@@ -45,7 +53,7 @@ def layer_norm_backward(
     g, x, rows = b.reusable(g).widened(), b.reusable(x).widened(), x.ndim - len(shape)
     rstd = rstd.to(x.dtype)
     unit = (x - mean.to(x.dtype)) * rstd
-    gradient = _input_gradient(b, _affine(g, weight, None), unit, rstd, range(rows, x.ndim))
+    gradient = _input_gradient(b, _affine(g, weight, None), unit, rstd, _mean_over(b, range(rows, x.ndim)))
     return gradient, b.sum(g * unit, range(rows)), b.sum(g, range(rows))
 
 
@@ -65,7 +73,7 @@ def batch_norm(
     """Also gives the new running statistics."""
     x = (b.reusable(x) if training else x).widened()
     weight, bias, means, variances = _by_channel(x, weight, bias, means, variances)
-    mean, variance = _statistics(b, x, _all_but_channels(x)) if training else (means, variances)
+    mean, variance = _statistics(b, x, _mean_over(b, _all_but_channels(x))) if training else (means, variances)
     rstd = b.store(1 / sqrt(variance + eps))
     if training and means:
         count = scalar(product(x.shape[dim] for dim in _all_but_channels(x)), x.dtype)
@@ -102,7 +110,8 @@ def batch_norm_backward(b: Builder, g: Formula, x: Formula, *rest: Any) -> Any:
         weight, mean, variance = _by_channel(x, *parameters[:3])
         rstd = b.store(1 / sqrt(variance + eps))
     unit, scale = (x - mean) * rstd, b.store(_affine(rstd, weight, None))
-    return _input_gradient(b, g, unit, scale, dims) if training else g * scale, b.sum(g * unit, dims), b.sum(g, dims)
+    gradient = _input_gradient(b, g, unit, scale, _mean_over(b, dims)) if training else g * scale
+    return gradient, b.sum(g * unit, dims), b.sum(g, dims)
 
 
 def _in_groups(x: Formula, groups: int, *parameters: Parameter) -> list[Any]:
@@ -115,13 +124,33 @@ def _in_groups(x: Formula, groups: int, *parameters: Parameter) -> list[Any]:
     return [grouped, *[parameter and parameter.reshape(shape) for parameter in parameters]]
 
 
+def _has_short_runs(b: Builder, grouped: Formula) -> bool:
+    """Whether a group's elements lie in memory a few channels at a time, as in a channels-last image."""
+    channels, pixels = map(b.symbols.estimate, (grouped.shape[2], product(grouped.shape[3:])))
+    return b.natural_order(grouped)[-1] == 2 and channels < _LONG_RUN <= pixels
+
+
+def _for_each_channel(b: Builder, grouped: Formula, statistic: Formula) -> Formula:
+    """With the statistic repeated in memory, a loop can run along all the channels as if there were no groups."""
+    shape = (*grouped.shape[:3], *[1] * (grouped.ndim - 3))
+    return read(b.copy(statistic.expand(shape), dense_strides(shape)))
+
+
+def _mean_by_channels(b: Builder, grouped: Formula) -> Formula:
+    return _for_each_channel(b, grouped, b.mean(b.mean(grouped, range(3, grouped.ndim)), [2]))
+
+
+def _group_mean(b: Builder, grouped: Formula) -> Mean:
+    return partial(_mean_by_channels, b) if _has_short_runs(b, grouped) else _mean_over(b, range(2, grouped.ndim))
+
+
 @rule("native_group_norm")
 def group_norm(b: Builder, x: Formula, weight: Parameter, bias: Parameter, *rest: Any) -> Any:
     *_, groups, eps = rest
     grouped, weight, bias = _in_groups(b.reusable(x), groups, weight, bias)
-    mean, variance = _statistics(b, grouped, range(2, grouped.ndim))
+    mean, variance = _statistics(b, grouped, _group_mean(b, grouped))
     rstd = b.store(1 / sqrt(variance + eps))
-    return _affine((grouped - mean) * rstd, weight, bias).reshape(x.shape), mean, rstd
+    return _affine((grouped - mean) * rstd, weight, bias).reshape(x.shape), mean.narrow(2, 0, 1), rstd.narrow(2, 0, 1)
 
 
 @rule("native_group_norm_backward")
@@ -129,8 +158,10 @@ def group_norm_backward(b: Builder, g: Formula, x: Formula, mean: Formula, rstd:
     weight, *_, groups, _ = rest
     (grouped, weight), (g,) = _in_groups(b.reusable(x), groups, weight), _in_groups(b.reusable(g), groups)
     shape: tuple[Size, ...] = (*mean.shape, *[1] * (x.ndim - 1))
-    rstd = rstd.reshape(shape).to(g.dtype)
-    unit = (grouped - mean.reshape(shape).to(g.dtype)) * rstd
-    gradient = _input_gradient(b, _affine(g, weight, None), unit, rstd, range(2, g.ndim))
+    mean, rstd = (statistic.reshape(shape).to(g.dtype) for statistic in (mean, rstd))
+    if _has_short_runs(b, grouped):
+        mean, rstd = (_for_each_channel(b, grouped, statistic) for statistic in (mean, rstd))
+    unit = (grouped - mean) * rstd
+    gradient = _input_gradient(b, _affine(g, weight, None), unit, rstd, _group_mean(b, grouped))
     others = [0, *range(3, g.ndim)]
     return gradient.reshape(x.shape), b.sum(g * unit, others), b.sum(g, others)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from jitnb.backends.cpu.builder import VOID, Register
-from jitnb.backends.cpu.epilogue import epilogue_function
+from jitnb.backends.cpu.builder import Register
+from jitnb.backends.cpu.epilogue import call_epilogue
 from jitnb.backends.cpu.routines import lookahead
 from jitnb.backends.cpu.routines.operands import Count, Matrix
 from jitnb.backends.cpu.step import STORED_TYPES, StepBuilder
+from jitnb.backends.cpu.sweeps import Range
 from jitnb.loops.ir import Load, all_values, roots_of
 from jitnb.loops.routines import Routine
 
@@ -16,13 +17,12 @@ _MOST_FETCHED = 3
 class Epilogue:
     def __init__(self, b: StepBuilder, routine: Routine) -> None:
         self._builder, self._kernel = b, routine.epilogue
-        self._function = epilogue_function(b, routine.epilogue) if routine.epilogue else None
 
     def run(self, block: Matrix, row: Count, rows: Count, column: Count, columns: Count) -> None:
         """`block` starts at the element (`row`, `column`) of the result."""
-        if self._function is not None:
-            b, bounds = self._builder, (row, row + rows, column, column + columns)
-            b.call(self._function, VOID, b.frame, block.pointer, block.row_stride, *bounds)
+        if self._kernel is not None:
+            ranges = Range(row, row + rows), Range(column, column + columns)
+            call_epilogue(self._builder, self._kernel, block.pointer, block.row_stride, *ranges)
 
     def aim(
         self, row: Count, rows: Count, column: Count, columns: Count, advances: Count, chain: Register | None

@@ -84,7 +84,7 @@ def emit_forward(b: StepBuilder, step: AnyConvolution) -> None:
     parts, chunks = ceil_div(panels, panels_at_once), ceil_div(patches.pixels, patches.chunk)
     chunk_pixels = even_block(patches.pixels, patches.chunk, 2)
     with each_task(b, patches.groups * parts * chunks, patches.is_threaded) as (task, thread):
-        group, part, chunk = unravel(task, parts, chunks)
+        _, group, part, chunk = unravel(task, patches.groups, parts, chunks)
         pixel, panel = chunk * chunk_pixels, part * panels_at_once
         pixels = b.minimum(patches.pixels - pixel, chunk_pixels)
         columns = b.minimum(outputs - panel * width, panels_at_once * width)
