@@ -233,7 +233,7 @@ class Builder:
         return self.pure(left.type, f"{instruction} {left}, {right.name}", left, right)
 
     def compare(self, predicate: str, left: Operand, right: Operand) -> Register:
-        """ "eq", "ne", "lt", "le", "gt" or "ge"; or any predicate of LLVM's, such as "ult" and "uno"."""
+        """By "eq", "ne", "lt", "le", "gt" or "ge"; or by any predicate of LLVM's, such as "ult" and "uno"."""
         left, right = self.unify(left, right)
         if left.type.is_float:
             instruction = "fcmp " + (
@@ -299,8 +299,12 @@ class Builder:
         """A mask of the lanes below `count`, which may be any integer."""
         if isinstance(count, int):
             return self.constant([lane < count for lane in range(lanes)], BOOL.vector(lanes))
-        count = self.convert("trunc", self.maximum(self.minimum(count, lanes), 0), I32)
-        return self.constant(range(lanes), I32.vector(lanes)) < count
+        count = self.maximum(self.minimum(count, lanes), 0)
+        if not self.machine.has_avx512:
+            return self.constant(range(lanes), I32.vector(lanes)) < self.convert("trunc", count, I32)
+        word = self.call("llvm.x86.bmi.bzhi.64", I64, -1, count, pure=True)  # its masks are the bits of an integer
+        bits = self.convert("trunc", word, Type(f"i{lanes}"))
+        return self.pure(BOOL.vector(lanes), f"bitcast {bits} to {BOOL.vector(lanes)}", bits)
 
     # Calls
 
@@ -373,6 +377,7 @@ class Builder:
             with self.when(mask):
                 self.store(value, address)
         elif mask is not None and address.type.lanes == 1 and (count := self._leading_count(mask)):
+            # Narrower plain stores are quick on every processor, and hold up no load of what follows them.
             self.store(self.shuffle(value, value, range(count)) if count > 1 else self.extract(value, 0), address)
         else:
             kind = "store" if address.type.lanes == 1 else "scatter"
@@ -387,7 +392,7 @@ class Builder:
     def _leading_count(self, mask: Register) -> int:
         """How many lanes are set, if it is a constant of which only the first are; or else 0."""
         count = mask.name.count("true")
-        return count if mask.name == self.first_lanes(count, mask.type.lanes).name else 0
+        return count if mask.type.lanes > 1 and mask.name == self.first_lanes(count, mask.type.lanes).name else 0
 
     def _opaque(self, mask: Register) -> Register:
         """The same mask, combined with all ones that LLVM cannot see: they come out of empty assembly."""
@@ -527,6 +532,11 @@ class Builder:
 
     def _place(self, label: str) -> None:
         self._scopes[-1].lines.append(f"{label}:")
+
+
+def ceil_div(dividend: Any, divisor: Any) -> Any:
+    """Of numbers or registers."""
+    return dividend if isinstance(divisor, int) and divisor == 1 else (dividend + (divisor - 1)) // divisor
 
 
 def _literal(value: float, type: Type) -> str:

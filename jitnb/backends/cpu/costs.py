@@ -10,19 +10,9 @@ from jitnb.loops.ir import Apply, Axis, Index, Load, Lookup, Position, Quotient,
 from jitnb.loops.target import Hints
 
 _INSTRUCTIONS = {
-    **{
-        "div": 5,
-        "sqrt": 8,
-        "exp": 14,
-        "expm1": 20,
-        "tanh": 24,
-        "erf": 34,
-        "log": 32,
-        "log1p": 44,
-        "sin": 26,
-        "cos": 26,
-    },
-    **{"pow": 180, "atan2": 34, "fmod": 18, "truncdiv": 12, "rem": 14, "maximum": 2, "minimum": 2},
+    **{"maximum": 2, "minimum": 2, "div": 5, "sqrt": 8, "truncdiv": 12, "rem": 14, "fmod": 18},
+    **{"exp": 14, "expm1": 20, "tanh": 24, "erf": 34, "log": 32, "log1p": 34, "pow": 180},
+    **{"sin": 26, "cos": 26, "atan2": 34},
 }
 _SHORTEST_STRETCH = 6  # elements between two wraps of a remainder, below which cutting the loop there does not pay
 

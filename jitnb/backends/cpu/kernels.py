@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from jitnb.backends.cpu.builder import I8, Integer
+from jitnb.backends.cpu.builder import I8, Integer, ceil_div
 from jitnb.backends.cpu.nest import Nest
 from jitnb.backends.cpu.parts import Parts
 from jitnb.backends.cpu.step import StepBuilder
-from jitnb.backends.cpu.sweeps import ceil_divide
 from jitnb.loops.ir import Buffer
 
 
@@ -19,7 +18,7 @@ def emit_kernel(b: StepBuilder, parts: Parts) -> None:
     offsets: dict[Buffer, Integer] = {}
     for buffer in parts.buffers:
         offsets[buffer] = needed
-        needed += ceil_divide(b.size(buffer.length) * buffer.dtype.itemsize, 64) * 64
+        needed += ceil_div(b.size(buffer.length) * buffer.dtype.itemsize, 64) * 64
     scratch = b.scratch(needed) if parts.buffers or keeping else None
     working = {buffer: b.offset(scratch, I8, offset) for buffer, offset in offsets.items() if scratch is not None}
 

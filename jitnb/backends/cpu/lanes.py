@@ -104,24 +104,14 @@ def compare_with_zero(b: Builder, predicate: str, spread: Spread) -> Register:
     reach = max(map(abs, relative)) + 1
     if not spread.is_regular or not 1 < reach < 1 << 30:
         return b.compare(predicate, spread.value(b), 0)
-    if b.machine.has_avx512 and predicate in ("lt", "le") and abs(relative[1]) == 1:
+    if predicate in ("lt", "le"):  # the edge of a padded row: the lanes before some point, or those after it
         lanes, first = len(relative), _total(spread.parts) + (spread.offsets[0] - (predicate == "le"))
         if relative == list(range(lanes)):
-            return leading_lanes(b, b.maximum(-first, 0), lanes)
+            return b.first_lanes(-first, lanes)
         if relative == list(range(0, -lanes, -1)):
-            return ~leading_lanes(b, b.maximum(first + 1, 0), lanes)
+            return ~b.first_lanes(first + 1, lanes)
     bound = b.maximum(b.minimum(-spread.offsets[0] - _total(spread.parts), reach), -reach)
     return b.compare(predicate, b.constant(relative, I32.vector(len(relative))), b.convert("trunc", bound, I32))
-
-
-def leading_lanes(b: Builder, count: Integer, lanes: int) -> Register:
-    """A mask of the lanes below `count`, which is not negative. For AVX-512 it is made from the bits of an integer."""
-    if isinstance(count, int) or not b.machine.has_avx512:
-        return b.first_lanes(count, lanes)
-    every_bit = b.constant(-1, I64)
-    word = b.call("llvm.x86.bmi.bzhi.64", I64, every_bit, b.minimum(count, lanes), pure=True)
-    bits = b.convert("trunc", word, Type(f"i{lanes}"))
-    return b.pure(BOOL.vector(lanes), f"bitcast {bits} to {BOOL.vector(lanes)}", bits)
 
 
 def both(first: Register | None, second: Register | None) -> Register | None:

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 from jitnb.backends.cpu.accumulators import Accumulator
-from jitnb.backends.cpu.builder import I8, Integer, Register
+from jitnb.backends.cpu.builder import I8, Integer, Register, ceil_div
 from jitnb.backends.cpu.costs import Division, divisions_in, indices_in
 from jitnb.backends.cpu.lanes import Spread, store_all
 from jitnb.backends.cpu.points import Point
 from jitnb.backends.cpu.schedule import THREADS_PAY_FROM, Schedule
 from jitnb.backends.cpu.step import STORED_TYPES, StepBuilder
-from jitnb.backends.cpu.sweeps import Range, ceil_divide, product, sweep_axis, sweep_vectors
+from jitnb.backends.cpu.sweeps import Range, product, sweep_axis, sweep_vectors
 from jitnb.backends.cpu.transpose import transpose
 from jitnb.loops.ir import Axis, Buffer, Kernel, Load, Reduce, Store, Value, all_values, roots_of
 from jitnb.loops.passes import Pass, passes_of, reachable
@@ -49,7 +49,7 @@ class Nest:
         origin = Point(b, pointer, schedule.optional)
         extents = [b.size(axis.extent) for axis in self.kernel.axes]
         with b.when(product(extents) > 0):  # what is hoisted out of an empty loop might read an empty buffer
-            counts = [ceil_divide(b.size(axis.extent), self._step(axis)) for axis in schedule.shared]
+            counts = [ceil_div(b.size(axis.extent), self._step(axis)) for axis in schedule.shared]
             with b.parallel(product(counts), self._is_big()) as (begin, end, thread):
                 if scratch is not None and schedule.kept:
                     self._kept_memory = b.offset(scratch, I8, thread * self.kept_bytes())
@@ -195,7 +195,7 @@ class Nest:
     def _chunk_length(self) -> Integer:
         assert self.schedule.chunks is not None
         chunk, cut = self.schedule.chunks
-        return ceil_divide(self.b.size(cut.extent), chunk.extent * self._step(cut)) * self._step(cut)
+        return ceil_div(self.b.size(cut.extent), chunk.extent * self._step(cut)) * self._step(cut)
 
     # Long sums
 
@@ -205,7 +205,7 @@ class Nest:
             return None
         additions = 1
         for axis in reversed(self.reduction_nest):
-            turns = ceil_divide(self._chunk_length() if axis in ranges else self.b.size(axis.extent), self._step(axis))
+            turns = ceil_div(self._chunk_length() if axis in ranges else self.b.size(axis.extent), self._step(axis))
             if not isinstance(turns, int) or additions * turns > _LONGEST_PLAIN_SUM:
                 return axis, max(_FLUSH_EVERY // additions, 1) * self._step(axis)
             additions *= turns
@@ -237,7 +237,7 @@ class Nest:
     def _kept_row_bytes(self) -> Integer:
         widest = max((value.dtype.itemsize for value in self.schedule.kept), default=0)
         per_point = widest * (1 if self.folds_lanes else self.schedule.lanes)
-        return ceil_divide(product(self._kept_lengths()) * per_point, 64) * 64
+        return ceil_div(product(self._kept_lengths()) * per_point, 64) * 64
 
     def _kept_address(self, point: Point, value: Value, row: int) -> Register:
         b, kept = self.b, self.schedule.kept

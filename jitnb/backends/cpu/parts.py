@@ -1,8 +1,8 @@
 """A kernel in; plain loop nests that do its work one after another, each with its schedule, out.
 
-Most kernels are one part. A reduction that reads a buffer against its grain first gets a transposed copy of it. In a
-reduction that is cut into chunks, each pass becomes two parts: one reduces every chunk by itself, on any thread, and
-one combines the chunks. Later passes load the combined results.
+Most kernels are one part. A buffer that is read against its grain, by a reduction or many times over, is first copied
+to run along the vector axis. In a reduction that is cut into chunks, each pass becomes two parts: one reduces every
+chunk by itself, on any thread, and one combines the chunks. Later passes load the combined results.
 """
 
 from __future__ import annotations

@@ -10,6 +10,7 @@ import torch
 from jitnb.backends.cpu import lanes, primitives
 from jitnb.backends.cpu.builder import I8, Register
 from jitnb.backends.cpu.lanes import Spread, Write, both
+from jitnb.backends.cpu.skipping import OptionalArms
 from jitnb.backends.cpu.step import STORED_TYPES, StepBuilder
 from jitnb.loops.ir import (
     Apply,
@@ -38,8 +39,7 @@ class Point:
 
     b: StepBuilder
     pointer: Callable[[Buffer], Register]
-    # The costly arms of `where`s, to be skipped when no lane takes them -> what they share with other values.
-    optional: Mapping[tuple[Value, int], tuple[Value, ...]]
+    optional: OptionalArms
     # Values that are not worked out from their operands: results of earlier passes, tiles, a routine's product.
     given: Mapping[Value, Callable[[Point], Register]] = field(default_factory=dict)
     axes: Mapping[Axis, Spread] = field(default_factory=dict)
@@ -85,7 +85,7 @@ class Point:
 
     def accumulate(self, write: Write, dtype: torch.dtype) -> None:
         old = lanes.load(self.b, STORED_TYPES[dtype], write.pointer, write.spread, write.mask, pure=False)
-        total = primitives.accumulate(*(self.from_memory(value, dtype) for value in (old, write.value)), dtype)
+        total = primitives.accumulate(self.from_memory(old, dtype), self.from_memory(write.value, dtype), dtype)
         lanes.store(self.b, *write._replace(value=self.to_memory(total, dtype)))
 
     def check(self, condition: Value) -> None:

@@ -15,8 +15,9 @@ import torch
 from jitnb.backends.cpu.costs import access_cost, divisions_in, indices_in, operation_cost, slope
 from jitnb.backends.cpu.lanes import longest_shuffled_step
 from jitnb.backends.cpu.machine import Machine
+from jitnb.backends.cpu.skipping import OptionalArms, optional_arms
 from jitnb.backends.cpu.step import hint
-from jitnb.loops.ir import Apply, Axis, Kernel, Load, Position, Product, Reduce, Store, Value, all_values, roots_of
+from jitnb.loops.ir import Axis, Kernel, Load, Position, Product, Reduce, Store, Value, all_values, roots_of
 from jitnb.loops.passes import axes_of_store, passes_of, reachable
 from jitnb.loops.target import Hints
 
@@ -30,7 +31,6 @@ _UNROLLED_SIZE = 1500
 _TRANSPOSING = 20  # one vector of a tile
 _THROUGH_MEMORY = 20  # writing a vector that will have left the nearest caches when it is read
 _WORTH_KEEPING = 6
-_WORTH_SKIPPING = 12
 _KEPT_BYTES = 256 << 10
 
 
@@ -50,7 +50,7 @@ class Schedule:
     staged: tuple[Load, ...] = ()  # strided loads that are first copied to run along `vector`
     kept: tuple[Value, ...] = ()  # costly values that one pass leaves in the cache for a later one
     fetching_pass: int | None = None  # the pass that does the most arithmetic, and so has time to prefetch the next row
-    optional: Mapping[tuple[Value, int], tuple[Value, ...]] = field(default_factory=dict)  # see `Point`
+    optional: OptionalArms = field(default_factory=dict)
 
     def __str__(self) -> str:
         def names(axes: tuple[Axis, ...]) -> str:
@@ -80,7 +80,7 @@ def choose_tile_schedule(kernel: Kernel, machine: Machine, hints: Hints, has_who
     chooser, column = _Chooser(kernel, machine, hints, may_stage=False), kernel.axes[1]
     lanes = chooser.register_lanes(column) * chooser.registers_per_value(column, (), chooser.cost(column))
     always_masked = chooser.masks_always(column) and not has_whole_rows
-    return Schedule(kernel.axes, (), (), column, lanes, always_masked, (), 0, optional=chooser.optional())
+    return Schedule(kernel.axes, (), (), column, lanes, always_masked, (), 0, optional=optional_arms(kernel))
 
 
 class _Chooser:
@@ -126,7 +126,7 @@ class _Chooser:
             staged=tuple(self._staging(vector)),
             kept=self._kept(reduction_loops, vector, lanes, unrolled),
             fetching_pass=self._fetching_pass(loops, vector),
-            optional=self.optional(),
+            optional=optional_arms(self.kernel),
         )
 
     # The vector axis
@@ -269,6 +269,7 @@ class _Chooser:
     # Buffers that do not run along the vector axis
 
     def _tiling(self, vector: Axis | None) -> tuple[Axis | None, tuple[Load | Store, ...]]:
+        """The axis that forms tiles with `vector` for the most accesses, and those accesses."""
         if vector is None or self.kernel.reduction_axes or self.colliding:
             return None, ()
         strided = self._strided(vector, least_cost=4 * self.register_lanes(vector))
@@ -284,11 +285,8 @@ class _Chooser:
         for load in self._strided(vector, least_cost=3):
             if isinstance(load, Load) and load not in transposed:
                 direct = access_cost(load, vector, lanes, self.hints)
-                across = next((axis for axis in load.axes if self._forms_tiles(load, vector, axis)), None)
-                in_tiles = (
-                    1 - self.extent[across] % lanes / self.extent[across] if across else 0
-                )  # the rest is gathered
-                each = _TRANSPOSING * in_tiles + direct * (1 - in_tiles) + _THROUGH_MEMORY
+                forms_tiles = any(self._forms_tiles(load, vector, axis) for axis in load.axes)
+                each = (_TRANSPOSING if forms_tiles else direct) + _THROUGH_MEMORY
                 copying = each * math.prod(self._turns(vector, lanes)[axis] for axis in load.axes)
                 cost = copying + 2 * count(load.axes) + THREADS_PAY_FROM  # it is also one more loop to compile
                 if cost < direct * count(load.axes):
@@ -296,6 +294,7 @@ class _Chooser:
         return found
 
     def _strided(self, vector: Axis, least_cost: int) -> list[Load | Store]:
+        """The plain strided accesses that take at least so many instructions for a vector."""
         lanes = self.register_lanes(vector)
         return [
             access
@@ -365,6 +364,7 @@ class _Chooser:
     def _kept(
         self, reduction_loops: tuple[Axis, ...], vector: Axis | None, lanes: int, unrolled: tuple[Axis, ...]
     ) -> tuple[Value, ...]:
+        """The values that an earlier pass has worked out, and that cost more to work out again than to read back."""
         if not reduction_loops:
             return ()
         row = math.prod(self.extent[axis] for axis in {*self.kernel.reduction_axes, *unrolled})
@@ -389,34 +389,3 @@ class _Chooser:
         for work in self.passes:
             seen.update(reachable(work.roots, keeps))
         return tuple(kept)
-
-    def optional(self) -> dict[tuple[Value, int], tuple[Value, ...]]:
-        """The costly arms of the choices that depend on position alone, as in a concatenation."""
-        reads_memory: set[Value] = set()
-        uses = Counter(roots_of(self.kernel))
-        for value in self.values:
-            uses.update(value.operands)
-            if isinstance(value, Load | Reduce | Product) or not reads_memory.isdisjoint(value.operands):
-                reads_memory.add(value)
-        found = {}
-        for value in self.values:
-            if isinstance(value, Apply) and value.op == "where" and value.args[0] not in reads_memory:
-                for arm in (1, 2):
-                    own, shared = _used_only_by(value.args[arm], uses)
-                    if sum(map(operation_cost, own)) >= _WORTH_SKIPPING and len(own) < 500:
-                        found[value, arm] = shared
-        return found  # type: ignore[return-value]
-
-
-def _used_only_by(root: Value, uses: Counter[Value]) -> tuple[list[Value], tuple[Value, ...]]:
-    """What would be needless without one use of `root`, and what that needs besides."""
-    own: list[Value] = []
-    dropped: Counter[Value] = Counter()
-    pending = [root]
-    while pending and len(own) < 500:
-        dropped[value := pending.pop()] += 1
-        if dropped[value] == uses[value] and not isinstance(value, Reduce):
-            own.append(value)
-            pending += value.operands
-    needless = set(own)
-    return own, tuple(value for value in dropped if value not in needless)

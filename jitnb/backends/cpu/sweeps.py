@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jitnb.backends.cpu.builder import Integer, Register
 from jitnb.backends.cpu.costs import Division, is_slow, slope
-from jitnb.backends.cpu.lanes import Spread, floor_divide, leading_lanes
+from jitnb.backends.cpu.lanes import Spread, floor_divide
 from jitnb.backends.cpu.points import Point
 from jitnb.backends.cpu.schedule import Schedule
 from jitnb.loops.ir import Axis, lookups_in
@@ -52,13 +52,13 @@ def sweep_vectors(point: Point, axis: Axis, span: Range, schedule: Schedule) -> 
             yield at(first)
     elif schedule.always_masked:
         with b.loop(start, stop, lanes) as first:
-            yield at(first, leading_lanes(b, stop - first, lanes))
+            yield at(first, b.first_lanes(stop - first, lanes))
     else:
         tail = stop - (b.maximum(stop - start, 0) & (lanes - 1))
         with b.loop(start, tail, lanes) as first:
             yield at(first)
         with b.when(tail < stop):
-            yield at(tail, leading_lanes(b, stop - tail, lanes))
+            yield at(tail, b.first_lanes(stop - tail, lanes))
 
 
 def _slow_divisions(point: Point, axis: Axis, divisions: Sequence[Division]) -> list[Division]:
@@ -93,10 +93,6 @@ def _stretches(point: Point, axis: Axis, span: Range, divisions: list[Division])
             stop = b.minimum(stop, start + room // abs(step) + 1)
         yield point.inner(quotients=quotients), Range(start, stop, is_aligned=False)
         reached.value = stop
-
-
-def ceil_divide(count: Integer, divisor: int) -> Integer:
-    return count if divisor == 1 else (count + (divisor - 1)) // divisor
 
 
 def product(factors: Iterator[Integer] | Sequence[Integer]) -> Integer:

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from jitnb.backends.cpu.builder import Register
+from jitnb.backends.cpu.builder import Register, ceil_div
 from jitnb.backends.cpu.routines import lookahead, softmax
 from jitnb.backends.cpu.routines.copies import copy
 from jitnb.backends.cpu.routines.dots import multiply_by_dots
@@ -22,7 +22,6 @@ from jitnb.backends.cpu.routines.operands import (
     Scratch,
     blocks,
     call_leaf,
-    ceil_div,
     choose,
     each_task,
     element_of,

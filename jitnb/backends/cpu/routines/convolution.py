@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from jitnb.backends.cpu.builder import ceil_div
 from jitnb.backends.cpu.machine import Machine
 from jitnb.backends.cpu.routines import depthwise, lines, patches, winograd
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, stencil_of, tensors_of
 from jitnb.backends.cpu.routines.matmul import emit_matmul
-from jitnb.backends.cpu.routines.operands import bytes_of, ceil_div
+from jitnb.backends.cpu.routines.operands import bytes_of
 from jitnb.backends.cpu.routines.transforms import PLANES, TILE
 from jitnb.backends.cpu.step import StepBuilder, hint
 from jitnb.loops.ir import View

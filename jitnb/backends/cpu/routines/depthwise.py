@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from jitnb.backends.cpu.builder import Register, Type
+from jitnb.backends.cpu.builder import Register, Type, ceil_div
 from jitnb.backends.cpu.routines.epilogues import Epilogue
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, Images, Stencil, operands_in, stencil_of
 from jitnb.backends.cpu.routines.operands import (
@@ -21,7 +21,6 @@ from jitnb.backends.cpu.routines.operands import (
     Scratch,
     Truth,
     call_leaf,
-    ceil_div,
     each_block,
     each_task,
     even_block,

@@ -6,8 +6,8 @@ Vectors run along the depth, so both operands are read where they lie. That beat
 
 from __future__ import annotations
 
-from jitnb.backends.cpu.builder import I8, VOID, Register, Type
-from jitnb.backends.cpu.routines.operands import Count, Matrix, ceil_div, even_block, leaf
+from jitnb.backends.cpu.builder import I8, VOID, Register, Type, ceil_div
+from jitnb.backends.cpu.routines.operands import Count, Matrix, even_block, leaf
 from jitnb.backends.cpu.routines.rows import vectors_of
 from jitnb.backends.cpu.step import StepBuilder
 

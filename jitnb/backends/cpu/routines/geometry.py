@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple, TypeAlias
 
-from jitnb.backends.cpu.builder import Register, Type
+from jitnb.backends.cpu.builder import Register, Type, ceil_div
 from jitnb.backends.cpu.routines.copies import Dimension, rearrange
 from jitnb.backends.cpu.routines.operands import (
     THREADED_COPY,
     Count,
     Matrix,
-    ceil_div,
     each_task,
     element_of,
     round_up,

@@ -6,10 +6,11 @@ a stride later. So one line of the result is a product whose left side is the im
 
 from __future__ import annotations
 
+from jitnb.backends.cpu.builder import ceil_div
 from jitnb.backends.cpu.routines.copies import copy
 from jitnb.backends.cpu.routines.epilogues import Epilogue
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, PackedWeight, operands_in, stencil_of
-from jitnb.backends.cpu.routines.operands import THREADED_WORK, Count, Matrix, Scratch, ceil_div, each_task, unravel
+from jitnb.backends.cpu.routines.operands import THREADED_WORK, Count, Matrix, Scratch, each_task, unravel
 from jitnb.backends.cpu.routines.rows import fill
 from jitnb.backends.cpu.routines.tiles import multiply
 from jitnb.backends.cpu.step import StepBuilder

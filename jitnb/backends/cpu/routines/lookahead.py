@@ -6,8 +6,8 @@ between stretches of arithmetic.
 
 from __future__ import annotations
 
-from jitnb.backends.cpu.builder import I8, I64, PTR, Register
-from jitnb.backends.cpu.routines.operands import LINE_BYTES, Count, Matrix, bytes_of, ceil_div
+from jitnb.backends.cpu.builder import I8, I64, PTR, Register, ceil_div
+from jitnb.backends.cpu.routines.operands import LINE_BYTES, Count, Matrix, bytes_of
 from jitnb.backends.cpu.step import StepBuilder
 
 # The state is kept in memory, a word for each of these, since the tiles have no registers to spare.

@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from jitnb.backends.cpu.builder import ceil_div
 from jitnb.backends.cpu.routines import lookahead
 from jitnb.backends.cpu.routines.copies import copy, pack_panels
 from jitnb.backends.cpu.routines.dots import multiply_by_dots
@@ -31,7 +32,6 @@ from jitnb.backends.cpu.routines.operands import (
     Truth,
     blocks,
     bytes_of,
-    ceil_div,
     choose,
     each_block,
     each_task,

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jitnb.backends.cpu.builder import I64, VOID, Register, Type, Variable
+from jitnb.backends.cpu.builder import I64, VOID, Register, Type, Variable, ceil_div
 from jitnb.backends.cpu.step import STORED_TYPES, Shared, StepBuilder
 from jitnb.loops.ir import View
 
@@ -179,10 +179,6 @@ def first_that_holds(
 
 def is_constant(value: Count, constant: int) -> bool:
     return isinstance(value, int) and value == constant
-
-
-def ceil_div(dividend: Count, divisor: Count) -> Count:
-    return (dividend + (divisor - 1)) // divisor
 
 
 def round_up(value: Count, multiple: Count) -> Count:

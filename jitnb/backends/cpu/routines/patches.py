@@ -8,7 +8,7 @@ are made for a few pixels at a time, and never leave the cache.
 
 from __future__ import annotations
 
-from jitnb.backends.cpu.builder import I32, I64, Register
+from jitnb.backends.cpu.builder import I32, I64, Register, ceil_div
 from jitnb.backends.cpu.routines.epilogues import Epilogue
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, PackedWeight, Stencil, operands_in, stencil_of
 from jitnb.backends.cpu.routines.operands import (
@@ -20,7 +20,6 @@ from jitnb.backends.cpu.routines.operands import (
     blocks,
     bytes_of,
     call_leaf,
-    ceil_div,
     each_block,
     each_task,
     even_block,

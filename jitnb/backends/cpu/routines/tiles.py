@@ -7,9 +7,9 @@ strides, while `right` and `out` need dense rows. The columns that one tile span
 
 from __future__ import annotations
 
-from jitnb.backends.cpu.builder import PTR, VOID, Register, Type
+from jitnb.backends.cpu.builder import PTR, VOID, Register, Type, ceil_div
 from jitnb.backends.cpu.routines import lookahead
-from jitnb.backends.cpu.routines.operands import Count, Matrix, Truth, ceil_div, choose, leaf
+from jitnb.backends.cpu.routines.operands import Count, Matrix, Truth, choose, leaf
 from jitnb.backends.cpu.step import StepBuilder
 
 TALL, SHORT = 6, 4  # heights of tiles

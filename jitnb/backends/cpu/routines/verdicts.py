@@ -21,6 +21,7 @@ from jitnb.backends.cpu.machine import Machine, host_machine
 from jitnb.backends.cpu.routines.convolution import suits_winograd
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, stencil_of, tensors_of
 from jitnb.backends.cpu.routines.trials import MatmulTrial, Tensors, Trial, effort, trial_for
+from jitnb.backends.cpu.runtime import load_runtime
 from jitnb.loops.routines import Routine, results_of
 from jitnb.loops.target import Hints, Run, Target
 from jitnb.options import cache_directory
@@ -68,7 +69,8 @@ def _may_race() -> bool:
 
 def _verdict(trial: Trial, dtype: torch.dtype, margin: float, target: Target) -> bool:
     machine = host_machine()
-    conditions = torch.__version__, machine.cpu, machine.feature_string, machine.l2_bytes, torch.get_num_threads()
+    threads = torch.get_num_threads(), load_runtime().environment.has_threads
+    conditions = torch.__version__, machine.cpu, machine.feature_string, machine.l2_bytes, threads
     key = (
         "verdict_" + hashlib.sha256(f"{source_hash()} {conditions} {trial} {dtype} {margin}".encode()).hexdigest()[:40]
     )

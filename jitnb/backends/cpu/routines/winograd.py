@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from jitnb.backends.cpu.builder import I32, I64, Register, Type
+from jitnb.backends.cpu.builder import I32, I64, Register, Type, ceil_div
 from jitnb.backends.cpu.routines import transforms
 from jitnb.backends.cpu.routines.epilogues import Epilogue
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, Images, Weight, operands_in
@@ -21,7 +21,6 @@ from jitnb.backends.cpu.routines.operands import (
     blocks,
     bytes_of,
     call_leaf,
-    ceil_div,
     each_block,
     each_task,
     planned_threads,
