@@ -18,7 +18,7 @@ OPERATORS_LEFT_TO_A_LIBRARY = 12  # a library call that breaks after fewer runs 
 REPEATED_BLOCKS = 8  # so many modules of one class in a loop share their compiled code, if each does at least
 MULTIPLICATIONS_WORTH_A_REGION = 50_000_000
 
-LENGTHS_COMPILED = 3  # then a length that keeps changing is a break
+LENGTHS_COMPILED = 3  # then a length, or a value that an operation needs exactly, is a break
 SPLITS_PER_POINT = 4  # breaks that may be put in for guards that keep failing
 SPLITS_WITHOUT_A_MODEL = 3  # a function that needs more is bookkeeping, and is left to Python
 SEGMENTS_KEPT = 64  # at one resume point, those of earlier edits included

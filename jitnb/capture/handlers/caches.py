@@ -62,7 +62,8 @@ def _call_users(t: Tracer, cached: Object, wrapped: Any, args: tuple[Any, ...], 
 def _key(t: Tracer, argument: Any) -> Any:
     """A constant, or an outside object. A number that keeps changing is cheaper as a break than as a guard."""
     value = t.resolve(argument)
-    if (type(value) in SYMBOLS or t.outside.is_varying(value)) and not t.options.fullgraph:
+    parts = map(t.resolve, value) if isinstance(value, tuple) else (value,)
+    if any(type(each) in SYMBOLS or t.outside.is_varying(each) for each in parts) and not t.options.fullgraph:
         raise Break("native_call")
     key = t.outside.key(value)
     if not (is_constant(key) or (type(key) is Object and key.source)):

@@ -58,14 +58,18 @@ def _holds(t: Tracer, predicate: Any) -> bool:
         raise (Break("control_flow", "the test") if cause.kind == "tensor_branch" else cause) from None
 
 
-_STAND_INS = {torch.cond: cond, torch.while_loop: while_loop}
+def _enter(t: Tracer, stand_in: Callable[..., Any], /, *args: Any, **kwargs: Any) -> TracedFrame:
+    frame = t.call(stand_in, *args, **kwargs)
+    frame.is_forward = True  # resume it at a break, and never call the original in its place
+    return frame
+
+
+_STAND_INS: dict[Any, Any] = {torch.cond: cond, torch.while_loop: while_loop}
 
 
 @handles_each(*_STAND_INS)
 def _control_flow(t: Tracer, original: Any, /, *args: Any, **kwargs: Any) -> TracedFrame:
-    frame = t.call(_STAND_INS[original], *args, **kwargs)
-    frame.is_forward = True  # resume it at a break, and never call the original in its place
-    return frame
+    return _enter(t, _STAND_INS[original], *args, **kwargs)
 
 
 @handles("torch._higher_order_ops.associative_scan.associative_scan")
@@ -73,7 +77,7 @@ def _scan(t: Tracer, combine_fn: Any, xs: Any, *args: Any, **kwargs: Any) -> Any
     parts = list(iterate(t, xs)) if kind_of(t, xs) in (tuple, list) else [xs]
     if not all(is_tensor(t.resolve(each)) for each in parts):
         raise Break("native_call")
-    return t.call(associative_scan, combine_fn, xs, *args, **kwargs)
+    return _enter(t, associative_scan, combine_fn, xs, *args, **kwargs)
 
 
 @handles(torch.inference_mode.__enter__, torch.inference_mode.__exit__)

@@ -37,7 +37,9 @@ class Context:
 
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
         self.needs_input_grad = needs_input_grad
-        self.saved_tensors = self.non_differentiable = self.dirty_tensors = ()  # type: tuple[Any, ...]
+        self.saved_tensors: tuple[Any, ...] = ()
+        self.non_differentiable: tuple[Any, ...] = ()
+        self.dirty_tensors: tuple[Any, ...] = ()
         self.materialize_grads = True
 
     def save_for_backward(self, *saved: Any) -> None:

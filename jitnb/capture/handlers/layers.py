@@ -1,4 +1,4 @@
-"""The two places where torch's own layers do something that no graph can hold, and need not."""
+"""The places where torch's own layers do something that no graph can hold, and need not."""
 
 from __future__ import annotations
 
