@@ -18,13 +18,14 @@ from jitnb.loops.ir import (
     Position,
     Product,
     Quotient,
-    Reduce,
     Step,
+    Store,
     Value,
     View,
     all_values,
     roots_of,
 )
+from jitnb.loops.passes import Pass, axes_of_store, passes_of
 from jitnb.loops.program import Handle, LibraryCall, Program
 from jitnb.loops.routines import Routine, operands_of, results_of
 from jitnb.torch_private import pytree
@@ -80,39 +81,39 @@ class _KernelPrinter:
         self.inner = frozenset(kernel.reduction_axes)
         self.values = all_values(roots_of(kernel))
         self.uses = Counter([*roots_of(kernel), *(operand for value in self.values for operand in value.operands)])
-        self.depth: dict[Value, int] = {}  # how many passes come before it can be computed
-        for value in self.values:
-            self.depth[value] = max((self.depth[o] for o in value.operands), default=0) + isinstance(value, Reduce)
+        self.written = {store.buffer for store in kernel.stores}
         self.known: dict[Value, str] = {}
         self.lines: list[str] = []
         self.loop: list[str] = []
         self.name_count = 0
 
     def text(self) -> str:
-        for number in range(max(self.depth.values(), default=0) + 1):
-            self._pass(number)
+        passes, ending = passes_of(self.kernel)
+        for work in (*passes, ending):
+            self._pass(work)
         header = [_loop_header(self.kernel.axes)] if self.kernel.axes else []
         return "\n".join(header + ["    " * len(header) + line for line in self.lines])
 
-    def _pass(self, number: int) -> None:
-        for check in self.kernel.checks:
-            if self.depth[check] == number:
-                self._say(check.axes, f"require({self._value(check)})")
-        for store in self.kernel.stores:
-            if self.depth[store.value] == number:
-                line = f"{store.buffer.name}[{self._index(store.index)}] {'+' * store.accumulate}= "
-                condition = f"if {self._value(store.mask)}: " if store.mask else ""
-                self._say(store.index.axes | store.value.axes, condition + line + self._value(store.value, bare=True))
-        for value in self.values:
-            if isinstance(value, Reduce) and self.depth[value] == number + 1:
-                term, name = self._value(value.value, bare=True), self._new_name(value.op)
-                self.loop.append(f"{name}.include({term})")
-                self.lines.append(f"{name} = {value.op.capitalize()}()")
-                self.known[value] = name
+    def _pass(self, work: Pass) -> None:
+        """Its stores come last, since every load sees the old contents."""
+        for check in work.checks:
+            self._say(check.axes, f"require({self._value(check)})")
+        for reduction in work.reduces:
+            term, name = self._value(reduction.value, bare=True), self._new_name(reduction.op)
+            self.loop.append(f"{name}.include({term})")
+            self.lines.append(f"{name} = {reduction.op.capitalize()}()")
+            self.known[reduction] = name
+        for axes, line in [(axes_of_store(store), self._store(store)) for store in work.stores]:
+            self._say(axes, line)
         if self.loop:
             self.lines += [_loop_header(self.kernel.reduction_axes), *("    " + line for line in self.loop)]
             self.loop = []
             self.known = {value: text for value, text in self.known.items() if self.inner.isdisjoint(value.axes)}
+
+    def _store(self, store: Store) -> str:
+        condition = f"if {self._value(store.mask)}: " if store.mask else ""
+        place = f"{store.buffer.name}[{self._index(store.index)}]"
+        return f"{condition}{place} {'+' * store.accumulate}= {self._value(store.value, bare=True)}"
 
     def _say(self, axes: frozenset[Axis], line: str) -> None:
         (self.lines if self.inner.isdisjoint(axes) else self.loop).append(line)
@@ -126,7 +127,8 @@ class _KernelPrinter:
             if value not in self.known and not self._is_finished_with(value, root):
                 text = self._expression(value)
                 is_shared = self.uses[value] > 1 and isinstance(value, Apply | Load)
-                if is_shared or len(text) > _LONGEST_EXPRESSION:
+                is_overwritten = isinstance(value, Load) and value.buffer in self.written and len(self.written) > 1
+                if is_shared or is_overwritten or len(text) > _LONGEST_EXPRESSION:
                     name = self._new_name("t")
                     self._say(value.axes, f"{name} = {_bare(value, text)}")
                     text = name

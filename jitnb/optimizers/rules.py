@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 Group = dict[str, Any]
+State = dict[str, Any]
 
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")  # adding a Python number takes twice as long
 
@@ -67,36 +68,29 @@ class Update:
 
 @dataclass(frozen=True)
 class Rule:
-    advance: Callable[[Group, Any, torch.Tensor], Any]  # counts a step in a parameter's state, and says where it is
+    progress: Callable[[State], Any]  # all that a parameter's update depends on in its state
     update: Callable[[Group, Any], Update]
+    advance: Callable[[Update, State, torch.Tensor], None]  # makes the state ready, just before the update
     is_worth_fusing: Callable[[Group], bool] = lambda group: True
 
 
-def _advance_sgd(group: Group, states: Any, param: torch.Tensor) -> bool:
-    is_first = group["momentum"] != 0 and states[param].get("momentum_buffer") is None
-    if is_first:
-        states[param]["momentum_buffer"] = torch.empty_like(param)
-    return is_first
+def _advance_sgd(update: Update, state: State, param: torch.Tensor) -> None:
+    if state.get("momentum_buffer") is None:
+        state["momentum_buffer"] = torch.zeros_like(param)
 
 
 def _sgd(group: Group, is_first: bool) -> Update:
     decay, momentum = float(group["weight_decay"]), float(group["momentum"])
     numbers = {"lr": float(group["lr"]), "weight_decay": decay, "momentum": momentum, "gain": 1.0 - group["dampening"]}
-    arithmetic = Sgd(group["maximize"], decay != 0, momentum != 0, is_first, group["nesterov"])
+    arithmetic = Sgd(group["maximize"], decay != 0, momentum != 0, is_first and momentum != 0, group["nesterov"])
     return Update(arithmetic, ("momentum_buffer",) if momentum else (), numbers)
 
 
-def _moments(group: Group) -> tuple[str, ...]:
-    return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
-
-
-def _advance_adam(group: Group, states: Any, param: torch.Tensor) -> float:
-    state = states[param]
+def _advance_adam(update: Update, state: State, param: torch.Tensor) -> None:
     if not state:
         dtype = torch.float64 if torch.get_default_dtype() == torch.float64 else torch.float32
-        state["step"] = torch.tensor(0.0, dtype=dtype)
-        state.update({name: torch.zeros_like(param) for name in _moments(group)})
-    return state["step"].add_(_ONE).item()
+        state.update(step=torch.tensor(0.0, dtype=dtype), **{name: torch.zeros_like(param) for name in update.state})
+    state["step"].add_(_ONE)
 
 
 def _adam(group: Group, step: float) -> Update:
@@ -111,13 +105,16 @@ def _adam(group: Group, step: float) -> Update:
         "unbias": (1 - beta2**step) ** 0.5,
         "eps": float(group["eps"]),
     }
-    return Update(Adam(group["maximize"], decay), _moments(group), numbers)
+    moments = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
+    return Update(Adam(group["maximize"], decay), moments, numbers)
 
 
+_SGD = Rule(
+    lambda state: state.get("momentum_buffer") is None,
+    _sgd,
+    _advance_sgd,
+    lambda group: bool(group["momentum"] or group["weight_decay"]),  # or else torch's step is one operator already
+)
+_ADAM = Rule(lambda state: state["step"].item() + 1 if state else 1.0, _adam, _advance_adam)
 # By exact class, since a subclass may step differently.
-RULES: dict[type, Rule] = {
-    # With neither, torch's step is one operator a parameter already.
-    torch.optim.SGD: Rule(_advance_sgd, _sgd, lambda group: bool(group["momentum"] or group["weight_decay"])),
-    torch.optim.Adam: Rule(_advance_adam, _adam),
-    torch.optim.AdamW: Rule(_advance_adam, _adam),
-}
+RULES: dict[type, Rule] = {torch.optim.SGD: _SGD, torch.optim.Adam: _ADAM, torch.optim.AdamW: _ADAM}

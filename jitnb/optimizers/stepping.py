@@ -47,12 +47,14 @@ class FusedSteps:
             for group, pairs in zip(groups, work):
                 prepared: dict[Any, tuple[Update, Callable[..., Any]]] = {}  # most parameters share theirs
                 for param, grad in pairs:
-                    kind = (rule.advance(group, states, param), param.dtype, param.device)
+                    kind = (rule.progress(states.get(param, {})), param.dtype, param.device)
                     if kind not in prepared:
                         update = rule.update(group, kind[0])
                         prepared[kind] = update, self._kernel(optimizer, update, param, options, unit, origin)
                     update, kernel = prepared[kind]
-                    tensors = (param, grad, *map(states.get(param, {}).__getitem__, update.state))
+                    if update.state:  # only now, since Ctrl-C is most likely to come while the kernel is compiled
+                        rule.advance(update, states[param], param)
+                    tensors = (param, grad, *[states[param][name] for name in update.state])
                     if flat := _flattened(tensors):
                         kernel(*flat, *update.numbers.values())
                     else:

@@ -155,3 +155,14 @@ def test_a_failed_check_leaves_inputs_unwritten():
     with pytest.raises(KernelError):
         compiled(x, torch.tensor([0, 4]))
     assert not x.any()
+
+
+def test_a_softmax_is_written_over_its_dead_operand_and_only_in_the_last_pass():
+    args = torch.randn(20, 30), torch.randn(30, 40)
+    function = lambda a, b: ((a @ b).softmax(1) @ b.T,)
+    compiled, record = build(function, *args)
+    assert_same(compiled(*args), function(*args))
+    *earlier, last = record.kernels[1].listings["loops"]().splitlines()
+    target = last.partition("[")[0].strip()
+    assert any(f"{target}[" in line for line in earlier)
+    assert not any(line.strip().startswith(target) for line in earlier)

@@ -83,3 +83,17 @@ def halve_gradients(optimizer, args, kwargs):
 )
 def test_other_optimizers_and_hooks_run_torchs_step(scenario):
     assert not fused(agree(scenario, "cpu", fullgraph=False))
+
+
+@pytest.mark.parametrize("make_optimizer", [partial(optim.SGD, momentum=0.9, dampening=0.5), optim.Adam])
+def test_an_interrupt_while_the_kernel_is_compiled_leaves_no_half_made_state(monkeypatch, make_optimizer):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    jitnb.reset()
+    param = nn.Parameter(torch.ones(4))
+    param.grad, optimizer = torch.ones(4), make_optimizer([param])
+    monkeypatch.setattr("jitnb.optimizers.stepping._capture", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        jitnb.compile(lambda: optimizer.step())()
+    assert not optimizer.state and torch.equal(param, torch.ones(4))
