@@ -89,6 +89,15 @@ class AttentionGradient(Routine):
     value_gradient: View
 
 
+@dataclass(eq=False)
+class Scan(Routine):
+    """Running sums or products down the rows, in order. Floats are accumulated in float64."""
+
+    source: View  # (batch, rows, columns), contiguous; float32, float64 or int64
+    out: View  # the same
+    op: str  # "sum" or "prod"
+
+
 def operands_of(routine: Routine) -> list[View]:
     """What the routine reads, its epilogue aside."""
     match routine:
@@ -100,6 +109,8 @@ def operands_of(routine: Routine) -> list[View]:
             return [routine.gradient, routine.weight]
         case ConvolutionWeightGradient():
             return [routine.gradient, routine.image]
+        case Scan():
+            return [routine.source]
         case Attention():
             return [routine.query, routine.key, routine.value, *([routine.bias] if routine.bias else [])]
         case AttentionGradient():
@@ -110,7 +121,7 @@ def operands_of(routine: Routine) -> list[View]:
 def results_of(routine: Routine) -> list[View]:
     """What the routine writes, its epilogue aside."""
     match routine:
-        case Matmul() | Convolution() | ConvolutionImageGradient() | ConvolutionWeightGradient():
+        case Matmul() | Convolution() | ConvolutionImageGradient() | ConvolutionWeightGradient() | Scan():
             return [routine.out]
         case Attention():
             return [routine.out, routine.logsumexp]

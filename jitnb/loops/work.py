@@ -13,6 +13,7 @@ from jitnb.loops.routines import (
     ConvolutionImageGradient,
     ConvolutionWeightGradient,
     Matmul,
+    Scan,
 )
 from jitnb.loops.sizes import estimate
 from jitnb.loops.target import Hints
@@ -51,6 +52,8 @@ def flops(step: Step, hints: Hints) -> int:
             return 2 * _count(step.gradient.shape + step.weight.shape[1:], hints)
         case ConvolutionWeightGradient():
             return 2 * _count(step.gradient.shape + step.out.shape[1:], hints)
+        case Scan():
+            return _count(step.out.shape, hints)
         case Attention():
             return (2 if step.is_causal else 4) * _count((*step.query.shape, step.key.shape[2]), hints)
         case AttentionGradient():

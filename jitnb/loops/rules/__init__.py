@@ -12,6 +12,7 @@ from jitnb.loops.rules import (  # noqa: F401
     products,
     reductions,
     resampling,
+    scans,
     scattering,
     views,
     windows,

@@ -29,8 +29,6 @@ from jitnb.loops.rules.arithmetic import is_inf, is_nan, power
 from jitnb.loops.rules.table import rule
 from jitnb.loops.sizes import product
 
-_LONGEST_SCAN = 8
-
 
 def dims_of(x: Formula, dims: int | Sequence[int] | None) -> list[int]:
     """No dimensions given means all of them."""
@@ -84,25 +82,6 @@ def trace(b: Builder, x: Formula) -> Formula:
         raise Decline
     shape = (min(x.shape),)
     return _accumulate("sum", b, Formula(shape, x.at(indices_for(shape) * 2)))
-
-
-def _scan(op: str, b: Builder, x: Formula, dim: int, **_: Any) -> Formula:
-    """A short scan is a masked reduction for each element. A long one would take quadratic time that way."""
-    x = x.to(b.dtype)
-    length = x.shape[dim] if x.ndim else 1
-    if not isinstance(length, int) or length > _LONGEST_SCAN or b.dtype == torch.bool:
-        raise Decline
-    if length == 1:
-        return x
-    terms = b.store(x).to(torch.float64 if b.dtype == torch.float32 else b.dtype).widened()  # as eager accumulates
-    shape = (*x.shape, length)
-    terms = terms.unsqueeze(-1).transpose(dim % x.ndim, -1).expand(shape)
-    is_earlier = positions(shape, -1) <= positions(shape, dim % x.ndim)
-    return b.reduce(op, where(is_earlier, terms, int(op == "prod")), [-1]).reshape(x.shape)
-
-
-rule("cumsum.default")(partial(_scan, "sum"))
-rule("cumprod.default")(partial(_scan, "prod"))
 
 
 def _extreme(op: str, b: Builder, x: Formula, dim: int | None, keepdim: bool) -> tuple[Formula, Formula]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -34,6 +34,7 @@ from jitnb.loops.formulas import (
 from jitnb.loops.ir import Index, Size
 from jitnb.loops.rules.table import rule
 from jitnb.loops.sizes import dense_strides, exact_quotient, product
+from jitnb.torch_private import unset_fake_temporarily
 
 _MOST_TAPS = 32
 
@@ -153,8 +154,8 @@ def _require_exact_places(is_centred: bool, size: Size, count: Size, scale: Any)
     exact = (2 * places + is_centred) * size // (2 * count)
     for real in (np.float32, np.float64):
         step = real(1 / scale) if scale else real(size) / real(count)
-        product = (places + is_centred / 2) * float(step)
-        for rounded in (product, product.astype(np.float32)):
+        source = (places + is_centred / 2) * float(step)
+        for rounded in (source, source.astype(np.float32)):
             if not np.array_equal(np.minimum(np.floor(rounded), size - 1), exact):
                 raise Decline
 
@@ -177,13 +178,26 @@ def _nearest(is_centred: bool, is_derivative: bool, rank: int, b: Builder, x: Fo
 # Linear interpolation
 
 
+@cache
+def _eager_rounds_once() -> bool:
+    """Whether this build of PyTorch finds a place with a fused multiply-add. Far from the origin, that shows."""
+    size, count = 613, 1501
+    with unset_fake_temporarily():
+        zigzag = torch.from_numpy(np.arange(size, dtype=np.float32) % 2).view(1, 1, size)
+        found = np.array(torch.ops.aten.upsample_linear1d.default(zigzag, [count], False).flatten().tolist())
+    scaled = float(np.float32(size) / np.float32(count)) * (np.arange(count) + 0.5)
+    once, twice = (np.clip(np.float32(x - 0.5), 0, size - 1) for x in (scaled, scaled.astype(np.float32)))
+    return bool(np.abs(1 - np.abs(once % 2 - 1) - found).sum() <= np.abs(1 - np.abs(twice % 2 - 1) - found).sum())
+
+
 def _linear_taps(dtype: torch.dtype, aligns_corners: bool, scale: Any, places: Formula, *sizes: Size) -> list[Tap]:
     size, count = (scalar(size, dtype) for size in sizes)
     if aligns_corners:
         source = places.to(dtype) * ((size - 1) / maximum(count - 1, 1))
     else:
         step = scalar(1 / scale, dtype) if scale else size / count
-        source = maximum(apply("fma", step, places.to(dtype) + 0.5, -0.5), 0)
+        centre = places.to(dtype) + 0.5
+        source = maximum(apply("fma", step, centre, -0.5) if _eager_rounds_once() else step * centre - 0.5, 0)
     is_same, last = size.eq(count), scalar(sizes[0] - 1, torch.int64)
     before = where(is_same, places, minimum(floor(source).to(torch.int64), last))
     share = where(is_same, 0, minimum(source - before.to(dtype), 1))

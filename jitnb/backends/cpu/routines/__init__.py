@@ -1,4 +1,4 @@
-"""A matmul, convolution or attention step in; code that computes it near the processor's limit out."""
+"""A matmul, convolution, attention or scan step in; code that computes it near the processor's limit out."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from jitnb.backends.cpu.routines.attention import emit_attention, emit_attention
 from jitnb.backends.cpu.routines.convolution import emit_convolution
 from jitnb.backends.cpu.routines.emptiness import unless_empty
 from jitnb.backends.cpu.routines.matmul import emit_matmul
+from jitnb.backends.cpu.routines.scan import emit_scan
 from jitnb.backends.cpu.routines.verdicts import accepts
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.routines import (
@@ -19,6 +20,7 @@ from jitnb.loops.routines import (
     ConvolutionWeightGradient,
     Matmul,
     Routine,
+    Scan,
 )
 
 __all__ = ["accepts", "emit"]
@@ -30,6 +32,7 @@ _DRIVERS: dict[type[Routine], Callable[[StepBuilder, Any], None]] = {
     ConvolutionWeightGradient: emit_convolution,
     Attention: emit_attention,
     AttentionGradient: emit_attention_gradient,
+    Scan: emit_scan,
 }
 
 

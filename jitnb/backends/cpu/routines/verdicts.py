@@ -10,9 +10,11 @@ import functools
 import hashlib
 import math
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
+from typing import NamedTuple
 
 import torch
 
@@ -22,7 +24,7 @@ from jitnb.backends.cpu.routines.convolution import suits_winograd
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, stencil_of, tensors_of
 from jitnb.backends.cpu.routines.trials import MatmulTrial, Tensors, Trial, effort, trial_for
 from jitnb.backends.cpu.runtime import load_runtime
-from jitnb.loops.routines import Routine, results_of
+from jitnb.loops.routines import Routine, Scan, results_of
 from jitnb.loops.target import Hints, Run, Target
 from jitnb.options import cache_directory
 
@@ -36,8 +38,15 @@ _OURS, _ATENS = b"jitnb", b"ATen"
 _VERDICTS: dict[str, bool] = {}  # of this process, which thus agrees with itself whatever becomes of the disk
 
 
+class _Outcome(NamedTuple):
+    is_ours: bool
+    is_sure: bool  # enough to be remembered
+
+
 def accepts(routine: Routine, hints: Hints, machine: Machine, target: Target) -> bool:
     """`target` generates code for `machine`."""
+    if isinstance(routine, Scan):  # ATen's takes one element at a time
+        return True
     dtype = results_of(routine)[0].buffer.dtype
     if dtype not in (torch.float32, torch.float64) or (isinstance(routine, AnyConvolution) and not _fits(routine)):
         return False
@@ -78,32 +87,34 @@ def _verdict(trial: Trial, dtype: torch.dtype, margin: float, target: Target) ->
         cache = DiskCache(cache_directory() / "cpu")
         verdict = cache.read(key)
         if verdict is None:
-            verdict = _OURS if _wins(trial, dtype, margin, target) else _ATENS
-            cache.write(key, verdict)
+            outcome = _race(trial, dtype, margin, target)
+            verdict = _OURS if outcome.is_ours else _ATENS
+            if outcome.is_sure:
+                cache.write(key, verdict)
         _VERDICTS[key] = verdict == _OURS
     return _VERDICTS[key]
 
 
-def _wins(trial: Trial, dtype: torch.dtype, margin: float, target: Target) -> bool:
+def _race(trial: Trial, dtype: torch.dtype, margin: float, target: Target) -> _Outcome:
     """The race has a thread of its own, which the caller's fake tensors, autocast and other modes do not reach."""
 
-    def race() -> bool:
+    def race() -> _Outcome:
         tensors = Tensors(dtype)
         step, atens = trial.contest(tensors)
         (built,) = target.build([Run((step,), tuple(tensors), (), (), {}, 0)], {})
-        return _keeps_up(functools.partial(built.launch, *tensors.values()), atens, margin)
+        return _compare(functools.partial(built.launch, *tensors.values()), atens, margin)
 
     with ThreadPoolExecutor(1, "jitnb-race") as pool:
         try:
             outcome = pool.submit(race)
         except RuntimeError:  # no thread can be started, as when Python is exiting
-            return True
+            return _Outcome(is_ours=True, is_sure=False)
         return outcome.result()
 
 
-def _keeps_up(ours: Callable[[], object], atens: Callable[[], object], margin: float) -> bool:
+def _compare(ours: Callable[[], object], atens: Callable[[], object], margin: float) -> _Outcome:
     """Noise only adds time, so each is judged by its best. ATen must stay ahead through all the rounds to win."""
-    best = [math.inf, math.inf]
+    best, before = [math.inf, math.inf], _interruptions()
     for number in range(_MOST_ROUNDS + 1):
         for position, contender in enumerate((ours, atens)):
             start = perf_counter()
@@ -111,5 +122,15 @@ def _keeps_up(ours: Callable[[], object], atens: Callable[[], object], margin: f
             best[position] = min(best[position], perf_counter() - start)
         # The first round is one of page faults and set-up, most of all for ATen.
         if number >= _FEWEST_ROUNDS and best[0] <= best[1] * margin + _CALL_SECONDS:
-            return True
-    return False
+            return _Outcome(is_ours=True, is_sure=True)
+    # Ours suffers more from a core that is taken, so a loss on a busy machine says little.
+    return _Outcome(is_ours=False, is_sure=_interruptions() - before <= _MOST_ROUNDS)
+
+
+def _interruptions() -> int:
+    """How often a thread of this process has had to give its core to another."""
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw

@@ -32,7 +32,8 @@ def rig(tmp_path, monkeypatch):
     monkeypatch.setenv("JITNB_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("JITNB_RACE")
 
-    def start(*rounds):
+    def start(*rounds, interruptions=0):
+        monkeypatch.setattr(verdicts, "_interruptions", itertools.count(0, interruptions).__next__)
         readings = itertools.cycle([reading for pair in rounds for seconds in pair for reading in (0, seconds)])
         monkeypatch.setattr(verdicts, "perf_counter", readings.__next__)
         monkeypatch.setattr(verdicts, "_VERDICTS", {})
@@ -62,6 +63,13 @@ def test_a_verdict_is_remembered_for_like_sizes_unless_it_is_damaged(rig, tmp_pa
     assert not TARGET.accepts(matmul(without_memory(), 1, 17, 610, 590).step, {})
     (entry,) = tmp_path.glob("cpu/verdict_*")
     entry.write_bytes(entry.read_bytes()[:-1])
+    rig((1, 2))
+    assert TARGET.accepts(SKINNY, {})
+
+
+def test_a_loss_on_a_busy_machine_holds_only_for_this_process(rig):
+    rig((2, 1), interruptions=100)
+    assert not TARGET.accepts(SKINNY, {})
     rig((1, 2))
     assert TARGET.accepts(SKINNY, {})
 

@@ -1,0 +1,56 @@
+"""Running sums and products. A short one is a kernel; a long one is a routine, if there are many side by side."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from jitnb.loops.builder import Builder
+from jitnb.loops.formulas import Decline, Formula, positions, read, where
+from jitnb.loops.ir import View
+from jitnb.loops.routines import Scan
+from jitnb.loops.rules.table import rule
+from jitnb.loops.sizes import dense_strides, product
+
+_SHORT = 8
+_FEWEST_COLUMNS = 8
+
+
+def _scan(op: str, b: Builder, x: Formula, dim: int, **_: Any) -> Formula:
+    x = x.to(b.dtype)
+    length = x.shape[dim] if x.ndim else 1
+    if b.dtype == torch.bool:
+        raise Decline
+    if length == 1:
+        return x
+    return (_by_masks if isinstance(length, int) and length <= _SHORT else _by_routine)(op, b, x, dim % x.ndim)
+
+
+def _by_masks(op: str, b: Builder, x: Formula, dim: int) -> Formula:
+    """A masked reduction for each element, which takes quadratic time."""
+    terms = b.store(x).to(torch.float64 if b.dtype == torch.float32 else b.dtype).widened()  # as eager accumulates
+    shape = (*x.shape, x.shape[dim])
+    terms = terms.unsqueeze(-1).transpose(dim, -1).expand(shape)
+    is_earlier = positions(shape, -1) <= positions(shape, dim)
+    return b.reduce(op, where(is_earlier, terms, int(op == "prod")), [-1]).reshape(x.shape)
+
+
+def _by_routine(op: str, b: Builder, x: Formula, dim: int) -> Formula:
+    """Along the innermost dimension ATen is as quick, since the running result stays in a register."""
+    order = b.natural_order(x)
+    sizes, place = [x.shape[each] for each in order], order.index(dim)
+    shape = product(sizes[:place]), sizes[place], product(sizes[place + 1 :])
+    is_wide = b.symbols.estimate(shape[2]) >= _FEWEST_COLUMNS
+    if not is_wide or b.device.type != "cpu" or b.dtype not in (torch.float32, torch.float64, torch.int64):
+        raise Decline
+    source = b.view(x, order)
+    out = b.allocate(x.shape, x.dtype, source.strides)
+    folded = [View(view.buffer, shape, dense_strides(shape), view.offset) for view in (source, out)]
+    b.offer(Scan(folded[0], folded[1], op))
+    return read(out)
+
+
+rule("cumsum.default")(partial(_scan, "sum"))
+rule("cumprod.default")(partial(_scan, "prod"))
