@@ -19,6 +19,7 @@ REPEATED_BLOCKS = 8  # so many modules of one class in a loop share their compil
 MULTIPLICATIONS_WORTH_A_REGION = 50_000_000
 
 LENGTHS_COMPILED = 3  # then a length, or a value that an operation needs exactly, is a break
+FAILURES_OF_A_CHECK = 3  # then it leaves the graph, and is a break
 SPLITS_PER_POINT = 4  # breaks that may be put in for guards that keep failing
 SPLITS_WITHOUT_A_MODEL = 3  # a function that needs more is bookkeeping, and is left to Python
 SEGMENTS_KEPT = 64  # at one resume point, those of earlier edits included

@@ -86,11 +86,6 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
-    placement = lambda each: (each.dtype, each.shape, each.stride(), each.storage_offset())
-    return storage_id(a) == storage_id(b) and placement(a) == placement(b)
-
-
 def address_span(storage: torch.UntypedStorage) -> range:
     return range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
 
@@ -151,6 +146,14 @@ class Inputs:
         sharers = sharers + [other.tensors[0] for other in self._foreign_neighbours(memory)]
         if len(sharers) > 1:
             raise Refusal("shared_memory", f"{sharers[0].name} and {sharers[1].name}")
+
+    def is_same_view(self, a: torch.Tensor, b: torch.Tensor) -> bool:
+        """Whether two fakes are alike in every call. That inputs share memory is guarded only if it is written."""
+        memory = self.memories.get(storage_id(a))
+        if storage_id(a) != storage_id(b) or (memory and len(memory.tensors) > 1 and not memory.is_written):
+            return False
+        placement = lambda x: (x.dtype, x.shape, x.stride(), x.storage_offset(), x.is_conj(), x.is_neg())
+        return placement(a) == placement(b)
 
     def _sizes(self, tensor: torch.Tensor, key: Hashable, name: str, kind: str, origin: Origin | None) -> list[Any]:
         sizes = list(tensor.shape)

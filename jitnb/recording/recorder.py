@@ -19,7 +19,7 @@ from jitnb.recording.fakes import RecordingMode
 from jitnb.recording.gradients import check_gradient_call
 from jitnb.recording.graph import GraphBuilder, plain_arguments
 from jitnb.recording.guards import Bind, Guards, GuardWriter, Number, Spell, Speller
-from jitnb.recording.inputs import Inputs, TensorInput, is_same_view, storage_id
+from jitnb.recording.inputs import Inputs, TensorInput, storage_id
 from jitnb.recording.policy import History, Policy
 from jitnb.recording.refusal import Refusal, refusal_for
 from jitnb.recording.regions import Region
@@ -239,7 +239,7 @@ class Recorder:
 
     def set_attribute(self, fake: Any, name: str, value: Any, origin: Origin) -> None:
         """Only assignments that change nothing are accepted, such as the one that ends `p.data -= step`."""
-        if name == "data" and isinstance(value, FakeTensor) and is_same_view(fake, value):
+        if name == "data" and isinstance(value, FakeTensor) and self._inputs.is_same_view(fake, value):
             return
         if name != "requires_grad" or value is not fake.requires_grad:
             raise Refusal("new_leaf" if value is True else "tensor_identity", f".{name} is set")

@@ -230,7 +230,7 @@ def _dropout_rewrite(name: str) -> Callable[..., Any]:
 
     def rewrite(input: Any, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Any:
         is_plain = input.is_cpu and input.is_floating_point() and not inplace and input.numel() > 0
-        return dropout if isinstance(p, torch.SymFloat) and training and is_plain and p > 0 else None
+        return dropout if isinstance(p, torch.SymFloat) and training and is_plain and 0 < p <= 1 else None
 
     dropout.__name__ = dropout.__qualname__ = f"varying_{name}"
     return rewrite

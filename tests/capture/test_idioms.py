@@ -146,7 +146,7 @@ def test_a_dropout_rate_that_changes_is_an_input():
         return lambda x, p: (y := function(x, p), torch.autograd.grad(y.sum(), x))
 
     compiled, x = jitnb.compile(f, fullgraph=True, backend="aot_eager"), torch.rand(2, 3, 4, requires_grad=True)
-    assert_calls_agree(with_gradient(compiled), with_gradient(f), [(x, p) for p in (0.1, 0.2, 0.3, 1.0, 1.5)])
+    assert_calls_agree(with_gradient(compiled), with_gradient(f), [(x, p) for p in (0.1, 0.2, 0.3, 1.0)])
     assert len(jitnb.report(compiled).to_dict()["graphs"]) == 2
 
 
@@ -272,3 +272,75 @@ def test_an_assignment_of_many_values_under_a_mask_is_said_to_depend_on_data(cap
 
     assert_same(capture(f)(X), f(X))
     assert capture.kinds == ["data_dependent_shape"]
+
+
+def test_an_assignment_of_data_does_not_rely_on_inputs_that_happen_to_share_memory(capture):
+    def f(target, source):
+        target.data = source.data
+        return target * 2
+
+    compiled = capture(f)
+    compiled(X, X[:])
+    assert_same(compiled(torch.zeros(3), X), X * 2)
+    assert capture.kinds == ["tensor_identity"]
+
+
+def test_an_assignment_of_conjugated_data_is_made(capture):
+    def f(z):
+        z.data = z.data.conj()
+        return z * 2
+
+    assert_same(capture(f)(X * 1j), f(X * 1j))
+    assert "tensor_identity" in capture.kinds
+
+
+def test_a_dropout_rate_out_of_range_reaches_the_users_handler(capture):
+    def f(x, p):
+        try:
+            return F.dropout(x, p)
+        except ValueError:
+            return -x
+
+    assert_calls_agree(capture(f), f, [(X, p) for p in (0.1, 0.2, 1.5, 0.3)])
+    assert capture.graphs and not capture.fallbacks
+
+
+@pytest.mark.parametrize(
+    "text", ["'%c' % n", "f'{n:c}'", "'{:c}'.format(n)", "'{0[1]}'.format(s)", "'{:{}}'.format(n, s)"]
+)
+def test_text_that_fails_for_some_values_raises_in_its_place(capture, text):
+    make = eval(f"lambda n, s: {text}")
+
+    def f(x, n, s):
+        try:
+            return x + 1, make(n, s)
+        except (OverflowError, IndexError, ValueError):
+            return x - 1, "none"
+
+    assert_calls_agree(capture(f), f, [(X, 65, "10"), (X, 66, "11"), (X, -1, "q")])
+    assert capture.graphs and not capture.fallbacks
+
+
+def test_a_cache_evicts_in_the_middle_of_a_call(capture):
+    zeros = functools.lru_cache(maxsize=1)(lambda size: torch.zeros(size))
+
+    def f(x):
+        zeros(3).add_(x)
+        return zeros(2) + 1, zeros(3) + 1
+
+    assert_same(capture(f)(X), (torch.ones(2), torch.ones(3)))
+    assert capture.graphs
+
+
+def test_a_check_that_keeps_failing_becomes_a_break():
+    def f(x):
+        try:
+            if x.sum() > 0:
+                raise ValueError
+        except ValueError:
+            return x.sin()
+        return x.cos()
+
+    compiled = jitnb.compile(f)
+    assert_calls_agree(compiled, f, [(X,)] * 6 + [(-X,)])
+    assert [(each["kind"], each["count"]) for each in jitnb.report(compiled).to_dict()["breaks"]] == [("assertion", 4)]

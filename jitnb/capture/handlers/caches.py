@@ -49,10 +49,14 @@ def _call_librarys(t: Tracer, cached: Object, wrapped: Any, args: tuple[Any, ...
 def _call_users(t: Tracer, cached: Object, wrapped: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     assert cached.source
     keys = [_key(t, each) for each in (*args, *kwargs.values())]
-    signature = cached, tuple(kwargs), *((type(each), each) for each in keys)
-    if signature not in t.memo:  # which spares a recursive function an exponential trace
+    signature = tuple(kwargs), *((type(each), each) for each in keys)
+    calls = cached.memo.setdefault("calls", set())
+    if signature not in calls:  # which spares a recursive function an exponential trace
         _require_purity(t, wrapped, keys[: len(args)], dict(zip(kwargs, keys[len(args) :])))
-    t.memo[signature] = True
+        calls.add(signature)
+    room = cached.real.cache_info().maxsize
+    if room is not None and len(calls) > room:  # the segment makes equal calls once, so none may be evicted
+        raise Break("native_call")
     reals = [each.real if type(each) is Object else each for each in keys]
     sources: Any = [each.source if type(each) is Object else t.outside.checklist.literal(each) for each in keys]
     result = folding.evaluate(t, cached.real, *reals[: len(args)], **dict(zip(kwargs, reals[len(args) :])))

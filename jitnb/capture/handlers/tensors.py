@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from jitnb.capture import limits
 from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode.instructions import EMPTY, Op
 from jitnb.capture.handlers import arrays, subclasses
@@ -23,6 +24,7 @@ from jitnb.recording import Refusal
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
 
+CHECK_AT_LINE = "the check at line"  # how the message of a graph's assertion starts
 _CLEARED = "its gradient is cleared"  # in the tracer's memo, with the id of an input's fake
 _METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 
@@ -104,6 +106,7 @@ def test(t: Tracer, tensor: Any) -> bool:
 
     A graph that raises is done again in Python, so the user still gets their own exception. That rules out a GPU,
     where a failed assertion is fatal, and a custom function's backward, which runs when it is too late.
+    Nor does it pay for a check that keeps failing, since each failure runs the whole segment in Python.
     """
     try:
         return record(t, bool, (tensor,), {})
@@ -113,8 +116,11 @@ def test(t: Tracer, tensor: Any) -> bool:
     outcome = _outcome_that_goes_on(t.frames)
     if outcome is None or not tensor.is_cpu or t.outside.on_read or t.concrete(tensor.numel()) != 1:
         raise Break("tensor_branch")
+    message = f"{CHECK_AT_LINE} {t.origin.line} has failed"
+    if t.lessons.failed_checks[message] >= limits.FAILURES_OF_A_CHECK:
+        raise Break("tensor_branch")
     holds = tensor if outcome else record(t, torch.logical_not, (tensor,), {})
-    record(t, torch.ops.aten._assert_async.msg, (holds, f"the check at line {t.origin.line} has failed"), {})
+    record(t, torch.ops.aten._assert_async.msg, (holds, message), {})
     return outcome
 
 

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
 
 _WHOLE_NUMBER_FIELD = re.compile(r"%[^a-zA-Z%]*[diu]")  # which raises for NaN and the infinities
+# Whether these raise hangs on more than their operands' types: "%c", "%*d"; and "{:c}", "{0[1]}", "{:{}}".
+_FUSSY_PERCENT_FIELD = re.compile(r"%(\(\w*\))?[^a-zA-Z%]*[c*]")
+_FUSSY_BRACE_FIELD = re.compile(r"\{[^{}]*([{\[]|:[^{}]*c\})")
 
 
 def _is_unread(value: Any) -> bool:
@@ -62,7 +65,9 @@ def combine(t: Tracer, function: Any, first: Any, second: Any) -> Any:
     if not (type(first) is str or _is_unread(first)):
         return DECLINE
     if function is operator.mod:
-        first, values = t.resolve(first), _operand(t, second)
+        first = t.resolve(first)
+        second = t.concrete(second) if _FUSSY_PERCENT_FIELD.search(first) else second
+        values = _operand(t, second)
         for each in values if type(values) is tuple else (values,):
             if type(_example(t, each)) is float and _WHOLE_NUMBER_FIELD.search(first):
                 t.concrete(t.invoke(math.isfinite, each))
@@ -88,7 +93,9 @@ def _adjust(t: Tracer, method: Any, text: Any, *options: Any) -> Any:
 
 @handles(str.format)
 def _fill_in(t: Tracer, template: Any, /, *args: Any, **kwargs: Any) -> Any:
-    made = _compose(t, stand_ins.fill_in, t.resolve(template), args, tuple(kwargs.items()))
+    template, fields = t.resolve(template), (args, tuple(kwargs.items()))
+    is_fussy = type(template) is str and _FUSSY_BRACE_FIELD.search(template)
+    made = _compose(t, stand_ins.fill_in, template, *(t.concrete(fields) if is_fussy else fields))
     if made is DECLINE:
         _refuse_tensors(t, *args, *kwargs.values())
         raise Break("native_call")
@@ -104,11 +111,13 @@ def _refuse_tensors(t: Tracer, *values: Any) -> None:
 def _show(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if kwargs or not args:
         return DECLINE
-    if (made := _compose(t, function, args[0], *t.concrete(args[1:]))) is not DECLINE:
+    options = t.concrete(args[1:])
+    is_fussy = any(type(each) is str and each.endswith("c") for each in options)
+    if (made := _compose(t, function, t.concrete(args[0]) if is_fussy else args[0], *options)) is not DECLINE:
         return made
     _refuse_tensors(t, args[0])
     value = t.resolve(args[0])
-    if type(value) is not Object or function is ascii or t.concrete(args[1:]) not in ((), ("",)):
+    if type(value) is not Object or function is ascii or options not in ((), ("",)):
         raise Break("native_call")
     for name in {format: ("__format__", "__str__"), str: ("__str__",), repr: ()}[function]:
         method = attributes.special(t, value, name)

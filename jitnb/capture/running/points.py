@@ -12,7 +12,7 @@ import torch
 from jitnb.capture import limits
 from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode.instructions import FUNCTION, HANDLING
-from jitnb.capture.handlers import stand_ins
+from jitnb.capture.handlers import stand_ins, tensors
 from jitnb.capture.ownership import is_our_file
 from jitnb.capture.running import native
 from jitnb.capture.running.concrete import Concrete
@@ -187,8 +187,9 @@ class NativeCall:
 class Redo:
     """A graph has raised, and has written to none of its inputs. Python does its work again, and raises as eager."""
 
-    def __init__(self, point: Point, can_raise: bool) -> None:
+    def __init__(self, point: Point, variant: VariantRecord, can_raise: bool) -> None:
         self.point = point
+        self.variant = variant
         self.can_raise = can_raise
         # The segment is guarded on these, so they are what it started with.
         self.grad_mode = torch.is_grad_enabled()
@@ -206,6 +207,10 @@ class Redo:
         if random_state:
             restore_random_state(random_state)
         program = self.point.program
+        if (message := str(error)).startswith(tensors.CHECK_AT_LINE) and not program.options.fullgraph:
+            program.lessons.failed_checks[message] += 1
+            if program.lessons.failed_checks[message] >= limits.FAILURES_OF_A_CHECK:
+                self.point.drop(self.variant)
         machine = Concrete(rebuild(self.point.shape, state), program.lessons.cut_loops)
         result = program.run_concretely(machine)
         is_about_data = isinstance(error, KernelError) or (

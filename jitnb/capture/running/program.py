@@ -256,7 +256,7 @@ class Program:
             self.has_parameters |= draft.recording.has_parameters
             record.graph.phases["capture"] = seconds
             links["graph"] = self._compile_graph(draft.recording, record.graph)
-            links["redo"] = Redo(point, draft.recording.can_raise)
+            links["redo"] = Redo(point, record, draft.recording.can_raise)
         segment = draft.finish(record, self.follow_code, **links)
         for region in draft.tracer.inlined_regions:
             self.unit.add_region(region)

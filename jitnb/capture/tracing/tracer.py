@@ -7,6 +7,7 @@ is simply run again. A *step* is a call made by a frame that could be resumed, a
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -47,6 +48,7 @@ class Lessons:
     native_code: dict[bytes, Break] = field(default_factory=dict)
     native_places: dict[Place, Break] = field(default_factory=dict)
     inlined_regions: set[Any] = field(default_factory=set)  # the places and laps of calls that found no room
+    failed_checks: Counter[str] = field(default_factory=Counter)  # by the message of the graph's assertion
 
 
 @dataclass
