@@ -14,7 +14,7 @@ from jitnb.exporting.dimensions import NamedSize, Range, dims_of_tensor, is_with
 from jitnb.exporting.naming import Names
 from jitnb.exporting.program import ExportedProgram
 from jitnb.exporting.signature import Input
-from jitnb.exporting.structures import CONSTANTS, Tree, label_of, path_to, take_apart, with_items
+from jitnb.exporting.structures import CONSTANTS, Tree, label_of, path_to, settings_of, take_apart, with_items
 from jitnb.recording import is_traceable, mark_dynamic
 
 
@@ -68,7 +68,8 @@ class Arguments:
             key: self.take(item, part_of(shapes, key, list(items), path), path_to(path, kind, key), kind != "module")
             for key, item in items.items()
         }
-        tree = Tree(kind, label_of(value), tuple(items), tuple(child for child, _ in taken.values()))
+        settings = settings_of(value) if kind == "module" else {}
+        tree = Tree(kind, label_of(value), tuple(items), tuple(child for child, _ in taken.values()), settings)
         return tree, with_items(value, kind, {key: item for key, (_, item) in taken.items()})
 
     def _take_int(self, value: int, size: NamedSize) -> tuple[Tree, Any]:
@@ -121,16 +122,27 @@ class Arguments:
         return size
 
 
+def _parameters(target: Any, follow_wrapped: bool) -> list[inspect.Parameter]:
+    function = target.forward if isinstance(target, nn.Module) else target
+    try:
+        return list(inspect.signature(function, follow_wrapped=follow_wrapped).parameters.values())
+    except ValueError:  # a builtin
+        return []
+
+
 def _positional_names(target: Any) -> Sequence[str]:
     if isinstance(target, ExportedProgram):
         return target._interface.positional
-    try:
-        parameters = inspect.signature(target.forward if isinstance(target, nn.Module) else target).parameters
-    except ValueError:  # a builtin
-        return ()
-    return [
-        name for name, each in parameters.items() if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
-    ]
+    parameters = _parameters(target, follow_wrapped=True)
+    return [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+
+
+def defaults_of(target: Any) -> dict[str, Any]:
+    """Not those behind a decorator, which can tell an argument that is left out from one that is given."""
+    if isinstance(target, ExportedProgram):
+        return target._interface.defaults
+    parameters = _parameters(target, follow_wrapped=False)
+    return {each.name: each.default for each in parameters if type(each.default) in CONSTANTS}
 
 
 def by_name(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[str, ...], dict[str, Any]]:

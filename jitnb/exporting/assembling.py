@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from jitnb.autograd import nodes, views
 from jitnb.autograd.listing import operator_name, type_text
 from jitnb.exporting.arguments import Arguments
 from jitnb.exporting.assuming import place_of
-from jitnb.exporting.capturing import Placeholder
+from jitnb.exporting.capturing import Capture, Placeholder
 from jitnb.exporting.data import Reading
 from jitnb.exporting.expressions import FUNCTIONS, Expression, names_in, text_of
 from jitnb.exporting.naming import PREFIXES, Names
@@ -27,7 +28,7 @@ aten = torch.ops.aten
 class Tensors:
     """The tensors that the exported graph takes. State that the call does not use is left out."""
 
-    def __init__(self, owner: Any, arguments: Arguments, pure: Pure, results: list[Any]) -> None:
+    def __init__(self, owner: Any, arguments: Arguments, capture: Capture, pure: Pure, results: list[Any]) -> None:
         known = _state_of(owner)
         self._found: dict[int, tuple[Input, torch.Tensor]] = {}
         for spec, real in arguments.inputs:
@@ -35,8 +36,12 @@ class Tensors:
                 other = self.of(real).targets[0] if id(real) in self._found else known[id(real)][1][0]
                 raise ValueError(f"{spec.targets[0]} and {other} are one tensor in the example. Pass a copy of one")
             self._found[id(real)] = spec, real
+        for path, module in capture.modules.items():  # such as one that a function closes over
+            for key, (kind, names) in _state_of(module).items():
+                known.setdefault(key, (kind, [f"{path}.{name}".removeprefix("self.") for name in names]))
+        self.assigned = capture.assigned
         used = [(real, node.meta["role"].name) for real, node in zip(pure.inputs, nodes.placeholders(pure.graph))]
-        used += [(result, "constant") for result in results]
+        used += [(result, "constant") for result in (*results, *itertools.chain(*self.assigned))]
         order = {key: position for position, key in enumerate(known)}
         for real, name in sorted(used, key=lambda pair: order.get(id(pair[0]), len(order))):
             if isinstance(real, torch.Tensor) and id(real) not in self._found:
@@ -154,9 +159,10 @@ def assemble(
             return graph.call_function(aten.clone.default, (new_values.get(name, inputs[name]),))
         return computed[len(written) + (result.position or 0)] if type(result) is Placeholder else numbers.node(result)
 
-    graph.output((*new_values.values(), *map(returned, results), *computed[len(computed) - len(differentiated) :]))
+    mutations = new_values | {tensors.of(buffer).name: returned(value) for buffer, value in tensors.assigned}
+    graph.output((*mutations.values(), *map(returned, results), *computed[len(computed) - len(differentiated) :]))
     outputs = (
-        *(Output("mutation", spec.name) for spec in written),
+        *(Output("mutation", name) for name in mutations),
         *(Output("loss" if position == loss_index else "user") for position in range(len(results))),
         *(Output("gradient", spec.name) for spec in differentiated),
     )
@@ -173,6 +179,12 @@ def _require_writable(pure: Pure, tensors: Tensors) -> None:
             raise ValueError(f"{name_of(real)} is changed in place, but it is no buffer. Use register_buffer for it")
         if has_strided_write and not real.permute(real.dim_order()).is_contiguous():
             raise ValueError(f"{name_of(real)} is changed in place, and has gaps in its memory. Make it contiguous")
+    kept = {id(pure.inputs[position]) for position in pure.written} - {id(buffer) for buffer, _ in tensors.assigned}
+    for buffer, value in tensors.assigned:
+        if id(value) in kept and tensors.of(value).kind != "user":
+            raise ValueError(f"{name_of(value)} is changed in place, and assigned to {name_of(buffer)}. Assign a clone")
+        if len(names := tensors.of(buffer).targets) > 1:
+            raise ValueError(f"{names[0]} and {names[1]} are one buffer, which is assigned to. Change it in place")
     for node in pure.graph.find_nodes(op="call_function", target=views.write_overlap):
         seen, written = name_of(reals[node.args[0]]), name_of(reals[node.args[2]])
         raise ValueError(f"{written} is changed in place, and shares memory with {seen}. Give each memory of its own")

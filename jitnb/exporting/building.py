@@ -11,7 +11,7 @@ import torch
 
 from jitnb.autograd import nodes
 from jitnb.autograd.listing import type_text
-from jitnb.exporting.arguments import Arguments, VaryingInt, by_name
+from jitnb.exporting.arguments import Arguments, VaryingInt, by_name, defaults_of
 from jitnb.exporting.assembling import Tensors, assemble
 from jitnb.exporting.capturing import Capture, Placeholder, capture
 from jitnb.exporting.dimensions import part_of
@@ -21,7 +21,7 @@ from jitnb.exporting.purifying import purify
 from jitnb.exporting.signature import Interface
 from jitnb.exporting.size_one import Built, allowing_size_one
 from jitnb.exporting.sizing import Sizing
-from jitnb.exporting.structures import Tree, describe_result
+from jitnb.exporting.structures import Tree, describe_result, with_order
 
 
 def export(
@@ -81,17 +81,20 @@ class _Request:
             pure = purify(captured, self._loss(captured, leaves.tensors), self.kept)
 
         sizing = Sizing(captured, arguments)
-        tensors = Tensors(getattr(self.target, "__self__", self.target), arguments, pure, leaves.tensors)
+        tensors = Tensors(getattr(self.target, "__self__", self.target), arguments, captured, pure, leaves.tensors)
         results = [*leaves.tensors, *leaves.expressions(sizing)]
         graph, signature = assemble(pure, tensors, results, self.loss_index, sizing, arguments.names)
+        trees = [with_order(tree, value, captured.walked) for tree, value in zip(trees, given.values())]
+        written = sum(output.kind == "mutation" for output in signature.outputs)
         interface = Interface(
             _name_of(self.target),
             signature,
             arguments.traced_ranges(),
             tuple(sizing.conditions()[0]),
             positional,
+            defaults_of(self.target),
             Tree("dict", "dict", tuple(given), tuple(trees)),
-            _shifted(result, {"tensor": len(pure.written), "number": len(pure.written) + len(leaves.tensors)}),
+            _shifted(result, {"tensor": written, "number": written + len(leaves.tensors)}),
         )
         state = {spec.name: real for spec, real in tensors.ordered() if spec.kind != "user"}
         return Built(graph, interface, state, arguments, given)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from jitnb.autograd import views
 from jitnb.autograd.writes import OnCopies
@@ -20,12 +19,14 @@ from jitnb.capture.running.segments import line_of
 from jitnb.capture.tracing.frames import entry_shape, origin_of
 from jitnb.capture.tracing.outside import Memory, Outside
 from jitnb.capture.tracing.sources import Source
+from jitnb.capture.tracing.storage import Table
 from jitnb.capture.tracing.tracer import Abandon, Lessons, Restart, Tracer
-from jitnb.capture.tracing.values import Lazy, Text, is_tensor
+from jitnb.capture.tracing.values import Lazy, Text
 from jitnb.exporting.arguments import VaryingInt
 from jitnb.exporting.assuming import AssumingRecorder
 from jitnb.exporting.data import DataMode
 from jitnb.exporting.dimensions import NamedSize
+from jitnb.exporting.effects import assigned_buffers
 from jitnb.journal.origin import Origin
 from jitnb.options import Options
 from jitnb.recording.inputs import TensorInput
@@ -52,6 +53,9 @@ class Capture:
     tensor_of: dict[Any, torch.Tensor]  # by the key that `symbols` knows it under
     ints: list[tuple[torch.SymInt, NamedSize]]  # the arguments that vary
     result: Any
+    assigned: tuple[tuple[torch.Tensor, Any], ...]  # buffers, each with its new value as in the result
+    modules: dict[str, nn.Module]  # all that the code used, by the path that it took to each
+    walked: set[int]  # the ids of the dicts whose order the code saw
 
 
 class _Outside(Outside):
@@ -66,6 +70,10 @@ class _Outside(Outside):
             value.known, value.is_known = self._mode.new_symbol(int(real), source.name), True
             self.ints.append((value.known, real.size))
         return value
+
+    def modules(self) -> dict[str, nn.Module]:
+        found = (each for each in self._objects.values() if issubclass(each.kind, nn.Module))
+        return {each.source.name: each.real for each in found if each.source}
 
 
 def _write_strided(base: torch.Tensor, new: torch.Tensor, strides: list[int], offset: int) -> torch.Tensor:
@@ -89,6 +97,8 @@ class _Tracer(Tracer):
         callee = function.real if type(function) is Lazy else function
         if callee is torch.compiler.is_exporting:
             return True
+        if callee is torch.backends.mha.get_fastpath_enabled:  # which makes nested tensors of a padded batch
+            return False
         if callee is views.write_strided or type(callee) is OnCopies:  # in a program that is exported again
             return tensors.record(self, callee if type(callee) is OnCopies else _write_strided, tuple(args), kwargs)
         return super().perform(function, args, kwargs)
@@ -97,6 +107,8 @@ class _Tracer(Tracer):
 class _Rebuilder(Rebuilder):
     def spell(self, value: Any) -> str:
         """A program formats no text, so the numbers in an f-string are assumed to be the example's."""
+        if type(value) is torch.Size:  # which cannot hold placeholders
+            value = tuple(value)
         return super().spell(self.tracer.resolve(value) if type(value) is Text else value)
 
 
@@ -130,21 +142,26 @@ def _finish(tracer: _Tracer, traced: Any, state: tuple[Any, ...]) -> Capture:
     outside, recorder = tracer.outside, tracer.recorder
     if outside.draws:
         raise ValueError("cannot export a draw from Python's random module. Use torch.rand, or pass the number in")
-    result, outputs = _rebuilt(tracer, traced, state)
+    modules = outside.modules()
+    assigned = assigned_buffers(outside, list(modules.values()))
+    (result, *values), outputs = _rebuilt(tracer, (traced, *(value for _, value in assigned)), state)
     recording = recorder.finish(outputs)
     if recording.graph is None:
         raise ValueError("there is nothing to export: the call does no tensor operation")
-    stored = [operand for effect in outside.effects for operand in effect.operands if is_tensor(operand)]
-    if any(recorder.key_of(fake) is None for fake in stored):  # `self.count += 1` stores what was there
-        warnings.warn(
-            "the exported code stores a tensor in an attribute or container, which the program will not do. "
-            "To keep state between calls, register a buffer and change it in place, as with copy_().",
-            stacklevel=5,
-        )
     reals: dict[Any, Any] = {key: value.real for key, value in outside.inputs.items()}
     inputs = [reals[each.key] if isinstance(each, TensorInput) else each for each in recorder.arguments]
     return Capture(
-        recording.graph, recording.example_inputs, inputs, recorder.mode, recorder.symbols, reals, outside.ints, result
+        recording.graph,
+        recording.example_inputs,
+        inputs,
+        recorder.mode,
+        recorder.symbols,
+        reals,
+        outside.ints,
+        result,
+        assigned=tuple((buffer, value) for (buffer, _), value in zip(assigned, values)),
+        modules=modules,
+        walked={id(each.real) for each in outside.storage if isinstance(each, Table) and each.is_complete},
     )
 
 

@@ -5,6 +5,7 @@ An exported graph cannot be compiled again, so everything that it assumes is che
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import nn
 from jitnb.exporting.dimensions import NamedSize, is_within, range_text
 from jitnb.exporting.expressions import evaluate, names_in, text_of
 from jitnb.exporting.signature import Input, Interface
-from jitnb.exporting.structures import Tree, label_of, path_to, take_apart
+from jitnb.exporting.structures import Tree, label_of, path_to, settings_of, take_apart
 
 # What may stand in for each kind of container. A process that loads a program may not have the model's classes.
 _ACCEPTED = {
@@ -34,6 +35,11 @@ def _a(name: str) -> str:
     return f"{'an' if name[:1] in tuple('AEIOUaeiou') else 'a'} {name}"
 
 
+def _is_same_constant(value: Any, constant: Any) -> bool:
+    """By their texts, since NaN must match NaN, and 0.0 must not match -0.0."""
+    return type(value) is type(constant) and repr(value) == repr(constant)
+
+
 class Checker:
     def __init__(self, interface: Interface) -> None:
         self.interface = interface
@@ -48,6 +54,11 @@ class Checker:
         if len(args) > len(positional) or any(name in given for name in kwargs):
             raise TypeError(f"expected the arguments {list(names)}, got {len(args)} by position and {list(kwargs)}")
         given.update(kwargs)
+        for name, default in self.interface.defaults.items():
+            if name in names:
+                given.setdefault(name, default)
+            elif name in given and _is_same_constant(given[name], default):
+                del given[name]
         if len(given) != len(names) or any(name not in given for name in names):
             raise TypeError(f"expected the arguments {list(names)}, got {list(given)}")
         tensors: dict[str, torch.Tensor] = {}
@@ -78,8 +89,7 @@ class Checker:
                 raise _refusal(path, "an int", _a(type(value).__name__))
             self._bind(self.sizes[tree.value], value, path, sizes)
         elif tree.kind == "constant":
-            # By their texts, since NaN must match NaN, and 0.0 must not match -0.0.
-            if type(value) is not type(tree.value) or repr(value) != repr(tree.value):
+            if not _is_same_constant(value, tree.value):
                 came = "a tensor" if isinstance(value, torch.Tensor) else repr(value)
                 raise _refusal(path, f"{tree.value!r}, which is part of the program", came)
         else:
@@ -121,12 +131,18 @@ class Checker:
 
 def _items(tree: Tree, value: Any, path: str) -> dict[Any, Any]:
     parts = take_apart(value)
-    is_other_module = isinstance(value, nn.Module) and label_of(value) != tree.value
-    if parts is None or parts[0] not in _ACCEPTED[tree.kind] or is_other_module:
+    has_code = isinstance(value, nn.Module) or (tree.kind == "object" and dataclasses.is_dataclass(value))
+    if parts is None or parts[0] not in _ACCEPTED[tree.kind] or (has_code and label_of(value) != tree.value):
         raise _refusal(path, _a(tree.value), _a(label_of(value)))
     items = parts[1]
     if len(items) != len(tree.keys) or any(key not in items for key in tree.keys):
         if tree.kind in ("tuple", "list"):
             raise _refusal(path, f"{len(tree.keys)} items", len(items))
         raise _refusal(path, f"the keys {list(tree.keys)}", list(items))
+    if tree.is_ordered and tuple(items) != tree.keys:
+        raise _refusal(path, f"the keys in the order {list(tree.keys)}, since the code walks them", list(items))
+    if isinstance(value, nn.Module) and (settings := settings_of(value)) != tree.settings:
+        name = next(name for name in (*tree.settings, *settings) if settings.get(name) != tree.settings.get(name))
+        expected = f"{tree.settings.get(name, 'nothing')}, which is part of the program"
+        raise _refusal(f"{path}.{name}", expected, settings.get(name, "nothing"))
     return items

@@ -136,7 +136,8 @@ def _encode_tree(tree: Tree) -> dict[str, Any]:
     if tree.kind in LEAF_KINDS:
         return {"kind": tree.kind, "value": encode_value(tree.value)}
     items = [[key, _encode_tree(child)] for key, child in zip(tree.keys, tree.children)]
-    return {"kind": tree.kind, "label": tree.value, "items": items}
+    extras: Any = {"module": {"settings": tree.settings}, "dict": {"ordered": tree.is_ordered}}.get(tree.kind, {})
+    return {"kind": tree.kind, "label": tree.value, "items": items, **extras}
 
 
 def _decode_tree(data: Mapping[str, Any]) -> Tree:
@@ -144,7 +145,10 @@ def _decode_tree(data: Mapping[str, Any]) -> Tree:
     if kind in LEAF_KINDS:
         return Tree(kind, _checked(decode_value(data["value"], {}), *CONSTANTS))
     keys = tuple(_checked(key, str, int) for key, _ in data["items"])
-    return Tree(kind, _checked(data["label"], str), keys, tuple(_decode_tree(child) for _, child in data["items"]))
+    children = tuple(_decode_tree(child) for _, child in data["items"])
+    settings = {path: _checked(text, str) for path, text in data["settings"].items()} if kind == "module" else {}
+    is_ordered = kind == "dict" and _checked(data["ordered"], bool)
+    return Tree(kind, _checked(data["label"], str), keys, children, settings, is_ordered)
 
 
 def _encode_input(spec: Input) -> dict[str, Any]:
@@ -171,6 +175,7 @@ def encode_interface(interface: Interface) -> dict[str, Any]:
         "ranges": interface.ranges,
         "conditions": interface.conditions,
         "positional": interface.positional,
+        "defaults": {name: encode_value(value) for name, value in interface.defaults.items()},
         "arguments": _encode_tree(interface.arguments),
         "result": _encode_tree(interface.result),
     }
@@ -185,6 +190,7 @@ def decode_interface(data: Mapping[str, Any]) -> Interface:
         {name: (bound(low), bound(high)) for name, (low, high) in data["ranges"].items()},
         tuple(data["conditions"]),
         tuple(_checked(name, str) for name in data["positional"]),
+        {name: _checked(decode_value(value, {}), *CONSTANTS) for name, value in data["defaults"].items()},
         _decode_tree(data["arguments"]),
         _decode_tree(data["result"]),
     )

@@ -91,6 +91,10 @@ class ExportedProgram:
 
     def replace(self, what: Any, function: Callable[..., Any]) -> ExportedProgram:
         """A program in which `function`, traced on their arguments, stands for the nodes that `find` gives."""
+        if not self.find(what):
+            raise ValueError(
+                f"no node matches {what!r}. A composite operator has one only if export was told to keep it"
+            )
         return self._with_graph(editing.replaced(editing.inlined(self.graph), editing.node_test(what), function))
 
     def split(self, boundary: Any) -> ExportedProgram:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -57,6 +58,7 @@ class Interface:
     ranges: dict[str, Range]  # of each name
     conditions: tuple[Expression, ...]  # what else the graph assumes of the names
     positional: tuple[str, ...]  # the names that positional arguments take
+    defaults: dict[str, Any]  # of the parameters whose defaults are constants
     arguments: Tree  # a dict, by name
     result: Tree
 

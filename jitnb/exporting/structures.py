@@ -8,7 +8,8 @@ from __future__ import annotations
 import collections
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import types
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,8 @@ class Tree:
     value: Any = None
     keys: tuple[Any, ...] = ()
     children: tuple[Tree, ...] = ()
+    settings: dict[str, str] = dataclasses.field(default_factory=dict)  # of a module argument
+    is_ordered: bool = False  # a dict argument whose order the code saw
 
     def walk(self) -> Iterator[Tree]:
         yield self
@@ -35,7 +38,10 @@ class Tree:
 
 
 class Record(Mapping[str, Any]):
-    """A result that was a dataclass or another object. Its fields are read as attributes, by name or by position."""
+    """A result that was a dataclass or another object. Its fields are read as attributes, by name or by position.
+
+    As in the outputs of `transformers`, a field that is None has no position and is not among the keys.
+    """
 
     _name: str
     _fields: dict[str, Any]
@@ -46,13 +52,16 @@ class Record(Mapping[str, Any]):
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):
             return self._fields[key]
-        return tuple(value for value in self._fields.values() if value is not None)[key]
+        return tuple(self._fields[name] for name in self)[key]
+
+    def __contains__(self, name: Any) -> bool:
+        return self._fields.get(name) is not None
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._fields)
+        return (name for name in self._fields if name in self)
 
     def __len__(self) -> int:
-        return len(self._fields)
+        return sum(1 for _ in self)
 
     def __repr__(self) -> str:
         return f"{self._name}({', '.join(f'{name}={value!r}' for name, value in self._fields.items())})"
@@ -61,12 +70,15 @@ class Record(Mapping[str, Any]):
 def take_apart(value: Any) -> tuple[str, dict[Any, Any]] | None:
     """The kind of container that `value` is, and its items."""
     if isinstance(value, nn.Module):
-        tensors = (*value.named_parameters(), *value.named_buffers())
+        tensors = (*value.named_parameters(), *value.named_buffers(), *_tensor_attributes(value))
         return "module", dict(tensors)
     if isinstance(value, Record):
         return "object", dict(value._fields)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return "object", {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        attributes = getattr(value, "__dict__", {}).items()  # with what `__post_init__` has added
+        plain = {name: item for name, item in attributes if isinstance(item, torch.Tensor) or type(item) in CONSTANTS}
+        return "object", fields | plain
     if isinstance(value, tuple) and (
         names := getattr(value, "_fields", None) or getattr(value, "__match_args__", None)
     ):
@@ -78,10 +90,46 @@ def take_apart(value: Any) -> tuple[str, dict[Any, Any]] | None:
     return None
 
 
+def _tensor_attributes(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    for path, each in module.named_modules():
+        for name, value in vars(each).items():
+            if isinstance(value, torch.Tensor):
+                yield f"{path}.{name}" if path else name, value
+
+
 def label_of(value: Any) -> str:
     """What a container is called. A module's code is part of the program, so another must have the same label."""
     name = value._name if isinstance(value, Record) else type(value).__name__
     return f"{name} in {'training' if value.training else 'eval'} mode" if isinstance(value, nn.Module) else name
+
+
+def settings_of(module: nn.Module) -> dict[str, str]:
+    """As text, by path: the class and mode of each submodule, and the attributes that are constants or functions."""
+    settings = {}
+    for path, each in module.named_modules(remove_duplicate=False):
+        if path:
+            settings[path] = label_of(each)
+        for name, value in vars(each).items():
+            if not name.startswith("_") and name != "training" and (text := _setting_text(value)):
+                settings[f"{path}.{name}" if path else name] = text
+    return settings
+
+
+def _setting_text(value: Any) -> str | None:
+    if isinstance(value, types.FunctionType | types.BuiltinFunctionType):
+        return value.__name__
+    parts = value if type(value) in (tuple, list) else (value,)
+    return repr(value) if all(type(part) in CONSTANTS for part in parts) else None
+
+
+def with_order(tree: Tree, value: Any, walked: Container[int]) -> Tree:
+    """The tree of `value`, with the dicts marked whose ids are in `walked`."""
+    if tree.kind in (*LEAF_KINDS, "module") or (parts := take_apart(value)) is None:
+        return tree
+    children = tuple(with_order(child, item, walked) for child, item in zip(tree.children, parts[1].values()))
+    holders = value, *getattr(value, "__dict__", {}).values()  # another mapping keeps a dict in an attribute
+    is_ordered = tree.kind == "dict" and any(id(each) in walked for each in holders)
+    return dataclasses.replace(tree, children=children, is_ordered=is_ordered)
 
 
 def with_items(value: Any, kind: str, items: dict[Any, Any]) -> Any:

@@ -107,6 +107,26 @@ def test_a_reuse_hash_may_read_data_and_its_body_have_side_effects(capture):
     assert log == [0, 1, 2] and _reuse(capture) == [False, False, True]
 
 
+def test_other_shapes_and_modes_do_not_use_up_the_entries(capture):
+    block = _marked(max_reuse_entries=2)
+    model = nn.Sequential(block(), block(), block())
+    compiled = capture(model)
+    for x in (X, torch.ones(2, 3), torch.ones(2, 2, 3)):
+        assert_same(compiled(x), model(x))
+    with torch.no_grad():
+        assert_same(compiled(X), model(X))
+    assert not any("inlined" in region.reason for region in capture.journal.units[0].regions)
+
+
+def test_a_higher_limit_takes_back_what_was_inlined(capture):
+    for limit in (1, 8):
+        block = _marked(max_reuse_entries=limit)
+        model = nn.Sequential(block(), block("sin"))
+        for _ in range(2):
+            assert_same(capture(model)(X), model(X))
+    assert "inlined" not in capture.journal.units[-1].regions[-1].reason
+
+
 def test_a_reuse_hash_can_be_verified(capture):
     block = _marked(reuse_hash_fn=lambda self, x: len(self.act), verify_reuse_hash=True)
     model = nn.Sequential(block("sin"), block("tanh"), block("sin"))

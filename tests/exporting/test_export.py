@@ -2,7 +2,7 @@ import copy
 import dataclasses
 import math
 import random
-from collections import namedtuple
+from collections import UserDict, namedtuple
 
 import pytest
 import torch
@@ -224,6 +224,126 @@ def test_storing_a_tensor_warns_and_is_not_done():
     with pytest.warns(UserWarning, match="register a buffer"):
         jitnb.export(model, (torch.ones(2),))
     assert not hasattr(model, "last")
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.steps = 0
+        for name in ("mean", "last", "before"):
+            self.register_buffer(name, torch.zeros(3))
+
+    def forward(self, x):
+        old = self.mean
+        self.mean = self.mean * 0.5
+        self.mean = self.mean + x.mean(0)
+        self.before, self.last = self.last.mul_(2), x[0] + 1
+        return old, self.mean, x + self.before, x.shape
+
+    def grow(self, x):
+        self.mean = torch.cat([self.mean, x])
+        return self.mean
+
+    def share(self, x):
+        self.before = self.last.add_(x)
+
+    def count(self, x):
+        self.steps += 1
+        return x * self.steps
+
+
+@pytest.mark.filterwarnings("error")
+def test_assigning_to_a_buffer_is_a_mutation():
+    torch.manual_seed(0)
+    model = Remembering()
+    program = jitnb.export(model, (torch.randn(2, 3),), dynamic_shapes=({0: "n"},))
+    for rows in (2, 4, 1):
+        x = torch.randn(rows, 3)
+        assert_close(program(x), model(x))
+        assert_close(program.state_dict(), dict(model.state_dict()))
+
+
+def test_an_assignment_may_not_tie_two_buffers_that_change():
+    with pytest.raises(ValueError, match="last is changed in place, and assigned to before"):
+        jitnb.export(Remembering().share, (torch.ones(3),))
+
+
+@pytest.mark.parametrize("method", ["grow", "count"])
+def test_state_that_a_program_cannot_keep_is_warned_of(method):
+    with pytest.warns(UserWarning, match="keep its shape and dtype"):
+        jitnb.export(getattr(Remembering(), method), (torch.ones(3),))
+
+
+def test_a_module_that_a_function_closes_over_keeps_its_names_and_buffers():
+    torch.manual_seed(0)
+    model, x = nn.ModuleDict({"rnn": nn.GRU(3, 2), "norm": nn.BatchNorm1d(2)}), torch.randn(4, 3)
+    loss = lambda x: model.norm(model.rnn(x)[0]).sin().sum()
+    program = jitnb.export(loss, (x,), loss_index=0)
+    _, gradients = program(x)
+    loss(x).backward()
+    assert_close(gradients, {f"model.{name}": each.grad for name, each in model.named_parameters()})
+    assert_close(program.state_dict(), model.state_dict(prefix="model."))
+
+
+@pytest.mark.parametrize("kind", [dict, UserDict])
+def test_a_dicts_order_is_checked_only_if_the_code_walks_it(kind):
+    example, swapped = kind(a=torch.ones(1), b=torch.zeros(1)), kind(b=torch.zeros(1), a=torch.ones(1))
+    assert jitnb.export(lambda d: d["a"] - d["b"], (example,))(swapped) == 1
+    walking = jitnb.export(lambda d: torch.cat([d[key] for key in d]), (example,))
+    assert walking(example).tolist() == [1, 0]
+    with pytest.raises(ValueError, match=r"d: expected the keys in the order \['a', 'b'\]"):
+        walking(swapped)
+
+
+def test_a_module_arguments_layers_and_settings_are_checked():
+    model, x = lambda act: nn.Sequential(nn.Linear(2, 2), act), torch.ones(2)
+    program, other = jitnb.export(lambda m, x: m(x), (model(nn.LeakyReLU(0.1)), x)), model(nn.LeakyReLU(0.1))
+    assert_close(program(other, x), other(x))
+    with pytest.raises(ValueError, match=r"m.1.negative_slope: expected 0.1, .* got 0.2"):
+        program(model(nn.LeakyReLU(0.2)), x)
+    with pytest.raises(ValueError, match=r"m.1: expected LeakyReLU .* got Tanh"):
+        program(model(nn.Tanh()), x)
+
+
+def test_an_arguments_other_attributes_are_inputs_too():
+    class Doubled(Batch):
+        def __init__(self, data):
+            super().__init__(data)
+            self.twice = data * 2
+
+    function, x = lambda m, batch: batch.twice + m.shift, torch.ones(3)
+    program, other = jitnb.export(function, (Stateful(), Doubled(x))), Stateful()
+    other.shift = x * 5
+    assert_close(program(other, Doubled(x * 3)), function(other, Doubled(x * 3)))
+    with pytest.raises(ValueError, match="batch: expected a Doubled, got a Batch"):
+        program(other, Batch(x))
+
+
+def test_a_records_keys_leave_out_what_is_none():
+    record = jitnb.export(lambda x: Batch(x + 1, None), (torch.ones(2),))(torch.ones(2))
+    assert (list(record), len(record), "gain" in record, record.gain) == (["data"], 1, False, None)
+
+
+def test_an_argument_at_its_default_may_be_given_or_left_out():
+    function, x = lambda x, k=2, mask=None: x * k, torch.ones(2)
+    assert_close(jitnb.export(function, (x, 2, None))(x), x * 2)
+    assert_close(jitnb.export(function, (x,))(x, 2, mask=None), x * 2)
+    with pytest.raises(ValueError, match="k: expected 3, which is part of the program, got 2"):
+        jitnb.export(function, (x, 3))(x)
+    with pytest.raises(TypeError, match="expected the arguments"):
+        jitnb.export(function, (x,))(x, 2.0)
+
+
+def test_torchs_encoder_is_exported_with_a_padding_mask():
+    torch.manual_seed(0)
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1).eval()
+    x, mask = torch.randn(2, 3, 4), {"src_key_padding_mask": torch.arange(3).expand(2, 3) > 1}
+    assert_close(jitnb.export(model, (x,), mask)(x, **mask), model(x, **mask))
+
+
+def test_replacing_nothing_is_an_error():
+    with pytest.raises(ValueError, match="no node matches 'linear'"):
+        jitnb.export(nn.Linear(2, 2), (torch.ones(2),)).replace("linear", F.gelu)
 
 
 def test_graph_tools(tmp_path):

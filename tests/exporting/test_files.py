@@ -34,16 +34,18 @@ class Sampled(nn.Module):
         self.register_buffer("floor", torch.tensor(-0.5).bfloat16(), persistent=False)
         self.shift = torch.ones(2)
 
-    def forward(self, x, options):
+    def forward(self, x, options, unit=1j):
+        k, dtype, act = options.values()
         self.calls.unfold(0, 2, 2).add_(1)
-        y = F.dropout(self.gru(x)[0], 0.5).clamp(max=torch.inf) + F.rrelu(-x, training=True) + self.shift
+        y = F.dropout(self.gru(x)[0], 0.5).clamp(max=torch.inf) + F.rrelu(-x, training=True) + act(-self.shift)
         found = y[x > self.floor] * self.calls.sum().item() / (len(x) if len(x) % 3 else 1)
         assert len(found) != 3
-        return Pair(found[: options["k"]], len(found)), Batch(y.to(options["dtype"]) * 1j), [None, "text"]
+        return Pair(found[:k], len(found)), Batch(y.to(dtype) * unit), [None, "text"]
 
 
 def sample_call(size=5):
-    return torch.linspace(-1, 1, size * 2).view(size, 2), {"k": 4, "dtype": torch.float64}
+    options = {"k": 4, "dtype": torch.float64, "act": nn.LeakyReLU(0.5)}
+    return torch.linspace(-1, 1, size * 2).view(size, 2), options
 
 
 def outcome(run, size=5):

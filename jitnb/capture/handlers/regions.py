@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 def _leave_for_region(t: Tracer, name: str, settings: RegionSettings) -> None:
     """If this returns, the call is inlined."""
-    site = t.place, tuple(loop.passes for frame in t.frames for _, loop in frame.open_loops() if loop.is_over_layers)
+    laps = tuple(loop.passes for frame in t.frames for _, loop in frame.open_loops() if loop.is_over_layers)
+    site = t.place, laps, settings.max_reuse_entries  # a call that found no room tries again under another limit
     name = name.rpartition("<locals>.")[2]
     if not t.calls_regions:
         return

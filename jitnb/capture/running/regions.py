@@ -7,6 +7,7 @@ compiled, so constants, closures, flags and repeated arguments need no rules her
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from typing import Any
 
 from torch import nn
@@ -19,6 +20,8 @@ from jitnb.capture.running.points import NativeCall, Point
 from jitnb.capture.running.program import Program
 from jitnb.capture.running.segments import Segment
 from jitnb.journal.units import RegionRecord
+
+_CALLS_WITH_NEW_VERSIONS = 4  # so many times `max_reuse_entries` are kept in all, for other shapes and modes
 
 
 class Regions:
@@ -37,8 +40,11 @@ class Regions:
             self.bodies[key] = Body(self.caller, name, settings)
         return self.bodies[key]
 
-    def entries(self, name: str) -> int:
-        return sum(body.entry.spent for body in self.bodies.values() if body.name == name)
+    def has_room(self, name: str, limit: int) -> bool:
+        """The limit is on how much the layers differ, so it holds for one call of the compiled function."""
+        bodies = [body for body in self.bodies.values() if body.name == name]
+        new = sum(body.versions_by_call[self.caller.unit.calls] for body in bodies)
+        return new < limit and sum(body.entry.spent for body in bodies) < limit * _CALLS_WITH_NEW_VERSIONS
 
     def renew(self) -> None:
         for body in self.bodies.values():
@@ -57,12 +63,13 @@ class Body(Program):
         self.name = self.subject = name
         self.regions = Regions(self)
         self.site: _CallSite | None = None  # the one that is compiling
+        self.versions_by_call: Counter[int] = Counter()  # how many each call of the compiled function has added
         self.last_call = 0  # of the compiled function, in which this ran
 
     def admits(self, point: Point, miss: Miss | None) -> bool:
         if point is not self.entry or self.site is None:
             return super().admits(point, miss)
-        return self.site.admits(miss)
+        return self.site.admits(self, miss)
 
     def report_recompile(self, miss: Miss, segment: Segment, seconds: float) -> None:
         if self.site is None or self.site.has_run:  # a layer that differs from the last is no recompile
@@ -112,12 +119,14 @@ class _CallSite:
         if is_repeated and body.entry.segments and (miss := explain(body.entry.segments[0], state)).guards:
             raise ValueError(f"{self.name}: {_collision(miss)}")
 
-    def admits(self, miss: Miss | None) -> bool:
+    def admits(self, body: Body, miss: Miss | None) -> bool:
         """Whether to compile another version for this call. If not, the caller inlines it from the next call on."""
-        changes = "" if miss is None else _collision(miss) if self.settings.reuse_hash_fn else _differences(miss)
+        is_collision = self.settings.reuse_hash_fn and body.versions_by_call[body.unit.calls]
+        changes = "" if miss is None else _collision(miss) if is_collision else _differences(miss)
         self.why_not_reused = changes or "compiled for its first call"
         limit = self.settings.max_reuse_entries
-        if self.regions.entries(self.name) < limit:
+        if self.regions.has_room(self.name, limit):
+            body.versions_by_call[body.unit.calls] += 1
             return True
         self.why_not_reused = f"inlined, since max_reuse_entries={limit} is reached{changes and ' and ' + changes}"
         self.regions.caller.lessons.inlined_regions.add(self.place)
@@ -126,7 +135,7 @@ class _CallSite:
 
 
 def _differences(miss: Miss) -> str:
-    return ", ".join(f"{each.name} is {each.new}, not {each.old}" for each in miss.changes[:3])
+    return "; ".join(f"{each.name} is {each.new}, not {each.old}" for each in miss.changes[:3])
 
 
 def _collision(miss: Miss) -> str:
