@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from jitnb.journal.editions import current
 from jitnb.journal.graphs import GraphRecord
@@ -30,7 +30,13 @@ def collect(units: Sequence[Unit], *, sources: bool = True, brief: bool = False)
 
 def collect_current(units: Sequence[Unit]) -> Facts:
     """What a card shows: brief, and without the records of code that has since been edited."""
-    return collect([current(unit) for unit in units], brief=True)
+    return collect([_numbered_afresh(current(unit), unit.calls) for unit in units], brief=True)
+
+
+def _numbered_afresh(today: Unit, all_calls: int) -> Unit:
+    """If its calls are counted from an edit, so are those that its recompiles name."""
+    earlier = all_calls - today.calls
+    return replace(today, recompiles=[replace(each, call=max(each.call - earlier, 1)) for each in today.recompiles])
 
 
 def fingerprint(units: Sequence[Unit]) -> tuple[tuple[int, ...], ...]:

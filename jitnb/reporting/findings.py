@@ -66,9 +66,11 @@ def fallback_finding(row: Row) -> Finding:
 
 
 def findings(facts: Facts, function: Row) -> list[Finding]:
+    told_as_fallbacks = {row["reason"] for row in rows_of(facts, "fallbacks", function)}
     found = [
         Finding("break", row["where"], row["code"], f"break: {sentence(row['reason'])} {sentence(row['hint'])}".strip())
         for row in rows_of(facts, "breaks", function)
+        if row["reason"] not in told_as_fallbacks
     ]
     # One change can recompile several graphs of a call. The first of them says why.
     first_of_call = {row["call"]: row for row in reversed(rows_of(facts, "recompiles", function))}

@@ -1,6 +1,7 @@
 """What everyday programs do between their tensor operators: it costs no needless break, and no endless compiles."""
 
 import functools
+import itertools
 import random
 
 import pytest
@@ -344,3 +345,50 @@ def test_a_check_that_keeps_failing_becomes_a_break():
     compiled = jitnb.compile(f)
     assert_calls_agree(compiled, f, [(X,)] * 6 + [(-X,)])
     assert [(each["kind"], each["count"]) for each in jitnb.report(compiled).to_dict()["breaks"]] == [("assertion", 4)]
+
+
+def test_a_loop_over_a_data_loader_is_one_break_and_no_recompile(capture):
+    def f(loader):
+        total = torch.zeros(())
+        for _, batch in enumerate(itertools.islice(loader, 9)):
+            total = total + batch.sum()
+        return total * 2
+
+    assert_calls_agree(capture(f), f, [(torch.utils.data.DataLoader(X, shuffle=True),)])
+    assert capture.kinds == ["outside_iterator"] and not capture.recompiles
+
+
+def test_leaving_a_loop_that_holds_a_break_is_no_recompile(capture):
+    def f(x):
+        for _ in range(4):
+            x = x.sin()
+            jitnb.graph_break()
+        return x * 2
+
+    assert_same(capture(f)(X), f(X))
+    assert capture.graphs and not capture.recompiles
+
+
+@pytest.mark.parametrize(
+    ("calls", "outcome"),
+    [
+        ([(X, 1), (X, 2)], "k is now an input, so other values reuse this."),
+        ([(X, None), (X, X)], ""),
+        ([(X, 1), (X[:2], 1), (X[:1], 1)], "Sizes 0 and 1 get code of their own."),
+    ],
+)
+def test_a_recompile_says_truly_what_comes_of_it(capture, calls, outcome):
+    f = lambda x, k: x.sin() if k is None else x * (k / 2)
+    assert_calls_agree(capture(f), f, calls)
+    assert capture.recompiles[-1].outcome == outcome
+
+
+def test_a_length_that_changes_along_with_other_things_is_counted(capture):
+    def f(rows, gain):
+        total = X
+        for row in rows:
+            total = total * gain + row
+        return total
+
+    assert_calls_agree(capture(f), f, [(torch.ones(n, 3), gain) for n, gain in ((2, 1), (3, 0.5), (4, 0.5), (5, 0.5))])
+    assert "varying" in capture.kinds

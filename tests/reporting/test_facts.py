@@ -61,6 +61,16 @@ def test_only_what_has_run_since_an_edit_is_current():
     assert (len(facts["graphs"]), len(collect([unit])["graphs"])) == (1, 3)
 
 
+def test_calls_that_are_counted_from_an_edit_are_numbered_from_it():
+    unit = ten_line_model()
+    unit.calls += 1
+    unit.add_recompile(RecompileRecord("edit", unit.calls, []))
+    unit.calls += 1
+    unit.add_recompile(RecompileRecord("input", unit.calls, []))
+    facts = collect_current([unit])
+    assert ([row["call"] for row in facts["recompiles"]], facts["functions"][0]["calls"]) == ([1, 2], 2)
+
+
 def test_a_brief_report_makes_no_listing():
     unit = training_step()
     unit.graphs[0].kernels[1].listings["loops"] = lambda: pytest.fail("a listing was made")

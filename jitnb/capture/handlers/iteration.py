@@ -171,7 +171,7 @@ def _next(t: Tracer, iterator: Any, *default: Any) -> Any:
         if (method := special(t, iterator, "__next__")) is EMPTY:
             raise Break("raises")
         if type(t.resolve(method.function)) is types.WrapperDescriptorType:
-            raise Break("outside_iterator", "the loop" if default else "")
+            raise Break("outside_iterator")
         return t.invoke(method)
     except Raised as raised:
         if default and is_error(t, raised, StopIteration):

@@ -105,6 +105,7 @@ _NATIVE = {
     torch.autograd.backward: "backward",
     torch.Tensor.register_hook: "backward_hook",
     torch.Tensor.register_post_accumulate_grad_hook: "backward_hook",
+    "torch.utils.data.dataloader.DataLoader.__iter__": "outside_iterator",
     nn.Module.zero_grad: "optimizer",
     "torch.nn.utils.clip_grad._no_grad.<locals>._no_grad_wrapper": "optimizer",  # `clip_grad_norm_` and its like
     f"{_DDP}._pre_forward": "distributed",

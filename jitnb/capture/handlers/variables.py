@@ -14,7 +14,7 @@ from jitnb.capture.bytecode.machine import Raised
 from jitnb.capture.handlers.table import handles
 from jitnb.capture.handlers.world import error, fields_of, is_class, kind_of, new_dict, new_object
 from jitnb.capture.tracing.storage import Table
-from jitnb.capture.tracing.values import Lazy, Object, is_tensor
+from jitnb.capture.tracing.values import Lazy, Object
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -53,8 +53,7 @@ def _load_global(t: Tracer, function: Any, name: str) -> Any:
 
 @handles(primitives.store_global)
 def _store_global(t: Tracer, value: Any, function: Any, name: str) -> None:
-    if is_tensor(value):
-        t.recorder.name_result(value, name)
+    t.name(value, name)
     _globals_of(t, function).set(name, value)
 
 

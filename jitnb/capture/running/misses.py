@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from jitnb.capture.bytecode.instructions import content_key
+from jitnb.capture.bytecode.instructions import DONE, content_key
 from jitnb.capture.running.segments import Segment
-from jitnb.capture.tracing.sources import Guard, Source, describe
+from jitnb.capture.tracing.sources import A_LOOP, Guard, Source, describe
 from jitnb.capture.tracing.tracer import Place
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import Change
@@ -34,6 +34,15 @@ class Miss:
     @property
     def culprit(self) -> str:
         return self.changes[0].name if self.changes else ""
+
+    @property
+    def is_a_turn_of_a_loop(self) -> bool:
+        """Whether it only goes on where an earlier pass ended, or the reverse. That code is new, not compiled again."""
+        if not (self.guards and self.changes) or self.cause != "input":
+            return False
+        first = self.changes[0]
+        is_counted = self.guards[0].kind == "branch" and first.name.startswith(f"the position in {A_LOOP}")
+        return is_counted or describe(DONE) in (first.old, first.new)
 
     @property
     def distance(self) -> tuple[bool, bool, int, int]:
@@ -93,6 +102,30 @@ def explain(segment: Segment, state: Sequence[Any]) -> Miss:
     return miss
 
 
+def outcome_of(miss: Miss, segment: Segment) -> str:
+    """What the segment that was made after a miss will do about such changes."""
+    if any(name.startswith(each.name) for name in segment.pins for each in miss.changes):
+        return "An operation needs its exact value."
+    feeding = set(segment.inputs.values())
+    for step in reversed(segment.steps):  # with the numbers that the inputs are computed from
+        if step in feeding:
+            feeding.update(step.parents)  # type: ignore[union-attr]
+    free = {source.name for source in feeding}
+    free -= {step.name for step in segment.steps if isinstance(step, Guard) and step.kind == "value"}
+    if miss.guards and (names := [each.name for each in miss.changes if each.name in free and _is_number(each.new)]):
+        verb = "is now an input" if len(names) == 1 else "are now inputs"
+        return f"{', '.join(names)} {verb}, so other values reuse this."
+    sizes = [each.new for each in miss.changes if "shape" in each.name]
+    if sizes and all(each in ("0", "1") for each in sizes):
+        return "Sizes 0 and 1 get code of their own."
+    is_symbolic = sizes and "symbol_" in segment.record.source
+    return "Sizes that changed are now symbolic where they can be." if is_symbolic else ""
+
+
+def _is_number(description: str) -> bool:
+    return description.removeprefix("-")[:1].isdigit()
+
+
 def _in_plain_words(name: str) -> str:
     if match := re.fullmatch(r"len\((the .*)\)", name):
         return f"the length of {match[1]}"
@@ -118,7 +151,7 @@ def _note(miss: Miss, guard: Guard, value_of: Any) -> None:
     # The same name for another thing: a function, class or enumeration has been defined again.
     if guard.kind in ("code", "identity", "type") and guard.old.partition(" (")[0] == new.partition(" (")[0]:
         miss.cause, new = "edit", new if new != guard.old else f"{new} (defined again)"
-    elif guard.kind == "code" and "(version" not in guard.old:
+    elif guard.kind == "code" and "__mro__" in guard.condition:
         miss.cause = "edit"
     miss.changes += changes or [Change(guard.name, guard.old, new)]
     if guard.condition == "{0} is {1}" and not guard.sources[1].template:

@@ -75,10 +75,11 @@ class Point:
 
     def place_to_split(self, miss: Miss) -> Place:
         """Count a miss. If it is one of an endless series, give the step that had better be native."""
-        family = miss.culprit.partition("[")[0] if ".shape[" in miss.culprit else miss.culprit
-        self.culprits[family] += 1
+        families = [each.name.partition("[")[0] if ".shape[" in each.name else each.name for each in miss.changes]
+        self.culprits.update(set(families))
+        misses = self.culprits[families[0]] if families else 0
         # No compile can cover all lengths, or all values of a pinned symbol. One that varies makes others suspect.
-        is_endless = self.culprits[family] >= limits.LENGTHS_COMPILED or bool(self.program.lessons.native_places)
+        is_endless = misses >= limits.LENGTHS_COMPILED or bool(self.program.lessons.native_places)
         if miss.pin and (is_endless or not self.has_room):
             return miss.pin
         if self.has_room or not miss.guards:

@@ -18,7 +18,7 @@ from jitnb.capture.ownership import is_library_file
 from jitnb.capture.running.concrete import Concrete, ReachedLoop
 from jitnb.capture.running.enumerations import adopt_enumerations
 from jitnb.capture.running.jumps import MISS, THROW, Jump
-from jitnb.capture.running.misses import Miss, nearest_miss
+from jitnb.capture.running.misses import Miss, nearest_miss, outcome_of
 from jitnb.capture.running.native import hide_our_frames
 from jitnb.capture.running.points import LoopHead, NativeCall, Point, Redo, undoing_writes
 from jitnb.capture.running.relocation import relocate
@@ -303,14 +303,9 @@ class Program:
             self._fall_back(kind, record.reason, record.origin)
 
     def report_recompile(self, miss: Miss, segment: Segment, seconds: float) -> None:
-        outcome, inputs = "", {source.name for source in segment.inputs.values()}
-        if any(name.startswith(each.name) for name in segment.pins for each in miss.changes):
-            outcome = "An operation needs its exact value."
-        elif miss.guards and (names := [each.name for each in miss.changes if each.name in inputs]):
-            verb = "is now an input" if len(names) == 1 else "are now inputs"
-            outcome = f"{', '.join(names)} {verb}, so other values reuse this."
-        elif any("shape" in each.name for each in miss.changes) and "symbol_" in segment.record.source:
-            outcome = "Sizes that changed are now symbolic where they can be."
+        if miss.is_a_turn_of_a_loop:
+            return
+        outcome = outcome_of(miss, segment)
         origin = miss.origin or segment.record.origin
         record = RecompileRecord(miss.cause, self.unit.calls, miss.changes, outcome, origin, _caller(), seconds)
         self.unit.add_recompile(record)

@@ -16,7 +16,7 @@ import torch
 
 from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode.instructions import EMPTY, Sentinel, content_key
-from jitnb.capture.ownership import count_own_ancestors, is_permanent
+from jitnb.capture.ownership import count_own_ancestors, is_our_file, is_permanent
 from jitnb.capture.running.helpers import same_value
 from jitnb.capture.tracing import storage
 from jitnb.capture.tracing.sources import Checklist, Source, describe, parameter, with_article
@@ -405,4 +405,6 @@ def _recorded(numbers: tuple[Number, ...]) -> tuple[tuple[Source, str], ...]:
 
 
 def _version(code: types.CodeType) -> str:
+    if code.co_name == "compiled" and is_our_file(code.co_filename):
+        return "a compiled function"
     return f"{'the cell' if code.co_name == '<module>' else code.co_name} (version {content_key(code).hex()[:4]})"

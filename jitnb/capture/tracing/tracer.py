@@ -15,7 +15,7 @@ from typing import Any
 
 from jitnb.capture import limits
 from jitnb.capture.breaks import KINDS, Break, RegionBreak
-from jitnb.capture.bytecode.instructions import EMPTY, FUNCTION, Op
+from jitnb.capture.bytecode.instructions import DONE, EMPTY, FUNCTION, Op
 from jitnb.capture.bytecode.machine import Machine, Raised
 from jitnb.capture.handlers import calls, iteration
 from jitnb.capture.ownership import is_our_file, is_transform
@@ -287,7 +287,7 @@ class Tracer(Machine):
 
     def _stop(self, call: Call, cause: Break | None) -> Stop:
         assert cause
-        if cause.kind == "native_call" and _opens_a_loop(self.frames[-1]):
+        if cause.kind in ("native_call", "outside_iterator") and _feeds_a_loop(self.frames[-1]):
             cause = Break("outside_iterator", "the loop")
         cause.subject = cause.subject or calls.name_of(self, *call)
         may_be_inlined = cause.kind == "region" and not all(each.is_finished for each in self.generators)
@@ -314,11 +314,15 @@ class Tracer(Machine):
         return self.resolve(values)
 
     def note_store(self, frame: TracedFrame, slot: int) -> None:
-        value = frame.slots[slot]
-        if is_tensor(value) and frame.is_users and slot >= 0:
-            self.recorder.name_result(value, frame.decoded.names[slot])
-        elif type(value) in (Lazy, Number) and value.source.is_unnamed and frame.is_users and slot >= 0:
-            value.source.name, value.source.is_unnamed, value.inputs = frame.decoded.names[slot], False, ()
+        if frame.is_users and slot >= 0:
+            self.name(frame.slots[slot], frame.decoded.names[slot])
+
+    def name(self, value: Any, variable: str) -> None:
+        """A value with no name yet takes that of the variable that it is assigned to."""
+        if is_tensor(value):
+            self.recorder.name_result(value, variable)
+        elif type(value) in (Lazy, Number) and value.source.is_unnamed:
+            value.source.name, value.source.is_unnamed, value.inputs = variable, False, ()
 
     def reach_loop(self, frame: TracedFrame) -> None:
         head, end = frame.position, frame.instruction.arg
@@ -366,7 +370,14 @@ def _kind_of_branch(frame: TracedFrame) -> str | None:
     return None
 
 
-def _opens_a_loop(frame: TracedFrame) -> bool:
-    """Whether the frame's call makes what a `for` statement walks, as in `for batch in tqdm(batches)`."""
-    nearby = frame.decoded.instructions[frame.position : frame.position + 3]
-    return any(a.op is Op.APPLY and a.arg[0] is iter and b.op is Op.LOOP for a, b in itertools.pairwise(nearby))
+def _feeds_a_loop(frame: TracedFrame) -> bool:
+    """Whether the frame's call advances a `for` statement, or helps to make what it walks: `enumerate(tqdm(data))`."""
+    instructions = frame.decoded.instructions
+    if frame.instruction.op is Op.APPLY and frame.instruction.arg == (next, 1, (DONE,)):
+        return True
+    for step, following in itertools.pairwise(instructions[frame.position :]):
+        if step.op not in (Op.CONST, Op.LOAD, Op.PEEK, Op.COPY, Op.SWAP, Op.APPLY, Op.CALL):
+            break
+        if step.op is Op.APPLY and step.arg[0] is iter and following.op is Op.LOOP:
+            return True
+    return False
