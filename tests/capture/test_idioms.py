@@ -392,3 +392,46 @@ def test_a_length_that_changes_along_with_other_things_is_counted(capture):
 
     assert_calls_agree(capture(f), f, [(torch.ones(n, 3), gain) for n, gain in ((2, 1), (3, 0.5), (4, 0.5), (5, 0.5))])
     assert "varying" in capture.kinds
+
+
+def test_a_string_whose_class_alone_is_asked_for_is_not_guarded(capture):
+    def f(batch):
+        moved = {key: each.double() if torch.is_tensor(each) else each for key, each in batch.items()}
+        return moved, [
+            (hasattr(each, "to"), type(each), isinstance(each, str | nn.Parameter)) for each in batch.values()
+        ]
+
+    compiled = capture(f, fullgraph=True)
+    assert_calls_agree(compiled, f, [({"x": X, "file": f"{n}.png"},) for n in range(4)])
+    assert len(capture.graphs) == 1
+    assert_calls_agree(compiled, f, [({"x": X, "file": X},)])
+
+
+def test_a_hook_that_is_registered_for_each_call_compiles_once(capture):
+    def run(call, **options):
+        seen = []
+        with model.register_forward_hook(lambda *args: seen.append((len(args), args[-1])), **options):
+            return call(X), seen
+
+    model = nn.Linear(3, 2)
+    compiled = capture(model, fullgraph=True)
+    for _ in range(3):
+        assert_same(run(compiled), run(model))
+    assert len(capture.graphs) == 1
+    assert_same(run(compiled, with_kwargs=True), run(model, with_kwargs=True))
+
+    registering_inside = capture(run)
+    for _ in range(3):
+        assert_same(registering_inside(model), run(model))
+    assert len(capture.graphs) == 3
+
+
+def test_a_dictionary_with_numbers_as_keys_is_read_as_it_is_now(capture):
+    def f(scales, other, key):
+        other[1] = 7
+        return [X * scale + index for index, scale in [*scales.items()]], key in scales, sum(scales.values())
+
+    compiled = capture(f, fullgraph=True)
+    for scales, is_shared, key in [({1: 2}, False, 1), ({3: 2}, False, 1), ({3: 2}, True, 1), ({3: 2, 4: 5}, False, 4)]:
+        copies = dict(scales), dict(scales)
+        assert_same(*(g(each, each if is_shared else {}, key) for g, each in zip((compiled, f), copies)))

@@ -26,6 +26,7 @@ from jitnb.capture.handlers.world import (
     has_attributes,
     is_class,
     is_error,
+    is_unread_text,
     kind_of,
     lookup,
     new_object,
@@ -78,6 +79,8 @@ def get_attribute(t: Tracer, owner: Any, name: Any, *default: Any) -> Any:
     name = _name(t, name)
     if type(owner) is Text and type(method := vars(str).get(name)) is types.MethodDescriptorType:
         return Method(method, owner)
+    if default and is_unread_text(owner) and not hasattr(kind_of(t, owner), name):
+        return default[0]
     try:
         found = find(t, t.resolve(owner), name)
     except Raised as raised:

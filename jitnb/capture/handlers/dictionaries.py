@@ -16,7 +16,7 @@ from jitnb.capture.handlers.attributes import find, special
 from jitnb.capture.handlers.table import handles, handles_each
 from jitnb.capture.handlers.world import error, fields_of, iterate, kind_of, new_dict, new_set
 from jitnb.capture.tracing.storage import Effect, Table
-from jitnb.capture.tracing.values import Object, View
+from jitnb.capture.tracing.values import Number, Object, View
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -116,8 +116,12 @@ def _get(t: Tracer, mapping: Any, key: Any, default: Any = None) -> Any:
 
 
 @handles(*methods("__contains__"))
-def _contains(t: Tracer, mapping: Any, key: Any) -> bool:
-    return table_of(t, mapping).get(t.outside.key(key)) is not EMPTY
+def _contains(t: Tracer, mapping: Any, key: Any) -> Any:
+    table, key = table_of(t, mapping), t.resolve(key)
+    if type(key) is Number and table.source and table.is_untouched:
+        table.is_measured = True
+        return t.outside.read(key.real in table.real, "{1} in {0}", table.source, key.source)
+    return table.get(t.outside.key(key)) is not EMPTY
 
 
 @handles(*methods("__len__"))

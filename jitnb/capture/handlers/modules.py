@@ -106,6 +106,9 @@ _NATIVE = {
     torch.Tensor.register_hook: "backward_hook",
     torch.Tensor.register_post_accumulate_grad_hook: "backward_hook",
     "torch.utils.data.dataloader.DataLoader.__iter__": "outside_iterator",
+    nn.Module.register_forward_hook: "native_call",  # each hook has a serial number, which a graph would be tied to
+    nn.Module.register_forward_pre_hook: "native_call",
+    "torch.utils.hooks.RemovableHandle.remove": "native_call",
     nn.Module.zero_grad: "optimizer",
     "torch.nn.utils.clip_grad._no_grad.<locals>._no_grad_wrapper": "optimizer",  # `clip_grad_norm_` and its like
     f"{_DDP}._pre_forward": "distributed",

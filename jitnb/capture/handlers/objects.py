@@ -23,6 +23,7 @@ from jitnb.capture.handlers.world import (
     class_of,
     fields_of,
     is_class,
+    is_unread_text,
     iterate,
     kind_of,
     lookup,
@@ -184,7 +185,7 @@ def _type(t: Tracer, *args: Any) -> Any:
 
 @handles(isinstance)
 def _isinstance(t: Tracer, value: Any, classes: Any) -> bool:
-    return any(_is_instance(t, t.resolve(value), each) for each in _alternatives(t, classes))
+    return any(_is_instance(t, value, each) for each in _alternatives(t, classes))
 
 
 @handles(issubclass)
@@ -227,6 +228,7 @@ def _alternatives(t: Tracer, classes: Any) -> list[Any]:
 
 
 def _is_instance(t: Tracer, value: Any, cls: Any) -> bool:
+    value = value if is_unread_text(value) else t.resolve(value)
     if type(value) is Object and any("__class__" in vars(each) for each in value.kind.__mro__[:-1]):
         claimed = t.resolve(attributes.get_attribute(t, value, "__class__"))
         return _is_subclass(t, value.cls, cls) or _is_subclass(t, claimed, cls)
@@ -243,7 +245,7 @@ def _is_instance(t: Tracer, value: Any, cls: Any) -> bool:
         if is_tensor(value) and type(cls).__name__ == "tensortype":
             return value.dtype == cls.dtype and value.is_cuda == cls.is_cuda
         return _is_subclass(t, class_of(t, value), cls, by_ancestry=True)
-    if type(cls) is not Object and is_constant(value):
+    if type(cls) is not Object and is_constant(value := t.resolve(value)):
         return isinstance(value, cls)
     return t.concrete(t.invoke(bool, t.invoke(attributes.special(t, cls, "__instancecheck__"), value)))
 

@@ -13,7 +13,7 @@ from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode import primitives
 from jitnb.capture.handlers import attributes, folding, stand_ins
 from jitnb.capture.handlers.table import DECLINE, handles, handles_each
-from jitnb.capture.handlers.world import fields_of, iterate
+from jitnb.capture.handlers.world import class_of, fields_of, is_unread_text, iterate
 from jitnb.capture.tracing.values import Lazy, Number, Object, Text, is_constant, is_tensor
 
 if TYPE_CHECKING:
@@ -25,15 +25,10 @@ _FUSSY_PERCENT_FIELD = re.compile(r"%(\(\w*\))?[^a-zA-Z%]*[c*]")
 _FUSSY_BRACE_FIELD = re.compile(r"\{[^{}]*([{\[]|:[^{}]*c\})")
 
 
-def _is_unread(value: Any) -> bool:
-    return type(value) is Text or (type(value) is Lazy and not value.is_known and type(value.real) is str)
-
-
 def _operand(t: Tracer, value: Any) -> Any:
     """The value with guards on its types alone, or DECLINE if turning it into text could run any code."""
-    if _is_unread(value):
-        if type(value) is Lazy:
-            t.outside.checklist.guard_builtin_type(value.source, value.real)
+    if is_unread_text(value):
+        class_of(t, value)
         return value
     value = t.resolve(value)
     if type(value) is tuple:
@@ -62,7 +57,7 @@ def _compose(t: Tracer, function: Any, *args: Any) -> Any:
 
 def combine(t: Tracer, function: Any, first: Any, second: Any) -> Any:
     """`+`, `*` or `%` with a string on the left; otherwise DECLINE."""
-    if not (type(first) is str or _is_unread(first)):
+    if not (type(first) is str or is_unread_text(first)):
         return DECLINE
     if function is operator.mod:
         first = t.resolve(first)

@@ -15,7 +15,7 @@ from jitnb.capture.handlers import stand_ins
 from jitnb.capture.ownership import count_own_ancestors, is_builtin_class
 from jitnb.capture.tracing import storage
 from jitnb.capture.tracing.storage import Items, Table, refuse_if_long
-from jitnb.capture.tracing.values import SYMBOLS, Generator, Method, Number, Object, Super, View, is_tensor
+from jitnb.capture.tracing.values import SYMBOLS, Generator, Lazy, Method, Number, Object, Super, Text, View, is_tensor
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -25,8 +25,17 @@ _PARTS_OF_AN_ITERATOR = {"sequence": "the items of {0}", **dict.fromkeys(("index
 # --- classes
 
 
+def is_unread_text(value: Any) -> bool:
+    """Whether it is a string whose characters have no guard yet."""
+    return type(value) is Text or (type(value) is Lazy and not value.is_known and type(value.real) is str)
+
+
 def class_of(t: Tracer, value: Any) -> Any:
     """`type(value)`, as a value."""
+    if is_unread_text(value):  # such as a file name in a batch, which is other in each call
+        if type(value) is Lazy:
+            t.outside.checklist.guard_builtin_type(value.source, value.real)
+        return str
     value = t.resolve(value)
     kind = type(value)
     if kind is Object:
@@ -200,6 +209,10 @@ def iterate(t: Tracer, iterable: Any) -> Iterator[Any]:
     elif type(value) in (range, str):
         refuse_if_long(value)
         yield from value
+    elif type(value) is View and _has_numbers_as_keys(table := value.owner.table):
+        assert table.source
+        table.is_measured, parts = True, tuple(getattr(table.real, value.part)())
+        yield from t.resolve(t.outside.read(parts, f"tuple({{0}}.{value.part}())", table.source))
     elif type(value) is View:
         entries = value.owner.table.all()
         yield from list(getattr(entries, value.part)())
@@ -210,3 +223,8 @@ def iterate(t: Tracer, iterable: Any) -> Iterator[Any]:
                 return
             yield item
         raise Break("native_call")
+
+
+def _has_numbers_as_keys(table: Table) -> bool:
+    """Such keys are often serial numbers, as those of hooks are, and so are better left without guards."""
+    return table.is_untouched and bool(table.real) and all(type(key) is int for key in table.real)

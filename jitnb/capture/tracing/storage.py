@@ -88,6 +88,12 @@ class Table:
         if source:
             outside.storage.append(self)
 
+    @property
+    def is_untouched(self) -> bool:
+        """Whether the segment can put a question to the outside dictionary itself."""
+        is_plain = self.source is not None and self.access is DICT and not self.outside.on_read
+        return is_plain and not (self.is_complete or self.writes)
+
     def get(self, key: Any) -> Any:
         """The entry, or EMPTY. `key` comes from `Outside.key`."""
         if not self.is_complete and key not in self.entries:
