@@ -18,8 +18,8 @@ from jitnb.exporting.structures import Tree, label_of, path_to, settings_of, tak
 
 # What may stand in for each kind of container. A process that loads a program may not have the model's classes.
 _ACCEPTED = {
-    "tuple": ("tuple", "list"),
-    "list": ("tuple", "list"),
+    "tuple": ("tuple",),  # `x[(0, 1)]` is not `x[[0, 1]]`
+    "list": ("list",),
     "dict": ("dict",),
     "namedtuple": ("namedtuple", "object", "dict"),
     "object": ("namedtuple", "object", "dict"),

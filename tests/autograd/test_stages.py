@@ -109,11 +109,14 @@ def test_data_swapped_after_the_forward_acts_as_in_eager():
 
 
 def test_failure_to_compile_the_backward_is_reported_once(monkeypatch):
-    def broken(graph, inputs):
+    def broken(*args):
         raise KeyError("no rule")
 
+    jitnb.reset()
+    x, f = leaf(2), jitnb.compile(lambda x: x.sin().sum(), backend="cpu")
+    f(x)
     monkeypatch.setenv("JITNB_STRICT", "0")
-    x, f = leaf(2), jitnb.aot_function(lambda x: x.sin().sum(), bw_compiler=broken)
+    monkeypatch.setattr("jitnb.backends.host.lower", broken)
     with pytest.warns(UserWarning, match="could not compile the backward") as caught:
         for _ in range(2):
             f(x).backward()

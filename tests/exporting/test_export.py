@@ -571,3 +571,11 @@ def test_a_field_may_have_the_name_of_a_mappings_method():
     cache = dataclasses.make_dataclass("Cache", ["keys", "values"])
     result = jitnb.export(lambda x: cache(x + 1, x + 2), (ONES,))(ONES)
     assert_close((result.keys, result["values"]), (ONES + 1, ONES + 2))
+
+
+def test_a_list_does_not_pass_for_a_tuple():
+    x = torch.arange(9.0).view(3, 3)
+    program = jitnb.export(lambda x, index: x[index], (x, (0, 1)))
+    assert program(x, (0, 1)) == x[0, 1]
+    with pytest.raises(ValueError, match="index: expected a tuple, got a list"):
+        program(x, [0, 1])
