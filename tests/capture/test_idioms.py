@@ -435,3 +435,39 @@ def test_a_dictionary_with_numbers_as_keys_is_read_as_it_is_now(capture):
     for scales, is_shared, key in [({1: 2}, False, 1), ({3: 2}, False, 1), ({3: 2}, True, 1), ({3: 2, 4: 5}, False, 4)]:
         copies = dict(scales), dict(scales)
         assert_same(*(g(each, each if is_shared else {}, key) for g, each in zip((compiled, f), copies)))
+
+
+@pytest.mark.parametrize("key_of", [int, str])
+def test_a_key_that_keeps_changing_is_looked_up_on_each_call(capture, key_of):
+    table = {key_of(n): X * n for n in range(6)}
+
+    def f(key):
+        return table[key] + 1 if key in table else table.get(key, X) - 1
+
+    compiled = capture(f, fullgraph=True)
+    assert_calls_agree(compiled, f, [(key_of(n),) for n in range(9)])
+    assert len(capture.graphs) == 3
+    table[key_of(8)] = table[key_of(2)] = -X
+    assert_calls_agree(compiled, f, [(key_of(8),), (key_of(2),), (None,)])
+
+
+def test_a_changing_key_finds_what_has_just_been_written(capture):
+    def f(table, other, key):
+        before = table[key]
+        other["b"] = X * 9
+        return before + table[key]
+
+    compiled = capture(f, fullgraph=True)
+    for key, is_shared in [("a", False), ("b", False), ("b", True), ("a", True), ("b", True)]:
+        tables = [{"a": X, "b": -X} for _ in range(2)]
+        assert_same(*(g(each, each if is_shared else {}, key) for g, each in zip((compiled, f), tables)))
+
+
+def test_a_backward_hook_that_is_registered_for_each_call_compiles_once(capture):
+    model, seen = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 1)), []
+    compiled = capture(model)
+    for _ in range(3):
+        with model[1].register_full_backward_hook(lambda module, inputs, outputs: seen.append(inputs[0])):
+            compiled(X).sum().backward()
+    assert_same(seen, [model[1].weight.detach()[0]] * 3)
+    assert len(capture.graphs) == 1

@@ -16,7 +16,7 @@ from jitnb.capture.handlers.attributes import find, special
 from jitnb.capture.handlers.table import handles, handles_each
 from jitnb.capture.handlers.world import error, fields_of, iterate, kind_of, new_dict, new_set
 from jitnb.capture.tracing.storage import Effect, Table
-from jitnb.capture.tracing.values import Number, Object, View
+from jitnb.capture.tracing.values import Lazy, Number, Object, View
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -90,9 +90,25 @@ def _from_keys(t: Tracer, cls: Any, keys: Any, value: Any = None) -> Any:
 # --- reading
 
 
+def _look_up(t: Tracer, mapping: Any, key: Any) -> Any:
+    """The entry, or EMPTY. A key that keeps changing is left to the segment, which then guards only what it finds."""
+    table = table_of(t, mapping)
+    if table.source and table.is_untouched and (changing := t.outside.changing_key(key)):
+        if not t.concrete(_ask_for(t, table, changing)):
+            return EMPTY
+        return t.outside.read(table.real[changing.real], "{0}[{1}]", table.source, changing.source)
+    return table.get(t.outside.key(key))
+
+
+def _ask_for(t: Tracer, table: Table, key: Lazy | Number) -> Lazy:
+    assert table.source
+    table.is_measured = True
+    return t.outside.read(key.real in table.real, "{1} in {0}", table.source, key.source)
+
+
 @handles(*methods("__getitem__"))
 def _get_item(t: Tracer, mapping: Any, key: Any) -> Any:
-    if (found := table_of(t, mapping).get(t.outside.key(key))) is not EMPTY:
+    if (found := _look_up(t, mapping, key)) is not EMPTY:
         return found
     if (missing := special(t, mapping, "__missing__")) is not EMPTY:
         return t.call(missing, key)
@@ -111,17 +127,16 @@ def _make_default(t: Tracer, mapping: Any, key: Any) -> Any:
 
 @handles(*methods("get"))
 def _get(t: Tracer, mapping: Any, key: Any, default: Any = None) -> Any:
-    found = table_of(t, mapping).get(t.outside.key(key))
+    found = _look_up(t, mapping, key)
     return default if found is EMPTY else found
 
 
 @handles(*methods("__contains__"))
 def _contains(t: Tracer, mapping: Any, key: Any) -> Any:
-    table, key = table_of(t, mapping), t.resolve(key)
-    if type(key) is Number and table.source and table.is_untouched:
-        table.is_measured = True
-        return t.outside.read(key.real in table.real, "{1} in {0}", table.source, key.source)
-    return table.get(t.outside.key(key)) is not EMPTY
+    table = table_of(t, mapping)
+    if table.is_untouched and kind_of(t, key) is int and type(number := t.resolve(key)) is Number:
+        return _ask_for(t, table, number)
+    return _look_up(t, mapping, key) is not EMPTY
 
 
 @handles(*methods("__len__"))

@@ -41,7 +41,7 @@ def _call_module(t: Tracer, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = t.call(attributes.get_attribute(t, module, "forward"), *args, **kwargs)
     else:
         own = attributes_of(t, module)
-        if any(t.resolve(own.get(name)).table.all() for name in _HOOKS[2:]):
+        if any(t.concrete(t.invoke(bool, own.get(name))) for name in _HOOKS[2:]):
             raise Break("backward_hook")
         result = t.call(nn.Module._call_impl, module, *args, **kwargs)
     if type(result) is TracedFrame:

@@ -359,6 +359,14 @@ class Outside:
             raise Break("native_call", "hashing this object")
         return value
 
+    def changing_key(self, value: Any) -> Lazy | Number | None:
+        """The value with its type guarded, if it is an outside int or string that has been seen to change."""
+        if type(value) is Lazy and not value.is_known and type(value.real) is str:
+            self.checklist.guard_builtin_type(value.source, value.real)
+            return value if self._varies(value.real, value.source) else None
+        value = self.resolve(value)
+        return value if type(value) is Number and type(value.real) is int and value.varies else None
+
     def note_compared(self, value: Any) -> None:
         if type(value) is Object and value.source:
             self.compared[id(value)] = value
