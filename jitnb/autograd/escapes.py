@@ -14,9 +14,10 @@ import torch
 from torch import fx
 from torch.autograd.function import BackwardCFunction
 
+from jitnb.autograd.aliases import Alias, Buffer
 from jitnb.autograd.nodes import is_view
 from jitnb.autograd.plan import Detached, Input, Literal, Result, Role, Value, View
-from jitnb.autograd.tracer import Alias, Buffer, Tracer
+from jitnb.autograd.tracer import Tracer
 from jitnb.autograd.views import IDENTITIES, ViewCall
 from jitnb.torch_private import SYMBOLIC
 

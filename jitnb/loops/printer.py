@@ -26,17 +26,13 @@ from jitnb.loops.ir import (
     roots_of,
 )
 from jitnb.loops.passes import Pass, axes_of_store, passes_of
-from jitnb.loops.program import Handle, LibraryCall, Program
+from jitnb.loops.program import Handle, LibraryCall
 from jitnb.loops.routines import Routine, operands_of, results_of
 from jitnb.torch_private import pytree
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 _INFIX |= {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _LONGEST_EXPRESSION = 60  # characters, past which a value gets a line of its own
-
-
-def program_text(program: Program) -> str:
-    return "\n\n".join(f"# {step.name}\n{step_text(step)}" for step in program.steps)
 
 
 def step_text(step: Step) -> str:
