@@ -26,7 +26,7 @@ KINDS = {
     "assertion": Kind(
         "`assert loss.item() < 100`",
         "the check needs a tensor's value in Python",
-        "Test a CPU tensor itself, with no item(), and the check joins the graph; or move it out.",
+        "Test a CPU tensor itself, with no item(), and it joins the graph unless it keeps failing.",
     ),
     "library_check": Kind(
         "`Normal(mean, scale)` on a GPU, where its check cannot join the graph",

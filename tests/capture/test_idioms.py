@@ -383,14 +383,15 @@ def test_a_recompile_says_truly_what_comes_of_it(capture, calls, outcome):
     assert capture.recompiles[-1].outcome == outcome
 
 
-def test_a_length_that_changes_along_with_other_things_is_counted(capture):
+@pytest.mark.parametrize("make_rows", [lambda n: torch.ones(n, 3), lambda n: [X] * n])
+def test_a_length_that_changes_along_with_other_things_is_to_blame(capture, make_rows):
     def f(rows, gain):
-        total = X
+        total = X * gain
         for row in rows:
             total = total * gain + row
         return total
 
-    assert_calls_agree(capture(f), f, [(torch.ones(n, 3), gain) for n, gain in ((2, 1), (3, 0.5), (4, 0.5), (5, 0.5))])
+    assert_calls_agree(capture(f), f, [(make_rows(n), gain) for n, gain in ((2, 1), (3, 1), (4, 1), (5, 0.5))])
     assert "varying" in capture.kinds
 
 

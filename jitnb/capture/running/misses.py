@@ -36,6 +36,15 @@ class Miss:
         return self.changes[0].name if self.changes else ""
 
     @property
+    def is_only_of_values(self) -> bool:
+        """So far. Another compile can make a value an input, so a length that has changed too is the real culprit."""
+        return all(each.kind == "value" for each in self.guards)
+
+    def blame(self, change: int, pin: Place) -> None:
+        self.changes.insert(0, self.changes.pop(change))
+        self.pin = pin
+
+    @property
     def is_a_turn_of_a_loop(self) -> bool:
         """Whether it only goes on where an earlier pass ended, or the reverse. That code is new, not compiled again."""
         if not (self.guards and self.changes) or self.cause != "input":
@@ -82,7 +91,11 @@ def explain(segment: Segment, state: Sequence[Any]) -> Miss:
                 if not miss.guards:  # or else it lies on a path that is no longer taken
                     miss.changes.append(Change(step.name, "present", "absent"))
         elif blocked.isdisjoint(step.sources) and not _holds(names.fill(step.condition, step.sources), scope):
+            is_length = step.kind == "length" or (step.kind == "branch" and step.place in segment.unrolled)
+            known, may_pin = len(miss.changes), miss.is_only_of_values
             _note(miss, step, value_of)
+            if is_length and may_pin:
+                miss.blame(known, step.place)
             if step.kind in ("type", "length", "identity", "value"):
                 blocked.add(step.sources[0])
             if step.kind == "code":
@@ -91,13 +104,10 @@ def explain(segment: Segment, state: Sequence[Any]) -> Miss:
         differences = segment.tensor_guards.differences(lambda key: value_of(segment.inputs[key]))  # type: ignore[index]
         if differences and not miss.changes and all(key is None for key, _ in differences):
             miss.cause = "mode"
+        known = len(miss.changes)
         miss.changes += [change for _, change in differences]
-    if miss.guards:
-        guard = miss.guards[0]
-        is_length = guard.kind == "length" or (guard.kind == "branch" and guard.place in segment.unrolled)
-        miss.pin = guard.place if is_length else ()
-    elif miss.changes:
-        miss.pin = segment.pins.get(miss.changes[0].name, ())
+        if differences and miss.is_only_of_values and (pin := segment.pins.get(miss.changes[known].name)):
+            miss.blame(known, pin)
     miss.changes = list(dict.fromkeys(replace(each, name=_in_plain_words(each.name)) for each in miss.changes))
     return miss
 

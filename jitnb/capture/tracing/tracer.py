@@ -287,7 +287,7 @@ class Tracer(Machine):
 
     def _stop(self, call: Call, cause: Break | None) -> Stop:
         assert cause
-        if cause.kind in ("native_call", "outside_iterator") and _feeds_a_loop(self.frames[-1]):
+        if cause.kind in ("native_call", "outside_iterator") and _feeds_a_loop(self.frames):
             cause = Break("outside_iterator", "the loop")
         cause.subject = cause.subject or calls.name_of(self, *call)
         may_be_inlined = cause.kind == "region" and not all(each.is_finished for each in self.generators)
@@ -370,8 +370,9 @@ def _kind_of_branch(frame: TracedFrame) -> str | None:
     return None
 
 
-def _feeds_a_loop(frame: TracedFrame) -> bool:
-    """Whether the frame's call advances a `for` statement, or helps to make what it walks: `enumerate(tqdm(data))`."""
+def _feeds_a_loop(frames: list[TracedFrame]) -> bool:
+    """Whether the call advances a `for` statement, or helps to make what it walks: `enumerate(tqdm(data))`."""
+    frame = next((each for each in reversed(frames) if not is_our_file(each.decoded.code.co_filename)), frames[-1])
     instructions = frame.decoded.instructions
     if frame.instruction.op is Op.APPLY and frame.instruction.arg == (next, 1, (DONE,)):
         return True
