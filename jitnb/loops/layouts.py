@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import fx
 
 from jitnb.loops.ir import Size
 from jitnb.loops.sizes import dense_strides
@@ -37,3 +38,19 @@ def given_strides(meta: dict[str, Any], symbols: Symbols) -> tuple[Size, ...]:
     """Of an input: eager's, unless the forward program that saved it chose its layout."""
     order = meta.get("order")
     return symbols.strides(meta["val"]) if order is None else dense_strides(symbols.shape(meta["val"]), order)
+
+
+def offset_within(view: fx.Node, owner: fx.Node) -> Any:
+    """How many elements after the start of `owner` a view of it starts."""
+
+    def taken_again(node: fx.Node) -> Any:
+        if node is owner:
+            return whole
+        args, kwargs = fx.node.map_arg((node.args[1:], node.kwargs), lambda other: other.meta["val"])
+        return node.target(taken_again(node.args[0]), *args, **kwargs)
+
+    part, whole = view.meta["val"], owner.meta["val"]
+    # A view of a tensor that was written to is recorded as part of that tensor, whose offset its new value lacks.
+    if part.untyped_storage() is not whole.untyped_storage():
+        part = taken_again(view)
+    return part.storage_offset() - whole.storage_offset()

@@ -21,7 +21,7 @@ from jitnb.loops.builder import Builder
 from jitnb.loops.demands import IGNORED, INPUT_WRITE, find_demands, is_effect, is_scalar, is_view
 from jitnb.loops.formulas import Decline, Formula, read, scalar
 from jitnb.loops.ir import Buffer, Size, View, all_values
-from jitnb.loops.layouts import given_strides, is_plain, overlaps_itself
+from jitnb.loops.layouts import given_strides, is_plain, offset_within, overlaps_itself
 from jitnb.loops.program import Handle, LibraryCall, Output, Program
 from jitnb.loops.rules.table import Rule, rule_for
 from jitnb.loops.sizes import dense_strides, same_layout, span
@@ -254,10 +254,7 @@ class _Translator:
         if node is owner:
             return home
         found = self.values[node].as_view()
-        if found and found.buffer is home.buffer:
-            offset = found.offset
-        else:
-            offset = symbols.size(value.storage_offset() - owner.meta["val"].storage_offset())
+        offset = found.offset if found and found.buffer is home.buffer else symbols.size(offset_within(node, owner))
         return View(home.buffer, symbols.shape(value), symbols.strides(value), offset)
 
     def _exported(self, argument: Any) -> Any:

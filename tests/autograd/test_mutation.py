@@ -183,3 +183,12 @@ def test_chosen_composite_operators_stay_whole(dynamic):
 
     agree(scenario, tracing, dynamic=dynamic)
     assert kept <= {getattr(node.target, "overloadpacket", None) for node in traced[0].nodes}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_library_call_on_a_view_of_a_written_input_that_has_an_offset(dynamic):
+    def f(x):
+        x.fill_(3)
+        return x.t().sort()[0], x[1:3].sort()[0], x.split(4)[4].t().sort(0)[0]
+
+    agree(lambda compile: compile(f)(torch.randn(61)[1:].view(20, 3)), "cpu", dynamic=dynamic)
