@@ -30,7 +30,7 @@ def copy_in_place(program: Program) -> None:
     Without this, filling a tensor row by row would copy all of it for each row.
     """
     last_use: dict[Buffer, int] = {}
-    writer_count: dict[Buffer, int] = {}
+    writers: dict[Buffer, list[int]] = {}
     fixed = program.returned | program.given | program.pieced
     for position, step in enumerate(program.steps):
         for buffer in (*reads(step), *writes(step)):
@@ -38,13 +38,14 @@ def copy_in_place(program: Program) -> None:
             if not isinstance(step, Kernel):
                 fixed.add(buffer)
         for buffer in writes(step):
-            writer_count[buffer] = writer_count.get(buffer, 0) + 1
+            writers.setdefault(buffer, []).append(position)
     # The older buffer takes the name of the newer, which may be an output.
     renamed: dict[Buffer, Buffer] = {}
     kept = []
     for position, step in reversed(list(enumerate(program.steps))):
         old, new = _whole_copy(step) or (None, None)
-        if old and new and writer_count[new] > 1 and last_use[old] == position and old not in fixed:
+        is_overwritten = new is not None and writers[new][0] == position and len(writers[new]) > 1
+        if old and new and is_overwritten and last_use[old] == position and old not in fixed:
             renamed[old] = renamed.get(new, new)
         else:
             kept.append(with_buffers(step, renamed) if isinstance(step, Kernel) else step)

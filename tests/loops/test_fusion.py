@@ -166,3 +166,10 @@ def test_a_softmax_is_written_over_its_dead_operand_and_only_in_the_last_pass():
     target = last.partition("[")[0].strip()
     assert any(f"{target}[" in line for line in earlier)
     assert not any(line.strip().startswith(target) for line in earlier)
+
+
+def test_a_scatter_that_covers_its_base_is_not_taken_for_the_copy_of_the_base():
+    args = torch.zeros(4, 1, dtype=torch.int64), torch.randn(4, 9)
+    function = lambda places, x: (torch.zeros(4, 1).scatter(1, places, x.sum(1, keepdim=True)),)
+    compiled, _ = build(function, *args)
+    assert_same(compiled(*args), function(*args))
