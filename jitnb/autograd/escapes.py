@@ -32,6 +32,13 @@ def _is_plain_view(alias: Alias) -> bool:
     )
 
 
+def _bypasses_its_parent(alias: Alias) -> bool:
+    """Once their base has been written to, autograd derives each view's history from the base alone."""
+    assert alias.parent is not None
+    node, parent = alias.tensor.grad_fn, alias.parent.tensor.grad_fn
+    return node is not None and all(following is not parent for following, _ in node.next_functions)
+
+
 def _anchor(alias: Alias) -> Alias:
     return next(link for link in alias.chain() if not _is_plain_view(link))
 
@@ -86,7 +93,8 @@ class Escapes:
             return self.result(self._tracer.read(alias), self._role(alias))
         if _is_plain_view(alias):
             assert alias.parent is not None
-            self.views[alias] = self._view_of(self._tensor(alias.parent), alias)
+            parent = self._unseen_view(alias.parent) if _bypasses_its_parent(alias) else self._tensor(alias.parent)
+            self.views[alias] = self._view_of(parent, alias)
             return self.views[alias]
         if alias.parent is None and alias.buffer.input is not None:
             return self._memory(alias)
@@ -97,6 +105,13 @@ class Escapes:
         is_new_leaf = alias.tensor.requires_grad and alias.tensor.grad_fn is None
         self.anchors[alias] = Detached(data, requires_grad=True) if is_new_leaf else data
         return self.anchors[alias]
+
+    def _unseen_view(self, alias: Alias) -> Value:
+        """The same views taken once more, so that a hook on those that the caller gets sees nothing of this one."""
+        if alias.parent is None or not _is_plain_view(alias):
+            return self._tensor(alias)
+        view = self._view_of(self._unseen_view(alias.parent), alias)
+        return dataclasses.replace(view, call=dataclasses.replace(view.call))
 
     def _memory(self, alias: Alias) -> Value:
         """A tensor over the same memory as `alias`, whatever its history."""

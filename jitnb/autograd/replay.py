@@ -89,11 +89,8 @@ class Replay:
         self._names = [node.meta["role"].name for node in inputs]
         self._written = {write.index for write in joint.writes} | (joint.overlapping if joint.writes else set())
 
-        # The captured graph's own calls of `torch.autograd.grad` need a history for each of these.
-        takes_gradients = self._captured and self._captured.graph.find_nodes(
-            op="call_function", target=torch.autograd.grad
-        )
-        self._variables = {i for i, fake in tensors.items() if takes_gradients and fake.requires_grad}
+        # These get a history whichever stage is replayed, so that the graph's writes and gradients go as they did.
+        self._variables = {i for i, fake in tensors.items() if fake.requires_grad}
 
         # Only the inputs on which some gradient depends must be as they were.
         read = nodes.ancestors(nodes.outputs(joint.graph)[joint.result_count :])

@@ -14,7 +14,7 @@ from tests.autograd.harness import agree, graphs, leaf
 BACKENDS = pytest.mark.parametrize("backend", ["check", "cpu"])
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [*range(60), 20851, 22354])  # the last two write to a view during a replay
 def test_random_programs(seed):
     jitnb.reset()
     random_programs.check(jitnb.compile(backend="cpu" if seed % 3 == 0 else "check"), seed)
@@ -192,3 +192,18 @@ def test_a_library_call_on_a_view_of_a_written_input_that_has_an_offset(dynamic)
         return x.t().sort()[0], x[1:3].sort()[0], x.split(4)[4].t().sort(0)[0]
 
     agree(lambda compile: compile(f)(torch.randn(61)[1:].view(20, 3)), "cpu", dynamic=dynamic)
+
+
+def test_a_view_of_a_view_has_its_history_from_the_base_once_that_is_written():
+    def f(x):
+        flat = (x * 2).view(-1)
+        return flat, flat[1:].tanh_().view(-1)
+
+    def scenario(compile):
+        x = leaf(2, 3)
+        flat, tail = compile(f)(x)
+        flat.retain_grad()
+        (flat.sum() + tail.square().sum()).backward()
+        return flat.grad, x.grad
+
+    agree(scenario)
