@@ -46,7 +46,7 @@ def regions(_):
     twin = dataclasses.replace(work, fn=lambda *args: work.fn(*args))  # compiled apart from the inlined one
     steps = {"inlined": inlined_step, "regions": harness.stepper("jitnb", twin)}
     harness.require_eagers_results(steps["regions"](), harness.stepper("eager", work)())
-    times = harness.race(steps)
+    times = harness.race(steps, rounds=41)  # a round is one long step, and page faults make it noisy
 
     title = "Regions (GPT, forward and backward, empty disk cache)"
     header(title, "Model", "Compile, s", "Against 2 blocks", "Step, ms", "Against inlined")

@@ -6,6 +6,8 @@ The names in `__all__` are public. Every submodule is internal.
 from importlib import import_module
 from typing import Any
 
+from jitnb import collector as _collector
+
 __version__ = "0.1.0"
 
 # Each name is imported on first use, so that `import jitnb` needs neither IPython nor Triton.
@@ -50,10 +52,11 @@ def _problem_with_torch() -> str:
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'jitnb' has no attribute {name!r}")
-    if problem := _problem_with_torch():
-        value = import_module("jitnb.uncompiled").stand_in(name, problem)
-    else:
-        value = getattr(import_module(_HOMES[name]), name)
+    with _collector.full_collections_put_off():
+        if problem := _problem_with_torch():
+            value = import_module("jitnb.uncompiled").stand_in(name, problem)
+        else:
+            value = getattr(import_module(_HOMES[name]), name)
     globals()[name] = value
     return value
 
@@ -64,7 +67,8 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """Called by `%load_ext jitnb`."""
-    if problem := _problem_with_torch():
-        import_module("jitnb.uncompiled").register(shell, problem)
-    else:
-        import_module("jitnb.notebook.magics").register(shell)
+    with _collector.full_collections_put_off():
+        if problem := _problem_with_torch():
+            import_module("jitnb.uncompiled").register(shell, problem)
+        else:
+            import_module("jitnb.notebook.magics").register(shell)

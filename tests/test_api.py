@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -80,3 +82,16 @@ def test_a_break_that_was_edited_away_leaves_the_report():
         compiled = jitnb.compile(namespace["scale"])
         compiled(torch.ones(2))
         assert len(jitnb.report(compiled).to_dict()["breaks"]) == breaks
+
+
+def test_a_compile_leaves_the_garbage_collectors_settings_as_they_were():
+    before = gc.get_threshold()
+    jitnb.compile(lambda x: x.cos().sum() * 7)(torch.ones(3, requires_grad=True)).backward()
+    assert gc.get_threshold() == before and max(before) < 1 << 30
+
+
+@pytest.mark.parametrize("rows", [1024, 2])
+def test_a_result_that_was_large_when_compiled(rows):
+    scaled = jitnb.compile(lambda x: x * 11 + 1, dynamic=True)
+    for x in (torch.ones(1024, 1030), torch.ones(rows, 1030)):
+        assert torch.equal(scaled(x), x * 11 + 1)

@@ -19,6 +19,7 @@ from jitnb.autograd.replay import Replay
 from jitnb.autograd.runtime import StageRunner
 from jitnb.autograd.split import Split, split
 from jitnb.autograd.wrapper import build_wrapper
+from jitnb.collector import full_collections_put_off
 from jitnb.errors import Unsupported, is_users
 from jitnb.interrupts import interrupts_in_our_code_only
 from jitnb.journal.graphs import GraphRecord
@@ -77,7 +78,7 @@ def compile_joint(joint: Joint, compilers: Compilers, options: Options, record: 
 
     def compile_backward(graph: fx.GraphModule) -> Callable[[list[Any]], Any]:
         try:
-            with interrupts_in_our_code_only():
+            with full_collections_put_off(), interrupts_in_our_code_only():
                 compiled = compilers.backward(graph, _example_inputs(graph))
             return compiled if compilers.takes_over_saved else lambda inputs: compiled(*inputs)
         except Exception as error:

@@ -14,6 +14,7 @@ from typing import Any
 import sympy
 import torch
 
+from jitnb.backends.pages import is_worth_huge_pages, on_huge_pages
 from jitnb.loops.ir import Buffer, Size, View
 from jitnb.loops.printer import function_name
 from jitnb.loops.program import Handle, LibraryCall, Output, Program, reads, tensors_in, writes
@@ -147,9 +148,10 @@ class _Writer:
             # A method of an empty tensor: it is quick to call, and heeds no default dtype or device.
             allocator = torch.empty(0, dtype=buffer.dtype, device=buffer.device).new_empty_strided
             self.allocators[kind] = self._constant(allocator, f"new_{str(buffer.dtype).removeprefix('torch.')}_")
-        self.lines.append(
-            f"{buffer.name} = {self.allocators[kind]}({self._sizes(base.shape)}, {self._sizes(base.strides)})"
-        )
+        allocation = f"{self.allocators[kind]}({self._sizes(base.shape)}, {self._sizes(base.strides)})"
+        if is_worth_huge_pages(self.program.symbols.estimate(buffer.length) * buffer.dtype.itemsize, buffer.device):
+            allocation = f"{self._constant(on_huge_pages, 'on_huge_pages')}({allocation})"
+        self.lines.append(f"{buffer.name} = {allocation}")
         self.defined.add(buffer)
 
     def _constant(self, value: Any, stem: str) -> str:

@@ -25,6 +25,7 @@ from jitnb.capture.running.relocation import relocate
 from jitnb.capture.running.segments import Draft, Segment
 from jitnb.capture.tracing.frames import Shape, after_call, entry_shape, origin_of, rebuild, shape_of, values_of
 from jitnb.capture.tracing.tracer import Abandon, Lessons, Restart, Stop, Tracer
+from jitnb.collector import full_collections_put_off
 from jitnb.errors import Unsupported, is_users
 from jitnb.interrupts import interrupts_in_our_code_only
 from jitnb.journal.book import Journal
@@ -120,7 +121,7 @@ class Program:
         """No segment applies. Make one and run it, or failing that run the frames as they are."""
         start = perf_counter()
         try:
-            with _COMPILING, interrupts_in_our_code_only():
+            with _COMPILING, full_collections_put_off(), interrupts_in_our_code_only():
                 if point.segments is not tried:  # another thread has been here
                     return Jump(point, state)
                 segment = self._segment_for(point, state)
