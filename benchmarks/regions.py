@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import statistics
 import tempfile
 from unittest import mock
 
@@ -35,9 +36,8 @@ def _compiled(work):
 def regions(_):
     torch.set_grad_enabled(True)
     _compiled(_gpt(1))  # loads the compiler
-    _, shallow = _compiled(_gpt(2))
     work = _gpt(DEPTH)
-    _, shared = _compiled(work)
+    shallow, shared = (statistics.median(_compiled(each)[1] for _ in range(3)) for each in (_gpt(2), work))
     assert sum(call["reused"] for call in harness.facts()["regions"]) == DEPTH - 1, "the blocks do not share code"
     with mock.patch.object(limits, "REPEATED_BLOCKS", math.inf):
         inlined_step, inlined = _compiled(work)

@@ -36,7 +36,10 @@ class Past:
 
 def keep_history(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor whose gradient goes where `tensor`'s goes now, whatever is later written to either."""
-    return tensor if tensor.is_leaf else _unsafe_view(tensor, tensor.shape)
+    if tensor.is_leaf:
+        return tensor
+    # Neither counts as a view. A method is several times quicker to call than an operator.
+    return tensor.unsafe_chunk(1)[0] if tensor.ndim else _unsafe_view(tensor, ())
 
 
 _unsafe_view = torch.ops.aten._unsafe_view.default

@@ -71,7 +71,8 @@ class StageRunner:
         self._stage, self._graph, self._replay = stage, backward.graph, replay
         self._compile, self._note_fallback = compile_backward, note_fallback
         self._saves = bool(backward.saved)
-        self.saved_inputs = [i for i, node in enumerate(backward.saved) if node.op == "placeholder"]
+        direct = {node for node in backward.saved if node.op == "placeholder"} - backward.indirect
+        self.saved_inputs = [i for i, node in enumerate(backward.saved) if node in direct]
         self._compiled: Callable[..., Any] | None = None
         self._tangents = [nodes.value(node) for node in nodes.placeholders(backward.graph.graph)[-len(stage.outputs) :]]
         self._conformers = [_conformer(fake) for fake in self._tangents]

@@ -21,6 +21,11 @@ class Backward:
     numbers: list[fx.Node]  # these two are nodes of the joint graph
     saved: list[fx.Node]
 
+    @property
+    def indirect(self) -> set[fx.Node]:
+        """The saved inputs of which eager saves only a view, or nothing: a later `x.data = ...` must not show."""
+        return {node for node in self.saved if node.op == "placeholder" and not any(map(nodes.is_backward, node.users))}
+
 
 @dataclass(frozen=True)
 class Split:

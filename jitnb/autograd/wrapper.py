@@ -110,9 +110,8 @@ class _Writer:
         outputs = [self.name(value) for value in stage.outputs]
         # A tensor that will have this stage in its history must not be kept alive by it.
         downstream = {self.results[v.position] for other in later for v in other.outputs if isinstance(v, Result)}
-        # Where eager saves only a view of an input, or nothing, a later `x.data = ...` must not reach the backward.
-        indirect = {n for n in backward.saved if n.op == "placeholder" and not any(map(nodes.is_backward, n.users))}
-        saved = [node.name + ".detach()" * (node in downstream or node in indirect) for node in backward.saved]
+        detached = downstream | backward.indirect
+        saved = [node.name + ".detach()" * (node in detached) for node in backward.saved]
         keep = self.share("keep_history", keep_history)
         histories = [name if self.is_steady(value) else f"{keep}({name})" for name, value in zip(inputs, stage.inputs)]
         shapes = [f"{name}.shape" for name in outputs] if len(outputs) > 1 else []

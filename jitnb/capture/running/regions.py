@@ -58,7 +58,7 @@ class Body(Program):
     """A region's compiled code. Its graphs and breaks are entered in its caller's unit."""
 
     def __init__(self, caller: Program, name: str, settings: RegionSettings) -> None:
-        options = dataclasses.replace(caller.options, **dict(settings.options))
+        options = dataclasses.replace(caller.options, is_region=True, **dict(settings.options))
         super().__init__(caller.unit, options, caller.journal, caller.compile_graph, caller.step_optimizer)
         self.name = self.subject = name
         self.regions = Regions(self)
