@@ -28,7 +28,7 @@ TECHNIQUES = {
     "tiny axis": (forces, [(101, 3), (101,)], "unrolled: i1 < 3"),
     "transposed load": (lambda x, y: x + y.T, [(70, 131), (131, 70)], "transposed in tiles"),
     "transposed store": (lambda x: (x + 1, (x * 2).T.contiguous()), [(70, 131)], "transposed in tiles"),
-    "transposed copy": (lambda x: (x - x.T).abs().amax(1), [(301, 301)], "transposed in tiles"),
+    "transposed copy": (lambda x: (x - x[0].T).abs().amax(2), [(5, 301, 301)], "transposed in tiles"),
     "long reduction": (lambda x: x - (x * x).mean(), [(300_007,)], "reduction split"),
     "column reduction": (lambda x: (x - x.mean(0)) / x.std(0), [(5003, 30)], "reduction split"),
     "kept row": (lambda x: x.softmax(-1), [(400, 1001)], "values kept between passes"),
