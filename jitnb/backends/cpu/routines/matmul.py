@@ -82,6 +82,7 @@ class _Driver:
         if self.is_transposed:
             self.rows, self.columns = self.columns, self.rows
         self.width = panel_width(b, self.element)
+        self.has_wide_panels = self.width * bytes_of(self.element) > LINE_BYTES
         # Reading an element of `right` takes about as long as multiplying it by a few rows.
         work = self.batches * (self.rows + _FEW_ROWS) * round_up(self.columns, b.lanes(self.element)) * self.depth
         self.is_threaded = work >= THREADED_WORK * 2
@@ -94,12 +95,11 @@ class _Driver:
         choices: list[tuple[Truth, Callable[[], None]]] = []
         if right.has_dense_rows:
             # Panels one line wide, or one row's few sums, cannot hide the wait for lines that are read down a column.
-            has_wide_panels = self.width * size > LINE_BYTES
-            is_thin = rows < SHORT if has_wide_panels else rows <= _FEW_ROWS
+            is_thin = rows < SHORT if self.has_wide_panels else rows <= _FEW_ROWS
             choices.append((is_thin & (columns > 4 * self.width), self._streamed))
             is_small = depth * right.row_stride * size <= machine.l1_bytes
             lies_well = (right.row_stride % lanes < 1) & (
-                has_wide_panels | (right.row_stride * size % _CLASHING_STRIDE > 0)
+                self.has_wide_panels | (right.row_stride * size % _CLASHING_STRIDE > 0)
             )
             choices.append((is_small | (rows <= _FEW_ROWS) | lies_well & (rows <= 4 * _CHUNK_ROWS), self._in_place))
         elif left.has_dense_rows and right.transposed.has_dense_rows:
@@ -157,11 +157,24 @@ class _Driver:
         block_bytes = min(elements * size // (_SCRATCH_SHARE * planned_threads()), b.machine.l2_bytes // 4)
         deepest = min(max(block_bytes // (self.width * size), 128), 512)
         left = self._operands(0)[0]
-        packs_left = is_constant(left.column_stride * size % _CLASHING_STRIDE, 0) and is_constant(left.row_stride, 1)
-        if packs_left:  # once for each block of `right`, so those are made wide
+        is_read_down = is_constant(left.row_stride, 1) and not left.has_dense_rows
+        packs_left = is_read_down and self._repays_packing(left.column_stride * size)
+        # `left` is packed once for each block of `right`, so those are made wide. Or else each step reads a new line of
+        # it, and narrow panels come back for those lines so often that they must stay in the L1 cache.
+        if packs_left or (is_read_down and not self.has_wide_panels):
             deepest = 128
         deepest = choose(self.rows <= 2 * _CHUNK_ROWS, min(deepest, 256), deepest)
         self._by_blocks(deepest, block_bytes, packs=True, packs_left=packs_left)
+
+    def _repays_packing(self, stride: Count) -> bool:
+        """Whether to copy a `left` whose columns are dense, and so many bytes apart."""
+        if not isinstance(stride, int):
+            return False
+        if self.has_wide_panels:
+            return stride % _CLASHING_STRIDE == 0
+        # Narrow panels read `left` four times as often, so lesser clashes count too, unless there are few panels.
+        has_few_panels = isinstance(self.columns, int) and self.columns <= 2 * self.width
+        return stride % (_CLASHING_STRIDE // 4) == 0 and stride > _CLASHING_STRIDE // 2 and not has_few_panels
 
     def _by_blocks(self, deepest: Count, block_bytes: int, packs: bool, packs_left: bool = False) -> None:
         """The L2 cache holds a block of `right`, the next as it arrives, and the rows that pass by."""

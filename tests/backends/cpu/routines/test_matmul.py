@@ -30,8 +30,9 @@ def test_an_epilogue_with_an_operand_too_large_for_the_cache():
     check(matmul(new_case(), 1, 700, 20, 900, epilogue=True))
 
 
-def test_a_transposed_operand_whose_stride_is_a_power_of_two():
-    check(matmul(new_case(), 1, 512, 600, 100, "TN"))
+@pytest.mark.parametrize("rows", [384, 512])
+def test_a_transposed_operand_whose_lines_clash_in_the_cache(rows):
+    check(matmul(new_case(), 1, rows, 600, 100, "TN"))
 
 
 @pytest.mark.parametrize("layout", ["NN", "NT"])
