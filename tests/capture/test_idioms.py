@@ -90,6 +90,20 @@ def test_random_numbers_are_inputs_of_one_graph(capture):
     assert len(capture.graphs) == 1
 
 
+def test_the_spare_gaussian_of_a_generator_is_seen_by_draws_and_by_code(capture):
+    def f(x, generator):
+        first, spare = generator.gauss(0, 1), generator.gauss_next
+        generator.gauss_next = None
+        second = generator.gauss(0, 1)
+        generator.seed(5)
+        return x * first + second * generator.gauss(0, 1), spare
+
+    compiled, ours, theirs = capture(f), random.Random(1), random.Random(1)
+    for _ in range(3):
+        assert_same(compiled(X, ours), f(X, theirs))
+        assert ours.getstate() == theirs.getstate()
+
+
 def test_a_random_number_that_decides_a_branch_is_a_break(capture):
     def f(x):
         for _ in range(3):
