@@ -1,5 +1,8 @@
 """`autograd.Function`, `checkpoint`, hooks, and torch's control flow."""
 
+import builtins
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -184,6 +187,29 @@ def test_checkpoint_repeats_its_side_effects_as_eager_does():
 
     assert_as_eager(lambda x: checkpoint(block, x * 2, use_reentrant=False), leaf(3), breaks=["checkpoint"])
     assert len(runs) == 8
+
+
+SCOPED = """
+depth, is_active = 0, False
+
+def scoped(x, left):
+    global depth, is_active
+    before = depth, is_active
+    depth, is_active = 5, True
+    try:
+        return x.sin().sin() * depth
+    finally:
+        depth, is_active = before[0] + left if left else before[0], before[1]
+"""
+
+
+@pytest.mark.parametrize("left, breaks", [(0, []), (1, ["checkpoint"])])
+def test_a_library_may_change_a_setting_in_a_checkpoint_if_it_puts_it_back(left, breaks):
+    library = {}
+    exec(builtins.compile(SCOPED, str(Path(pytest.__file__).with_name("scoped.py")), "exec"), library)
+    f = lambda x: checkpoint(library["scoped"], x * 2, left, use_reentrant=False)
+    assert_as_eager(f, leaf(3), breaks=breaks)
+    assert (library["depth"], library["is_active"]) == (8 * left, False)
 
 
 @pytest.mark.filterwarnings("ignore:Error detected in")

@@ -243,7 +243,7 @@ def _checkpoint(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not _is_grad_enabled(t):
             return t.call(function, *args, **kwargs)
         region = t.recorder.region()
-        with t.watching_effects() as has_effects, t.recorder.recomputed():
+        with t.watching_effects(allows_undone=True) as has_effects, t.recorder.recomputed():
             result = t.invoke(function, *args, **kwargs)
             if has_effects() or region.writes_outside:
                 raise _Untraceable("has side effects, which eager repeats in the backward pass")

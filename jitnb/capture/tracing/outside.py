@@ -67,6 +67,8 @@ class Outside:
         self.inputs: dict[int, Lazy | Number] = {}  # by the key under which the recorder knows them
         self.compared: dict[int, Object] = {}  # outside objects whose identity mattered
         self.on_read: Callable[[Table, Any], None] | None = None  # if set, told of each key read from outside
+        # If set, told before an outside entry is replaced. True means that it answers for that write.
+        self.on_overwrite: Callable[[Table, Any], bool] | None = None
         self._lazies: dict[Source, Lazy] = {}
         self._objects: dict[int, Object] = {}
         self._namespaces: dict[int, Table] = {}

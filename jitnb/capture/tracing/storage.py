@@ -104,7 +104,11 @@ class Table:
 
     def set(self, key: Any, value: Any) -> None:
         """Write an entry, or with EMPTY delete one that is known to be there."""
-        self.outside.note_write(self)
+        replaces = self.source and value is not EMPTY and self.entries.get(key, EMPTY) is not EMPTY
+        if replaces and self.outside.on_overwrite and self.outside.on_overwrite(self, key):
+            self.outside.changes += 1
+        else:
+            self.outside.note_write(self)
         if self.source:
             self.writes.append((key, value))
             template = self.access.delete if value is EMPTY else self.access.set

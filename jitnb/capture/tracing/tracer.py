@@ -31,6 +31,7 @@ from jitnb.capture.tracing.frames import (
 )
 from jitnb.capture.tracing.outside import Memory, Outside
 from jitnb.capture.tracing.sources import Source
+from jitnb.capture.tracing.storage import Table
 from jitnb.capture.tracing.values import Generator, Lazy, Number, Object, is_tensor
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import RegionRecord
@@ -175,16 +176,29 @@ class Tracer(Machine):
             self._resumable, self._located = resumable, None
 
     @contextmanager
-    def watching_effects(self) -> Iterator[Callable[[], bool]]:
-        """Yields a function that tells whether anything older than the block has been written to."""
+    def watching_effects(self, allows_undone: bool = False) -> Iterator[Callable[[], bool]]:
+        """Yields a function that tells whether anything older than the block has been written to.
+
+        With `allows_undone`, a library may set an entry and put it back, as it does with a context variable.
+        """
         outside = self.outside
+        originals: dict[tuple[Table, Any], Any] = {}
+
+        def keep_original(table: Table, key: Any) -> bool:
+            originals.setdefault((table, key), table.entries[key])
+            return not self.frames[-1].is_users
+
+        def has_effects() -> bool:
+            pairs = ((table.entries.get(key, EMPTY), original) for (table, key), original in originals.items())
+            return outside.oldest_write < start or any(_known(now) is not _known(then) for now, then in pairs)
+
         outside.changes += 1
-        start, earlier = outside.changes, outside.oldest_write
-        outside.oldest_write = start
+        start, earlier, listener = outside.changes, outside.oldest_write, outside.on_overwrite
+        outside.oldest_write, outside.on_overwrite = start, keep_original if allows_undone else None
         try:
-            yield lambda: outside.oldest_write < start
+            yield has_effects
         finally:
-            outside.oldest_write = min(earlier, outside.oldest_write)
+            outside.oldest_write, outside.on_overwrite = min(earlier, outside.oldest_write), listener
 
     @property
     def can_pause(self) -> bool:
@@ -382,3 +396,8 @@ def _feeds_a_loop(frames: list[TracedFrame]) -> bool:
         if step.op is Op.APPLY and step.arg[0] is iter and following.op is Op.LOOP:
             return True
     return False
+
+
+def _known(value: Any) -> Any:
+    """What a value stands for, as far as that takes no new guard."""
+    return value.known if type(value) is Lazy and value.is_known else value
