@@ -262,6 +262,14 @@ def test_compiled_function_inside_a_checkpoint():
     agree(scenario)
 
 
+def test_zeros_that_have_no_memory_go_to_the_compiled_backward():
+    x = torch.linspace(-1, 1, 4, requires_grad=True)
+    compiled = jitnb.compile(lambda x: (x * 2).tanh(), backend="aot_eager")
+    (gradient,) = torch.autograd.grad(compiled(x).sgn().sum(), x)
+    assert torch.equal(gradient, torch.zeros(4))
+    assert not jitnb.report(compiled).to_dict()["fallbacks"]
+
+
 def test_batched_gradients():
     def scenario(compile):
         return torch.autograd.functional.jacobian(compile(lambda x: x.sin() * x.sum()), leaf(3), vectorize=True)
