@@ -76,7 +76,7 @@ def findings(facts: Facts, function: Row) -> list[Finding]:
     first_of_call = {row["call"]: row for row in reversed(rows_of(facts, "recompiles", function))}
     recompiles = sorted(first_of_call.values(), key=lambda row: row["call"])
     if (earlier := len(recompiles) - _RECOMPILES_SHOWN) > 0:
-        found.append(Finding("recompile", "...", "", f"{count(earlier, 'earlier recompile')}: see %jitnb why."))
+        found.append(Finding("recompile", "...", "", f"more in {count(earlier, 'earlier call')}: see %jitnb why."))
     found += map(recompile_finding, recompiles[-_RECOMPILES_SHOWN:])
     found += map(fallback_finding, rows_of(facts, "fallbacks", function))
     for graph in rows_of(facts, "graphs", function):
