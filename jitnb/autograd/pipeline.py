@@ -59,7 +59,7 @@ def compile_joint(joint: Joint, compilers: Compilers, options: Options, record: 
     phase = "forward" if joint.stages else "inference"
     about: dict[str, Any] = {"name": record.name, "labels": joint.captured and joint.captured.meta.get("labels")}
     # One block's excess is a small part of a model's peak, and a cut to avoid it would cost time in every layer.
-    about["eager_peak"] = None if options.is_region else eager_peak(joint)
+    about["eager_peak"] = None if options.is_one_of_many else eager_peak(joint)
     parts.forward.meta.update(about, phase=phase, **({"joint": joint.graph} if joint.stages else {}))
     for backward in parts.backwards:
         backward.graph.meta.update(about, phase="backward")

@@ -195,10 +195,11 @@ class Break(Exception):
 class RegionBreak(Break):
     """The call goes to the compiled code of a region, which other calls share."""
 
-    def __init__(self, name: str, settings: RegionSettings, site: Any) -> None:
+    def __init__(self, name: str, settings: RegionSettings, site: Any, is_one_of_many: bool) -> None:
         super().__init__("region", name)
         self.settings = settings
         self.site = site
+        self.is_one_of_many = is_one_of_many
 
 
 class GraphBreakError(RuntimeError):

@@ -70,7 +70,8 @@ class Guards:
                 if not eval(check.condition, self._globals, scope):
                     change = Change(check.name, check.old, _show(eval(check.new, self._globals, scope)))
                     # One difference an input is enough: with another shape come other strides.
-                    found.setdefault(check.name if check.key is None else check.key, (check.key, change))
+                    stands_alone = check.key is None or check.name.endswith(".requires_grad")
+                    found.setdefault(check.name if stands_alone else check.key, (check.key, change))
             except Exception:  # it rests on an input that is gone, or whose difference has been noted
                 continue
         return list(found.values())

@@ -240,6 +240,38 @@ def test_checkpointed_layers_share_their_code_and_its_recomputation():
     assert [call["reused"] for call in jitnb.report(compiled).to_dict()["regions"]] == [False, True, True]
 
 
+def test_a_new_batch_size_is_not_blamed_on_the_first_layers_other_version():
+    block = _marked()
+    model = jitnb.compile(nn.Sequential(block(), block(), block()), backend="aot_eager")
+    for rows in (2, 5):
+        model(torch.ones(rows, 3))
+    recompiles = jitnb.report(model).to_dict()["recompiles"]
+    assert [[change["name"] for change in each["changes"]] for each in recompiles] == [["x.shape"]] * 2
+
+
+def test_an_edited_region_is_called_by_its_name(capture):
+    names = run_cell("import jitnb\n@jitnb.region\ndef body(x): return x.sin()\ndef f(x): return body(x) + 1", {})
+    compiled = capture(names["f"])
+    compiled(X)
+    run_cell("@jitnb.region\ndef body(x): return x.cos()", names)
+    assert_same(compiled(X), X.cos() + 1)
+    assert [each.changes[0].name for each in capture.journal.units[0].recompiles] == ["body"]
+
+
+@pytest.mark.parametrize("layers, is_watched", [(2, True), (limits.REPEATED_BLOCKS, False)])
+def test_a_regions_peak_memory_counts_unless_it_is_one_of_many(layers, is_watched):
+    peaks = []
+
+    def forward_compiler(graph, _):
+        peaks.append(graph.meta["eager_peak"])
+        return graph
+
+    block = _marked()
+    model = nn.Sequential(*[block() for _ in range(layers)])
+    jitnb.aot_module(model, forward_compiler)(X)
+    assert [peak is not None for peak in peaks] == [is_watched]
+
+
 def test_the_layers_of_an_unmodified_transformer_share_their_code(capture, monkeypatch):
     transformers = pytest.importorskip("transformers")
     monkeypatch.setattr(limits, "MULTIPLICATIONS_WORTH_A_REGION", 1)

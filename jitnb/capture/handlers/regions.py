@@ -9,6 +9,7 @@ import torch
 
 from jitnb.capture import limits
 from jitnb.capture.breaks import RegionBreak
+from jitnb.capture.handlers import calls
 from jitnb.capture.handlers.table import DECLINE, handles
 from jitnb.capture.markers import RegionSettings
 from jitnb.capture.tracing.values import Lazy, Object
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
 
 def _leave_for_region(t: Tracer, name: str, settings: RegionSettings) -> None:
     """If this returns, the call is inlined."""
-    laps = tuple(loop.passes for frame in t.frames for _, loop in frame.open_loops() if loop.is_over_layers)
+    loops = [loop for frame in t.frames for _, loop in frame.open_loops() if loop.is_over_layers]
+    laps = tuple(loop.passes for loop in loops)
     site = t.place, laps, settings.max_reuse_entries  # a call that found no room tries again under another limit
     name = name.rpartition("<locals>.")[2]
     if not t.calls_regions:
@@ -30,7 +32,7 @@ def _leave_for_region(t: Tracer, name: str, settings: RegionSettings) -> None:
             reason = "inlined, since it is called in a generator, property, checkpoint or autograd.Function"
             t.inlined_regions.append(RegionRecord(name, False, reason, t.origin))
     elif site not in t.lessons.inlined_regions:
-        raise RegionBreak(name, settings, site)
+        raise RegionBreak(name, settings, site, any(len(loop.layers) >= limits.REPEATED_BLOCKS for loop in loops))
     elif not all(each.is_finished for each in t.generators):  # a call that found no room has reported that itself
         t.inlined_regions.append(RegionRecord(name, False, "inlined, since a generator is half run", t.origin))
 
@@ -43,6 +45,8 @@ def _call_marked(t: Tracer, marked: Object, /, *args: Any, **kwargs: Any) -> Any
         condition, text = "{0}.__jitnb_region__ == {1}", "has the same settings"
         checklist.guard("code", condition, sources, text, "a region", show=show, is_routine=True)
         _leave_for_region(t, marked.real.__qualname__, settings)
+        (cell,) = calls.closure_of(t, marked, marked.real.__code__)
+        cell.source.name = marked.real.__name__  # what guards call the function inside
     return DECLINE
 
 

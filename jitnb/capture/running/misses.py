@@ -54,10 +54,14 @@ class Miss:
         return is_counted or describe(DONE) in (first.old, first.new)
 
     @property
-    def distance(self) -> tuple[bool, bool, int, int]:
-        """Other code is furthest, and then another path through the same code."""
+    def distance(self) -> tuple[bool, bool, int, int, bool]:
+        """Other code is furthest, and then another path through the same code.
+
+        In a tie, `requires_grad` is the worse reason: a region has a version for each value, and that is no change.
+        """
         is_another_path = bool(self.guards) and self.guards[0].kind == "branch" and not self.pin
-        return self.cause == "edit", is_another_path, len(self.guards), len(self.changes)
+        is_of_grad = self.culprit.endswith(".requires_grad")
+        return self.cause == "edit", is_another_path, len(self.guards), len(self.changes), is_of_grad
 
 
 def nearest_miss(segments: Sequence[Segment], state: Sequence[Any]) -> Miss:
@@ -67,7 +71,7 @@ def nearest_miss(segments: Sequence[Segment], state: Sequence[Any]) -> Miss:
         miss = explain(segment, state)
         if best is None or miss.distance < best.distance:
             best = miss
-        if best.distance <= (False, False, 0, 1):
+        if best.distance <= (False, False, 0, 1, False):
             break
     return best or Miss()
 

@@ -34,10 +34,10 @@ class Regions:
     def call_site(self, cause: RegionBreak, call: NativeCall) -> Any:
         return _CallSite(self, cause, call).run
 
-    def body(self, name: str, settings: RegionSettings, reuse_hash: int | None) -> Body:
-        key = name, repr(settings.options), reuse_hash
+    def body(self, site: _CallSite, reuse_hash: int | None) -> Body:
+        key = site.name, repr(site.settings.options), reuse_hash
         if key not in self.bodies:
-            self.bodies[key] = Body(self.caller, name, settings)
+            self.bodies[key] = Body(self.caller, site.name, site.settings, site.is_one_of_many)
         return self.bodies[key]
 
     def has_room(self, name: str, limit: int) -> bool:
@@ -57,8 +57,9 @@ class Regions:
 class Body(Program):
     """A region's compiled code. Its graphs and breaks are entered in its caller's unit."""
 
-    def __init__(self, caller: Program, name: str, settings: RegionSettings) -> None:
-        options = dataclasses.replace(caller.options, is_region=True, **dict(settings.options))
+    def __init__(self, caller: Program, name: str, settings: RegionSettings, is_one_of_many: bool) -> None:
+        is_one_of_many |= caller.options.is_one_of_many
+        options = dataclasses.replace(caller.options, is_one_of_many=is_one_of_many, **dict(settings.options))
         super().__init__(caller.unit, options, caller.journal, caller.compile_graph, caller.step_optimizer)
         self.name = self.subject = name
         self.regions = Regions(self)
@@ -80,14 +81,15 @@ class _CallSite:
     def __init__(self, regions: Regions, cause: RegionBreak, call: NativeCall) -> None:
         self.regions = regions
         self.name, self.settings, self.place = cause.subject, cause.settings, cause.site
+        self.is_one_of_many = cause.is_one_of_many
         self.call = call
         self.has_run = False
         self.why_not_reused = ""
-        self.body = None if self.settings.reuse_hash_fn else regions.body(self.name, self.settings, None)
+        self.body = None if self.settings.reuse_hash_fn else regions.body(self, None)
 
     def run(self, callee: Any, args: Any, kwargs: Any) -> Any:
         state = callee, tuple(args), dict(kwargs)
-        body = self.body or self.regions.body(self.name, self.settings, self._hash(*state))
+        body = self.body or self.regions.body(self, self._hash(*state))
         if self.settings.verify_reuse_hash:
             self._verify_hash(body, state)
         body.site = self
@@ -128,7 +130,8 @@ class _CallSite:
         if self.regions.has_room(self.name, limit):
             body.versions_by_call[body.unit.calls] += 1
             return True
-        self.why_not_reused = f"inlined, since max_reuse_entries={limit} is reached{changes and ' and ' + changes}"
+        cause = f"max_reuse_entries={limit} is reached{changes and ' and ' + changes}"
+        self.why_not_reused = f"inlined, since {cause}. This one call ran eagerly"
         self.regions.caller.lessons.inlined_regions.add(self.place)
         self.call.before.drop(self.call.variant)
         return False
