@@ -55,7 +55,7 @@ def accepts(routine: Routine, hints: Hints, machine: Machine, target: Target) ->
     trial = trial_for(routine, hints)
     if effort(trial) < _LEAST_EFFORT or machine != host_machine() or not _may_race():
         return True
-    # Where ATen is far behind on an ordinary product, as MKL is on AMD's processors, that one race settles all such.
+    # Where ATen is far behind on an ordinary product, as MKL is on AMD's Zen 5, that one race settles all such.
     is_ordinary = isinstance(trial, MatmulTrial) and min(trial.sizes[1:]) >= 32
     if is_ordinary and _verdict(_ORDINARY_PRODUCT, dtype, _FAR_BEHIND, target):
         return True
