@@ -97,9 +97,8 @@ class StageRunner:
         for i, layout in ctx.layouts:
             if _layout(saved[i]) != layout:
                 saved[i] = _restored(saved[i], *layout)
-        if not (are_plain := all(map(_is_plain, tangents))):
-            tangents = [_with_memory(tangent) for tangent in tangents]
-        if are_plain or all(map(_is_plain, tangents)):
+        tangents = [self._zeros(i, t.shape) if _is_zeros_without_memory(t) else t for i, t in enumerate(tangents)]
+        if all(map(_is_plain, tangents)):
             run = self._compiled or self._compile_once()
         else:
             self._note_fallback("a backward pass whose gradients are batched, sparse or a subclass runs uncompiled")
@@ -137,13 +136,12 @@ def _restored(tensor: torch.Tensor, shape: Any, strides: Any, dtype: torch.dtype
 
 
 def _is_plain(tangent: torch.Tensor) -> bool:
-    return type(tangent) is torch.Tensor and has_storage(tangent) and not tangent._is_zerotensor()
+    return type(tangent) is torch.Tensor and has_storage(tangent)
 
 
-def _with_memory(tangent: torch.Tensor) -> torch.Tensor:
-    """Some derivatives, such as that of `sgn`, give zeros that have none."""
-    is_unreal = type(tangent) is torch.Tensor and tangent._is_zerotensor()
-    return torch.zeros(tangent.shape, dtype=tangent.dtype, device=tangent.device) if is_unreal else tangent
+def _is_zeros_without_memory(tangent: torch.Tensor) -> bool:
+    """Some derivatives, such as that of `sgn`, give these."""
+    return type(tangent) is torch.Tensor and tangent._is_zerotensor()
 
 
 def _conformer(fake: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
