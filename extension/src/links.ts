@@ -49,15 +49,21 @@ export function relate(report: Report, selection: Selection): Related {
   );
   if (node) {
     const nodes = new Set([node, ...counterparts(report, [node])]);
-    return { lines: new Set([lineKey(node)]), nodes, kernels: new Set([node.kernel]), node };
+    const kernels = new Set(report.kernels.filter((kernel) => computes(kernel, node)).map((kernel) => kernel.id));
+    return { lines: new Set([lineKey(node)]), nodes, kernels, node };
   }
   const kernel = report.kernels.find(({ id }) => id === selection.kernel);
   return {
     lines: new Set(kernel?.places.map(lineKey)),
-    nodes: new Set(report.nodes.filter((row) => row.kernel === kernel?.id)),
+    nodes: new Set(report.nodes.filter((row) => kernel && computes(kernel, row))),
     kernels: new Set(kernel ? [kernel.id] : []),
     kernel,
   };
+}
+
+/** Several kernels may compute one node: each a part of a concatenation, or each a cheap value for itself. */
+function computes(kernel: KernelRow, node: NodeRow): boolean {
+  return kernel.graph === node.graph && kernel.phase === node.stage && kernel.nodes.includes(node.name);
 }
 
 /** For forward nodes, the backward nodes that differentiate, recompute or receive them; and the other way round. */

@@ -107,7 +107,6 @@ export interface NodeRow extends Located {
   role: string;
   forward_node: string;
   recomputed: boolean;
-  kernel: string;
 }
 
 export interface SavedRow extends Located {

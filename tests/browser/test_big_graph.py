@@ -56,12 +56,20 @@ def test_it_starts_folded_by_layer_and_unfolds(board):
     expect(titles).to_have_count(12)
 
 
-def test_a_kernel_leads_to_its_nodes_inside_a_folded_layer(board):
+def test_a_kernel_and_its_nodes_inside_a_folded_layer_lead_to_each_other(board, report):
+    """The kernel is one of several that write the parts of a concatenation, so it has no node to itself."""
+    kernels = [row for row in report.to_dict()["kernels"] if row["phase"] == "backward"]
+    later = itertools.pairwise(kernels[len(kernels) // 2 :])
+    name = next(row["name"] for row, following in later if row["nodes"] == following["nodes"])
     board.get_by_role("tab", name="Kernels").click()
     board.get_by_label("One row for a kernel").uncheck()
-    board.locator("tr", has_text="backward").nth(20).get_by_role("button").first.click()
-    board.locator(".jitnb-inspector .jitnb-chips button").first.click()
+    board.get_by_role("button", name="Show more").click()  # rows are ranked by time, so it may be any of them
+    board.get_by_role("button", name=name, exact=True).click()
+    board.locator(".jitnb-inspector .jitnb-chips button").last.click()
     expect(board.locator('[data-stage="backward"] [aria-selected="true"]')).to_be_in_viewport()
+    board.get_by_role("tab", name="Kernels").click()
+    board.get_by_label("One row for a kernel").uncheck()
+    expect(board.locator('tr[data-lit="true"]').filter(has=board.get_by_title(name, exact=True))).to_have_count(1)
 
 
 def test_unfolded_it_draws_only_what_is_near_and_no_boxes_overlap(board):
