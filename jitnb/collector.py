@@ -11,11 +11,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _NEVER = 1 << 30
+_MOST_BAIT = 10_000
 
 
 @contextmanager
-def full_collections_put_off() -> Iterator[None]:
+def full_collections_put_off(*, catch_up: bool = False) -> Iterator[None]:
+    """With `catch_up`, one that has come due is made at the end. Or else it would be timed as part of the next call."""
     young, middle, old = gc.get_threshold()
+    debt = gc.get_count()[2]
     gc.set_threshold(young, middle, _NEVER)
     try:
         yield
@@ -23,3 +26,6 @@ def full_collections_put_off() -> Iterator[None]:
         young, middle, now = gc.get_threshold()
         if now == _NEVER and old != _NEVER:  # or else it is the user's setting, or an outer block's to restore
             gc.set_threshold(young, middle, old)
+    if catch_up and gc.get_count()[2] > debt:
+        # Only the collector knows whether one is due, and it looks when enough new objects are alive.
+        [[None] for _ in range(min(2 * young, _MOST_BAIT))]

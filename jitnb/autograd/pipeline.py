@@ -22,6 +22,7 @@ from jitnb.autograd.wrapper import build_wrapper
 from jitnb.collector import full_collections_put_off
 from jitnb.errors import Unsupported, is_users
 from jitnb.interrupts import interrupts_in_our_code_only
+from jitnb.journal.clock import clock_stopped
 from jitnb.journal.graphs import GraphRecord
 from jitnb.options import Options, is_strict
 
@@ -79,7 +80,7 @@ def compile_joint(joint: Joint, compilers: Compilers, options: Options, record: 
 
     def compile_backward(graph: fx.GraphModule) -> Callable[[list[Any]], Any]:
         try:
-            with full_collections_put_off(), interrupts_in_our_code_only():
+            with clock_stopped(), full_collections_put_off(catch_up=True), interrupts_in_our_code_only():
                 compiled = compilers.backward(graph, _example_inputs(graph))
             return compiled if compilers.takes_over_saved else lambda inputs: compiled(*inputs)
         except Exception as error:

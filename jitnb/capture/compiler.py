@@ -8,7 +8,6 @@ import platform
 import types
 import weakref
 from collections.abc import Callable
-from time import perf_counter
 from typing import Any
 
 from torch import nn
@@ -22,6 +21,7 @@ from jitnb.capture.running.regions import Regions
 from jitnb.capture.tracing.tracer import Tracer
 from jitnb.capture.twins import twin_of
 from jitnb.journal.book import UNITS_KEPT, Journal
+from jitnb.journal.clock import running_time
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import Change, Unit
 from jitnb.options import Options
@@ -119,7 +119,7 @@ def _entry(program: Program, target: Any) -> Any:
     def compiled(*args: Any, **kwargs: Any) -> Any:
         unit = program.unit
         unit.calls += 1
-        start = perf_counter()
+        start = running_time()
         result = program.entry.run(target, args, kwargs)
         if type(result) is Jump:
             result = follow(program.entry.search(target, args, kwargs) if result is MISS else result)
@@ -130,8 +130,8 @@ def _entry(program: Program, target: Any) -> Any:
                     raise result.state[0]
                 finally:
                     result.state[0].__context__, result = context, None
-                    unit.seconds += perf_counter() - start
-        unit.seconds += perf_counter() - start
+                    unit.seconds += running_time() - start
+        unit.seconds += running_time() - start
         return result
 
     return compiled

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from jitnb.collector import full_collections_put_off
 from jitnb.errors import Unsupported
 from jitnb.interrupts import interrupts_in_our_code_only
+from jitnb.journal.clock import clock_stopped
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import Unit
@@ -67,9 +69,9 @@ class FusedSteps:
         kernels, key = self._kernels.setdefault(unit, {}), (update.arithmetic, update.state, param.dtype, param.device)
         if key not in kernels:
             record = GraphRecord(f"{type(optimizer).__name__}.step", origin=origin)
-            with interrupts_in_our_code_only():
+            with clock_stopped(), full_collections_put_off(catch_up=True), interrupts_in_our_code_only():
                 kernels[key] = self._compile(update, param, options, record)
-            unit.graphs.append(record)
+                unit.graphs.append(record)
         return kernels[key]
 
     def _compile(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,6 +22,7 @@ from jitnb.capture.tracing.frames import Shape, rebuild
 from jitnb.capture.tracing.outside import Memory
 from jitnb.capture.tracing.tracer import Place
 from jitnb.errors import KernelError, is_users
+from jitnb.journal.clock import running_time
 from jitnb.journal.units import BreakRecord, VariantRecord
 
 if TYPE_CHECKING:
@@ -105,10 +105,10 @@ class LoopHead:
         self.mark = self._measure()
 
     def _measure(self) -> tuple[int, float]:
-        """The operators that the function's graphs have run so far, and a clock that stands still while compiling."""
+        """The operators that the function's graphs have run so far, and the time."""
         program = self.point.program
         ops = sum(each.hits * each.graph.ops for each in program.unit.variants if each.graph)
-        return ops, perf_counter() - program.compile_seconds
+        return ops, running_time()
 
     def run(self, *state: Any) -> Any:
         self.passes += 1
@@ -151,7 +151,7 @@ class NativeCall:
             if function.__code__ is not self.stub_owner or function.__globals__ is not self.stub.__globals__:
                 self.stub = native.stub_for(function, self.shape[-1].decoded, self.shape[-1].position)
                 self.stub_owner = function.__code__
-        record, start = self.record, perf_counter()
+        record, start = self.record, running_time()
         if self.through:
             callee, args, kwargs = self.through, native.unspread(callee, args, kwargs), {}
         try:
@@ -163,7 +163,7 @@ class NativeCall:
         except BaseException as caught:
             error, self.has_raised = native.hide_our_frames(caught), True
         else:
-            record.seconds += perf_counter() - start
+            record.seconds += running_time() - start
             record.count += 1
             if record.kind == "raises":
                 self._note_success()

@@ -29,6 +29,7 @@ from jitnb.collector import full_collections_put_off
 from jitnb.errors import Unsupported, is_users
 from jitnb.interrupts import interrupts_in_our_code_only
 from jitnb.journal.book import Journal
+from jitnb.journal.clock import clock_stopped
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import BreakRecord, FallbackRecord, RecompileRecord, Unit, VariantRecord
@@ -59,7 +60,6 @@ class Program:
         self.step_optimizer = step_optimizer
         self.name = unit.name
         self.tracer_class = Tracer
-        self.compile_seconds = 0.0
         self.has_parameters = False  # whether any of its graphs takes a model's
         self.regions: Regions | None = None  # without them, every region is inlined
         self.subject = unit.name  # what guards call the function or module itself
@@ -119,9 +119,8 @@ class Program:
 
     def extend(self, point: Point, tried: list[Segment], state: tuple[Any, ...]) -> Any:
         """No segment applies. Make one and run it, or failing that run the frames as they are."""
-        start = perf_counter()
         try:
-            with _COMPILING, full_collections_put_off(), interrupts_in_our_code_only():
+            with clock_stopped(), _COMPILING, full_collections_put_off(catch_up=True), interrupts_in_our_code_only():
                 if point.segments is not tried:  # another thread has been here
                     return Jump(point, state)
                 segment = self._segment_for(point, state)
@@ -130,9 +129,6 @@ class Program:
         except Exception as error:
             segment = None
             self.report_bug(point, error)
-        finally:
-            self.unit.seconds -= perf_counter() - start
-            self.compile_seconds += perf_counter() - start
         if segment is not None:
             if (result := segment.run(*state)) is not MISS:
                 return result
