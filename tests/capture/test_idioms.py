@@ -104,6 +104,19 @@ def test_the_spare_gaussian_of_a_generator_is_seen_by_draws_and_by_code(capture)
         assert ours.getstate() == theirs.getstate()
 
 
+def test_the_spare_gaussian_is_seen_through_the_generators_dictionary(capture):
+    def f(x, generator, attributes):
+        first, spare = generator.gauss(0, 1), attributes["gauss_next"]
+        vars(generator)["gauss_next"] = 0.25
+        return x * first + generator.gauss(0, 2) * generator.gauss(0, 1), spare
+
+    compiled, ours, theirs = capture(f, fullgraph=True), random.Random(1), random.Random(1)
+    for _ in range(4):
+        assert_same(compiled(X, ours, vars(ours)), f(X, theirs, vars(theirs)))
+        assert ours.getstate() == theirs.getstate()
+    assert len(capture.graphs) == 1
+
+
 def test_a_random_number_that_decides_a_branch_is_a_break(capture):
     def f(x):
         for _ in range(3):

@@ -6,7 +6,6 @@ import collections
 import enum
 import functools
 import types
-from random import Random
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -70,13 +69,6 @@ def _missing(t: Tracer, owner: Any, name: str) -> Raised:
     if is_class(owner) or type(owner) is types.ModuleType:
         subject = f"{'type object' if is_class(owner) else 'module'} {real_class(owner).__name__!r}"
     return error(t, AttributeError, f"{subject} has no attribute {name!r}")
-
-
-def _holder(t: Tracer, owner: Any, name: str) -> Object:
-    holder = as_object(t, owner)
-    if name == "gauss_next" and holder.kind is Random:  # the traced draws of `draws.py` read and write it unseen
-        raise Break("native_call")
-    return holder
 
 
 # --- reading
@@ -204,7 +196,7 @@ def _get_ordinarily(t: Tracer, owner: Any, name: Any) -> Any:
 
 def _find_ordinarily(t: Tracer, owner: Any, name: str) -> Any:
     """What `object.__getattribute__` does."""
-    holder = _holder(t, owner, name)
+    holder = as_object(t, owner)
     if name == "__class__" and not any(name in vars(each) for each in holder.kind.__mro__[:-1]):
         return holder.cls
     if name == "__dict__" and has_attributes(holder.kind):
@@ -351,7 +343,7 @@ def _set_ordinarily(t: Tracer, owner: Any, name: Any, value: Any) -> None:
         or name in ("__class__", "__dict__")
     ):
         raise Break("native_call")
-    holder = _holder(t, owner, name)
+    holder = as_object(t, owner)
     member = lookup(t, holder.cls, name)
     if member is not EMPTY and _is_data_descriptor(t, member):
         kind, operands = kind_of(t, member), [] if value is EMPTY else [value]

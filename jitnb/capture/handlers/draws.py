@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 from jitnb.capture import limits
 from jitnb.capture.breaks import Break
 from jitnb.capture.handlers.table import handles_each
-from jitnb.capture.handlers.world import kind_of
-from jitnb.capture.tracing.sources import call_template
-from jitnb.capture.tracing.values import Number
+from jitnb.capture.handlers.world import attributes_of, kind_of
+from jitnb.capture.tracing.sources import Source, call_template
+from jitnb.capture.tracing.values import Lazy, Number
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -26,6 +26,12 @@ def copy_generator(generator: Random) -> Random:
     copy = Random.__new__(Random)  # which, unlike the constructor, spends no time on a seed
     copy.setstate(generator.getstate())
     return copy
+
+
+def _gauss_with_spare(generator: Random, spare: float | None, *parameters: float) -> tuple[float, float | None]:
+    """`gauss` makes two numbers at a time. It keeps the spare one in an attribute, which other code can use too."""
+    generator.gauss_next = spare  # type: ignore[attr-defined]
+    return generator.gauss(*parameters), generator.gauss_next  # type: ignore[attr-defined]
 
 
 @handles_each(*(getattr(Random, name) for name in _METHODS))
@@ -40,15 +46,33 @@ def _draw(t: Tracer, method: Any, generator: Any, /, *args: Any, **kwargs: Any) 
         sources = generator.source, outside.checklist.constant(copy_generator)
         generator.memo["copy"] = outside.read(copy_generator(generator.real), "{1}({0})", *sources)
     copy = generator.memo["copy"]
-    try:
-        real = method(copy.real, *(getattr(each, "real", each) for each in operands))
-    except Exception:
-        raise Break("raises") from None
-    outside.draws += 1
-    call = call_template(1 + len(operands))
-    outside.add_effect(call, method, generator, *operands)
-    # The count keeps two equal calls from being taken for one.
-    source = outside.compute(real, f"({call}, {outside.draws})[0]", [method, copy, *operands]).source
-    source.name, source.draw, source.is_routine = f"random.{method.__name__}()", t.step, False
+    if method is Random.gauss:
+        attributes = attributes_of(t, generator)
+        spare = attributes.get("gauss_next")
+        if type(spare) not in (Lazy, Number, float, type(None)):
+            raise Break("native_call")
+        pair, source = _foresee(t, _gauss_with_spare, [copy, spare, *operands])
+        drawn, spare = (outside.read(each, f"{{0}}[{index}]", source) for index, each in enumerate(pair))
+        real, source = drawn.real, drawn.source
+    else:
+        real, source = _foresee(t, method, [copy, *operands])
+    outside.add_effect(call_template(1 + len(operands)), method, generator, *operands)
+    if method is Random.gauss:
+        attributes.set("gauss_next", spare)
+    source.name, source.is_routine = f"random.{method.__name__}()", False
     outside.checklist.guard_builtin_type(source, real)
     return Number(real, source, varies=True)
+
+
+def _foresee(t: Tracer, function: Any, operands: list[Any]) -> tuple[Any, Source]:
+    """Draw from the copy, now and among the segment's guards."""
+    try:
+        real = function(*(getattr(each, "real", each) for each in operands))
+    except Exception:
+        raise Break("raises") from None
+    t.outside.draws += 1
+    # The count keeps two equal calls from being taken for one.
+    template = f"({call_template(len(operands))}, {t.outside.draws})[0]"
+    source = t.outside.compute(real, template, [function, *operands]).source
+    source.draw = t.step
+    return real, source
