@@ -10,6 +10,7 @@ from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.origin import Origin
 
 RECORDS_KEPT = 256  # of each sort in one unit; the oldest are dropped
+INLINED = "inlined, since"  # how the reason starts for a call of a region that was given up
 
 
 @dataclass(eq=False)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from jitnb.journal.units import INLINED
 from jitnb.reporting.schema import Facts, Row
 from jitnb.reporting.wording import count, duration, sentence, shorten, within
 
@@ -34,7 +35,7 @@ def summary(function: Row) -> list[str]:
     if not any(function[column] for column in ("calls", "graphs", "breaks")):
         if function["fallbacks"]:
             return [count(function["fallbacks"], "fallback")]
-        return ["inlined into its callers" if function["inlined"] else "waiting for a call"]
+        return ["compiled as part of its callers" if function["inlined"] else "waiting for a call"]
     parts = [count(function["graphs"], "graph"), count(function["breaks"], "break")]
     parts.append(count(function["recompiles"], "recompile"))
     if function["fallbacks"]:
@@ -79,6 +80,9 @@ def findings(facts: Facts, function: Row) -> list[Finding]:
         found.append(Finding("recompile", "...", "", f"more in {count(earlier, 'earlier call')}: see %jitnb why."))
     found += map(recompile_finding, recompiles[-_RECOMPILES_SHOWN:])
     found += map(fallback_finding, rows_of(facts, "fallbacks", function))
+    for row in rows_of(facts, "regions", function):
+        if row["reason"].startswith(INLINED):
+            found.append(Finding("note", row["where"], row["code"], f"region {sentence(row['reason'])}"))
     for graph in rows_of(facts, "graphs", function):
         found += (Finding("note", "note", "", sentence(text)) for text in graph["notes"])
     for row in rows_of(facts, "verdicts", function):

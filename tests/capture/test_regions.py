@@ -1,6 +1,7 @@
 """A repeated block is compiled once, and blocks that differ in any way still give eager's results."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -247,6 +248,22 @@ def test_a_new_batch_size_is_not_blamed_on_the_first_layers_other_version():
         model(torch.ones(rows, 3))
     recompiles = jitnb.report(model).to_dict()["recompiles"]
     assert [[change["name"] for change in each["changes"]] for each in recompiles] == [["x.shape"]] * 2
+
+
+def test_a_regions_recompile_names_the_line_that_called_the_model():
+    body = jitnb.region(lambda x: x.sin())
+    compiled = jitnb.compile(lambda x: body(x), backend="aot_eager")
+    compiled(torch.ones(2))
+    line, _ = sys._getframe().f_lineno, compiled(torch.ones(2, dtype=torch.float64))
+    assert [each["caller"] for each in jitnb.report(compiled).to_dict()["recompiles"]] == [f"test_regions.py:{line}"]
+
+
+def test_the_summary_tells_of_a_region_that_was_given_up():
+    block = _marked(max_reuse_entries=1)
+    model = jitnb.compile(nn.Sequential(block(), block("sin")), backend="aot_eager")
+    model(X)
+    assert "max_reuse_entries=1 is reached" in (text := " ".join(str(jitnb.report(model)).split()))
+    assert "This one call ran eagerly" in text and "compiled for its first call" not in text
 
 
 def test_an_edited_region_is_called_by_its_name(capture):

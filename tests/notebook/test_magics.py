@@ -262,7 +262,7 @@ def test_a_helper_that_uses_other_libraries_is_traced_if_it_trains_or_returns_a_
 def test_a_function_that_another_cell_inlines_stops_waiting(kernel):
     defined = kernel.ok("%%compile\n" + SCALE)
     kernel.ok("%%compile\ny = scale(torch.ones(2)) + 1")
-    assert defined.shown == "scale   inlined into its callers"
+    assert defined.shown == "scale   compiled as part of its callers"
 
 
 def test_a_cell_that_only_calls_compiled_code_tells_of_a_recompile_once(kernel):

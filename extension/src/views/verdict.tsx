@@ -92,7 +92,7 @@ function Verdict({ row }: { row: FunctionRow }) {
 function use(row: FunctionRow): string {
   if (row.calls > 0) return `${count(row.calls, "call")}, ${seconds(row.seconds / row.calls)} each`;
   if (row.fallbacks > 0) return "ran uncompiled";
-  return row.inlined ? "inlined into its callers" : "waiting for a call";
+  return row.inlined ? "compiled as part of its callers" : "waiting for a call";
 }
 
 function badges({ speedup, calls_to_repay, matches }: VerdictRow) {

@@ -13,7 +13,7 @@ from jitnb.capture.handlers import calls
 from jitnb.capture.handlers.table import DECLINE, handles
 from jitnb.capture.markers import RegionSettings
 from jitnb.capture.tracing.values import Lazy, Object
-from jitnb.journal.units import RegionRecord
+from jitnb.journal.units import INLINED, RegionRecord
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -29,12 +29,12 @@ def _leave_for_region(t: Tracer, name: str, settings: RegionSettings) -> None:
         return
     if not t.can_pause:
         if t.is_in_handler:  # or else the region is itself what is being compiled
-            reason = "inlined, since it is called in a generator, property, checkpoint or autograd.Function"
+            reason = f"{INLINED} it is called in a generator, property, checkpoint or autograd.Function"
             t.inlined_regions.append(RegionRecord(name, False, reason, t.origin))
     elif site not in t.lessons.inlined_regions:
         raise RegionBreak(name, settings, site, any(len(loop.layers) >= limits.REPEATED_BLOCKS for loop in loops))
     elif not all(each.is_finished for each in t.generators):  # a call that found no room has reported that itself
-        t.inlined_regions.append(RegionRecord(name, False, "inlined, since a generator is half run", t.origin))
+        t.inlined_regions.append(RegionRecord(name, False, f"{INLINED} a generator is half run", t.origin))
 
 
 @handles("jitnb.capture.markers._marked.<locals>.marked")

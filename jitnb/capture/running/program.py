@@ -304,7 +304,9 @@ class Program:
             return
         outcome = outcome_of(miss, segment)
         origin = miss.origin or segment.record.origin
-        record = RecompileRecord(miss.cause, self.unit.calls, miss.changes, outcome, origin, _caller(), seconds)
+        record = RecompileRecord(
+            miss.cause, self.unit.calls, miss.changes, outcome, origin, _caller(self.unit), seconds
+        )
         self.unit.add_recompile(record)
 
     def _fall_back(self, kind: str, reason: str, origin: Origin | None, culprit: str = "") -> bool:
@@ -334,8 +336,11 @@ class Program:
             )
 
 
-def _caller() -> Origin | None:
+def _caller(unit: Unit) -> Origin | None:
+    """The user's line that called the compiled function. Below that call, a region is called from their code too."""
     frame: Any = sys._getframe()
+    while frame and not (frame.f_code.co_qualname == "_entry.<locals>.compiled" and frame.f_locals["unit"] is unit):
+        frame = frame.f_back
     while frame and is_library_file(frame.f_code.co_filename):
         frame = frame.f_back
     return frame and Origin(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_qualname)

@@ -19,7 +19,7 @@ from jitnb.capture.running.misses import Miss, explain
 from jitnb.capture.running.points import NativeCall, Point
 from jitnb.capture.running.program import Program
 from jitnb.capture.running.segments import Segment
-from jitnb.journal.units import RegionRecord
+from jitnb.journal.units import INLINED, RegionRecord
 
 _CALLS_WITH_NEW_VERSIONS = 4  # so many times `max_reuse_entries` are kept in all, for other shapes and modes
 
@@ -131,7 +131,7 @@ class _CallSite:
             body.versions_by_call[body.unit.calls] += 1
             return True
         cause = f"max_reuse_entries={limit} is reached{changes and ' and ' + changes}"
-        self.why_not_reused = f"inlined, since {cause}. This one call ran eagerly"
+        self.why_not_reused = f"{INLINED} {cause}. This one call ran eagerly"
         self.regions.caller.lessons.inlined_regions.add(self.place)
         self.call.before.drop(self.call.variant)
         return False
