@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import jitnb
+from jitnb.reporting import files
 
 expect = pytest.importorskip("playwright.sync_api", reason="browser tests need Playwright").expect
 
@@ -56,14 +57,19 @@ def test_it_starts_folded_by_layer_and_unfolds(board):
     expect(titles).to_have_count(12)
 
 
-def test_a_kernel_and_its_nodes_inside_a_folded_layer_lead_to_each_other(board, report):
+def test_a_kernel_and_its_nodes_inside_a_folded_layer_lead_to_each_other(page, report, tmp_path):
     """The kernel is one of several that write the parts of a concatenation, so it has no node to itself."""
-    kernels = [row for row in report.to_dict()["kernels"] if row["phase"] == "backward"]
+    facts = report.to_dict()
+    kernels = [row for row in facts["kernels"] if row["phase"] == "backward"]
     later = itertools.pairwise(kernels[len(kernels) // 2 :])
-    name = next(row["name"] for row, following in later if row["nodes"] == following["nodes"])
+    chosen = next(row for row, following in later if row["nodes"] == following["nodes"])
+    for row in facts["kernels"]:
+        row["seconds"] = 0.5 if row is chosen else 1.0  # so that it ranks behind the others, and past the first page
+    board, name = page, chosen["name"]
+    board.goto(files.write(facts, tmp_path / "report.html").as_uri())
     board.get_by_role("tab", name="Kernels").click()
     board.get_by_label("One row for a kernel").uncheck()
-    board.get_by_role("button", name="Show more").click()  # rows are ranked by time, so it may be any of them
+    board.get_by_role("button", name="Show more").click()
     board.get_by_role("button", name=name, exact=True).click()
     board.locator(".jitnb-inspector .jitnb-chips button").last.click()
     expect(board.locator('[data-stage="backward"] [aria-selected="true"]')).to_be_in_viewport()

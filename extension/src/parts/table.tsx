@@ -41,8 +41,8 @@ export function Table<Row>({ label, rows, rankBy, isLit, onHover, ...props }: Pr
   const kept = rows.filter((row) => filter === "" || matches(filter, ...words.map((column) => column.value(row))));
   const sorter = columns.find((column) => column.title === order.title);
   if (sorter) kept.sort((a, b) => compare(sorter.value(a), sorter.value(b)) * (order.descending ? -1 : 1));
-  // A link may lead to a row beyond the page.
-  const shown = kept.slice(0, Math.max(limit, isLit ? kept.findIndex(isLit) + 1 : 0));
+  // A link may lead to rows beyond the page.
+  const shown = kept.slice(0, Math.max(limit, isLit ? kept.map(isLit).lastIndexOf(true) + 1 : 0));
   const align = (column: Column<Row>) => (column.numeric ? "jitnb-number" : undefined);
   const sortBy = (column: Column<Row>) =>
     setOrder({ title: column.title, descending: column === sorter ? !order.descending : column.numeric === true });
