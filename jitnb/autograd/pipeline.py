@@ -22,7 +22,7 @@ from jitnb.autograd.wrapper import build_wrapper
 from jitnb.collector import full_collections_put_off
 from jitnb.errors import Unsupported, is_users
 from jitnb.interrupts import interrupts_in_our_code_only
-from jitnb.journal.clock import clock_stopped
+from jitnb.journal.clock import clock_stopped, this_thread
 from jitnb.journal.graphs import GraphRecord
 from jitnb.options import Options, is_strict
 
@@ -78,9 +78,13 @@ def compile_joint(joint: Joint, compilers: Compilers, options: Options, record: 
         if reason not in record.fallbacks:
             record.fallbacks.append(reason)
 
+    # The engine runs a GPU's backward in a thread of its own, while the caller's waits.
+    is_on_gpu = any(getattr(each, "is_cuda", False) for each in _example_inputs(parts.forward))
+    waiting = this_thread.clock if is_on_gpu else None
+
     def compile_backward(graph: fx.GraphModule) -> Callable[[list[Any]], Any]:
         try:
-            with clock_stopped(), full_collections_put_off(catch_up=True), interrupts_in_our_code_only():
+            with clock_stopped(waiting), full_collections_put_off(catch_up=True), interrupts_in_our_code_only():
                 compiled = compilers.backward(graph, _example_inputs(graph))
             return compiled if compilers.takes_over_saved else lambda inputs: compiled(*inputs)
         except Exception as error:

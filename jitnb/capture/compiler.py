@@ -30,7 +30,7 @@ from jitnb.options import Options
 class Compiler:
     """`compile_graph(graph, example_inputs, options, record)` makes a callable of each graph that is found.
 
-    `step_optimizer(optimizer, options, unit, origin)` is offered each plain `optimizer.step()`, and says if it did it.
+    `step_optimizer(optimizer, options, unit, boundary)` is offered each `optimizer.step()`, and says if it did it.
     """
 
     def __init__(

@@ -34,9 +34,13 @@ def begin_edition(unit: Unit, calls_under_way: int = 0) -> None:
     unit.graphs[:] = [graph for graph in unit.graphs if graph not in dropped_graphs]
 
     uses: dict[Any, int] = dict.fromkeys(unit.recompiles, 1)
-    uses.update((variant, variant.hits) for variant in unit.variants if variant.hits)
-    uses.update((record, record.count) for record in unit.breaks if record.count)
-    unit.edition = Edition(unit.calls - calls_under_way, unit.seconds, uses)
+    counts = [(each, each.hits) for each in unit.variants] + [(each, each.count) for each in unit.breaks]
+    earlier_calls = unit.calls - calls_under_way
+    for record, count in counts:
+        # An edit may be met halfway through a call. What has run in that call is of the new version too.
+        if earlier := count - (record.last_call > earlier_calls):
+            uses[record] = earlier
+    unit.edition = Edition(earlier_calls, unit.seconds, uses)
 
 
 def current(unit: Unit) -> Unit:
@@ -56,4 +60,8 @@ def current(unit: Unit) -> Unit:
     # The clocks of reused kernels cannot be split, so calls are counted afresh only where all code is new.
     if not any(variant in edition.uses for variant in variants):
         today.calls, today.seconds = unit.calls - edition.calls, unit.seconds - edition.seconds
+    else:
+        today.seconds -= sum(record.seconds for record in set(unit.breaks) - set(today.breaks))
+        for graph in filter(None, stale_graphs):
+            today.seconds -= sum(kernel.clock()[1] for kernel in graph.kernels if not graph.boundary_of(kernel.phase))
     return today

@@ -56,11 +56,16 @@ class GraphRecord:
     notes: list[str] = field(default_factory=list)  # things that the user should know and that are no fault
     fallbacks: list[str] = field(default_factory=list)  # why some of this graph ran uncompiled
     comparison: Comparison | None = None  # against eager, where the user asked for it
+    is_update: bool = False  # an optimizer's, which runs within the boundary of its `step()`
     _timed: float = 0.0
 
     @property
     def compile_seconds(self) -> float:
         return sum(self.phases.values())
+
+    def boundary_of(self, phase: str) -> str:
+        """The kind of boundary within which the kernels of this phase run. Empty if they run in a segment."""
+        return "optimizer" if self.is_update else "backward" if phase == "backward" else ""
 
     def functions(self) -> set[tuple[str, str]]:
         """The file and name of each of the user's functions that was running when a node was recorded."""

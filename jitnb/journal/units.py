@@ -22,6 +22,7 @@ class BreakRecord:
     is_boundary: bool = False  # `backward`, `step` and the like: native by design, and no fault
     count: int = 0  # times that it ran
     seconds: float = 0.0  # spent in the native operation
+    last_call: int = 0  # of the function, in which it ran
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class VariantRecord:
     graph: GraphRecord | None = None
     source: str = ""  # the generated Python
     hits: int = 0
+    last_call: int = 0  # of the function, in which it ran up to a break
 
 
 @dataclass(frozen=True)

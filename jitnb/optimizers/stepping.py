@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import statistics
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from jitnb.interrupts import interrupts_in_our_code_only
 from jitnb.journal.clock import clock_stopped
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.origin import Origin
-from jitnb.journal.units import Unit
+from jitnb.journal.units import BreakRecord, Unit, VariantRecord
 from jitnb.optimizers.rules import RULES, Update
 from jitnb.options import Options, is_strict
 from jitnb.recording import History, Recorder
@@ -27,12 +28,19 @@ _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _TYPICAL_LENGTH = 1 << 18  # the kernel is tuned for it
 
 
+@dataclasses.dataclass(eq=False)
+class _Kernel:
+    run: Callable[..., Any]
+    variant: VariantRecord  # its hits are steps, each of which runs the kernel for many parameters
+
+
 class FusedSteps:
     def __init__(self, compile_graph: Callable[..., Callable[..., Any]]) -> None:
         self._compile_graph = compile_graph
-        self._kernels: weakref.WeakKeyDictionary[Unit, dict[Any, Callable[..., Any]]] = weakref.WeakKeyDictionary()
+        # Each line that steps has kernels of its own, so that their times and places are that line's.
+        self._kernels: weakref.WeakKeyDictionary[BreakRecord, dict[Any, _Kernel]] = weakref.WeakKeyDictionary()
 
-    def __call__(self, optimizer: Any, options: Options, unit: Unit, origin: Origin) -> bool:
+    def __call__(self, optimizer: Any, options: Options, unit: Unit, boundary: BreakRecord) -> bool:
         """Do what `optimizer.step()` does, or do nothing and return False."""
         rule = RULES.get(type(optimizer))
         if rule is None or not _generates_code(options) or not _has_plain_step(optimizer):
@@ -45,34 +53,45 @@ class FusedSteps:
             return False
         if "step" in vars(optimizer):
             optimizer._opt_called = True  # all that a scheduler's wrapper of `step` does
+        kernels, used = self._kernels.setdefault(boundary, {}), set()
         with torch.no_grad():
             for group, pairs in zip(groups, work):
-                prepared: dict[Any, tuple[Update, Callable[..., Any]]] = {}  # most parameters share theirs
+                prepared: dict[Any, tuple[Update, _Kernel]] = {}  # most parameters share theirs
                 for param, grad in pairs:
                     kind = (rule.progress(states.get(param, {})), param.dtype, param.device)
                     if kind not in prepared:
                         update = rule.update(group, kind[0])
-                        prepared[kind] = update, self._kernel(optimizer, update, param, options, unit, origin)
+                        key = update.arithmetic, update.state, param.dtype, param.device
+                        if key not in kernels:
+                            kernels[key] = self._new_kernel(optimizer, update, param, options, unit, boundary.origin)
+                        prepared[kind] = update, kernels[key]
+                        used.add(kernels[key])
                     update, kernel = prepared[kind]
                     if update.state:  # only now, since Ctrl-C is most likely to come while the kernel is compiled
                         rule.advance(update, states[param], param)
                     tensors = (param, grad, *[states[param][name] for name in update.state])
                     if flat := _flattened(tensors):
-                        kernel(*flat, *update.numbers.values())
+                        kernel.run(*flat, *update.numbers.values())
                     else:
                         update.arithmetic(*tensors, *update.numbers.values())
+        for kernel in used:
+            kernel.variant.hits += 1
         return True
 
-    def _kernel(
+    def _new_kernel(
         self, optimizer: Any, update: Update, param: torch.Tensor, options: Options, unit: Unit, origin: Origin
-    ) -> Callable[..., Any]:
-        kernels, key = self._kernels.setdefault(unit, {}), (update.arithmetic, update.state, param.dtype, param.device)
-        if key not in kernels:
-            record = GraphRecord(f"{type(optimizer).__name__}.step", origin=origin)
-            with clock_stopped(), full_collections_put_off(catch_up=True), interrupts_in_our_code_only():
-                kernels[key] = self._compile(update, param, options, record)
-                unit.graphs.append(record)
-        return kernels[key]
+    ) -> _Kernel:
+        record = GraphRecord(f"{type(optimizer).__name__}.step", origin=origin, is_update=True)
+        with clock_stopped(), full_collections_put_off(catch_up=True), interrupts_in_our_code_only():
+            kernel = _Kernel(self._compile(update, param, options, record), VariantRecord(origin, graph=record))
+        # The report's rates are of an average call.
+        lengths = [p.numel() for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        scale = statistics.fmean(lengths) / _TYPICAL_LENGTH
+        for each in record.kernels:
+            each.bytes_moved, each.flops = round(each.bytes_moved * scale), round(each.flops * scale)
+        unit.variants.append(kernel.variant)
+        unit.graphs.append(record)
+        return kernel
 
     def _compile(
         self, update: Update, param: torch.Tensor, options: Options, record: GraphRecord

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
@@ -93,6 +94,7 @@ class _UnitRows:
         self.owner = {"function": unit.name, "function_id": unit_id}
         self.place = functools.cache(place)
         self.rows: dict[str, list[Row]] = {table: [] for table in TABLES}
+        self.kernel_seconds: dict[str, float] = defaultdict(float)  # by the kind of boundary that they ran within
 
     def add(self, table: str, origin: Origin | None, **columns: object) -> None:
         self.rows[table].append({**self.owner, **columns, **self.place(origin)})
@@ -123,6 +125,8 @@ class _UnitRows:
     def add_graph(self, graph: GraphRecord, graph_id: str) -> None:
         kernels = [self.kernel_row(kernel, kernel_id, graph_id) for kernel_id, kernel in _kernels(graph, graph_id)]
         self.rows["kernels"].extend(kernels)
+        for row in kernels:
+            self.kernel_seconds[graph.boundary_of(row["phase"])] += row["seconds"]
         phases, listings = dict(graph.phases), dict(graph.listings) if self.with_nodes else {}
         texts = {stage: listing.text for stage, listing in listings.items()}
         texts["wrapper"] = graph.wrapper if self.with_sources else ""
@@ -231,7 +235,8 @@ class _UnitRows:
                 )
 
     def add_findings(self) -> None:
-        for record in self.unit.breaks:
+        # Graphs and recompiles are history, but a break that an edit has removed is no longer a finding.
+        for record in current(self.unit).breaks:
             self.add(
                 "boundaries" if record.is_boundary else "breaks",
                 record.origin,
@@ -263,15 +268,16 @@ class _UnitRows:
         def total(rows: list[Row]) -> float:
             return sum(row["seconds"] for row in rows)
 
-        kernels = self.rows["kernels"]
-        steps = [[{"file": row["file"], "line": row["line"]}] for row in self.rows["boundaries"]]
-        apart = total([row for row in kernels if row["phase"] == "backward" or row["places"] in steps])
-        at_breaks, at_boundaries = total(self.rows["breaks"]), total(self.rows["boundaries"])
-        # The kernels of a backward or an optimizer's step run within a boundary, or else after the call has returned.
+        kernels, breaks = self.rows["kernels"], list(self.unit.breaks)
+        within = self.kernel_seconds
+        at_boundaries: dict[str, float] = defaultdict(float)
+        for record in breaks:
+            at_boundaries[record.kind] += record.seconds if record.is_boundary else 0.0
         parts = {
-            "Python at breaks": at_breaks,
-            "eager work at boundaries": at_boundaries - apart,
-            "guards and calls": self.unit.seconds - (total(kernels) - apart) - at_breaks - at_boundaries,
+            "Python at breaks": sum(record.seconds for record in breaks if not record.is_boundary),
+            # A backward's kernels may also have run after the call had returned.
+            "eager work at boundaries": sum(max(seconds - within[kind], 0) for kind, seconds in at_boundaries.items()),
+            "guards and calls": self.unit.seconds - within[""] - sum(record.seconds for record in breaks),
         }
         self.rows["overheads"] = [
             {**self.owner, "name": name, "seconds": seconds} for name, seconds in parts.items() if seconds > 0

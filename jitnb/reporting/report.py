@@ -5,11 +5,10 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from jitnb.journal.editions import current
 from jitnb.journal.units import Change, Unit
 from jitnb.reporting import files, plots
 from jitnb.reporting.card import bundle, card
@@ -29,8 +28,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Tables of JSON-ready rows: `pandas.DataFrame(report.to_dict()["kernels"])`."""
-        # Graphs and recompiles are history, but a break that an edit has removed is no longer a finding.
-        return collect([replace(unit, breaks=current(unit).breaks) for unit in self._units()])
+        return collect(self._units())
 
     def would_recompile(self, /, *args: Any, **kwargs: Any) -> list[dict[str, str]]:
         """What would differ (`name`, `old`, `new`) in a call with these arguments; empty if nothing. Runs nothing."""

@@ -39,11 +39,14 @@ def verdict(unit: Unit, graph_rows: list[Row]) -> Row:
         result.update(eager_seconds=eager, compiled_seconds=compiled, speedup=eager / compiled)
         timings = f"{duration(compiled)} a call against eager's {duration(eager)}"
         if eager > compiled * _NOISE:
-            repay = math.ceil(sum(row["compile_seconds"] for row in graph_rows) / (eager - compiled))
+            cost = sum(graph.compile_seconds for graph in unit.graphs if not graph.is_update)
+            repay = math.ceil(cost / (eager - compiled))
             result["calls_to_repay"] = repay
             words.append(f"{eager / compiled:.1f}x faster: {timings}. Repays its compile in {count(repay, 'call')}.")
         elif compiled > eager * _NOISE:
             words.append(f"slower: do not compile this ({timings}).")
         else:
             words.append(f"no faster: {timings}.")
+        if any(graph.is_update for graph in unit.graphs):
+            words.append("This leaves out the optimizer's compiled update: %timeit a whole step to see its gain.")
     return {"text": " ".join(words), **result}

@@ -1,4 +1,4 @@
-"""What a compile takes is no part of a call's time. The clock is made to leap, so nothing here depends on speed."""
+"""Time is charged to what spent it. The clock is made to leap, so nothing here depends on speed."""
 
 import gc
 import threading
@@ -10,6 +10,8 @@ import torch
 import jitnb
 from jitnb.journal import clock
 from jitnb.journal.graphs import GraphRecord
+from jitnb.reporting.report import current_facts
+from tests.capture.harness import run_cell
 
 LEAP = 1e6
 
@@ -75,17 +77,87 @@ def test_the_full_collection_that_a_compile_brings_due_is_not_charged_to_the_cal
         compiled(torch.ones(3))
     finally:
         gc.callbacks.remove(leap_if_full)
-    assert kept and max(all_seconds(compiled)) < LEAP
+    assert leaps and max(all_seconds(compiled)) < LEAP
 
 
-def test_the_clock_goes_on_after_the_last_of_overlapping_compiles(leaps):
-    start, other = clock.running_time(), clock.clock_stopped()
-    with pytest.raises(KeyboardInterrupt), clock.clock_stopped():
-        thread = threading.Thread(target=other.__enter__)
+def test_another_threads_compile_takes_nothing_off_a_call(leaps):
+    inner = jitnb.compile(lambda x: x.tan(), backend=lambda graph, inputs: leaps.append("compile") or graph)
+
+    @torch.compiler.disable
+    def wait_for_a_thread(x):
+        thread = threading.Thread(target=inner, args=(x,))
         thread.start()
         thread.join()
-        raise KeyboardInterrupt
-    leaps.append("compile")
-    other.__exit__(None, None, None)
-    leaps.append("work")
-    assert LEAP < clock.running_time() - start < 2 * LEAP
+
+    outer = jitnb.compile(lambda x: wait_for_a_thread(x.cos()))
+    outer(torch.ones(3))
+    assert LEAP < max(all_seconds(outer)) < 2 * LEAP and max(all_seconds(inner)) < LEAP
+
+
+def test_a_break_that_raises_is_counted_and_timed(leaps):
+    @torch.compiler.disable
+    def fail(x):
+        leaps.append("work")
+        raise KeyError
+
+    compiled = jitnb.compile(lambda x: fail(x.exp()))
+    with pytest.raises(KeyError):
+        compiled(torch.ones(3))
+    (row,) = jitnb.report(compiled).to_dict()["breaks"]
+    assert row["count"] == 1 and row["seconds"] > LEAP
+
+
+STEP = """
+def step(x):
+    layer(x).mul({}).sum().backward()
+    optimizer.step()
+"""
+
+
+@pytest.fixture
+def define_step():
+    layer = torch.nn.Linear(4, 4)
+    names = {"layer": layer, "optimizer": torch.optim.AdamW(layer.parameters())}
+
+    def define(factor, calls):
+        step = jitnb.compile(run_cell(STEP.format(factor), names, f"<cell {factor}>")["step"])
+        for _ in range(calls):
+            step(torch.ones(4))
+        return jitnb.report(step)
+
+    return define
+
+
+def assert_parts_add_up(facts):
+    parts = sum(row["seconds"] for row in facts["kernels"] + facts["overheads"])
+    assert parts == pytest.approx(facts["functions"][0]["seconds"])
+
+
+def test_an_update_is_counted_by_steps_and_weighed_by_the_real_parameters(define_step):
+    facts = define_step(2, calls=3).to_dict()
+    assert [(row["name"], row["calls"]) for row in facts["graphs"]] == [("step", 3), ("AdamW.step", 3)]
+    assert facts["kernels"][-1]["bytes"] == 4 * 4 * (16 + 4) // 2  # four float32 tensors, for weight and bias
+    assert_parts_add_up(facts)
+
+
+def test_after_an_edit_an_updates_figures_start_afresh(define_step):
+    define_step(2, calls=5)
+    report = define_step(3, calls=2)
+    today = current_facts(report)
+    assert [row["calls"] for row in today["functions"] + today["graphs"]] == [2, 2, 2]
+    assert today["kernels"][-1]["calls"] == 4 and today["kernels"][-1]["where"] == today["boundaries"][-1]["where"]
+    assert_parts_add_up(today)
+    assert_parts_add_up(report.to_dict())
+
+
+def test_an_edit_is_noticed_where_no_graph_starts(leaps):
+    helper = "def helper(x):\n    wait()\n    return x.{}()"
+    names = {"wait": torch.compiler.disable(lambda: leaps.append("work"))}
+    run_cell(helper.format("sin") + "\ndef f(x):\n    x = x * 2\n    print(end='')\n    return helper(x)", names)
+    compiled = jitnb.compile(names["f"])
+    compiled(torch.ones(3))
+    run_cell(helper.format("cos"), names)
+    compiled(torch.ones(3))
+    today = current_facts(jitnb.report(compiled))
+    assert [len(today[table]) for table in ("graphs", "breaks", "recompiles")] == [2, 2, 1]
+    assert [row["name"] for row in today["overheads"] if row["seconds"] > LEAP / 2] == ["Python at breaks"]

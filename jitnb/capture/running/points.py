@@ -152,6 +152,7 @@ class NativeCall:
                 self.stub = native.stub_for(function, self.shape[-1].decoded, self.shape[-1].position)
                 self.stub_owner = function.__code__
         record, start = self.record, running_time()
+        record.last_call = self.variant.last_call = self.program.unit.calls
         if self.through:
             callee, args, kwargs = self.through, native.unspread(callee, args, kwargs), {}
         try:
@@ -163,11 +164,12 @@ class NativeCall:
         except BaseException as caught:
             error, self.has_raised = native.hide_our_frames(caught), True
         else:
-            record.seconds += running_time() - start
-            record.count += 1
             if record.kind == "raises":
                 self._note_success()
             return Jump(self.after, (*state, result))
+        finally:
+            record.seconds += running_time() - start
+            record.count += 1
         return self.program.catch(rebuild(self.shape, state), error)
 
     def _note_success(self) -> None:
@@ -181,7 +183,7 @@ class NativeCall:
         if not step or args or kwargs or getattr(callee, "__func__", None) is not stand_ins.step:
             return False
         return isinstance(callee.__self__, torch.optim.Optimizer) and step(
-            callee.__self__, options, self.program.unit, self.record.origin
+            callee.__self__, options, self.program.unit, self.record
         )
 
 

@@ -160,7 +160,8 @@ class Program:
         start = perf_counter()
         try:
             segment = self._compile(point, state)
-            if segment and miss and (segment.record.graph or any(each.record.graph for each in point.segments)):
+            has_graphs = any(each.record.graph for each in (segment, *point.segments) if each)
+            if segment and miss and (has_graphs or (miss.cause == "edit" and self.unit.graphs)):
                 self.report_recompile(miss, segment, perf_counter() - start)
         finally:
             self.journal.announce("compiled", self.unit)
