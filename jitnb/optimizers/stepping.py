@@ -82,16 +82,18 @@ class FusedSteps:
         self, optimizer: Any, update: Update, param: torch.Tensor, options: Options, unit: Unit, origin: Origin
     ) -> _Kernel:
         record = GraphRecord(f"{type(optimizer).__name__}.step", origin=origin, is_update=True)
+        source = "# No Python is generated here: step() calls the graph once for each parameter."
+        variant = VariantRecord(origin, graph=record, source=source)
         with clock_stopped(), full_collections_put_off(catch_up=True), interrupts_in_our_code_only():
-            kernel = _Kernel(self._compile(update, param, options, record), VariantRecord(origin, graph=record))
+            run = self._compile(update, param, options, record)
         # The report's rates are of an average call.
         lengths = [p.numel() for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         scale = statistics.fmean(lengths) / _TYPICAL_LENGTH
         for each in record.kernels:
             each.bytes_moved, each.flops = round(each.bytes_moved * scale), round(each.flops * scale)
-        unit.variants.append(kernel.variant)
+        unit.variants.append(variant)
         unit.graphs.append(record)
-        return kernel
+        return _Kernel(run, variant)
 
     def _compile(
         self, update: Update, param: torch.Tensor, options: Options, record: GraphRecord
