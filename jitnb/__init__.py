@@ -52,7 +52,7 @@ def _problem_with_torch() -> str:
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'jitnb' has no attribute {name!r}")
-    with _collector.full_collections_put_off():
+    with _collector.new_objects_born_old():
         if problem := _problem_with_torch():
             value = import_module("jitnb.uncompiled").stand_in(name, problem)
         else:
@@ -67,7 +67,7 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """Called by `%load_ext jitnb`."""
-    with _collector.full_collections_put_off():
+    with _collector.new_objects_born_old():
         if problem := _problem_with_torch():
             import_module("jitnb.uncompiled").register(shell, problem)
         else:

@@ -1,4 +1,6 @@
 import gc
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -87,7 +89,25 @@ def test_a_break_that_was_edited_away_leaves_the_report():
 def test_a_compile_leaves_the_garbage_collectors_settings_as_they_were():
     before = gc.get_threshold()
     jitnb.compile(lambda x: x.cos().sum() * 7)(torch.ones(3, requires_grad=True)).backward()
-    assert gc.get_threshold() == before and max(before) < 1 << 30
+    assert gc.get_threshold() == before and max(before) < 1 << 30 and gc.isenabled()
+
+
+@pytest.mark.parametrize("setting", ["", "gc.disable()", "gc.freeze()"])
+def test_loading_the_compiler_leaves_the_collector_as_it_was_and_cycles_collectable(setting):
+    script = f"""
+import gc, weakref, torch
+{setting}
+before = gc.isenabled(), gc.get_freeze_count() > 10_000
+cycle = torch.nn.Identity()
+cycle.itself, alive = [cycle], weakref.ref(cycle)
+import jitnb
+jitnb.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(1))
+assert (gc.isenabled(), gc.get_freeze_count() > 10_000) == before
+del cycle
+gc.collect()
+assert alive() is None
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.parametrize("rows", [1024, 2])

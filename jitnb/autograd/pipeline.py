@@ -84,7 +84,7 @@ def compile_joint(joint: Joint, compilers: Compilers, options: Options, record: 
 
     def compile_backward(graph: fx.GraphModule) -> Callable[[list[Any]], Any]:
         try:
-            with clock_stopped(waiting), full_collections_put_off(catch_up=True), interrupts_in_our_code_only():
+            with clock_stopped(waiting), full_collections_put_off(), interrupts_in_our_code_only():
                 compiled = compilers.backward(graph, _example_inputs(graph))
             return compiled if compilers.takes_over_saved else lambda inputs: compiled(*inputs)
         except Exception as error:

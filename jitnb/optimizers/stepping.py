@@ -84,7 +84,7 @@ class FusedSteps:
         record = GraphRecord(f"{type(optimizer).__name__}.step", origin=origin, is_update=True)
         source = "# No Python is generated here: step() calls the graph once for each parameter."
         variant = VariantRecord(origin, graph=record, source=source)
-        with clock_stopped(), full_collections_put_off(catch_up=True), interrupts_in_our_code_only():
+        with clock_stopped(), full_collections_put_off(), interrupts_in_our_code_only():
             run = self._compile(update, param, options, record)
         # The report's rates are of an average call.
         lengths = [p.numel() for group in optimizer.param_groups for p in group["params"] if p.grad is not None]

@@ -6,6 +6,7 @@ a new symbol, whose value the segment computes in Python: sympy would reorder fl
 
 from __future__ import annotations
 
+import functools
 import operator
 import re
 from collections.abc import Callable, Hashable, Iterator
@@ -15,6 +16,7 @@ from typing import Any
 import sympy
 import torch
 
+from jitnb.collector import new_objects_born_old
 from jitnb.journal.origin import Origin
 from jitnb.recording.policy import Range, can_be_symbol
 from jitnb.recording.refusal import Refusal
@@ -80,8 +82,16 @@ def expression(number: Any) -> sympy.Basic:
     return number.node._expr if isinstance(number, SYMBOLIC) else sympy.sympify(number)
 
 
+@functools.cache
+def _import_what_shapes_need() -> None:
+    """The first `ShapeEnv` makes torch import several hundred modules."""
+    with new_objects_born_old():
+        ShapeEnv()
+
+
 class Symbols:
     def __init__(self) -> None:
+        _import_what_shapes_need()
         self.env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
         self.variables: dict[sympy.Symbol, Variable] = {}
         self._derived: dict[Hashable, Any] = {}

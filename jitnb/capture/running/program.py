@@ -120,7 +120,7 @@ class Program:
     def extend(self, point: Point, tried: list[Segment], state: tuple[Any, ...]) -> Any:
         """No segment applies. Make one and run it, or failing that run the frames as they are."""
         try:
-            with clock_stopped(), _COMPILING, full_collections_put_off(catch_up=True), interrupts_in_our_code_only():
+            with clock_stopped(), _COMPILING, full_collections_put_off(), interrupts_in_our_code_only():
                 if point.segments is not tried:  # another thread has been here
                     return Jump(point, state)
                 segment = self._segment_for(point, state)
