@@ -1,6 +1,7 @@
 """What compiling a repeated block once saves in compile time, and what it costs in run time."""
 
 import dataclasses
+import itertools
 import math
 import os
 import statistics
@@ -16,6 +17,7 @@ from benchmarks.workloads import GPT, training
 from jitnb.capture import limits
 
 DEPTH = 24
+ROUNDS = 72
 
 
 def _gpt(depth):
@@ -33,6 +35,14 @@ def _compiled(work):
         return step, harness.seconds(step) - harness.seconds(step)
 
 
+def _rounds_in_every_order(steps):
+    """Seconds for one call of each step, by round. No step always inherits the heap and caches of one other."""
+    for step in steps.values():
+        harness.seconds(step, 3)
+    orders = itertools.islice(itertools.cycle(itertools.permutations(steps)), ROUNDS)
+    return [{name: harness.seconds(steps[name]) for name in order} for order in orders]
+
+
 def regions(_):
     torch.set_grad_enabled(True)
     _compiled(_gpt(1))  # loads the compiler
@@ -41,19 +51,25 @@ def regions(_):
     assert sum(call["reused"] for call in harness.facts()["regions"]) == DEPTH - 1, "the blocks do not share code"
     with mock.patch.object(limits, "REPEATED_BLOCKS", math.inf):
         inlined_step, inlined = _compiled(work)
+        # The same program again: how far it is from the first shows how small a difference can be trusted.
+        control_step = harness.stepper("jitnb", dataclasses.replace(work, fn=lambda *control: work.fn(*control)))
+        control_step()
     assert not harness.facts()["regions"], "the blocks are not inlined"
 
-    twin = dataclasses.replace(work, fn=lambda *args: work.fn(*args))  # compiled apart from the inlined one
-    steps = {"inlined": inlined_step, "regions": harness.stepper("jitnb", twin)}
+    twin = dataclasses.replace(work, fn=lambda *args: work.fn(*args))  # compiled apart from the inlined ones
+    steps = {"inlined": inlined_step, "inlined again": control_step, "regions": harness.stepper("jitnb", twin)}
     harness.require_eagers_results(steps["regions"](), harness.stepper("eager", work)())
-    times = harness.race(steps, rounds=41)  # a round is one long step, and page faults make it noisy
+    assert harness.facts()["regions"], "the timed blocks are not regions"
+    rounds = _rounds_in_every_order(steps)
 
     title = "Regions (GPT, forward and backward, empty disk cache)"
     header(title, "Model", "Compile, s", "Against 2 blocks", "Step, ms", "Against inlined")
     row("2 blocks", f"{shallow:.2f}", "1.00x", "", "")
-    for name, seconds in {"inlined": inlined, "regions": shared}.items():
-        speed = f"{times[name] * 1e3:.0f}", f"{times[name] / times['inlined']:.3f}x"
-        row(f"{DEPTH} blocks, {name}", f"{seconds:.2f}", f"{seconds / shallow:.2f}x", *speed)
+    for name, seconds in {"inlined": inlined, "inlined again": None, "regions": shared}.items():
+        compiling = (f"{seconds:.2f}", f"{seconds / shallow:.2f}x") if seconds else ("", "")
+        step = statistics.median(times[name] for times in rounds)
+        ratio = statistics.median(times[name] / times["inlined"] for times in rounds)
+        row(f"{DEPTH} blocks, {name}", *compiling, f"{step * 1e3:.0f}", f"{ratio:.3f}x")
 
 
 def depth(_):
