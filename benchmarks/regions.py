@@ -52,6 +52,7 @@ def regions(_):
     with mock.patch.object(limits, "REPEATED_BLOCKS", math.inf):
         inlined_step, inlined = _compiled(work)
         # The same program again: how far it is from the first shows how small a difference can be trusted.
+        # Its parameter is named unlike `twin`'s, since functions with the same content share their compiled code.
         control_step = harness.stepper("jitnb", dataclasses.replace(work, fn=lambda *control: work.fn(*control)))
         control_step()
     assert not harness.facts()["regions"], "the blocks are not inlined"
