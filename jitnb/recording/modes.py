@@ -15,6 +15,7 @@ import torch
 from torch.autograd import forward_ad
 
 from jitnb import torch_private as private
+from jitnb.ambient import DEVICE_TYPES, is_autocast_on, leave_autocast
 
 
 @dataclass(frozen=True)
@@ -71,15 +72,10 @@ def default_device() -> str:
     return str(devices[-1]) if devices else "cpu"
 
 
-def leave_autocast() -> None:
-    if torch.autocast_decrement_nesting() == 0:
-        torch.clear_autocast_cache()
-
-
 GRAD = Setting("grad mode", torch.is_grad_enabled, private.set_grad_enabled)
 INFERENCE = Setting("inference mode", torch.is_inference_mode_enabled)
 DEFAULT_DTYPE = Setting("the default dtype", torch.get_default_dtype)
-ANY_AUTOCAST = Setting("autocast", private.is_any_autocast_enabled)
+ANY_AUTOCAST = Setting("autocast", is_autocast_on)
 AUTOCAST_CACHE = Setting("the autocast cache", torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled)
 DEFAULT_DEVICE = Setting("the default device", default_device)
 
@@ -120,8 +116,6 @@ SETTERS: dict[Any, Callable[..., Setting]] = {
 NESTING = {torch.autocast_increment_nesting: 1, torch.autocast_decrement_nesting: -1}
 FUNCTIONS = {*GETTERS, *SETTERS, *NESTING, torch.clear_autocast_cache, private.is_any_autocast_enabled}
 
-AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
-
 
 class Modes:
     def __init__(self) -> None:
@@ -141,9 +135,9 @@ class Modes:
 
     def autocast_devices(self) -> list[str]:
         self.consult()
-        devices = AUTOCAST_DEVICES if self._starts_in_autocast else ()
+        devices = DEVICE_TYPES if self._starts_in_autocast else ()
         enabled = [device for device in devices if self.get(autocast_enabled(device))]
-        return enabled + [device for device in AUTOCAST_DEVICES if self.changed.get(autocast_enabled(device))]
+        return enabled + [device for device in DEVICE_TYPES if self.changed.get(autocast_enabled(device))]
 
     def call(self, function: Any, args: tuple[Any, ...]) -> Any:
         """The effect of one of `FUNCTIONS`."""
@@ -151,7 +145,7 @@ class Modes:
         if function in GETTERS:
             return self.get(GETTERS[function](*args))
         if function is private.is_any_autocast_enabled:
-            return bool(self.autocast_devices())
+            return any(device != "mps" for device in self.autocast_devices())  # as PyTorch answers
         if function in SETTERS:
             setting = SETTERS[function](*args[:-1])
             if type(args[-1]) is not type(setting.read()):
@@ -169,8 +163,8 @@ class Modes:
         self.is_consulted = True
         settings = [GRAD, INFERENCE, DEFAULT_DTYPE]
         if self._starts_in_autocast:
-            settings += map(autocast_enabled, AUTOCAST_DEVICES)
-            settings += [autocast_dtype(device) for device in AUTOCAST_DEVICES if torch.is_autocast_enabled(device)]
+            settings += map(autocast_enabled, DEVICE_TYPES)
+            settings += [autocast_dtype(device) for device in DEVICE_TYPES if torch.is_autocast_enabled(device)]
         else:
             settings.append(ANY_AUTOCAST)
         if private.count_function_modes():

@@ -7,14 +7,14 @@ passed. The token's data is the random state, from which the forward is run agai
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from jitnb.ambient import RandomState
 from jitnb.torch_private import FakeTensor
 
 _TOKEN_BYTES = torch.get_rng_state().numel()
@@ -56,20 +56,10 @@ def _backward(
     name: str, tensors: list[Tensor], options: list[Any], wanted: list[bool], token: Tensor, gradients: list[Tensor]
 ) -> list[Tensor]:
     if (history := getattr(token, "history", None)) is None:  # as when the user's hooks have copied the token
-        with _random_state(token):
+        with RandomState(((token.device, token.clone()),)).in_force():
             history = _with_history(name, tensors, options, wanted)
     found = torch.autograd.grad(*history, gradients, retain_graph=True, materialize_grads=True)
     return [each.clone(memory_format=torch.contiguous_format) for each in found]  # two biases may get the same tensor
-
-
-@contextlib.contextmanager
-def _random_state(state: Tensor) -> Iterator[None]:
-    present = torch.get_rng_state()
-    torch.set_rng_state(state.clone())
-    try:
-        yield
-    finally:
-        torch.set_rng_state(present)
 
 
 def _fake_forward(name: str, tensors: list[Tensor], options: list[Any], wanted: list[bool]) -> list[Tensor]:

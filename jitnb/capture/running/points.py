@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from jitnb.ambient import AutocastState, RandomState
 from jitnb.capture import limits
 from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode.instructions import FUNCTION, HANDLING
@@ -17,7 +18,7 @@ from jitnb.capture.running import native
 from jitnb.capture.running.concrete import Concrete
 from jitnb.capture.running.jumps import MISS, Jump
 from jitnb.capture.running.misses import Miss
-from jitnb.capture.running.segments import Segment, restore_random_state
+from jitnb.capture.running.segments import Segment
 from jitnb.capture.tracing.frames import Shape, rebuild
 from jitnb.capture.tracing.outside import Memory
 from jitnb.capture.tracing.tracer import Place
@@ -196,19 +197,15 @@ class Redo:
         self.can_raise = can_raise
         # The segment is guarded on these, so they are what it started with.
         self.grad_mode = torch.is_grad_enabled()
-        self.autocast = [
-            (each, torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in ("cpu", "cuda")
-        ]
+        self.autocast = AutocastState.save()
 
-    def run(self, error: BaseException, random_state: Any, *state: Any) -> Any:
+    def run(self, error: BaseException, random_state: RandomState | None, *state: Any) -> Any:
         torch.set_grad_enabled(self.grad_mode)
-        for device, is_enabled, dtype in self.autocast:
-            torch.set_autocast_enabled(device, is_enabled)
-            torch.set_autocast_dtype(device, dtype)
+        self.autocast.restore()
         if not isinstance(error, Exception):
             return self.point.interrupt(error, state)
         if random_state:
-            restore_random_state(random_state)
+            random_state.restore()
         program = self.point.program
         if (message := str(error)).startswith(tensors.CHECK_AT_LINE) and not program.options.fullgraph:
             program.lessons.failed_checks[message] += 1

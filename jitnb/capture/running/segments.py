@@ -8,8 +8,7 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
-import torch
-
+from jitnb.ambient import RandomState
 from jitnb.capture.bytecode.instructions import EMPTY, content_key
 from jitnb.capture.running.jumps import MISS, Jump
 from jitnb.capture.running.rebuilding import Names, Rebuilder
@@ -114,7 +113,7 @@ class Draft:
         if self.recording.graph is not None:
             draws = self.recording.draws_random
             targets = "".join(f"{name}, " for name in self.rebuilder.outputs)
-            body += [f"random_state = {names.bind(save_random_state, 'save')}()"] * draws
+            body += [f"random_state = {names.bind(RandomState.save, 'save')}()"] * draws
             body += ["try:", f"    {targets and targets + '= '}graph({', '.join(guards.arguments)})"]
             state = f"(error, {'random_state' if draws else None}, {parameters})"
             body += ["except BaseException as error:", f"    return Jump(redo, {state})"]
@@ -137,13 +136,3 @@ def line_of(step: Source | Guard, names: Names) -> str:
 
 def _record_of(guard: Guard) -> GuardRecord:
     return GuardRecord(guard.name, f"{guard.name} {guard.text}", guard.origin, guard.is_routine)
-
-
-def save_random_state() -> tuple[Any, Any]:
-    return torch.get_rng_state(), torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
-
-
-def restore_random_state(state: tuple[Any, Any]) -> None:
-    torch.set_rng_state(state[0])
-    if state[1] is not None:
-        torch.cuda.set_rng_state_all(state[1])
