@@ -7,3 +7,5 @@ os.environ["JITNB_RACE"] = "0"  # which kernels a test runs must not depend on t
 if "JITNB_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="jitnb-tests-")
     os.environ["JITNB_CACHE_DIR"] = _cache.name
+
+pytest_plugins = ["tests.witness"]

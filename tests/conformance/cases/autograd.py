@@ -1,5 +1,6 @@
 """Gradients and the shape of the autograd graph."""
 
+import pytest
 import torch
 
 from tests.conformance.observing import outcome
@@ -95,6 +96,7 @@ def case_retain_graph_after_plain_backward(compile):
     return grads, outcome(torch.autograd.grad, y, x)
 
 
+@pytest.mark.falls_back("unsupported")
 def case_gradient_penalty(compile):
     """A gradient taken with create_graph can itself be differentiated."""
 
@@ -144,6 +146,7 @@ def case_grad_mode_regions(compile):
     return result
 
 
+@pytest.mark.breaks("backward_hook")
 def case_hook_on_intermediate(compile):
     """A hook on an intermediate fires once per backward, on the summed gradient."""
     seen = []

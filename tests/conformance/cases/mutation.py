@@ -1,5 +1,6 @@
 """In-place updates, views, and which tensors share memory."""
 
+import pytest
 import torch
 
 
@@ -74,6 +75,7 @@ def case_indexed_write_then_permuted_read(compile):
     return table
 
 
+@pytest.mark.breaks("input_metadata")
 def case_input_shape_changed_in_place(compile):
     """In-place shape changes reach the caller's tensor, also through a no-op conversion."""
 
@@ -90,6 +92,7 @@ def case_input_shape_changed_in_place(compile):
     return result
 
 
+@pytest.mark.breaks("tensor_branch")
 def case_views_stay_linked_across_branch(compile):
     """Views of an intermediate keep sharing memory across a data-dependent branch."""
 

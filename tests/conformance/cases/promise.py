@@ -1,5 +1,6 @@
 """Places where a compiler's usual shortcuts would show."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -78,6 +79,7 @@ def case_seeded_dropout_draws_eagers_mask(compile):
     return outs, x.grad, torch.rand(3)
 
 
+@pytest.mark.breaks("custom_function")
 def case_custom_backward_stays_live(compile):
     """A custom backward reads current state and has its side effects on every call."""
     settings, calls = {"gain": 1.0}, []
@@ -101,6 +103,7 @@ def case_custom_backward_stays_live(compile):
     return grads, calls
 
 
+@pytest.mark.breaks("unsupported_operator", "unsupported_tensor")
 def case_padded_encoder_inference(compile):
     """A layer that takes another path when it is not being compiled still gives that path's values."""
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2).eval()

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import random
 
+import pytest
 import torch
 
 from tests.conformance.observing import outcome
@@ -64,6 +65,7 @@ def case_worklist_grows_during_loop(compile):
     return g(torch.arange(8.0)), g(torch.arange(8.0) * 2)
 
 
+@pytest.mark.breaks("live_generator")
 def case_returned_generator_is_live(compile):
     """A returned generator is lazy, accepts send, and delivers its return value."""
     log = []
@@ -113,6 +115,7 @@ def case_tensor_op_error_reaches_handler(compile):
     return [outcome(g, x, *a) for a in ((w, good), (w, bad), (w.t(), good), (w, good))]
 
 
+@pytest.mark.breaks("assertion")
 def case_effects_before_raise_are_kept(compile):
     """Effects before a raise happen once and in order; effects after it do not happen."""
     log = []
@@ -132,6 +135,7 @@ def case_effects_before_raise_are_kept(compile):
     return [(outcome(g, x, 8), x.clone(), list(log)) for _ in range(3)]
 
 
+@pytest.mark.breaks("outside_iterator", "varying")
 def case_mapping_reorder_is_visible(compile):
     """Reordering a caller's mapping changes both the in-call iteration and the caller's view."""
 
@@ -203,6 +207,7 @@ def case_nested_container_alias(compile):
     return outs, inner, state["shortcut"] is state["history"]["recent"]
 
 
+@pytest.mark.breaks("native_call")
 def case_python_shuffle_is_redrawn(compile):
     """The standard library's shuffle gives a fresh permutation per call and follows its seed."""
 

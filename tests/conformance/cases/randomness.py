@@ -1,9 +1,11 @@
 """Properties of random operators. No case returns a drawn value."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 
 
+@pytest.mark.no_kernels
 def case_every_draw_is_fresh(compile):
     """Identical-looking draws differ within a call and between calls."""
 
@@ -55,6 +57,8 @@ def case_dropout_elements_independent(compile):
     return [abs(rate - 0.5) < 0.04 for rate in agreement + [kept.float().mean().item()]]
 
 
+@pytest.mark.breaks("generator")
+@pytest.mark.no_kernels
 def case_seed_set_inside(compile):
     """Seeding inside the function fixes the draws after it but not the draws before it."""
 
@@ -87,6 +91,7 @@ def case_restored_state_repeats_draws(compile):
     return [torch.equal(a, b) for a, b in zip(first, second)], torch.equal(*first)
 
 
+@pytest.mark.breaks("generator")
 def case_private_generator(compile):
     """A passed generator is the one that advances, and the global generator is left alone."""
 

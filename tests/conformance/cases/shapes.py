@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -37,6 +38,7 @@ def case_concat_onto_empty_start(compile):
     return result
 
 
+@pytest.mark.no_kernels
 def case_reductions_over_nothing(compile):
     """Empty reductions give their identity, NaN for a mean, and an error for a max."""
 
