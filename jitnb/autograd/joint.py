@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import graphlib
 import re
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from jitnb.ambient import AutocastState, is_autocast_on
 from jitnb.autograd import nodes
 from jitnb.autograd.escapes import Escapes
 from jitnb.autograd.plan import Detached, Input, InputBefore, Joint, Place, Role, Stage, StandIn, Value, View, Write
@@ -31,7 +33,6 @@ from jitnb.torch_private import (
     autograd_history,
     enable_python_dispatcher,
     force_view_replay,
-    is_any_autocast_enabled,
     pause_saved_tensor_hooks,
     pytree,
 )
@@ -55,7 +56,7 @@ def trace_joint(
     A `tracer` brings its own decompositions. Those that it keeps whole, such as `aten.linear`, stay so wherever
     autograd has no part in the call.
     """
-    grad_enabled, autocast = torch.is_grad_enabled(), is_any_autocast_enabled()
+    grad_enabled, autocast = torch.is_grad_enabled(), is_autocast_on()
     with _tracing_state(captured, example_inputs):
         trace = _Trace(captured, example_inputs, tracer or Tracer(decompositions or {}))
         try:
@@ -86,10 +87,16 @@ def _tracing_state(captured: fx.GraphModule, example_inputs: Sequence[Any]) -> I
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         stack.enter_context(force_view_replay(True))  # gradients of written views use slices, not `as_strided`
         stack.callback(pause_saved_tensor_hooks, pause_saved_tensor_hooks(True))
-        for device in ("cpu", "cuda"):
-            stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
-            stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+        stack.callback(AutocastState.save().restore)
         yield
+
+
+def _is_our_bug(error: Exception) -> bool:
+    """The tracer runs underneath torch's calls, so what comes out of one is told apart by where it was raised."""
+    if type(error).__module__.startswith("jitnb."):  # raised on purpose
+        return False
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return frame.f_globals.get("__name__", "").startswith("jitnb.") and frame.f_code is not edge_of.__code__
 
 
 def _is_symbolic(item: Any) -> bool:
@@ -212,8 +219,11 @@ class _Trace:
         """Note where each edge of the autograd graph first appears, so that a replay can find it."""
         for source in sources:
             if isinstance(tensor := values[source], torch.Tensor) and tensor.requires_grad:
-                with contextlib.suppress(RuntimeError):  # some views lose their history when their base is written
+                try:
                     self.places.setdefault(edge_of(tensor), Place(step, source))
+                except RuntimeError as error:  # some views lose their history when their base is written
+                    if _is_our_bug(error):
+                        raise
                 if tensor._is_view():
                     self.places.setdefault(edge_of(tensor._base), Place(step, source, base=True))
 
@@ -256,6 +266,8 @@ class _Trace:
                 for link in (each for alias in returned for each in alias.chain()):
                     edge_of(link.tensor)
         except RuntimeError as error:
+            if _is_our_bug(error):
+                raise
             raise Unsupported(f"a returned view has no valid history: {_first_line(error)}") from error
 
     def _boundaries(self) -> tuple[dict[Edge, Value], dict[Edge, tuple[Value, torch.Tensor]]]:
@@ -299,6 +311,8 @@ class _Trace:
             with DisableAutocast(), _python_dispatcher(any(map(_is_symbolic, self.fakes))), tracer:
                 gradients = differentiate(groups, lambda edge: nodes.value(tangents[edge]))
         except Exception as error:  # eager fails only if the user does call `backward()`
+            if _is_our_bug(error):
+                raise
             raise Unsupported(f"the backward cannot be traced: {_first_line(error)}") from error
         hidden = {edge: group for group in groups for edge in group.entries if isinstance(made[edge], StandIn)}
         for group, found in zip(groups, gradients):

@@ -15,6 +15,7 @@ import torch
 from torch import fx
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
+from jitnb.ambient import AutocastState, RandomState
 from jitnb.autograd import nodes
 from jitnb.autograd.plan import Joint, Place, Stage, StandIn
 from jitnb.autograd.views import copy_with_strides
@@ -30,7 +31,7 @@ class Past:
 
     inputs: list[Any]
     versions: list[int]
-    random_states: list[torch.Tensor]
+    random_state: RandomState | None
     is_replayed: bool = False
 
 
@@ -84,7 +85,7 @@ class Replay:
         self._skipped, self._note_fallback = 0, note_fallback
         self._captured = joint.captured
         self._grad_enabled = joint.grad_enabled
-        self._autocast = {d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)}
+        self._autocast = AutocastState.save()
         self._decompositions = joint.decompositions
         inputs = [n for i, n in enumerate(nodes.placeholders(joint.graph)) if i not in joint.constants]
         inputs = [node for node in inputs if not nodes.is_backward(node)]
@@ -103,7 +104,7 @@ class Replay:
         # Any tensor but a parameter may come to have this call in its history, and must not be kept alive by it.
         self._detached = [i for i in tensors if inputs[i].meta["role"].kind != "parameter" and i not in self._copied]
         draws = [node for node in joint.graph.nodes if nodes.has_effect(node) and not nodes.is_backward(node)]
-        self._devices = sorted({nodes.device_of(node) for node in draws} - {None}, key=str)
+        self._devices = sorted({nodes.device_of(node) for node in draws} - {None, torch.device("meta")}, key=str)
 
     def skips_kernels(self) -> bool:
         """Whether this call should run the captured graph under eager autograd, and so need no replay."""
@@ -123,7 +124,7 @@ class Replay:
         for index in self._copied:
             kept[index] = copy_with_strides(kept[index].detach())
         versions = [0 if (tensor := kept[index]).is_inference() else tensor._version for index in self._watched]
-        return Past(kept, versions, [_random_state(device) for device in self._devices])
+        return Past(kept, versions, RandomState.save(self._devices) if self._devices else None)
 
     def gradients(
         self, stage: Stage, past: Past | None, histories: Sequence[torch.Tensor], tangents: Sequence[Any]
@@ -162,15 +163,11 @@ class Replay:
             stack.enter_context(torch.set_grad_enabled(self._grad_enabled))
             # A graft counts as a write, and these hooks turn off the version check that it would fail.
             stack.enter_context(saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor))
-            for device_type in ("cpu", "cuda"):
-                if device_type in self._autocast or torch.is_autocast_enabled(device_type):
-                    dtype = self._autocast.get(device_type)
-                    stack.enter_context(torch.autocast(device_type, dtype, enabled=dtype is not None))
+            stack.enter_context(self._autocast.in_force())
             if self._decompositions:
                 stack.enter_context(_Decomposing(self._decompositions))
-            for device, state in zip(self._devices, past.random_states):
-                stack.callback(_set_random_state, device, _random_state(device))
-                _set_random_state(device, state)
+            if past.random_state:
+                stack.enter_context(past.random_state.in_force())
             yield
 
     def _run(
@@ -226,14 +223,3 @@ def _by_step(places: dict[int, Place]) -> dict[fx.Node, list[tuple[int, Place]]]
     for index, place in places.items():
         found.setdefault(place.step, []).append((index, place))
     return found
-
-
-def _random_state(device: torch.device) -> torch.Tensor:
-    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-
-
-def _set_random_state(device: torch.device, state: torch.Tensor) -> None:
-    if device.type == "cpu":
-        torch.set_rng_state(state)
-    else:
-        torch.get_device_module(device).set_rng_state(state, device)

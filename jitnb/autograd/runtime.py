@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from jitnb.ambient import is_autocast_on
 from jitnb.autograd import nodes
 from jitnb.autograd.plan import Stage
 from jitnb.autograd.replay import Replay
@@ -18,7 +19,6 @@ from jitnb.torch_private import (
     DisableAutocast,
     StopRecomputation,
     has_storage,
-    is_any_autocast_enabled,
     is_backward_keeping_graph,
     top_saved_tensor_hooks,
 )
@@ -111,7 +111,7 @@ class StageRunner:
         if ctx.is_hooked or not is_last_pass:
             for i in getattr(run, "overwrites", ()):
                 inputs[i] = copy_with_strides(inputs[i])
-        if is_any_autocast_enabled():
+        if is_autocast_on():
             with DisableAutocast():  # the graph holds its casts
                 return run(inputs)
         return run(inputs)

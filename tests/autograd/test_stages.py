@@ -311,6 +311,17 @@ def test_backward_that_cannot_be_traced_runs_eagerly_and_says_so():
     assert "backward cannot be traced" in jitnb.report(compiled).to_dict()["fallbacks"][0]["reason"]
 
 
+@pytest.mark.parametrize("kind", [NameError, RuntimeError])
+@pytest.mark.parametrize("place", ["aliases.PureGraph._link_to_forward", "stages.GradientEdge"])
+def test_a_bug_in_the_backward_tracer_is_not_taken_for_a_limit(monkeypatch, place, kind):
+    ours = {"__name__": "jitnb.autograd.planted", "kind": kind}
+    exec("def planted(*args): raise kind('planted')", ours)
+    monkeypatch.setattr(f"jitnb.autograd.{place}", ours["planted"])
+    jitnb.reset()
+    with pytest.raises(kind, match="planted"):
+        jitnb.compile(lambda x: x.sin().sum(), backend="check")(leaf(2))
+
+
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 def test_a_symbolic_size_that_leaves_a_derivative_no_degrees_of_freedom():
     spread = lambda x: x.std(1, correction=3).sum()
