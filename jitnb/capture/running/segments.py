@@ -33,7 +33,9 @@ class Segment:
         self._moved = moved
         self._replaced: dict[str, Any] = {}
         namespace = self.names.namespace
+        self._moves: dict[str, tuple[CodeType, CodeType]] = {}  # code that the records point to, and its successor
         namespace.update(MISS=MISS, Jump=Jump, adopt=self._adopt, variant=record)
+        namespace.update(has_moved=self._moves, follow_moves=self._follow_moves)
         exec(compile(record.source, f"{__file__}:segment", "exec"), namespace)
         self.run: Callable[..., Any] = namespace["segment"]
 
@@ -49,8 +51,14 @@ class Segment:
         pairs = list(_nested_code(old, code))
         for key, value in list(namespace.items()):
             namespace[key] = next((new for before, new in pairs if before is value), value)
-        self._moved(pairs)
+        self._moves[name] = self._moves.get(name, (old,))[0], code
         return True
+
+    def _follow_moves(self) -> None:
+        """Wait for all guards to hold: after an edit, each earlier version adopts the cell's code and then misses."""
+        pairs = [pair for old, new in self._moves.values() for pair in _nested_code(old, new)]
+        self._moves.clear()
+        self._moved(pairs)
 
 
 def _nested_code(old: CodeType, new: CodeType) -> Any:
@@ -109,7 +117,7 @@ class Draft:
         checks = [line_of(step, names) for step in self.steps]
         checks += [f"if not ({condition}): return MISS" for condition in guards.conditions]
         body = ["try:", *[f"    {line}" for line in checks or ["pass"]], "except Exception:", "    return MISS"]
-        body.append("variant.hits += 1")
+        body += ["variant.hits += 1", "if has_moved: follow_moves()"]
         if self.recording.graph is not None:
             draws = self.recording.draws_random
             targets = "".join(f"{name}, " for name in self.rebuilder.outputs)
