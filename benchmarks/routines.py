@@ -1,7 +1,4 @@
-"""Time each CPU routine beside ATen and the processor's limit: `python -m benchmarks.routines [PATTERN]`.
-
-Rates count the multiply-adds of the definition, so Winograd's method can pass the limit.
-"""
+"""Time each CPU routine beside ATen and the processor's limit: `python -m benchmarks.routines [PATTERN]`."""
 
 import argparse
 import ctypes

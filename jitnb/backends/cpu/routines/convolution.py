@@ -2,55 +2,34 @@
 
 from __future__ import annotations
 
-from jitnb.backends.cpu.builder import ceil_div
 from jitnb.backends.cpu.machine import Machine
-from jitnb.backends.cpu.routines import depthwise, lines, patches, winograd
+from jitnb.backends.cpu.routines import depthwise, lines, patches
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, stencil_of, tensors_of
 from jitnb.backends.cpu.routines.matmul import emit_matmul
 from jitnb.backends.cpu.routines.operands import bytes_of
-from jitnb.backends.cpu.routines.transforms import PLANES, TILE
 from jitnb.backends.cpu.step import StepBuilder, hint
 from jitnb.loops.ir import View
 from jitnb.loops.routines import Convolution, ConvolutionImageGradient, ConvolutionWeightGradient, Matmul, Window
 from jitnb.loops.target import Hints
 
 _DRIVERS = {
-    Convolution: (patches.emit_forward, winograd.emit_forward, depthwise.emit_filter),
-    ConvolutionImageGradient: (patches.emit_image_gradient, winograd.emit_image_gradient, depthwise.emit_filter),
-    ConvolutionWeightGradient: (
-        patches.emit_weight_gradient,
-        winograd.emit_weight_gradient,
-        depthwise.emit_weight_gradient,
-    ),
+    Convolution: (patches.emit_forward, depthwise.emit_filter),
+    ConvolutionImageGradient: (patches.emit_image_gradient, depthwise.emit_filter),
+    ConvolutionWeightGradient: (patches.emit_weight_gradient, depthwise.emit_weight_gradient),
 }
 
 
 def emit_convolution(b: StepBuilder, step: AnyConvolution) -> None:
     stencil = stencil_of(step)
-    by_patches, by_winograd, by_channels = _DRIVERS[type(step)]
+    by_patches, by_channels = _DRIVERS[type(step)]
     if stencil.size == (1, 1) and stencil.window == Window((1, 1), (0, 0), stencil.window.dilation, 1):
         emit_matmul(b, _as_matmul(step))
     elif stencil.inputs == stencil.outputs == 1:
         by_channels(b, step)
-    elif suits_winograd(step, b.hints, b.machine):
-        by_winograd(b, step)
     elif isinstance(step, Convolution) and _suits_lines(step, b.hints, b.machine):
         lines.emit_forward(b, step)
     else:
         by_patches(b, step)
-
-
-def suits_winograd(step: AnyConvolution, hints: Hints, machine: Machine) -> bool:
-    element, inputs, outputs, size, window = stencil_of(step)
-    if size != (3, 3) or window != Window((1, 1), window.padding, (1, 1), 1) or min(inputs, outputs) < 16:
-        return False
-    lanes = machine.vector_bytes // bytes_of(element)
-    if machine.vector_bytes < 32 and (inputs % lanes or outputs % lanes):  # there are no masked loads
-        return False
-    count, _, height, width = (hint(size, hints) for size in tensors_of(step)[2].shape)
-    tiles = count * ceil_div(height, TILE) * ceil_div(width, TILE)
-    # Transforming the weights costs about what this many tiles do, and takes four times their memory.
-    return (tiles + 12) * PLANES * 1.5 < count * height * width * 9 and inputs * outputs <= 256 * 256
 
 
 def _suits_lines(step: Convolution, hints: Hints, machine: Machine) -> bool:

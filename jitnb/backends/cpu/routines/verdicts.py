@@ -20,7 +20,6 @@ import torch
 
 from jitnb.backends.cpu.cache import DiskCache, source_hash
 from jitnb.backends.cpu.machine import Machine, host_machine
-from jitnb.backends.cpu.routines.convolution import suits_winograd
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, stencil_of, tensors_of
 from jitnb.backends.cpu.routines.trials import MatmulTrial, Tensors, Trial, effort, trial_for
 from jitnb.backends.cpu.runtime import load_runtime
@@ -50,8 +49,6 @@ def accepts(routine: Routine, hints: Hints, machine: Machine, target: Target) ->
     dtype = results_of(routine)[0].buffer.dtype
     if dtype not in (torch.float32, torch.float64) or (isinstance(routine, AnyConvolution) and not _fits(routine)):
         return False
-    if isinstance(routine, AnyConvolution) and suits_winograd(routine, hints, machine):
-        return True  # it does a fraction of the multiplications that ATen does
     trial = trial_for(routine, hints)
     if effort(trial) < _LEAST_EFFORT or machine != host_machine() or not _may_race():
         return True
