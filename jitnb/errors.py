@@ -1,5 +1,7 @@
 """How a later stage tells an earlier one that eager PyTorch must take over, or that a failure is not the compiler's."""
 
+import itertools
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -29,3 +31,13 @@ def as_users_code(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def is_users(error: BaseException) -> bool:
     return _MARK in vars(error)
+
+
+def is_from_signal_handler(error: BaseException) -> bool:
+    """Such as a timeout's. A handler is known by its second argument, which is the frame that it interrupted."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(
+        value is caller or (type(value) is tuple and len(value) >= 2 and value[-1] is caller)
+        for caller, frame in itertools.pairwise(frames)
+        for value in frame.f_locals.values()
+    )

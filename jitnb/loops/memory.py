@@ -13,9 +13,9 @@ from jitnb.loops.cutting import Lifetime, choose_cuts
 from jitnb.loops.ir import Axis, Buffer, Kernel, Lookup, Number, Size, Step, all_values, roots_of
 from jitnb.loops.program import LibraryCall, Program, reads, writes
 from jitnb.loops.routines import Routine, operands_of, results_of
-from jitnb.loops.sizes import at_least_both, exact_quotient, surely_at_most, tidy
+from jitnb.loops.sizes import at_least_both, exact_quotient, product, surely_at_most, tidy
 from jitnb.loops.symbols import Symbols
-from jitnb.loops.target import Run
+from jitnb.loops.target import MOST_POINTS, Run
 from jitnb.torch_private import sympy_functions
 
 _ALIGNMENT = 64
@@ -30,8 +30,7 @@ def plan(program: Program) -> list[Run | LibraryCall]:
         shared |= used & seen
         seen |= used
     return [
-        steps[0] if isinstance(steps[0], LibraryCall) else _run(steps, touched, shared, program.symbols)
-        for steps in stretches
+        steps[0] if isinstance(steps[0], LibraryCall) else _run(steps, touched, shared, program) for steps in stretches
     ]
 
 
@@ -63,14 +62,24 @@ def _lifetimes(uses: list[list[Buffer]]) -> dict[Buffer, range]:
     return lifetimes
 
 
-def _run(steps: list, touched: dict[Step, list[Buffer]], shared: set[Buffer], symbols: Symbols) -> Run:
+def _run(steps: list, touched: dict[Step, list[Buffer]], shared: set[Buffer], program: Program) -> Run:
     tensors = dict.fromkeys(buffer for step in steps for buffer in touched[step] if buffer in shared)
-    arena, arena_bytes = _arena([[b for b in touched[step] if b not in shared] for step in steps], symbols)
+    arena, arena_bytes = _arena([[b for b in touched[step] if b not in shared] for step in steps], program.symbols)
     sizes = [arena_bytes, *arena.values(), *(size for step in steps for size in _sizes_in(step))]
     found = {symbol for size in sizes if not isinstance(size, int) for symbol in size.free_symbols}
     ordered = sorted(found, key=str)
     integers, floats = (tuple(s for s in ordered if bool(s.is_integer) == kind) for kind in (True, False))
-    return Run(tuple(steps), tuple(tensors), integers, floats, arena, arena_bytes)
+    counts = dict.fromkeys(count for step in steps for count in _counts_in(step))
+    doubtful = tuple(count for count in counts if not isinstance(count, int) or count >= MOST_POINTS)
+    callers = program.given - (program.handed_over or set())
+    indivisible = frozenset(step for step in steps if not callers.isdisjoint(writes(step)))
+    return Run(tuple(steps), tuple(tensors), integers, floats, arena, arena_bytes, doubtful, indivisible)
+
+
+def _counts_in(step: Kernel | Routine) -> list[Size]:
+    if isinstance(step, Routine):
+        return [product(view.shape) for view in operands_of(step) + results_of(step)]
+    return [product(axis.extent for axis in step.axes + step.reduction_axes)]
 
 
 def _sizes_in(step: Kernel | Routine) -> Iterator[Size]:

@@ -12,11 +12,15 @@ import torch
 from torch import fx
 
 from jitnb.journal.graphs import GraphRecord
-from jitnb.loops.ir import Buffer, Kernel, Size
+from jitnb.loops.ir import Buffer, Kernel, Size, Step
 from jitnb.loops.program import LibraryCall
 from jitnb.loops.routines import Routine
 
 Hints = Mapping[sympy.Symbol, int]  # the value of each size symbol on the first call: for choices, never for meaning
+
+# A step over this many points would take hours, and its indices and working memory could overflow 64 bits.
+MOST_POINTS = 1 << 48
+TOO_LARGE = "a kernel's sizes are too large for it to run, or for the memory that there is"
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class Run:
     floats: tuple[sympy.Symbol, ...]  # passed last, as Python floats
     arena: Mapping[Buffer, Size]  # buffers that live only within the run -> their byte offsets, multiples of 64
     arena_bytes: Size  # the target provides this memory, for each calling thread
+    counts: tuple[Size, ...] = ()  # of the steps' points; if one reaches `MOST_POINTS`, the launch fails at once
+    indivisible: frozenset[Step] = frozenset()  # these write the caller's tensors, so no signal may stop them halfway
 
 
 @dataclass(frozen=True)

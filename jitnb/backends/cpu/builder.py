@@ -141,6 +141,7 @@ class _Scope:
 class _Function:
     depth: int  # of its outermost scope
     slots: list[str] = field(default_factory=list)  # on the stack
+    counter: Variable | None = None
 
 
 class Builder:
@@ -419,6 +420,15 @@ class Builder:
         variable = Variable(slot, type)
         variable.value = initial
         return variable
+
+    def counter(self) -> Variable:
+        """The one variable that is 0 on entering this function, however deep in its loops it is asked for."""
+        function = self._open[-1]
+        if function.counter is None:
+            slot = self.stack(I64, 1)
+            function.slots.append(f"  store i64 0, {slot}")
+            function.counter = Variable(slot, I64)
+        return function.counter
 
     def _alignment_and_mask(self, type: Type, mask: Register | None) -> tuple[Register, Register]:
         return self.constant(type.bits // 8, I32), self.typed(1 if mask is None else mask, BOOL.vector(type.lanes))

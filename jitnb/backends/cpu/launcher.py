@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import ctypes
 
-from jitnb.backends.cpu.builder import F64, I8, I64, PTR, VOID, Builder, Register, Variable
+from jitnb.backends.cpu.builder import BOOL, F64, I8, I32, I64, PTR, VOID, Builder, Register, Type, Variable
 from jitnb.backends.cpu.machine import Machine
+from jitnb.backends.cpu.signals import define_poll, schedule_check, ticks
 from jitnb.backends.cpu.step import OUT_OF_MEMORY, Context
 from jitnb.backends.cpu.team import MAX_THREADS, Block, Fields, Workspace, atomic_add, define_team
 
@@ -23,7 +24,8 @@ class Environment(ctypes.Structure):
     _fields_ = [
         *((name, ctypes.py_object) for name in ("none", "data_ptr", "numel", "get_num_threads", "workspace_key")),
         *((name, ctypes.py_object) for name in ("kernel_error", "check_message", "type_error", "count_message")),
-        ("no_memory_message", ctypes.py_object),
+        *((name, ctypes.py_object) for name in ("no_memory_message", "too_large_message")),
+        ("main_thread", ctypes.c_int64),
         ("has_threads", ctypes.c_int64),
     ]
 
@@ -35,9 +37,9 @@ class Plan(ctypes.Structure):
     A *term* is three words, `(first, second, constant)`, and stands for `slots[first] + slots[second] + constant`.
     `words` holds, in order:
 
-    - for each of `sizes`, the terms x, y and z of `x * y + z`
+    - for each of `sizes`, the terms x, y and z of `x * y + z`, which must not overflow
     - the term for the size of the arena
-    - for each step: its address, its number of arguments, and a term for each argument
+    - for each step: its address, whether it is indivisible, its number of arguments, and a term for each argument
     """
 
     _fields_ = [
@@ -54,8 +56,9 @@ def launcher_text(machine: Machine) -> str:
     """A module that exports `jitnb_launch(self, arguments, count)` and `jitnb_ticks()`."""
     b = Builder(machine)
     define_team(b)
+    define_poll(b)
     with b.function("jitnb_ticks", [], I64, exported=True):
-        b.leave(_ticks(b))
+        b.leave(ticks(b))
     with b.function("grow", [PTR, PTR, I64], PTR) as (context, block, size):
         _grow(b, Fields(b, Context, context), Fields(b, Block, block), size)
     with b.function("reserve", [PTR, I64], PTR) as (workspace, size):
@@ -86,23 +89,26 @@ def _launch(b: Builder, plan: Fields, arguments: Register, count: Register) -> N
         wanted = _take_integer(b, b.call("jitnb_PyObject_CallNoArgs", PTR, environment["get_num_threads"]))
         threads.value = b.minimum(wanted, MAX_THREADS)
 
-    # No Python code runs from here on, so nothing else can be using this thread's workspace.
+    # From here on only `poll` runs Python code, so nothing else can be using this thread's workspace.
     workspace = _workspace(b, environment)
     context = Fields(b, Context, workspace.pointer)
     context["threads"], context["failure"] = threads.value, 0
+    context["interrupted"], workspace["main_thread"] = 0, environment["main_thread"]
     b.store(workspace.pointer, frame)
     cursor = b.variable(plan["words"])
     with b.loop(0, plan["sizes"]) as size:
         x, y, z = (_term(b, cursor, slots) for _ in range(3))
-        b.store(x * y + z, slots, first_size + size)
+        product = _unless_overflowing(b, environment, "smul", x, y)
+        b.store(_unless_overflowing(b, environment, "sadd", product, z), slots, first_size + size)
     arena = b.call("grow", PTR, workspace.pointer, workspace.address("arena"), _term(b, cursor, slots))
     b.store(arena, slots, ARENA_SLOT)
-    _run_steps(b, plan, context, cursor, slots, frame)
+    _run_steps(b, plan, workspace, cursor, slots, frame)
     b.call("disband", VOID, workspace.pointer)
     _free_blocks(b, workspace, above=_LARGEST_KEPT_BLOCK)
 
-    with b.when(b.compare("eq", context["failure"], OUT_OF_MEMORY)):
-        b.leave(b.call("jitnb_PyErr_NoMemory", PTR))
+    with b.when(context["interrupted"] > 0):  # the handler's exception is set
+        b.leave(_null(b))
+    _refuse_as_too_large(b, environment, b.compare("eq", context["failure"], OUT_OF_MEMORY))
     with b.when(context["failure"] > 0):
         b.call("jitnb_PyErr_SetObject", VOID, environment["kernel_error"], environment["check_message"])
         b.leave(_null(b))
@@ -126,24 +132,45 @@ def _unpack(
                 b.call("jitnb_PyErr_SetObject", VOID, environment["kernel_error"], environment["no_memory_message"])
                 b.leave(_null(b))
     with b.when(first_integer < count):
+        overflow = b.stack(I32, 1)
         with b.loop(first_integer, first_float) as i:
-            b.store(b.call("jitnb_PyLong_AsLongLong", I64, b.load(PTR, arguments, i)), slots, i)
+            b.store(b.call("jitnb_PyLong_AsLongLongAndOverflow", I64, b.load(PTR, arguments, i), overflow), slots, i)
+            _refuse_as_too_large(b, environment, b.compare("ne", b.load(I32, overflow), 0))
         with b.loop(first_float, count) as i:
             b.store(b.call("jitnb_PyFloat_AsDouble", F64, b.load(PTR, arguments, i)), slots, i)
         with b.when(b.compare("ne", b.call("jitnb_PyErr_Occurred", PTR), 0)):
             b.leave(_null(b))
 
 
-def _run_steps(b: Builder, plan: Fields, context: Fields, cursor: Variable, slots: Register, frame: Register) -> None:
-    step, started = b.variable(0), b.variable(_ticks(b))
+def _unless_overflowing(b: Builder, environment: Fields, operation: str, left: Register, right: Register) -> Register:
+    pair = b.call(f"llvm.{operation}.with.overflow.i64", Type("{i64, i1}"), left, right)
+    _refuse_as_too_large(b, environment, b.emit(BOOL, f"extractvalue {pair}, 1"))
+    return b.emit(I64, f"extractvalue {pair}, 0")
+
+
+def _refuse_as_too_large(b: Builder, environment: Fields, condition: Register) -> None:
+    with b.when(condition, likely=False):
+        b.call("jitnb_PyErr_SetObject", VOID, environment["kernel_error"], environment["too_large_message"])
+        b.leave(_null(b))
+
+
+def _run_steps(b: Builder, plan: Fields, workspace: Fields, cursor: Variable, slots: Register, frame: Register) -> None:
+    context = Fields(b, Context, workspace.pointer)
+    step, started = b.variable(0), b.variable(ticks(b))
+    schedule_check(b, workspace, started.value)
     with b.repeat() as until:
-        until((step.value >= plan["steps"]) | (context["failure"] > 0))
-        function, count = b.load(PTR, cursor.value), b.load(I64, cursor.value, 1)
-        cursor.value = b.offset(cursor.value, I64, 2)
+        until((step.value >= plan["steps"]) | ((context["failure"] | context["interrupted"]) > 0))
+        with b.when(started.value >= workspace["next_check"], likely=False):
+            workspace["holds_signals"] = 0
+            b.call("poll", VOID, workspace.pointer)
+        until(context["interrupted"] > 0)
+        function, count = b.load(PTR, cursor.value), b.load(I64, cursor.value, 2)
+        workspace["holds_signals"] = b.load(I64, cursor.value, 1)
+        cursor.value = b.offset(cursor.value, I64, 3)
         with b.loop(0, count) as position:
             b.store(_term(b, cursor, slots), frame, position + 1)
         b.call(function, VOID, frame)
-        now, clock = _ticks(b), b.offset(plan["clocks"], I64, step.value * 2)
+        now, clock = ticks(b), b.offset(plan["clocks"], I64, step.value * 2)
         atomic_add(b, clock, 1)
         atomic_add(b, b.offset(clock, I64, 1), b.maximum(now - started.value, 0))
         step.value, started.value = step.value + 1, now
@@ -167,6 +194,8 @@ def _workspace(b: Builder, environment: Fields) -> Fields:
         with b.when(b.compare("eq", capsule.value, 0)):
             b.leave(_null(b))
         context["parallel"], context["reserve"] = Register(b, PTR, "@parallel"), Register(b, PTR, "@reserve")
+        context["poll"] = Register(b, PTR, "@poll")
+        Fields(b, Workspace, context.pointer)["key"] = key
         status = b.call("jitnb_PyDict_SetItem", I8, owner, key, capsule.value)
         b.call("jitnb_Py_DecRef", VOID, capsule.value)
         with b.when(status < 0):
@@ -200,14 +229,6 @@ def _take_integer(b: Builder, result: Register) -> Register:
     value = b.convert("ptrtoint", b.call("jitnb_PyLong_AsVoidPtr", PTR, result), I64)
     b.call("jitnb_Py_DecRef", VOID, result)
     return value
-
-
-def _ticks(b: Builder) -> Register:
-    if b.machine.is_x86:
-        return b.call("llvm.readcyclecounter", I64)
-    # On ARM the cycle counter is privileged, but the timer is not.
-    b.declare("timer", 'declare i64 @llvm.read_volatile_register.i64(metadata)\n!2 = !{!"cntvct_el0"}')
-    return b.emit(I64, "call i64 @llvm.read_volatile_register.i64(metadata !2)")
 
 
 def _null(b: Builder) -> Register:

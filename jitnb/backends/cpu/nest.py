@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
@@ -13,7 +14,7 @@ from jitnb.backends.cpu.lanes import Spread, store_all
 from jitnb.backends.cpu.points import Point
 from jitnb.backends.cpu.schedule import THREADS_PAY_FROM, Schedule
 from jitnb.backends.cpu.step import STORED_TYPES, StepBuilder
-from jitnb.backends.cpu.sweeps import Range, product, sweep_axis, sweep_vectors
+from jitnb.backends.cpu.sweeps import Range, cost_of, polled_loop, product, sweep_axis, sweep_vectors
 from jitnb.backends.cpu.transpose import transpose
 from jitnb.loops.ir import Axis, Buffer, Kernel, Load, Reduce, Store, Value, all_values, roots_of
 from jitnb.loops.passes import Pass, passes_of, reachable
@@ -93,12 +94,16 @@ class Nest:
         if len(shared) == 1:
             yield {shared[0]: run(begin, end)}
             return
-        with b.loop(begin // counts[-1], (end - 1) // counts[-1] + 1) as outer:
+        inside = [axis for axis in self.schedule.axes if axis not in shared[:-1]]
+        cost = cost_of(b, inside, self.schedule, math.prod(map(self._step, shared[:-1])))
+        turns = b.turns_between_polls(product(counts[:-1]), cost)
+        with b.strips(begin // counts[-1], (end - 1) // counts[-1] + 1, 1, turns) as strip, b.loop(*strip) as outer:
             first = outer * counts[-1]
             ranges = {shared[-1]: run(b.maximum(begin - first, 0), b.minimum(end - first, counts[-1]))}
             for axis, count in zip(shared[-2::-1], counts[-2::-1]):
                 position = (outer if axis is shared[0] else outer % count) * self._step(axis)
-                ranges[axis] = Range(position, b.minimum(position + self._step(axis), b.size(axis.extent)))
+                stop = b.minimum(position + self._step(axis), b.size(axis.extent))
+                ranges[axis] = Range(position, stop, is_short=True)
                 outer = outer // count
             yield ranges
 
@@ -221,8 +226,8 @@ class Nest:
         axis, length = blocked
         depth, span = self.reduction_nest.index(axis), self._range(axis, ranges)
         for outer in self._sweep(point, self.reduction_nest[:depth], ranges, divisions):
-            with self.b.loop(span.start, span.stop, length) as start:
-                block = Range(start, self.b.minimum(start + length, span.stop))
+            with polled_loop(outer, axis, span, length, self.schedule) as start:
+                block = Range(start, self.b.minimum(start + length, span.stop), is_short=True)
                 yield outer, self.reduction_nest[depth:], {**ranges, axis: block}
 
     # Values kept between passes. Whole vectors are written, so each line of a row has room for one past its end.
@@ -257,7 +262,7 @@ class Nest:
         b, lanes = self.b, self.schedule.lanes
         across, vector = self.schedule.loops[-2:]
         rows, columns = self._range(across, ranges), self._range(vector, ranges)
-        with b.loop(rows.start, rows.stop, lanes) as top:
+        with polled_loop(point, across, rows, lanes, self.schedule) as top:
             height = b.minimum(rows.stop - top, lanes)
             for strip in sweep_vectors(point, vector, columns, self.schedule):
                 left = _first_lane(strip, strip.axes[vector])

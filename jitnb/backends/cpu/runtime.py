@@ -6,6 +6,7 @@ import ctypes
 import functools
 import os
 import re
+import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,9 +21,10 @@ from jitnb.backends.cpu.native import Compilation, provide_symbol
 from jitnb.backends.cpu.team import Workspace
 from jitnb.errors import KernelError
 from jitnb.loops.ir import Buffer, Size
-from jitnb.loops.target import Run
+from jitnb.loops.target import MOST_POINTS, TOO_LARGE, Run
 from jitnb.torch_private import TensorBase
 
+_LARGEST_WORD = (1 << 63) - 1
 _METH_FASTCALL = 0x80
 _FORKED_WITHOUT_EXEC = 0x40
 _WORKSPACE_KEY = "jitnb.workspace"
@@ -72,8 +74,12 @@ class _Runtime:
             type_error=TypeError,
             count_message="a run was launched with the wrong number of arguments",
             no_memory_message="a kernel was given a tensor that has elements but no memory",
+            too_large_message=TOO_LARGE,
+            main_thread=threading.main_thread().ident,
             has_threads=openmp is not None and not _was_forked(),
         )
+        if hasattr(os, "register_at_fork"):  # the thread that forks is the child's main one
+            os.register_at_fork(after_in_child=lambda: setattr(self.environment, "main_thread", threading.get_ident()))
         if openmp:  # OpenMP's threads do not survive a fork, and it would wait for them for ever
             os.register_at_fork(after_in_child=lambda: setattr(self.environment, "has_threads", 0))
         self._ticks = ctypes.PYFUNCTYPE(ctypes.c_int64)(self._library.address("jitnb_ticks"))
@@ -137,8 +143,10 @@ def make_launch(run: Run, steps: Sequence[NativeStep], code: object) -> tuple[Ca
     """`launch(*tensors, *integers, *floats)`, which keeps `code` alive, and a clock for each step, which does not."""
     runtime, terms = load_runtime(), _Terms(run)
     words = list(terms.of_size(run.arena_bytes))
-    for step in steps:
-        words += [step.address, len(step.arguments)]
+    for count in run.counts:
+        terms.require_below(count, MOST_POINTS)
+    for original, step in zip(run.steps, steps, strict=True):
+        words += [step.address, original in run.indivisible, len(step.arguments)]
         words += [word for argument in step.arguments for word in terms.of_argument(argument)]
     words[:0] = [word for size in terms.sizes for term in size for word in term]
     table, clocks = (ctypes.c_int64 * len(words))(*words), (ctypes.c_int64 * (2 * len(steps)))()
@@ -181,9 +189,13 @@ class _Terms:
             return self.of_size(self._arena[argument])._replace(second=ARENA_SLOT)
         return self._known[argument]
 
+    def require_below(self, size: Size, limit: int) -> None:
+        """Add a product that overflows otherwise. `limit` is a power of two."""
+        self.sizes.append((self.of_size(size), _Term(constant=(_LARGEST_WORD + 1) // limit), _Term()))
+
     def of_size(self, size: Size) -> _Term:
         if isinstance(size, int) or size.is_Integer:
-            return _Term(constant=int(size))
+            return _Term(constant=min(int(size), _LARGEST_WORD))  # no allocation of either size can succeed
         if size not in self._known:
             if size.is_Symbol:
                 raise KeyError(f"the run is not given the size {size}")

@@ -52,6 +52,10 @@ class Schedule:
     fetching_pass: int | None = None  # the pass that does the most arithmetic, and so has time to prefetch the next row
     optional: OptionalArms = field(default_factory=dict)
 
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return (*self.loops, *self.reduction_loops, *self.unrolled)
+
     def __str__(self) -> str:
         def names(axes: tuple[Axis, ...]) -> str:
             return ", ".join(f"{axis.name} < {axis.extent}" for axis in axes)

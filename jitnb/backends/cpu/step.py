@@ -38,12 +38,16 @@ class Context(ctypes.Structure):
     _fields_ = [
         ("parallel", ctypes.c_void_p),  # void (context, task, closure, count)
         ("reserve", ctypes.c_void_p),  # ptr (context, bytes)
+        ("poll", ctypes.c_void_p),  # void (context); see `signals.py`
         ("threads", ctypes.c_int64),
         ("failure", ctypes.c_int64),
+        ("interrupted", ctypes.c_int64),
     ]
 
 
 FAILED_CHECK, OUT_OF_MEMORY = 1, 2  # values of `Context.failure`
+POLL_EVERY = 1 << 22  # instructions: about a millisecond, or a tenth of a second if they all wait for memory
+_LEAVES_BETWEEN_POLLS = 16
 
 
 class Shared(NamedTuple):
@@ -146,6 +150,51 @@ class StepBuilder(Builder):
     def fail_check(self) -> None:
         self.line(f"store atomic i64 {FAILED_CHECK}, {self._context('failure')} monotonic, align 8")
 
+    def poll(self) -> None:
+        """Let Python handle signals, and leave the function if a handler has raised."""
+        self.call(self.load(PTR, self._context("poll")), VOID, self._word(0, PTR))
+        self._leave_if_interrupted()
+
+    def count_leaf(self) -> None:
+        """Note that a routine has called a leaf, which may be short or take milliseconds. Every few calls, poll."""
+        calls = self.counter()
+        calls.value += 1
+        with self.when(self.compare("eq", calls.value & (_LEAVES_BETWEEN_POLLS - 1), 0), likely=False):
+            self.poll()
+
+    def _leave_if_interrupted(self) -> None:
+        flag = self.emit(I64, f"load atomic i64, {self._context('interrupted')} monotonic, align 8")
+        with self.when(flag > 0, likely=False):
+            self.leave()
+
+    @contextmanager
+    def strips(self, start: Integer, stop: Integer, step: int, turns: Integer | None) -> Iterator[Sequence[Any]]:
+        """`with b.strips(...) as (start, stop)`: cut a range into strips of so many turns, and poll between them.
+
+        A range of one strip never polls, and the loop over a strip has no call in it. `turns` is None for no cuts.
+        """
+        length = None if turns is None else turns * step
+        is_known = isinstance(start, int) and isinstance(stop, int) and isinstance(length, int)
+        if length is None or (is_known and stop - start <= length):
+            yield start, stop
+            return
+        first, last = self.variable(start), self.variable(self.minimum(start + length, stop))
+        with self.repeat() as until:
+            begin, end = first.value, last.value
+            yield begin, end
+            with self.when(end < stop, likely=False):
+                self.poll()
+            until(end >= stop)
+            first.value, last.value = end, self.minimum(end + length, stop)
+
+    def turns_between_polls(self, turns: Integer, cost: Integer) -> Integer | None:
+        """For a loop of at most so many `turns`, each of `cost` instructions. None if it is known to be short."""
+        if isinstance(cost, int):
+            most = max(POLL_EVERY // max(cost, 1), 1)
+            return None if isinstance(turns, int) and turns <= most else most
+        # A division of floats cannot trap, so it is hoisted out of the loops around.
+        return self.convert("fptosi", float(POLL_EVERY) / self.convert("uitofp", cost | 1, F64), I64) + 1
+
     @contextmanager
     def parallel(self, count: Integer, worthwhile: Register | bool = True) -> Iterator[Sequence[Any]]:
         """Share `range(count)` among the threads, and wait for them: `with b.parallel(n) as (begin, end, thread)`.
@@ -180,6 +229,7 @@ class StepBuilder(Builder):
             else:
                 with self.when(count > 0):
                     self.call(name, VOID, closure, 0, count, 0)
+        self._leave_if_interrupted()  # what follows may use the unfinished results as indices
 
     def _member(self, layout: str, record: Register, position: int) -> Register:
         return self.emit(PTR, f"getelementptr {layout}, {record}, i32 0, i32 {position}")

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
-from jitnb.backends.cpu.builder import Integer, Register
+from jitnb.backends.cpu.builder import Integer, Register, ceil_div
 from jitnb.backends.cpu.costs import Division, is_slow, slope
 from jitnb.backends.cpu.lanes import Spread, floor_divide
 from jitnb.backends.cpu.points import Point
 from jitnb.backends.cpu.schedule import Schedule
+from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.ir import Axis, lookups_in
 
 
@@ -18,6 +20,7 @@ class Range(NamedTuple):
     start: Integer
     stop: Integer
     is_aligned: bool = True  # it starts at a multiple of the lanes, and stops at one or at the end of the axis
+    is_short: bool = False  # a loop over it needs no polls
 
 
 def sweep_axis(
@@ -28,11 +31,12 @@ def sweep_axis(
         for position in range(axis.extent):
             yield point.at(axis, Spread.of(position))
     elif axis is not schedule.vector:
-        with point.b.loop(span.start, span.stop) as counter:
+        with polled_loop(point, axis, span, 1, schedule) as counter:
             yield point.at(axis, Spread.of(counter))
     elif slow := _slow_divisions(point, axis, divisions):
-        for stretch, part in _stretches(point, axis, span, slow):
-            yield from sweep_vectors(stretch, axis, part, schedule)
+        with _strips(point, axis, span, schedule.lanes, schedule) as strip:
+            for stretch, part in _stretches(point, axis, Range(*strip), slow):
+                yield from sweep_vectors(stretch, axis, part, schedule)
     else:
         yield from sweep_vectors(point, axis, span, schedule)
 
@@ -48,17 +52,39 @@ def sweep_vectors(point: Point, axis: Axis, span: Range, schedule: Schedule) -> 
     if isinstance(start, int) and isinstance(stop, int) and stop - start <= lanes:
         yield at(start, None if stop - start == lanes else b.first_lanes(stop - start, lanes))
     elif span.is_aligned and isinstance(axis.extent, int) and axis.extent % lanes == 0:
-        with b.loop(start, stop, lanes) as first:
+        with polled_loop(point, axis, span, lanes, schedule) as first:
             yield at(first)
     elif schedule.always_masked:
-        with b.loop(start, stop, lanes) as first:
+        with polled_loop(point, axis, span, lanes, schedule) as first:
             yield at(first, b.first_lanes(stop - first, lanes))
     else:
         tail = stop - (b.maximum(stop - start, 0) & (lanes - 1))
-        with b.loop(start, tail, lanes) as first:
+        with polled_loop(point, axis, span._replace(stop=tail), lanes, schedule) as first:
             yield at(first)
         with b.when(tail < stop):
             yield at(tail, b.first_lanes(stop - tail, lanes))
+
+
+@contextmanager
+def polled_loop(point: Point, axis: Axis, span: Range, step: int, schedule: Schedule) -> Iterator[Register]:
+    """A loop along `axis`, inside the loops that `point` has, which lets Ctrl-C in if it is long."""
+    with _strips(point, axis, span, step, schedule) as (start, stop), point.b.loop(start, stop, step) as counter:
+        yield counter
+
+
+def _strips(
+    point: Point, axis: Axis, span: Range, step: int, schedule: Schedule
+) -> AbstractContextManager[Sequence[Integer]]:
+    b, turns = point.b, None
+    if not span.is_short and schedule.point_cost:  # an epilogue has no cost of its own: its routine polls
+        inside = [other for other in schedule.axes if other is not axis and other not in point.axes]
+        turns = b.turns_between_polls(ceil_div(b.size(axis.extent), step), cost_of(b, inside, schedule, step))
+    return b.strips(span.start, span.stop, step, turns)
+
+
+def cost_of(b: StepBuilder, axes: Sequence[Axis], schedule: Schedule, times: int = 1) -> Integer:
+    """About how many instructions it takes to sweep these axes so many times."""
+    return product([math.ceil(schedule.point_cost * times), *(b.size(axis.extent) for axis in axes)])
 
 
 def _slow_divisions(point: Point, axis: Axis, divisions: Sequence[Division]) -> list[Division]:
@@ -91,7 +117,7 @@ def _stretches(point: Point, axis: Axis, span: Range, divisions: list[Division])
             remainder = dividend - quotient * divisor
             room = divisor - 1 - remainder if step > 0 else remainder
             stop = b.minimum(stop, start + room // abs(step) + 1)
-        yield point.inner(quotients=quotients), Range(start, stop, is_aligned=False)
+        yield point.inner(quotients=quotients), Range(start, stop, is_aligned=False, is_short=True)
         reached.value = stop
 
 

@@ -34,6 +34,11 @@ class Workspace(ctypes.Structure):
         ("arena", Block),
         ("scratch", Block),
         ("interpreter", ctypes.c_void_p),  # CPython's thread state, while the GIL is released
+        # For `signals.py`:
+        ("key", ctypes.c_void_p),  # of this workspace, in CPython's dictionary for the thread
+        ("main_thread", ctypes.c_int64),
+        ("next_check", ctypes.c_int64),  # in ticks
+        ("holds_signals", ctypes.c_int64),
         ("padding", ctypes.c_int64 * _LINE),
         ("in_region", ctypes.c_int64),
         ("more_padding", ctypes.c_int64 * _LINE),
@@ -106,6 +111,8 @@ def _parallel(b: Builder, workspace: Fields, task: Register, closure: Register, 
     with b.repeat() as until:
         until(_observe(b, workspace.address("finished")) >= pieces)
         spins.value = _pause(b, spins.value)
+        with b.when(spins.value > _SPINS_BEFORE_YIELDING):  # another thread has a long piece
+            b.call(Fields(b, Context, workspace.pointer)["poll"], VOID, workspace.pointer)
 
 
 def _work(b: Builder, workspace: Fields, thread: Register) -> None:

@@ -6,6 +6,7 @@ two, so most new sizes need a new plan but no new binary.
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,7 @@ from jitnb.backends.triton.tiling import Layout, choose_tiling
 from jitnb.backends.triton.tuning import tuned
 from jitnb.errors import KernelError
 from jitnb.loops.ir import Kernel
-from jitnb.loops.target import Hints, Run
+from jitnb.loops.target import MOST_POINTS, TOO_LARGE, Hints, Run
 
 PLANS_KEPT = 256
 
@@ -46,7 +47,7 @@ class CompiledRun:
         self._hints = hints
         self._sources: dict[tuple[Kernel, Layout], Source] = {}
         self._plans: dict[tuple[Any, ...], Plan] = {}
-        with device.selected():
+        with device.selected(), suppress(KernelError):  # a launch raises it again
             self._plan([0] * len(run.tensors), tuple(hints[symbol] for symbol in run.integers))
 
     def __call__(self, *arguments: Any) -> None:
@@ -83,6 +84,8 @@ class CompiledRun:
         sizes: Hints = dict(zip(run.integers, integers))
         if sizes.items() <= self._hints.items():
             sizes = self._hints  # these also have the symbols that only a buffer's length needs
+        if any(evaluate(count, sizes) >= MOST_POINTS for count in run.counts):
+            raise KernelError(TOO_LARGE)
         given: list[Slot] = [*run.tensors, *run.integers, *run.floats, FAILED, *run.arena]
         slots = {slot: place for place, slot in enumerate(given)}
         offsets = [evaluate(offset, sizes) for offset in run.arena.values()]

@@ -22,7 +22,7 @@ from jitnb.capture.running.segments import Segment
 from jitnb.capture.tracing.frames import Shape, rebuild
 from jitnb.capture.tracing.outside import Memory
 from jitnb.capture.tracing.tracer import Place
-from jitnb.errors import KernelError, is_users
+from jitnb.errors import KernelError, is_from_signal_handler, is_users
 from jitnb.journal.clock import running_time
 from jitnb.journal.units import BreakRecord, VariantRecord
 
@@ -202,7 +202,7 @@ class Redo:
     def run(self, error: BaseException, random_state: RandomState | None, *state: Any) -> Any:
         torch.set_grad_enabled(self.grad_mode)
         self.autocast.restore()
-        if not isinstance(error, Exception):
+        if not isinstance(error, Exception) or is_from_signal_handler(error):
             return self.point.interrupt(error, state)
         if random_state:
             random_state.restore()

@@ -105,8 +105,14 @@ def test_bad_arguments_raise():
     for arguments in [(x, x, 2), (x, None, 2, 1.0), (x, x, "2", 1.0), (x, x, 2, None)]:
         with pytest.raises(TypeError):
             launch(*arguments)
-    with pytest.raises(MemoryError):
-        launch(x, x, 1 << 55, 1.0)
+
+
+@pytest.mark.parametrize("n", [1 << 55, 1 << 57, 1 << 61, (1 << 63) - 1, 1 << 64])
+def test_an_arena_that_is_too_large_or_overflows_is_refused(n):
+    run, x = reverse_and_scale(), torch.ones(2, dtype=torch.float64)
+    with pytest.raises(KernelError, match="too large"):
+        run.launch(x, x, n, 1.0)
+    assert_works(run, 5)
 
 
 def test_machine_code_and_the_arena_go_with_the_launcher():

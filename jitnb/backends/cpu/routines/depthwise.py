@@ -78,6 +78,7 @@ def emit_filter(b: StepBuilder, step: AnyConvolution) -> None:
     weight.copy_to(b, taps, output=1, input=0, tap=stride)
     with each_task(b, target.count * target.height, _is_threaded(target, stencil)) as (line, _):
         call_leaf(b, _filter_line, (layout,), *_line_arguments(source, target, line), taps)
+        b.count_leaf()
         epilogue.run(target.pixels.at(line * target.width), line * target.width, target.width, 0, channels)
 
 
@@ -93,6 +94,7 @@ def emit_weight_gradient(b: StepBuilder, step: AnyConvolution) -> None:
         fill(b, taps, 1, size)
         with b.loop(first, first + count) as line:
             call_leaf(b, _correlate_line, (layout,), *_line_arguments(image, result, line), taps.pointer)
+            b.count_leaf()
     add_rows(b, sums, shares, size)
     weight.copy_from(b, sums.pointer, output=1, input=0, tap=stride)
 
@@ -183,7 +185,11 @@ def _correlate_line(b: StepBuilder, layout: _Layout, *parameters: Register) -> N
         with line.spans() as (first, first_source):
             addresses = line.target_addresses(first, channel, line.zeros)
             gradients = [b.load(line.vector, address, 0, mask) for address in addresses]
-            for pixel, tap, x in line.links(sources, first_source, mask):
-                sums[tap][x % 2].value = b.fma(pixel, gradients[x], sums[tap][x % 2].value)
+            # A zero that stands in for a gradient past the line's end would turn an infinite pixel into NaN.
+            for is_whole in b.branches(first + layout.span <= line.pixels):
+                for pixel, tap, x in line.links(sources, first_source, mask):
+                    total = sums[tap][x % 2]
+                    more = b.fma(pixel, gradients[x], total.value)
+                    total.value = more if is_whole else b.select(first + x < line.pixels, more, total.value)
         for address, (even, odd) in zip(taps, sums):
             b.store(b.load(line.vector, address) + (even.value + odd.value), address)

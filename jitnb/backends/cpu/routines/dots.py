@@ -26,6 +26,7 @@ def multiply_by_dots(b: StepBuilder, out: Matrix, left: Matrix, right: Matrix, s
         single, several = (leaf(b, _dots, (out.element, height), arguments) for height in (1, min(tallest, 4)))
         function = b.select(rows > 1, several, single)
     b.call(function, VOID, b.frame, *arguments)
+    b.count_leaf()
 
 
 def _dots(b: StepBuilder, element: Type, height: int, *parameters: Register) -> None:

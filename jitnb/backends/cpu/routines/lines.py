@@ -10,12 +10,13 @@ from jitnb.backends.cpu.builder import ceil_div
 from jitnb.backends.cpu.routines.copies import copy
 from jitnb.backends.cpu.routines.epilogues import Epilogue
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, PackedWeight, operands_in, stencil_of
-from jitnb.backends.cpu.routines.operands import THREADED_WORK, Count, Matrix, Scratch, each_task, unravel
+from jitnb.backends.cpu.routines.operands import THREADED_WORK, Count, Matrix, Scratch, blocks, each_task, unravel
 from jitnb.backends.cpu.routines.rows import fill
 from jitnb.backends.cpu.routines.tiles import multiply
 from jitnb.backends.cpu.step import StepBuilder
 
 _BAND_LINES = 8  # of the result, in one task
+_MOST_PIXELS = 1536  # in one product, so that a long signal does not keep Ctrl-C waiting
 
 
 def emit_forward(b: StepBuilder, step: AnyConvolution) -> None:
@@ -41,11 +42,11 @@ def emit_forward(b: StepBuilder, step: AnyConvolution) -> None:
             fill(b, seen, 1, lines * line_length)
             start, stop = b.maximum(first, 0), b.minimum(first + lines, image.height)
             copy(b, seen.at(start - first, left * inputs), image_lines.at(start), stop - start, image.width * inputs)
-        with b.loop(y, stop_y) as line:
+        with b.loop(y, stop_y) as line, blocks(b, 0, result.width, _MOST_PIXELS) as (x, pixels):
             overlapping = seen.at((line - y) * window.stride[0])._replace(row_stride=window.stride[1] * inputs)
-            pixel = (index * result.height + line) * result.width
+            pixel = (index * result.height + line) * result.width + x
             multiply(
-                b, result.pixels.at(pixel), overlapping, packed, (result.width, outputs, length),
+                b, result.pixels.at(pixel), overlapping.at(x), packed, (pixels, outputs, length),
                 panel_stride=weights.panel_stride, runs=(taps_across * inputs, window.dilation[0] * line_length),
             )  # fmt: skip
-            epilogue.run(result.pixels.at(pixel), pixel, result.width, 0, outputs)
+            epilogue.run(result.pixels.at(pixel), pixel, pixels, 0, outputs)

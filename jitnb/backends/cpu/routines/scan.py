@@ -31,6 +31,7 @@ def emit_scan(b: StepBuilder, step: Scan) -> None:
         source, out = (matrix_of(b, view, batch).at(0, part * width).pointer for view in (step.source, step.out))
         sizes = rows, b.minimum(columns - part * width, width), columns
         call_leaf(b, _scan, (element_of(step.out), step.op), source, out, *sizes)
+        b.count_leaf()
 
 
 def _scan(b: StepBuilder, element: Type, op: str, *parameters: Register) -> None:

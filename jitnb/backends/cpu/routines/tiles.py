@@ -71,6 +71,7 @@ def multiply(
         for (vectors, _), variant in zip(variants[1:], narrower):
             function = b.select(length <= min(vectors * lanes, width - 1), variant, function)
         b.call(function, VOID, b.frame, *arguments)
+        b.count_leaf()
 
     def variant_for(length: int) -> tuple[int, bool]:
         return ceil_div(length, lanes), length % lanes != 0

@@ -16,10 +16,11 @@ LAYERS = {
     "small groups": dict(image_shape=(2, 80, 9, 9), outputs=80, groups=20),
     "few outputs": dict(image_shape=(2, 20, 9, 12), outputs=3),
     "one row": dict(image_shape=(4, 8, 1, 50), outputs=16, size=(1, 5), padding=(0, 2)),
+    "long row": dict(image_shape=(1, 6, 1, 3300), outputs=8, size=(1, 3), padding=(0, 1)),
     "1x1": dict(image_shape=(2, 40, 7, 7), outputs=24, size=1, padding=0),
     "1x1 strided": dict(image_shape=(2, 40, 7, 7), outputs=24, size=1, stride=2, padding=0),
-    "winograd": dict(image_shape=(3, 32, 16, 16), outputs=64),
-    "winograd ragged": dict(image_shape=(5, 21, 15, 18), outputs=75, padding=(0, 3)),
+    "3x3": dict(image_shape=(3, 32, 16, 16), outputs=64),
+    "3x3 ragged": dict(image_shape=(5, 21, 15, 18), outputs=75, padding=(0, 3)),
     "depthwise": dict(image_shape=(2, 83, 9, 10), outputs=83, groups=83),
     "depthwise lopsided": dict(image_shape=(1, 8, 9, 30), outputs=8, size=(2, 4), stride=(2, 3), dilation=2, groups=8),
     "depthwise strided": dict(image_shape=(2, 16, 12, 11), outputs=16, size=5, stride=2, padding=2, groups=16),
@@ -33,7 +34,7 @@ def test_layer(name, which):
 
 
 @all_passes
-@pytest.mark.parametrize("name", ["stem", "1x1", "winograd ragged", "depthwise"])
+@pytest.mark.parametrize("name", ["stem", "1x1", "3x3 ragged", "depthwise"])
 def test_float64_with_a_channels_last_weight(name, which):
     check(convolution(new_case(torch.float64), which, **LAYERS[name], weight_order=(0, 2, 3, 1)))
 
@@ -48,8 +49,15 @@ def test_symbolic_sizes_need_not_resemble_their_hints(which, outputs, stride, gr
 
 @pytest.mark.parametrize("which", ["forward", "image"])
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])
-def test_winograd_does_not_smear_what_is_not_finite(which, value):
-    case = convolution(new_case(), which, **LAYERS["winograd"], epilogue=True)
+def test_what_is_not_finite_stays_in_its_windows(which, value):
+    case = convolution(new_case(), which, **LAYERS["3x3"], epilogue=True)
     source = case.tensors[(case.step.image if which == "forward" else case.step.gradient).buffer]
     source[0, 5, 6, 9] = source[1, 0, 0, 0] = source[2, -1, -1, 5] = value
+    check(case)
+
+
+@pytest.mark.parametrize("groups", [1, 16])
+def test_an_infinite_pixel_reaches_only_the_taps_that_see_it(groups):
+    case = convolution(new_case(), "weight", (2, 16, 9, 11), 16, groups=groups)
+    case.tensors[case.step.image.buffer][0, 3, 4, -1] = torch.inf
     check(case)
