@@ -62,6 +62,7 @@ from torch._subclasses.fake_tensor import (
 from torch.autograd import _force_original_view_tracking as force_view_replay
 from torch.autograd import _get_sequence_nr as next_sequence_number
 from torch.fx._lazy_graph_module import _LazyGraphModule as LazyGraphModule
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.fx.experimental import _config as shape_settings
 from torch.fx.experimental.symbolic_shapes import (
     DimDynamic,
@@ -81,6 +82,8 @@ from torch.utils._sympy.printers import PythonPrinter
 from torch.utils.checkpoint import _StopRecomputationError as StopRecomputation
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# Methods of a module that keep a weak reference to `self`, or that copy or change `type(self)`.
+METHODS_TIED_TO_IDENTITY = ("_register_load_state_dict_pre_hook", "_replicate_for_data_parallel", "recompile")
 global_step_hooks = (global_pre_step_hooks, global_post_step_hooks)
 
 

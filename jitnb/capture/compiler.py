@@ -8,18 +8,20 @@ import platform
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from jitnb.capture.bytecode import decoder
 from jitnb.capture.bytecode.instructions import content_key
+from jitnb.capture.handlers.table import handles
+from jitnb.capture.handlers.world import kind_of
 from jitnb.capture.running.jumps import MISS, Jump, follow
 from jitnb.capture.running.misses import nearest_miss
 from jitnb.capture.running.program import Program
 from jitnb.capture.running.regions import Regions
 from jitnb.capture.tracing.tracer import Tracer
-from jitnb.capture.twins import twin_of
+from jitnb.capture.twins import is_twin, original_of, twin_of
 from jitnb.journal.book import UNITS_KEPT, Journal
 from jitnb.journal.clock import running_time
 from jitnb.journal.origin import Origin
@@ -48,38 +50,35 @@ class Compiler:
         self._programs: weakref.WeakSet[Program] = weakref.WeakSet()
 
     def compile(self, target: Any, options: Options) -> Any:
+        if type(target) is types.MethodType:
+            return types.MethodType(self.compile(target.__func__, options), target.__self__)
+        if type(target) in (staticmethod, classmethod):
+            return type(target)(self.compile(target.__func__, options))
         if isinstance(target, type) or not callable(target):
             advice = "an instance, or its `forward`" if isinstance(target, type) else "a function or an nn.Module"
             raise TypeError(f"jitnb.compile takes {advice}, not {target!r}")
-        if type(target) is types.MethodType:  # still a method, so that a deep copy of its owner binds it to the copy
-            return types.MethodType(self.compile(target.__func__, options), target.__self__)
-        if (found := _parts_of(target)) and _entry_of(target, exactly=True):
-            target = found[1]
+        if is_twin(target) and _call_of(target):
+            target = original_of(target)
         program = self._program_for(target, options)
         if not decoder.IS_SUPPORTED:
             program.give_up(f"jitnb does not know the bytecode of Python {platform.python_version()}")
         if isinstance(target, nn.Module):
             program.subject = "self"
-            return twin_of(target, functools.partial(_entry, program))
-        return functools.update_wrapper(
-            _entry(program, target), target, updated=("__dict__",) * inspect.isfunction(target)
-        )
+        return twin_of(target, functools.partial(_entry, program))
 
     def unit_of(self, compiled: Any) -> Unit | None:
-        found = _parts_of(compiled)
-        return found[0].unit if found else None
+        found = _call_of(compiled)
+        return found.program.unit if found else None
 
     def would_recompile(self, compiled: Any, /, *args: Any, **kwargs: Any) -> list[Change]:
         """What would keep this call from reusing code, up to its first graph break. Nothing is run."""
-        found = _parts_of(compiled)
+        found = _call_of(compiled)
         if not found:
             raise ValueError(f"{compiled!r} is not compiled")
-        program, target = found
-        if not _is_twin(compiled) and not isinstance(compiled, types.FunctionType):
-            args = (compiled.__self__ if isinstance(compiled, types.MethodType) else compiled, *args)
+        program = found.program
         if not program.entry.segments:
             return [Change(program.unit.name, "not compiled", "first call")]
-        state = target, args, kwargs
+        state = found.target, (*found.bound, *args), kwargs
         return min((nearest_miss([each], state).changes for each in program.entry.segments), key=len)
 
     def reset(self) -> None:
@@ -140,29 +139,32 @@ def _entry(program: Program, target: Any) -> Any:
 _ENTRY_CODE = _entry(None, None).__code__  # type: ignore[arg-type]
 
 
-def _cell(entry: Any, name: str) -> Any:
-    return entry.__closure__[entry.__code__.co_freevars.index(name)].cell_contents
+@handles(twin_of)
+def _skip_twin(t: Tracer, original: Any, wrap: Any) -> Any:
+    """Traced code has reached a twin's `forward`. A compiled one would be inlined, so the original will do."""
+    return original if kind_of(t, wrap) is functools.partial else t.call(wrap, original)
 
 
-def _is_twin(value: Any) -> bool:
-    call = vars(type(value)).get("__call__")
-    return type(call) is staticmethod and getattr(call.__func__, "__code__", None) is _ENTRY_CODE
+class _Call(NamedTuple):
+    program: Program
+    target: Any
+    bound: tuple[Any, ...]  # the arguments that come before the caller's
 
 
-def _entry_of(value: Any, *, exactly: bool = False) -> Any:
-    """The compiled function behind a twin, or else behind a bound method or a module with a compiled `forward`."""
-    if _is_twin(value):
-        value = vars(type(value))["__call__"].__func__
-    elif not exactly and issubclass(value if issubclass(type(value), type) else type(value), nn.Module):
-        value = inspect.getattr_static(value, "forward", None)
-    if not exactly and type(value) is types.MethodType:
-        value = value.__func__
-    return value if type(value) is types.FunctionType and value.__code__ is _ENTRY_CODE else None
-
-
-def _parts_of(value: Any) -> tuple[Program, Any] | None:
-    entry = _entry_of(value)
-    return entry and (_cell(entry, "program"), _cell(entry, "target"))
+def _call_of(value: Any, bound: tuple[Any, ...] = ()) -> _Call | None:
+    """What calling a twin, its method, or a module with a compiled `forward` runs. None of the user's code is run."""
+    kind = type(value)
+    if kind is types.MethodType:
+        return _call_of(value.__func__, (value.__self__, *bound))
+    if is_twin(value):
+        return _call_of(value.__call__, bound)
+    if kind is types.FunctionType and value.__code__ is _ENTRY_CODE:
+        cells = dict(zip(_ENTRY_CODE.co_freevars, value.__closure__))
+        return _Call(cells["program"].cell_contents, cells["target"].cell_contents, bound)
+    if issubclass(value if issubclass(kind, type) else kind, nn.Module):
+        forward = inspect.getattr_static(value, "forward", None)
+        return _call_of(forward, () if type(forward) is types.MethodType else (value,))
+    return None
 
 
 def _identify(target: Any) -> tuple[str, Origin, Any]:
@@ -170,7 +172,7 @@ def _identify(target: Any) -> tuple[str, Origin, Any]:
     function: Any = target
     structure: Any = None
     if isinstance(target, nn.Module):
-        function = type(target).forward
+        function = inspect.getattr_static(target.__class__, "forward")
         structure = tuple((name, type(each).__qualname__) for name, each in target.named_modules())
         structure += tuple((name, getattr(each.data, "shape", None)) for name, each in target.named_parameters())
     while isinstance(function, functools.partial):

@@ -16,6 +16,8 @@ from typing import Any
 import torch
 from torch.distributions import Distribution
 
+from jitnb.capture.twins import original_of
+
 
 def is_a(value: Any, kinds: Any) -> bool:
     """`isinstance`, without reading a `__class__` property."""
@@ -77,9 +79,8 @@ def _globals_named_by(function: types.FunctionType) -> list[Any]:
 
 def _function_of(callee: Any) -> types.FunctionType | None:
     """The Python function that a call runs, under any decorators."""
-    if is_a(callee, types.MethodType):
-        callee = callee.__func__
-    elif not is_a(callee, (types.FunctionType, type)):
+    callee = original_of(callee.__func__ if is_a(callee, types.MethodType) else callee)
+    if not is_a(callee, (types.FunctionType, type)):
         callee = inspect.getattr_static(type(callee), "__call__", None)
     if is_a(callee, types.FunctionType):
         callee = inspect.unwrap(callee)

@@ -54,6 +54,8 @@ def foreign_mode() -> str:
         return "forward-mode differentiation"
     if torch.is_anomaly_enabled():  # it must name the user's operator, and the line that called it
         return "anomaly detection"
+    if private.is_fx_symbolic_tracing():
+        return "torch.fx tracing"
     return "torch.jit.trace" if private.is_jit_tracing() else ""
 
 
@@ -63,6 +65,7 @@ FOREIGN_TESTS = (
     private.count_dispatch_modes,
     private.count_function_modes,
     private.is_jit_tracing,
+    private.is_fx_symbolic_tracing,
     torch.is_anomaly_enabled,
 )
 

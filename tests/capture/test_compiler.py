@@ -310,3 +310,21 @@ def f(x, mode): return x * (mode.gain() if mode is Mode.ON else -1), (Mode.OFF, 
         assert len(capture.graphs) == graphs
     run_cell(cell.format(5), namespace)
     assert_same(compiled(X, members[-1]), namespace["f"](X, members[-1]))  # a member of the earlier class
+
+
+def test_a_disabled_modules_forward_is_not_traced(capture):
+    model = jitnb.disable(nn.Linear(3, 2))
+    assert_same(capture(lambda x: model.forward(x) + model(x))(X), model(X) * 2)
+    assert set(capture.kinds) == {"disabled"}
+
+
+def test_a_compiled_modules_forward_follows_its_class(capture):
+    class Net(nn.Module):
+        def forward(self, x):
+            return x + 1
+
+    compiled = capture(Net())
+    before = compiled.forward(X)
+    Net.forward = lambda self, x: x * 3
+    assert_same([before, compiled.forward(X), compiled(X)], [X + 1, X * 3, X * 3])
+    assert len(capture.graphs) == 3

@@ -69,7 +69,8 @@ _EXTENDERS = {
 }
 
 # These builtins look at the frame that calls them, and an interpreted frame is not there to be seen.
-_FRAME_READERS = {"locals", "eval", "exec", "breakpoint"}
+# IPython turns `%time ...` and `!ls {name}` into calls of `get_ipython()`.
+_FRAME_READERS = {"locals", "eval", "exec", "breakpoint", "get_ipython"}
 _FRAME_READERS_WITHOUT_ARGUMENTS = {"vars", "dir"}
 
 # Opcodes that mean the same whatever their argument.

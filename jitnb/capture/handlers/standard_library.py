@@ -33,6 +33,7 @@ from jitnb.capture.handlers.world import (
     new_set,
 )
 from jitnb.capture.tracing.values import Method, Object, is_constant
+from jitnb.capture.twins import is_twin
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -81,6 +82,9 @@ def _signature(t: Tracer, callee: Any, **options: Any) -> Any:
     is_bound = type(function) is Method
     function = t.resolve(function.function) if is_bound else function
     holder = as_object(t, function) if type(function) in (Object, types.FunctionType) else None
+    if holder and not options and is_twin(holder.real) and isinstance(holder.real, types.FunctionType):
+        original = t.invoke(getattr, function, "__wrapped__")
+        return _signature(t, Method(original, None) if is_bound else original)
     if options or holder is None or holder.kind is not types.FunctionType or holder.source is None:
         return DECLINE
     if (wrapped := attributes_of(t, holder).get("__wrapped__")) is not EMPTY and "__signature__" not in vars(
