@@ -134,10 +134,10 @@ def case_scripted_module_can_be_compiled(compile):
 
 
 def case_compiled_things_can_be_scripted(compile):
-    gain = 3.0
+    act = F.relu
 
     def closure(x):
-        return F.relu(x) * gain
+        return act(x) * 3
 
     x, model = torch.ones(2), compile(nn.Sequential(compile(nn.Linear(2, 2)), nn.Tanh()))
     return model(x), torch.jit.script(model)(x), torch.jit.script(compile(closure))(x)
