@@ -243,5 +243,5 @@ def _noting_hooks(cls: type, name: str) -> Callable[..., Any]:
     return register
 
 
-def _left_to_original(name: str) -> property:
-    return property(lambda twin: getattr(twin._jitnb_original, name))
+def _left_to_original(name: str) -> Callable[..., Any]:
+    return lambda twin, /, *args, **kwargs: getattr(twin._jitnb_original, name)(*args, **kwargs)

@@ -22,10 +22,10 @@ def describe(value):
     if isinstance(value, dict):
         return {key: describe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [type(value).__name__, *map(describe, value)]
+        return [value.__class__.__name__, *map(describe, value)]
     if value is None or isinstance(value, int | float | str):
         return value
-    return type(value).__name__, getattr(value, "__qualname__", None)
+    return value.__class__.__name__, getattr(value, "__qualname__", None)
 
 
 def assert_same(actual, expected, path="namespace"):
