@@ -44,9 +44,9 @@ KINDS = {
         "Keep the shape fixed with a mask and torch.where.",
     ),
     "unsupported_operator": Kind(
-        "A custom operator with no fake implementation",
+        "An operator that PyTorch has no fake implementation of",
         "PyTorch cannot work out the shape of {} without running it",
-        "Move it out of the compiled code, or give a custom operator a fake implementation.",
+        "Move it out of the compiled code. To export a custom operator, give it a fake implementation.",
     ),
     "unsupported_tensor": Kind(
         "A sparse, nested or quantized tensor",
@@ -156,6 +156,9 @@ KINDS = {
     "recurrent": _boundary(
         "A recurrent layer over packed sequences, on a GPU, or over a long sequence under autocast",
         "a recurrent layer over packed sequences, under autocast or on a GPU runs in PyTorch's own kernel",
+    ),
+    "custom_operator": _boundary(
+        "An operator defined with `torch.library`, or by an extension", "a custom operator runs between graphs"
     ),
     "control_flow": _boundary("The test of `torch.cond` or `while_loop`", "{} chooses which graph runs next"),
     "new_leaf": _boundary(

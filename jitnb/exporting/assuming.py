@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -51,16 +51,20 @@ def _scattered_indices(index: Any, values: Any) -> list[Any] | None:
 
 
 class AssumingRecorder(Recorder):
+    holds_custom_operators = True
+
     def __init__(self, scope: contextlib.ExitStack) -> None:
         super().__init__(History(), dynamic=False)
-        self._example = Example(self._real_input)
+        self._reals: dict[int, Tensor] = {}  # by the id of an input's fake
+        self._example = Example(lambda fake: self._reals.get(id(fake)))
         self._mode = self.mode = DataMode(self.symbols, self._example, scope)
         self._inputs = Inputs(self._mode, self.symbols, self._policy)
         self.refusal: Refusal | None = None  # the latest
 
-    def _real_input(self, fake: Any) -> Tensor | None:
-        source = self._inputs.by_fake.get(id(fake))
-        return source.real() if source else None
+    def add_tensor(self, tensor: Tensor, key: Hashable, name: str, kind: str, origin: Origin | None) -> Any:
+        fake = super().add_tensor(tensor, key, name, kind, origin)
+        self._reals[id(fake)] = tensor
+        return fake
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], origin: Origin) -> Any:
         self.mode.origin = origin

@@ -66,6 +66,8 @@ class Reading:
 class DataMode(RecordingMode):
     """`scope` lasts until the graph has been made pure."""
 
+    guards_overflow = False  # that would put a bound on a size that the user has left without one
+
     def __init__(self, symbols: Symbols, example: Example, scope: contextlib.ExitStack) -> None:
         super().__init__(symbols.env)
         self.origin: Origin | None = None  # of the call that is being recorded

@@ -1,31 +1,32 @@
 """The fake tensor mode of one trace. It sees each ATen operator, and corrects the fakes against eager's kernels.
 
 Fake operators skip many of eager's checks (of dtypes above all) and now and then give other strides. So an operator
-that is not plainly safe is also run once for real, on dummy values; the answer is remembered for all later traces.
+that is not plainly safe also gets a trial: it is run once for real, on dummy values.
 """
 
 from __future__ import annotations
 
 import functools
 import logging
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from jitnb.recording.refusal import Refusal
+from jitnb.recording.policy import INT64_MAX
+from jitnb.recording.refusal import NEEDS_VALUES, Refusal
 from jitnb.recording.rewrites import RESAMPLERS
 from jitnb.recording.symbols import example, specialize
+from jitnb.recording.trials import Call, Layout, Trial, as_sequence, may_be_tried, try_any_size, try_call
 from jitnb.torch_private import (
     FakeTensor,
     FakeTensorMode,
     OpOverload,
     ShapeEnv,
     UnsupportedOperatorException,
-    no_dispatch,
     pause_saved_tensor_hooks,
     pytree,
 )
@@ -33,119 +34,54 @@ from jitnb.torch_private import (
 aten = torch.ops.aten
 Observer = Callable[[OpOverload, Sequence[Any], dict[str, Any]], None]  # told of each operator, and may refuse it
 _FAKE_LOG = logging.getLogger(FakeTensorMode.__module__)
-_MAX_TRIAL_ELEMENTS = 1 << 23  # past this, a trial costs too much time and memory, and the fake is trusted
-_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 
 
-@dataclass(frozen=True)
-class _Layout:
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-    @staticmethod
-    def of(tensor: torch.Tensor) -> _Layout:
-        shape, strides = (tuple(map(example, sizes)) for sizes in (tensor.shape, tensor.stride()))
-        return _Layout(shape, strides, tensor.dtype, tensor.device)
-
-    @property
-    def extent(self) -> int:
-        return 0 if 0 in self.shape else 1 + sum((size - 1) * step for size, step in zip(self.shape, self.strides))
-
-
-@dataclass(frozen=True)
-class _Trial:
-    """What eager did with dummy values."""
-
-    results: tuple[_Layout | None, ...] = ()
-    error: str = ""
-    warnings: tuple[tuple[str, type[Warning]], ...] = ()
-
-
-def _freeze(value: Any, layouts: list[_Layout]) -> Any:
-    if isinstance(value, torch.Tensor):
-        layouts.append(_Layout.of(value))
-        return layouts[-1]
-    if isinstance(value, list | tuple):
-        return tuple(_freeze(item, layouts) for item in value)
-    value = example(value)
-    return _Constant(type(value), value)
-
-
-@dataclass(frozen=True)
-class _Constant:
-    type: type  # tells 1 from 1.0 and True
-    value: Any
-
-
-def _dummy(frozen: Any, divides: bool) -> Any:
-    if isinstance(frozen, _Constant):
-        return frozen.value
-    if isinstance(frozen, tuple):
-        return [_dummy(item, divides) for item in frozen]
-    # Zero is a valid index, and one is a valid divisor and probability.
-    fill = torch.ones if divides or frozen.dtype.is_floating_point else torch.zeros
-    return fill(frozen.extent, dtype=frozen.dtype, device=frozen.device).as_strided(frozen.shape, frozen.strides)
-
-
-@functools.lru_cache(maxsize=4096)
-def _run_trial(op: OpOverload, args: Any, names: tuple[str, ...], values: Any, default_dtype: torch.dtype) -> _Trial:
-    divides = op.overloadpacket.__name__.rstrip("_") in _DIVISIONS
-    with no_dispatch(), torch.no_grad(), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            result = op(*_dummy(args, divides), **dict(zip(names, _dummy(values, divides))))
-        except Exception as error:
-            return _Trial(error=f"{type(error).__name__}: {error}")
-        layouts = [
-            _Layout.of(item) if isinstance(item, torch.Tensor) and item.layout is torch.strided else None
-            for item in _as_sequence(result)
-        ]
-    return _Trial(tuple(layouts), warnings=tuple((str(warning.message), warning.category) for warning in caught))
-
-
-def _as_sequence(result: Any) -> Sequence[Any]:
-    return result if isinstance(result, list | tuple) else (result,)
-
-
-@functools.cache
-def _may_be_tried(op: OpOverload) -> bool:
-    """Whether running it has no effect but its result, and dummy values are safe to give it."""
-    unfit = {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view, torch.Tag.data_dependent_output}
-    name = op.overloadpacket.__name__
-    return (
-        op.namespace == "aten"
-        and not op.is_view
-        and not unfit.intersection(op.tags)
-        and any("Tensor" in str(result.type) for result in op._schema.returns)
-        and not any(word in name for word in ("empty", "unsafe", "lift", "lu_", "ldl_", "ctc", "embedding_bag"))
-        and not ("backward" in name and ("pool" in name or "rnn" in name))  # they trust their indices and workspace
-    )
-
-
-def _is_plainly_safe(op: OpOverload, layouts: list[_Layout]) -> bool:
+def _is_plainly_safe(op: OpOverload, layouts: list[Layout]) -> bool:
     return (
         torch.Tag.pointwise in op.tags
         and len({layout.dtype for layout in layouts}) == 1
         and layouts[0].dtype in (torch.float32, torch.float64)
         and "bitwise" not in op.__name__
         and not op._schema.is_mutable
-        and all(list(layout.strides) == sorted(layout.strides, reverse=True) for layout in layouts)
+        and all(map(_is_row_major, layouts))
     )
 
 
-def _differs_in_strides(real: _Layout, fake: _Layout) -> bool:
-    return 0 not in real.shape and any(n > 1 and a != b for n, a, b in zip(real.shape, real.strides, fake.strides))
+def _is_row_major(layout: Layout) -> bool:
+    if 1 in layout.shape:  # the stride of such a dimension is free, and yet has a say in the result's
+        return layout.strides == tuple(math.prod(layout.shape[dim + 1 :]) for dim in range(len(layout.shape)))
+    return list(layout.strides) == sorted(layout.strides, reverse=True)
+
+
+def _holds(dtype: torch.dtype, number: Any) -> bool:
+    """Whether the dtype can hold a number. For a symbol the answer is guarded."""
+    if dtype in (torch.bool, torch.float64, torch.complex128):
+        return True
+    is_float = dtype.is_floating_point or dtype.is_complex
+    limits = torch.finfo(dtype) if is_float else torch.iinfo(dtype)
+    if isinstance(number, torch.SymInt):
+        return limits.max >= INT64_MAX or bool(int(limits.min) <= number <= int(limits.max))
+    if isinstance(number, torch.SymFloat):
+        return bool(float(limits.min) <= number <= float(limits.max))
+    return limits.min <= number <= limits.max or (is_float and not math.isfinite(number))
+
+
+@functools.cache
+def _scalar_parameters(op: OpOverload) -> list[tuple[int, str]]:
+    """Eager converts these to the result's dtype, and may raise. The number in `x * 1e40` is a tensor parameter."""
+    return [(i, each.name) for i, each in enumerate(op._schema.arguments) if "number" in str(each.type)]
 
 
 class RecordingMode(FakeTensorMode):
     """Later stages trace under this mode too, and so get the same strides."""
 
+    guards_overflow = True  # whether a symbol may be assumed to fit the dtype that it is converted to
+
     def __init__(self, shape_env: ShapeEnv) -> None:
         super().__init__(shape_env=shape_env, allow_fallback_kernels=False, static_shapes=True)
         self.observer: Observer | None = None
         self._is_nested = False
+        self._bug: Exception | None = None
 
     @contextmanager
     def observed_by(self, observer: Observer) -> Iterator[None]:
@@ -158,27 +94,39 @@ class RecordingMode(FakeTensorMode):
         finally:
             pause_saved_tensor_hooks(were_paused)
             _FAKE_LOG.disabled, self.observer = was_muted, None
+            bug, self._bug = self._bug, None
+            if bug:
+                raise bug
+
+    def _run_ours(self, function: Callable[..., Any], *args: Any) -> Any:
+        """A failure of ours must pass through PyTorch, which may swallow it, and not be taken for the user's."""
+        try:
+            return function(*args)
+        except Exception as error:
+            if self.observer and not isinstance(error, (Refusal, *NEEDS_VALUES)):
+                self._bug = error
+            raise
 
     def dispatch(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self._is_nested or not isinstance(func, OpOverload) or _is_metadata_query(func):
             return super().dispatch(func, types, args, kwargs)
         if self.observer:
-            self.observer(func, args, kwargs)
+            self._run_ours(self.observer, func, args, kwargs)
         self._is_nested = True
         try:
             if func in _SHAPE_RULES and self.shape_env.backed_var_to_val:
                 result = _SHAPE_RULES[func](self, func, *args, **kwargs)
             else:
                 result = super().dispatch(func, types, args, kwargs)
-            if result is NotImplemented or not _may_be_tried(func):
+            if result is NotImplemented or not may_be_tried(func):
                 return result
-            return self._corrected(func, args, kwargs, result)
+            return self._run_ours(self._corrected, func, args, kwargs, result)
         except UnsupportedOperatorException:
             if func is aten.fractional_max_pool3d_backward.default:  # no trial: it trusts its indices
                 with self:
                     return args[1].new_empty(args[1].shape)
-            if (result := self._from_trial(func, args, kwargs)) is None:
+            if (result := self._run_ours(self._from_trial, func, args, kwargs)) is None:
                 raise
             return result
         finally:
@@ -186,11 +134,9 @@ class RecordingMode(FakeTensorMode):
 
     def _from_trial(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The results of an operator that has no fake version, for these very sizes; None if data could change them."""
-        if not _may_be_tried(op) or torch.Tag.dynamic_output_shape in op.tags or op._schema.is_mutable:
+        if not may_be_tried(op) or torch.Tag.dynamic_output_shape in op.tags or op._schema.is_mutable:
             return None
-        trial = _run_trial(
-            op, _freeze(args, []), tuple(kwargs), _freeze(tuple(kwargs.values()), []), torch.get_default_dtype()
-        )
+        trial = try_call(Call.of(op, args, kwargs))
         if self.observer:
             _report(op, trial, [])
         reals = [real for real in trial.results if real]
@@ -203,17 +149,17 @@ class RecordingMode(FakeTensorMode):
         return fakes if len(fakes) > 1 else fakes[0]
 
     def _corrected(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
-        fakes = _as_sequence(result)
+        fakes = as_sequence(result)
         if not all(fake is None or (isinstance(fake, FakeTensor) and fake.layout is torch.strided) for fake in fakes):
             return result
-        layouts: list[_Layout] = []
-        frozen_args, frozen_kwargs = _freeze(args, layouts), _freeze(tuple(kwargs.values()), layouts)
-        predicted = [None if fake is None else _Layout.of(fake) for fake in fakes]
-        size = sum(layout.extent for layout in (*layouts, *predicted) if layout)
-        if not layouts or size > _MAX_TRIAL_ELEMENTS or _is_plainly_safe(op, layouts):
+        is_users = self.observer is not None  # and not a later stage's
+        overflows = is_users and isinstance(result, FakeTensor) and self._overflows(op, args, kwargs, result.dtype)
+        call = Call.of(op, args, kwargs)
+        if not overflows and (not call.layouts or _is_plainly_safe(op, call.layouts)):
             return result
-        trial = _run_trial(op, frozen_args, tuple(kwargs), frozen_kwargs, torch.get_default_dtype())
-        if self.observer:
+        predicted = [None if fake is None else Layout.of(fake) for fake in fakes]
+        trial = try_any_size(call, predicted, wants_errors=is_users)
+        if is_users:
             _report(op, trial, predicted)
         if op._schema.returns[0].alias_info or len(trial.results) != len(fakes):
             return result
@@ -225,23 +171,24 @@ class RecordingMode(FakeTensorMode):
         ]
         return fixed if isinstance(result, list) else tuple(fixed) if isinstance(result, tuple) else fixed[0]
 
-    def like(self, shape: Sequence[Any], real: _Layout) -> Any:
+    def _overflows(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> bool:
+        """Whether a number is too large for the result's dtype. It is then made a constant, for the trial to judge."""
+        given = [args[i] if i < len(args) else kwargs.get(name) for i, name in _scalar_parameters(op)]
+        kinds = (int, float, torch.SymInt, torch.SymFloat) if self.guards_overflow else (int, float)
+        return bool([specialize(number) for number in given if type(number) in kinds and not _holds(dtype, number)])
+
+    def like(self, shape: Sequence[Any], real: Layout) -> Any:
         """A dense fake whose dimensions lie in memory in the same order as those of `real`."""
-        strides: list[Any] = [1] * len(shape)
-        extent: Any = 1
-        for dim in sorted(reversed(range(len(shape))), key=lambda dim: (real.strides[dim], real.shape[dim] > 1)):
-            strides[dim] = extent
-            extent = extent * shape[dim] if shape[dim] > 0 else extent
+        strides = real.strides_for(shape)
         with self:
             return torch.empty_strided(shape, strides, dtype=real.dtype, device=real.device)
 
 
-def _needs_correcting(real: _Layout, guess: _Layout) -> bool:
-    is_dense = real.extent == torch.Size(real.shape).numel()
-    return is_dense and (real.dtype != guess.dtype or _differs_in_strides(real, guess))
+def _needs_correcting(real: Layout, guess: Layout) -> bool:
+    return real.is_dense and (real.dtype != guess.dtype or (real.extent > 0 and real.strides != guess.strides))
 
 
-def _report(op: OpOverload, trial: _Trial, predicted: list[_Layout | None]) -> None:
+def _report(op: OpOverload, trial: Trial, predicted: list[Layout | None]) -> None:
     if "index_put" in op.__name__ and "shape mismatch" in trial.error:  # with the dummy mask, which selects nothing
         raise Refusal("data_dependent_shape", str(op))
     if trial.error:
@@ -267,7 +214,7 @@ def _is_metadata_query(op: OpOverload) -> bool:
 def _with_example_sizes(mode: RecordingMode, op: OpOverload, args: Sequence[Any]) -> Any:
     def static(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            layout = _Layout.of(value)
+            layout = Layout.of(value)
             return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=layout.device)
         return [static(item) for item in value] if isinstance(value, list | tuple) else example(value)
 
@@ -277,7 +224,7 @@ def _with_example_sizes(mode: RecordingMode, op: OpOverload, args: Sequence[Any]
 
 def _convolution(mode: RecordingMode, op: OpOverload, *args: Any) -> Any:
     x, weight, bias, stride, padding, dilation, transposed, extra, groups = args
-    layout = _Layout.of(_with_example_sizes(mode, op, args))
+    layout = Layout.of(_with_example_sizes(mode, op, args))
     channels = weight.shape[1] * groups if transposed else weight.shape[0]
     required = [x.shape[1] == (weight.shape[0] if transposed else weight.shape[1] * groups)]
     required += [] if bias is None else [bias.shape[0] == channels]
@@ -298,11 +245,11 @@ def _convolution_backward(mode: RecordingMode, op: OpOverload, *args: Any) -> An
     gradient, x, weight = args[:3]
     results = _with_example_sizes(mode, op, args)
     shapes = (x.shape, weight.shape, gradient.shape[1:2])
-    return tuple(None if got is None else mode.like(shape, _Layout.of(got)) for got, shape in zip(results, shapes))
+    return tuple(None if got is None else mode.like(shape, Layout.of(got)) for got, shape in zip(results, shapes))
 
 
 def _resample(mode: RecordingMode, op: OpOverload, *args: Any) -> Any:
-    layout = _Layout.of(_with_example_sizes(mode, op, args))
+    layout = Layout.of(_with_example_sizes(mode, op, args))
     shape = args[2] if "backward" in op.__name__ else (*args[0].shape[:2], *args[1])
     if not all(size > 0 for size in shape[1:]):
         raise RuntimeError("a size to resample is not positive")

@@ -21,12 +21,15 @@ _SIGNATURE = inspect.signature(torch.autograd.grad)
 
 def check_gradient_call(inputs: Inputs, args: Any, kwargs: dict[str, Any]) -> None:
     """Raise `Refusal`, or note what must be guarded."""
-    given = _SIGNATURE.bind(*args, **kwargs).arguments
     refusal = Refusal("tensor_identity", "grad")
+    try:
+        given = _SIGNATURE.bind(*args, **kwargs).arguments
+    except TypeError:
+        raise refusal from None
     # Without `create_graph` the call frees the history, which later code could notice.
     if given.get("create_graph") is not True or given.get("retain_graph") is False or given.get("is_grads_batched"):
         raise refusal
-    history = autograd_history(tensor.grad_fn for tensor in pytree.tree_leaves(given["outputs"]))
+    history = autograd_history(getattr(tensor, "grad_fn", None) for tensor in pytree.tree_leaves(given["outputs"]))
     if any(isinstance(node, BackwardCFunction) for node in history):
         raise refusal
     # A result computed in the graph is in no input's history. An input may be, unless the others are leaves.
@@ -34,7 +37,7 @@ def check_gradient_call(inputs: Inputs, args: Any, kwargs: dict[str, Any]) -> No
         differentiable = [source for source in inputs.tensors if source.requires_grad]
         if any(node.name() == "torch::autograd::Error" for node in history):
             raise refusal
-        if any(not source.is_leaf or source.real()._backward_hooks for source in targets):  # type: ignore[union-attr]
+        if any(not source.is_leaf or source.has_hooks for source in targets):
             raise refusal
         for source in differentiable:
             source.is_leaf_read = True

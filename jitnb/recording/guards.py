@@ -20,6 +20,8 @@ from jitnb.journal.origin import Origin
 from jitnb.journal.units import Change, GuardRecord
 from jitnb.recording import modes
 from jitnb.recording.inputs import Inputs, TensorInput, address_span
+from jitnb.recording.operator_warnings import OperatorWarning, is_an_error
+from jitnb.recording.patches import Name
 from jitnb.recording.policy import INT64_MAX
 from jitnb.recording.symbols import Symbols, Variable, example, expression, spell_call, to_python
 from jitnb.torch_private import SYMBOLIC
@@ -93,6 +95,10 @@ def _show(value: Any) -> str:
     return value.__name__ if isinstance(value, type) else str(value).removeprefix("torch.")
 
 
+def _function_name(function: object) -> str:
+    return getattr(function, "__name__", None) or f"a {type(function).__name__}"
+
+
 def _tuple(items: Sequence[str]) -> str:
     return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
 
@@ -100,12 +106,14 @@ def _tuple(items: Sequence[str]) -> str:
 def share_nothing(written: tuple[torch.Tensor, ...], others: tuple[torch.Tensor, ...]) -> bool:
     """Whether each written tensor has its memory to itself."""
     storages = set(map(torch.Tensor.untyped_storage, written))
-    if len(storages) != len(written) or not storages.isdisjoint(map(torch.Tensor.untyped_storage, others)):
+    rest = set(map(torch.Tensor.untyped_storage, others))
+    if len(storages) != len(written) or not storages.isdisjoint(rest):
         return False
-    if all(storage.resizable() for storage in storages):
+    everything = storages | rest
+    if all(map(torch.UntypedStorage.resizable, everything)):
         return True
     # Memory that is lent by or to NumPy may be covered by another storage too.
-    spans = {storage: address_span(storage) for storage in map(torch.Tensor.untyped_storage, written + others)}
+    spans = {storage: address_span(storage) for storage in everything}
     end = written_end = 0
     for storage, span in sorted(spans.items(), key=lambda item: item[1].start):
         if span and span.start < (end if storage in storages else written_end):
@@ -187,6 +195,17 @@ class GuardWriter:
             tests = [self.speller.call(test, ()) for test in modes.FOREIGN_TESTS]
             condition = f"not ({' or '.join(tests)} or {self._constant(torch.autograd.forward_ad)}._current_level >= 0)"
         self._check(condition, None, "the active mode", state.foreign or "none", f"{active} or 'a default device'")
+
+    def add_names(self, names: dict[Name, object]) -> None:
+        for (owner, attribute), value in names.items():
+            name, show = f"{_function_name(owner)}.{attribute}", self._constant(_function_name)
+            code = f"{self._constant(owner)}.{attribute}"
+            self._check(f"{code} is {self._constant(value)}", None, name, _function_name(value), f"{show}({code})")
+
+    def add_warnings(self, given: list[OperatorWarning]) -> None:
+        for warning in dict.fromkeys(given):
+            condition = f"not {self._constant(is_an_error)}({self._remember(warning, 'warning')})"
+            self._check(condition, None, f"a {warning.category.__name__}", "a warning", "'an error'")
 
     def add_tensors(self, inputs: Inputs) -> None:
         by_key: dict[Hashable, list[Variable]] = {}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -75,7 +74,7 @@ class TensorInput:
     is_leaf: bool
     is_inference: bool
     memory: Memory
-    real: weakref.ref[torch.Tensor]
+    has_hooks: bool
     fake: Any = None
     duplicates: list[tuple[Hashable, str]] = field(default_factory=list)  # other keys and names of this very tensor
     is_leaf_read: bool = False
@@ -101,12 +100,12 @@ class Inputs:
         self.by_fake: dict[int, TensorInput] = {}
         self.memories: dict[int, Memory] = {}  # by fake storage
         self._by_real: dict[int, TensorInput] = {}
-        self._by_real_storage: weakref.WeakKeyDictionary[Any, Memory] = weakref.WeakKeyDictionary()
+        self._by_real_storage: dict[int, Memory] = {}
         self._shared_sizes: dict[Hashable, Any] = {}
 
     def add(self, tensor: torch.Tensor, key: Hashable, name: str, kind: str, origin: Origin | None) -> TensorInput:
         known = self._by_real.get(id(tensor))
-        if known is not None and known.real() is tensor:
+        if known is not None:
             if key != known.key and (key, name) not in known.duplicates:
                 known.duplicates.append((key, name))
             return known
@@ -117,18 +116,18 @@ class Inputs:
         new = TensorInput(
             key, name, kind, origin, type(tensor), tensor.dtype, tensor.device, sizes,
             self._strides(tensor, sizes, key, name, origin), tensor.storage_offset(), tensor.requires_grad,
-            tensor.is_leaf, tensor.is_inference(), memory, weakref.ref(tensor),
+            tensor.is_leaf, tensor.is_inference(), memory, bool(tensor._backward_hooks),
         )  # fmt: skip
         new.fake = self.make_fake(new)
         memory.tensors.append(new)
         self.tensors.append(new)
         self.by_fake[id(new.fake)] = self._by_real[id(tensor)] = new
-        self.memories[storage_id(new.fake)] = self._by_real_storage[tensor.untyped_storage()] = memory
+        self.memories[storage_id(new.fake)] = self._by_real_storage[storage_id(tensor)] = memory
         return new
 
     def _memory_of(self, tensor: torch.Tensor, name: str) -> Memory:
         storage = tensor.untyped_storage()
-        memory = self._by_real_storage.get(storage) or Memory(address_span(storage), not storage.resizable())
+        memory = self._by_real_storage.get(storage_id(tensor)) or Memory(address_span(storage), not storage.resizable())
         if memory.is_written_with_history or (memory.is_written and tensor.requires_grad and torch.is_grad_enabled()):
             raise Refusal("shared_memory", f"{name} and {memory.tensors[0].name}")
         for other in self._foreign_neighbours(memory):
@@ -137,7 +136,7 @@ class Inputs:
         return memory
 
     def _foreign_neighbours(self, memory: Memory) -> list[Memory]:
-        others = self.memories.values() if memory.is_foreign else ()
+        others = [other for other in self.memories.values() if memory.is_foreign or other.is_foreign]
         return [other for other in others if other is not memory and intersect(other.span, memory.span)]
 
     def check_write(self, memory: Memory, with_history: bool) -> None:

@@ -16,6 +16,7 @@ from torch.autograd import forward_ad
 
 from jitnb import torch_private as private
 from jitnb.ambient import DEVICE_TYPES, is_autocast_on, leave_autocast
+from jitnb.recording.refusal import Refusal
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,15 @@ NESTING = {torch.autocast_increment_nesting: 1, torch.autocast_decrement_nesting
 FUNCTIONS = {*GETTERS, *SETTERS, *NESTING, torch.clear_autocast_cache, private.is_any_autocast_enabled}
 
 
+def _setting(select: Callable[..., Setting], arguments: tuple[Any, ...]) -> Setting:
+    try:
+        setting = select(*arguments)
+        setting.read()
+    except (TypeError, RuntimeError) as error:  # the user's arguments select none
+        raise Refusal("raises", f"{type(error).__name__}: {error}") from None
+    return setting
+
+
 class Modes:
     def __init__(self) -> None:
         self.foreign = foreign_mode()
@@ -146,13 +156,13 @@ class Modes:
         """The effect of one of `FUNCTIONS`."""
         self.grad_mode_uses += function in (GRAD.getter, GRAD.setter)
         if function in GETTERS:
-            return self.get(GETTERS[function](*args))
+            return self.get(_setting(GETTERS[function], args))
         if function is private.is_any_autocast_enabled:
             return any(device != "mps" for device in self.autocast_devices())  # as PyTorch answers
         if function in SETTERS:
-            setting = SETTERS[function](*args[:-1])
-            if type(args[-1]) is not type(setting.read()):
-                raise TypeError(f"{setting.name} cannot be {args[-1]!r}")
+            setting = _setting(SETTERS[function], args[:-1])
+            if not args or type(args[-1]) is not type(setting.read()):
+                raise Refusal("raises", f"{setting.name} is given a value of another type")
             self.changed[setting] = args[-1]
         elif function in NESTING:
             self.nesting += NESTING[function]

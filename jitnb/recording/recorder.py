@@ -13,18 +13,21 @@ import torch
 from torch import fx
 
 from jitnb.journal.origin import Origin
-from jitnb.recording import modes, rewrites, rules
+from jitnb.recording import modes, operator_warnings, rewrites, rules
 from jitnb.recording.effects import Effects
 from jitnb.recording.fakes import RecordingMode
 from jitnb.recording.gradients import check_gradient_call
 from jitnb.recording.graph import GraphBuilder, plain_arguments
 from jitnb.recording.guards import Bind, Guards, GuardWriter, Number, Spell, Speller
 from jitnb.recording.inputs import Inputs, TensorInput, storage_id
+from jitnb.recording.patches import Patches
 from jitnb.recording.policy import History, Policy
-from jitnb.recording.refusal import Refusal, refusal_for
+from jitnb.recording.refusal import NEEDS_VALUES, Refusal, is_from_torch, refusal_for
 from jitnb.recording.regions import Region
 from jitnb.recording.symbols import Symbols, evaluate, example, specialize
 from jitnb.torch_private import SYMBOLIC, FakeTensor, enable_python_dispatcher, pytree
+
+_TAKE_A_TENSOR = (torch.Tensor.requires_grad_, torch.Tensor.type)
 
 
 @dataclass
@@ -39,18 +42,25 @@ class Recording:
 
 
 class Recorder:
-    """Records one segment. It changes no global state, so it can be dropped at any time."""
+    """Records one segment. It changes no global state, so it can be dropped at any time.
+
+    The caller keeps the real tensors alive meanwhile. Even a weak reference from here would stop `swap_tensors`.
+    """
+
+    # The body of a custom operator, and its registered backward, can do anything. So a segment calls it natively.
+    holds_custom_operators = False
 
     def __init__(self, history: History, dynamic: bool | None = None) -> None:
         self._policy = Policy(history, dynamic)
         self.symbols = Symbols()
         self._mode = RecordingMode(self.symbols.env)
         self._modes = modes.Modes()
+        self.patches = Patches()
         self._inputs = Inputs(self._mode, self.symbols, self._policy)
         self._graph = GraphBuilder(self.symbols)
         self._numbers: dict[Hashable, Number] = {}
         self.arguments: list[Any] = []
-        self._warnings: list[tuple[Any, ...]] = []
+        self._warnings: list[operator_warnings.OperatorWarning] = []
         self._effects: list[Effects] = []  # of each recorded call
 
     @property
@@ -62,9 +72,9 @@ class Recorder:
         return self._modes.grad_mode_uses
 
     @property
-    def writes_foreign_memory(self) -> bool:
-        """Whether the graph so far writes to memory that a NumPy array may also show."""
-        return any(memory.is_written and memory.is_foreign for memory in self._inputs.memories.values())
+    def written_inputs(self) -> list[Hashable]:
+        """The keys of the inputs that the graph so far writes to, one for each storage."""
+        return [memory.tensors[0].key for memory in self._inputs.memories.values() if memory.is_written]
 
     @property
     def has_switched_autocast(self) -> bool:
@@ -105,22 +115,23 @@ class Recorder:
         """Apply an operator, query or mode switch to pytrees of fakes, symbols and constants, or raise `Refusal`."""
         try:
             return self._call(function, tuple(args), kwargs, origin)
-        except Refusal:
-            raise
-        except Exception as error:
-            name = rules.display_name(function)
-            raise Refusal("tensor_value", name) if function in rules.VALUE_READS else refusal_for(error, name) from None
+        except NEEDS_VALUES:  # any test of a size may raise these, once data has decided the size
+            raise Refusal("tensor_value", rules.display_name(function)) from None
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], origin: Origin) -> Any:
         if function in rules.REFUSED:
             raise Refusal(rules.REFUSED[function], rules.display_name(function))
-        if rules.is_patched_over(function):
-            raise Refusal("unsupported_operator", rules.display_name(function))
+        if rules.is_custom_operator(function) and not self.holds_custom_operators:
+            raise Refusal("custom_operator", rules.display_name(function))
         if function in modes.FUNCTIONS:
             return self._modes.call(function, tuple(map(specialize, (*args, *kwargs.values()))))
         self._consult_modes()
         if function in rules.CONSTANTS:
             return rules.CONSTANTS[function]
+        if function not in rules.QUERIES:
+            self.patches.check_call(function, args)
+        if function in _TAKE_A_TENSOR and not (args and isinstance(args[0], FakeTensor)):
+            raise Refusal("raises", f"{rules.display_name(function)} is given no tensor")
         if function is torch.Tensor.requires_grad_:
             self.set_attribute(args[0], "requires_grad", (*args[1:], *kwargs.values(), True)[0], origin)
             return args[0]
@@ -134,10 +145,21 @@ class Recorder:
         operands: list[Any] = []
         args, kwargs = plain_arguments((args, kwargs), operands)
         if function in rules.QUERIES:
-            result = function(*args, **kwargs)
+            result = _call_torch(function, args, kwargs)
             self._graph.add_query(function, args, kwargs, result, origin)
             return result
-        return self._record(rewrites.rewritten(function, args, kwargs), args, kwargs, operands, origin)
+        return self._record(self._rewritten(function, args, kwargs, operands), args, kwargs, operands, origin)
+
+    def _rewritten(self, function: Any, args: Any, kwargs: dict[str, Any], operands: list[Any]) -> Any:
+        try:
+            replacement = rewrites.rewritten(function, args, kwargs)
+        except (TypeError, AttributeError, IndexError):
+            # The rewrites expect valid arguments. If PyTorch does not refuse these, the mistake is ours.
+            self._run(function, args, kwargs, Effects(self._inputs, operands))
+            raise
+        if replacement is not function:
+            self.patches.check_call(replacement, args)
+        return replacement
 
     def _consult_modes(self) -> None:
         self._modes.consult()
@@ -153,7 +175,10 @@ class Recorder:
         leaves = pytree.tree_leaves(result) if isinstance(result, tuple | list) else [result]
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         self._check_result(function, leaves, tensors, effects)
-        self._warnings += rules.user_warnings(caught, origin)
+        given = operator_warnings.placed(caught, origin)
+        if any(map(operator_warnings.is_an_error, given)):
+            raise Refusal("raises", "a warning is made an error")
+        self._warnings += given
         if function in rules.VALUE_READS or not (effects.operators or not all(map(self._graph.holds, tensors))):
             return result  # as of `x.contiguous()` on a contiguous x
         for memory, with_history in effects.writes:
@@ -182,7 +207,7 @@ class Recorder:
             torch.autograd.set_multithreading_enabled(False) if function is torch.autograd.grad else nullcontext()
         )
         with self._modes.in_force(), self._mode.observed_by(effects.observe), dispatcher, on_this_thread:
-            return function(*args, **kwargs)
+            return _call_torch(function, args, kwargs)
 
     def _check_call(self, function: Any, args: Any, kwargs: dict[str, Any], operands: list[Any]) -> None:
         name = rules.display_name(function)
@@ -192,7 +217,11 @@ class Recorder:
             raise Refusal("new_leaf", name)
         if kwargs.get("pin_memory"):
             raise Refusal("tensor_identity", f"{name} pins memory")
-        if function in rules.STORAGE_READS and (memory := self._inputs.memories.get(storage_id(operands[0]))):
+        if (
+            function in rules.STORAGE_READS
+            and operands
+            and (memory := self._inputs.memories.get(storage_id(operands[0])))
+        ):
             is_relative = name == "as_strided" and len(args) + len(kwargs) == 3  # no offset is given
             if not (is_relative and len(memory.tensors) == 1 and memory.tensors[0].fake.is_contiguous()):
                 raise Refusal("tensor_identity", name)
@@ -201,7 +230,7 @@ class Recorder:
             with warnings.catch_warnings(action="ignore"):
                 results = self._run(function, args, others, Effects(self._inputs, operands))
             pairs = zip(pytree.tree_leaves(results), pytree.tree_leaves(kwargs["out"]))
-            if any(result.shape != out.shape for result, out in pairs):
+            if any(result.shape != getattr(out, "shape", None) for result, out in pairs):
                 raise Refusal("input_metadata", f"{name} resizes its out= argument")
 
     def _check_result(self, function: Any, leaves: list[Any], tensors: list[Any], effects: Effects) -> None:
@@ -335,6 +364,8 @@ class Recorder:
         """Call it after the graph is compiled, since that may add conditions on sizes."""
         writer = GuardWriter(self.symbols, spell, bind)
         writer.add_modes(self._modes)
+        writer.add_names(self.patches.assumed)
+        writer.add_warnings(self._warnings)
         writer.add_tensors(self._inputs)
         writer.add_numbers(list(self._numbers.values()))
         writer.add_relations()
@@ -347,6 +378,17 @@ class Recorder:
         # A registry of its own makes each warning appear once under the default filter, as eager's does.
         guards.epilogue += [speller.call(warnings.warn_explicit, (*warning, {})) for warning in self._warnings]
         return guards
+
+
+def _call_torch(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """If PyTorch raises on the fakes, the call runs natively: it then raises eager's exception, or it works."""
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        if isinstance(error, Refusal) or not is_from_torch(error):
+            raise
+        name = rules.display_name(function)
+        raise Refusal("tensor_value", name) if function in rules.VALUE_READS else refusal_for(error, name) from None
 
 
 def _is_symbolic(operand: Any) -> bool:

@@ -1,6 +1,10 @@
 """The exception by which the recorder declines an operation, and the kinds of break that it may lead to."""
 
+import os
+import traceback
 from typing import Literal
+
+import torch
 
 from jitnb.torch_private import (
     DataDependentOutputException,
@@ -12,7 +16,12 @@ from jitnb.torch_private import (
 Kind = Literal[
     "tensor_value", "data_dependent_shape", "unsupported_operator", "unsupported_tensor", "tensor_identity", "new_leaf",
     "input_metadata", "shared_memory", "recurrent", "generator", "global_state", "active_mode", "raises",
+    "custom_operator", "native_call",
 ]  # fmt: skip
+
+NEEDS_VALUES = (DataDependentOutputException, GuardOnDataDependentSymNode)
+_RAISED_BY_ATEN = (RuntimeError, TypeError, ValueError, IndexError, OverflowError)
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Refusal(Exception):
@@ -24,9 +33,23 @@ class Refusal(Exception):
         self.detail = detail
 
 
+def is_torch_file(file: str) -> bool:
+    return file.startswith(os.path.dirname(torch.__file__) + os.sep)
+
+
+def is_from_torch(error: Exception) -> bool:
+    """Whether PyTorch raised it, and not one of the rewrites or shape rules that stand in for PyTorch's own.
+
+    ATen's errors appear to come from the line that called it, so there only the type can tell.
+    """
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    innermost = next(file for file in reversed(files) if is_torch_file(file) or file.startswith(_OURS))
+    return is_torch_file(innermost) or isinstance(error, _RAISED_BY_ATEN)
+
+
 def refusal_for(error: Exception, name: str) -> Refusal:
     """What it means that the call `name` raised `error` on fake tensors."""
-    if isinstance(error, DataDependentOutputException | GuardOnDataDependentSymNode):
+    if isinstance(error, NEEDS_VALUES):
         return Refusal("tensor_value", name)
     if isinstance(error, DynamicOutputShapeException):
         return Refusal("data_dependent_shape", name)

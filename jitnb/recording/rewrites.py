@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -298,10 +299,14 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     torch.tensor: _rewrite_tensor,
     torch.as_tensor: _rewrite_tensor,
 }
+_signature = cache(inspect.signature)
 
 
 def rewritten(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    try:
-        return (function in _REWRITES and _REWRITES[function](*args, **kwargs)) or function
-    except (TypeError, AttributeError):  # arguments that the replacement does not take
+    if function not in _REWRITES:
         return function
+    try:
+        _signature(_REWRITES[function]).bind(*args, **kwargs)
+    except TypeError:  # arguments that the replacement does not take
+        return function
+    return _REWRITES[function](*args, **kwargs) or function

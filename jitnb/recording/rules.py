@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 import types
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +17,6 @@ import torch
 import torch.nn.functional as F
 
 from jitnb import torch_private as private
-from jitnb.journal.origin import Origin
 from jitnb.recording import modes, rewrites
 from jitnb.recording.policy import mark_dynamic, mark_static
 from jitnb.torch_private import OpOverload, OpOverloadPacket
@@ -121,6 +120,7 @@ CONSTANT_ATTRIBUTES = frozenset([
 VIEW_ATTRIBUTES = frozenset(["T", "mT", "H", "mH", "real", "imag", "data"])
 
 _FUNCTIONAL_MODULES = (F, torch.functional, torch.linalg, torch.fft, torch.special)
+OPERATOR_MODULES = frozenset(module.__name__ for module in (torch, *_FUNCTIONAL_MODULES))
 _LEGACY_CONSTRUCTORS = "Tensor FloatTensor DoubleTensor HalfTensor LongTensor IntTensor ByteTensor BoolTensor"
 _NOT_OPERATORS = frozenset([
     "__class__", "__init__", "__new__", "__init_subclass__", "__subclasshook__", "__dir__", "__getattribute__",
@@ -144,15 +144,19 @@ def _operators() -> Iterator[Any]:
     yield from _named(torch, _LEGACY_CONSTRUCTORS)
 
 
-def _is_torchs_own(function: Any) -> bool:
+def is_torchs_own(function: object) -> bool:
     """A function that the user has patched in must be traced, or what it reads would have no guards."""
-    return not isinstance(function, types.FunctionType) or function.__globals__.get("__name__", "").startswith("torch.")
+    if isinstance(function, types.FunctionType):
+        return function.__globals__.get("__name__", "").partition(".")[0] == "torch"
+    if isinstance(function, types.BuiltinFunctionType | types.MethodDescriptorType | types.WrapperDescriptorType):
+        return True
+    return (function if isinstance(function, type) else type(function)).__module__.partition(".")[0] == "torch"
 
 
 @functools.cache
 def _handled() -> dict[int, Any]:
     """By identity, since a user's callable may not be hashable."""
-    operators = filter(_is_torchs_own, _operators())
+    operators = filter(is_torchs_own, _operators())
     tables = (operators, QUERIES - {len}, CONSTANTS, REFUSED, modes.FUNCTIONS)
     return {id(function): function for table in tables for function in table}
 
@@ -162,20 +166,32 @@ def is_handled(function: Any) -> bool:
     return id(function) in _handled() or issubclass(type(function), OpOverload | OpOverloadPacket | private.CustomOpDef)
 
 
-@functools.cache
-def _method_names() -> dict[int, str]:
-    return {id(getattr(Tensor, name)): name for name in dir(Tensor) if callable(getattr(Tensor, name))}
+def is_custom_operator(function: object) -> bool:
+    """Whether it was defined with `torch.library` or in an extension, by anyone but PyTorch's core and jitnb."""
+    if isinstance(function, OpOverloadPacket):
+        return function._qualified_op_name.partition("::")[0] not in _KNOWN_NAMESPACES
+    if isinstance(function, OpOverload):
+        return function.namespace not in _KNOWN_NAMESPACES
+    return isinstance(function, private.CustomOpDef)
+
+
+_KNOWN_NAMESPACES = ("aten", "prim", "prims", "jitnb")
+
+# Made on import, while patches are least likely. The methods are kept, so that their ids stay theirs.
+_METHODS = {id(method): (name, method) for name in dir(Tensor) if callable(method := getattr(Tensor, name))}
 
 
 def method_name(function: Any) -> str | None:
     """The name under which it is a method of `torch.Tensor`."""
-    return _method_names().get(id(function))
+    return _METHODS[id(function)][0] if id(function) in _METHODS else None
 
 
 def is_patched_over(function: Any) -> bool:
-    """A graph calls a method by its name, which would now lead to another function."""
-    name = method_name(function)
-    return name is not None and getattr(Tensor, name, None) is not function
+    """A graph calls a method or a Python function by its name, which would now lead to another function."""
+    if name := method_name(function):
+        return getattr(Tensor, name, None) is not function
+    is_public = isinstance(function, types.FunctionType) and function.__module__ in OPERATOR_MODULES
+    return is_public and not is_torchs_own(getattr(sys.modules[function.__module__], function.__name__, function))
 
 
 def display_name(function: Any) -> str:
@@ -199,9 +215,3 @@ def graph_target(function: Any) -> Any:
 
 # fx would print `(-2) ** x` without the parentheses.
 _POWERS: dict[Any, Any] = {operator.pow: pow}
-
-
-def user_warnings(caught: list[warnings.WarningMessage], origin: Origin) -> list[tuple[Any, ...]]:
-    """The arguments of `warnings.warn_explicit` for each warning, placed on the user's line."""
-    unique = dict.fromkeys((str(warning.message), warning.category) for warning in caught)
-    return [(message, category, origin.file, origin.line, origin.file) for message, category in unique]

@@ -173,8 +173,9 @@ class Symbols:
 
 
 def evaluate(function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+    values = list(map(example, operands))
     try:
-        return function(*map(example, operands))
+        return function(*values)
     except Exception as error:
         raise Refusal("raises", f"{type(error).__name__}: {error}") from None
 

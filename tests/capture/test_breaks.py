@@ -73,12 +73,6 @@ class _Logged(_Pure):
     forward = staticmethod(lambda ctx, x: print(end="") or x * 2)
 
 
-def _double(x: torch.Tensor) -> torch.Tensor:
-    return x * 2
-
-
-_with_fake, _without_fake = (torch.library.custom_op(f"hints::{name}", _double, mutates_args=()) for name in "ab")
-_with_fake.register_fake(torch.empty_like)
 _WEIGHT, _SEEN = torch.ones(3, requires_grad=True), []
 _DISABLED = jitnb.disable(_plus_one)
 _HOOKED, _UNHOOKED = _hooked(True), _hooked(False)
@@ -112,7 +106,7 @@ HINTS = {
         lambda x: checkpoint(lambda y: [_SEEN.append(1), y.sin()][1], x * _WEIGHT, use_reentrant=False),
         lambda x: checkpoint(torch.sin, x * _WEIGHT, use_reentrant=False),
     ),
-    "unsupported_operator": (lambda x: _without_fake(x) + 1, lambda x: _with_fake(x) + 1),
+    "unsupported_operator": (lambda x: torch.histogramdd(x[:, None], bins=[2]).hist + 1, _plus_one),
     "disabled": (lambda x: _DISABLED(x), lambda x: _plus_one(x)),
     "requested": (lambda x: jitnb.graph_break() or x + 1, _plus_one),
     "long_loop": (_long_loop, lambda x: ((x * 0.5 + 1).sin() * 2 - 1).cos()),

@@ -204,18 +204,6 @@ def test_one_hot_keeps_its_check():
         traced(torch.tensor([3, 0]))
 
 
-def test_custom_operator():
-    @torch.library.custom_op("jitnb_recording_test::halve", mutates_args=())
-    def halve(x: torch.Tensor) -> torch.Tensor:
-        return x / 2
-
-    traced = Traced(lambda recorder, x: recorder.call(halve, (x,), {}, ORIGIN), direct=True)
-    with pytest.raises(Refusal, match="^unsupported_operator: "):
-        traced(ramp(3))
-    halve.register_fake(torch.empty_like)
-    torch.testing.assert_close(traced(ramp(3)), ramp(3) / 2)
-
-
 def test_an_empty_tensor_is_uninitialised_until_it_is_used():
     recorder, x = start(ramp(3))
     out = recorder.call(torch.empty_like, (x,), {}, ORIGIN)

@@ -21,6 +21,7 @@ from jitnb.capture.handlers.table import DECLINE, handles, handles_each
 from jitnb.capture.handlers.world import iterate, new_list
 from jitnb.capture.tracing.sources import Source
 from jitnb.capture.tracing.values import SYMBOLS, Object, is_constant, is_tensor
+from jitnb.recording.inputs import address_span, intersect
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -83,21 +84,47 @@ class _Spelling:
             raise Break("native_call")
         if isinstance(real, np.ndarray) and real.dtype == object:  # its items could run any code
             raise Break("native_call")
+        if isinstance(real, np.ndarray):
+            _guard_unwritten(t, real, source)
         self.sources.append(source)
         return real, f"{{{len(self.sources) - 1}}}"
 
 
+def _guard_unwritten(t: Tracer, array: np.ndarray, source: Source) -> None:
+    """The call will run ahead of the graph, so it must not read what the graph has written by this point."""
+    written = [t.outside.inputs[key] for key in t.recorder.written_inputs]  # type: ignore[index]
+    if not written:
+        return
+    is_shared = shares_memory(array, *(each.real for each in written))
+    checklist = t.outside.checklist
+    sources = (source, checklist.constant(shares_memory), *(each.source for each in written))
+    call = "{1}({0}, " + ", ".join(f"{{{index}}}" for index in range(2, len(sources))) + ")"
+    states = ("separate", "shared with a tensor that is written")
+    old, show = states[is_shared], lambda _: states[not is_shared]
+    name = f"the memory of {source.name}"
+    checklist.guard("identity", f"{call} is {is_shared}", sources, f"is {old}", old, name=name, show=show)
+    if is_shared:
+        raise Break("native_call")
+
+
+def shares_memory(array: np.ndarray, *tensors: torch.Tensor) -> bool:
+    first, reaches = array.ctypes.data, [(size - 1) * step for size, step in zip(array.shape, array.strides)]
+    span = range(first + sum(min(0, n) for n in reaches), first + sum(max(0, n) for n in reaches) + array.itemsize)
+    return any(intersect(span, address_span(tensor.untyped_storage())) for tensor in tensors)
+
+
 def _compute(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if "out" in kwargs or t.recorder.writes_foreign_memory:  # it would run ahead of the graph's write
+    if "out" in kwargs:
         raise Break("native_call")
     spelling = _Spelling(t)
     spelling.sources.append(t.outside.checklist.constant(function, function.__name__))
     positional, named = [spelling.spell(each) for each in args], {k: spelling.spell(v) for k, v in kwargs.items()}
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            real = function(*(each for each, _ in positional), **{name: each for name, (each, _) in named.items()})
-    except Exception:
-        raise Break("raises") from None
+    reals, named_reals = [each for each, _ in positional], {name: each for name, (each, _) in named.items()}
+    with warnings.catch_warnings(record=True):  # under the user's filters, which may make one an error
+        try:
+            real = function(*reals, **named_reals)
+        except Exception:
+            raise Break("raises") from None
     call = (
         "{0}(" + ", ".join([text for _, text in positional] + [f"{k}={text}" for k, (_, text) in named.items()]) + ")"
     )

@@ -20,6 +20,7 @@ from jitnb.capture.tracing.frames import TracedFrame
 from jitnb.capture.tracing.sources import describe
 from jitnb.capture.tracing.values import Method, Object, Value
 from jitnb.recording import Refusal
+from jitnb.recording.rules import QUERIES
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -61,6 +62,8 @@ def record(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, An
     except Refusal as refusal:
         if refusal.kind == "tensor_value" and getattr(function, "__module__", "") == "torch.nn.functional":
             return DECLINE  # it may only be checking its arguments, which the graph can do
+        if refusal.kind == "native_call" and type(function) is types.FunctionType:
+            return DECLINE  # it calls something that the user has patched in
         raise Break(refusal.kind) from None
 
 
@@ -144,6 +147,8 @@ def find_attribute(t: Tracer, tensor: Any, name: str) -> Any:
     if type(member) is types.FunctionType and not is_library_file(member.__code__.co_filename):
         return Method(lookup(t, cls, name), tensor)  # the user has added it, and may edit it
     if type(member) in _METHODS:
+        if member not in QUERIES:
+            t.recorder.patches.assume(cls, name)
         return Method(member, tensor)
     found = t.outside.origin_of(tensor)
     if name == "grad" and (_CLEARED, id(tensor)) in t.memo:

@@ -1,0 +1,48 @@
+"""The warnings that an operator gives on fake tensors. The segment repeats them after each run of its graph."""
+
+from __future__ import annotations
+
+import re
+import sys
+import warnings
+from typing import NamedTuple
+
+from jitnb.journal.origin import Origin
+from jitnb.recording.refusal import is_torch_file
+
+
+class OperatorWarning(NamedTuple):
+    """The arguments of `warnings.warn_explicit`."""
+
+    message: str
+    category: type[Warning]
+    file: str
+    line: int
+    module: str
+
+
+def placed(caught: list[warnings.WarningMessage], origin: Origin) -> list[OperatorWarning]:
+    """A warning that PyTorch blames on its caller goes on the user's line. Filters can select by that place."""
+    found = []
+    for each in caught:
+        file, line = (each.filename, each.lineno) if is_torch_file(each.filename) else (origin.file, origin.line)
+        found.append(OperatorWarning(str(each.message), each.category, file, line, _module_of(file)))
+    return list(dict.fromkeys(found))
+
+
+def _module_of(file: str) -> str:
+    modules = list(sys.modules.items())
+    return next((name for name, each in modules if getattr(each, "__dict__", {}).get("__file__") == file), "__main__")
+
+
+def is_an_error(warning: OperatorWarning) -> bool:
+    """Whether the present filters turn it into an exception, which only the operator itself can raise in its place."""
+    for action, message, category, module, line in warnings.filters:
+        is_placed = _matches(module, warning.module) and line in (0, warning.line)
+        if is_placed and issubclass(warning.category, category) and _matches(message, warning.message):
+            return action == "error"
+    return False
+
+
+def _matches(pattern: re.Pattern[str] | str | None, text: str) -> bool:
+    return bool(pattern.match(text)) if isinstance(pattern, re.Pattern) else pattern in (None, text)

@@ -1,0 +1,201 @@
+"""An ATen operator and its fake arguments in; out, what eager's kernel does with dummy values of the same layouts.
+
+The answer is remembered for all later traces. A large call is first tried in miniature, which shows the errors of
+dtype and the order of the result's strides at no cost in memory.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from jitnb.recording.symbols import example
+from jitnb.torch_private import OpOverload, no_dispatch
+
+_MAX_ELEMENTS = 1 << 23  # past this, the call is tried in miniature
+_MINIATURE_SIZE = 8
+_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
+# Dummy values would not suit these. Each stays a call of ATen's own kernel, which makes its checks on the real ones.
+_UNFIT = ("empty", "unsafe", "lift", "lu_", "ldl_", "ctc", "embedding_bag", "repeat_interleave", "segment_reduce")
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Layout:
+        shape, strides = (tuple(map(example, sizes)) for sizes in (tensor.shape, tensor.stride()))
+        return Layout(shape, strides, tensor.dtype, tensor.device)
+
+    @property
+    def extent(self) -> int:
+        return 0 if 0 in self.shape else 1 + sum((size - 1) * step for size, step in zip(self.shape, self.strides))
+
+    @property
+    def is_dense(self) -> bool:
+        return self.extent == math.prod(self.shape)
+
+    def strides_for(self, shape: Sequence[Any]) -> list[Any]:
+        """Dense strides for other sizes, in the same order. A dimension of size 1 keeps its place in that order."""
+        strides: list[Any] = list(self.strides)
+        extents: dict[int, Any] = {0: 0, 1: 1}  # a stride here -> the stride for `shape`
+        extent: Any = 1
+        for dim in sorted(range(len(shape)), key=self.strides.__getitem__):
+            if self.shape[dim] > 1 and self.strides[dim]:
+                strides[dim] = extents[self.strides[dim]] = extent
+                extent = extents[self.strides[dim] * self.shape[dim]] = extent * shape[dim]
+        return [new if n > 1 else extents.get(old, old) for n, old, new in zip(self.shape, self.strides, strides)]
+
+    def resized(self, shape: tuple[int, ...]) -> Layout:
+        return replace(self, shape=shape, strides=tuple(self.strides_for(shape)))
+
+
+@dataclass(frozen=True)
+class Trial:
+    results: tuple[Layout | None, ...] = ()
+    error: str = ""
+    warnings: tuple[tuple[str, type[Warning]], ...] = ()
+
+
+@dataclass(frozen=True)
+class _Constant:
+    type: type  # tells 1 from 1.0 and True
+    value: Any
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call as plain data: a tensor is a `Layout`, a list a tuple, and anything else a `_Constant`."""
+
+    op: OpOverload
+    values: tuple[Any, ...]
+    keywords: tuple[str, ...]  # the names of the last values
+    default_dtype: torch.dtype
+
+    @staticmethod
+    def of(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+        return Call(op, _freeze((*args, *kwargs.values())), tuple(kwargs), torch.get_default_dtype())
+
+    @property
+    def layouts(self) -> list[Layout]:
+        return list(_layouts_in(self.values))
+
+    def with_leaves(self, change: Callable[[Any], Any]) -> Call:
+        return replace(self, values=_map_leaves(change, self.values))
+
+
+def _freeze(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return Layout.of(value)
+    if isinstance(value, list | tuple):
+        return tuple(map(_freeze, value))
+    value = example(value)
+    return _Constant(type(value), value)
+
+
+def _layouts_in(frozen: Any) -> Iterator[Layout]:
+    if isinstance(frozen, Layout):
+        yield frozen
+    elif isinstance(frozen, tuple):
+        for item in frozen:
+            yield from _layouts_in(item)
+
+
+def _map_leaves(change: Callable[[Any], Any], frozen: Any) -> Any:
+    return tuple(_map_leaves(change, item) for item in frozen) if isinstance(frozen, tuple) else change(frozen)
+
+
+def as_sequence(result: Any) -> Sequence[Any]:
+    return result if isinstance(result, list | tuple) else (result,)
+
+
+@functools.cache
+def may_be_tried(op: OpOverload) -> bool:
+    """Whether running it has no effect but its result, and dummy values are safe to give it."""
+    unfit = {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view, torch.Tag.data_dependent_output}
+    name = op.overloadpacket.__name__
+    return (
+        op.namespace == "aten"
+        and not op.is_view
+        and not unfit.intersection(op.tags)
+        and any("Tensor" in str(result.type) for result in op._schema.returns)
+        and not any(word in name for word in _UNFIT)
+        and name != "cholesky"  # a matrix of ones is singular
+        and not ("backward" in name and ("pool" in name or "rnn" in name))  # they trust their indices and workspace
+    )
+
+
+def try_any_size(call: Call, predicted: Sequence[Layout | None], wants_errors: bool) -> Trial:
+    """Shrinking may itself break a rule, as of `groups`, so only a trial at full size can find fault with a call."""
+    layouts = [*call.layouts, *filter(None, predicted)]
+    if sum(layout.extent for layout in layouts) <= _MAX_ELEMENTS:
+        return try_call(call)
+    large = {size for layout in layouts for size in layout.shape if size > _MINIATURE_SIZE}
+    small = try_call(call.with_leaves(functools.partial(_shrunk, large)))
+    if small.error or small.warnings:
+        return try_call(call) if wants_errors else Trial()
+    if "convolution" in call.op.__name__:  # its kernel, and with that its layout, is chosen by size
+        return Trial()
+    return Trial(tuple(map(_regrown, small.results, predicted)))
+
+
+def _shrunk(large: set[int], leaf: Layout | _Constant) -> Layout | _Constant:
+    if isinstance(leaf, Layout):
+        return leaf.resized(tuple(min(size, _MINIATURE_SIZE) for size in leaf.shape))
+    return _Constant(int, _MINIATURE_SIZE) if leaf.type is int and leaf.value in large else leaf
+
+
+def _regrown(small: Layout | None, guess: Layout | None) -> Layout | None:
+    outline = lambda layout: [min(size, 2) for size in layout.shape]
+    return small.resized(guess.shape) if small and guess and outline(small) == outline(guess) else None
+
+
+@functools.lru_cache(maxsize=4096)
+def try_call(call: Call) -> Trial:
+    """On an accelerator a bad index is a fatal assertion, so dummy indices are first put to the CPU's kernel."""
+    has_indices = any(not (each.dtype.is_floating_point or each.dtype.is_complex) for each in call.layouts)
+    is_on_cpu = all(each.device.type == "cpu" for each in call.layouts)
+    may_assert = has_indices and not is_on_cpu and torch.Tag.pointwise not in call.op.tags
+    if may_assert and (error := _run(call.with_leaves(_on_cpu)).error):
+        return Trial() if "'CPU' backend" in error else Trial(error=error)
+    return _run(call)
+
+
+def _on_cpu(leaf: Layout | _Constant) -> Layout | _Constant:
+    return replace(leaf, device=torch.device("cpu")) if isinstance(leaf, Layout) else leaf
+
+
+def _dummy(frozen: Any, divides: bool) -> Any:
+    if isinstance(frozen, _Constant):
+        return frozen.value
+    if isinstance(frozen, tuple):
+        return [_dummy(item, divides) for item in frozen]
+    # Zero is a valid index, and one is a valid divisor and probability.
+    fill = torch.ones if divides or frozen.dtype.is_floating_point else torch.zeros
+    return fill(frozen.extent, dtype=frozen.dtype, device=frozen.device).as_strided(frozen.shape, frozen.strides)
+
+
+def _run(call: Call) -> Trial:
+    divides = call.op.overloadpacket.__name__.rstrip("_").removeprefix("_foreach_") in _DIVISIONS
+    with no_dispatch(), torch.no_grad(), warnings.catch_warnings(record=True, action="always") as caught:
+        values, count = _dummy(call.values, divides), len(call.values) - len(call.keywords)
+        args, kwargs = values[:count], dict(zip(call.keywords, values[count:]))
+        try:
+            result = call.op(*args, **kwargs)
+        except Exception as error:
+            return Trial(error=f"{type(error).__name__}: {error}")
+        layouts = [
+            Layout.of(item) if isinstance(item, torch.Tensor) and item.layout is torch.strided else None
+            for item in as_sequence(result)
+        ]
+    return Trial(tuple(layouts), warnings=tuple((str(warning.message), warning.category) for warning in caught))

@@ -1,0 +1,67 @@
+"""Runs of an operator on dummy values, which correct the fakes."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import jitnb
+from jitnb.recording import Refusal, trials
+from tests.recording.compiling import assert_as_eager
+from tests.recording.driver import Traced
+from tests.recording.sweep import check, transposed
+from tests.recording.test_recorder import ramp
+
+
+@pytest.fixture
+def tried(monkeypatch):
+    calls, run = [], trials._run
+    trials.try_call.cache_clear()
+    monkeypatch.setattr(trials, "_run", lambda call: calls.append(call) or run(call))
+    return calls
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.repeat_interleave(torch.tensor([1, 2]) + (x[0] > 9), dim=0, output_size=3),
+        lambda x: torch._foreach_div([x.long() + 5], [x.long() + 3])[0],
+    ],
+)
+def test_dummy_values_do_not_break_valid_code(function):
+    assert_as_eager(function, ramp(2, 2))
+
+
+def test_no_device_is_given_an_index_that_the_cpu_rejects(tried):
+    def devices(rows):
+        tried.clear()
+        x, index = torch.empty(rows, 2, device="meta"), torch.empty(1, dtype=torch.int64, device="meta")
+        error = trials.try_call(trials.Call.of(torch.ops.aten.embedding.default, (x, index), {})).error
+        return [call.layouts[0].device.type for call in tried], bool(error)
+
+    assert (devices(3), devices(0)) == ((["cpu", "meta"], False), (["cpu"], True))
+
+
+def test_a_large_call_is_tried_in_miniature(monkeypatch, tried):
+    monkeypatch.setattr(trials, "_MAX_ELEMENTS", 100)
+    x = transposed(ramp(2, 20, 30))
+    for function in (F.logsigmoid, lambda x: F.layer_norm(x, (30,)), lambda x: x.softmax(1)):
+        check(function, (x,), {})
+    assert max(size for call in tried for layout in call.layouts for size in layout.shape) == 8
+    check(F.group_norm, (x, 5), {})  # which 8 channels do not suit
+    with pytest.raises(Refusal, match="^raises: "):
+        Traced(torch.mm)(ramp(20, 30), ramp(30, 20).double())
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_dimensions_of_size_one_have_eagers_strides(dynamic):
+    def f(x, y):
+        z = x * 2
+        return z, z + y, (x > 0) & (y > 0), x.clone(), x.sum(1, keepdim=True), torch.cat([z, z], 1), x.softmax(2)
+
+    for shape, order in itertools.product([(2, 1, 3, 3), (1, 3, 1, 2)], [(0, 2, 3, 1), (3, 2, 1, 0)]):
+        jitnb.reset()
+        x = torch.empty_permuted(shape, order).copy_(ramp(*shape))
+        got = jitnb.compile(f, dynamic=dynamic, fullgraph=True)(x, ramp(*shape))
+        assert [each.stride() for each in got] == [each.stride() for each in f(x, ramp(*shape))]
