@@ -1,9 +1,11 @@
 """How far capture goes before it cuts a graph or leaves code to Python."""
 
 INLINING_DEPTH = 100  # frames
+RECURSION_WITH_BREAKS = 4  # frames of one function, since each further one needs resume points of its own
 CALLS_PER_TRACE = 100_000  # interpreted calls, attribute reads and the like,
 CALLS_PER_OPERATOR = 500  # and so many more for each tensor operator that they lead to
 ITEMS_READ = 5_000  # a call that needs all of a longer container runs natively
+OBJECTS_SEARCHED = 200  # for a finalizer, among all that a dropped value holds
 OPERATORS_PER_GRAPH = 20_000
 DRAWS = 16  # from Python's `random`, in one segment
 

@@ -41,7 +41,7 @@ def merge(first: Kernel, second: Kernel, memory: Memory) -> Kernel:
     """`second` may read what `first` writes."""
     is_second_host = bool(second.reduction_axes) and not first.reduction_axes
     host, guest = (second, first) if is_second_host else (first, second)
-    refusal = Refusal("the next kernel loops over another shape")
+    refusal = "the next kernel loops over another shape"
     for moves in _alignments(host, guest, memory.hints):
         try:
             moved = Rewriter(moves, None, host.reduction_axes).kernel(guest, host.axes)
@@ -53,8 +53,8 @@ def merge(first: Kernel, second: Kernel, memory: Memory) -> Kernel:
             _require_parallel_passes(fused, memory.hints)
             return in_memory_order(fused, memory.hints) if is_second_host else fused
         except Refusal as reason:
-            refusal = reason
-    raise refusal
+            refusal = str(reason)  # the exception would make a cycle, which keeps the user's frames too
+    raise Refusal(refusal)
 
 
 def merge_into_epilogue(epilogue: Kernel, guest: Kernel, memory: Memory) -> Kernel:

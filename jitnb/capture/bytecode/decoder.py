@@ -16,6 +16,7 @@ from jitnb.capture.bytecode.instructions import DONE, EMPTY, FUNCTION, HANDLING,
 
 VERSION = sys.version_info[:2]
 IS_SUPPORTED = sys.implementation.name == "cpython" and (3, 11) <= VERSION <= (3, 14)
+RELEASES_FIRST_SLOT_FIRST = VERSION < (3, 14)  # of a frame that returns
 
 Step = tuple[Op, Any]  # until the steps are laid out, a jump's argument is a byte offset
 
@@ -36,6 +37,8 @@ def decode(code: CodeType) -> Decoded:
 def _decode(code: CodeType, file: str, name: str) -> Decoded | str:
     if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE):
         return "is asynchronous"
+    if "set_trace" in code.co_names:
+        return "starts a debugger, which looks at its frame"
     try:
         return _Translation(code).lay_out()
     except Undecodable as error:

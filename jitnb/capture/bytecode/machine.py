@@ -62,6 +62,9 @@ class Machine:
     def note_store(self, frame: Any, slot: int) -> None:
         """Called after each assignment to a variable."""
 
+    def note_return(self, frame: Any) -> None:
+        """Called when a frame has returned or yielded."""
+
     def reach_loop(self, frame: Any) -> None:
         """Called at the head of each pass."""
 
@@ -72,7 +75,7 @@ class Machine:
         """Run until the frame at depth `floor` returns or yields."""
         while True:
             try:
-                return self._run_until_raised(floor)
+                return self.run_until_raised(floor)
             except Raised as caught:
                 error = caught.error
             self.unwind(error, floor)
@@ -87,7 +90,7 @@ class Machine:
             self.leave(self.frames.pop(), error)
         raise Raised(error)
 
-    def _run_until_raised(self, floor: int) -> Any:
+    def run_until_raised(self, floor: int = 0) -> Any:
         frames = self.frames
         while True:
             frame = frames[-1]
@@ -100,6 +103,7 @@ class Machine:
                     frames.append(result)
                     continue
                 stack.append(result)
+                del result  # or a real one would outlive the instruction that drops it
             elif op is LOAD:
                 if frame.slots[arg] is EMPTY:
                     self.perform(primitives.unbound, (frame.decoded.names[arg],), NO_KEYWORDS)
@@ -125,7 +129,7 @@ class Machine:
                 frame.position = arg
                 continue
             elif op is Op.RETURN or op is Op.YIELD:
-                frames.pop()
+                self.note_return(frames.pop())
                 if len(frames) == floor:
                     return stack.pop()
                 frames[-1].receive(stack.pop())

@@ -104,7 +104,10 @@ def _signature(t: Tracer, callee: Any, **options: Any) -> Any:
 @handles(weakref.ref.__call__)
 def _follow_reference(t: Tracer, reference: Any) -> Any:
     reference = t.resolve(reference)
-    return t.outside.read(weakref.ref.__call__(reference.real), "{0}()", reference.source)
+    referent = weakref.ref.__call__(reference.real)
+    if referent is not None and t.outside.lifetimes.is_dropped(referent, t.frames):
+        raise Break("native_call")  # it may be gone once the segment has ended
+    return t.outside.read(referent, "{0}()", reference.source)
 
 
 @handles(contextvars.ContextVar.get)

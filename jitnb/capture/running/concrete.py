@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 from typing import Any
 
-from jitnb.capture.bytecode.instructions import FUNCTION, HANDLING
+from jitnb.capture.bytecode.decoder import RELEASES_FIRST_SLOT_FIRST
+from jitnb.capture.bytecode.instructions import FUNCTION, HANDLING, Decoded
 from jitnb.capture.bytecode.machine import Frame, Machine, Raised
 from jitnb.capture.running import native
 
@@ -21,9 +22,8 @@ class Concrete(Machine):
     def __init__(self, frames: Sequence[Frame], cut_loops: Container[tuple[bytes, int]] = ()) -> None:
         self.frames = list(frames)
         self.cut_loops = cut_loops
-        self.has_raised = False
         self._has_started = False
-        self._stubs: dict[tuple[Frame, int], native.Stub] = {}
+        self._stubs: dict[tuple[Decoded, int, int], native.Stub] = {}
 
     def perform(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._has_started = True
@@ -31,19 +31,28 @@ class Concrete(Machine):
         try:
             return native.call_through(self._stub(self.frames[-1]), handling, function, args, kwargs)
         except BaseException as error:
-            self.has_raised = True
             raise Raised(native.hide_our_frames(error)) from None
 
     def reach_loop(self, frame: Frame) -> None:
         if self._has_started and (frame.decoded.key, frame.position) in self.cut_loops:
             raise ReachedLoop
 
+    def note_return(self, frame: Frame) -> None:
+        frame.slots[:] = _for_release(frame)
+
     def leave(self, frame: Frame, error: Any) -> None:
+        native.keep_in_traceback(error, _for_release(frame))
         if self.frames:
             native.add_frame(error, self._stub(self.frames[-1]))
 
     def _stub(self, frame: Frame) -> native.Stub:
-        key = frame, frame.instruction.line
+        key = frame.decoded, frame.instruction.line, id(frame.slots[FUNCTION])
         if key not in self._stubs:
             self._stubs[key] = native.stub_for(frame.slots[FUNCTION], frame.decoded, frame.position)
         return self._stubs[key]
+
+
+def _for_release(frame: Frame) -> list[Any]:
+    """The variables, in a list that will drop them in CPython's order. A list drops its last item first."""
+    variables = frame.slots[:HANDLING]
+    return variables[::-1] if RELEASES_FIRST_SLOT_FIRST else variables

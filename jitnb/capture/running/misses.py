@@ -51,7 +51,7 @@ class Miss:
             return False
         first = self.changes[0]
         is_counted = self.guards[0].kind == "branch" and first.name.startswith(f"the position in {A_LOOP}")
-        return is_counted or describe(DONE) in (first.old, first.new)
+        return is_counted or self.guards[0].kind == "finalizer" or describe(DONE) in (first.old, first.new)
 
     @property
     def distance(self) -> tuple[bool, bool, int, int, bool]:
@@ -80,7 +80,7 @@ def explain(segment: Segment, state: Sequence[Any]) -> Miss:
     """Go down the checklist one step at a time, skipping whatever lies behind a step that has failed."""
     names, miss = segment.names, Miss()
     scope = {**names.namespace, **dict(zip(segment.parameters, state))}
-    scope["adopt"] = lambda name, code: content_key(scope[name]) == content_key(code)
+    scope["adopt"] = lambda name, code: content_key(names.namespace[name]) == content_key(code)
     value_of = lambda source: eval(names.of(source), scope)
     blocked: set[Source] = set()
     for step in segment.steps:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import ast
+import inspect
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from types import CodeType, FunctionType, TracebackType
+from itertools import islice
+from traceback import walk_tb
+from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any
 
 from jitnb.capture.bytecode import primitives
@@ -13,10 +16,21 @@ from jitnb.capture.bytecode.instructions import EMPTY, Decoded
 from jitnb.capture.ownership import is_our_file
 from jitnb.capture.tracing.frames import current_code
 
-Stub = Callable[[tuple[Any, Any, Any]], Any]  # takes a callee, its arguments and its keywords
+Stub = Callable[[list[Any]], Any]  # takes a callee, its arguments and its keywords
+
+_MARK = "stands for an interpreted frame"
+_STUB = f"""
+def stub(call{{}}):
+    {_MARK!r}
+    try:
+        return call[0](*call[1], **call[2])
+    except:
+        call.clear()
+        raise
+"""
 
 
-def _call(call: tuple[Any, Any, Any]) -> Any:
+def _call(call: list[Any]) -> Any:
     return call[0](*call[1], **call[2])
 
 
@@ -33,13 +47,17 @@ def stub_for(function: Any, decoded: Decoded, position: int) -> Stub:
 def _stub_code(original: CodeType, file: str, line: int) -> CodeType:
     parameters = original.co_varnames[: original.co_argcount + original.co_kwonlyargcount] or ("_",)
     others = "".join(f", p{index}" for index in range(1, len(parameters)))
-    tree: Any = ast.parse(f"def stub(call{others}): return call[0](*call[1], **call[2])")
+    tree: Any = ast.parse(_STUB.format(others))
     nodes: Any = [node for node in ast.walk(tree) if hasattr(node, "lineno")]
     for node in nodes:
         node.lineno, node.end_lineno, node.col_offset, node.end_col_offset = line, line, -1, -1
     tree.body[0].lineno = min(original.co_firstlineno, line)
-    code = next(each for each in compile(tree, file, "exec").co_consts if isinstance(each, CodeType))
+    code = next(each for each in compile(tree, file, "exec", optimize=0).co_consts if isinstance(each, CodeType))
     return code.replace(co_name=original.co_name, co_qualname=original.co_qualname, co_varnames=parameters)
+
+
+def _is_stub(frame: FrameType) -> bool:
+    return any(type(each) is str and each == _MARK for each in frame.f_code.co_consts[:1])
 
 
 def call_through(stub: Stub, handling: Iterable[Any], callee: Any, args: Any, kwargs: Any) -> Any:
@@ -55,8 +73,8 @@ def call_through(stub: Stub, handling: Iterable[Any], callee: Any, args: Any, kw
                 raise handled
             except BaseException:
                 handled.__traceback__, handled.__context__ = traceback, context
-                return stub((callee, args, kwargs))
-    return stub((callee, args, kwargs))
+                return stub([callee, args, kwargs])
+    return stub([callee, args, kwargs])
 
 
 def unspread(callee: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
@@ -71,6 +89,8 @@ def hide_our_frames(error: BaseException) -> BaseException:
     entries, entry = [], error.__traceback__
     while entry:
         frame = entry.tb_frame
+        if entries and _is_stub(frame):  # from here on it is an inner compiled call's, which has done the same
+            break
         if not (is_our_file(frame.f_code.co_filename) or frame.f_globals.get("__name__") == primitives.__name__):
             entries.append(entry)
         entry = entry.tb_next
@@ -84,7 +104,28 @@ def add_frame(error: BaseException, stub: Stub) -> None:
     if stub is _call:
         return
     try:
-        stub((next, (iter(()),), {}))
+        stub([next, (iter(()),), {}])
     except StopIteration as probe:
         entry: Any = probe.__traceback__.tb_next  # type: ignore[union-attr]
         error.__traceback__ = TracebackType(error.__traceback__, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+
+
+def keep_in_traceback(error: BaseException, variables: list[Any]) -> None:
+    """The variables of a frame that an exception has left live as long as its traceback. Its stub's frame has them."""
+    if error.__traceback__ and _is_stub(frame := error.__traceback__.tb_frame):
+        frame.f_locals.get(frame.f_code.co_varnames[0], []).extend(variables)
+
+
+def clear_our_frames(error: BaseException, entries: int) -> None:
+    """Empty our finished frames behind the first entries of the traceback.
+
+    A frame in a traceback keeps its callers. Ours hold live values and the exception itself, which makes a cycle.
+    """
+    for entry, _ in islice(walk_tb(error.__traceback__), entries):
+        frame = entry if is_our_file(entry.f_code.co_filename) else entry.f_back
+        while frame and is_our_file(frame.f_code.co_filename) and not frame.f_code.co_flags & inspect.CO_GENERATOR:
+            try:
+                frame.clear()
+            except RuntimeError:  # it is still running
+                break
+            frame = frame.f_back

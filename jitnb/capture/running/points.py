@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,10 +16,10 @@ from jitnb.capture.bytecode.instructions import FUNCTION, HANDLING
 from jitnb.capture.handlers import stand_ins, tensors
 from jitnb.capture.ownership import is_our_file
 from jitnb.capture.running import native
-from jitnb.capture.running.concrete import Concrete
 from jitnb.capture.running.jumps import MISS, Jump
 from jitnb.capture.running.misses import Miss
 from jitnb.capture.running.segments import Segment
+from jitnb.capture.running.uncompiled import TIDY, Interpretation
 from jitnb.capture.tracing.frames import Shape, rebuild
 from jitnb.capture.tracing.outside import Memory
 from jitnb.capture.tracing.tracer import Place
@@ -146,7 +147,7 @@ class NativeCall:
         self.stub: Any = native.stub_for(None, shape[-1].decoded, 0) if is_ours else None
         self.stub_owner: Any = None
 
-    def __call__(self, callee: Any, args: Any, kwargs: Any, state: tuple[Any, ...]) -> Any:
+    def run(self, callee: Any, args: Any, kwargs: Any, state: tuple[Any, ...]) -> Any:
         if self.function is not None:
             function = state[self.function]
             if function.__code__ is not self.stub_owner or function.__globals__ is not self.stub.__globals__:
@@ -172,6 +173,9 @@ class NativeCall:
             record.seconds += running_time() - start
             record.count += 1
         return self.program.catch(rebuild(self.shape, state), error)
+
+    def interrupt(self, error: BaseException, state: tuple[Any, ...]) -> Jump:
+        return self.program.catch(rebuild(self.shape, state[-1]), native.hide_our_frames(error))
 
     def _note_success(self) -> None:
         if self.has_raised:  # the segment was made for a mistake, which has been mended
@@ -211,15 +215,16 @@ class Redo:
             program.lessons.failed_checks[message] += 1
             if program.lessons.failed_checks[message] >= limits.FAILURES_OF_A_CHECK:
                 self.point.drop(self.variant)
-        machine = Concrete(rebuild(self.point.shape, state), program.lessons.cut_loops)
-        result = program.run_concretely(machine)
         is_about_data = isinstance(error, KernelError) or (
             self.can_raise and isinstance(error, (RuntimeError, IndexError)) and not is_users(error)
         )
-        if not (machine.has_raised or is_about_data):
-            self.point.forget()
-            program.report_bug(self.point, error)
-        return result
+        blame = None if is_about_data else partial(self._blame_the_graph, error)
+        redone = Interpretation(program, rebuild(self.point.shape, state), blame)
+        return Jump(TIDY, (Jump(redone, ()), error, 1))
+
+    def _blame_the_graph(self, error: Exception) -> None:
+        self.point.forget()
+        self.point.program.report_bug(self.point, error)
 
     def interrupt(self, error: BaseException, state: tuple[Any, ...]) -> Jump:
         return self.point.interrupt(error, state[2:])

@@ -7,22 +7,25 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import perf_counter
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from jitnb.capture import limits
 from jitnb.capture.breaks import KINDS, Break, GraphBreakError, RegionBreak
-from jitnb.capture.bytecode.machine import Frame, Raised
+from jitnb.capture.bytecode.machine import Frame
 from jitnb.capture.ownership import is_library_file
-from jitnb.capture.running.concrete import Concrete, ReachedLoop
+from jitnb.capture.running.concrete import Concrete
+from jitnb.capture.running.debuggers import line_watcher
 from jitnb.capture.running.enumerations import adopt_enumerations
 from jitnb.capture.running.jumps import MISS, THROW, Jump
 from jitnb.capture.running.misses import Miss, nearest_miss, outcome_of
-from jitnb.capture.running.native import hide_our_frames
 from jitnb.capture.running.points import LoopHead, NativeCall, Point, Redo, undoing_writes
+from jitnb.capture.running.recursion import room_to_compile
 from jitnb.capture.running.relocation import relocate
 from jitnb.capture.running.segments import Draft, Segment
+from jitnb.capture.running.uncompiled import NATIVELY, Interpretation, unwind
 from jitnb.capture.tracing.frames import Shape, after_call, entry_shape, origin_of, rebuild, shape_of, values_of
 from jitnb.capture.tracing.tracer import Abandon, Lessons, Restart, Stop, Tracer
 from jitnb.collector import full_collections_put_off
@@ -67,6 +70,11 @@ class Program:
         self.entry = Point(self, entry_shape())
         self.points = {self.entry.shape: self.entry}
 
+    @property
+    def is_transparent(self) -> bool:
+        """Whether it stands in for the user's function. A tool that brings its own tracer only wants the graph."""
+        return self.tracer_class is Tracer
+
     def point(self, shape: Shape) -> Point:
         if shape not in self.points:
             self.points[shape] = Point(self, shape)
@@ -86,32 +94,12 @@ class Program:
         self.entry = Point(self, entry_shape())
         self.points = {self.entry.shape: self.entry}
 
-    # --- running without a segment
-
-    def run_natively(self, function: Any, args: Any, kwargs: Any) -> Any:
-        try:
-            return function(*args, **kwargs)
-        except BaseException as error:
-            return Jump(THROW, (hide_our_frames(error),))
-
-    def run_concretely(self, machine: Concrete) -> Any:
-        try:
-            return machine.run()
-        except Raised as raised:
-            return Jump(THROW, (raised.error,))
-        except ReachedLoop:
-            return self._jump_to(machine.frames)
-
     def catch(self, frames: Sequence[Frame], error: BaseException) -> Jump:
         """Go on at the handler of an exception that a native call has raised."""
         machine = Concrete(frames)
-        try:
-            machine.unwind(error)
-        except Raised:
-            return Jump(THROW, (error,))
-        return self._jump_to(machine.frames)
+        return unwind(machine, error, lambda: self.jump_to(machine.frames))
 
-    def _jump_to(self, frames: Sequence[Frame]) -> Jump:
+    def jump_to(self, frames: Sequence[Frame]) -> Jump:
         shape = shape_of(frames)
         return Jump(self.point(shape), tuple(values_of(frames, shape)))
 
@@ -119,11 +107,21 @@ class Program:
 
     def extend(self, point: Point, tried: list[Segment], state: tuple[Any, ...]) -> Any:
         """No segment applies. Make one and run it, or failing that run the frames as they are."""
+        if point is self.entry and self.is_transparent and (watcher := line_watcher()):
+            reason = f"the call runs eagerly under a debugger or tracer ({watcher}), which needs each line to run"
+            self._fall_back("unsupported", reason, self.unit.origin)
+            return Jump(NATIVELY, state)
         try:
-            with clock_stopped(), _COMPILING, full_collections_put_off(), interrupts_in_our_code_only():
+            with (
+                room_to_compile(),
+                clock_stopped(),
+                _COMPILING,
+                full_collections_put_off(),
+                interrupts_in_our_code_only(),
+            ):
                 if point.segments is not tried:  # another thread has been here
                     return Jump(point, state)
-                segment = self._segment_for(point, state)
+                segment = _detached(partial(self._segment_for, point), state)
         except GraphBreakError as error:
             return Jump(THROW, (error.with_traceback(None),))
         except Exception as error:
@@ -136,10 +134,10 @@ class Program:
             point.drop(segment.record)
             self.report_bug(point, AssertionError(f"a new segment refused the values it was made for: {changes}"))
         if point is self.entry:
-            return self.run_natively(*state)
-        return self.run_concretely(Concrete(rebuild(point.shape, state), self.lessons.cut_loops))
+            return Jump(NATIVELY, state)
+        return Jump(Interpretation(self, rebuild(point.shape, state)), ())
 
-    def _segment_for(self, point: Point, state: tuple[Any, ...]) -> Segment | None:
+    def _segment_for(self, point: Point, state: Sequence[Any]) -> Segment | None:
         if point.is_broken:
             return None
         if mode := foreign_mode():
@@ -203,7 +201,7 @@ class Program:
                     point.forget()
             self._fall_back("limit", cause.reason, self.unit.origin)
 
-    def _compile(self, point: Point, state: tuple[Any, ...]) -> Segment | None:
+    def _compile(self, point: Point, state: Sequence[Any]) -> Segment | None:
         start = perf_counter()
         try:
             draft, stop = self._trace(point, state)
@@ -215,16 +213,22 @@ class Program:
         finally:
             draft.tracer.outside.release()
 
-    def _trace(self, point: Point, state: tuple[Any, ...]) -> tuple[Draft, Stop]:
+    def _trace(self, point: Point, state: Sequence[Any]) -> tuple[Draft, Stop]:
         plan = Restart()
         while True:
             tracer = self.tracer_class(point.memory, self.lessons, self.options, self.unit.origin, plan)
             tracer.calls_regions = self.regions is not None
+            tracer.outside.lifetimes.is_on = self.is_transparent
+            if point is self.entry and self.is_transparent:
+                _guard_against_debuggers(tracer)
             try:
                 stop = tracer.trace(point.shape, state, self.subject)
                 if self.options.fullgraph and stop.cause and stop.cause.kind not in ("raises", "region"):
                     self.report_break(self._record_of(stop.cause, tracer.origin))  # before a later restart hides it
                 return Draft(tracer, stop), stop
+            except Abandon:
+                tracer.outside.release()
+                raise
             except Restart as restart:
                 tracer.outside.release()
                 assert None in (restart.step, plan.step) or restart.step < plan.step, "the trace does not repeat"  # type: ignore[operator]
@@ -242,13 +246,14 @@ class Program:
         if draft.shape:
             after = self.point(after_call(draft.shape) if stop.call else draft.shape)
             after.memory.expect_changes(draft.varying)
-            links["next_point"] = after if stop.call or self.options.fullgraph else LoopHead(after, cause)
+            is_watched = stop.is_at_loop and not self.options.fullgraph
+            links["next_point"] = LoopHead(after, cause) if is_watched else after
         if stop.call and cause:
             call = NativeCall(point, record, draft.shape, after, cause)
             if isinstance(stop.cause, RegionBreak):
                 assert self.regions
                 call.through = self.regions.call_site(stop.cause, call)
-            links["call_natively"] = call.__call__
+            links["call_natively"] = call
         if draft.recording.graph is not None:
             record.graph = GraphRecord(self._graph_name(), draft.recording.ops, record.origin)
             self.has_parameters |= draft.recording.has_parameters
@@ -335,6 +340,24 @@ class Program:
                 "Set JITNB_STRICT=1 to see where.",
                 file=sys.stderr,
             )
+
+
+def _detached(function: Callable[[Sequence[Any]], Segment | None], state: Sequence[Any]) -> Segment | None:
+    """Call it so that no frame which it leaves in a reference cycle keeps the user's objects. torch leaves some.
+
+    A frame keeps its callers, with their variables. A suspended generator has no caller, which ends that chain.
+    """
+    values = list(state)
+    try:
+        return next(function(each) for each in [values])
+    finally:
+        values.clear()
+
+
+def _guard_against_debuggers(tracer: Tracer) -> None:
+    checklist, text = tracer.outside.checklist, "is not running"
+    sources = (checklist.constant(line_watcher, "a debugger or tracer"),)
+    checklist.guard("absence", "not {0}()", sources, text, "none", show=lambda find: find(), is_routine=True)
 
 
 def _caller(unit: Unit) -> Origin | None:

@@ -102,7 +102,10 @@ class _CallSite:
             body.unit.add_region(record)
             self.has_run, self.why_not_reused = True, ""
         if type(result) is Jump:
-            raise result.state[0]
+            try:
+                raise result.state[0]
+            finally:
+                del result, state, callee, args, kwargs  # the traceback keeps this frame
         return result
 
     def _hash(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from jitnb.ambient import RandomState
 from jitnb.capture.bytecode.instructions import EMPTY, content_key
-from jitnb.capture.running.jumps import MISS, Jump
+from jitnb.capture.running.jumps import MISS, RELEASE, Jump
 from jitnb.capture.running.rebuilding import Names, Rebuilder
 from jitnb.capture.tracing.frames import is_live, shape_of, values_of
 from jitnb.capture.tracing.sources import Guard, Source
@@ -88,10 +88,19 @@ class Draft:
         self.recording = tracer.recorder.finish(list(rebuilder.outputs.values()))
 
     def _spell_ending(self, stop: Stop) -> str:
-        spell, frames = self.rebuilder.spell, self.tracer.frames
-        if not frames:
-            return f"return {spell(stop.result)}"
-        operands = "next_point"
+        tracer, lifetimes = self.tracer, self.tracer.outside.lifetimes
+        ending = self._spell_jump(stop) if tracer.frames else self.rebuilder.spell(stop.result)
+        survivors = [stop.result, *values_of(tracer.frames, self.shape)]
+        if stop.call:
+            survivors += [stop.call[0], *stop.call[1], *stop.call[2].values()]
+        lifetimes.guard_dropped(tracer.live_values, survivors)
+        if len(dying := lifetimes.dying(survivors)) > 1:
+            in_order = ", ".join(map(self.names.of, reversed(dying)))
+            ending = f"Jump({self.names.bind(RELEASE, 'release')}, ({ending}, {in_order}))"
+        return f"return {ending}"
+
+    def _spell_jump(self, stop: Stop) -> str:
+        spell, frames, outside = self.rebuilder.spell, self.tracer.frames, self.tracer.outside
         if stop.call:
             callee, args, kwargs = stop.call
             self.rebuilder.hand_over_generators(stop.call)
@@ -103,10 +112,10 @@ class Draft:
         self.rebuilder.spell_tuple(values_of(frames, self.shape))
         # A dead variable keeps its object alive, as it would in Python, unless the object need never be made.
         for (frame, slot), value in zip(dead, held):
-            if self.tracer.outside.origin_of(value) or self.rebuilder.has_made(value):
+            if outside.origin_of(value) or self.rebuilder.has_made(value) or outside.lifetimes.is_needed(value):
                 frame.slots[slot] = value
         state = self.rebuilder.spell_tuple(values_of(frames, self.shape))
-        return f"return {'call_natively' if stop.call else 'Jump'}({operands}, {state})"
+        return f"Jump(call_natively, ({operands}, {state}))" if stop.call else f"Jump(next_point, {state})"
 
     def finish(self, record: VariantRecord, moved: Callable[..., None], **links: Any) -> Segment:
         """`links` are the globals `graph`, `redo`, and `next_point` or `call_natively`."""

@@ -19,6 +19,7 @@ from jitnb.capture.bytecode.instructions import EMPTY, Sentinel, content_key
 from jitnb.capture.ownership import count_own_ancestors, is_our_file, is_permanent
 from jitnb.capture.running.helpers import same_value
 from jitnb.capture.tracing import storage
+from jitnb.capture.tracing.lifetimes import Lifetimes
 from jitnb.capture.tracing.sources import Checklist, Source, describe, parameter, with_article
 from jitnb.capture.tracing.storage import Effect, Items, Table, refuse_if_long
 from jitnb.capture.tracing.values import (
@@ -59,6 +60,7 @@ class Outside:
         self.locate = locate
         self.checklist = Checklist(locate)
         self.recorder = Recorder(memory.shapes, dynamic)
+        self.lifetimes = Lifetimes(self)
         self.effects: list[Effect] = []
         self.storage: list[Table | Items] = []  # all that is outside
         self.draws = 0  # from Python's random generators

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from jitnb.capture.tracing.outside import Outside
 
 
+_ADDING = ("append", "appendleft", "extend", "add")
 _EMPTYING = (("clear",), ("__delitem__", slice(None)))
 
 
@@ -110,6 +111,8 @@ class Table:
         else:
             self.outside.note_write(self)
         if self.source:
+            found = (key,) if is_constant(key) else self.outside.origin_of(key)
+            self.outside.lifetimes.watch([self._lookup(self.real, found[0])] if found else ())
             self.writes.append((key, value))
             template = self.access.delete if value is EMPTY else self.access.set
             self.outside.effects.append(Effect(template, (self.source, key, value, self.owner)))
@@ -131,6 +134,10 @@ class Table:
             for key in self.entries:
                 self.outside.on_read(self, key)
         return self.entries
+
+    def contents(self) -> list[Any]:
+        """The traced values that it is known to hold."""
+        return [*self.entries, *self.entries.values()]
 
     def _read_keys(self) -> list[Any]:
         assert self.source
@@ -212,6 +219,10 @@ class Items:
                 getattr(self.values, method)(*args)
         return self.values
 
+    def contents(self) -> list[Any]:
+        """The traced values that it is known to hold."""
+        return list(self.values or ())
+
     def in_order(self) -> tuple[Any, ...]:
         """The values as a loop meets them. The order of a set depends on its history, which a copy does not share."""
         values = self.all()
@@ -227,17 +238,24 @@ class Items:
         if self.values is None and self.base is list and is_constant(args) and (method, *args) in _EMPTYING:
             self.values = []  # whatever it held
         is_insertion = method == "insert" and self.base is list and len(args) == 2 and type(args[0]) is int
-        if self.values is not None or not (is_insertion or method in ("append", "appendleft", "extend", "add")):
+        if self.values is not None or not (is_insertion or method in _ADDING):
             try:
                 result = getattr(self.all(), method)(*args)
             except (LookupError, TypeError, ValueError):
                 raise Break("raises") from None
         self.outside.note_write(self)
         if self.source:
+            if self.base is deque or method not in _ADDING:  # a full deque drops an item for each new one
+                self.outside.lifetimes.watch(self._ends())
             self.writes.append((method, args))
             operands = ", ".join(f"{{{i}}}" for i in range(len(args) + 1))
             self.outside.effects.append(Effect(f"{self.base.__name__}.{method}({operands})", (self.source, *args)))
         return result
+
+    def _ends(self) -> list[Any]:
+        """The real items that a change is likely to take out."""
+        items, most = list(self.base.__iter__(self.real)), limits.OBJECTS_SEARCHED // 2
+        return items[:most] + items[most:][-most:]
 
     def _read(self) -> Any:
         assert self.source

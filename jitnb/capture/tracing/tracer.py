@@ -10,7 +10,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jitnb.capture import limits
@@ -54,11 +54,13 @@ class Lessons:
 
 @dataclass
 class Stop(Exception):
-    """How a trace ended. With no frames left it returned `result`; with no `call` it reached the head of a loop."""
+    """How a trace ended: with no frames left and a `result`, before a `call`, at the head of a loop, or else after an
+    instruction that dropped an object with a finalizer."""
 
     result: Any = None
     call: Call | None = None
     cause: Break | None = None
+    is_at_loop: bool = False
 
 
 @dataclass
@@ -90,6 +92,7 @@ class Tracer(Machine):
         self.resolve, self.concrete = self.outside.resolve, self.outside.concrete
         self.frames = []
         self.parameters: list[Source] = []
+        self.live_values: list[Lazy] = []  # of a resumed call
         self.generators: list[Generator] = []
         self.memo: dict[Any, Any] = {}  # what handlers have worked out about constants
         self.calls_regions = False
@@ -107,7 +110,7 @@ class Tracer(Machine):
         try:
             stop = Stop(self.run())
         except Stop as caught:
-            stop = Stop(caught.result, caught.call, caught.cause)  # with no traceback, which would hold the state
+            stop = replace(caught)  # with no traceback, which would hold the state
         self._stopped_by = stop.cause
         self._leave_inspected_draw()
         for generator in self.generators:
@@ -117,7 +120,8 @@ class Tracer(Machine):
 
     def _load(self, shape: Shape, state: Sequence[Any], name: str) -> None:
         self.parameters = parameters_for(shape, state)
-        self.frames += rebuild(shape, [self.outside.lazy(*pair) for pair in zip(state, self.parameters)])
+        values = [self.outside.lazy(*pair) for pair in zip(state, self.parameters)]
+        self.frames += rebuild(shape, values)
         for frame in self.frames:
             frame.decoded = current_code(frame.decoded, getattr(frame.slots[FUNCTION], "real", None))
         top = self.frames[-1]
@@ -127,7 +131,11 @@ class Tracer(Machine):
             # The compiled function made this tuple and this dictionary, so their types need no guard.
             args.known, args.is_known = tuple(self.outside.read_sequence(args.real, args.source)), True
             kwargs.known, kwargs.is_known = self.outside.object(kwargs.real, kwargs.source, is_type_known=True), True
-        elif top.stack and top.stack[-1] is not EMPTY and type(top.stack[-1].real) is float:
+            self.outside.lifetimes.watch([*args.real, *kwargs.real.values()])
+            return
+        self.live_values = values
+        self.outside.lifetimes.watch(state)
+        if top.stack and top.stack[-1] is not EMPTY and type(top.stack[-1].real) is float:
             self.outside.expect_change(top.stack[-1].source)  # what `item()`, a clock or `random()` gave
 
     # --- where we are
@@ -259,6 +267,10 @@ class Tracer(Machine):
             elif is_transform(library.decoded.code):
                 cause = Break("transform")
             raise Restart(library.born, Break(cause.kind) if cause.kind == "native_call" else cause)
+        if cause.kind != "raises" and not self.options.fullgraph and (frame := self._call_of_itself()):
+            name, most = frame.decoded.code.co_name, limits.RECURSION_WITH_BREAKS
+            reason = f"{name} is recursive and has a break, so Python makes its calls that are nested over {most} deep"
+            raise Restart(frame.born, Break("limit", reason))
         if before != (self.outside.changes, self.recorder.ops):
             raise Restart(self.step, cause)
         raise self._stop(call, cause)
@@ -299,6 +311,17 @@ class Tracer(Machine):
             found = frame
         return found
 
+    def _call_of_itself(self) -> TracedFrame | None:
+        """The first frame of a recursion that is too deep to be resumed. Modules that hold their like do not count."""
+        counts: Counter[tuple[int, str]] = Counter()
+        for frame in self.frames:
+            function = frame.slots[FUNCTION]
+            key = id(getattr(function, "real", None) or function), frame.module
+            counts[key] += frame.is_users
+            if counts[key] > limits.RECURSION_WITH_BREAKS and frame.born is not None:
+                return frame
+        return None
+
     def _stop(self, call: Call, cause: Break | None) -> Stop:
         assert cause
         if cause.kind in ("native_call", "outside_iterator") and _feeds_a_loop(self.frames):
@@ -327,6 +350,16 @@ class Tracer(Machine):
     def items_of(self, values: Any) -> Any:
         return self.resolve(values)
 
+    def note_instruction(self, frame: TracedFrame) -> None:
+        lifetimes = self.outside.lifetimes
+        if lifetimes.held and self.can_pause and lifetimes.has_dropped_one(self.frames):
+            raise Stop
+
+    def leave(self, frame: TracedFrame, error: Any) -> None:
+        """Only a real traceback can keep the frame's variables for as long as the exception lives."""
+        if not self.is_in_handler and self.outside.lifetimes.is_needed(tuple(frame.slots)):
+            raise Restart(error.memo["step"], Break("raises"))
+
     def note_store(self, frame: TracedFrame, slot: int) -> None:
         if frame.is_users and slot >= 0:
             self.name(frame.slots[slot], frame.decoded.names[slot])
@@ -349,7 +382,7 @@ class Tracer(Machine):
         if loop.is_over_layers:
             return
         if key in self.lessons.cut_loops and self._resumable is None and (self.step or loop.passes > 1):
-            raise Stop(cause=self.lessons.cut_loops[key])
+            raise Stop(cause=self.lessons.cut_loops[key], is_at_loop=True)
         if loop.passes > limits.PASSES_ALWAYS_UNROLLED:
             self._check_unrolling(frame, loop, key)
 

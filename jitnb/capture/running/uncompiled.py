@@ -1,0 +1,66 @@
+"""Targets of jumps that run code with no segment: a whole call natively, or half-run frames in the interpreter."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from jitnb.capture.bytecode.machine import Frame, Raised
+from jitnb.capture.running import native
+from jitnb.capture.running.concrete import Concrete, ReachedLoop
+from jitnb.capture.running.jumps import THROW, Detour, Jump
+
+if TYPE_CHECKING:
+    from jitnb.capture.running.program import Program
+
+TIDY = Detour(native.clear_our_frames)  # a frame can be emptied only once it has returned
+
+
+class _Natively:
+    def run(self, function: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            return self.interrupt(error, ())
+
+    def interrupt(self, error: BaseException, state: tuple[Any, ...]) -> Jump:
+        return Jump(TIDY, (Jump(THROW, (native.hide_our_frames(error),)), error, 1))
+
+
+NATIVELY = _Natively()
+
+
+def unwind(machine: Concrete, error: BaseException, go_on: Callable[[], Jump]) -> Jump:
+    """Take the frames to the handler of an exception that a real call has raised, or else throw it."""
+    entries = len(machine.frames) + 1
+    try:
+        machine.unwind(error)
+    except Raised:
+        return Jump(TIDY, (Jump(THROW, (error,)), error, entries))
+    return Jump(TIDY, (go_on(), error, entries))
+
+
+class Interpretation:
+    """Finishes half-run frames. `if_nothing_raises` is called if they get to their end, or to a loop, without one."""
+
+    def __init__(
+        self, program: Program, frames: Sequence[Frame], if_nothing_raises: Callable[[], None] | None = None
+    ) -> None:
+        self.program = program
+        self.machine = Concrete(frames, program.lessons.cut_loops)
+        self.if_nothing_raises = if_nothing_raises
+
+    def run(self) -> Any:
+        try:
+            result = self.machine.run_until_raised()
+        except Raised as raised:
+            return self.interrupt(raised.error, ())
+        except ReachedLoop:
+            result = self.program.jump_to(self.machine.frames)
+        if self.if_nothing_raises:
+            self.if_nothing_raises()
+        return result
+
+    def interrupt(self, error: BaseException, state: tuple[Any, ...]) -> Jump:
+        self.if_nothing_raises = None
+        return unwind(self.machine, native.hide_our_frames(error), lambda: Jump(self, ()))
