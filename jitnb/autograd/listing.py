@@ -14,6 +14,7 @@ from torch import fx
 from jitnb.autograd import nodes
 from jitnb.autograd.split import Backward
 from jitnb.journal.graphs import Listing, NodeRecord, SavedTensor
+from jitnb.journal.quoting import shown
 from jitnb.torch_private import OpOverload
 
 
@@ -40,7 +41,7 @@ def _expression(node: fx.Node) -> str:
         return f"{node.args[0]}[{node.args[1]!r}]"
     if node.op == "get_attr":
         return str(node.target)
-    args = [*map(repr, node.args), *(f"{name}={item!r}" for name, item in node.kwargs.items())]
+    args = [*map(shown, node.args), *(f"{name}={shown(item)}" for name, item in node.kwargs.items())]
     receiver = f"{args.pop(0)}." if node.op == "call_method" else ""
     return f"{receiver}{operator_name(node)}({', '.join(args)})"
 

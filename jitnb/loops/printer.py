@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+from jitnb.journal.quoting import shown
 from jitnb.loops.ir import (
     Apply,
     Atom,
@@ -56,7 +57,7 @@ def function_name(function: Any) -> str:
 def _tensor_text(item: Any) -> str:
     if isinstance(item, View):
         return f"{item.buffer.name}[{' x '.join(map(str, item.shape))}]"
-    return item.buffer.name if isinstance(item, Handle) else repr(item)
+    return item.buffer.name if isinstance(item, Handle) else shown(item)
 
 
 def _tree_text(tree: Any) -> str:

@@ -14,6 +14,7 @@ from jitnb.autograd import Compilers, nodes
 from jitnb.autograd.listing import operator_name
 from jitnb.capture import Compiler
 from jitnb.journal.book import Journal
+from jitnb.journal.quoting import shown
 from jitnb.options import Options
 from jitnb.steppers.diagram import Box, Diagram, check_size, value_text
 from jitnb.steppers.losses import check_loss, run_backward
@@ -50,7 +51,7 @@ def step_joint(target: Any, args: Any, kwargs: dict[str, Any]) -> Stepper:
     for name, (node, phase, value) in seen.items():
         is_input = node.op == "placeholder"
         operation = "input" if is_input else operator_name(node).removeprefix("aten.")
-        call = operation if is_input else f"{operation}({', '.join(map(repr, node.args))})"
+        call = operation if is_input else f"{operation}({', '.join(map(shown, node.args))})"
         caption = f"{phase.title()}: {name} = {call} = {value}"
         steps.append({"caption": caption, "phase": phase, "name": name, "operator": operation, "value": value})
         tone = "green" if phase == "backward" else "blue" if is_input else "plain"

@@ -33,6 +33,7 @@ from jitnb.capture.handlers.world import (
     real_class,
 )
 from jitnb.capture.tracing.values import Method, Object, Super, Text, Value, is_constant, is_literal, is_tensor
+from jitnb.journal.quoting import as_name
 from jitnb.torch_private import TensorBase
 
 if TYPE_CHECKING:
@@ -158,11 +159,11 @@ def _read_natively(t: Tracer, owner: Any, name: str) -> Any:
         found = getattr(owner, name, EMPTY)
     except Exception:
         raise Break("raises") from None
-    key = t.outside.checklist.literal(name)
+    key, word = t.outside.checklist.literal(name), as_name(name)
     if found is EMPTY:
-        t.outside.checklist.guard("absence", "not hasattr({0}, {1})", (source, key), f"has no {name}", "absent")
+        t.outside.checklist.guard("absence", "not hasattr({0}, {1})", (source, key), f"has no {word}", "absent")
         return EMPTY
-    return t.outside.read(found, "getattr({0}, {1})", source, key, label=f"{{0}}.{name}" if name.isidentifier() else "")
+    return t.outside.read(found, "getattr({0}, {1})", source, key, label=f"{{0}}.{word}" if name.isidentifier() else "")
 
 
 def _find_in_instance(t: Tracer, owner: Object, name: str) -> Any:

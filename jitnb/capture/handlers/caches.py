@@ -21,6 +21,7 @@ from jitnb.capture.ownership import is_permanent
 from jitnb.capture.tracing.sources import call_template
 from jitnb.capture.tracing.storage import FUNCTION, Table
 from jitnb.capture.tracing.values import SYMBOLS, Lazy, Object, is_constant, is_literal
+from jitnb.journal.quoting import is_public
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -48,6 +49,8 @@ def _call_librarys(t: Tracer, cached: Object, wrapped: Any, args: tuple[Any, ...
 
 def _call_users(t: Tracer, cached: Object, wrapped: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     assert cached.source
+    if not all(name.isidentifier() and is_public(name) for name in kwargs):  # they are spelt out in the segment
+        raise Break("native_call")
     keys = [_key(t, each) for each in (*args, *kwargs.values())]
     signature = tuple(kwargs), *((type(each), each) for each in keys)
     calls = cached.memo.setdefault("calls", set())

@@ -18,9 +18,10 @@ from jitnb.capture.handlers.table import DECLINE, HANDLERS, handles
 from jitnb.capture.handlers.world import as_object, attributes_of, fields_of, iterate, new_dict
 from jitnb.capture.markers import DISABLED_CODE
 from jitnb.capture.ownership import is_library_file, is_our_file, is_torch_file
-from jitnb.capture.tracing.frames import TracedFrame
+from jitnb.capture.tracing.frames import TracedFrame, publish_source
 from jitnb.capture.tracing.sources import describe
 from jitnb.capture.tracing.values import Generator, Lazy, Method, Object, is_constant
+from jitnb.journal.quoting import as_name
 from jitnb.recording import is_handled
 
 if TYPE_CHECKING:
@@ -111,6 +112,7 @@ def _call_python(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[s
         decoded = decode(code)
     except Undecodable as error:
         raise Break("unsupported_code", f"{code.co_name} {error}") from None
+    publish_source(decoded)
     if cause := t.lessons.native_code.get(decoded.key):
         raise Break(cause.kind, cause.subject)
     if len(t.frames) > limits.INLINING_DEPTH:
@@ -239,7 +241,8 @@ def name_of(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
     """What to call an operation in the report."""
     callee = _callee(function, args)
     if callee in (getattr, primitives.store_attribute) if is_constant(callee) else False:
-        return f".{args[-1] if callee is not getattr else args[1]}" if type(args[-1]) is str else "an attribute"
+        name = args[1] if callee is getattr and len(args) > 1 else args[-1]
+        return f".{as_name(name)}" if type(name) is str else "an attribute"
     path = callee.source.name if type(callee) is Lazy and _PATH.fullmatch(callee.source.name) else ""
     if "." in path and path.partition(".")[0] in sys.modules:  # `rand()` alone could be NumPy's or torch's
         return f"{path}()"

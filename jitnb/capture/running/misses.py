@@ -167,6 +167,8 @@ def _note(miss: Miss, guard: Guard, value_of: Any) -> None:
         miss.cause, new = "edit", new if new != guard.old else f"{new} (defined again)"
     elif guard.kind == "code" and "__mro__" in guard.condition:
         miss.cause = "edit"
+    if guard.kind == "value" and new == guard.old:  # as of two strings that are not shown
+        new = f"another {new.removeprefix('a ').removeprefix('an ')}"
     miss.changes += changes or [Change(guard.name, guard.old, new)]
     if guard.condition == "{0} is {1}" and not guard.sources[1].template:
         miss.replacements.append((value_of(guard.sources[1]), value_of(guard.sources[0])))

@@ -26,7 +26,16 @@ from jitnb.capture.running.recursion import room_to_compile
 from jitnb.capture.running.relocation import relocate
 from jitnb.capture.running.segments import Draft, Segment
 from jitnb.capture.running.uncompiled import NATIVELY, Interpretation, unwind
-from jitnb.capture.tracing.frames import Shape, after_call, entry_shape, origin_of, rebuild, shape_of, values_of
+from jitnb.capture.tracing.frames import (
+    Shape,
+    after_call,
+    entry_shape,
+    origin_of,
+    publish_callers,
+    rebuild,
+    shape_of,
+    values_of,
+)
 from jitnb.capture.tracing.tracer import Abandon, Lessons, Restart, Stop, Tracer
 from jitnb.collector import full_collections_put_off
 from jitnb.errors import Unsupported, is_users
@@ -35,6 +44,7 @@ from jitnb.journal.book import Journal
 from jitnb.journal.clock import clock_stopped
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.origin import Origin
+from jitnb.journal.quoting import screened
 from jitnb.journal.units import BreakRecord, FallbackRecord, RecompileRecord, Unit, VariantRecord
 from jitnb.options import Options, is_strict
 from jitnb.recording import Recording
@@ -146,6 +156,7 @@ class Program:
         if point.refusals & (point.refusals - 1):  # an edit is looked for, but less and less often
             point.refusals += 1
             return None
+        publish_callers()
         miss = nearest_miss(point.segments, state) if point.segments else None
         if miss and miss.replacements and adopt_enumerations(point.segments[0], state):
             return point.segments[0]
@@ -276,7 +287,7 @@ class Program:
             with warnings.catch_warnings(action="ignore"):  # the segment repeats those that eager would give
                 compiled = self.compile_graph(recording.graph, recording.example_inputs, self.options, record)
         except Unsupported as error:
-            self._fall_back("unsupported", str(error), record.origin)
+            self._fall_back("unsupported", screened(str(error)), record.origin)
             compiled = recording.graph.forward
         # Our own back ends write to no input until nothing can raise. A graph that runs as it stands may.
         runs_as_recorded = callable(self.options.backend) or getattr(compiled, "__self__", compiled) is recording.graph
@@ -333,7 +344,7 @@ class Program:
         if is_strict() or is_users(error):
             raise error
         point.is_broken = True
-        summary = traceback.format_exception_only(error)[-1].strip().splitlines()[0]
+        summary = screened(traceback.format_exception_only(error)[-1]).strip().splitlines()[0]
         if self._fall_back("bug", f"jitnb failed with {summary}", self.unit.origin):
             print(
                 f"jitnb: {self.unit.name} runs eagerly, because compiling it failed with {summary}. "

@@ -10,7 +10,7 @@ from typing import Any
 from jitnb.capture.bytecode import primitives
 from jitnb.capture.bytecode.instructions import EMPTY
 from jitnb.capture.running.helpers import NAMESPACE
-from jitnb.capture.tracing.sources import Source
+from jitnb.capture.tracing.sources import Source, can_be_spelt
 from jitnb.capture.tracing.storage import Items, Table
 from jitnb.capture.tracing.tracer import Call, Tracer
 from jitnb.capture.tracing.values import (
@@ -83,7 +83,7 @@ class Rebuilder:
             return self.names.of(value)
         if found := self.tracer.outside.origin_of(value):
             return self.names.of(found[1])
-        if type(value) in (str, bool, type(None)) or (type(value) is int and abs(value) < 1 << 64):
+        if can_be_spelt(value):
             return repr(value)
         if is_constant(value):
             return self.names.bind(value, getattr(value, "__name__", "") if callable(value) else "")
@@ -168,7 +168,7 @@ class Rebuilder:
         untouched = made.memo.get("untouched", {})
         for key, value in fields.items():
             if untouched.get(key, EMPTY) is not value:
-                self.lines.append(f"object.__setattr__({name}, {key!r}, {self.spell(value)})")
+                self.lines.append(f"object.__setattr__({name}, {self.spell(key)}, {self.spell(value)})")
 
     def _fill(self, name: str, made: Object) -> None:
         content = made.content

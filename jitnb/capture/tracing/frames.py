@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import linecache
+import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 from jitnb.capture.bytecode.decoder import IS_SUPPORTED, decode
@@ -11,6 +15,7 @@ from jitnb.capture.bytecode.instructions import EMPTY, Decoded, Op
 from jitnb.capture.bytecode.machine import Frame
 from jitnb.capture.ownership import is_library_file, is_our_file
 from jitnb.capture.tracing.sources import A_LOOP, Source, parameter
+from jitnb.journal import quoting
 from jitnb.journal.origin import Origin
 
 
@@ -150,6 +155,23 @@ def origin_of(frames: Sequence[TracedFrame]) -> Origin | None:
         module = frames[-1].module if not shown or frame is shown[-1] else frame.module
         origin = Origin(code.co_filename, frame.instruction.line, code.co_qualname, "", module, origin)
     return origin
+
+
+@lru_cache(maxsize=4096)
+def publish_source(decoded: Decoded) -> None:
+    """The strings in code that is traced, and in the user's file that it comes from, may be shown in reports."""
+    quoting.publish_code(decoded.code)
+    if not is_library_file(decoded.code.co_filename):
+        quoting.publish_file(decoded.code.co_filename)
+
+
+def publish_callers() -> None:
+    """So may those in the user's files that are running, and in a notebook's cells, which have no date on disk."""
+    cells = [file for file, entry in list(linecache.cache.items()) if len(entry) > 1 and entry[1] is None]
+    for file in {*cells, *(frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))}:
+        is_generated = file.startswith("<") and not file.startswith("<ipython-input")  # fx spells out any string
+        if not (is_generated or is_library_file(file)):
+            quoting.publish_file(file)
 
 
 def entry_shape() -> Shape:

@@ -35,6 +35,7 @@ from jitnb.capture.tracing.values import (
     is_tensor,
 )
 from jitnb.journal.origin import Origin
+from jitnb.journal.quoting import publish
 from jitnb.recording import History, Recorder, Refusal, is_handled, is_traceable
 
 _NUMBERS = (int, float, range)
@@ -254,6 +255,10 @@ class Outside:
             self._guard_users_class(source, real)
         if issubclass(kind, torch.nn.Module):
             source.is_setting = True
+            own = object.__getattribute__(real, "__dict__")  # the names of a model's parts are no secret
+            publish(
+                [*own, *(name for part in ("_modules", "_parameters", "_buffers") for name in _keys(own.get(part)))]
+            )
         made = self._objects[id(real)] = Object(cls, kind, source, real)
         made.content = self._content(real, source)
         return made
@@ -410,6 +415,10 @@ class Outside:
                 self.checklist.guard(
                     "identity", condition, sources, "are different", "different", name=name, show=show, is_routine=True
                 )
+
+
+def _keys(table: object) -> list[object]:
+    return list(dict.keys(table)) if isinstance(table, dict) else []
 
 
 def _recorded(numbers: tuple[Number, ...]) -> tuple[tuple[Source, str], ...]:

@@ -5,6 +5,7 @@ A source is one Python expression over earlier sources, so the checklist runs to
 
 from __future__ import annotations
 
+import contextlib
 import re
 import reprlib
 import types
@@ -16,6 +17,7 @@ import torch
 
 from jitnb.capture.bytecode.instructions import DONE
 from jitnb.journal.origin import Origin
+from jitnb.journal.quoting import is_public, quote
 
 A_LOOP = "the loop at line"  # what the iterator of a `for` statement is called
 
@@ -84,11 +86,12 @@ class Checklist:
 
     def literal(self, value: Any) -> Source:
         """A constant that is spelt out where it can be, so that equal values are one source in every trace."""
-        if type(value) in (int, str, bool, type(None)) and (type(value) is not int or abs(value) < 1 << 64):
+        if can_be_spelt(value):
             text = repr(value)
             return Source(f"({text})" if text[0] == "-" else text, label=text)
         source = Source("", label=describe(value), constant=value)
-        source.key = hash(source.name)
+        with contextlib.suppress(TypeError):  # one that has no hash keeps its id
+            source.key = hash((source.name, value))  # two values can have one name
         return source
 
     def derive(self, template: str, parents: tuple[Source, ...], label: str = "") -> Source:
@@ -149,6 +152,13 @@ class Checklist:
             self.guard(kind, condition, sources, f"is {text}", text, inputs=inputs)
 
 
+def can_be_spelt(value: object) -> bool:
+    """Whether generated code may give the value as a literal. That code is shown in reports."""
+    if type(value) is str:
+        return is_public(value)
+    return value is None or type(value) is bool or (type(value) is int and abs(value) < 1 << 64)
+
+
 def call_template(operands: int, keywords: Sequence[str] = ()) -> str:
     """A call of "{0}" with the sources that follow it, of which the last are passed by keyword."""
     prefixes = [""] * (operands - len(keywords)) + [f"{name}=" for name in keywords]
@@ -166,6 +176,8 @@ def _identity(source: Source) -> Any:
 def describe(value: Any) -> str:
     """A few words for a value, found without running any of the user's code."""
     kind = type(value)
+    if kind in (str, bytes) and not is_public(value):
+        return quote(value)
     if kind in (int, float, bool, str, bytes, complex, range, type(None), torch.dtype, torch.device, torch.Size):
         return reprlib.repr(value) if kind in (str, bytes, int) else repr(value)
     if kind in (tuple, list) and len(value) <= 6:

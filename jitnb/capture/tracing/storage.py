@@ -13,6 +13,7 @@ from jitnb.capture.bytecode.instructions import EMPTY
 from jitnb.capture.running.helpers import get_field
 from jitnb.capture.tracing.sources import Source, describe
 from jitnb.capture.tracing.values import is_constant, is_literal
+from jitnb.journal.quoting import as_name
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.outside import Outside
@@ -169,7 +170,8 @@ class Table:
         else:
             return EMPTY  # an object made in the trace is in no outside table
         sources = self.source, key_source
-        label = self.labels.get(key) or self.label.replace("{key}", str(key).replace("{", "{{").replace("}", "}}"))
+        word = as_name(key) if type(key) is str and self.label else key_source.name
+        label = self.labels.get(key) or self.label.replace("{key}", word.replace("{", "{{").replace("}", "}}"))
         label = label or "{0}[{1}]"
         real = self._lookup(self.real, real_key)
         if real is EMPTY:
