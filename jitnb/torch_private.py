@@ -5,6 +5,7 @@ A torch that lacks one makes this module raise `ImportError`, and then `jitnb.un
 
 # ruff: noqa: F401
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -36,6 +37,7 @@ from torch._C import _len_torch_function_stack as count_function_modes
 from torch._C import _linalg as linalg_functions
 from torch._C import _log_api_usage_once as log_api_usage_once
 from torch._C import _nn as nn_functions
+from torch._C import _set_cudnn_enabled as set_cudnn_enabled
 from torch._C import _set_grad_enabled as set_grad_enabled
 from torch._C import _set_mkldnn_enabled as set_onednn_enabled
 from torch._C import _special as special_functions
@@ -79,12 +81,24 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy import functions as sympy_functions
 from torch.utils._sympy.printers import PythonPrinter
-from torch.utils.checkpoint import _StopRecomputationError as StopRecomputation
+from torch.utils.checkpoint import _checkpoint_hook, _recomputation_hook
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # Methods of a module that keep a weak reference to `self`, or that copy or change `type(self)`.
 METHODS_TIED_TO_IDENTITY = ("_register_load_state_dict_pre_hook", "_replicate_for_data_parallel", "recompile")
 global_step_hooks = (global_pre_step_hooks, global_post_step_hooks)
+
+
+def checkpoint_of(pack_hook: Any) -> tuple[object, bool] | None:
+    """The checkpoint whose saved-tensor hook this is, if any, and whether it is recomputing."""
+    maker = getattr(pack_hook, "__qualname__", "").partition(".")[0]
+    if maker not in (_checkpoint_hook.__name__, _recomputation_hook.__name__):
+        return None
+    hook = inspect.unwrap(pack_hook)
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__))
+    if maker == _checkpoint_hook.__name__:
+        return cells["frame"].cell_contents, False
+    return cells["target_frame_ref"].cell_contents(), True
 
 
 def autograd_history(roots: Iterable[Any]) -> set[Any]:

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.autograd.function import BackwardCFunction
 
 from jitnb.autograd import views
 from jitnb.autograd.nodes import aten, surely_equal, value
@@ -47,6 +48,9 @@ class Alias:
     piece: int | None = None  # which result of `view`, if it has several
     restrided: bool = False  # one side of an in-place view such as `t_()`
 
+    def __post_init__(self) -> None:
+        self.first_version = self.version
+
     def overlapping(self) -> list[Alias]:
         others = (other for other in self.buffer.neighbours if other is not self)
         return [other for other in others if views.may_overlap(self.tensor, other.tensor)]
@@ -65,6 +69,7 @@ class PureGraph:
         self.meta: dict[str, Any] = {}  # given to every new node
         self.in_backward = False
         self.backward_effects: dict[fx.Node, Any] = {}  # with the autograd node that was running
+        self.in_custom_backward: set[fx.Node] = set()
         self.aliases: dict[int, Alias] = {}
         self._valued: dict[int, list[fx.Node]] = defaultdict(list)  # nodes, by the id of their fake value
         self._last_input: fx.Node | None = None
@@ -147,6 +152,8 @@ class PureGraph:
             at = bisect.bisect_right(self._sequence_numbers, running._sequence_nr())
             forward = self._forward_nodes[min(at, len(self._forward_nodes) - 1)]
             node.meta.update(origin=forward.meta.get("origin"), forward_node=forward)
+        if isinstance(running, BackwardCFunction):
+            self.in_custom_backward.add(node)
 
     def track(self, result: Any, node: fx.Node) -> Any:
         """Note that the new tensors in `result` are computed by `node`."""

@@ -16,7 +16,20 @@ from torch import fx
 from jitnb.ambient import AutocastState, is_autocast_on
 from jitnb.autograd import nodes
 from jitnb.autograd.escapes import Escapes
-from jitnb.autograd.plan import Detached, Input, InputBefore, Joint, Place, Role, Stage, StandIn, Value, View, Write
+from jitnb.autograd.plan import (
+    Detached,
+    Input,
+    InputBefore,
+    Joint,
+    Place,
+    Result,
+    Role,
+    Stage,
+    StandIn,
+    Value,
+    View,
+    Write,
+)
 from jitnb.autograd.stages import Edge, Group, differentiate, edge_of, find_groups
 from jitnb.autograd.tracer import Tracer
 from jitnb.errors import Unsupported
@@ -147,6 +160,7 @@ class _Trace:
         self.edges = {index: edge_of(fake) for index, fake in self.tensors.items()}
         self.places: dict[Edge, Place] = {}
         self.writes: list[Write] = []
+        self.unchecked: list[Input | Result] = []
         self.differentiated: set[Any] = (
             set()
         )  # the autograd nodes that `torch.autograd.grad` in the forward runs through
@@ -256,7 +270,30 @@ class _Trace:
         # The stages that read an input's new value are linked to the input itself, once it is written.
         rewritten = {write.new: Input(write.index) for write in self.writes if write.tracked}
         links = {edge: rewritten.get(value, value) for edge, value in made.items()} | outside
+        kept = self._kept_on_contexts(groups)
         self._trace_stages(_in_forward_order(groups, made, links, rewritten), made, links)
+        self._find_unchecked(kept)
+
+    def _kept_on_contexts(self, groups: list[Group]) -> set[fx.Node]:
+        """The memory that custom functions keep as attributes of their `ctx`, and do not also save."""
+        contexts = [node for group in groups for node in group.nodes if hasattr(node, "attribute_values")]
+        kept = [self.tracer.alias(x) for ctx in contexts for x in ctx.attribute_values if isinstance(x, FakeTensor)]
+        if any(alias.buffer.input is not None and alias.buffer.written for alias in kept):
+            raise Unsupported("a custom function keeps on its ctx an input that is written to")
+        if not kept:
+            return set()
+        with self.tracer:
+            saved = [self.tracer.alias(x) for ctx in contexts for x in ctx.saved_tensors if isinstance(x, FakeTensor)]
+        owner = lambda alias: nodes.storage_owner(alias.chain()[-1].node)
+        return set(map(owner, kept)) - set(map(owner, saved))
+
+    def _find_unchecked(self, kept: set[fx.Node]) -> None:
+        if kept:
+            others = filter(nodes.is_backward, set(self.tracer.graph.nodes) - self.tracer.in_custom_backward)
+            kept -= {nodes.storage_owner(source) for node in others for source in node.all_input_nodes}
+            self.unchecked += [Input(i) for i, node in enumerate(self.inputs) if node in kept]
+            results = enumerate(self.escapes.results)
+            self.unchecked += [Result(i) for i, node in results if nodes.storage_owner(node) in kept]
 
     def _refresh_returned_views(self) -> None:
         """A view whose base has been written to gets a new history when asked for it, by taking the view again."""
@@ -279,6 +316,8 @@ class _Trace:
             outside[self.edges[index]] = InputBefore(index) if tracked else Input(index)
             if tracked and alias.overlapping():
                 raise Unsupported("a differentiable write to an input that shares memory with another input")
+            if fake.is_leaf and fake._version != self.versions[index] and self._has_stale_view(index):
+                raise Unsupported("a leaf is written to between the taking of a view of it and that view's use")
             if alias.buffer.written or tracked:
                 role = Role("mutation", self.inputs[index].meta["role"].name)
                 node = self.tracer.read(alias)
@@ -298,6 +337,13 @@ class _Trace:
             elif alias.tensor.requires_grad:
                 outside[edge_of(alias.tensor)] = value
         return outside, heads
+
+    def _has_stale_view(self, index: int) -> bool:
+        """Eager gives such a view a new history from the input's base, and cannot be followed if that is outside."""
+        if not self.fakes[index].requires_grad or self.inputs[index].meta["role"].kind == "parameter":  # never a view
+            return False
+        views = (alias for alias in self.tracer.aliases.values() if alias.parent and alias.tensor.requires_grad)
+        return any(view.buffer.input is self.inputs[index] and view.version > view.first_version for view in views)
 
     def _trace_stages(self, groups: list[Group], made: dict[Edge, Value], links: dict[Edge, Value]) -> None:
         tracer = self.tracer
@@ -368,6 +414,7 @@ class _Trace:
             writes=self.writes,
             stages=self.stages,
             overlapping=self.overlapping,
+            unchecked=self.unchecked,
             grad_enabled=grad_enabled,
             autocast=autocast,
             decompositions=self.tracer.decompositions,

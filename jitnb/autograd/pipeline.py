@@ -52,7 +52,7 @@ def compile_with_autograd(
 def compile_joint(joint: Joint, compilers: Compilers, options: Options, record: GraphRecord) -> Callable[..., Any]:
     saved: Collection[fx.Node] = ()
     if joint.stages:
-        needs = find_needs(joint)
+        needs = find_needs(joint, options.memory_budget < 1)
         saved = choose_saved(joint, needs, options.partitioner, options.memory_budget)
         record.eager_saved_bytes = needs.eager_bytes
     parts = split(joint, saved, compilers.keep_input_writes)

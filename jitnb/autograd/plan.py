@@ -133,6 +133,8 @@ class Joint:
     writes: list[Write]
     stages: list[Stage]  # each after those that feed it
     overlapping: frozenset[int]  # inputs that share their storage with another
+    # What custom functions keep as attributes of `ctx` and nothing saves. Eager lets the caller overwrite these.
+    unchecked: list[Input | Result]
     grad_enabled: bool  # the modes in which the graph is called
     autocast: bool
     decompositions: Mapping[Any, Callable[..., Any]]

@@ -33,12 +33,21 @@ _FUSED = {
 
 def price(node: fx.Node, library_price: float) -> float:
     """The time that recomputing takes, as the number of saved bytes that it is worth."""
-    rate = _FUSED.get(getattr(node.target, "overloadpacket", None), library_price)
-    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) and "special" not in node.target.__name__
-    if is_pointwise or is_normalised(node):
-        rate = _POINTWISE_PRICE
+    rate = _fused_rate(node) or library_price
     read = [min(byte_count(value(source)), byte_count(value(storage_owner(source)))) for source in sources(node)]
     return rate * max(1, byte_count(value(node)), *read)
+
+
+def _fused_rate(node: fx.Node) -> float | None:
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) and "special" not in node.target.__name__
+    if is_pointwise or is_normalised(node):
+        return _POINTWISE_PRICE
+    return _FUSED.get(getattr(node.target, "overloadpacket", None))
+
+
+def is_fused(node: fx.Node) -> bool:
+    """Whether it, or a result of it, is cheap enough to be recomputed without a memory budget."""
+    return _fused_rate(node) is not None or any(map(is_normalised, node.users))
 
 
 def is_normalised(node: fx.Node) -> bool:

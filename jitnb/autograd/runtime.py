@@ -11,13 +11,13 @@ from torch import fx
 
 from jitnb.ambient import is_autocast_on
 from jitnb.autograd import nodes
+from jitnb.autograd.checkpoints import CheckpointedCall
 from jitnb.autograd.plan import Stage
-from jitnb.autograd.replay import Replay
+from jitnb.autograd.replay import Past, Replay
 from jitnb.autograd.split import Backward
 from jitnb.autograd.views import copy_with_strides
 from jitnb.torch_private import (
     DisableAutocast,
-    StopRecomputation,
     has_storage,
     is_backward_keeping_graph,
     top_saved_tensor_hooks,
@@ -30,12 +30,18 @@ class _Attach(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *inputs: torch.Tensor) -> Any:
         ctx.stage, outputs, saved, ctx.numbers, ctx.shapes, ctx.past, ctx.histories = call
-        ctx.save_for_backward(*saved)
+        unchecked = ctx.stage.unchecked
+        ctx.unchecked = [(i, saved[i]) for i in unchecked]
+        ctx.save_for_backward(*([each for i, each in enumerate(saved) if i not in unchecked] if unchecked else saved))
         ctx.set_materialize_grads(False)
         # A hook, or an assignment to an input's `.data`, may change the layout that the kernels were built for.
         ctx.is_hooked = bool(top_saved_tensor_hooks(False))
         watched = range(len(saved)) if ctx.is_hooked else ctx.stage.saved_inputs
         ctx.layouts = [(i, _layout(saved[i])) for i in watched]
+        if ctx.is_hooked and (checkpointed := CheckpointedCall.in_progress()):
+            checkpointed.add_stage(
+                ctx.stage, len(saved) - len(unchecked), functools.partial(ctx.stage.save_again, ctx.past)
+            )
         return outputs
 
     @staticmethod
@@ -48,15 +54,7 @@ def attach_function(name: str) -> Callable[..., None]:
     """`_Attach.apply`, less its Python checks, for a node with eager's name: a tensor prints as it does in eager."""
     function: Any = type("Compiled", (_Attach,), {})
     function._backward_cls.__name__ = name
-    apply = super(torch.autograd.Function, function).apply
-
-    def attach(*arguments: Any) -> None:
-        try:
-            apply(*arguments)
-        except StopRecomputation:
-            return  # a checkpoint around this call has all that it needs, and capture must not see a failure
-
-    return attach
+    return super(torch.autograd.Function, function).apply
 
 
 class StageRunner:
@@ -70,7 +68,8 @@ class StageRunner:
     ) -> None:
         self._stage, self._graph, self._replay = stage, backward.graph, replay
         self._compile, self._note_fallback = compile_backward, note_fallback
-        self._saves = bool(backward.saved)
+        self.unchecked = backward.unchecked
+        self._saved = [node for i, node in enumerate(backward.saved) if i not in self.unchecked]
         direct = {node for node in backward.saved if node.op == "placeholder"} - backward.indirect
         self.saved_inputs = [i for i, node in enumerate(backward.saved) if node in direct]
         self._compiled: Callable[..., Any] | None = None
@@ -79,7 +78,9 @@ class StageRunner:
 
     def backward(self, ctx: Any, tangents: Sequence[Any]) -> Sequence[Any]:
         # This raises as eager does if one is freed or overwritten. A node that saves nothing can run again.
-        saved = list(ctx.saved_tensors) if self._saves else []
+        saved = list(ctx.saved_tensors) if self._saved else []
+        for i, tensor in ctx.unchecked:
+            saved.insert(i, tensor)
         past, histories, is_last_pass = ctx.past, ctx.histories, not is_backward_keeping_graph()
         if is_last_pass:
             ctx.past = ctx.histories = None
@@ -89,7 +90,8 @@ class StageRunner:
         if torch.is_grad_enabled() or missing and not self._stage.zero_fills:
             why = "with create_graph=True" if torch.is_grad_enabled() else "for some of one operator's results"
             self._note_fallback(f"a backward pass {why} runs uncompiled")
-            return self._replay.gradients(self._stage, past, histories, tangents)
+            own_results = [tensor for tensor in saved if tensor.grad_fn is ctx]
+            return self._replay.gradients(self._stage, past, histories, tangents, own_results)
         if past and not past.is_replayed:
             self._replay.streak = 0
         if missing:
@@ -115,6 +117,10 @@ class StageRunner:
             with DisableAutocast():  # the graph holds its casts
                 return run(inputs)
         return run(inputs)
+
+    def save_again(self, past: Past) -> list[torch.Tensor]:
+        self._note_fallback("a checkpoint's recomputation took another graph, so the first one ran again uncompiled")
+        return self._replay.values(self._saved, past)
 
     def _compile_once(self) -> Callable[..., Any]:
         with DisableAutocast():

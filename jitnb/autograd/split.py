@@ -10,7 +10,7 @@ from torch import fx
 
 from jitnb.autograd import nodes, recompute
 from jitnb.autograd.nodes import aten, value
-from jitnb.autograd.plan import Joint, Result, Role, Write
+from jitnb.autograd.plan import Input, Joint, Result, Role, Write
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Backward:
     graph: fx.GraphModule
     numbers: list[fx.Node]  # these two are nodes of the joint graph
     saved: list[fx.Node]
+    unchecked: list[int]  # the positions in `saved` that `Joint.unchecked` names
 
     @property
     def indirect(self) -> set[fx.Node]:
@@ -34,6 +35,18 @@ class Split:
     outputs: list[fx.Node]
     kept_writes: list[Write]  # done by `forward` itself
     backwards: list[Backward]
+    new_values: dict[fx.Node, fx.Node]  # see `saved_new_values`
+
+
+def saved_new_values(joint: Joint) -> dict[fx.Node, fx.Node]:
+    """The new value of each input that eager saves once it is written, and that input, which is saved in its place."""
+
+    def is_read_later(node: fx.Node) -> bool:
+        return any(nodes.is_backward(user) or nodes.is_view(user) and is_read_later(user) for user in node.users)
+
+    results, inputs = nodes.outputs(joint.graph), nodes.placeholders(joint.graph)
+    written = {results[w.new.position]: inputs[w.index] for w in joint.writes if isinstance(w.new, Result)}
+    return {new: target for new, target in written.items() if not nodes.is_view(new) and is_read_later(new)}
 
 
 def split(joint: Joint, saved: Collection[fx.Node], keep_input_writes: bool) -> Split:
@@ -46,9 +59,9 @@ def split(joint: Joint, saved: Collection[fx.Node], keep_input_writes: bool) -> 
     for position in range(joint.result_count):
         if position not in new_values:
             roles.setdefault(results[position], joint.output_roles[position])
-    visible = len(roles)
+    visible, in_inputs = len(roles), saved_new_values(joint)
     for node in (node for backward in backwards for node in (*backward.numbers, *backward.saved)):
-        if node.op != "placeholder":
+        if node.op != "placeholder" and node not in in_inputs:
             roles.setdefault(node, Role("saved", node.name))
 
     graph = fx.Graph()
@@ -70,7 +83,8 @@ def split(joint: Joint, saved: Collection[fx.Node], keep_input_writes: bool) -> 
     forward.meta["free_outputs"] = [
         i for i, node in enumerate(roles) if nodes.is_tensor(node) and node not in fixed and i >= visible
     ]
-    return Split(forward, [node for node in inputs if not nodes.is_backward(node)], list(roles), kept, backwards)
+    taken = [node for node in inputs if not nodes.is_backward(node)]
+    return Split(forward, taken, list(roles), kept, backwards, in_inputs)
 
 
 def _copy(graph: fx.Graph, node: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node:
@@ -89,6 +103,10 @@ def _backwards(joint: Joint, saved: Collection[fx.Node]) -> Iterator[Backward]:
     order = {node: position for position, node in enumerate(joint.graph.nodes)}
     symbols = [node for node in order if "symbol" in node.meta]
     effects = [node for node in order if "stage" in node.meta]
+    unchecked = {
+        inputs[each.index] if isinstance(each, Input) else nodes.storage_owner(results[each.position])
+        for each in joint.unchecked
+    }
     for index, stage in enumerate(joint.stages):
         gradients = [results[position] for position in stage.gradients]
         roots = [*gradients, *(node for node in effects if node.meta["stage"] == index)]
@@ -108,7 +126,7 @@ def _backwards(joint: Joint, saved: Collection[fx.Node]) -> Iterator[Backward]:
             _copy_with_sources(graph, node, copies)
         end = graph.output(_unshared(graph, [copies.get(node) for node in gradients]))
         end.meta["roles"] = [joint.output_roles[position] for position in stage.gradients]
-        yield Backward(nodes.as_module(graph), numbers, kept)
+        yield Backward(nodes.as_module(graph), numbers, kept, [i for i, node in enumerate(kept) if node in unchecked])
 
 
 def _copy_with_sources(graph: fx.Graph, root: fx.Node, copies: dict[fx.Node, fx.Node]) -> None:

@@ -110,8 +110,9 @@ class _Writer:
         outputs = [self.name(value) for value in stage.outputs]
         # A tensor that will have this stage in its history must not be kept alive by it.
         downstream = {self.results[v.position] for other in later for v in other.outputs if isinstance(v, Result)}
-        detached = downstream | backward.indirect
-        saved = [node.name + ".detach()" * (node in detached) for node in backward.saved]
+        detached = downstream | backward.indirect | self.split.new_values.keys()
+        detached |= {backward.saved[i] for i in backward.unchecked if backward.saved[i].op != "placeholder"}
+        saved = [self.split.new_values.get(n, n).name + ".detach()" * (n in detached) for n in backward.saved]
         keep = self.share("keep_history", keep_history)
         histories = [name if self.is_steady(value) else f"{keep}({name})" for name, value in zip(inputs, stage.inputs)]
         shapes = [f"{name}.shape" for name in outputs] if len(outputs) > 1 else []

@@ -16,6 +16,7 @@ from jitnb.capture.bytecode import decoder
 from jitnb.capture.bytecode.instructions import content_key
 from jitnb.capture.handlers.table import handles
 from jitnb.capture.handlers.world import kind_of
+from jitnb.capture.running.checkpointed import run_under_hooks
 from jitnb.capture.running.jumps import MISS, Jump, follow
 from jitnb.capture.running.misses import nearest_miss
 from jitnb.capture.running.program import Program
@@ -27,6 +28,7 @@ from jitnb.journal.clock import running_time
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import Change, Unit
 from jitnb.options import Options
+from jitnb.torch_private import top_saved_tensor_hooks
 
 
 class Compiler:
@@ -119,7 +121,10 @@ def _entry(program: Program, target: Any) -> Any:
         unit = program.unit
         unit.calls += 1
         start = running_time()
-        result = program.entry.run(target, args, kwargs)
+        if top_saved_tensor_hooks(False):
+            result = run_under_hooks(program, target, args, kwargs)
+        else:
+            result = program.entry.run(target, args, kwargs)
         if type(result) is Jump:
             result = follow(program.entry.search(target, args, kwargs) if result is MISS else result)
             if type(result) is Jump:  # raised here, so that the traceback has no more of our frames than this one

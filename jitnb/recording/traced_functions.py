@@ -32,12 +32,12 @@ class TracedFunction:
             values = traced.forward(*outer)
             results, kept = values[: traced.results], list(zip(values[traced.results :], traced.is_saved))
             ctx.save_for_backward(*(value if is_saved else None for value, is_saved in kept))
-            ctx.others = [None if is_saved else _without_history(value) for value, is_saved in kept]
+            ctx.attribute_values = [None if is_saved else _without_history(value) for value, is_saved in kept]
             ctx.mark_non_differentiable(*(results[index] for index in traced.non_differentiable))
             return results
 
         def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-            kept = [other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others)]
+            kept = [other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.attribute_values)]
             graph, first = traced.backward, len(traced.backward.graph.find_nodes(op="placeholder")) - len(gradients)
             if traced.backward_with_grad and torch.is_grad_enabled():
                 graph, kept = traced.backward_with_grad, kept[first:]

@@ -125,3 +125,9 @@ def test_bad_choice_of_a_partitioner_is_named():
     compiled = jitnb.aot_function(lambda x: x.sin(), partitioner=lambda joint: ["sin"])
     with pytest.raises(ValueError, match="chose 'sin', which is not a tensor"):
         compiled(leaf(2))
+
+
+def test_a_norm_is_recomputed_from_copies_of_its_parameters():
+    (graph,) = agree(training(lambda: nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 1)), 32, 8))
+    assert [tensor.bytes for tensor in graph.saved if tensor.name.startswith("copy of")] == [64, 64]
+    assert sum(tensor.type == "float64[32, 8]" and not tensor.is_input for tensor in graph.saved) == 1

@@ -243,13 +243,29 @@ def _checkpoint(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not _is_grad_enabled(t):
             return t.call(function, *args, **kwargs)
         region = t.recorder.region()
+        uses = t.recorder.grad_mode_uses
         with t.watching_effects(allows_undone=True) as has_effects, t.recorder.recomputed():
             result = t.invoke(function, *args, **kwargs)
             if has_effects() or region.writes_outside:
                 raise _Untraceable("has side effects, which eager repeats in the backward pass")
+        if is_reentrant:
+            if t.recorder.grad_mode_uses > uses:
+                raise _Untraceable("is reentrant, and so has another grad mode when it runs again")
+            _check_reentrant_result(t, result, args)
         if region.draws_random and not options.get("preserve_rng_state", True):
             raise _Untraceable("draws new random numbers in the backward pass")
         return result
+
+
+def _check_reentrant_result(t: Tracer, result: Any, args: tuple[Any, ...]) -> None:
+    """It is a custom function's: each tensor at the top level gets a new history, and none inside a container does."""
+    result = t.resolve(result)
+    for each in map(t.resolve, result if type(result) is tuple else (result,)):
+        if type(each) in (Object, tuple):
+            raise _Untraceable("is reentrant, and returns a container")
+        if is_tensor(each) and (each.is_floating_point() or each.is_complex()):
+            if each.grad_fn is None or t.recorder.key_of(each) is not None or any(each is t.resolve(a) for a in args):
+                raise _Untraceable("is reentrant, and returns an argument or a tensor that has no history")
 
 
 _CHECKPOINT_OPTIONS = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
