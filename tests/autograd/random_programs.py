@@ -108,6 +108,10 @@ def observe(program, seed):
         slopes = torch.autograd.grad(sum(losses), leaves, create_graph=True, allow_unused=True)
         losses = [(slope * slope).sum() for slope in slopes if slope is not None and slope.requires_grad]
         watched = []
+    elif not any(seen["written"]):
+        for x in everything:
+            if 0 not in x.stride():
+                x.data.mul_(1.5)
     if losses:
         sum(losses).backward()
     seen["gradients"] = [x.grad for x in (*leaves, *watched)]
