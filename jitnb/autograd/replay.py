@@ -83,7 +83,12 @@ class _Shared:
                 self.diverted[number] = gradients[slot].reshape(shape)
             return (*gradients[:slot], None, *gradients[slot + 1 :])
 
+        def silence(results: tuple[Any, ...], gradients: tuple[Any, ...]) -> tuple[None, ...] | None:
+            """A custom function would read the gradient that was taken as zeros, of which it can make anything."""
+            return (None,) * len(results) if all(each is None for each in gradients) else None
+
         edge.node.register_prehook(take)
+        edge.node.register_hook(silence)
 
 
 class _Graft(torch.autograd.Function):

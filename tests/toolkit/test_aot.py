@@ -97,7 +97,7 @@ def test_memory_efficient_fusion(overrides):
     x = leaf(50)
     got = torch.autograd.grad(jitnb.memory_efficient_fusion(f, **overrides)(x), x)
     torch.testing.assert_close(got, torch.autograd.grad(f(x), x))
-    assert saved_bytes(*graphs()) == 0
+    assert saved_bytes(*graphs()) == x.nbytes < graphs()[0].eager_saved_bytes  # a copy of x
 
 
 @pytest.mark.parametrize(

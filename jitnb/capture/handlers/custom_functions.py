@@ -263,9 +263,10 @@ def _check_reentrant_result(t: Tracer, result: Any, args: tuple[Any, ...]) -> No
     for each in map(t.resolve, result if type(result) is tuple else (result,)):
         if type(each) in (Object, tuple):
             raise _Untraceable("is reentrant, and returns a container")
-        if is_tensor(each) and (each.is_floating_point() or each.is_complex()):
-            if each.grad_fn is None or t.recorder.key_of(each) is not None or any(each is t.resolve(a) for a in args):
-                raise _Untraceable("is reentrant, and returns an argument or a tensor that has no history")
+        if not (is_tensor(each) and (each.is_floating_point() or each.is_complex())):
+            continue
+        if each.grad_fn is None or t.recorder.key_of(each) is not None or any(each is t.resolve(a) for a in args):
+            raise _Untraceable("is reentrant, and returns an argument or a tensor that has no history")
 
 
 _CHECKPOINT_OPTIONS = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
