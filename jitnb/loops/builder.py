@@ -14,7 +14,7 @@ import torch
 
 from jitnb.journal.origin import Origin
 from jitnb.loops import indexing, values
-from jitnb.loops.formulas import Decline, Formula, Shape, axes_for, indices_for, read, scalar
+from jitnb.loops.formulas import Decline, Formula, Shape, axes_for, indices_for, read, scalar, where
 from jitnb.loops.ir import (
     Apply,
     Axis,
@@ -186,6 +186,13 @@ class Builder:
     def mean(self, formula: Formula, dims: Sequence[int]) -> Formula:
         total = self.sum(formula, dims)
         return total / scalar(product(formula.shape[dim] for dim in dims) if formula.ndim else 1, total.dtype)
+
+    def centre(self, formula: Formula, dims: Sequence[int]) -> Formula:
+        """A mean to subtract: that of equal elements is that element, however their sum rounds or overflows."""
+        formula = formula.widened()
+        bits = formula.bits_as(torch.int64 if formula.dtype == torch.float64 else torch.int32)  # these have no NaN
+        mean, low, high = self.mean(formula, dims), self.reduce("min", bits, dims), self.reduce("max", bits, dims)
+        return where(low.eq(high), high.bits_as(formula.dtype), mean)
 
     def require(self, condition: Formula) -> None:
         """Make the program fail unless `condition` holds everywhere. Eager then says what was wrong."""

@@ -80,6 +80,10 @@ class Formula:
     def to(self, dtype: torch.dtype) -> Formula:
         return Formula(self.shape, values.cast(self.value, dtype))
 
+    def bits_as(self, dtype: torch.dtype) -> Formula:
+        """The same bits, in another type of that width."""
+        return Formula(self.shape, Apply("bitcast", (self.value,), dtype))
+
     def widened(self) -> Formula:
         """In the type that eager does its arithmetic in."""
         return self.to(torch.float32) if self.dtype in HALVES else self

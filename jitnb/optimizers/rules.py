@@ -1,5 +1,6 @@
 """Each known optimizer as two things: the arithmetic on one parameter, and the bookkeeping that feeds it.
 
+The arithmetic uses torch's own operators in torch's order, since half types are rounded after each.
 The state has torch's own names and types, so that an optimizer can go on eagerly, or be saved, after any step.
 """
 
@@ -30,12 +31,12 @@ class Sgd:
     def __call__(self, param: Any, grad: Any, *rest: Any) -> None:
         *buffers, lr, weight_decay, momentum, gain = rest
         grad = -grad if self.maximize else grad
-        grad = grad + param * weight_decay if self.decays else grad
+        grad = grad.add(param, alpha=weight_decay) if self.decays else grad
         if self.has_momentum:
             (buffer,) = buffers
-            buffer.copy_(grad if self.is_first else buffer * momentum + grad * gain)
-            grad = grad + buffer * momentum if self.nesterov else buffer
-        param.sub_(grad * lr)
+            buffer.copy_(grad if self.is_first else (buffer * momentum).add(grad, alpha=gain))
+            grad = grad.add(buffer, alpha=momentum) if self.nesterov else buffer
+        param.sub_(grad, alpha=lr)
 
 
 @dataclass(frozen=True)
@@ -47,14 +48,14 @@ class Adam:
         *peaks, step_size, decay, gain1, beta2, gain2, unbias, eps = rest
         grad = -grad if self.maximize else grad
         if self.decay == "coupled":
-            grad = grad + param * decay
+            grad = grad.add(param, alpha=decay)
         elif self.decay == "decoupled":
             param.mul_(decay)
-        mean.add_((grad - mean) * gain1)
-        square.copy_(square * beta2 + grad * gain2 * grad)
+        mean.lerp_(grad, gain1)
+        square.mul_(beta2).addcmul_(grad, grad, value=gain2)
         for peak in peaks:  # AMSGrad
             square = peak.copy_(torch.maximum(peak, square))
-        param.sub_(mean * step_size / (square.sqrt() / unbias + eps))
+        param.addcdiv_(mean, square.sqrt() / unbias + eps, value=step_size)
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class Rule:
     progress: Callable[[State], Any]  # all that a parameter's update depends on in its state
     update: Callable[[Group, Any], Update]
     advance: Callable[[Update, State, torch.Tensor], None]  # makes the state ready, just before the update
+    is_usual: Callable[[Group, State], bool]  # whether a state that is not empty is as torch makes it
     is_worth_fusing: Callable[[Group], bool] = lambda group: True
 
 
@@ -97,7 +99,7 @@ def _adam(group: Group, step: float) -> Update:
     lr, weight_decay, (beta1, beta2) = float(group["lr"]), float(group["weight_decay"]), map(float, group["betas"])
     decay = "none" if weight_decay == 0 else "decoupled" if group["decoupled_weight_decay"] else "coupled"
     numbers = {
-        "step_size": lr / (1 - beta1**step),
+        "step_size": -lr / (1 - beta1**step),
         "decay": 1 - lr * weight_decay if decay == "decoupled" else weight_decay,
         "gain1": 1 - beta1,
         "beta2": beta2,
@@ -105,16 +107,26 @@ def _adam(group: Group, step: float) -> Update:
         "unbias": (1 - beta2**step) ** 0.5,
         "eps": float(group["eps"]),
     }
-    moments = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
-    return Update(Adam(group["maximize"], decay), moments, numbers)
+    return Update(Adam(group["maximize"], decay), _moments(group), numbers)
+
+
+def _moments(group: Group) -> tuple[str, ...]:
+    return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
+
+
+def _is_usual_for_adam(group: Group, state: State) -> bool:
+    step = state.get("step")
+    is_count = type(step) is torch.Tensor and step.dtype in (torch.float32, torch.float64) and not step.ndim
+    return is_count and all(map(state.__contains__, _moments(group)))
 
 
 _SGD = Rule(
     lambda state: state.get("momentum_buffer") is None,
     _sgd,
     _advance_sgd,
+    lambda group, state: True,
     lambda group: bool(group["momentum"] or group["weight_decay"]),  # or else torch's step is one operator already
 )
-_ADAM = Rule(lambda state: state["step"].item() + 1 if state else 1.0, _adam, _advance_adam)
+_ADAM = Rule(lambda state: state["step"].item() + 1 if state else 1.0, _adam, _advance_adam, _is_usual_for_adam)
 # By exact class, since a subclass may step differently.
 RULES: dict[type, Rule] = {torch.optim.SGD: _SGD, torch.optim.Adam: _ADAM, torch.optim.AdamW: _ADAM}

@@ -19,7 +19,7 @@ from jitnb.journal.clock import clock_stopped
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import BreakRecord, Unit, VariantRecord
-from jitnb.optimizers.rules import RULES, Update
+from jitnb.optimizers.rules import RULES, Group, Update
 from jitnb.options import Options, is_strict
 from jitnb.recording import History, Recorder
 from jitnb.torch_private import global_step_hooks
@@ -46,11 +46,14 @@ class FusedSteps:
         if rule is None or not _generates_code(options) or not _has_plain_step(optimizer):
             return False
         groups, states = optimizer.param_groups, optimizer.state
-        if not any(map(rule.is_worth_fusing, groups)):
+        if any(map(_has_tensor_settings, groups)) or not any(map(rule.is_worth_fusing, groups)):
             return False
         work = [[(p, grad) for p in group["params"] if (grad := p.grad) is not None] for group in groups]
-        if not all(_is_plain(param, grad, states.get(param, {})) for pairs in work for param, grad in pairs):
-            return False
+        for group, pairs in zip(groups, work):
+            for param, grad in pairs:
+                state = states.get(param, {})
+                if not _is_plain(param, grad, state) or (state and not rule.is_usual(group, state)):
+                    return False
         if "step" in vars(optimizer):
             optimizer._opt_called = True  # all that a scheduler's wrapper of `step` does
         kernels, used = self._kernels.setdefault(boundary, {}), set()
@@ -143,6 +146,12 @@ def _has_plain_step(optimizer: Any) -> bool:
         group.get(name) for group in optimizer.param_groups for name in ("fused", "capturable", "differentiable")
     )
     return not (any(hooks) or any(settings) or hasattr(optimizer, "grad_scale") or torch.is_inference_mode_enabled())
+
+
+def _has_tensor_settings(group: Group) -> bool:
+    """torch then works out the step's numbers in that tensor's type, or refuses."""
+    settings = (*group.values(), *group.get("betas", ()))
+    return any(isinstance(setting, torch.Tensor) for setting in settings)
 
 
 def _is_plain(param: Any, grad: Any, state: dict[str, Any]) -> bool:

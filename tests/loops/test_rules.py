@@ -132,3 +132,16 @@ def test_rule(name, backend):
     function, shapes = PROGRAMS[name]
     torch.testing.assert_close(observe(jitnb.compile(function, backend=backend), shapes), observe(function, shapes))
     assert backend == "reference" or (kernels_run("generated") and not kernels_run("library"))
+
+
+def test_every_norm_of_a_constant_is_zero():
+    """Eager's own rounding leaves something in these, so it cannot be the oracle."""
+
+    def norms(x):
+        by_pixel = x.contiguous(memory_format=torch.channels_last)
+        return F.group_norm(by_pixel, 2), F.instance_norm(x), F.batch_norm(x, None, None, training=True)
+
+    compiled = jitnb.compile(norms, fullgraph=True)
+    for value in (-1e9, 12345.678, torch.finfo().min):  # the last one's sum overflows
+        assert not any(result.any() for result in compiled(torch.full((2, 6, 7, 13), value)))
+    assert kernels_run("generated") and not kernels_run("library")

@@ -78,6 +78,7 @@ def halve_gradients(optimizer, args, kwargs):
     [
         training(optim.RMSprop),
         training(Doubled),
+        training(lambda params, lr: optim.Adam(params, torch.tensor(lr))),
         training(optim.SGD, lambda optimizer: optimizer.register_step_pre_hook(halve_gradients)),
     ],
 )

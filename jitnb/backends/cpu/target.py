@@ -58,7 +58,7 @@ class CpuTarget(Target):
         names: dict[Step, str] = {}
         new_shared: dict[Shared, str] = {}
         with Compilation(machine) as compilation:
-            for step in (step for run in runs for step in run.steps):
+            for step in dict.fromkeys(step for run in runs for step in run.steps):
                 module = modules[step] = step_module(step, machine, hints)
                 names[step] = compilation.add(module.text)
                 for key in module.arguments:

@@ -31,7 +31,6 @@ from jitnb.loops.formulas import (
     trunc,
     where,
 )
-from jitnb.loops.ir import Apply
 from jitnb.loops.rules.promotion import known, pointwise, predicate, promoted
 from jitnb.loops.rules.table import rule
 
@@ -55,8 +54,7 @@ def sign(x: Formula) -> Formula:
 def sign_bit(x: Formula) -> Formula:
     if not x.dtype.is_floating_point:
         return x < 0
-    bits = torch.int64 if x.dtype == torch.float64 else torch.int32
-    return Formula(x.shape, Apply("bitcast", (x.value,), bits)) < 0
+    return x.bits_as(torch.int64 if x.dtype == torch.float64 else torch.int32) < 0
 
 
 def _if_float(op: str) -> Callable[[Formula], Formula]:

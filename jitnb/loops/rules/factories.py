@@ -9,6 +9,7 @@ import torch
 from jitnb.loops.builder import Builder
 from jitnb.loops.formulas import Decline, Formula, positions, scalar, where
 from jitnb.loops.rules.promotion import number_as
+from jitnb.loops.rules.resampling import multiply_add
 from jitnb.loops.rules.table import rule
 
 
@@ -49,7 +50,8 @@ def linspace(b: Builder, start: Any, end: Any, count: Any, **_: Any) -> Formula:
         return start
     # Each half is counted from its own end, so that both ends are exact.
     step, is_early = (end - start) / (count - 1), place * 2 + 1 < count
-    return where(is_early, start + step * place.to(b.dtype), end - step * (-place + (count - 1)).to(b.dtype))
+    steps = where(is_early, place, place - (count - 1)).to(b.dtype)
+    return multiply_add(step, steps, where(is_early, start, end))
 
 
 @rule("eye")

@@ -15,17 +15,18 @@ from jitnb.loops.sizes import dense_strides, exact_quotient, product
 _LONG_RUN = 32  # elements
 
 Parameter = Formula | None
-Mean: TypeAlias = Callable[[Formula], Formula]  # over the elements that share statistics
+Average: TypeAlias = Callable[[Formula, Sequence[int]], Formula]  # `Builder.mean` or `Builder.centre`
+Mean: TypeAlias = Callable[[Average, Formula], Formula]  # over the elements that share statistics
 
 
-def _mean_over(b: Builder, dims: Sequence[int]) -> Mean:
-    return lambda x: b.mean(x, dims)
+def _mean_over(dims: Sequence[int]) -> Mean:
+    return lambda average, x: average(x, dims)
 
 
 def _statistics(b: Builder, x: Formula, mean_of: Mean) -> tuple[Formula, Formula]:
     """The mean, and then the variance about it: one pass would cancel away when the mean dwarfs the spread."""
-    mean = b.store(mean_of(x))
-    return mean, mean_of((x - mean) * (x - mean))
+    mean = b.store(mean_of(b.centre, x))
+    return mean, mean_of(b.mean, (x - mean) * (x - mean))
 
 
 def _affine(x: Formula, weight: Parameter, bias: Parameter) -> Formula:
@@ -35,13 +36,13 @@ def _affine(x: Formula, weight: Parameter, bias: Parameter) -> Formula:
 
 def _input_gradient(b: Builder, g: Formula, unit: Formula, rstd: Formula, mean_of: Mean) -> Formula:
     """Through `unit = (x - mean) * rstd`, where the mean and rstd depend on x too."""
-    return rstd * (g - b.store(mean_of(g)) - unit * b.store(mean_of(g * unit)))
+    return rstd * (g - b.store(mean_of(b.mean, g)) - unit * b.store(mean_of(b.mean, g * unit)))
 
 
 @rule("native_layer_norm")
 def layer_norm(b: Builder, x: Formula, shape: Any, weight: Parameter, bias: Parameter, eps: float) -> Any:
     x = b.store(x).widened()
-    mean, variance = _statistics(b, x, _mean_over(b, range(x.ndim - len(shape), x.ndim)))
+    mean, variance = _statistics(b, x, _mean_over(range(x.ndim - len(shape), x.ndim)))
     rstd = b.store(1 / sqrt(variance + eps))
     return _affine((x - mean) * rstd, weight, bias), mean, rstd
 
@@ -53,7 +54,7 @@ def layer_norm_backward(
     g, x, rows = b.reusable(g).widened(), b.reusable(x).widened(), x.ndim - len(shape)
     rstd = rstd.to(x.dtype)
     unit = (x - mean.to(x.dtype)) * rstd
-    gradient = _input_gradient(b, _affine(g, weight, None), unit, rstd, _mean_over(b, range(rows, x.ndim)))
+    gradient = _input_gradient(b, _affine(g, weight, None), unit, rstd, _mean_over(range(rows, x.ndim)))
     return gradient, b.sum(g * unit, range(rows)), b.sum(g, range(rows))
 
 
@@ -73,7 +74,7 @@ def batch_norm(
     """Also gives the new running statistics."""
     x = (b.reusable(x) if training else x).widened()
     weight, bias, means, variances = _by_channel(x, weight, bias, means, variances)
-    mean, variance = _statistics(b, x, _mean_over(b, _all_but_channels(x))) if training else (means, variances)
+    mean, variance = _statistics(b, x, _mean_over(_all_but_channels(x))) if training else (means, variances)
     rstd = b.store(1 / sqrt(variance + eps))
     if training and means:
         count = scalar(product(x.shape[dim] for dim in _all_but_channels(x)), x.dtype)
@@ -110,7 +111,7 @@ def batch_norm_backward(b: Builder, g: Formula, x: Formula, *rest: Any) -> Any:
         weight, mean, variance = _by_channel(x, *parameters[:3])
         rstd = b.store(1 / sqrt(variance + eps))
     unit, scale = (x - mean) * rstd, b.store(_affine(rstd, weight, None))
-    gradient = _input_gradient(b, g, unit, scale, _mean_over(b, dims)) if training else g * scale
+    gradient = _input_gradient(b, g, unit, scale, _mean_over(dims)) if training else g * scale
     return gradient, b.sum(g * unit, dims), b.sum(g, dims)
 
 
@@ -136,12 +137,12 @@ def _for_each_channel(b: Builder, grouped: Formula, statistic: Formula) -> Formu
     return read(b.copy(statistic.expand(shape), dense_strides(shape)))
 
 
-def _mean_by_channels(b: Builder, grouped: Formula) -> Formula:
-    return _for_each_channel(b, grouped, b.mean(b.mean(grouped, range(3, grouped.ndim)), [2]))
+def _mean_by_channels(b: Builder, average: Average, grouped: Formula) -> Formula:
+    return _for_each_channel(b, grouped, average(average(grouped, range(3, grouped.ndim)), [2]))
 
 
 def _group_mean(b: Builder, grouped: Formula) -> Mean:
-    return partial(_mean_by_channels, b) if _has_short_runs(b, grouped) else _mean_over(b, range(2, grouped.ndim))
+    return partial(_mean_by_channels, b) if _has_short_runs(b, grouped) else _mean_over(range(2, grouped.ndim))
 
 
 @rule("native_group_norm")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from jitnb.loops.builder import Builder
-from jitnb.loops.formulas import Decline, Formula, Shape, read, scalar
+from jitnb.loops.formulas import Decline, Formula, Shape, read, scalar, where
 from jitnb.loops.ir import View
 from jitnb.loops.routines import (
     Attention,
@@ -68,16 +68,28 @@ def cross(b: Builder, x: Formula, y: Formula, dim: int) -> Formula:
 def _scaled_sum(b: Builder, bias: Formula, product: Formula, beta: Any, alpha: Any) -> Formula:
     product = product.widened()
     product = product * number_as(b, alpha, product.dtype)
-    return product if beta == 0 else product + bias.to(product.dtype) * number_as(b, beta, product.dtype)
+    if beta == 0:  # the bias is ignored, NaNs included; a beta that is an input may be 0 on any call
+        return product
+    factor = number_as(b, beta, product.dtype)
+    total = product + bias.to(product.dtype) * factor
+    return where(factor.eq(0), product, total)
+
+
+def _require_product(alpha: Any) -> None:
+    """With an alpha of 0, ATen ignores the product's NaNs for some types and sizes, and not for others."""
+    if alpha == 0 or not isinstance(alpha, int | float):
+        raise Decline
 
 
 @rule("addmm.default baddbmm.default", needs_memory=True)
 def add_matmul(b: Builder, bias: Formula, left: Formula, right: Formula, beta: Any, alpha: Any) -> Formula:
+    _require_product(alpha)
     return _scaled_sum(b, bias, matmul(b, left, right), beta, alpha)
 
 
 @rule("addmv", needs_memory=True)
 def add_matrix_vector(b: Builder, bias: Formula, matrix: Formula, vector: Formula, beta: Any, alpha: Any) -> Formula:
+    _require_product(alpha)
     return _scaled_sum(b, bias, matrix_vector(b, matrix, vector), beta, alpha)
 
 

@@ -102,11 +102,12 @@ rule("argmin")(lambda *args: _extreme("min", *args)[1])
 
 def _variance(b: Builder, x: Formula, dims: Any, correction: Any, keepdim: bool) -> tuple[Formula, Formula]:
     """In float64, as in eager: the square of a float32 need not be one."""
+    average = b.centre if x.dtype == torch.float64 else b.mean  # equal numbers of a narrower type sum exactly
     dims, x = dims_of(x, dims), b.reusable(x).to(torch.float64)
     count, correction = product(x.shape[dim] for dim in dims), 1 if correction is None else correction
     if not b.symbols.estimate(count) > correction:
         raise Decline  # eager warns
-    centre = b.store(b.mean(x, dims))
+    centre = b.store(average(x, dims))
     freedom = maximum(scalar(count, x.dtype) - correction, 0)
     return b.sum((x - centre) * (x - centre), dims) / freedom, centre
 

@@ -7,8 +7,9 @@ the same taps. Where one size is a multiple of the other, whole blocks are repea
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -32,6 +33,7 @@ from jitnb.loops.formulas import (
     where,
 )
 from jitnb.loops.ir import Index, Size
+from jitnb.loops.rules.promotion import known
 from jitnb.loops.rules.table import rule
 from jitnb.loops.sizes import dense_strides, exact_quotient, product
 from jitnb.torch_private import unset_fake_temporarily
@@ -73,8 +75,12 @@ def _at_tap(shape: Shape, dim: int, tap: Tap) -> list[Index]:
 
 
 def _collected(x: Formula, dim: int, taps: list[Tap], shape: Shape) -> Formula:
-    first, *others = (where(tap.counts, Formula(shape, x.at(_at_tap(shape, dim, tap))) * tap.weight, 0) for tap in taps)
-    return sum(others, first)
+    seen = [Formula(shape, x.at(_at_tap(shape, dim, tap))) for tap in taps]
+    first, *others = (where(tap.counts, value * tap.weight, 0) for tap, value in zip(taps, seen))
+    total = sum(others, first)
+    is_blend = known(taps[0].weight) != 1
+    # Between two equal numbers lies that number, which the rounding of their weights could miss.
+    return where((seen[0] - seen[1]).eq(0), seen[0], total) if is_blend else total
 
 
 def _spread(b: Builder, g: Formula, dim: int, taps: list[Tap], shape: Shape, layout: Sequence[int]) -> Formula:
@@ -117,27 +123,38 @@ def repeated_in_blocks(b: Builder, x: Formula, shape: Shape, inner: list[int]) -
 # Adaptive average pooling
 
 
-def _window_taps(dtype: torch.dtype, places: Formula, size: Size, count: Size) -> list[Tap]:
+def _window(places: Formula, size: Size, count: Size) -> tuple[Formula, Formula]:
+    """Where each starts and stops."""
     if not isinstance(size, int) or not isinstance(count, int):
         raise Decline
+    return _floor_of_ratio(places, size, 0, count), _floor_of_ratio(places, size, size + count - 1, count)
+
+
+def _window_taps(dtype: torch.dtype, places: Formula, size: Size, count: Size) -> list[Tap]:
+    start, stop = _window(places, size, count)
     longest = max(-(-(place + 1) * size // count) - place * size // count for place in range(count))
     if longest > _MOST_TAPS:
         raise Decline
-    start, stop = _floor_of_ratio(places, size, 0, count), _floor_of_ratio(places, size, size + count - 1, count)
-    share = 1 / (stop - start).to(dtype)
-    return [Tap(minimum(start + step, size - 1), share, start + step < stop) for step in range(longest)]
+    return [Tap(minimum(start + step, size - 1), scalar(1, dtype), start + step < stop) for step in range(longest)]
+
+
+def _per_element(rank: int, pooled: Formula, whole: Shape) -> Formula:
+    """Each element over the size of its window. Taps of weight 1/n would not add up to exactly 1."""
+    windows = (_window(positions(pooled.shape, dim), whole[dim], pooled.shape[dim]) for dim in range(-rank, 0))
+    return pooled / reduce(operator.mul, ((stop - start).to(pooled.dtype) for start, stop in windows))
 
 
 def _adaptive_average_pool(rank: int, b: Builder, x: Formula, _: Any) -> Formula:
     if blocks := blocks_of(rank, x.shape, b.shape):
         return _block_sums(b, x, *blocks) / exact_quotient(x.numel, product(b.shape))
-    return _resampled(b, x, [partial(_window_taps, x.widened().dtype)] * rank)
+    return _per_element(rank, _resampled(b, x, [partial(_window_taps, x.widened().dtype)] * rank), x.shape)
 
 
 def _adaptive_average_pool_backward(rank: int, b: Builder, g: Formula, _: Formula) -> Formula:
     if blocks := blocks_of(rank, b.shape, g.shape):
         return repeated_in_blocks(b, g, *blocks).widened() / exact_quotient(product(b.shape), g.numel)
-    return _resampled(b, g, [partial(_window_taps, g.widened().dtype)] * rank, is_derivative=True)
+    g = _per_element(rank, g.widened(), b.shape)
+    return _resampled(b, g, [partial(_window_taps, g.dtype)] * rank, is_derivative=True)
 
 
 # Nearest-neighbour interpolation
@@ -190,6 +207,11 @@ def _eager_rounds_once() -> bool:
     return bool(np.abs(1 - np.abs(once % 2 - 1) - found).sum() <= np.abs(1 - np.abs(twice % 2 - 1) - found).sum())
 
 
+def multiply_add(x: Formula, y: Formula, addend: Formula | float) -> Formula:
+    """As this build of PyTorch rounds `x * y + addend`, for positions that are then cut to whole numbers."""
+    return apply("fma", x, y, addend) if _eager_rounds_once() else x * y + addend
+
+
 def _linear_taps(dtype: torch.dtype, aligns_corners: bool, scale: Any, places: Formula, *sizes: Size) -> list[Tap]:
     size, count = (scalar(size, dtype) for size in sizes)
     if aligns_corners:
@@ -197,7 +219,7 @@ def _linear_taps(dtype: torch.dtype, aligns_corners: bool, scale: Any, places: F
     else:
         step = scalar(1 / scale, dtype) if scale else size / count
         centre = places.to(dtype) + 0.5
-        source = maximum(apply("fma", step, centre, -0.5) if _eager_rounds_once() else step * centre - 0.5, 0)
+        source = maximum(multiply_add(step, centre, -0.5), 0)
     is_same, last = size.eq(count), scalar(sizes[0] - 1, torch.int64)
     before = where(is_same, places, minimum(floor(source).to(torch.int64), last))
     share = where(is_same, 0, minimum(source - before.to(dtype), 1))
