@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -100,17 +101,19 @@ class Inputs:
         self.by_fake: dict[int, TensorInput] = {}
         self.memories: dict[int, Memory] = {}  # by fake storage
         self._by_real: dict[int, TensorInput] = {}
-        self._by_real_storage: dict[int, Memory] = {}
+        self._by_real_storage: weakref.WeakKeyDictionary[Any, Memory] = weakref.WeakKeyDictionary()
         self._shared_sizes: dict[Hashable, Any] = {}
 
     def add(self, tensor: torch.Tensor, key: Hashable, name: str, kind: str, origin: Origin | None) -> TensorInput:
+        if reason := why_untraceable(tensor):
+            raise Refusal("unsupported_tensor", f"{name} is {reason}")
+        # An id may be that of a tensor that has died. Its storage tells, since a weak reference to the tensor itself
+        # would stop `swap_tensors`.
         known = self._by_real.get(id(tensor))
-        if known is not None:
+        if known is not None and known.memory is self._by_real_storage.get(tensor.untyped_storage()):
             if key != known.key and (key, name) not in known.duplicates:
                 known.duplicates.append((key, name))
             return known
-        if reason := why_untraceable(tensor):
-            raise Refusal("unsupported_tensor", f"{name} is {reason}")
         memory = self._memory_of(tensor, name)
         sizes = self._sizes(tensor, key, name, kind, origin)
         new = TensorInput(
@@ -122,12 +125,12 @@ class Inputs:
         memory.tensors.append(new)
         self.tensors.append(new)
         self.by_fake[id(new.fake)] = self._by_real[id(tensor)] = new
-        self.memories[storage_id(new.fake)] = self._by_real_storage[storage_id(tensor)] = memory
+        self.memories[storage_id(new.fake)] = self._by_real_storage[tensor.untyped_storage()] = memory
         return new
 
     def _memory_of(self, tensor: torch.Tensor, name: str) -> Memory:
         storage = tensor.untyped_storage()
-        memory = self._by_real_storage.get(storage_id(tensor)) or Memory(address_span(storage), not storage.resizable())
+        memory = self._by_real_storage.get(storage) or Memory(address_span(storage), not storage.resizable())
         if memory.is_written_with_history or (memory.is_written and tensor.requires_grad and torch.is_grad_enabled()):
             raise Refusal("shared_memory", f"{name} and {memory.tensors[0].name}")
         for other in self._foreign_neighbours(memory):

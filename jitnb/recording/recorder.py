@@ -42,10 +42,7 @@ class Recording:
 
 
 class Recorder:
-    """Records one segment. It changes no global state, so it can be dropped at any time.
-
-    The caller keeps the real tensors alive meanwhile. Even a weak reference from here would stop `swap_tensors`.
-    """
+    """Records one segment. It changes no global state, so it can be dropped at any time."""
 
     # The body of a custom operator, and its registered backward, can do anything. So a segment calls it natively.
     holds_custom_operators = False
@@ -83,7 +80,10 @@ class Recorder:
     # Inputs
 
     def add_tensor(self, tensor: torch.Tensor, key: Hashable, name: str, kind: str, origin: Origin | None) -> Any:
-        """The guarded fake of an outside tensor, or `Refusal`. One tensor under two keys gives the same fake."""
+        """The guarded fake of an outside tensor, or `Refusal`. One tensor under two keys gives the same fake.
+
+        The recorder does not hold the tensor. If it is a view, the caller must, until the last input is added.
+        """
         if self._modes.foreign:
             self._consult_modes()
         source = self._inputs.add(tensor, key, name, kind, origin)

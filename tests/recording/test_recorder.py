@@ -42,6 +42,11 @@ def test_calls_that_return_their_argument_leave_no_node():
     assert recorder.finish([]).graph is None
 
 
+def test_a_tensor_is_not_taken_for_a_dead_one_that_had_its_id():
+    recorder = Recorder(History())
+    assert len({id(recorder.add_tensor(torch.ones(2), key, "x", "user", ORIGIN)) for key in range(8)}) == 8
+
+
 def test_which_functions_are_handled():
     assert all(map(is_handled, [torch.relu, F.max_pool2d, torch.Tensor.split, torch.einsum, torch.ops.aten.add.Tensor]))
     assert not any(map(is_handled, [len, print, torch.no_grad, torch.nn.init.normal_, torch.is_tensor]))
