@@ -26,7 +26,7 @@ def step_through(stage: str, fn_or_module: Any, /, *args: Any, **kwargs: Any) ->
 
     Args:
         stage: "tape" is what eager autograd records, and its backward pass. "capture" is the reading of bytecode into
-            graphs. "joint" is the forward and backward as one graph, evaluated node by node. "cuts" is what is saved
+            graphs. "joint" is the forward and backward as one graph, evaluated node by node. "cuts" is what is kept
             for backward under one memory budget after another, with the time that each takes.
         fn_or_module: a plain function or module, not a compiled one.
     """

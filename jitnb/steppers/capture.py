@@ -83,7 +83,7 @@ def step_capture(target: Any, args: Any, kwargs: dict[str, Any]) -> Stepper:
     journal = Journal(listeners=[add_segment])
     Compiler(keep_graph, journal, tracer_class=make_tracer).compile(target, Options())(*args, **kwargs)  # type: ignore[arg-type]
     pictures = [_surroundings(place) for place in places]
-    return Stepper(steps, lambda index: _draw(steps, index, pictures[index]), _table(steps))
+    return Stepper(steps, lambda index: _draw(steps, index, pictures[index]), _table)
 
 
 def _segment_steps(tracer: WatchedTracer, graph: fx.GraphModule | None, all_guards: list[str]) -> list[Step]:

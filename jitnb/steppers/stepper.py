@@ -1,14 +1,29 @@
-"""Steps and a way to draw each in; out, an object that shows as a slider, or as a still where widgets cannot run."""
+"""Steps and a way to draw each in; out, an object that shows as a slider, or as a still where scripts cannot run.
+
+The slider is plain HTML that carries its pictures with it. A widget would be gone once its kernel has stopped.
+"""
 
 from __future__ import annotations
 
+import base64
+import json
 import operator
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from html import escape
+from importlib import resources
 from typing import Any
 
 Step = dict[str, Any]  # plain data, with at least a "caption"
+
+MOST_BOXES = 150  # more cannot be read as a picture
+_MOST_PICTURES = 500  # in one slider, since they are all stored in the notebook
+_MOST_LINES = 40  # in one column of a panel
+
+
+def _captions(steps: list[Step]) -> str:
+    return "\n".join(f"{index:3}  {step['caption']}" for index, step in enumerate(steps))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -17,8 +32,8 @@ class Stepper:
 
     steps: list[Step]
     _draw: Callable[[int], str]  # a step's index -> SVG or HTML
-    _text: str = ""  # all the steps at once; by default, their captions
-    _index: int = 0
+    _write: Callable[[list[Step]], str] = _captions
+    _index: int | None = None
 
     def at(self, index: int) -> Stepper:
         """The same steps, opened at this one. A negative index counts from the end."""
@@ -27,46 +42,48 @@ class Stepper:
         return replace(self, _index=index % len(self.steps))
 
     def __repr__(self) -> str:
-        return self._text or "\n".join(f"{index:3}  {step['caption']}" for index, step in enumerate(self.steps))
+        """Opened at a step, it tells nothing of the later ones, which a lesson may be about to ask for."""
+        return self._write(self.steps if self._index is None else self.steps[: self._index + 1])
 
-    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, Any]:
-        data = {**self._widget()._repr_mimebundle_(), "text/plain": repr(self)}
-        if (picture := self._draw(self._index)).startswith("<svg"):
-            data["image/svg+xml"] = picture
-        return data
+    def _repr_html_(self) -> str:
+        opened = self._index or 0
+        first = max(0, min(opened - _MOST_PICTURES // 2, len(self.steps) - _MOST_PICTURES))
+        # Neighbouring pictures have most of their tags in common, so each is a list of indices into `pieces`.
+        pieces: dict[str, int] = {}
+        pictures = [
+            [pieces.setdefault(piece, len(pieces)) for piece in re.split("(?<!^)(?=<g>|<path|<div|\n)", self._draw(at))]
+            for at in range(len(self.steps))[first : first + _MOST_PICTURES]
+        ]
+        data = dict(pieces=list(pieces), pictures=pictures, first=first, opened=opened, last=len(self.steps) - 1)
+        attribute = escape(json.dumps(data, separators=(",", ":")), quote=False).replace("'", "&#39;")
+        script = (resources.files(__package__) / "slider.js").read_text(encoding="utf-8")
+        return f"<jitnb-stepper data-steps='{attribute}'>{self._still(opened)}</jitnb-stepper><script>{script}</script>"
 
-    def _widget(self) -> Any:
-        import ipywidgets  # slow to import, and a script needs only `steps`
+    def _still(self, index: int) -> str:
+        """What is left in a notebook that is not trusted. Jupyter removes SVG there, but keeps an image of it."""
+        picture = self._draw(index)
+        if picture.startswith("<svg"):
+            source = f"data:image/svg+xml;base64,{base64.b64encode(picture.encode()).decode()}"
+            picture = f'<img alt="{escape(self.steps[index]["caption"])}" src="{source}">'
+        note = f"<p><i>Step {index} of {len(self.steps) - 1}. Run the cell to get a slider.</i></p>"
+        return f'<div class="tex2jax_ignore mathjax_ignore">{note}{picture}</div>'
 
-        slider = ipywidgets.IntSlider(self._index, min=0, max=len(self.steps) - 1, description="step")
-        view = ipywidgets.HTML()
 
-        def show(_change: Any = None) -> None:
-            # The two classes keep MathJax from reading a `$` in the user's text as mathematics.
-            view.value = (
-                '<div class="tex2jax_ignore mathjax_ignore" style="overflow: auto; line-height: 1.4">'
-                f"{self._draw(slider.value)}</div>"
-            )
-
-        def button(label: str, move: int) -> Any:
-            made = ipywidgets.Button(description=label, layout={"width": "70px"})
-            made.on_click(lambda _button: setattr(slider, "value", slider.value + move))  # the slider clamps it
-            return made
-
-        slider.observe(show, "value")
-        show()
-        return ipywidgets.VBox([ipywidgets.HBox([button("Back", -1), button("Next", 1), slider]), view])
+def check_size(count: int, what: str) -> None:
+    if count > MOST_BOXES:
+        raise ValueError(f"{what} has {count:,} nodes, and a stepper draws at most {MOST_BOXES}: try one layer of it")
 
 
 def panels(caption: str, columns: dict[str, list[str]], marked: dict[str, range]) -> str:
     """HTML: titled lists of lines side by side. `marked` gives the lines to light up in each."""
     parts = []
     for title, lines in columns.items():
+        hidden = max(0, len(lines) - _MOST_LINES)
         shown = [
             f"<mark>{escape(line)}</mark>" if index in marked.get(title, ()) else escape(line)
-            for index, line in enumerate(lines)
+            for index, line in enumerate(lines[hidden:], hidden)
         ]
-        body = "\n".join(shown)
+        body = "\n".join([f"({hidden} earlier lines)"] * bool(hidden) + shown)
         parts.append(f'<div><b>{escape(title)}</b><pre style="margin: 4px 0; line-height: 1.4">{body}</pre></div>')
     row = f'<div style="display: flex; flex-wrap: wrap; gap: 8px 32px">{"".join(parts)}</div>'
     return f'<p style="margin: 6px 0">{escape(caption)}</p>{row}'

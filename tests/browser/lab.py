@@ -22,9 +22,9 @@ SETTINGS = {
 class Server:
     """Its settings, data and files are all under `home`, and it serves this checkout's extension."""
 
-    def __init__(self, home):
+    def __init__(self, home, arguments=()):
         self.files = home / "files"
-        self.files.mkdir(parents=True)
+        self.files.mkdir(parents=True, exist_ok=True)
         self.token = secrets.token_hex()
         shutil.copytree(ROOT / "extension/labextension", home / "data/labextensions/jitnb")
         for plugin, values in SETTINGS.items():
@@ -46,14 +46,13 @@ class Server:
             "--allow-root",
             "--ip=127.0.0.1",
             "--port=0",
-            f"--ServerApp.root_dir={self.files}",
             "--LabApp.expose_app_in_browser=True",
             "--LabApp.extension_manager=readonly",  # the default one asks PyPI what there is
         ]
         log = home / "server.log"
         with log.open("w") as output:
-            command = [sys.executable, "-m", "jupyterlab", *options]
-            self.process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+            command = [sys.executable, "-m", "jupyterlab", *options, *arguments]
+            self.process = subprocess.Popen(command, cwd=self.files, env=environment, stdout=output, stderr=output)
         deadline = time.monotonic() + 120
         while self.process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(StopIteration, ValueError):

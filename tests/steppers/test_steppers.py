@@ -1,13 +1,9 @@
-from xml.etree import ElementTree
-
-import ipywidgets
 import pytest
 import torch
 from torch import nn
 
 import jitnb
-
-WIDGET = "application/vnd.jupyter.widget-view+json"
+from tests.steppers.pictures import pictures, still, texts
 
 
 def leaves(*values):
@@ -18,18 +14,6 @@ def shared(x, w):
     h = x * w
     loss = h.sin() + h.exp()
     return loss
-
-
-def texts(stepper):
-    """What the still picture says."""
-    picture = ElementTree.fromstring(stepper._repr_mimebundle_()["image/svg+xml"])
-    return [element.text for element in picture.iter("{http://www.w3.org/2000/svg}text")]
-
-
-def controls(stepper):
-    model = stepper._repr_mimebundle_()[WIDGET]["model_id"]
-    row, view = ipywidgets.widget_serialization["from_json"](f"IPY_MODEL_{model}", None).children
-    return *row.children, view
 
 
 def test_the_tape_is_recorded_and_then_run_in_reverse():
@@ -124,25 +108,93 @@ def test_capture_goes_on_after_a_break_and_runs_the_call_once(capsys):
     assert capsys.readouterr().out == "<once>\n"
     assert len(jitnb.report().to_dict()["functions"]) == units
 
-    *_, slider, view = controls(stepper)
-    for index in range(len(stepper.steps)):
-        slider.value = index
-        assert "<once>" not in view.value
-    slider.value = 0
-    assert "&lt;once&gt;" in view.value
+    assert not any("<once>" in picture for picture in pictures(stepper))
+    assert "&lt;once&gt;" in pictures(stepper)[0]
 
 
-def test_the_buttons_move_the_picture_and_stop_at_the_ends():
+def test_a_stepper_opened_at_a_step_tells_nothing_of_later_ones():
     stepper = jitnb.step_through("tape", shared, *leaves(0.5, 2.0))
-    back, forward, slider, view = controls(stepper)
-    back.click()
-    assert slider.value == 0 and "MulBackward0" not in view.value
-    for _ in range(20):
-        forward.click()
-    assert slider.value == len(stepper.steps) - 1
-    assert stepper.at(-1)._repr_mimebundle_()["image/svg+xml"] in view.value
+    assert "Backward" in repr(stepper) and "Backward:" not in repr(stepper.at(5))
+    assert still(stepper.at(5)) == pictures(stepper)[5] and "grad" not in pictures(stepper)[5]
     with pytest.raises(IndexError, match="from 0 to 9"):
         stepper.at(10)
+
+
+def test_a_long_slider_holds_the_steps_round_the_one_that_it_opens_at():
+    def f(x):
+        for _ in range(100):
+            x = x.sin()
+        return x
+
+    stepper = jitnb.step_through("capture", f, torch.ones(2))
+    shown = pictures(stepper.at(-1))
+    assert len(stepper.steps) > len(shown) == 500
+    assert "The graph has 100 operators" in shown[-1] and "(60 earlier lines)" in shown[-1]
+
+
+def captions(stage, *call):
+    return [step["caption"].partition(": ")[2] for step in jitnb.step_through(stage, *call).steps]
+
+
+def test_each_value_of_a_variable_has_a_name_of_its_own():
+    def f(x):
+        x = x * 2
+        x = x.sin()
+        return x
+
+    assert captions("tape", f, *leaves(0.5))[-2:] == [
+        "SinBackward0 gets 1, and sends 0.5403 to x_1.",
+        "MulBackward0 gets 0.5403, and sends 1.081 to x.",
+    ]
+    joint = captions("joint", f, *leaves(0.5))
+    assert "grad_x_2 = input = 1" in joint and joint[-1] == "grad_x = mul(mul_1, 2) = 1.081"
+
+
+def test_each_result_of_an_operator_gets_its_own_gradient():
+    def f(x):
+        a, b = x.unbind()
+        return torch.add(a, b, alpha=10)
+
+    assert captions("tape", f, *leaves([1.0, 2.0]))[-2:] == [
+        "AddBackward0 gets 1, and sends 1 to a and 10 to b.",
+        "UnbindBackward0 gets 1 for a and 10 for b, and sends [1, 10] to x.",
+    ]
+    assert any(each.endswith(", alpha=10) = 21") for each in captions("joint", f, *leaves([1.0, 2.0])))
+
+
+def test_a_written_input_gets_the_shares_of_its_old_and_its_new_value():
+    def f(x):
+        y = x * 3
+        x.mul_(2)
+        return y + x
+
+    x = leaves(1.0)[0].clone()
+    step = jitnb.step_through("joint", f, x).steps[-1]
+    assert (step["name"], step["operator"], step["value"]) == ("grad_x", "sum_by_autograd", "5")
+    assert "(mul, mul_2)" in step["caption"] and x.item() == 2
+
+
+def test_repeated_blocks_are_drawn_in_full():
+    @jitnb.region
+    def block(x):
+        return x.sin()
+
+    steps = jitnb.step_through("joint", lambda x: block(block(x)), *leaves(0.5)).steps
+    assert [step["value"] for step in steps if step["operator"] == "sin"] == ["0.4794", "0.4613"]
+    assert steps[-1]["value"] == "0.7786"
+
+
+def test_the_tape_follows_hooks_and_derivatives_inside_the_call():
+    def f(x):
+        y = x * x
+        torch.autograd.grad(y, x)
+        y.register_hook(lambda gradient: gradient * 10)
+        return y + 1
+
+    (x,) = leaves(3.0)
+    x.register_hook(torch.neg)
+    stepper = jitnb.step_through("tape", f, x)
+    assert "MulBackward0 gets 10," in stepper.steps[-1]["caption"] and "grad -60" in texts(stepper.at(-1))
 
 
 def test_each_cut_is_the_one_that_its_options_give():
@@ -156,13 +208,35 @@ def test_each_cut_is_the_one_that_its_options_give():
         compiled(x)
         assert jitnb.report(compiled).to_dict()["graphs"][0]["saved_bytes"] == step["saved_bytes"]
     assert "gelu" in stepper.steps[1]["recomputed"] and "recomputed" in map(str.strip, texts(stepper.at(1)))
+    assert stepper.steps[-1]["caption"].startswith("memory_budget=0 keeps 0 B")
     assert model[0].weight.grad is None
 
 
 def chain(x):
-    for _ in range(2000):
+    for _ in range(1500):
         x = x.sin()
     return x
+
+
+def trains(x):
+    loss = x * x
+    loss.backward()
+    return loss
+
+
+@pytest.mark.parametrize("stage", ["tape", "joint", "cuts"])
+def test_backward_inside_the_call_is_refused_before_it_runs(stage):
+    (x,) = leaves(1.0)
+    with pytest.raises(ValueError, match=r"take backward\(\) out of the function"):
+        jitnb.step_through(stage, trains, x)
+    assert x.grad is None
+
+
+def test_an_argument_with_a_long_history():
+    x = chain(*leaves(1.0))
+    with pytest.raises(ValueError, match=r"1,501 nodes from before this call.*detach"):
+        jitnb.step_through("tape", torch.exp, x)
+    assert jitnb.step_through("joint", torch.exp, x).steps[-1]["value"] == f"{x.exp().item():.4g}"
 
 
 @pytest.mark.parametrize(
@@ -174,7 +248,11 @@ def chain(x):
         (("joint", torch.sin, torch.ones(1)), ValueError, "nothing that requires grad"),
         (("cuts", lambda x: x, *leaves(1.0)), ValueError, "no tensor operation"),
         (("joint", lambda x: x * x.item(), *leaves(1.0)), jitnb.GraphBreakError, "tensor_value"),
-        (("tape", chain, *leaves(1.0)), ValueError, "2,001 nodes"),
+        (("tape", chain, *leaves(1.0)), ValueError, "1,501 nodes"),
+        (("tape", lambda x: x.sin().item(), *leaves(1.0)), ValueError, r"as a tensor, without \.item"),
+        (("joint", lambda x: x.sin().item(), *leaves(1.0)), jitnb.GraphBreakError, "Keep it a tensor"),
+        (("cuts", lambda x: x.sin().item(), *leaves(1.0)), jitnb.GraphBreakError, "Keep it a tensor"),
+        (("tape", lambda x: (x, x), *leaves(1.0)), ValueError, "the loss alone, not a tuple"),
         (("capture", lambda x: 1 / 0, torch.ones(1)), ZeroDivisionError, "division"),
     ],
 )

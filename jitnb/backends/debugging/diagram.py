@@ -1,4 +1,7 @@
-"""Boxes and what each reads in, an SVG picture out. Data flows downwards, and no edge passes behind a box."""
+"""Boxes and what each reads in, an SVG picture out. Data flows downwards, and no edge passes behind a box.
+
+The `draw` back end and the steppers both draw with it.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +14,6 @@ from html import escape
 from statistics import fmean
 from typing import Any
 
-import torch
-
-from jitnb.autograd.listing import type_text
-
-MOST_BOXES = 150  # more cannot be read as a picture
 _LETTER, _LINE, _PAD, _GAP = 7.3, 15, 8, 22  # pixels
 _FILLS = {"plain": "#f3f4f6", "blue": "#dbeafe", "green": "#dcfce7", "amber": "#fde9b8", "faint": "#ffffff"}
 
@@ -26,19 +24,7 @@ class Box:
     reads: tuple[Hashable, ...] = ()  # the keys of earlier boxes
     tone: str = "plain"
     is_current: bool = False
-
-
-def value_text(value: Any) -> str:
-    """A few numbers as they are, and any more as their type."""
-    if not isinstance(value, torch.Tensor) or value.numel() > 4 or value.dim() > 1 or value.layout != torch.strided:
-        return type_text(value)
-    numbers = ", ".join(f"{number:.4g}" for number in value.detach().reshape(-1).tolist())
-    return f"[{numbers}]" if value.dim() else numbers
-
-
-def check_size(count: int, what: str) -> None:
-    if count > MOST_BOXES:
-        raise ValueError(f"{what} has {count:,} nodes, and a stepper draws at most {MOST_BOXES}: try one layer of it")
+    tooltip: str = ""
 
 
 class Diagram:
@@ -57,7 +43,7 @@ class Diagram:
         ]
         for route in self._routes:
             level.update({point: level[route[0]] + offset for offset, point in enumerate(route)})
-        rows = [[key for key in level if level[key] == row] for row in sorted(set(level.values()))]
+        rows = [list(row) for _, row in itertools.groupby(sorted(level, key=level.__getitem__), level.__getitem__)]
         self._x = self._spread(rows)
         self._spans: dict[Hashable, tuple[float, float]] = {}  # the top and bottom of each point's row
         self._height = 0.0
@@ -84,12 +70,12 @@ class Diagram:
                     edge = x[key] + half
                 drift = fmean(x[key] - wish[key] for key in row)
                 x.update({key: x[key] - drift for key in row})
-        left = min(x[key] - self._sizes[key][0] / 2 for key in x)
+        left = min((x[key] - self._sizes[key][0] / 2 for key in x), default=0)
         return {key: at - left + _PAD for key, at in x.items()}
 
     def svg(self, caption: str, boxes: Mapping[Hashable, Box]) -> str:
         """Only the given boxes are drawn, with the edges between them."""
-        width = max(560, *(at + self._sizes[key][0] / 2 + _PAD for key, at in self._x.items()))
+        width = max([560, *(at + self._sizes[key][0] / 2 + _PAD for key, at in self._x.items())])
         heading = textwrap.wrap(caption, int(width / _LETTER) - 2)
         top = _LINE * max(3, len(heading)) + 2 * _PAD
         size = f'width="{width:.0f}" height="{top + self._height:.0f}"'
@@ -122,9 +108,10 @@ class Diagram:
             for n, (line, style) in enumerate(zip(box.lines, styles), 1)
         )
         ink = ' fill="#6b7280"' if box.tone == "faint" else ""
+        tooltip = f"<title>{escape(box.tooltip)}</title>" if box.tooltip else ""
         return (
-            f'<rect x="{x - width / 2:.0f}" y="{y:.0f}" width="{width:.0f}" height="{height:.0f}" rx="5" '
-            f'fill="{_FILLS[box.tone]}" {stroke}/><g{ink}>{lines}</g>'
+            f'<g>{tooltip}<rect x="{x - width / 2:.0f}" y="{y:.0f}" width="{width:.0f}" height="{height:.0f}" rx="5" '
+            f'fill="{_FILLS[box.tone]}" {stroke}/><g{ink}>{lines}</g></g>'
         )
 
 
@@ -133,7 +120,8 @@ def _levels(boxes: Mapping[Hashable, Box]) -> dict[Hashable, int]:
     level: dict[Hashable, int] = {}
     for key, box in boxes.items():
         level[key] = 1 + max((level[source] for source in box.reads), default=-1)
+    first_read: dict[Hashable, int] = {}
     for key, box in boxes.items():
-        if not box.reads:
-            level[key] = min((level[other] for other in boxes if key in boxes[other].reads), default=1) - 1
-    return level
+        for source in box.reads:
+            first_read[source] = min(first_read.get(source, level[key]), level[key])
+    return level | {key: first_read.get(key, 1) - 1 for key, box in boxes.items() if not box.reads}

@@ -1,0 +1,50 @@
+"""Compiles a call as exactly one graph, for the steppers that show one graph. A call that needs more is refused."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from jitnb import api
+from jitnb.capture import Compiler
+from jitnb.capture.breaks import KINDS
+from jitnb.capture.tracing.tracer import Stop, Tracer
+from jitnb.journal.book import Journal
+from jitnb.options import Options
+from jitnb.steppers.losses import BACKWARD_INSIDE
+
+
+class _Refusal(BaseException):
+    """Capture would answer an `Exception` by running the code eagerly."""
+
+
+class _OneGraph(Tracer):
+    """Even under `fullgraph`, capture starts a new graph for a repeated block, and after `backward()` and the like."""
+
+    def trace(self, *start: Any) -> Stop:
+        self.calls_regions = False
+        stop = super().trace(*start)
+        if stop.cause and stop.cause.kind == "backward":
+            raise _Refusal(BACKWARD_INSIDE)
+        if stop.cause and KINDS[stop.cause.kind].is_boundary:
+            raise _Refusal(f"this call is not one graph: {stop.cause.reason}")
+        return stop
+
+
+def compile_whole(target: Any, options: Options, journal: Journal) -> Callable[..., Any]:
+    compiler = Compiler(api.compile_graph, journal, tracer_class=_OneGraph)
+    compiled = compiler.compile(target, replace(options, fullgraph=True, dynamic=False))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return compiled(*args, **kwargs)
+        except _Refusal as refusal:
+            raise ValueError(str(refusal)) from None
+
+    return call
+
+
+def why_no_backward(journal: Journal) -> str:
+    reasons = [each.reason for unit in journal.units for each in unit.fallbacks]
+    return f"this call has no compiled backward pass: {reasons[0] if reasons else 'it has no tensor operation'}"
