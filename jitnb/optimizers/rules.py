@@ -116,8 +116,9 @@ def _moments(group: Group) -> tuple[str, ...]:
 
 def _is_usual_for_adam(group: Group, state: State) -> bool:
     step = state.get("step")
-    is_count = type(step) is torch.Tensor and step.dtype in (torch.float32, torch.float64) and not step.ndim
-    return is_count and all(map(state.__contains__, _moments(group)))
+    if type(step) is not torch.Tensor or step.ndim or step.dtype not in (torch.float32, torch.float64):
+        return False
+    return all(map(state.__contains__, _moments(group)))
 
 
 _SGD = Rule(

@@ -34,8 +34,8 @@ def sweep_axis(
         with polled_loop(point, axis, span, 1, schedule) as counter:
             yield point.at(axis, Spread.of(counter))
     elif slow := _slow_divisions(point, axis, divisions):
-        with _strips(point, axis, span, schedule.lanes, schedule) as strip:
-            for stretch, part in _stretches(point, axis, Range(*strip), slow):
+        with _strips(point, axis, span, schedule.lanes, schedule) as (start, stop):
+            for stretch, part in _stretches(point, axis, Range(start, stop), slow):
                 yield from sweep_vectors(stretch, axis, part, schedule)
     else:
         yield from sweep_vectors(point, axis, span, schedule)

@@ -70,6 +70,13 @@ def test_random_kernels(machine):
         random_kernels.check(seed, machine)
 
 
+@pytest.mark.parametrize("instructions", [1, 200])
+def test_loops_that_are_cut_into_strips_for_polling_miss_no_point(monkeypatch, instructions):
+    monkeypatch.setattr("jitnb.backends.cpu.step.POLL_EVERY", instructions)
+    for seed in range(instructions, instructions + 12):
+        random_kernels.check(seed, HOST)
+
+
 def test_symbolic_sizes_stay_vectorised_at_any_size():
     run, eager, listing = compiled(lambda x: x.roll(1, 1).softmax(1).sum(0), torch.ones(300, 70), symbolic=True)
     assert "lanes along" in listing
