@@ -10,6 +10,7 @@ import ctypes
 
 from jitnb.backends.cpu.builder import BOOL, F64, I8, I32, I64, PTR, VOID, Builder, Register, Type, Variable
 from jitnb.backends.cpu.machine import Machine
+from jitnb.backends.cpu.openmp import Interface
 from jitnb.backends.cpu.signals import define_poll, schedule_check, ticks
 from jitnb.backends.cpu.step import OUT_OF_MEMORY, Context
 from jitnb.backends.cpu.team import MAX_THREADS, Block, Fields, Workspace, atomic_add, define_team
@@ -52,10 +53,10 @@ class Plan(ctypes.Structure):
     ]
 
 
-def launcher_text(machine: Machine) -> str:
+def launcher_text(machine: Machine, interface: Interface | None) -> str:
     """A module that exports `jitnb_launch(self, arguments, count)` and `jitnb_ticks()`."""
     b = Builder(machine)
-    define_team(b)
+    define_team(b, interface)
     define_poll(b)
     with b.function("jitnb_ticks", [], I64, exported=True):
         b.leave(ticks(b))

@@ -18,7 +18,7 @@ from jitnb.backends.cpu.cache import DiskCache
 from jitnb.backends.cpu.machine import Machine
 from jitnb.options import cache_directory
 
-_PIPELINE_VERSION = 2  # of how `_optimised` and `_target_machine` treat a text; part of every cache key
+_PIPELINE_VERSION = 3  # of how `_optimised` and `_target_machine` treat a text; part of every cache key
 _MOST_THREADS = 8
 _IS_LLVM_15 = llvm.llvm_version_info < (16,)  # llvmlite 0.44: typed pointers by default, and the old pass manager
 
@@ -133,8 +133,10 @@ def _target_machine(machine: Machine) -> llvm.TargetMachine:
     _initialise()
     target = llvm.Target.from_triple(machine.triple)
     # On x86, LLVM maps each section wherever there is room, and with the small code model it aborts the process when
-    # code and constants land over 2 GB apart. On AArch64, llvmlite's own memory manager keeps them together.
-    reloc, model = ("static", "large") if machine.triple.startswith("x86") else ("pic", "small")
+    # code and constants land over 2 GB apart. On AArch64, llvmlite's own memory manager keeps them together. But there
+    # a direct call reaches only 128 MB, and LLVM's loader extends that for ELF alone: Mach-O must call through a table.
+    reloc = "static" if machine.is_x86 else "pic"
+    model = "large" if machine.is_x86 or "-apple-" in machine.triple else "small"
     return target.create_target_machine(
         machine.cpu, machine.feature_string, opt=2, reloc=reloc, codemodel=model, jit=True
     )

@@ -18,6 +18,7 @@ import torch
 from jitnb.backends.cpu.launcher import ARENA_SLOT, FIRST_ARGUMENT_SLOT, ZERO_SLOT, Environment, Plan, launcher_text
 from jitnb.backends.cpu.machine import host_machine
 from jitnb.backends.cpu.native import Compilation, provide_symbol
+from jitnb.backends.cpu.openmp import find_pool
 from jitnb.backends.cpu.team import Workspace
 from jitnb.errors import KernelError
 from jitnb.loops.ir import Buffer, Size
@@ -28,7 +29,6 @@ _LARGEST_WORD = (1 << 63) - 1
 _METH_FASTCALL = 0x80
 _FORKED_WITHOUT_EXEC = 0x40
 _WORKSPACE_KEY = "jitnb.workspace"
-_THREAD_FUNCTIONS = ("GOMP_parallel_start", "GOMP_parallel_end", "omp_get_thread_num", "sched_yield")
 
 Clock = Callable[[], tuple[int, float]]
 
@@ -53,12 +53,10 @@ class _Runtime:
     """The launcher, loaded and linked to CPython and to PyTorch's OpenMP library."""
 
     def __init__(self) -> None:
-        text, openmp = launcher_text(host_machine()), find_openmp()
+        pool = find_pool()
+        text = launcher_text(host_machine(), pool and pool.interface)
         for name in set(re.findall(r"declare \S+ @jitnb_(\w+)", text)):
-            if name not in _THREAD_FUNCTIONS:
-                function = getattr(ctypes.pythonapi, name)
-            else:  # without threads these are never called, but they must still be linked to something
-                function = getattr(openmp, name) if openmp else ctypes.pythonapi.PyErr_BadArgument
+            function = pool.functions[name] if pool and name in pool.functions else ctypes.pythonapi[name]
             provide_symbol(f"jitnb_{name}", ctypes.cast(function, ctypes.c_void_p).value or 0)
         with Compilation(host_machine()) as compilation:
             self._library = compilation.load([compilation.add(text)])
@@ -76,14 +74,16 @@ class _Runtime:
             no_memory_message="a kernel was given a tensor that has elements but no memory",
             too_large_message=TOO_LARGE,
             main_thread=threading.main_thread().ident,
-            has_threads=openmp is not None and not _was_forked(),
+            has_threads=pool is not None and not _was_forked(),
         )
-        if hasattr(os, "register_at_fork"):  # the thread that forks is the child's main one
-            os.register_at_fork(after_in_child=lambda: setattr(self.environment, "main_thread", threading.get_ident()))
-        if openmp:  # OpenMP's threads do not survive a fork, and it would wait for them for ever
-            os.register_at_fork(after_in_child=lambda: setattr(self.environment, "has_threads", 0))
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._adapt_to_fork)
         self._ticks = ctypes.PYFUNCTYPE(ctypes.c_int64)(self._library.address("jitnb_ticks"))
         self._first_reading = self._ticks(), time.perf_counter()
+
+    def _adapt_to_fork(self) -> None:
+        self.environment.main_thread = threading.get_ident()  # the thread that forks is the child's main one
+        self.environment.has_threads = 0  # OpenMP's threads do not survive, and it would wait for them for ever
 
     def seconds(self, ticks: int) -> float:
         """The processor's counter runs at a steady rate, which is measured over the time since we started."""
@@ -92,18 +92,6 @@ class _Runtime:
 
 
 load_runtime = functools.cache(_Runtime)
-
-
-def find_openmp() -> ctypes.CDLL | None:
-    """A handle through which the OpenMP functions that PyTorch itself calls are found. A second pool would fight it."""
-    for name in ("libtorch_cpu.so", "libtorch_cpu.dylib"):
-        try:
-            library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / name))
-        except OSError:
-            continue
-        if all(hasattr(library, function) for function in _THREAD_FUNCTIONS):
-            return library
-    return None
 
 
 def _was_forked() -> bool:

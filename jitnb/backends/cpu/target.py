@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import fx
 
 from jitnb.autograd.writes import Draw
 from jitnb.backends.cpu import routines
@@ -15,10 +17,13 @@ from jitnb.backends.cpu.cache import source_hash
 from jitnb.backends.cpu.kernels import emit_kernel
 from jitnb.backends.cpu.machine import Machine, host_machine
 from jitnb.backends.cpu.native import Compilation, Library, assembly
+from jitnb.backends.cpu.openmp import NO_POOL, is_outnumbered
 from jitnb.backends.cpu.parts import Parts
 from jitnb.backends.cpu.runtime import NativeStep, load_runtime, make_launch, release_memory
-from jitnb.backends.cpu.step import Argument, Shared, StepBuilder
+from jitnb.backends.cpu.step import Argument, Shared, StepBuilder, hint
 from jitnb.backends.cpu.twister import faster_bernoulli
+from jitnb.errors import Unsupported
+from jitnb.journal.graphs import GraphRecord
 from jitnb.loops.ir import Kernel, Step
 from jitnb.loops.program import LibraryCall
 from jitnb.loops.routines import Routine
@@ -26,6 +31,8 @@ from jitnb.loops.target import BuiltRun, BuiltStep, Hints, Run, Target
 from jitnb.options import Options
 
 _BERNOULLI = Draw(torch.ops.aten.bernoulli_.float)
+# ATen gives a thread at least 32,768 elements. From this many, several of them outrun one thread's fused kernel.
+_MOST_POINTS_ALONE = 1 << 18
 # The address of each shared function, and what keeps it in memory. There are only so many, so they stay.
 _LOADED: dict[tuple[Shared, Machine], tuple[int, Library]] = {}
 
@@ -52,7 +59,15 @@ class CpuTarget(Target):
     def function_for(self, call: LibraryCall) -> Callable[..., Any]:
         return faster_bernoulli(call.function) if call.function == _BERNOULLI else call.function
 
+    def finish(self, call: Callable[..., Any], graph: fx.GraphModule, record: GraphRecord) -> Callable[..., Any]:
+        note = f"kernels run on one thread, and big products are left to ATen: {NO_POOL}"
+        if is_outnumbered() and note not in record.notes:
+            record.notes.append(note)
+        return call
+
     def build(self, runs: Sequence[Run], hints: Hints) -> list[BuiltRun]:
+        if is_outnumbered() and any(_is_big_kernel(step, hints) for run in runs for step in run.steps):
+            raise Unsupported(f"its big tensors are left to ATen's threads: {NO_POOL}")
         machine = self._machine
         modules: dict[Step, StepModule] = {}
         names: dict[Step, str] = {}
@@ -100,6 +115,11 @@ def step_module(step: Kernel | Routine, machine: Machine, hints: Hints) -> StepM
         else:
             routines.emit(b, step)
     return StepModule(b.text(), list(b.arguments), b.may_use_threads, heading)
+
+
+def _is_big_kernel(step: Kernel | Routine, hints: Hints) -> bool:
+    axes = (*step.axes, *step.reduction_axes) if isinstance(step, Kernel) else ()
+    return math.prod(hint(axis.extent, hints) for axis in axes) > _MOST_POINTS_ALONE
 
 
 def _identity(function: Shared, machine: Machine) -> str:

@@ -4,6 +4,8 @@ Entering and leaving an OpenMP region costs microseconds, so a run enters one on
 and stays in it to the end. In between, the workers wait for pieces of work. Each thread is dealt the same part of
 every range, whose data is likely to be in its cache, and takes pieces from the others when it runs out. So nobody
 waits for a thread that the operating system has put to sleep, unless it is in the middle of a piece.
+
+That needs OpenMP's GNU interface. Intel's cannot return to its caller inside a region, so there each task is a region.
 """
 
 from __future__ import annotations
@@ -12,6 +14,7 @@ import ctypes
 from typing import Any
 
 from jitnb.backends.cpu.builder import I8, I32, I64, PTR, VOID, Builder, Register
+from jitnb.backends.cpu.openmp import Interface
 from jitnb.backends.cpu.step import Context
 
 MAX_THREADS = 128
@@ -74,19 +77,20 @@ def atomic_add(b: Builder, address: Register, amount: Register | int) -> Registe
     return b.emit(I64, f"atomicrmw add {address}, {b.typed(amount, I64)} acq_rel")
 
 
-def define_team(b: Builder) -> None:
-    """Define `parallel(workspace, task, closure, count)`, and `disband(workspace)`, which ends every run."""
-    with b.function("work", [PTR, I64]) as (workspace, thread):
-        _work(b, Fields(b, Workspace, workspace), thread)
-    with b.function("worker", [PTR]) as (workspace,):
-        _worker(b, Fields(b, Workspace, workspace))
+def define_team(b: Builder, interface: Interface | None) -> None:
+    """Define `parallel(workspace, task, closure, count)`, and `disband(workspace)`, which ends every run.
+
+    Without an interface to OpenMP, the workspace must have one thread.
+    """
     with b.function("parallel", [PTR, PTR, PTR, I64]) as (workspace, task, closure, count):
-        _parallel(b, Fields(b, Workspace, workspace), task, closure, count)
+        _parallel(b, Fields(b, Workspace, workspace), task, closure, count, interface)
     with b.function("disband", [PTR]) as (workspace,):
-        _disband(b, Fields(b, Workspace, workspace))
+        _disband(b, Fields(b, Workspace, workspace), interface)
 
 
-def _parallel(b: Builder, workspace: Fields, task: Register, closure: Register, count: Register) -> None:
+def _parallel(
+    b: Builder, workspace: Fields, task: Register, closure: Register, count: Register, interface: Interface | None
+) -> None:
     with b.when(count <= 0):
         b.leave()
     with b.when(b.compare("eq", workspace["interpreter"], 0)):  # the work is big, so let other Python threads run
@@ -95,6 +99,8 @@ def _parallel(b: Builder, workspace: Fields, task: Register, closure: Register, 
     with b.when(b.minimum(threads, count) <= 1):
         b.call(task, VOID, closure, 0, count, 0)
         b.leave()
+    if interface is None:
+        return
     pieces = b.minimum(count, threads * _PIECES_PER_THREAD)
     for name, value in (("task", task), ("closure", closure), ("count", count), ("pieces", pieces)):
         workspace[name] = value
@@ -102,14 +108,46 @@ def _parallel(b: Builder, workspace: Fields, task: Register, closure: Register, 
     with b.loop(0, threads) as thread:
         dealt = _first_piece(thread + 1, pieces, threads) - _first_piece(thread, pieces, threads)
         _publish(b, _unclaimed(b, workspace, thread), dealt)
+    with b.function("work", [PTR, I64]) as (pointer, thread):
+        _work(b, Fields(b, Workspace, pointer), thread)
+    (_share_by_gnu if interface == "gnu" else _share_by_intel)(b, workspace)
+
+
+def _share_by_gnu(b: Builder, workspace: Fields) -> None:
+    with b.function("worker", [PTR]) as (pointer,):
+        _worker(b, Fields(b, Workspace, pointer))
     with b.when(b.compare("eq", workspace["in_region"], 0)):
         _publish(b, workspace.address("in_region"), 1)
-        worker = Register(b, PTR, "@worker")
-        b.call("jitnb_GOMP_parallel_start", VOID, worker, workspace.pointer, b.convert("trunc", threads, I32))
+        threads = b.convert("trunc", _threads(b, workspace), I32)
+        b.call("jitnb_GOMP_parallel_start", VOID, Register(b, PTR, "@worker"), workspace.pointer, threads)
+    _lead(b, workspace)
+
+
+def _share_by_intel(b: Builder, workspace: Fields) -> None:
+    """The region has as many threads as `torch.set_num_threads` asked for. The calling thread is number 0."""
+    with b.function("member", [PTR, PTR, PTR]) as (_, number, pointer):
+        shared, thread = Fields(b, Workspace, pointer), b.convert("sext", b.load(I32, number), I64)
+        with b.when(b.compare("eq", thread, 0)):
+            _lead(b, shared)
+        with b.when((thread > 0) & (thread < _threads(b, shared))):
+            b.call("work", VOID, pointer, thread)
+    # OpenMP wants to know a region's place in the source: four words, of which the second is flags, and a text.
+    b.declare("nowhere", '@nowhere = private constant [23 x i8] c";unknown;unknown;0;0;;\\00"')
+    b.declare(
+        "place", "@place = private global {[4 x i32], ptr} {[4 x i32] [i32 0, i32 2, i32 0, i32 22], ptr @nowhere}"
+    )
+    b.declare("fork", "declare void @jitnb___kmpc_fork_call(ptr, i32, ptr, ...)")
+    b.line(
+        f"call void (ptr, i32, ptr, ...) @jitnb___kmpc_fork_call(ptr @place, i32 1, ptr @member, {workspace.pointer})"
+    )
+
+
+def _lead(b: Builder, workspace: Fields) -> None:
+    """The calling thread's share of a task: work like any other, and then wait until every piece is finished."""
     b.call("work", VOID, workspace.pointer, 0)
     spins = b.variable(0)
     with b.repeat() as until:
-        until(_observe(b, workspace.address("finished")) >= pieces)
+        until(_observe(b, workspace.address("finished")) >= workspace["pieces"])
         spins.value = _pause(b, spins.value)
         with b.when(spins.value > _SPINS_BEFORE_YIELDING):  # another thread has a long piece
             b.call(Fields(b, Context, workspace.pointer)["poll"], VOID, workspace.pointer)
@@ -144,10 +182,11 @@ def _worker(b: Builder, workspace: Fields) -> None:
             spins.value = 0 if has_work else _pause(b, spins.value)
 
 
-def _disband(b: Builder, workspace: Fields) -> None:
-    with b.when(workspace["in_region"] > 0):
-        _publish(b, workspace.address("in_region"), 0)
-        b.call("jitnb_GOMP_parallel_end", VOID)
+def _disband(b: Builder, workspace: Fields, interface: Interface | None) -> None:
+    if interface == "gnu":
+        with b.when(workspace["in_region"] > 0):
+            _publish(b, workspace.address("in_region"), 0)
+            b.call("jitnb_GOMP_parallel_end", VOID)
     interpreter = workspace["interpreter"]
     with b.when(b.compare("ne", interpreter, 0)):
         workspace["interpreter"] = 0

@@ -4,10 +4,8 @@ Each buffer lies against a page that cannot be read, so that a vector which stra
 For a longer sweep than the tests make: `python -m tests.backends.cpu.random_kernels FIRST_SEED END_SEED`.
 """
 
-import ctypes
 import functools
 import math
-import mmap
 import random
 import sys
 
@@ -17,6 +15,7 @@ import torch
 from jitnb.loops import ir
 from jitnb.loops.ir import Apply, Axis, Constant, Load, Lookup, Position, Quotient, Reduce, Remainder, Store
 from tests.backends.cpu.by_hand import HOST, NARROWER, buffer_for, build, index
+from tests.backends.cpu.fences import fenced
 
 EXTENTS = [2, 2, 3, 3, 4, 5, 8, 13, 16, 17, 32, 37, 64, 100, 257, 1000, 4099, 40_000]
 MOST_POINTS = 150_000
@@ -24,16 +23,6 @@ EAGER = {
     **{name: getattr(torch, name) for name in ["add", "sub", "mul", "maximum", "tanh", "sin", "lt", "le", "where"]},
     **{"and": torch.logical_and, "sum": torch.sum, "max": torch.amax, "min": torch.amin},
 }
-
-
-def fenced(tensor, at_end):
-    page, size = mmap.PAGESIZE, tensor.nbytes
-    memory = mmap.mmap(-1, (size // page + 3) * page)
-    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    for fence in (start, start + len(memory) - page):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence), ctypes.c_size_t(page), 0) == 0
-    offset = len(memory) - page - size if at_end else page
-    return torch.frombuffer(memory, dtype=tensor.dtype, count=len(tensor), offset=offset).copy_(tensor)
 
 
 class RandomKernel:
@@ -80,7 +69,7 @@ class RandomKernel:
         return int(sympy.sympify(size).subs(self.sizes))
 
     def buffer(self, tensor):
-        self.tensors[buffer := buffer_for(tensor)] = fenced(tensor, at_end=self.chance(0.7))
+        self.tensors[buffer := buffer_for(tensor)] = fenced(len(tensor), tensor.dtype, self.chance(0.7)).copy_(tensor)
         return buffer
 
     def floats(self, length):

@@ -131,7 +131,7 @@ def test_machine_code_and_the_arena_go_with_the_launcher():
 
 
 def test_the_launcher_compiles_for_arm():
-    assert "CNTVCT_EL0" in assembly(launcher_text(aarch64_machine()), aarch64_machine())
+    assert "CNTVCT_EL0" in assembly(launcher_text(aarch64_machine(), "gnu"), aarch64_machine())
 
 
 FORKS_AND_RUNS_WITHOUT_OPENMP = """
@@ -151,7 +151,7 @@ if os.fork() == 0:
     os._exit(int(out.numpy().any()))
 assert os.wait()[1] == 0
 
-runtime.find_openmp = lambda: None
+runtime.find_pool = lambda: None
 runtime.load_runtime.cache_clear()
 assert_works(reverse_and_scale(), 200_000)
 """

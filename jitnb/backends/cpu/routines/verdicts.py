@@ -20,6 +20,7 @@ import torch
 
 from jitnb.backends.cpu.cache import DiskCache, source_hash
 from jitnb.backends.cpu.machine import Machine, host_machine
+from jitnb.backends.cpu.openmp import is_outnumbered
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, stencil_of, tensors_of
 from jitnb.backends.cpu.routines.trials import MatmulTrial, Tensors, Trial, effort, trial_for
 from jitnb.backends.cpu.runtime import load_runtime
@@ -50,6 +51,8 @@ def accepts(routine: Routine, hints: Hints, machine: Machine, target: Target) ->
     if dtype not in (torch.float32, torch.float64) or (isinstance(routine, AnyConvolution) and not _fits(routine)):
         return False
     trial = trial_for(routine, hints)
+    if is_outnumbered():
+        return effort(trial) < _LEAST_EFFORT
     if effort(trial) < _LEAST_EFFORT or machine != host_machine() or not _may_race():
         return True
     # Where ATen is far behind on an ordinary product, as MKL is on AMD's Zen 5, that one race settles all such.

@@ -1,28 +1,14 @@
 """Run a case and compare it with ATen in float64. Each tensor ends at a page that faults when touched."""
 
-import ctypes
-import mmap
-import os
-
 import pytest
 import torch
 
 from jitnb.backends.cpu.machine import host_machine, narrowed
+from tests.backends.cpu.fences import fenced
 from tests.backends.cpu.routines.cases import Case
 
 # On the largest error, as a share of the largest element.
 TOLERANCES = {torch.float32: 5e-6, torch.float64: 1e-13}
-
-
-def fenced(count, dtype):
-    if os.name != "posix":
-        return torch.empty(count, dtype=dtype)
-    size = count * dtype.itemsize
-    usable = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = mmap.mmap(-1, usable + mmap.PAGESIZE)
-    tensor = torch.frombuffer(memory, dtype=dtype, count=count, offset=usable - size)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(tensor.data_ptr() + size), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    return tensor
 
 
 def new_case(dtype=torch.float32, symbolic=()):
