@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import ast
+import io
 import os
 import re
+import tokenize
 import types
 from typing import Any
 
 import jitnb
 from jitnb.notebook.blocks import awaits
-from jitnb.reporting.places import label_of
+from jitnb.reporting.places import label_of, note_cell
 
 _MAGIC_CALL = "get_ipython().run_cell_magic('compile',"
 _OWN_FILES = (os.path.dirname(__file__) + os.sep, "<jitnb ")  # the magics, and generated code
@@ -22,8 +24,9 @@ def parse(shell: Any, body: str) -> tuple[list[ast.stmt], str]:
     number = running.execution_count if running else shell.execution_count
     source = _padded(shell.transform_cell(body), body, running.info.raw_cell if running else "")
     file = shell.compile.cache(source, number, raw_code=source)
+    note_cell(file, number)
     statements = shell.transform_ast(shell.compile.ast_parse(source, filename=file)).body
-    return _with_displays(statements, shell.ast_node_interactivity), file
+    return _with_displays(statements, "none" if _ends_in_semicolon(source) else shell.ast_node_interactivity), file
 
 
 def to_code(shell: Any, tree: ast.mod, file: str, mode: str) -> types.CodeType:
@@ -39,6 +42,12 @@ def _padded(source: str, body: str, whole_cell: str) -> str:
     above = whole[: len(whole) - len(code)] if len(whole) > len(code) else ["%%compile"]
     comments = [line if line.lstrip().startswith("#") or not line.strip() else f"# {line}" for line in above]
     return "\n".join([*comments, *[""] * blank_lines, source])
+
+
+def _ends_in_semicolon(source: str) -> bool:
+    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+    code = [token.string for token in tokens if token.string.strip() and token.type != tokenize.COMMENT]
+    return code[-1:] == [";"]
 
 
 def _with_displays(statements: list[ast.stmt], interactivity: str) -> list[ast.stmt]:

@@ -37,7 +37,6 @@ class CompileMagics(magic.Magics):
         shell.events.register("post_execute", self._replays.run)  # before the ticker, which shows what they find
         self._board = Board(shell, api.JOURNAL)
 
-    @magic.output_can_be_silenced
     @magic.no_var_expand
     @magic.cell_magic("compile")
     def compile_cell(self, line: str, body: str) -> Any:

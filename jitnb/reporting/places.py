@@ -9,13 +9,33 @@ from typing import Any
 
 from jitnb.journal.origin import Origin
 
+_MAGIC_CELLS: dict[str, int] = {}  # the file name of each `%%compile` cell -> its number
+
+
+def note_cell(file: str, number: int) -> None:
+    _MAGIC_CELLS[file] = number
+
 
 def label_of(file: str) -> str:
     """A notebook cell's label, such as "In[3]", or else the file's base name."""
     ipython = sys.modules.get("IPython")  # no cell can exist unless something else has imported it
     shell = ipython.get_ipython() if hasattr(ipython, "get_ipython") else None  # type: ignore[union-attr]
+    if shell and not hasattr(shell.compile, "format_code_name"):
+        number = _number_in_ipython_7(shell, file)
+        return f"In[{number}]" if number else os.path.basename(file)
     cell = shell.compile.format_code_name(file) if shell else None
     return cell[1] if cell else os.path.basename(file)
+
+
+def _number_in_ipython_7(shell: Any, file: str) -> int | None:
+    """IPython 7, which Colab has, does not keep the number of a cell's file. So look for its text in the history."""
+    if file in _MAGIC_CELLS or file not in getattr(linecache, "_ipython_cache", ()):
+        return _MAGIC_CELLS.get(file)
+    text = "".join(linecache.getlines(file)).strip()
+    # The count goes up when a cell ends. `%reset` empties the history but keeps the count, so count back from the end.
+    newest = shell.execution_count - (f"_i{shell.execution_count}" not in shell.user_ns)
+    cells = reversed(shell.history_manager.input_hist_parsed)
+    return next((newest - age for age, cell in enumerate(cells) if cell.strip() == text), None)
 
 
 def place(origin: Origin | None) -> dict[str, Any]:
