@@ -94,7 +94,7 @@ def compile(
 def report(target: Any = None) -> Report:
     """What the compiler did with one compiled function or module, or with all: text in print, HTML on display."""
     if target is None:
-        return Report(lambda: list(JOURNAL.units))
+        return Report(JOURNAL.reported)
     unit = _unit_of(target)
     return Report(lambda: [unit], partial(COMPILER.would_recompile, target))
 

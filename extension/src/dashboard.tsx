@@ -1,5 +1,5 @@
-/** A report in; its seven views out, under tabs or one alone. The widget, the saved page and the viewer all draw this. */
-import type { FunctionComponent } from "preact";
+/** A report in; its views out, under tabs or one alone. The widget, the saved page and the viewer all draw this. */
+import type { FunctionComponent, TargetedKeyboardEvent } from "preact";
 import { useErrorBoundary, useId, useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 
 import { count, seconds } from "./format";
@@ -12,6 +12,7 @@ import { AutogradView } from "./views/autograd";
 import { BreaksView } from "./views/breaks";
 import { GuardsView } from "./views/guards";
 import { KernelsView } from "./views/kernels";
+import { ModulesView } from "./views/modules";
 import { RecompilesView } from "./views/recompiles";
 import { SourceView } from "./views/source";
 import { VerdictView } from "./views/verdict";
@@ -21,6 +22,7 @@ const VIEWS: Record<ViewName, { title: string; View: FunctionComponent; tally?: 
   breaks: { title: "Breaks", View: BreaksView, tally: (report) => report.breaks.length + report.fallbacks.length },
   recompiles: { title: "Recompiles", View: RecompilesView, tally: (report) => report.recompiles.length },
   guards: { title: "Guards", View: GuardsView },
+  modules: { title: "Modules", View: ModulesView },
   kernels: { title: "Kernels", View: KernelsView },
   autograd: { title: "Autograd", View: AutogradView },
   verdict: { title: "Verdict", View: VerdictView },
@@ -34,9 +36,11 @@ interface Props {
   selection: Selection;
   onSelect: (selection: Selection) => void;
   listing?: Board["listing"];
+  /** Why the figures have stopped moving, if they have. */
+  status?: string;
 }
 
-export function Dashboard({ report: whole, only, selection, onSelect, listing }: Props) {
+export function Dashboard({ report: whole, only, selection, onSelect, listing, status }: Props) {
   const [tab, setTab] = useState<ViewName>("source");
   const [functionId, setFunctionId] = useState("");
   const [filter, setFilter] = useState("");
@@ -73,8 +77,7 @@ export function Dashboard({ report: whole, only, selection, onSelect, listing }:
   }, []);
 
   return (
-    // Without the attribute, JupyterLab takes arrows and letters for its own commands.
-    <div class="jitnb-board" ref={root} data-lm-suppress-shortcuts="true">
+    <div class="jitnb-board" ref={root} tabIndex={-1} onKeyDown={keepKeys}>
       <header>
         <h2>{only ? VIEWS[only].title : "jitnb"}</h2>
         <span class="jitnb-summary">{only ? "" : summary(report)}</span>
@@ -98,6 +101,20 @@ export function Dashboard({ report: whole, only, selection, onSelect, listing }:
           onInput={(event) => setFilter(event.currentTarget.value)}
         />
       </header>
+      {status && (
+        <p class="jitnb-news" role="status">
+          {status}
+        </p>
+      )}
+      {!only &&
+        report.functions.map(
+          (row) =>
+            row.gain && (
+              <p class="jitnb-news">
+                <code>{row.name}</code> {row.gain}
+              </p>
+            ),
+        )}
       {!only && (
         <div class="jitnb-tabs" role="tablist" aria-label="Views" onKeyDown={onTabKey}>
           {NAMES.map((name) => {
@@ -132,6 +149,15 @@ export function Dashboard({ report: whole, only, selection, onSelect, listing }:
   );
 }
 
+/** JupyterLab would take arrows and letters for its commands. It gets those with Ctrl or Cmd, and Escape leaves. */
+function keepKeys(event: TargetedKeyboardEvent<HTMLElement>): void {
+  if (event.ctrlKey || event.metaKey) return;
+  event.stopPropagation();
+  if (event.key !== "Escape") return;
+  (event.target as HTMLElement).blur();
+  event.currentTarget.closest<HTMLElement>(".jp-Cell")?.focus({ preventScroll: true });
+}
+
 /** A damaged report costs the view that trips on it, and not the others. */
 function Shielded({ View }: { View: FunctionComponent }) {
   const [error] = useErrorBoundary() as [unknown, unknown];
@@ -147,6 +173,7 @@ function summary({ functions, graphs, breaks, recompiles }: Report): string {
   if (functions.length === 0) return "";
   return [
     ...(functions.length === 1 ? [functions[0].name] : []),
+    ...(functions.some((row) => row.is_earlier) ? ["an earlier version"] : []),
     count(graphs.length, "graph"),
     count(breaks.length, "break"),
     count(recompiles.length, "recompile"),

@@ -4,7 +4,7 @@ import { useContext } from "preact/hooks";
 
 import type { KernelRow, Line, NodeRow, Report } from "./report";
 
-export type ViewName = "source" | "breaks" | "recompiles" | "guards" | "kernels" | "autograd" | "verdict";
+export type ViewName = "source" | "breaks" | "recompiles" | "guards" | "modules" | "kernels" | "autograd" | "verdict";
 
 /** Plain data, since the widget shares it with Python and with other widgets. */
 export interface Selection {
@@ -86,8 +86,8 @@ export interface Board {
   related: Related;
   /** Choose something, and turn to `view` if one is named and the dashboard has tabs. */
   select: (selection: Selection, view?: ViewName) => void;
-  /** A kernel's code in another language. Only a running kernel can make it. */
-  listing?: (kernel: string, language: string) => Promise<string>;
+  /** A kernel's code in another language. Only a running kernel can make it: with none, the answer is undefined. */
+  listing?: (kernel: string, language: string) => Promise<string | undefined>;
 }
 
 export const BoardContext = createContext<Board | null>(null);

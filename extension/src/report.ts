@@ -1,8 +1,5 @@
 /** The report, as `Report.to_dict()` gives it. `jitnb/reporting/schema.py` defines it; this names what is drawn. */
 
-export const FORMAT = "jitnb-report";
-export const VERSION = 1;
-
 export interface Line {
   file: string;
   line: number;
@@ -20,14 +17,41 @@ interface Owned {
 
 export type Located = Owned & Place;
 
-export interface FunctionRow extends Place {
-  id: string;
-  name: string;
+/** `stack` holds the lines that lead to it, innermost first. */
+export type Finding = Located & { module: string; stack: Place[] };
+
+interface Figures extends Place {
+  version: number;
+  is_earlier: boolean;
   calls: number;
   seconds: number;
+  seconds_per_call: number;
   compile_seconds: number;
+  graphs: number;
+  breaks: number;
+  recompiles: number;
   fallbacks: number;
+}
+
+export type VersionRow = Owned & Figures;
+
+export interface FunctionRow extends Figures {
+  id: string;
+  name: string;
   inlined: boolean;
+  gain: string;
+}
+
+export interface ModuleRow extends Owned {
+  module: string;
+  kind: string;
+  repeats: number;
+  seconds: number;
+  backward_seconds: number;
+  python_seconds: number;
+  saved_bytes: number;
+  breaks: number;
+  fallbacks: number;
 }
 
 export interface GraphRow extends Located {
@@ -37,6 +61,10 @@ export interface GraphRow extends Located {
   ops: number;
   calls: number;
   seconds: number;
+  compile_seconds: number;
+  reused: boolean;
+  sizes: string;
+  copies: number;
   saved_bytes: number;
   eager_saved_bytes: number;
   phases: Record<string, number>;
@@ -44,7 +72,7 @@ export interface GraphRow extends Located {
   notes: string[];
 }
 
-export interface BreakRow extends Located {
+export interface BreakRow extends Finding {
   kind: string;
   reason: string;
   hint: string;
@@ -53,6 +81,7 @@ export interface BreakRow extends Located {
 }
 
 export interface RecompileRow extends Located {
+  graph: string;
   cause: string;
   call: number;
   changes: { name: string; old: string; new: string }[];
@@ -83,6 +112,7 @@ export interface KernelRow extends Owned {
   name: string;
   kind: string;
   phase: string;
+  module: string;
   where: string;
   boundary: string;
   source: string;
@@ -115,6 +145,7 @@ export interface SavedRow extends Located {
   node: string;
   type: string;
   bytes: number;
+  module: string;
   consumers: string[];
   is_input: boolean;
 }
@@ -141,7 +172,7 @@ export interface Report {
   recompiles: RecompileRow[];
   variants: VariantRow[];
   guards: GuardRow[];
-  fallbacks: (Located & { kind: string; reason: string; culprit: string })[];
+  fallbacks: (Finding & { kind: string; reason: string; culprit: string })[];
   regions: (Located & { name: string; reason: string; reused: boolean })[];
   kernels: KernelRow[];
   overheads: (Owned & { name: string; seconds: number })[];
@@ -149,6 +180,8 @@ export interface Report {
   saved: SavedRow[];
   lines: LineRow[];
   verdicts: VerdictRow[];
+  modules: ModuleRow[];
+  versions: VersionRow[];
 }
 
 export const EMPTY: Report = {
@@ -167,19 +200,9 @@ export const EMPTY: Report = {
   saved: [],
   lines: [],
   verdicts: [],
+  modules: [],
+  versions: [],
 };
-
-/** Throws an error whose message says why `json` is no report. */
-export function parseReport(json: string): Report {
-  const data = JSON.parse(json) as Record<string, unknown> | null;
-  if (data?.format !== FORMAT) throw new Error(`it has no "format": "${FORMAT}"`);
-  if (data.version !== VERSION) {
-    throw new Error(`it has format version ${JSON.stringify(data.version)}, and this jitnb reads version ${VERSION}`);
-  }
-  const missing = Object.keys(EMPTY).find((table) => !Array.isArray(data[table]));
-  if (missing) throw new Error(`it has no list "${missing}"`);
-  return Object.fromEntries(Object.keys(EMPTY).map((table) => [table, data[table]])) as unknown as Report;
-}
 
 /** The rows of one function, and the source files that it runs through. */
 export function narrow(report: Report, id: string): Report {

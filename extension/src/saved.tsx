@@ -3,7 +3,7 @@ import { useErrorBoundary, useMemo, useState } from "preact/hooks";
 
 import { Dashboard } from "./dashboard";
 import type { Selection } from "./links";
-import { parseReport } from "./report";
+import { parseReport } from "./parse";
 
 export function SavedReport({ json }: { json: string }) {
   return <Attempt key={json} json={json} />; // new content gets a new try

@@ -24,6 +24,8 @@ interface Model {
   send(message: unknown): void;
   on(event: string, listener: (message: Reply) => void): void;
   off(event: string, listener: (message: Reply) => void): void;
+  /** JupyterLab's knows its kernel. Other hosts' do not. */
+  widget_manager?: { kernel?: { id: string; status: string } | null };
 }
 
 interface Reply {
@@ -45,13 +47,32 @@ function assemble(base: Columns, changes: Columns, unchanged: Report): Report {
   return { ...unchanged, ...(Object.fromEntries(tables) as Partial<Report>) };
 }
 
-function requestListing(model: Model, kernel: string, language: string): Promise<string> {
-  return new Promise((resolve) => {
+const NO_KERNEL =
+  "The kernel has stopped or restarted, so these figures are its last. Run the cell again for new ones.";
+const KERNEL_POLL_MS = 1000;
+
+/** Aborts when the Python end is gone. A restart is announced, and a shutdown has to be looked for. */
+function watchKernel(model: Model, unmounted: AbortSignal): AbortSignal {
+  const gone = new AbortController();
+  const abort = () => gone.abort();
+  const kernel = () => model.widget_manager?.kernel;
+  const id = kernel()?.id;
+  const timer = setInterval(() => (kernel()?.id !== id || kernel()?.status === "dead") && abort(), KERNEL_POLL_MS);
+  unmounted.addEventListener("abort", () => clearInterval(timer));
+  if (kernel() === null) abort();
+  model.on("comm_live_update", abort);
+  return gone.signal;
+}
+
+function requestListing(model: Model, gone: AbortSignal, kernel: string, language: string) {
+  return new Promise<string | undefined>((resolve) => {
+    if (gone.aborted) return resolve(undefined);
     const listen = (reply: Reply) => {
       if (reply.kernel !== kernel || reply.language !== language) return;
       model.off("msg:custom", listen);
       resolve(reply.text);
     };
+    gone.addEventListener("abort", () => resolve(undefined));
     model.on("msg:custom", listen);
     model.send({ kernel, language });
   });
@@ -61,9 +82,11 @@ function mount({ model, el }: { model: Model; el: HTMLElement }): () => void {
   let base: Columns | undefined;
   let unchanged = EMPTY;
   let report = EMPTY;
+  const mounted = new AbortController();
+  const gone = watchKernel(model, mounted.signal);
   const select = (selection: Selection) => {
     model.set("selection", selection);
-    model.save_changes();
+    if (!gone.aborted) model.save_changes();
   };
   const draw = () =>
     render(
@@ -72,7 +95,10 @@ function mount({ model, el }: { model: Model; el: HTMLElement }): () => void {
         only={model.get("_only") ?? undefined}
         selection={model.get("selection")}
         onSelect={select}
-        listing={model.get("_is_live") ? (kernel, language) => requestListing(model, kernel, language) : undefined}
+        listing={
+          model.get("_is_live") ? (kernel, language) => requestListing(model, gone, kernel, language) : undefined
+        }
+        status={gone.aborted && model.get("_is_live") ? NO_KERNEL : undefined}
       />,
       el,
     );
@@ -87,10 +113,12 @@ function mount({ model, el }: { model: Model; el: HTMLElement }): () => void {
 
   const listeners = Object.entries({ "change:_base": update, "change:_changes": update, "change:selection": draw });
   for (const [event, listener] of listeners) model.on(event, listener);
+  gone.addEventListener("abort", draw, { signal: mounted.signal });
   el.classList.add("jitnb-widget");
   update();
   return () => {
     for (const [event, listener] of listeners) model.off(event, listener);
+    mounted.abort();
     render(null, el);
   };
 }

@@ -198,11 +198,12 @@ class Break(Exception):
 class RegionBreak(Break):
     """The call goes to the compiled code of a region, which other calls share."""
 
-    def __init__(self, name: str, settings: RegionSettings, site: Any, is_one_of_many: bool) -> None:
+    def __init__(self, name: str, settings: RegionSettings, site: Any, is_one_of_many: bool, module: str) -> None:
         super().__init__("region", name)
         self.settings = settings
         self.site = site
         self.is_one_of_many = is_one_of_many
+        self.module = module  # the path of the module that is called, or is running
 
 
 class GraphBreakError(RuntimeError):

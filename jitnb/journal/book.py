@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from jitnb.journal.units import Unit
 
-UNITS_KEPT = 256  # the oldest are dropped
+UNITS_KEPT = 256  # retired ones are dropped first, and then the oldest
 
-# Called with "compiling", "compiled" or "fallback". Never called on a warm call, which only counts.
+# Called with "compiling", "compiled", "interrupted" or "fallback". Never called on a warm call, which only counts.
 Listener = Callable[[str, Unit], None]
 
 
@@ -21,11 +21,11 @@ class Journal:
     def add(self, unit: Unit) -> None:
         if unit not in self.units:
             self.units.append(unit)
-            del self.units[:-UNITS_KEPT]
+            if len(self.units) > UNITS_KEPT:
+                self.units.remove(min(self.units, key=_is_reported))
 
-    def forget(self, function: str) -> None:
-        """Drop the units whose origin has this qualified name."""
-        self.units[:] = [unit for unit in self.units if unit.origin.function != function]
+    def reported(self) -> list[Unit]:
+        return list(filter(_is_reported, self.units))
 
     def announce(self, event: str, unit: Unit) -> None:
         if event == "compiled":
@@ -34,9 +34,15 @@ class Journal:
             listener(event, unit)
 
     def clear(self) -> None:
+        for unit in self.units:
+            unit.clear()
         self.units.clear()
 
     def _note_inlining(self, caller: Unit) -> None:
         traced = caller.graphs[-1].functions() if caller.graphs else set()
         for unit in self.units:
             unit.is_inlined |= unit is not caller and (unit.origin.file, unit.origin.function) in traced
+
+
+def _is_reported(unit: Unit) -> bool:
+    return not unit.is_retired or unit.call_number > 0

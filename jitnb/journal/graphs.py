@@ -52,11 +52,14 @@ class GraphRecord:
     wrapper: str = ""  # source of the function that runs the graphs, if they need one
     saved: list[SavedTensor] = field(default_factory=list)
     eager_saved_bytes: int = 0  # what eager autograd would have kept, inputs and parameters aside
+    sizes: str = ""  # "n = 512": the largest that it has run at, which those bytes are for. Empty if none varies
+    region: str = ""  # if it is code that layers share, the path of the one that it was compiled for
     kernels: list[KernelRecord] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # things that the user should know and that are no fault
     fallbacks: list[str] = field(default_factory=list)  # why some of this graph ran uncompiled
     comparison: Comparison | None = None  # against eager, where the user asked for it
     is_update: bool = False  # an optimizer's, which runs within the boundary of its `step()`
+    is_reused: bool = False  # in a current version: it was compiled before the cell last ran, or the last edit
     _timed: float = 0.0
 
     @property

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from jitnb.journal.editions import Edition, begin_edition
+from jitnb.journal.comparison import Trial
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.origin import Origin
 
 RECORDS_KEPT = 256  # of each sort in one unit; the oldest are dropped
 INLINED = "inlined, since"  # how the reason starts for a call of a region that was given up
+
+Count = tuple[int, float]  # how often something has run, and its seconds
 
 
 @dataclass(eq=False)
@@ -21,8 +24,10 @@ class BreakRecord:
     hint: str
     is_boundary: bool = False  # `backward`, `step` and the like: native by design, and no fault
     count: int = 0  # times that it ran
-    seconds: float = 0.0  # spent in the native operation
+    seconds: float = 0.0  # from the native operation up to the next graph
     last_call: int = 0  # of the function, in which it ran
+    callee: str = ""  # the native operation's name
+    inside: Origin | None = None  # the library's line, if the operation is on none of the user's
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,9 @@ class VariantRecord:
     source: str = ""  # the generated Python
     hits: int = 0
     last_call: int = 0  # of the function, in which it ran up to a break
+    family: object = field(default_factory=object)  # shared by the variants of one piece of code, for other inputs
+    has_effects: bool = False  # it changes something other than the notebook's variables
+    modules: dict[str, str] = field(default_factory=dict)  # the class of each module of its model, by path
 
 
 @dataclass(frozen=True)
@@ -55,12 +63,13 @@ class Change:
 @dataclass(eq=False)
 class RecompileRecord:
     cause: str  # "input", "mode" or "edit"
-    call: int  # which call of the function, from 1
+    call: int  # which call of the function's version, from 1
     changes: list[Change]
     outcome: str = ""  # "k is now an input, so other values reuse this."
     origin: Origin | None = None  # the line that read what changed
     caller: Origin | None = None  # the line that made the call
     seconds: float = 0.0
+    rests_on: tuple[VariantRecord, ...] = ()  # the variant that was made, and the nearest one that missed
 
 
 @dataclass(eq=False)
@@ -69,6 +78,7 @@ class FallbackRecord:
     reason: str
     origin: Origin | None = None
     culprit: str = ""  # the value to blame for a spent budget
+    rests_on: tuple[VariantRecord | BreakRecord, ...] = ()  # what repeats it whenever it runs
 
 
 @dataclass(frozen=True)
@@ -77,16 +87,36 @@ class RegionRecord:
     reused: bool
     reason: str
     origin: Origin | None = None
+    variant: VariantRecord | None = None  # that makes the call
+    module: str = ""  # the path of the module that is called
+
+
+class History:
+    """What `versions.py` keeps of a unit's past. As it is no dataclass, it does not follow code that moves."""
+
+    def __init__(self, earlier: list[Unit] | None = None) -> None:
+        self.start: dict[object, Count] = {}  # each record's counters when the cell last ran or the code was edited
+        self.last_run: Unit | None = None  # what was current until then, unless it has turned out to be other code
+        self.earlier = earlier or []  # the last run of each earlier version, oldest first
+
+    def is_used(self, record: VariantRecord | BreakRecord) -> bool:
+        count = record.hits if isinstance(record, VariantRecord) else record.count
+        return record not in self.start or count != self.start[record][0]
+
+    def holds(self, record: RecompileRecord | FallbackRecord) -> bool:
+        """Whether it has happened since the start, or would have if its code had not been compiled before."""
+        return record not in self.start or (bool(record.rests_on) and all(map(self.is_used, record.rests_on)))
 
 
 @dataclass(eq=False)
 class Unit:
-    """One function or module given to `jitnb.compile`."""
+    """One function or module given to `jitnb.compile`. Its records are of all versions: see `versions.current`."""
 
     name: str
     origin: Origin
     calls: int = 0
     seconds: float = 0.0  # in calls, compile time aside
+    slowest: float = 0.0  # the seconds of the current version's slowest call, which is usually its first
     graphs: list[GraphRecord] = field(default_factory=list)
     variants: list[VariantRecord] = field(default_factory=list)
     breaks: list[BreakRecord] = field(default_factory=list)
@@ -94,8 +124,26 @@ class Unit:
     fallbacks: list[FallbackRecord] = field(default_factory=list)
     regions: list[RegionRecord] = field(default_factory=list)
     graphs_compiled: int = 0  # those that have been dropped included
+    eager_runs: int = 0  # calls, or rests of calls, that no variant ran
     is_inlined: bool = False  # its code is in a graph of another unit
-    edition: Edition | None = None
+
+    version: int = 1
+    history: History = field(default_factory=History)
+    is_earlier: bool = False  # a copy of a version that an edit has replaced
+    is_retired: bool = False  # its cell has run again without it, so it is reported only if it is still called
+
+    # `--bench` has calls handed to it, as (compiled function, original, args, kwargs), until its trial is complete.
+    bench: Callable[..., Any] | None = None
+    detour: Callable[..., Any] | None = None
+    trial: Trial = field(default_factory=Trial)
+
+    @property
+    def call_number(self) -> int:
+        """The calls since the unit's cell last ran or its code was edited."""
+        return self.calls - self.history.start.get(self, (0, 0.0))[0]
+
+    def clear(self) -> None:
+        vars(self).update(vars(Unit(self.name, self.origin, bench=self.bench, detour=self.bench)))
 
     def add_variant(self, variant: VariantRecord) -> None:
         _keep(self.variants, variant)
@@ -107,8 +155,6 @@ class Unit:
         _keep(self.breaks, record)
 
     def add_recompile(self, record: RecompileRecord) -> None:
-        if record.cause == "edit":
-            begin_edition(self, calls_under_way=1)
         _keep(self.recompiles, record)
 
     def add_region(self, record: RegionRecord) -> None:
@@ -117,6 +163,9 @@ class Unit:
 
     def add_fallback(self, record: FallbackRecord) -> None:
         _keep(self.fallbacks, record)
+
+    def current_fallbacks(self) -> list[FallbackRecord]:
+        return list(filter(self.history.holds, self.fallbacks))
 
 
 def _keep(records: list[Any], record: Any) -> None:

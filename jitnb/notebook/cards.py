@@ -9,17 +9,19 @@ import time
 from typing import Any
 
 from jitnb.journal.book import Journal
-from jitnb.journal.editions import current
 from jitnb.journal.units import Unit
+from jitnb.journal.versions import current
 from jitnb.notebook.notices import Notices
 from jitnb.notebook.outputs import Output
+from jitnb.notebook.owners import Owners
 from jitnb.notebook.ticker import ticker_of
 from jitnb.reporting.card import bundle
-from jitnb.reporting.facts import collect_current, fingerprint
+from jitnb.reporting.facts import collect, fingerprint
 from jitnb.reporting.findings import note
+from jitnb.reporting.places import label_of
 
 _PROGRESS_DELAY = 0.5
-_LIVE_CARDS = 100  # older ones keep what they last showed
+_LIVE_CARDS = 100  # older ones keep what they last showed, and say so
 _NOTHING_TO_COMPILE = "This cell has no function, module or tensor statement to compile, so it ran as usual."
 
 
@@ -28,20 +30,29 @@ class Card:
 
     def __init__(self, shell: Any) -> None:
         self.units: list[Unit] = []
+        self.lost: dict[Unit, str] = {}  # why it shows some of them no more
         self.waiting: list[Unit] = []  # those not yet called when it was last drawn
         self.output = Output(shell)
         self.progress = ""
+        self._files: set[str] = set()  # that it points into. A cell's label changes when that cell runs again
         self._drawn: object = None
 
     def draw(self) -> None:
-        state = (fingerprint(self.units), self.progress)
-        if state == self._drawn:
+        shown = [unit for unit in self.units if unit not in self.lost]
+        footnote = " ".join([*(f"{unit.name} {why}." for unit, why in self.lost.items()), self.progress]).strip()
+        state = fingerprint(shown), footnote
+        if (state, self._labels()) == self._drawn:
             return
         if self.units:
-            self.output.show(*bundle(collect_current(self.units), self.progress))
+            facts = collect(list(map(current, shown)), brief=True)
+            self._files = {row["file"] for row in facts["lines"]}
+            self.output.show(*bundle(facts, footnote))
         else:
             self.output.show_lines([("", note(self.progress or _NOTHING_TO_COMPILE))])
-        self._drawn, self.waiting = state, [unit for unit in self.units if not current(unit).calls]
+        self._drawn, self.waiting = (state, self._labels()), [unit for unit in shown if not unit.call_number]
+
+    def _labels(self) -> set[str]:
+        return set(map(label_of, self._files))
 
 
 class Board:
@@ -50,6 +61,7 @@ class Board:
     def __init__(self, shell: Any, journal: Journal) -> None:
         self._shell = shell
         self._journal = journal
+        self.owners = Owners(shell)
         self._cards: dict[Unit, Card] = {}  # oldest first; a card that is left with none of its units is final
         self._running: list[Card] = []  # those whose magic has not returned
         self._notices = Notices(shell)
@@ -68,7 +80,8 @@ class Board:
     def follow(self, unit: Unit, on: Card | None) -> None:
         """Show `unit`'s news on this card from now on, or on none."""
         with self._lock:
-            self._cards.pop(unit, None)
+            if (earlier := self._cards.pop(unit, None)) and earlier is not on:
+                self._lose(earlier, unit, f"has since been defined again, in {label_of(unit.origin.file)}")
             if on is None:
                 return
             if unit not in on.units:
@@ -76,8 +89,10 @@ class Board:
             self._cards[unit] = on
             self._notices.skip_past(unit)
             if len(set(self._cards.values())) > _LIVE_CARDS:
-                for old in next(iter(self._cards.values())).units:
-                    self._cards.pop(old, None)
+                oldest = next(iter(self._cards.values()))
+                self._cards = {unit: card for unit, card in self._cards.items() if card is not oldest}
+                oldest.progress = f"Only the newest {_LIVE_CARDS} cards are kept up to date, and this is older."
+                self._redraw(oldest)
 
     def close(self, closed: Card, has_failed: bool) -> None:
         with self._lock:
@@ -88,21 +103,34 @@ class Board:
                 closed.draw()
                 self._notices.withdraw(closed.units)
 
+    def _lose(self, card: Card, unit: Unit, why: str) -> None:
+        card.lost[unit] = why
+        self._redraw(card)
+
+    def _redraw(self, card: Card) -> None:
+        if card.output.is_live and (card.output.is_shown or card in self._running):
+            card.draw()
+
     def _refresh(self) -> None:
         with self._lock:
             known = set(self._journal.units)
-            for unit in [unit for unit in self._cards if unit not in known]:
-                del self._cards[unit]
+            for unit, card in list(self._cards.items()):
+                if unit.is_retired:
+                    self._lose(self._cards.pop(unit), unit, "has since been replaced")
+                elif unit in known or unit.calls:
+                    card.lost.pop(unit, None)
+                else:
+                    card.lost[unit] = "was forgotten by a reset"
             for each in dict.fromkeys(self._cards.values()):
-                if each.output.is_live and (each.output.is_shown or each in self._running):
-                    each.draw()
-                elif each not in self._running and threading.current_thread() is threading.main_thread():
+                self._redraw(each)
+                is_printed = not (each.output.is_live and each.output.is_shown) and each not in self._running
+                if is_printed and threading.current_thread() is threading.main_thread():
                     self._print_first_calls(each)
 
     def _print_first_calls(self, printed: Card) -> None:
         """A terminal's card cannot stop saying that it is waiting, so it is printed again after the first call."""
-        called = [unit for unit in printed.waiting if current(unit).calls and self._cards.get(unit) is printed]
-        printed.waiting = [unit for unit in printed.waiting if not current(unit).calls]
+        called = [unit for unit in printed.waiting if unit.call_number and self._cards.get(unit) is printed]
+        printed.waiting = [unit for unit in printed.waiting if not unit.call_number]
         if called and not (again := Card(self._shell)).output.is_live:
             again.units = called
             again.draw()
@@ -121,7 +149,7 @@ class Board:
             elif owner in self._running:
                 owner.progress = ""
             else:
-                self._notices.announce(unit)
+                self._notices.announce(unit, is_interrupted=event == "interrupted")
 
     def _stop_timer(self) -> None:
         if self._timer is not None:

@@ -25,6 +25,7 @@ _WRAPPING_MAGIC = re.compile(r"\s*%%(time|capture|prun)(?: +(.*))?\n")
 _TABLES = {
     "why": (views.breaks, views.recompiles, views.fallbacks),
     "guards": (views.guards,),
+    "modules": (views.modules,),
     "kernels": (views.kernels,),
 }
 

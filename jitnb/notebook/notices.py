@@ -7,6 +7,7 @@ import weakref
 from typing import Any
 
 from jitnb.journal.units import FallbackRecord, RecompileRecord, Unit
+from jitnb.journal.versions import current
 from jitnb.notebook.outputs import Output
 from jitnb.reporting.facts import collect
 from jitnb.reporting.findings import Finding, fallback_finding, note, recompile_finding
@@ -35,11 +36,12 @@ class Notices:
             self._slow_since = start
             output.show_lines([*self._lines, (unit.name, note("compiling..."))])
 
-    def announce(self, unit: Unit) -> None:
+    def announce(self, unit: Unit, is_interrupted: bool) -> None:
         news = self._news(unit)
         is_mentioned = any(name == unit.name for name, _ in self._lines)
-        if self._slow_since is not None and not news and not is_mentioned:
-            news.append(note(f"compiled in {duration(time.perf_counter() - self._slow_since)}."))
+        if self._slow_since is not None and (is_interrupted or not (news or is_mentioned)):
+            outcome = "compiling was interrupted after" if is_interrupted else "compiled in"
+            news.append(note(f"{outcome} {duration(time.perf_counter() - self._slow_since)}."))
         if news or self._slow_since is not None:
             lines = [(unit.name, finding) for finding in news]
             self._lines = (self._lines + lines)[-_LINES_SHOWN:]
@@ -59,12 +61,13 @@ class Notices:
         told_recompile, told_fallback = self._told[unit]
         self.skip_past(unit)
         recompile, fallback = self._told[unit]
-        news = []
+        news, start = [], unit.history.start
         # One change can recompile several graphs of a call. The first of them says why.
-        if recompile and (told_recompile is None or recompile.call != told_recompile.call):
-            news.append(recompile_finding(collect([unit], brief=True)["recompiles"][-1]))
+        is_same_call = told_recompile and recompile and told_recompile.call == recompile.call
+        if recompile and recompile is not told_recompile and not (is_same_call and told_recompile not in start):
+            news.append(recompile_finding(collect([current(unit)], brief=True)["recompiles"][-1]))
         if fallback and fallback is not told_fallback:
-            news.append(fallback_finding(collect([unit], brief=True)["fallbacks"][-1]))
+            news.append(fallback_finding(collect([current(unit)], brief=True)["fallbacks"][-1]))
         return news
 
     def _begin_cell(self) -> None:

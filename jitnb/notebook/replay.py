@@ -1,7 +1,7 @@
 """`--check` and `--bench`: a captured graph, its compiled form and real inputs in; a `Comparison` in its record out.
 
-A graph's first call only leaves copies of its inputs. Once the cell is over, both forms run on copies of those with
-the random state put back. A graph holds tensor operations alone, so none of the user's side effects repeats.
+A graph's first call in each run of its cell only leaves copies of its inputs. Once the cell is over, both forms run
+on copies of those with the random state put back. A graph holds tensor operations alone, so no side effect repeats.
 """
 
 from __future__ import annotations
@@ -15,8 +15,10 @@ from typing import Any
 
 import torch
 
+from jitnb import api
 from jitnb.journal.comparison import Comparison
 from jitnb.journal.graphs import GraphRecord
+from jitnb.journal.versions import uncounted
 
 Runnable = Callable[..., Sequence[Any]]
 
@@ -34,7 +36,10 @@ class Replays:
 
     def run(self) -> None:
         while self.waiting:
-            self.waiting.pop(0).compare()
+            replay = self.waiting.pop(0)
+            unit = next((unit for unit in api.JOURNAL.units if replay.record in unit.graphs), None)
+            with uncounted(unit) if unit else contextlib.nullcontext():
+                replay.compare()
 
 
 @dataclass(frozen=True)
@@ -46,13 +51,11 @@ class Observer:
     bench: bool
 
     def __call__(self, graph: Runnable, compiled: Runnable, record: GraphRecord) -> Runnable:
-        unseen = [graph]
-
         def observed(*inputs: Any) -> Sequence[Any]:
-            if unseen:
-                replayed = unseen.pop()
+            if record.comparison is None:  # as it is again whenever the cell is run
                 if all(map(_can_copy, _tensors(inputs))):
-                    self.replays.waiting.append(Replay(replayed, compiled, inputs, record, self))
+                    self.replays.waiting.append(Replay(graph, compiled, inputs, record, self))
+                    record.comparison = Comparison()
                 else:
                     record.comparison = Comparison(problem=f"graph {record.name} has inputs that cannot be copied")
             return compiled(*inputs)
@@ -64,7 +67,7 @@ class Replay:
     def __init__(
         self, eager: Runnable, compiled: Runnable, inputs: Sequence[Any], record: GraphRecord, flags: Observer
     ) -> None:
-        self._eager, self._compiled, self._record, self._flags = eager, compiled, record, flags
+        self._eager, self._compiled, self.record, self._flags = eager, compiled, record, flags
         self._inputs = _copies(inputs)
         self._differentiable = [index for index, value in enumerate(inputs) if getattr(value, "requires_grad", False)]
         self._device = next((value.device.type for value in _tensors(inputs) if value.device.type != "cpu"), "cpu")
@@ -73,15 +76,15 @@ class Replay:
 
     def compare(self) -> None:
         found = Comparison()
+        self.record.comparison = None  # so that, after an interrupt, the next call tries again
         try:
-            with _uncounted(self._record):
-                if self._flags.check:
-                    self._check(found)
-                if self._flags.bench:
-                    self._bench(found)
+            if self._flags.check:
+                self._check(found)
+            if self._flags.bench:
+                self._bench(found)
         except Exception as error:  # the graph may have failed on these very inputs, which the user has been shown
-            found.problem = f"graph {self._record.name} could not be replayed ({type(error).__name__}: {error})"
-        self._record.comparison = found
+            found.problem = f"graph {self.record.name} could not be replayed ({type(error).__name__}: {error})"
+        self.record.comparison = found
 
     def _check(self, found: Comparison) -> None:
         (expected, _), (actual, _) = self._run(self._eager), self._run(self._compiled)
@@ -93,7 +96,7 @@ class Replay:
             found.max_error = max(found.max_error, error)
             if error > allowed and found.matches:
                 found.matches = False
-                found.problem = f"{name} of graph {self._record.name} is off by {error:.3g}"
+                found.problem = f"{name} of graph {self.record.name} is off by {error:.3g}"
 
     def _bench(self, found: Comparison) -> None:
         """The two take turns, so that both meet the same noise."""
@@ -200,23 +203,3 @@ def _difference(actual: torch.Tensor | None, wanted: torch.Tensor, least_scale: 
     if tolerance is None:
         return max(error, 1.0), 0.0
     return error, tolerance * max(_largest(wanted), least_scale, 1e-2)
-
-
-@contextlib.contextmanager
-def _uncounted(record: GraphRecord) -> Iterator[None]:
-    """Takes the block's calls off the kernels' clocks, which are to show the user's calls alone."""
-    before = {kernel: kernel.clock() for kernel in record.kernels}
-    try:
-        yield
-    finally:
-        for kernel in record.kernels:
-            (calls, seconds), (earlier_calls, earlier_seconds) = kernel.clock(), before.get(kernel, (0, 0.0))
-            kernel.clock = _less(kernel.clock, calls - earlier_calls, seconds - earlier_seconds)
-
-
-def _less(clock: Callable[[], tuple[int, float]], calls: int, seconds: float) -> Callable[[], tuple[int, float]]:
-    def read() -> tuple[int, float]:
-        all_calls, all_seconds = clock()
-        return all_calls - calls, max(all_seconds - seconds, 0.0)
-
-    return read

@@ -12,10 +12,10 @@ from IPython.display import display
 
 import jitnb
 from jitnb import api
-from jitnb.journal.editions import begin_edition
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import FallbackRecord, Unit
 from jitnb.notebook import blocks, cells
+from jitnb.notebook.bench import Bench
 from jitnb.notebook.cards import Board
 from jitnb.notebook.replay import Observer, Replays
 from jitnb.options import Options
@@ -38,14 +38,13 @@ class CellRun:
         running = shell.displayhook.exec_result
         self._identity = (running and running.info.cell_id) or ""
         # The statements that run as usual though they work on tensors. It has nothing but fallbacks.
-        self._left_out = Unit(_LEFT_OUT, Origin(file, 0, f"{_LEFT_OUT} of {self._identity or file}"))
+        self._left_out = Unit(_LEFT_OUT, Origin(file, 0, file))
 
     def __enter__(self) -> blocks.Cell:
         self._card = None if self._flags.quiet else self._board.open()
         if self._flags.output:
             self._shell.user_ns[self._flags.output] = Report(self._units)
         to_code = functools.partial(cells.to_code, self._shell)
-        api.JOURNAL.forget(self._left_out.origin.function)  # that of the cell's last run
         return blocks.Cell(
             self._file, self._shell.user_ns, to_code, self._compile, self._is_compiled, self._leave_out, self._identity
         )
@@ -57,6 +56,7 @@ class CellRun:
             else:
                 cells.show_plainly(self._shell, error, self._file)
         finally:
+            self._board.owners.settle(list(self._own))
             if self._card:
                 self._card.units = self._units()
                 self._board.close(self._card, has_failed=error is not None)
@@ -73,6 +73,8 @@ class CellRun:
     def _leave_out(self, line: int) -> None:
         if not self._left_out.fallbacks:
             self._left_out.origin = replace(self._left_out.origin, line=line)
+            self._board.owners.claim(self._left_out)
+            self._board.follow(self._left_out, self._card)
         self._left_out.add_fallback(FallbackRecord("limit", _WHY_LEFT_OUT, Origin(self._file, line)))
         api.JOURNAL.add(self._left_out)
 
@@ -82,7 +84,9 @@ class CellRun:
             if line and unit.origin.file == self._file:
                 unit.origin = replace(unit.origin, line=line)
             if unit not in self._own:
-                begin_edition(unit)
+                if self._flags.bench:
+                    unit.bench = unit.detour = Bench(unit, api.JOURNAL, self._shell.user_ns)
+                self._board.owners.claim(unit)
             self._own[unit] = None
             self._board.follow(unit, self._card)
         return compiled

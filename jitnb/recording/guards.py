@@ -250,7 +250,9 @@ class GuardWriter:
             self._check(condition, key, name + text, old, code + text)
 
         facts = [f"{name} is {_show(tensor.dtype)}", f"shape {shape}", *bounds]
-        if not _is_contiguous(tensor):
+        if _is_contiguous(tensor):
+            facts += ["contiguous"] * bool(tensor.sizes)
+        else:
             facts.append(f"strides {_tuple([self._symbols.describe(stride) for stride in tensor.strides])}")
         facts += [f"on {tensor.device}"] * (tensor.device.type != "cpu") + ["requires grad"] * tensor.requires_grad
         self._record(name, ", ".join(facts), tensor.origin, is_routine=tensor.kind in ("parameter", "buffer"))

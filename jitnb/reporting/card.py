@@ -12,7 +12,7 @@ from html import escape
 from importlib import resources
 from typing import Any
 
-from jitnb.reporting.findings import Finding, editor_marks, findings, rows_of, summary
+from jitnb.reporting.findings import FINDINGS_SHOWN, Finding, editor_marks, findings, rows_of, summary
 from jitnb.reporting.schema import Facts, Row
 from jitnb.reporting.text import NOTHING_COMPILED, overview
 from jitnb.reporting.views import VIEWS, Cell, View
@@ -28,7 +28,7 @@ _PYTHON_TOKEN = re.compile(r"""(?P<comment>#.*)|"[^"]*"|'[^']*'|\w+|[^#"'\w]+|."
 
 def bundle(facts: Facts, footnote: str = "") -> tuple[dict[str, str], dict[str, Any]]:
     """The data and the metadata of a card's display."""
-    lines = overview(facts).split("\n")
+    lines = overview(facts).split("\n") if facts["functions"] or not footnote else []
     shown = within(lines, _TEXT_BYTES)
     if len(shown) < len(lines):
         shown.append(f"{count(len(lines) - len(shown), 'more line')} in print(jitnb.report())")
@@ -99,7 +99,7 @@ def _summary_part(part: str) -> str:
 
 
 def _findings(found: list[Finding], limit: int) -> str:
-    shown = found[: min(limit, 12)]
+    shown = found[: min(limit, FINDINGS_SHOWN)]
     rows = "".join(
         f'<tr><td class="jitnb-dim"><code>{_text(finding.where)}</code></td>'
         + (
@@ -119,7 +119,7 @@ def _message(finding: Finding) -> str:
     label = re.match(r".{1,30}?[:.](?= |$)", finding.message)
     if label is None or finding.kind == "note":
         return _text(finding.message)
-    kind = "break" if label[0].startswith(("slower", "no faster")) else finding.kind
+    kind = "break" if label[0].startswith(("slower", "no faster", "not timed")) else finding.kind
     return f'<b class="jitnb-{kind}">{_text(label[0])}</b>{_text(finding.message[label.end() :])}'
 
 

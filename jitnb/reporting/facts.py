@@ -1,21 +1,22 @@
-"""The journal's units in; the report's tables (see `schema.py`) out. Every rendering starts from these."""
+"""One version of each unit in; the report's tables (see `schema.py`) out. Every rendering starts from these."""
 
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
-from jitnb.journal.editions import current
-from jitnb.journal.graphs import GraphRecord
+from jitnb.journal.graphs import GraphRecord, NodeRecord
 from jitnb.journal.kernels import KernelRecord
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import Unit
+from jitnb.reporting.modules import Folding, module_of, module_rows
 from jitnb.reporting.places import place
 from jitnb.reporting.schema import FORMAT, TABLES, VERSION, Facts, Row
 from jitnb.reporting.source_lines import source_lines
 from jitnb.reporting.verdict import verdict
+from jitnb.reporting.versions import figures, gain
 
 
 def collect(units: Sequence[Unit], *, sources: bool = True, brief: bool = False) -> Facts:
@@ -29,30 +30,15 @@ def collect(units: Sequence[Unit], *, sources: bool = True, brief: bool = False)
     return facts
 
 
-def collect_current(units: Sequence[Unit]) -> Facts:
-    """What a card shows: brief, and without the records of code that has since been edited."""
-    return collect([_numbered_afresh(current(unit), unit.calls) for unit in units], brief=True)
-
-
-def _numbered_afresh(today: Unit, all_calls: int) -> Unit:
-    """If its calls are counted from an edit, so are those that its recompiles name."""
-    earlier = all_calls - today.calls
-    return replace(today, recompiles=[replace(each, call=max(each.call - earlier, 1)) for each in today.recompiles])
-
-
-def fingerprint(units: Sequence[Unit]) -> tuple[tuple[int, ...], ...]:
-    """A cheap value that differs whenever the tables would."""
+def fingerprint(units: Sequence[Unit]) -> tuple[tuple[object, ...], ...]:
+    """Of the journal's own units: a cheap value that differs whenever the tables would."""
     return tuple(
         (
-            id(unit),
-            unit.calls,
-            unit.is_inlined,
-            unit.graphs_compiled,
-            len(unit.variants),
-            len(unit.recompiles),
-            len(unit.fallbacks),
+            *(id(unit), unit.trial, unit.origin, unit.version, unit.calls, unit.call_number),
+            *(unit.is_inlined, unit.graphs_compiled, len(unit.trial.eager), len(unit.trial.compiled)),
+            *map(len, (unit.variants, unit.breaks, unit.recompiles, unit.fallbacks)),
             # The last kernel of a graph is of its backward, which is compiled and run outside any call.
-            *(graph.kernels[-1].clock()[0] if graph.kernels else 0 for graph in list(unit.graphs)),
+            *((graph.comparison, graph.kernels[-1].clock()[0] if graph.kernels else 0) for graph in list(unit.graphs)),
         )
         for unit in units
     )
@@ -85,6 +71,10 @@ def _ratio(part: float, whole: float) -> float:
     return part / whole if whole > 0 else 0.0
 
 
+def _saved_bytes(graph: GraphRecord) -> int:
+    return sum(saved.bytes for saved in graph.saved if not saved.is_input)
+
+
 class _UnitRows:
     """Adds the rows of one unit to each table."""
 
@@ -95,9 +85,19 @@ class _UnitRows:
         self.place = functools.cache(place)
         self.rows: dict[str, list[Row]] = {table: [] for table in TABLES}
         self.kernel_seconds: dict[str, float] = defaultdict(float)  # by the kind of boundary that they ran within
+        self.folding = Folding({path: kind for each in unit.variants for path, kind in each.modules.items()})
+        self.fold = functools.cache(self.folding.fold)
+        self.copies = self.count_copies()
 
     def add(self, table: str, origin: Origin | None, **columns: object) -> None:
         self.rows[table].append({**self.owner, **columns, **self.place(origin)})
+
+    def add_finding(self, table: str, origin: Origin | None, inside: Origin | None = None, **columns: object) -> None:
+        stack, caller = [self.place(inside)] if inside else [], origin
+        while caller:
+            stack.append(self.place(caller))
+            caller = caller.caller
+        self.add(table, origin, module=self.fold(origin.module) if origin else "", stack=stack, **columns)
 
     def add_all(self) -> None:
         unit, rows = self.unit, self.rows
@@ -106,24 +106,33 @@ class _UnitRows:
         self.add_variants()
         self.add_findings()
         self.add_overheads()
-        rows["verdicts"].append({**self.owner, **verdict(unit, rows["graphs"])})
-        rows["functions"].append(
-            {
-                "id": self.id,
-                "name": unit.name,
-                "calls": unit.calls,
-                "seconds": unit.seconds,
-                "inlined": unit.is_inlined,
-                "compile_seconds": sum(row["compile_seconds"] for row in rows["graphs"]),
-                **{table: len(rows[table]) for table in ("graphs", "breaks", "recompiles", "fallbacks")},
-                **self.place(unit.origin),
-            }
-        )
-        for table, own in rows.items():
-            self.facts[table].extend(own)
+        rows["modules"] = [self.owner | row for row in module_rows(rows, self.folding)]
+        rows["verdicts"].append(self.owner | verdict(unit, rows["graphs"]))
+        for version in (*unit.history.earlier, unit):
+            self.add("versions", version.origin, **figures(version))
+        own = {"id": self.id, "name": unit.name, "inlined": unit.is_inlined, "gain": gain(unit)}
+        rows["functions"].append(own | figures(unit) | self.place(unit.origin))
+        for table, added in rows.items():
+            self.facts[table].extend(added)
+
+    def count_copies(self) -> dict[GraphRecord, int]:
+        """How many times over a call holds what each graph saves for backward.
+
+        A call runs one of the variants of a piece of code, so only the largest counts. Layers that share it each do.
+        """
+        layers = Counter(map(self.fold, {region.module for region in self.unit.regions if region.module}))
+        alternatives: dict[object, list[GraphRecord]] = defaultdict(list)
+        for variant in self.unit.variants:
+            if variant.graph:
+                alternatives[variant.family, self.fold(variant.graph.region)].append(variant.graph)
+        largest = (max(graphs, key=_saved_bytes) for graphs in alternatives.values())
+        return {graph: layers.get(self.fold(graph.region), 1) for graph in largest}
 
     def add_graph(self, graph: GraphRecord, graph_id: str) -> None:
-        kernels = [self.kernel_row(kernel, kernel_id, graph_id) for kernel_id, kernel in _kernels(graph, graph_id)]
+        nodes = {(stage, node.name): node for stage, listing in graph.listings.items() for node in listing.nodes}
+        kernels = [
+            self.kernel_row(kernel, kernel_id, graph_id, nodes) for kernel_id, kernel in _kernels(graph, graph_id)
+        ]
         self.rows["kernels"].extend(kernels)
         for row in kernels:
             self.kernel_seconds[graph.boundary_of(row["phase"])] += row["seconds"]
@@ -141,13 +150,16 @@ class _UnitRows:
             seconds=sum(row["seconds"] for row in kernels),
             compile_seconds=sum(phases.values()),
             phases=phases,
-            saved_bytes=sum(saved.bytes for saved in graph.saved if not saved.is_input),
+            saved_bytes=_saved_bytes(graph),
             eager_saved_bytes=graph.eager_saved_bytes,
+            sizes=graph.sizes,
+            copies=self.copies.get(graph, 0),
+            reused=graph.is_reused,
             notes=list(graph.notes),
             listings={stage: text for stage, text in texts.items() if text},
         )
         for reason in graph.fallbacks:
-            self.add("fallbacks", graph.origin, kind="unsupported", reason=reason, culprit="")
+            self.add_finding("fallbacks", graph.origin, kind="unsupported", reason=reason, culprit="")
         backward = graph.listings["backward"].nodes if "backward" in graph.listings else ()
         purposes = {node.name: (node.origin and node.origin.variable) or node.forward_node for node in backward}
         for saved in graph.saved:
@@ -162,6 +174,7 @@ class _UnitRows:
                 consumers=list(saved.consumers),
                 needed_for=list(dict.fromkeys(purposes.get(name) or name for name in saved.consumers)),
                 is_input=saved.is_input,
+                module=self.fold(saved.origin.module) if saved.origin else "",
             )
         kernel_of = {(row["phase"], node): row["id"] for row in kernels for node in row["nodes"]}
         for stage, listing in listings.items():
@@ -183,7 +196,9 @@ class _UnitRows:
                     kernel=kernel_of.get((stage, node.name), ""),
                 )
 
-    def kernel_row(self, kernel: KernelRecord, kernel_id: str, graph_id: str) -> Row:
+    def kernel_row(
+        self, kernel: KernelRecord, kernel_id: str, graph_id: str, nodes: dict[tuple[str, str], NodeRecord]
+    ) -> Row:
         calls, seconds = kernel.clock()
         places = sorted({(origin.file, origin.line) for origin in kernel.origins})
         make_source = next(iter(kernel.listings.values()), None)
@@ -194,6 +209,9 @@ class _UnitRows:
             "name": kernel.name,
             "kind": kernel.kind,
             "phase": kernel.phase,
+            "module": self.fold(
+                module_of([node for name in kernel.nodes if (node := nodes.get((kernel.phase, name)))])
+            ),
             "calls": calls,
             "seconds": seconds,
             "share": 0.0,  # known once all of the unit's time is
@@ -223,7 +241,7 @@ class _UnitRows:
                 guards=len(variant.guards),
                 source=variant.source if self.with_sources else "",
             )
-            for guard in variant.guards:
+            for guard in {guard.text: guard for guard in variant.guards}.values():
                 self.add(
                     "guards",
                     guard.origin,
@@ -235,19 +253,22 @@ class _UnitRows:
                 )
 
     def add_findings(self) -> None:
-        # Graphs and recompiles are history, but a break that an edit has removed is no longer a finding.
-        for record in current(self.unit).breaks:
-            self.add(
+        for record in self.unit.breaks:
+            self.add_finding(
                 "boundaries" if record.is_boundary else "breaks",
                 record.origin,
+                record.inside,
                 kind=record.kind,
                 reason=record.reason,
                 hint=record.hint,
                 count=record.count,
                 seconds=record.seconds,
             )
+        graphs = {row["name"]: row for row in self.rows["graphs"]}
         for recompile in self.unit.recompiles:
-            self.add(
+            made = recompile.rests_on[0].graph if recompile.rests_on else None
+            graph = graphs.get(made.name) if made else None
+            self.add_finding(
                 "recompiles",
                 recompile.origin,
                 cause=recompile.cause,
@@ -255,10 +276,13 @@ class _UnitRows:
                 changes=[asdict(change) for change in recompile.changes],
                 outcome=recompile.outcome,
                 caller=self.place(recompile.caller)["where"],
-                seconds=recompile.seconds,
+                graph=graph["id"] if graph else "",
+                seconds=graph["compile_seconds"] if graph else recompile.seconds,  # with its backward, made later
             )
         for fallback in self.unit.fallbacks:
-            self.add("fallbacks", fallback.origin, kind=fallback.kind, reason=fallback.reason, culprit=fallback.culprit)
+            self.add_finding(
+                "fallbacks", fallback.origin, kind=fallback.kind, reason=fallback.reason, culprit=fallback.culprit
+            )
         for region in self.unit.regions:
             self.add("regions", region.origin, name=region.name, reused=region.reused, reason=region.reason)
 

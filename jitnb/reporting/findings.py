@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import linecache
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +11,7 @@ from jitnb.journal.units import INLINED
 from jitnb.reporting.schema import Facts, Row
 from jitnb.reporting.wording import count, duration, sentence, shorten, within
 
+FINDINGS_SHOWN = 12
 _CHANGES_SHOWN = 3
 _RECOMPILES_SHOWN = 3  # the newest; the full tables have them all
 _RECOMPILED = {"input": "recompiled.", "mode": "recompiled for another mode.", "edit": "recompiled after an edit."}
@@ -45,6 +48,8 @@ def summary(function: Row) -> list[str]:
         parts.append(f"compiled in {duration(function['compile_seconds'])}")
     if function["name"].startswith("<"):  # statements and lambdas have no name by which to find them
         parts.append(f"at {function['where']}")
+    if function["is_earlier"]:
+        parts.insert(0, f"earlier version {function['version']}")
     return parts
 
 
@@ -52,6 +57,11 @@ def describe_changes(changes: list[Row], limit: int | None = _CHANGES_SHOWN) -> 
     shown = changes[:limit]
     words = [f"{change['name']} changed {change['old']} -> {change['new']}" for change in shown]
     return "; ".join(words + ([f"and {len(changes) - len(shown)} more"] if len(changes) > len(shown) else []))
+
+
+def why_it_breaks(row: Row) -> str:
+    library = [f" (in {spot['where']})" for spot in row["stack"][:1] if spot["file"] != row["file"]]
+    return f"{sentence(row['reason'] + ''.join(library))} {sentence(row['hint'])}".strip()
 
 
 def recompile_finding(row: Row) -> Finding:
@@ -69,7 +79,7 @@ def fallback_finding(row: Row) -> Finding:
 def findings(facts: Facts, function: Row) -> list[Finding]:
     told_as_fallbacks = {row["reason"] for row in rows_of(facts, "fallbacks", function)}
     found = [
-        Finding("break", row["where"], row["code"], f"break: {sentence(row['reason'])} {sentence(row['hint'])}".strip())
+        Finding("break", row["where"], row["code"], f"break: {why_it_breaks(row)}")
         for row in rows_of(facts, "breaks", function)
         if row["reason"] not in told_as_fallbacks
     ]
@@ -85,24 +95,31 @@ def findings(facts: Facts, function: Row) -> list[Finding]:
             found.append(Finding("note", row["where"], row["code"], f"region {sentence(row['reason'])}"))
     for graph in rows_of(facts, "graphs", function):
         found += (Finding("note", "note", "", sentence(text)) for text in graph["notes"])
+    outcomes = [Finding("note", "edit", "", function["gain"])] if function["gain"] else []
     for row in rows_of(facts, "verdicts", function):
         if row["text"]:
-            found.append(Finding("fallback" if row["matches"] is False else "verdict", "verdict", "", row["text"]))
-    return list(dict.fromkeys(found))
+            outcomes.append(Finding("fallback" if row["matches"] is False else "verdict", "verdict", "", row["text"]))
+    # Only the first findings are shown, and these must be among them.
+    found, room = list(dict.fromkeys(found)), FINDINGS_SHOWN - len(outcomes)
+    return found + outcomes if len(found) <= room else outcomes + found
 
 
 def editor_marks(facts: Facts) -> dict[str, Any]:
     """A display's metadata, from which the JupyterLab extension draws its gutter marks and side panel."""
 
     def mark(kind: str, row: Row, message: str, hint: str) -> Row:
-        label = row["where"].rpartition(":")[0]
-        number = label.removeprefix("In[").removesuffix("]")
-        cell = int(number) if label.startswith("In[") and number.isdigit() else None
-        spot = {"cell": cell, "line": row["line"], "code": row["code"]}
+        # A line of an imported file is marked at the notebook's line that leads to it.
+        stack = row["stack"] or [row]
+        spot = next((each for each in stack if _cell_of(each) is not None), stack[0])
         return {
             "kind": kind,
             "unit": row["function"],
-            **spot,
+            "cell": _cell_of(spot),
+            "line": spot["line"],
+            "code": spot["code"],
+            # With one of them gone, the editor must not take another line of the same text for this one.
+            "copies": sum(text.strip() == spot["code"] for text in linecache.getlines(spot["file"])),
+            "inside": f"{stack[0]['where']} {stack[0]['code']}".strip() if _cell_of(stack[0]) is None else "",
             "message": shorten(message, 300),
             "hint": shorten(hint, 300),
         }
@@ -115,4 +132,10 @@ def editor_marks(facts: Facts) -> dict[str, Any]:
         if row["cause"] != "edit"
     )
     units = [{"name": row["name"], "summary": " | ".join(summary(row))} for row in facts["functions"]]
-    return {"jitnb": {"version": 1, "units": within(units, 2_000), "marks": within(marks, 8_000)}}
+    return {"jitnb": {"version": 2, "units": within(units, 2_000), "marks": within(marks, 8_000)}}
+
+
+def _cell_of(spot: Row) -> int | None:
+    """The execution count of the cell that holds this line."""
+    number = re.fullmatch(r"In\[(\d+)\]:\d+", spot["where"])
+    return int(number[1]) if number else None

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jitnb.reporting.schema import Facts, Row
+from jitnb.reporting.views import saved_totals
 from jitnb.reporting.wording import shorten, size
 
 _BARS = 15
@@ -33,7 +34,13 @@ def kernels(facts: Facts, axes: Any) -> None:
     for kind, (colour, _, hatch) in _KERNEL_STYLES.items():
         if bars := {rank: row["seconds"] * 1e3 for rank, row in enumerate(rows) if row["kind"] == kind}:
             axes.barh(list(bars), list(bars.values()), color=colour, hatch=hatch, edgecolor="white", label=kind)
-    _rank(axes, [_label(row["name"], row["where"] + " (backward)" * (row["phase"] == "backward")) for row in rows])
+    _rank(
+        axes,
+        [
+            _label(row["name"], (row["module"] or row["where"]) + " (backward)" * (row["phase"] == "backward"))
+            for row in rows
+        ],
+    )
     axes.set(title="Time in kernels", xlabel="milliseconds, all calls")
     axes.legend(frameon=False)
 
@@ -56,11 +63,13 @@ def roofline(facts: Facts, axes: Any) -> None:
 
 
 def memory(facts: Facts, axes: Any) -> None:
-    saved = _needed([row for row in facts["saved"] if not row["is_input"]], "nothing is saved for backward but inputs")
+    largest = {row["id"] for row in facts["graphs"] if row["copies"]}
+    saved = [row for row in facts["saved"] if row["graph"] in largest and not row["is_input"]]
+    _needed(saved, "nothing is saved for backward but inputs")
     rows = sorted(saved, key=lambda row: -row["bytes"])[:_BARS]
     axes.barh(range(len(rows)), [row["bytes"] / 1e6 for row in rows])
     _rank(axes, [_label(row["name"], row["where"]) for row in rows])
-    ours, eager = (sum(row[column] for row in facts["graphs"]) for column in ("saved_bytes", "eager_saved_bytes"))
+    ours, eager = saved_totals(facts["graphs"])
     axes.set(title=f"Saved for backward: {size(ours)} (eager: {size(eager)})", xlabel="MB")
 
 

@@ -10,15 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from jitnb.journal.units import Change, Unit
+from jitnb.journal.versions import current
 from jitnb.reporting import files, plots
 from jitnb.reporting.card import bundle, card
-from jitnb.reporting.facts import collect, collect_current, kernel_listing
+from jitnb.reporting.facts import collect, kernel_listing
 from jitnb.reporting.schema import Facts
 from jitnb.reporting.text import overview
+from jitnb.reporting.wording import count
 
 
 class Report:
-    """What the compiler did. It prints as text and displays as HTML, and is up to date each time it is read."""
+    """What the compiler did. It prints as text and displays as HTML, and is up to date each time it is read.
+
+    It describes each function's current version: its code as it is now, and the calls since its cell last ran.
+    """
 
     def __init__(
         self, units: Callable[[], list[Unit]], would_recompile: Callable[..., list[Change]] | None = None
@@ -28,7 +33,16 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Tables of JSON-ready rows: `pandas.DataFrame(report.to_dict()["kernels"])`."""
-        return collect(self._units())
+        return collect(self._versions())
+
+    def earlier(self, edits: int = 1) -> Report:
+        """The report of each function as it last ran, so many edits ago. Its `versions` table says what is kept."""
+        if type(edits) is not int or edits < 1:
+            raise ValueError(f"edits must be a whole number of at least 1, not {edits!r}")
+        versions = [unit.history.earlier[-edits] for unit in self._units() if len(unit.history.earlier) >= edits]
+        if not versions:
+            raise LookupError(f"this report keeps no version from {count(edits, 'edit')} ago")
+        return Report(lambda: versions)
 
     def would_recompile(self, /, *args: Any, **kwargs: Any) -> list[dict[str, str]]:
         """What would differ (`name`, `old`, `new`) in a call with these arguments; empty if nothing. Runs nothing."""
@@ -38,7 +52,7 @@ class Report:
 
     def listing(self, kernel_id: str, language: str) -> str:
         """A kernel's code. Its row in `to_dict()["kernels"]` has its `id` and its `languages`."""
-        return kernel_listing(self._units(), kernel_id, language)
+        return kernel_listing(self._versions(), kernel_id, language)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write JSON (`.json`) or one self-contained page (`.html`). `jitnb.load_report` reads either."""
@@ -48,8 +62,11 @@ class Report:
         """Draw "kernels", "roofline", "memory" or "compile" with matplotlib, and return the axes."""
         return plots.plot(self._brief(), kind, ax)
 
+    def _versions(self) -> list[Unit]:
+        return list(map(current, self._units()))
+
     def _brief(self) -> Facts:
-        return collect_current(self._units())
+        return collect(self._versions(), brief=True)
 
     def __repr__(self) -> str:
         return overview(self._brief())

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from jitnb.reporting.findings import Finding, findings, rows_of, summary
+from jitnb.reporting.findings import FINDINGS_SHOWN, Finding, findings, rows_of, summary
 from jitnb.reporting.schema import Facts, Row
 from jitnb.reporting.views import View
 from jitnb.reporting.wording import shorten
 
 NOTHING_COMPILED = "Nothing has been compiled."
 _SUBJECT_WIDTH = 48
-_FINDINGS_SHOWN = 12
 
 
 def overview(facts: Facts) -> str:
@@ -20,9 +19,9 @@ def overview(facts: Facts) -> str:
     for function in facts["functions"]:
         lines.append(f"{function['name']}   {' | '.join(summary(function))}")
         found = findings(facts, function)
-        lines += finding_lines(found[:_FINDINGS_SHOWN])
-        if len(found) > _FINDINGS_SHOWN:
-            lines.append(f"  and {len(found) - _FINDINGS_SHOWN} more: see %jitnb why.")
+        lines += finding_lines(found[:FINDINGS_SHOWN])
+        if len(found) > FINDINGS_SHOWN:
+            lines.append(f"  and {len(found) - FINDINGS_SHOWN} more: see %jitnb why.")
     return "\n".join(lines) or NOTHING_COMPILED
 
 
@@ -42,7 +41,7 @@ def finding_lines(found: Sequence[Finding]) -> list[str]:
 
 
 def tables(facts: Facts, *makers: Callable[[Facts, Row], View]) -> str:
-    """The given views of every function, whole."""
+    """The given views of every function."""
     blocks = []
     for function in facts["functions"]:
         for view in (make(facts, function) for make in makers):

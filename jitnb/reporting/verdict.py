@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 
 from jitnb.journal.units import Unit
 from jitnb.reporting.schema import Row
@@ -10,6 +11,7 @@ from jitnb.reporting.wording import count, duration, sentence
 
 # Within this factor, two timings are taken to be the same.
 _NOISE = 1.05
+_CALLS_NEEDED = 3  # of each kind, so that their median is not a cold one
 
 
 def verdict(unit: Unit, graph_rows: list[Row]) -> Row:
@@ -28,25 +30,37 @@ def verdict(unit: Unit, graph_rows: list[Row]) -> Row:
     elif checked:
         words.insert(0, "DIFFERS from eager:")
 
-    # A graph counts as often as it ran in an average call.
-    eager = compiled = 0.0
-    for row, found in compared:
-        if found.eager_seconds and found.compiled_seconds:
-            weight = max(row["calls"], 1) / max(unit.calls, 1)
-            eager += weight * found.eager_seconds
-            compiled += weight * found.compiled_seconds
-    if compiled:
+    trial = unit.trial
+    is_timed = min(len(trial.eager), len(trial.compiled)) >= _CALLS_NEEDED
+    if is_timed:
+        eager, compiled = statistics.median(trial.eager), statistics.median(trial.compiled)
         result.update(eager_seconds=eager, compiled_seconds=compiled, speedup=eager / compiled)
-        timings = f"{duration(compiled)} a call against eager's {duration(eager)}"
+        timings = _side_by_side(compiled, eager)
         if eager > compiled * _NOISE:
-            cost = sum(graph.compile_seconds for graph in unit.graphs if not graph.is_update)
-            repay = math.ceil(cost / (eager - compiled))
+            repay = math.ceil(sum(graph.compile_seconds for graph in unit.graphs) / (eager - compiled))
             result["calls_to_repay"] = repay
             words.append(f"{eager / compiled:.1f}x faster: {timings}. Repays its compile in {count(repay, 'call')}.")
         elif compiled > eager * _NOISE:
             words.append(f"slower: do not compile this ({timings}).")
         else:
             words.append(f"no faster: {timings}.")
-        if any(graph.is_update for graph in unit.graphs):
-            words.append("This leaves out the optimizer's compiled update: %timeit a whole step to see its gain.")
+    elif trial.takes_turns:
+        words.append("not timed yet: it has side effects, so it is not repeated. A few more calls will tell.")
+    if trial.takes_turns and trial.eager:
+        words.append(f"To time it, {count(len(trial.eager), 'further call')} ran eagerly.")
+
+    # A graph counts as often as it ran in an average call.
+    timed = [(row["calls"] / max(unit.calls, 1), found) for row, found in compared if found.compiled_seconds]
+    has_backward = any("backward" in graph.listings for graph in unit.graphs)
+    is_backward_left_out = has_backward and not any(record.kind == "backward" for record in unit.breaks)
+    if timed and (is_backward_left_out or not is_timed):
+        eager = sum(weight * (found.eager_seconds or 0.0) for weight, found in timed)
+        compiled = sum(weight * (found.compiled_seconds or 0.0) for weight, found in timed)
+        words.append(
+            f"Its graphs alone{', with their backward,' * has_backward} take {_side_by_side(compiled, eager)}."
+        )
     return {"text": " ".join(words), **result}
+
+
+def _side_by_side(compiled: float, eager: float) -> str:
+    return f"{duration(compiled)} a call against eager's {duration(eager)}"

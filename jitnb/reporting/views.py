@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import itertools
+import re
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from jitnb.reporting.findings import describe_changes, rows_of
+from jitnb.reporting.findings import describe_changes, rows_of, why_it_breaks
 from jitnb.reporting.schema import Facts, Row
-from jitnb.reporting.wording import count, duration, sentence, shorten, size
+from jitnb.reporting.wording import count, duration, shorten, size
 
 Cell = str | float  # a float is a share of the time
+_DEAREST_SHOWN = 20  # kernels and modules; the dashboard and `to_dict()` have them all
 
 
 @dataclass
@@ -54,8 +57,7 @@ def breaks(facts: Facts, function: Row) -> View:
     view = View("Breaks", {"line": "code", "code": "code", "times": "number", "cost": "number", "why": "text"})
     ranked = sorted(rows_of(facts, "breaks", function), key=lambda row: -row["seconds"])
     for row in ranked:
-        why = f"{sentence(row['reason'])} {sentence(row['hint'])}"
-        view.rows.append([row["where"], row["code"], f"{row['count']:,}", duration(row["seconds"]), why])
+        view.rows.append([row["where"], row["code"], f"{row['count']:,}", duration(row["seconds"]), why_it_breaks(row)])
     if boundaries := rows_of(facts, "boundaries", function):
         view.note = "Native by design, and no fault: " + ", ".join(dict.fromkeys(row["code"] for row in boundaries))
     return view
@@ -80,75 +82,141 @@ def fallbacks(facts: Facts, function: Row) -> View:
 
 
 def guards(facts: Facts, function: Row) -> View:
-    """One row for each distinct sentence, grouped by variable, with the hits of the variants that check it."""
-    view = View("Guards", {"value": "code", "must hold": "text", "line": "code", "hits": "number"})
-    by_name: dict[str, dict[str, list[Row]]] = {}
-    routine = set()
+    """Each sentence once, under the variants that check it: first what they share, then what tells them apart."""
+    view = View("Guards", {"variants": "text", "hits": "number", "must hold": "text", "line": "code"})
+    variants = rows_of(facts, "variants", function)
+    numbers = {row["id"]: number for number, row in enumerate(variants, 1)}
+    sentences: dict[str, dict[int, Row]] = defaultdict(dict)
     for row in rows_of(facts, "guards", function):
-        if row["routine"]:
-            routine.add(row["text"])
+        sentences[row["text"]].setdefault(numbers.get(row["variant"], 0), row)
+    groups: dict[tuple[int, ...], list[Row]] = defaultdict(list)
+    routine = []
+    for text, rows in sentences.items():
+        if (first := next(iter(rows.values())))["routine"]:
+            routine.append(text)
         else:
-            by_name.setdefault(row["name"], {}).setdefault(row["text"], []).append(row)
-    # Arguments and globals come before what is reached through them.
-    for name in sorted(by_name, key=lambda name: name.count(".") + name.count("[")):
-        for text, rows in by_name[name].items():
-            view.rows.append([name, text, rows[0]["where"], ", ".join(f"{row['hits']:,}" for row in rows)])
+            groups[tuple(rows)].append(first)
+    for group in sorted(groups, key=lambda group: (-len(group), group)):
+        hits = sum(row["hits"] for row in variants if numbers[row["id"]] in group)
+        label = "all" if len(group) == len(variants) > 1 else ", ".join(f"V{number}" for number in group)
+        heading = [label, f"{hits:,}"]
+        # Arguments and globals come before what is reached through them.
+        for row in sorted(groups[group], key=lambda row: row["name"].count(".") + row["name"].count("[")):
+            view.rows.append([*heading, row["text"], row["where"]])
+            heading = ["", ""]
     if routine:
         view.note = f"{count(len(routine), 'routine guard')} folded, such as: {min(routine, key=len)}"
     return view
 
 
-def kernels(facts: Facts, function: Row) -> View:
-    columns = {
-        "kernel": "code",
-        "graph": "number",
-        "kind": "text",
-        "lines": "code",
-        "calls": "number",
-        "time": "number",
-    }
-    view = View("Kernels", {**columns, "share": "share", "rate": "number", "fusion stopped at": "text"})
-    graphs = _graph_numbers(facts, function)
-    for row in sorted(rows_of(facts, "kernels", function), key=lambda row: -row["seconds"]):
-        kind = row["kind"] if row["phase"] == "inference" else f"{row['kind']}, {row['phase']}"
-        further = [str(spot["line"]) for spot in row["places"][1:] if spot["file"] == row["places"][0]["file"]]
-        view.rows.append(
-            [
-                shorten(row["name"], 32),
-                graphs.get(row["graph"], "") if len(graphs) > 1 else "",
-                kind,
-                ",".join([row["where"], *further]),
-                f"{row['calls']:,}",
-                duration(row["seconds"]),
-                row["share"],
-                _rate(row),
-                row["boundary"],
-            ]
-        )
-    if view.rows:
-        outside = rows_of(facts, "overheads", function)
-        parts = [f"{row['name']} {duration(row['seconds'])} ({row['share']:.0%})" for row in outside]
-        view.note = "Outside kernels: " + ", ".join(parts) if parts else ""
+def modules(facts: Facts, function: Row) -> View:
+    numbers = dict.fromkeys(("time", "backward", "in Python", "kept for backward"), "number")
+    view = View("Modules", {"module": "code", "share": "share", **numbers, "class": "text", "uncompiled": "text"})
+    rows = rows_of(facts, "modules", function)
+    dearest = {row["module"] for row in sorted(rows, key=lambda row: -row["seconds"])[:_DEAREST_SHOWN]}
+    for row in (row for row in rows if row["module"] in dearest and len(rows) > 1):
+        times = [duration(row[name]) if row[name] else "" for name in ("seconds", "backward_seconds", "python_seconds")]
+        uncompiled = ", ".join(count(row[noun + "s"], noun) for noun in ("break", "fallback") if row[noun + "s"])
+        kind = row["kind"] + (f" x{row['repeats']}" if row["repeats"] > 1 else "")
+        memory = size(row["saved_bytes"]) if row["saved_bytes"] else ""
+        view.rows.append([row["module"] or function["name"], row["share"], *times, memory, kind, uncompiled])
+    if len(rows) > len(dearest):
+        view.note = f"{count(len(rows) - len(dearest), 'cheaper module')} in %jitnb dashboard."
     return view
 
 
-def _rate(kernel: Row) -> str:
+def kernels(facts: Facts, function: Row) -> View:
+    """A kernel that repeats in every layer has one row."""
+    columns = {
+        "kernel": "code",
+        "share": "share",
+        "time": "number",
+        "module": "code",
+        "graph": "number",
+        "kind": "text",
+    }
+    view = View(
+        "Kernels", columns | {"lines": "code", "calls": "number", "rate": "number", "fusion stopped at": "text"}
+    )
+    graphs = _graph_numbers(facts, function)
+    alike: dict[object, list[Row]] = defaultdict(list)
+    for row in rows_of(facts, "kernels", function):
+        alike[_family(row), row["graph"], row["phase"], row["module"], str(row["places"]), row["bytes"]].append(row)
+    ranked = sorted(alike.values(), key=lambda rows: -_total(rows, "seconds"))
+    for rows in ranked[:_DEAREST_SHOWN]:
+        row = rows[0]
+        further = [str(spot["line"]) for spot in row["places"][1:] if spot["file"] == row["places"][0]["file"]]
+        view.rows.append(
+            [
+                f"{shorten(_family(row), 32)} x{len(rows)}" if rows[1:] else shorten(row["name"], 32),
+                _total(rows, "share"),
+                duration(_total(rows, "seconds")),
+                row["module"],
+                graphs.get(row["graph"], "") if len(graphs) > 1 else "",
+                row["kind"] if row["phase"] == "inference" else f"{row['kind']}, {row['phase']}",
+                ",".join([row["where"], *further]),
+                f"{_total(rows, 'calls'):,}",
+                _rate(rows),
+                row["boundary"],
+            ]
+        )
+    rest = [row for rows in ranked[_DEAREST_SHOWN:] for row in rows]
+    notes = [f"{count(len(rest), 'cheaper kernel')} ({_total(rest, 'share'):.0%}) in %jitnb dashboard."] * bool(rest)
+    if ranked and (outside := rows_of(facts, "overheads", function)):
+        parts = [f"{row['name']} {duration(row['seconds'])} ({row['share']:.0%})" for row in outside]
+        notes.append("Outside kernels: " + ", ".join(parts))
+    view.note = " ".join(notes)
+    return view
+
+
+def _family(kernel: Row) -> str:
+    """A kernel's name without the number that tells it from its twins in other layers."""
+    return re.sub(r"_\d+$", "", kernel["name"])
+
+
+def _total(rows: list[Row], column: str) -> float:
+    return sum(row[column] for row in rows)
+
+
+def _rate(alike: list[Row]) -> str:
     # Past a few operations a byte, arithmetic and not memory is what limits a kernel.
-    if kernel["flops"] > 4 * kernel["bytes"] and kernel["gflop_per_second"]:
-        return f"{kernel['gflop_per_second']:.3g} GFLOP/s"
-    return f"{kernel['gb_per_second']:.3g} GB/s" if kernel["gb_per_second"] else ""
+    work, unit = ("flops", "GFLOP/s") if alike[0]["flops"] > 4 * alike[0]["bytes"] else ("bytes", "GB/s")
+    done, seconds = sum(row[work] * row["calls"] for row in alike), _total(alike, "seconds")
+    return f"{done / seconds / 1e9:.3g} {unit}" if done and seconds else ""
 
 
 def autograd(facts: Facts, function: Row) -> View:
-    columns = {"saved": "code", "type": "code", "size": "number", "line": "code", "for the gradient of": "code"}
-    view = View("Autograd", columns)
-    saved = rows_of(facts, "saved", function)
+    columns = {"saved": "code", "size": "number", "type": "code", "module": "code", "line": "code"}
+    view = View("Autograd", columns | {"for the gradient of": "code"})
+    graphs = {row["id"]: row for row in rows_of(facts, "graphs", function) if row["copies"]}
+    saved = [row for row in rows_of(facts, "saved", function) if row["graph"] in graphs]
     for row in sorted((row for row in saved if not row["is_input"]), key=lambda row: -row["bytes"]):
-        view.rows.append([row["name"], row["type"], size(row["bytes"]), row["where"], ", ".join(row["needed_for"])])
+        copies = graphs[row["graph"]]["copies"]
+        held = f"{copies} x " * (copies > 1) + size(row["bytes"])
+        view.rows.append([row["name"], held, row["type"], row["module"], row["where"], ", ".join(row["needed_for"])])
     if saved:
-        graphs = rows_of(facts, "graphs", function)
-        ours, eager = (sum(row[column] for row in graphs) for column in ("saved_bytes", "eager_saved_bytes"))
-        view.note = f"Saved for backward: {size(ours)}, against eager's {size(eager)} (inputs and parameters aside)."
+        ours, eager = saved_totals(list(graphs.values()))
+        view.note = f"Kept for backward: {size(ours)}, against eager's {size(eager)} (inputs and parameters aside)."
+        if sizes := "; ".join(dict.fromkeys(row["sizes"] for row in graphs.values() if row["sizes"])):
+            view.note += f" That is at the largest sizes so far: {sizes}."
+    return view
+
+
+def saved_totals(graphs: list[Row]) -> tuple[int, int]:
+    """The bytes that one call keeps for backward, and those that eager would."""
+    ours, eager = (sum(row[name] * row["copies"] for row in graphs) for name in ("saved_bytes", "eager_saved_bytes"))
+    return ours, eager
+
+
+def versions(facts: Facts, function: Row) -> View:
+    counted = ("calls", "graphs", "breaks", "recompiles", "fallbacks")
+    view = View("Versions", {"version": "text", "line": "code", **dict.fromkeys(("a call", *counted), "number")})
+    if len(rows := rows_of(facts, "versions", function)) > 1:
+        for row in rows[::-1]:
+            label = f"{row['version']}, {'earlier' if row['is_earlier'] else 'current'}"
+            time = duration(row["seconds_per_call"]) if row["calls"] else ""
+            view.rows.append([label, row["where"], time, *(f"{row[name]:,}" for name in counted)])
+        view.note = "jitnb.report().earlier() is the whole report from before the last edit."
     return view
 
 
@@ -159,4 +227,4 @@ def regions(facts: Facts, function: Row) -> View:
     return view
 
 
-VIEWS = (source, breaks, recompiles, fallbacks, guards, kernels, autograd, regions)
+VIEWS = (source, breaks, recompiles, fallbacks, guards, modules, kernels, autograd, regions, versions)

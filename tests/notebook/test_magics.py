@@ -53,7 +53,11 @@ def test_an_edit_recompiles_the_function_and_its_callers_and_undoing_it_is_free(
     assert edited.value == "1.081" and "after an edit" in edited.shown
     kernel.ok(helper.format("sin"))
     assert kernel.ok(calls).value == "1.683"
-    assert kernel.facts("recompiles", "function", "cause") == [("caller", "edit")]
+    assert not kernel.facts("recompiles", "cause") and kernel.facts("graphs", "function", "reused")[0] == (
+        "caller",
+        True,
+    )
+    assert kernel.value("jitnb.report(caller).earlier().to_dict()['recompiles'][0]['cause']") == "edit"
 
 
 def test_a_break_that_was_edited_away_leaves_the_card(kernel):

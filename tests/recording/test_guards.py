@@ -80,7 +80,7 @@ def test_dynamic_option(dynamic, counts):
 def test_sentence_names_the_symbol():
     traced = Traced(torch.sin)
     traced(ramp(2, 4)), traced(ramp(3, 4))
-    assert traced.variants[1].guards.records[-1].text == "x is float32, shape (n, 4), n >= 2"
+    assert traced.variants[1].guards.records[-1].text == "x is float32, shape (n, 4), n >= 2, contiguous"
 
 
 def test_a_slice_keeps_its_variant_as_its_offset_and_row_length_move():

@@ -2,7 +2,7 @@
 
 import linecache
 
-from jitnb.journal.comparison import Comparison
+from jitnb.journal.comparison import Comparison, Trial
 from jitnb.journal.graphs import GraphRecord, Listing, NodeRecord, SavedTensor
 from jitnb.journal.kernels import KernelRecord
 from jitnb.journal.origin import Origin
@@ -30,6 +30,8 @@ def step(x, w, tag):
     return loss * len(tag)  # <b>bold</b> & "quoted"
 """,
 }
+MODULES = {3: "layers.0.attn", 4: "layers.1.act"}  # of the training step's lines
+CLASSES = {"layers": "ModuleList", "layers.0": "Block", "layers.1": "Block", "layers.0.attn": "Linear"}
 
 
 def kernel(name, kind, phase, origins, nodes, calls, seconds, **rest):
@@ -128,7 +130,7 @@ def training_step():
     register_sources()
 
     def at(line, variable=""):
-        return Origin("In[5]", line, "step", variable)
+        return Origin("In[5]", line, "step", variable, MODULES.get(line, ""))
 
     kind, nbytes = "float32[256, 256]", 262144
     moved = {"bytes_moved": 3 * nbytes}
@@ -183,7 +185,10 @@ def training_step():
         calls=500,
         seconds=0.52,
         graphs=[record],
-        variants=[VariantRecord(at(2), [GuardRecord("tag", "tag is '<script>'", at(7))], record, "...", 500)],
+        trial=Trial([1.9e-3] * 3, [1e-3] * 3),
+        variants=[
+            VariantRecord(at(2), [GuardRecord("tag", "tag is '<script>'", at(7))], record, "...", 500, modules=CLASSES)
+        ],
         breaks=[BreakRecord("backward", at(6), "backward() runs in PyTorch's engine", "", True, 500, 0.27)],
         recompiles=[RecompileRecord("edit", 101, [Change("step", "h.relu()", "h.tanh()")], "", at(4), None, 0.6)],
         fallbacks=[FallbackRecord("budget", "8 variants were compiled, so new cases run eagerly", at(7), "tag")],

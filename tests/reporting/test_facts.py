@@ -4,12 +4,11 @@ from pathlib import Path
 import pandas
 import pytest
 
-from jitnb.journal.units import RecompileRecord
-from jitnb.reporting.facts import collect, collect_current, kernel_listing
-from jitnb.reporting.schema import TABLES, validate
+from jitnb.journal.versions import current, note_edit
+from jitnb.reporting import load_report
+from jitnb.reporting.facts import collect, kernel_listing
+from jitnb.reporting.schema import SCHEMA, TABLES, validate
 from tests.reporting.records import ten_line_model, training_step
-
-SAMPLE = Path(__file__).with_name("sample-v1.jitnb.json")
 
 
 @pytest.fixture
@@ -25,8 +24,14 @@ def test_tables_are_json_with_exactly_the_declared_columns(facts):
         assert len(frame) and set(frame.columns) == set(columns), table
 
 
-def test_the_stored_sample_is_still_valid():
-    validate(json.loads(SAMPLE.read_text()))
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_sample_opens_whole(version):
+    path = Path(__file__).with_name(f"sample-v{version}.jitnb.json")
+    stored, opened = json.loads(path.read_text()), load_report(path).to_dict()
+    assert (stored["version"], opened["version"]) == (version, 2)
+    for table, columns in TABLES.items():
+        for old, new in zip(stored.get(table, []), opened[table], strict=True):
+            assert set(new) == set(columns) and old.items() <= new.items()
 
 
 def test_boundaries_are_not_breaks(facts):
@@ -49,26 +54,21 @@ def test_a_line_leads_to_its_kernels_and_a_node_to_its_kernel(facts):
     assert next(row for row in facts["nodes"] if row["name"] == "grad_w")["kernel"] == "f1.g0.k3"
 
 
-def test_only_what_has_run_since_an_edit_is_current():
+def test_an_edit_that_is_met_halfway_through_a_call_leaves_that_call_to_the_new_version():
     unit = ten_line_model()
-    unit.calls += 1
-    unit.add_recompile(RecompileRecord("edit", 4, []))
-    unit.breaks[1].count += 1
-    unit.variants[2].hits += 1
-    facts = collect_current([unit])
-    assert [row["line"] for row in facts["breaks"]] == [9]
-    assert [row["cause"] for row in facts["recompiles"]] == ["edit"]
-    assert (len(facts["graphs"]), len(collect([unit])["graphs"])) == (1, 3)
+    first, _, last = unit.variants
+    unit.calls, first.hits, first.last_call = 4, 4, 4
+    unit.breaks[0].count = unit.breaks[0].last_call = 4
+    assert note_edit(unit, [last]) and not note_edit(unit, [last])
+    facts = collect([current(unit)])
+    assert [(row["line"], row["count"]) for row in facts["breaks"]] == [(8, 1)] and not facts["recompiles"]
+    assert [row["calls"] for row in facts["graphs"] + facts["kernels"]] == [1, 1, 1]
+    assert [(row["version"], row["calls"], row["graphs"]) for row in facts["versions"]] == [(1, 3, 3), (2, 1, 1)]
 
 
-def test_calls_that_are_counted_from_an_edit_are_numbered_from_it():
-    unit = ten_line_model()
-    unit.calls += 1
-    unit.add_recompile(RecompileRecord("edit", unit.calls, []))
-    unit.calls += 1
-    unit.add_recompile(RecompileRecord("input", unit.calls, []))
-    facts = collect_current([unit])
-    assert ([row["call"] for row in facts["recompiles"]], facts["functions"][0]["calls"]) == ([1, 2], 2)
+def test_the_viewer_checks_files_by_the_same_schema():
+    copy = Path(__file__).parents[2] / "extension/src/schema.json"
+    assert json.loads(copy.read_text()) == SCHEMA, "write it anew, as docs/dashboard.md says"
 
 
 def test_a_brief_report_makes_no_listing():
@@ -90,5 +90,5 @@ def test_a_brief_report_makes_no_listing():
 )
 def test_the_verdict_is_frank(eager, words):
     unit = training_step()
-    unit.graphs[0].comparison.eager_seconds = eager
+    unit.trial.eager = [eager] * 3
     assert words in collect([unit])["verdicts"][0]["text"]

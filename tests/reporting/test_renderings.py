@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import Change, GuardRecord, Unit
-from jitnb.reporting import Report, load_report
+from jitnb.reporting import Report, load_report, text, views
 from tests.reporting.records import ten_line_model, training_step
 
 SAMPLE = Path(__file__).with_name("sample-v1.jitnb.json")
@@ -76,6 +76,27 @@ def test_a_card_is_under_50_kb_and_says_what_it_leaves_out(functions):
     assert re.search(r"\d+ more (row|function)s in %jitnb dashboard", Page(data["text/html"]).text)
 
 
+def test_guards_are_told_once_under_the_variants_that_check_them():
+    unit = ten_line_model()
+    for variant in unit.variants:
+        variant.guards += [GuardRecord("h", "h is float32")] * 2
+    rows = views.guards(facts := report_of(unit).to_dict(), facts["functions"][0]).rows
+    assert [row[:3] for row in rows] == [
+        ["all", "6", "h is float32"],
+        ["V1", "3", "x is float32, shape (4, 8)"],
+        ["V2", "1", "k is 1"],
+        ["V3", "2", "k is an int"],
+    ]
+
+
+def test_text_gives_the_twenty_dearest_kernels_with_their_twins_in_one_row():
+    unit = training_step()
+    first = unit.graphs[0].kernels[0]
+    unit.graphs[0].kernels = [replace(first, name=f"mm_{n}", bytes_moved=n % 25) for n in range(500)]
+    lines = text.tables(report_of(unit).to_dict(), views.kernels).splitlines()
+    assert len(lines) == 23 and re.match(r"  mm x20 .* layers.0-1.attn ", lines[2]) and "100 cheaper" in lines[-1]
+
+
 def test_a_display_carries_the_editors_marks():
     marks = report_of(ten_line_model())._repr_mimebundle_()[1]["jitnb"]["marks"]
     assert [(mark["kind"], mark["cell"], mark["line"]) for mark in marks] == [
@@ -112,11 +133,11 @@ def test_version_1_stays_readable(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "format version 2 .* upgrade jitnb"),
+        ('"version": 1', '"version": 3', "format version 3 .* upgrade jitnb"),
         ('"jitnb-report"', '"notebook"', 'no "format"'),
         ('"hint"', '"clue"', r"breaks\[0\] has no 'hint'"),
         ('"calls": 3', '"calls": "3"', r"functions\[0\].calls cannot be '3'"),
-        ('"old": "1"', '"was": "1"', "changes has no 'old'"),
+        ('"old": "1"', '"was": "1"', r"changes\[0\] has no 'old'"),
         ("{", "", "line 2"),
     ],
 )

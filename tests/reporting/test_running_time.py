@@ -107,6 +107,18 @@ def test_a_break_that_raises_is_counted_and_timed(leaps):
     assert row["count"] == 1 and row["seconds"] > LEAP
 
 
+def test_numpys_work_on_what_a_break_hands_over_is_charged_to_the_break(leaps, monkeypatch):
+    numpy = pytest.importorskip("numpy")
+    compiled = jitnb.compile(lambda x: x * float(numpy.median(x.sin().numpy())))
+    compiled(torch.ones(3))
+    inside, partition = numpy.median.__wrapped__.__globals__, numpy.partition
+    monkeypatch.setitem(inside, "partition", lambda *args, **kwargs: leaps.append("work") or partition(*args, **kwargs))
+    compiled(torch.ones(3))
+    facts = jitnb.report(compiled).to_dict()
+    assert leaps == ["work"] and max(row["seconds"] for row in facts["breaks"]) > LEAP
+    assert [row["name"] for row in facts["overheads"] if row["seconds"] > LEAP / 2] == ["Python at breaks"]
+
+
 STEP = """
 def step(x):
     layer(x).mul({}).sum().backward()
@@ -147,7 +159,7 @@ def test_after_an_edit_an_updates_figures_start_afresh(define_step):
     assert [row["calls"] for row in today["functions"] + today["graphs"]] == [2, 2, 2]
     assert today["kernels"][-1]["calls"] == 4 and today["kernels"][-1]["where"] == today["boundaries"][-1]["where"]
     assert_parts_add_up(today)
-    assert_parts_add_up(report.to_dict())
+    assert_parts_add_up(report.earlier().to_dict())
 
 
 def test_an_edit_is_noticed_where_no_graph_starts(leaps):

@@ -104,10 +104,11 @@ const hover = ViewPlugin.define((view) => {
   };
 });
 
-function explain({ kind, message, hint }: Mark) {
+function explain({ kind, inside, message, hint }: Mark) {
   return (
     <p>
       <span class={`jitnb-mark jitnb-mark-${kind}`}>{KINDS[kind].glyph}</span> <b>{KINDS[kind].title}:</b> {message}
+      {inside && <span class="jitnb-tip-hint">In {inside}</span>}
       {hint && <span class="jitnb-tip-hint">{hint}</span>}
     </p>
   );

@@ -4,7 +4,7 @@
  */
 import type { ICellModel, ICodeCellModel } from "@jupyterlab/cells";
 
-const VERSION = 1;
+const VERSIONS: unknown[] = [1, 2]; // version 1 has no `copies` and no `inside`
 
 export const KINDS = {
   fallback: { title: "Ran uncompiled", glyph: "▲" },
@@ -19,6 +19,10 @@ export interface Mark {
   cell: number | null;
   line: number;
   code: string;
+  /** How many lines of that cell had this text. */
+  copies: number;
+  /** The place and text of the line itself, if that is in an imported file and this line only leads to it. */
+  inside: string;
   message: string;
   hint: string;
 }
@@ -40,10 +44,10 @@ export interface UnitFindings {
 export function locate(mark: Mark, lines: string[]): number | undefined {
   const code = mark.code.trim();
   if (code === "") return undefined;
-  return lines
-    .flatMap((text, index) => (text.trim() === code ? [index + 1] : []))
-    .sort((a, b) => Math.abs(a - mark.line) - Math.abs(b - mark.line))
-    .at(0);
+  const same = lines.flatMap((text, index) => (text.trim() === code ? [index + 1] : []));
+  // If one of several like lines has been edited, it may be this one, so no other may take its mark.
+  if (same.length < mark.copies) return same.find((line) => line === mark.line);
+  return same.sort((a, b) => Math.abs(a - mark.line) - Math.abs(b - mark.line)).at(0);
 }
 
 export function linesOf(cell: ICellModel): string[] {
@@ -77,17 +81,19 @@ function isCompiledCell(cell: ICellModel): boolean {
   return linesOf(cell).some((line) => line.startsWith("%%compile"));
 }
 
-/** Execution counts repeat after a restart and change when a cell runs again, so the text has the last word. */
+/** A running cell has no execution count yet. Counts repeat after a restart, and then the text decides among them. */
 function homeOf(mark: Mark, carrier: ICodeCellModel, cells: ICodeCellModel[]): ICellModel | undefined {
   if (mark.cell === null) return undefined;
   const counted = cells.filter((cell) => cell.executionCount === mark.cell);
-  return [...counted, carrier, ...cells].find((cell) => locate(mark, linesOf(cell)) !== undefined);
+  const isCarriers = counted.includes(carrier) || (counted.length === 0 && carrier.executionCount === null);
+  return (isCarriers ? [carrier] : counted).find((cell) => locate(mark, linesOf(cell)) !== undefined);
 }
 
 /** Metadata comes from a file that anyone may have written: keep only what has the right shape. */
 function parse(metadata: unknown): { summaries: { name: string; summary: string }[]; marks: Mark[] } {
   const { version, units, marks } = fields(metadata);
-  if (version !== VERSION || !Array.isArray(units) || !Array.isArray(marks)) return { summaries: [], marks: [] };
+  if (!VERSIONS.includes(version) || !Array.isArray(units) || !Array.isArray(marks))
+    return { summaries: [], marks: [] };
   return {
     summaries: units.map(fields).map((unit) => ({ name: text(unit.name), summary: text(unit.summary) })),
     marks: marks
@@ -99,6 +105,8 @@ function parse(metadata: unknown): { summaries: { name: string; summary: string 
         cell: typeof mark.cell === "number" ? mark.cell : null,
         line: typeof mark.line === "number" ? mark.line : 0,
         code: text(mark.code),
+        copies: typeof mark.copies === "number" ? mark.copies : 1,
+        inside: text(mark.inside),
         message: text(mark.message),
         hint: text(mark.hint),
       })),

@@ -50,7 +50,7 @@ function Findings({ watcher }: { watcher: Watcher | undefined }) {
         onInput={(event) => setFilter(event.currentTarget.value)}
       />
       {watcher.units.map(({ name, summary, carrier, findings }) => {
-        const shown = findings.filter(({ kind, code, message }) => matches(name, kind, code, message));
+        const shown = findings.filter(({ kind, code, inside, message }) => matches(name, kind, code, inside, message));
         return (
           (shown.length > 0 || matches(name)) && (
             <section>
@@ -64,7 +64,8 @@ function Findings({ watcher }: { watcher: Watcher | undefined }) {
                     {KINDS[finding.kind].glyph}
                   </span>
                   <small>{heading(finding)}</small>
-                  {finding.code && <code>{finding.code.trim()}</code>}
+                  {finding.code && (finding.cell !== null || !finding.inside) && <code>{finding.code.trim()}</code>}
+                  {finding.inside && <code title={finding.inside}>{finding.inside}</code>}
                   <span>{finding.message}</span>
                   <small>{finding.hint}</small>
                 </button>

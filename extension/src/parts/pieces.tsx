@@ -43,6 +43,22 @@ export function functionColumn<Row extends Pick<Located, "function">>(report: Re
   return report.functions.length > 1 && { title: "Function", value: (row) => row.function };
 }
 
+/** Left out when the report knows of no module. Its path may wrap after any dot. */
+export function moduleColumn<Row extends { module: string }>(rows: Row[]): Column<Row> | false {
+  const cell = (row: Row) => <ModulePath path={row.module} />;
+  return rows.some((row) => row.module) && { title: "Module", value: (row) => row.module, cell };
+}
+
+export function ModulePath({ path }: { path: string }) {
+  return (
+    <code class="jitnb-path">
+      {path.split(/(?<=\.)/).map((name) => (
+        <span>{name}</span>
+      ))}
+    </code>
+  );
+}
+
 export function Bar({ share, tone = "accent" }: { share: number; tone?: string }) {
   return (
     <span class="jitnb-bar" data-tone={tone} aria-hidden="true">

@@ -7,7 +7,7 @@ import { GraphPicker, useShownGraph } from "../graph/picker";
 import { counterparts, selectNode, useBoard } from "../links";
 import { Listing } from "../parts/code";
 import { Inspector } from "../parts/inspector";
-import { Bars, Folded, lineColumn, Link } from "../parts/pieces";
+import { Bars, Folded, lineColumn, Link, moduleColumn } from "../parts/pieces";
 import { Table } from "../parts/table";
 import { type GraphRow, type NodeRow, operatorName, type SavedRow } from "../report";
 import { groupBy, sum } from "../rows";
@@ -32,13 +32,15 @@ export function AutogradView() {
         <GraphPicker graphs={graphs} value={graph.id} onChange={show} />
         <span>
           {count(kept, "tensor")} saved, {count(recomputed, "operator")} recomputed
+          {graph.sizes && `, at the largest sizes so far (${graph.sizes})`}
+          {graph.copies > 1 && `, in each of ${graph.copies} layers`}
         </span>
         <span class="jitnb-spacer" />
         <Bars
           show={bytes}
           rows={[
-            ["Saved here", graph.saved_bytes],
-            ["Eager saves", graph.eager_saved_bytes, "plain"],
+            ["Kept here", graph.saved_bytes],
+            ["Eager keeps", graph.eager_saved_bytes, "plain"],
           ]}
         />
       </div>
@@ -100,14 +102,15 @@ function SavedTensors({ graph, onHover }: { graph: GraphRow; onHover: (nodes: No
       columns={[
         {
           title: "Saved tensor",
-          value: (row) => `${row.name} ${producers(row).at(0)?.module ?? ""}`,
+          value: (row) => row.name,
           cell: (row) => (
             <Link to={{ node: { graph: graph.id, stage: "forward", name: row.node } }}>
-              <code>{row.name}</code> <span class="jitnb-muted">{!row.is_input && producers(row).at(0)?.module}</span>
+              <code>{row.name}</code>
             </Link>
           ),
           footer: () => "Total",
         },
+        moduleColumn(rows),
         { title: "Type", value: (row) => row.type, cell: (row) => <code class="jitnb-number">{row.type}</code> },
         lineColumn(),
         {

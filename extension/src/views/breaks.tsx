@@ -1,7 +1,7 @@
 /** Where compiled code hands over to Python, dearest first, so that the top row is the one to fix. */
 import { seconds, whole } from "../format";
 import { lineKey, useBoard } from "../links";
-import { Badge, Explained, Folded, functionColumn, lineColumn, Share } from "../parts/pieces";
+import { Badge, Explained, Folded, functionColumn, lineColumn, moduleColumn, Share } from "../parts/pieces";
 import { Table } from "../parts/table";
 import type { BreakRow } from "../report";
 import { ratio } from "../rows";
@@ -29,7 +29,7 @@ export function BreaksView() {
               {
                 title: "Why",
                 value: (row) => `${row.reason} ${row.culprit}`,
-                cell: (row) => <Explained text={row.reason} note={row.culprit && `${row.culprit} keeps changing.`} />,
+                cell: (row) => <Explained text={row.reason} note={row.culprit && `The culprit is ${row.culprit}.`} />,
               },
             ]}
           />
@@ -57,15 +57,16 @@ function BreakTable({ label, rows }: { label: string; rows: BreakRow[] }) {
       columns={[
         lineColumn(),
         functionColumn(report),
+        moduleColumn(rows),
         {
           title: "Why, and what to try",
           value: (row) => `${row.reason} ${row.hint} ${row.kind}`,
-          cell: (row) => <Explained text={row.reason} note={row.hint} />,
+          cell: (row) => <Explained text={row.reason + inLibrary(row)} note={row.hint} />,
         },
         { title: "Count", numeric: true, value: (row) => row.count, cell: (row) => whole(row.count) },
         {
           title: "Cost",
-          help: "Time spent in Python here, over all calls",
+          help: "Time spent in Python from here to the next graph, over all calls",
           numeric: true,
           value: (row) => row.seconds,
           cell: (row) => seconds(row.seconds),
@@ -80,4 +81,8 @@ function BreakTable({ label, rows }: { label: string; rows: BreakRow[] }) {
       ]}
     />
   );
+}
+
+function inLibrary({ stack, file }: BreakRow): string {
+  return stack.length > 0 && stack[0].file !== file ? ` (in ${stack[0].where})` : "";
 }

@@ -1,43 +1,60 @@
-/** What must hold for compiled code to be reused, by variable; and the variants that hold those guards. */
+/** What must hold for compiled code to be reused: first what its variants share, then what tells them apart. */
 import { useMemo, useState } from "preact/hooks";
 
 import { count, whole } from "../format";
 import { lineKey, useBoard } from "../links";
 import { Listing } from "../parts/code";
-import { Badge, Folded, functionColumn, graphTag, LineLink, lineColumn, Toggle } from "../parts/pieces";
+import { Folded, functionColumn, graphTag, LineLink, lineColumn, Toggle } from "../parts/pieces";
 import { Table } from "../parts/table";
 import type { GuardRow, VariantRow } from "../report";
-import { groupBy, sum } from "../rows";
+import { groupBy, matches, sum } from "../rows";
+
+const SENTENCES_SHOWN = 8;
 
 /** Variants are numbered within their function, from 1: "f0.v2" is V3. */
 const variantTag = (id: string) => `V${Number(id.slice(id.lastIndexOf("v") + 1)) + 1}`;
 
 const isOfModel = (guard: GuardRow) => /\bself\b/.test(guard.name);
 
-interface Variable extends Pick<GuardRow, "function" | "name"> {
-  /** Each sentence, as it occurs in every variant that has it. */
-  sentences: GuardRow[][];
+/** The sentences that exactly these variants check. */
+interface Group {
+  function: string;
+  variants: string;
+  hits: number;
+  guards: GuardRow[];
 }
 
 export function GuardsView() {
-  const { report, related, selection } = useBoard();
+  const { report, related, selection, filter } = useBoard();
   const [withRoutine, setWithRoutine] = useState(false);
-  const variables = useMemo(() => {
-    const guards = report.guards.filter((row) => withRoutine || !row.routine);
-    // Arguments and globals change, and a model's hundreds of attributes seldom do.
-    guards.sort((a, b) => Number(isOfModel(a)) - Number(isOfModel(b)));
-    return [...groupBy(guards, (row) => `${row.function_id} ${row.name}`).values()].map((rows): Variable => ({
-      ...rows[0],
-      sentences: [...groupBy(rows, (row) => row.text).values()],
-    }));
-  }, [report.guards, withRoutine]);
-  const hits = (variable: Variable) => sum(variable.sentences.flat(), (row) => row.hits);
+  const sentences = useMemo(
+    () => [...groupBy(report.guards, (row) => `${row.function_id} ${row.text}`).values()],
+    [report.guards],
+  );
+  const shown = sentences.filter(
+    ([row]) => (withRoutine || !row.routine) && matches(filter, row.text, row.where, row.function),
+  );
+  const variantsOf = (rows: GuardRow[]) => [...new Set(rows.map((row) => row.variant))];
+  const groups = report.functions.flatMap(({ id, name }) => {
+    const all = report.variants.filter((row) => row.function_id === id);
+    const own = shown.filter(([row]) => row.function_id === id);
+    return [...groupBy(own, (rows) => variantsOf(rows).join()).values()]
+      .map((group) => ({ ids: variantsOf(group[0]), guards: group.map(([row]) => row) }))
+      .sort((a, b) => b.ids.length - a.ids.length)
+      .map(({ ids, guards }): Group => ({
+        function: name,
+        variants: ids.length === all.length && all.length > 1 ? "all" : ids.map(variantTag).join(", "),
+        hits: sum(all, (row) => (ids.includes(row.id) ? row.hits : 0)),
+        // Arguments and globals change, and a model's hundreds of attributes seldom do.
+        guards: guards.sort((a, b) => Number(isOfModel(a)) - Number(isOfModel(b))),
+      }));
+  });
 
   return (
     <>
       <div class="jitnb-toolbar">
         <Toggle isOn={withRoutine} onChange={setWithRoutine}>
-          Show {count(report.guards.filter((row) => row.routine).length, "routine guard")}
+          Show {count(sentences.filter(([row]) => row.routine).length, "routine guard")}
         </Toggle>
         <span class="jitnb-spacer" />
         <span class="jitnb-muted">
@@ -46,17 +63,17 @@ export function GuardsView() {
       </div>
       <Table
         label="Guards"
-        rows={variables}
-        isLit={({ sentences }) => sentences.flat().some((row) => selection.line && related.lines.has(lineKey(row)))}
+        rows={groups}
+        isLit={({ guards }) => guards.some((row) => selection.line && related.lines.has(lineKey(row)))}
         columns={[
-          { title: "Variable", value: (row) => row.name, cell: (row) => <code>{row.name}</code> },
+          { title: "Variants", value: (row) => row.variants },
           functionColumn(report),
+          { title: "Hits", numeric: true, value: (row) => row.hits, cell: (row) => whole(row.hits) },
           {
-            title: "Must hold (line, hits by variant)",
-            value: ({ sentences }) => sentences.map(([row]) => `${row.text} ${row.where}`).join(" "),
-            cell: ({ sentences }) => sentences.map(drawSentence),
+            title: "Must hold",
+            value: ({ guards }) => guards.map((row) => `${row.text} ${row.where} ${row.function}`).join(" "),
+            cell: ({ guards }) => <Sentences guards={guards} />,
           },
-          { title: "Hits", numeric: true, value: hits, cell: (row) => whole(hits(row)) },
         ]}
       />
       <Folded title={`Variants (${report.variants.length})`}>
@@ -66,17 +83,19 @@ export function GuardsView() {
   );
 }
 
-function drawSentence(rows: GuardRow[]) {
-  return (
-    <div class="jitnb-sentence" data-routine={rows[0].routine}>
-      <span>{rows[0].text}</span>
-      <LineLink place={rows[0]} />
-      {rows.map((row) => (
-        <Badge>
-          {variantTag(row.variant)} ×{whole(row.hits)}
-        </Badge>
-      ))}
+function Sentences({ guards }: { guards: GuardRow[] }) {
+  const draw = (row: GuardRow) => (
+    <div class="jitnb-sentence" data-routine={row.routine}>
+      <span>{row.text}</span>
+      <LineLink place={row} />
     </div>
+  );
+  const rest = guards.slice(SENTENCES_SHOWN);
+  return (
+    <>
+      {guards.slice(0, SENTENCES_SHOWN).map(draw)}
+      {rest.length > 0 && <Folded title={`${whole(rest.length)} more`}>{rest.map(draw)}</Folded>}
+    </>
   );
 }
 

@@ -5,7 +5,7 @@ import { bytes, count, rate, seconds, whole } from "../format";
 import { selectLine, useBoard } from "../links";
 import { Listing } from "../parts/code";
 import { Inspector } from "../parts/inspector";
-import { Badge, Choice, functionColumn, Link, Share, Toggle } from "../parts/pieces";
+import { Badge, Choice, functionColumn, Link, moduleColumn, Share, Toggle } from "../parts/pieces";
 import { type Column, Table } from "../parts/table";
 import { kernelFamily, type KernelRow } from "../report";
 import { groupBy, ratio, sum } from "../rows";
@@ -14,6 +14,7 @@ import { groupBy, ratio, sum } from "../rows";
 interface Row {
   function: string;
   name: string;
+  module: string;
   seconds: number;
   kernels: KernelRow[];
 }
@@ -22,12 +23,12 @@ export function KernelsView() {
   const { report, related } = useBoard();
   const [isMerged, setMerged] = useState(true);
   const alike = groupBy(report.kernels, (row) =>
-    JSON.stringify([row.graph, row.phase, kernelFamily(row), row.places, row.bytes]),
+    JSON.stringify([row.graph, row.phase, kernelFamily(row), row.module, row.places, row.bytes]),
   );
   const groups = isMerged ? [...alike.values()] : report.kernels.map((kernel) => [kernel]);
   const rows: Row[] = [
     ...groups.map((kernels) => ({ ...kernels[0], kernels, seconds: sum(kernels, (row) => row.seconds) })),
-    ...report.overheads.map((row) => ({ ...row, kernels: [] })),
+    ...report.overheads.map((row) => ({ ...row, module: "", kernels: [] })),
   ];
   if (rows.length === 0) return <p class="jitnb-empty">No kernel has run yet.</p>;
   const time = (some: Row[]) => sum(some, (row) => row.seconds);
@@ -53,6 +54,7 @@ export function KernelsView() {
         columns={[
           { title: "Kernel", value: (row) => row.name, cell: drawName, footer: () => "Total" },
           functionColumn(report),
+          moduleColumn(rows),
           {
             title: "Kind",
             value: kind,
@@ -120,7 +122,7 @@ function KernelDetail({ kernel }: { kernel: KernelRow }) {
   // A saved report holds a kernel's first language only.
   const languages = listing ? kernel.languages : kernel.languages.slice(0, 1);
   const language = languages.includes(wanted) ? wanted : languages.at(0);
-  const [fetched, setFetched] = useState({ key: "", text: "" });
+  const [fetched, setFetched] = useState<{ key: string; text?: string }>({ key: "" });
   const key = `${kernel.id} ${kernel.name} ${language}`;
   const held = language === languages[0] ? kernel.source : "";
   useEffect(() => {
@@ -154,7 +156,11 @@ function KernelDetail({ kernel }: { kernel: KernelRow }) {
         </p>
       )}
       {text !== undefined && <Listing text={text} label={`${kernel.name} as ${language}`} />}
-      {text === undefined && language && listing && <p class="jitnb-empty">Waiting for Python to be free…</p>}
+      {text === undefined && language && listing && (
+        <p class="jitnb-empty">
+          {fetched.key === key ? `There is no kernel to make the ${language}.` : "Waiting for Python to be free…"}
+        </p>
+      )}
       <Inspector />
     </section>
   );

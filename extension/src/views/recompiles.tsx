@@ -3,10 +3,11 @@ import { seconds, whole } from "../format";
 import { lineKey, useBoard } from "../links";
 import { Badge, Explained, Folded, functionColumn, lineColumn } from "../parts/pieces";
 import { Table } from "../parts/table";
-import type { RecompileRow, Report } from "../report";
+import type { GraphRow, RecompileRow, Report } from "../report";
 import { sum } from "../rows";
 
 const CAUSES: Record<string, string | undefined> = {
+  kept: "compiled in an earlier run",
   first: "first compile",
   input: "changed input",
   mode: "changed mode",
@@ -75,15 +76,32 @@ export function RecompilesView() {
   );
 }
 
-/** The report lists only recompiles. What they leave of a function's compile time was its first compile. */
+/**
+ * The report lists only recompiles. The graphs that none of them made are of the first compile. After an edit, the
+ * edit is the first compile, and the graphs that it left alone come before it.
+ */
 function timeline(report: Report): RecompileRow[] {
   return report.functions
     .filter((row) => row.calls > 0 || row.compile_seconds > 0)
     .flatMap((row) => {
       const later = report.recompiles.filter(({ function_id }) => function_id === row.id);
-      const seconds = Math.max(0, row.compile_seconds - sum(later, (recompile) => recompile.seconds));
-      const owner = { function: row.name, function_id: row.id };
-      return [{ ...row, ...owner, cause: "first", call: 1, changes: [], outcome: "", caller: "", seconds }, ...later];
+      const unexplained = report.graphs.filter(
+        ({ id, function_id }) => function_id === row.id && !later.some(({ graph }) => graph === id),
+      );
+      const cost = (graphs: GraphRow[]) => sum(graphs, (graph) => graph.compile_seconds);
+      const start = (cause: string, graphs: GraphRow[]): RecompileRow => ({
+        ...row,
+        ...{ function: row.name, function_id: row.id, graph: "", call: 1, changes: [], outcome: "", caller: "" },
+        ...{ cause, seconds: cost(graphs) },
+      });
+      const kept = unexplained.filter((graph) => graph.reused);
+      const made = unexplained.filter((graph) => !graph.reused);
+      const edit = later.find(({ cause }) => cause === "edit");
+      return [
+        ...(kept.length > 0 ? [start("kept", kept)] : []),
+        ...(!edit && (made.length > 0 || kept.length === 0) ? [start("first", made)] : []),
+        ...later.map((each) => (each === edit ? { ...edit, seconds: edit.seconds + cost(made) } : each)),
+      ];
     });
 }
 

@@ -1,8 +1,9 @@
 /** For each function: is it faster than eager, does it agree with it, and has it repaid its compile? */
 import { count, seconds, whole } from "../format";
 import { useBoard } from "../links";
-import { Badge, Bars, LineLink } from "../parts/pieces";
-import type { FunctionRow, VerdictRow } from "../report";
+import { Badge, Bars, Folded, LineLink } from "../parts/pieces";
+import { Table } from "../parts/table";
+import type { FunctionRow, VerdictRow, VersionRow } from "../report";
 import { groupBy, matches, sum } from "../rows";
 
 export function VerdictView() {
@@ -23,6 +24,7 @@ function Verdict({ row }: { row: FunctionRow }) {
   const { report } = useBoard();
   const verdict = report.verdicts.find(({ function_id }) => function_id === row.id);
   const graphs = report.graphs.filter(({ function_id }) => function_id === row.id);
+  const versions = report.versions.filter(({ function_id }) => function_id === row.id).reverse();
   const phases = groupBy(
     graphs.flatMap((graph) => Object.entries(graph.phases)),
     ([phase]) => phase,
@@ -82,6 +84,14 @@ function Verdict({ row }: { row: FunctionRow }) {
           </div>
         )}
       </div>
+      {versions.length > 1 && (
+        <Folded title={`Earlier versions (${versions.length - 1})`}>
+          <Versions rows={versions} />
+          <p class="jitnb-muted">
+            <code>jitnb.dashboard(jitnb.report().earlier())</code> shows all that is known from before the last edit.
+          </p>
+        </Folded>
+      )}
       {[...new Set(graphs.flatMap((graph) => graph.notes))].map((note) => (
         <p class="jitnb-muted">{note}</p>
       ))}
@@ -89,8 +99,40 @@ function Verdict({ row }: { row: FunctionRow }) {
   );
 }
 
+function Versions({ rows }: { rows: VersionRow[] }) {
+  const counted = {
+    Calls: "calls",
+    Graphs: "graphs",
+    Breaks: "breaks",
+    Recompiles: "recompiles",
+    Fallbacks: "fallbacks",
+  } as const;
+  return (
+    <Table<VersionRow>
+      label="Versions"
+      rows={rows}
+      columns={[
+        { title: "Version", value: (row) => `${row.version}, ${row.is_earlier ? "earlier" : "current"}` },
+        { title: "Line", value: (row) => row.where },
+        {
+          title: "A call",
+          numeric: true,
+          value: (row) => row.seconds_per_call,
+          cell: (row) => row.calls > 0 && seconds(row.seconds_per_call),
+        },
+        ...Object.entries(counted).map(([title, name]) => ({
+          title,
+          numeric: true,
+          value: (row: VersionRow) => row[name],
+        })),
+      ]}
+    />
+  );
+}
+
 function use(row: FunctionRow): string {
-  if (row.calls > 0) return `${count(row.calls, "call")}, ${seconds(row.seconds / row.calls)} each`;
+  if (row.calls > 0)
+    return `${count(row.calls, "call")}, ${seconds(row.seconds_per_call || row.seconds / row.calls)} each`;
   if (row.fallbacks > 0) return "ran uncompiled";
   return row.inlined ? "compiled as part of its callers" : "waiting for a call";
 }

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 import typing
 import warnings
+from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -36,8 +38,9 @@ _MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
 @handles(nn.Module.__call__)
 def _call_module(t: Tracer, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     module = t.resolve(module)
+    path = _path_of(t, module)
     if _has_no_hooks(t, module):
-        regions.share_repeated_block(t, module, (*args, *kwargs.values()))
+        regions.share_repeated_block(t, module, (*args, *kwargs.values()), path)
         result = t.call(attributes.get_attribute(t, module, "forward"), *args, **kwargs)
     else:
         own = attributes_of(t, module)
@@ -45,10 +48,36 @@ def _call_module(t: Tracer, module: Any, /, *args: Any, **kwargs: Any) -> Any:
             raise Break("backward_hook")
         result = t.call(nn.Module._call_impl, module, *args, **kwargs)
     if type(result) is TracedFrame:
-        result.is_forward = True
-        if module.source:
-            result.module = module.source.name.removeprefix("self").removeprefix(".")
+        result.is_forward, result.module = True, path
     return result
+
+
+def _path_of(t: Tracer, module: Object) -> str:
+    """For the report, and so unguarded: its name in the outermost running module that holds it, or else its own."""
+    for frame in t.frames:
+        owner = frame.slots[0].real if type(frame.slots[0]) in (Lazy, Object) else None
+        if (
+            issubclass(type(owner), nn.Module)
+            and (path := _paths_in(t, owner, frame.module).get(id(module.real))) is not None
+        ):
+            return path
+    if module.source is None or module.real is None:
+        return t.frames[-1].module
+    path = re.sub(r"\[(\d+)\]", r".\1", module.source.name)
+    return _paths_in(t, module.real, path)[id(module.real)]
+
+
+def _paths_in(t: Tracer, owner: Any, prefix: str) -> dict[int, str]:
+    if (key := (_paths_in, id(owner), prefix)) not in t.memo:
+        paths, found = {}, [(prefix, owner)]
+        for path, each in found:
+            if id(each) not in paths and each is not None:
+                paths[id(each)], t.module_classes[path] = path, type(each).__name__
+                members = object.__getattribute__(each, "__dict__").get("_modules")
+                if type(members) in (dict, OrderedDict):
+                    found += [(f"{path}.{name}".lstrip("."), member) for name, member in members.items()]
+        t.memo[key] = paths
+    return t.memo[key]
 
 
 def _has_no_hooks(t: Tracer, module: Object) -> bool:
@@ -168,6 +197,7 @@ HANDLERS.update({callee: lambda t, *_, answer=answer: answer for callee, answer 
 @handles(torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, "torch._dynamo.external_utils.is_compiling")
 def _is_compiling(t: Tracer) -> bool:
     """True, so that libraries take their traceable paths. torch's own layers are told no: theirs change results."""
+    t.has_asked_if_compiled |= t.frames[-1].is_users
     return not is_torch_file(t.frames[-1].decoded.code.co_filename)
 
 

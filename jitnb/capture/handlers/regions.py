@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
 
 
-def _leave_for_region(t: Tracer, name: str, settings: RegionSettings) -> None:
+def _leave_for_region(t: Tracer, name: str, settings: RegionSettings, path: str) -> None:
     """If this returns, the call is inlined."""
     loops = [loop for frame in t.frames for _, loop in frame.open_loops() if loop.is_over_layers]
     laps = tuple(loop.passes for loop in loops)
@@ -32,7 +32,8 @@ def _leave_for_region(t: Tracer, name: str, settings: RegionSettings) -> None:
             reason = f"{INLINED} it is called in a generator, property, checkpoint or autograd.Function"
             t.inlined_regions.append(RegionRecord(name, False, reason, t.origin))
     elif site not in t.lessons.inlined_regions:
-        raise RegionBreak(name, settings, site, any(len(loop.layers) >= limits.REPEATED_BLOCKS for loop in loops))
+        is_one_of_many = any(len(loop.layers) >= limits.REPEATED_BLOCKS for loop in loops)
+        raise RegionBreak(name, settings, site, is_one_of_many, path)
     elif not all(each.is_finished for each in t.generators):  # a call that found no room has reported that itself
         t.inlined_regions.append(RegionRecord(name, False, f"{INLINED} a generator is half run", t.origin))
 
@@ -44,13 +45,13 @@ def _call_marked(t: Tracer, marked: Object, /, *args: Any, **kwargs: Any) -> Any
         sources, show = (marked.source, checklist.constant(settings)), lambda _: "other settings"
         condition, text = "{0}.__jitnb_region__ == {1}", "has the same settings"
         checklist.guard("code", condition, sources, text, "a region", show=show, is_routine=True)
-        _leave_for_region(t, marked.real.__qualname__, settings)
+        _leave_for_region(t, marked.real.__qualname__, settings, t.frames[-1].module)
         (cell,) = calls.closure_of(t, marked, marked.real.__code__)
         cell.source.name = marked.real.__name__  # what guards call the function inside
     return DECLINE
 
 
-def share_repeated_block(t: Tracer, module: Object, args: tuple[Any, ...]) -> None:
+def share_repeated_block(t: Tracer, module: Object, args: tuple[Any, ...], path: str) -> None:
     """Make a region of a module that is one of many alike in a loop, if it is so large that the call costs nothing.
 
     This only chooses between two ways of getting the same result, so what it looks at needs no guard.
@@ -68,4 +69,4 @@ def share_repeated_block(t: Tracer, module: Object, args: tuple[Any, ...]) -> No
     places = math.prod(sizes[:1] + sizes[2:] if len(sizes) > 3 else sizes[:-1])
     weights = sum(each.numel() for each in module.real.parameters() if not torch.nn.parameter.is_lazy(each))
     if places * weights >= limits.MULTIPLICATIONS_WORTH_A_REGION:
-        _leave_for_region(t, module.kind.__qualname__, RegionSettings())
+        _leave_for_region(t, module.kind.__qualname__, RegionSettings(), path)

@@ -12,7 +12,7 @@ from jitnb.capture.running.segments import Segment
 from jitnb.capture.tracing.sources import A_LOOP, Guard, Source, describe
 from jitnb.capture.tracing.tracer import Place
 from jitnb.journal.origin import Origin
-from jitnb.journal.units import Change
+from jitnb.journal.units import Change, VariantRecord
 
 _SEGMENTS_COMPARED = 8
 _IN_PLAIN_WORDS = {
@@ -28,6 +28,7 @@ class Miss:
     guards: list[Guard] = field(default_factory=list)  # those that failed, the recorder's aside
     cause: str = "input"  # or "mode", or "edit"
     origin: Origin | None = None
+    variant: VariantRecord | None = None  # the one that has missed
     pin: Place = ()  # the step that serves only one value of the first size, length or number that changed
     replacements: list[tuple[Any, Any]] = field(default_factory=list)  # a constant, and what stands in its place now
 
@@ -78,7 +79,7 @@ def nearest_miss(segments: Sequence[Segment], state: Sequence[Any]) -> Miss:
 
 def explain(segment: Segment, state: Sequence[Any]) -> Miss:
     """Go down the checklist one step at a time, skipping whatever lies behind a step that has failed."""
-    names, miss = segment.names, Miss()
+    names, miss = segment.names, Miss(variant=segment.record)
     scope = {**names.namespace, **dict(zip(segment.parameters, state))}
     scope["adopt"] = lambda name, code: content_key(names.namespace[name]) == content_key(code)
     value_of = lambda source: eval(names.of(source), scope)

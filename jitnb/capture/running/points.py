@@ -40,6 +40,7 @@ class Point:
         self.memory = Memory()
         self.segments: list[Segment] = []  # the last one to run comes first
         self.run: Any = self.search
+        self.reached_by: BreakRecord | None = None  # it is charged with the time until this point's graph starts
         self.renew()
 
     def renew(self) -> None:
@@ -48,6 +49,15 @@ class Point:
         self.culprits: Counter[str] = Counter()  # how often each value has been to blame for a miss
         self.refusals = 0  # calls that have run eagerly since the budget was spent
         self.is_broken = False
+
+    def rewind(self) -> None:
+        """Try the oldest variant first, so that a cell which runs again takes the same path, with the same report."""
+        if len(self.segments) > 1:
+            families = [each.record.family for each in self.segments]
+            ages = {record: age for age, record in enumerate(self.program.unit.variants)}
+            key = lambda each: (families.index(each.record.family), ages.get(each.record, 0))
+            self.segments = sorted(self.segments, key=key)
+            self.run = self.segments[0].run
 
     def forget(self) -> None:
         self.segments, self.run = [], self.search
@@ -154,6 +164,7 @@ class NativeCall:
                 self.stub = native.stub_for(function, self.shape[-1].decoded, self.shape[-1].position)
                 self.stub_owner = function.__code__
         record, start = self.record, running_time()
+        self.after.reached_by = record
         record.last_call = self.variant.last_call = self.program.unit.calls
         if self.through:
             callee, args, kwargs = self.through, native.unspread(callee, args, kwargs), {}
@@ -211,6 +222,7 @@ class Redo:
         if random_state:
             random_state.restore()
         program = self.point.program
+        program.unit.eager_runs += 1
         if (message := str(error)).startswith(tensors.CHECK_AT_LINE) and not program.options.fullgraph:
             program.lessons.failed_checks[message] += 1
             if program.lessons.failed_checks[message] >= limits.FAILURES_OF_A_CHECK:

@@ -7,6 +7,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from types import CodeType
@@ -30,6 +31,7 @@ from jitnb.capture.tracing.frames import (
     Shape,
     after_call,
     entry_shape,
+    library_line,
     origin_of,
     publish_callers,
     rebuild,
@@ -46,6 +48,7 @@ from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.origin import Origin
 from jitnb.journal.quoting import screened
 from jitnb.journal.units import BreakRecord, FallbackRecord, RecompileRecord, Unit, VariantRecord
+from jitnb.journal.versions import note_edit
 from jitnb.options import Options, is_strict
 from jitnb.recording import Recording
 from jitnb.recording.modes import foreign_mode
@@ -94,11 +97,13 @@ class Program:
         """The function has been compiled again, which gives it a fresh budget."""
         for point in self.points.values():
             point.renew()
+            point.rewind()
         if self.regions:
             self.regions.renew()
 
     def reset(self) -> None:
-        self.unit, self.lessons = Unit(self.unit.name, self.unit.origin), Lessons()
+        self.unit.clear()
+        self.lessons = Lessons()
         if self.regions:
             self.regions.reset()
         self.entry = Point(self, entry_shape())
@@ -120,6 +125,7 @@ class Program:
         if point is self.entry and self.is_transparent and (watcher := line_watcher()):
             reason = f"the call runs eagerly under a debugger or tracer ({watcher}), which needs each line to run"
             self._fall_back("unsupported", reason, self.unit.origin)
+            self.unit.eager_runs += 1
             return Jump(NATIVELY, state)
         try:
             with (
@@ -134,6 +140,8 @@ class Program:
                 segment = _detached(partial(self._segment_for, point), state)
         except GraphBreakError as error:
             return Jump(THROW, (error.with_traceback(None),))
+        except KeyboardInterrupt as error:  # where it met the compiler means nothing to the user
+            return point.interrupt(error.with_traceback(None), state)
         except Exception as error:
             segment = None
             self.report_bug(point, error)
@@ -143,6 +151,7 @@ class Program:
             changes = nearest_miss([segment], state).changes
             point.drop(segment.record)
             self.report_bug(point, AssertionError(f"a new segment refused the values it was made for: {changes}"))
+        self.unit.eager_runs += 1
         if point is self.entry:
             return Jump(NATIVELY, state)
         return Jump(Interpretation(self, rebuild(point.shape, state)), ())
@@ -161,19 +170,23 @@ class Program:
         if miss and miss.replacements and adopt_enumerations(point.segments[0], state):
             return point.segments[0]
         if miss and miss.cause == "edit":
+            self._note_edit(point)
             point.renew()
         if not self.admits(point, miss):
             return None
         self.journal.add(self.unit)
         self.journal.announce("compiling", self.unit)
-        start = perf_counter()
+        start, outcome = perf_counter(), "interrupted"
         try:
             segment = self._compile(point, state)
+            outcome = "compiled"
+            if segment and miss and miss.variant and miss.cause != "edit":
+                segment.record.family = miss.variant.family
             has_graphs = any(each.record.graph for each in (segment, *point.segments) if each)
             if segment and miss and (has_graphs or (miss.cause == "edit" and self.unit.graphs)):
                 self.report_recompile(miss, segment, perf_counter() - start)
         finally:
-            self.journal.announce("compiled", self.unit)
+            self.journal.announce(outcome, self.unit)
         if segment:
             point.spent += 1
             point.add(segment)
@@ -248,11 +261,12 @@ class Program:
     def _finish(self, point: Point, draft: Draft, stop: Stop, seconds: float) -> Segment:
         """Compile the graph, and link the segment to what follows it."""
         links: dict[str, Any] = {}
-        origin = origin_of(rebuild(point.shape, ())) if point is not self.entry else None
-        record = VariantRecord(origin or self.unit.origin)
+        origin = draft.tracer.start if point is not self.entry else None
+        record = VariantRecord(origin or self.unit.origin, modules=draft.tracer.module_classes)
         end = origin_of(draft.tracer.frames) or self.unit.origin
         cause = self._record_of(stop.cause, end) if stop.cause else None
         if cause and cause.kind not in ("raises", "region"):
+            cause.inside = library_line(draft.tracer.frames)
             self.report_break(cause)
         if draft.shape:
             after = self.point(after_call(draft.shape) if stop.call else draft.shape)
@@ -268,12 +282,14 @@ class Program:
         if draft.recording.graph is not None:
             record.graph = GraphRecord(self._graph_name(), draft.recording.ops, record.origin)
             self.has_parameters |= draft.recording.has_parameters
-            record.graph.phases["capture"] = seconds
-            links["graph"] = self._compile_graph(draft.recording, record.graph)
+            record.graph.phases["capture"], record.graph.region = seconds, self.entry.shape[0].module
+            links["graph"] = self._compile_graph(draft.recording, record.graph, record)
             links["redo"] = Redo(point, record, draft.recording.can_raise)
-        segment = draft.finish(record, self.follow_code, **links)
+        if point.reached_by and not point.reached_by.is_boundary:
+            links["point"] = point
+        segment = draft.finish(record, partial(self.follow_code, point, record), **links)
         for region in draft.tracer.inlined_regions:
-            self.unit.add_region(region)
+            self.unit.add_region(replace(region, variant=record))
         self.unit.add_variant(record)
         return segment
 
@@ -281,13 +297,13 @@ class Program:
         count = self.unit.graphs_compiled
         return f"{self.name}#{count + 1}" if count else self.name
 
-    def _compile_graph(self, recording: Recording, record: GraphRecord) -> Callable[..., Any]:
+    def _compile_graph(self, recording: Recording, record: GraphRecord, variant: VariantRecord) -> Callable[..., Any]:
         assert recording.graph is not None
         try:
             with warnings.catch_warnings(action="ignore"):  # the segment repeats those that eager would give
                 compiled = self.compile_graph(recording.graph, recording.example_inputs, self.options, record)
         except Unsupported as error:
-            self._fall_back("unsupported", screened(str(error)), record.origin)
+            self._fall_back("unsupported", screened(str(error)), record.origin, rests_on=(variant,))
             compiled = recording.graph.forward
         # Our own back ends write to no input until nothing can raise. A graph that runs as it stands may.
         runs_as_recorded = callable(self.options.backend) or getattr(compiled, "__self__", compiled) is recording.graph
@@ -297,15 +313,25 @@ class Program:
 
     # --- the journal
 
-    def follow_code(self, pairs: list[tuple[CodeType, CodeType]]) -> None:
+    def follow_code(self, point: Point, variant: VariantRecord, pairs: list[tuple[CodeType, CodeType]]) -> None:
+        """A segment is about to run for code that has been defined again. If another ran last, an edit is undone."""
+        if point.segments and point.segments[0].record.family is not variant.family:
+            variant.last_call = self.unit.calls
+            self._note_edit(point)
         relocate(self.unit, pairs)
+
+    def _note_edit(self, point: Point) -> None:
+        if note_edit(self.unit, [each.record for each in point.segments]):
+            self.renew()  # so that what still runs eagerly says so again
 
     def _record_of(self, cause: Break, origin: Origin) -> BreakRecord:
         kind = KINDS[cause.kind]
         for each in self.unit.breaks:
             if (each.reason, each.origin.file, each.origin.line) == (cause.reason, origin.file, origin.line):
+                if not self.unit.history.is_used(each):  # the lines that lead to it may be of an earlier version
+                    each.origin = origin
                 return each
-        return BreakRecord(cause.kind, origin, cause.reason, kind.hint, kind.is_boundary)
+        return BreakRecord(cause.kind, origin, cause.reason, kind.hint, kind.is_boundary, callee=cause.subject)
 
     def report_break(self, record: BreakRecord) -> None:
         if self.options.fullgraph and not record.is_boundary:
@@ -314,24 +340,34 @@ class Program:
             raise GraphBreakError(f"Graph break ({record.kind}) at {place}: {record.reason}. {record.hint}")
         self.unit.add_break(record)
         if kind := _FALLBACKS.get(record.kind):
-            self._fall_back(kind, record.reason, record.origin)
+            self._fall_back(kind, record.reason, record.origin, rests_on=(record,))
 
     def report_recompile(self, miss: Miss, segment: Segment, seconds: float) -> None:
         if miss.is_a_turn_of_a_loop:
             return
         outcome = outcome_of(miss, segment)
-        origin = miss.origin or segment.record.origin
-        record = RecompileRecord(
-            miss.cause, self.unit.calls, miss.changes, outcome, origin, _caller(self.unit), seconds
-        )
+        made, call = segment.record, self.unit.call_number
+        # The guard that an edit has failed is on a line of the earlier version.
+        origin = miss.origin if miss.origin and miss.cause != "edit" else made.origin
+        record = RecompileRecord(miss.cause, call, miss.changes, outcome, origin, _caller(self.unit), seconds)
+        record.rests_on = (made, miss.variant or made)
         self.unit.add_recompile(record)
 
-    def _fall_back(self, kind: str, reason: str, origin: Origin | None, culprit: str = "") -> bool:
+    def _fall_back(
+        self,
+        kind: str,
+        reason: str,
+        origin: Origin | None,
+        culprit: str = "",
+        rests_on: tuple[VariantRecord | BreakRecord, ...] = (),
+    ) -> bool:
         """Whether this is news."""
-        if any(each.reason == reason for each in self.unit.fallbacks):
-            return False
+        for each in self.unit.fallbacks:
+            if each.reason == reason and self.unit.history.holds(each):
+                each.rests_on = each.rests_on or rests_on
+                return False
         self.journal.add(self.unit)
-        self.unit.add_fallback(FallbackRecord(kind, reason, origin, culprit))
+        self.unit.add_fallback(FallbackRecord(kind, reason, origin, culprit, rests_on))
         self.journal.announce("fallback", self.unit)
         return True
 

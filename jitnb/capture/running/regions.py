@@ -19,6 +19,7 @@ from jitnb.capture.running.misses import Miss, explain
 from jitnb.capture.running.points import NativeCall, Point
 from jitnb.capture.running.program import Program
 from jitnb.capture.running.segments import Segment
+from jitnb.capture.tracing.frames import entry_shape
 from jitnb.journal.units import INLINED, RegionRecord
 
 _CALLS_WITH_NEW_VERSIONS = 4  # so many times `max_reuse_entries` are kept in all, for other shapes and modes
@@ -70,6 +71,7 @@ class Body(Program):
     def admits(self, point: Point, miss: Miss | None) -> bool:
         if point is not self.entry or self.site is None:
             return super().admits(point, miss)
+        point.shape = entry_shape(self.site.module)
         return self.site.admits(self, miss)
 
     def report_recompile(self, miss: Miss, segment: Segment, seconds: float) -> None:
@@ -82,6 +84,7 @@ class _CallSite:
         self.regions = regions
         self.name, self.settings, self.place = cause.subject, cause.settings, cause.site
         self.is_one_of_many = cause.is_one_of_many
+        self.module = cause.module
         self.call = call
         self.has_run = False
         self.why_not_reused = ""
@@ -98,8 +101,8 @@ class _CallSite:
         result = follow(Jump(body.entry, state))
         if not self.has_run or self.why_not_reused:
             reason = self.why_not_reused or "its guards hold for this call"
-            record = RegionRecord(self.name, not self.why_not_reused, reason, self.call.record.origin)
-            body.unit.add_region(record)
+            place = self.call.record.origin, self.call.variant, self.module
+            body.unit.add_region(RegionRecord(self.name, not self.why_not_reused, reason, *place))
             self.has_run, self.why_not_reused = True, ""
         if type(result) is Jump:
             try:

@@ -19,9 +19,7 @@ def relocate(unit: Unit, pairs: list[tuple[CodeType, CodeType]]) -> None:
             {(old.co_filename, before): (new.co_filename, after) for before, after in lines if before and after}
         )
     if any(before != after for before, after in moves.items()):
-        recompiles, unit.recompiles = unit.recompiles, []  # history stays where it happened
         _Mover(moves).move(unit)
-        unit.recompiles = recompiles
 
 
 def _lines(code: CodeType) -> list[int | None]:

@@ -14,7 +14,9 @@ from jitnb.capture.running.jumps import MISS, RELEASE, Jump
 from jitnb.capture.running.rebuilding import Names, Rebuilder
 from jitnb.capture.tracing.frames import is_live, shape_of, values_of
 from jitnb.capture.tracing.sources import Guard, Source
+from jitnb.capture.tracing.storage import Table
 from jitnb.capture.tracing.tracer import Stop, Tracer
+from jitnb.journal.clock import running_time
 from jitnb.journal.units import GuardRecord, VariantRecord
 from jitnb.recording import Guards
 
@@ -118,7 +120,7 @@ class Draft:
         return f"Jump(call_natively, ({operands}, {state}))" if stop.call else f"Jump(next_point, {state})"
 
     def finish(self, record: VariantRecord, moved: Callable[..., None], **links: Any) -> Segment:
-        """`links` are the globals `graph`, `redo`, and `next_point` or `call_natively`."""
+        """`links` are the globals `graph`, `redo`, `point` after a break, and `next_point` or `call_natively`."""
         names, recorder, inputs = self.names, self.tracer.recorder, self.tracer.outside.inputs
         spell = lambda key: names.of(inputs[key].source)
         guards = recorder.guards(spell, names.bind)
@@ -126,6 +128,9 @@ class Draft:
         checks = [line_of(step, names) for step in self.steps]
         checks += [f"if not ({condition}): return MISS" for condition in guards.conditions]
         body = ["try:", *[f"    {line}" for line in checks or ["pass"]], "except Exception:", "    return MISS"]
+        if "point" in links:  # Python's own work on the break's result, such as NumPy's, is among these checks
+            now = names.bind(running_time, "now")
+            body = [f"resumed = {now}()", *body, f"point.reached_by.seconds += {now}() - resumed"]
         body += ["variant.hits += 1", "if has_moved: follow_moves()"]
         if self.recording.graph is not None:
             draws = self.recording.draws_random
@@ -141,8 +146,15 @@ class Draft:
         body += [*self.rebuilder.lines, *self.effects, self.last_line]
         record.source = "\n    ".join([f"def segment({parameters.rstrip(', ')}):", *body]) + "\n"
         record.guards = [*guards.records, *[_record_of(step) for step in self.steps if isinstance(step, Guard)]]
+        record.has_effects = bool(self.recording.written or guards.epilogue) or self._changes_an_object()
         names.namespace.update(links)
         return Segment(self, guards, record, moved)
+
+    def _changes_an_object(self) -> bool:
+        """Other than the notebook's namespace. Code that asks whether it is compiled may do so only in eager mode."""
+        tables = [each for each in self.tracer.outside.storage if type(each) is Table and type(each.real) is dict]
+        stores = sum(len(each.writes) for each in tables if each.real.get("__name__") == "__main__")
+        return len(self.effects) > stores or self.tracer.has_asked_if_compiled
 
 
 def line_of(step: Source | Guard, names: Names) -> str:

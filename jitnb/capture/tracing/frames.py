@@ -174,6 +174,12 @@ def publish_callers() -> None:
             quoting.publish_file(file)
 
 
-def entry_shape() -> Shape:
+def library_line(frames: Sequence[TracedFrame]) -> Origin | None:
+    """The innermost line that is running, if it is a library's."""
+    running = [each for each in frames if not is_our_file(each.decoded.code.co_filename)][-1:]
+    return origin_of(running) if running and not running[0].is_users and any(each.is_users for each in frames) else None
+
+
+def entry_shape(module: str = "") -> Shape:
     decoded = decode(enter.__code__) if IS_SUPPORTED else Decoded(enter.__code__, [], ())
-    return (FrameShape(decoded.key, 0, (True, True, True, False, False), (), decoded),)
+    return (FrameShape(decoded.key, 0, (True, True, True, False, False), (), decoded, module),)

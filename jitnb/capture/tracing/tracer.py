@@ -97,6 +97,9 @@ class Tracer(Machine):
         self.memo: dict[Any, Any] = {}  # what handlers have worked out about constants
         self.calls_regions = False
         self.inlined_regions: list[RegionRecord] = []  # for the report
+        self.module_classes: dict[str, str] = {}  # for the report too, by path
+        self.start: Origin | None = None  # the line at which the trace begins
+        self.has_asked_if_compiled = False  # the user's own code has
         self.pins: dict[str, Place] = {}  # for each varying size or number: where its exact value was needed
         self.unrolled: set[Place] = set()  # the steps that take an item at a constant index
         self.step = 0
@@ -107,6 +110,7 @@ class Tracer(Machine):
 
     def trace(self, shape: Shape, state: Sequence[Any], name: str) -> Stop:
         self._load(shape, state, name)
+        self.start = origin_of(self.frames)
         try:
             stop = Stop(self.run())
         except Stop as caught:

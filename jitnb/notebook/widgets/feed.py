@@ -6,11 +6,9 @@ and after that only the columns that differ from it, as `changes`. Together the 
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
-from jitnb.journal.editions import current
-from jitnb.journal.units import Unit
+from jitnb.journal.versions import current
 from jitnb.reporting import Report
 from jitnb.reporting.facts import collect, fingerprint
 from jitnb.reporting.report import units_of
@@ -31,7 +29,7 @@ class Feed:
         units = units_of(report)
         self._seen = fingerprint(units)
         # A report read from a file has tables and no units.
-        self.base = _by_column(collect(drawn(units), brief=brief) if units else report.to_dict())
+        self.base = _by_column(collect(list(map(current, units)), brief=brief) if units else report.to_dict())
         self.changes: Columns = {}
 
     def refresh(self) -> None:
@@ -39,17 +37,13 @@ class Feed:
         seen = fingerprint(units)
         if seen == self._seen:
             return
-        now = _by_column(collect(drawn(units), sources=False, brief=self._brief))
+        versions = list(map(current, units))
+        now = _by_column(collect(versions, sources=False, brief=self._brief))
         if any(now[table][column] != self.base[table][column] for table, column in _SIGNS_OF_A_COMPILE):
-            self.base, self.changes = _by_column(collect(drawn(units), brief=self._brief)), {}
+            self.base, self.changes = _by_column(collect(versions, brief=self._brief)), {}
         else:
             self.changes = _difference(now, self.base)
         self._seen = seen
-
-
-def drawn(units: list[Unit]) -> list[Unit]:
-    """Today's code, with the whole timeline of recompiles."""
-    return [replace(current(unit), recompiles=unit.recompiles) for unit in units]
 
 
 def _by_column(facts: Facts) -> Columns:

@@ -13,12 +13,11 @@ from IPython import get_ipython
 
 import jitnb
 from jitnb.notebook.ticker import ticker_of
-from jitnb.notebook.widgets.feed import Feed, drawn
+from jitnb.notebook.widgets.feed import Feed
 from jitnb.reporting import Report
-from jitnb.reporting.facts import kernel_listing
 from jitnb.reporting.report import units_of
 
-VIEWS = ("source", "breaks", "recompiles", "guards", "kernels", "autograd", "verdict")
+VIEWS = ("source", "breaks", "recompiles", "guards", "modules", "kernels", "autograd", "verdict")
 _BRIEF_VIEWS = ("breaks", "recompiles", "verdict")
 
 
@@ -26,7 +25,7 @@ def dashboard(target: Any = None, *, view: str | None = None) -> Dashboard:
     """A live ipywidgets widget that shows what the compiler did.
 
     `target` is a compiled function or module, a report, or None for all compiled code. `view` gives one view alone:
-    "source", "breaks", "recompiles", "guards", "kernels", "autograd" or "verdict".
+    "source", "breaks", "recompiles", "guards", "modules", "kernels", "autograd" or "verdict".
     """
     if view is not None and view not in VIEWS:
         raise ValueError(f"there is no view {view!r}: choose from {', '.join(VIEWS)}")
@@ -94,7 +93,7 @@ class Dashboard(AnyWidget):
     def _send_listing(self, _widget: Any, request: dict[str, str], _buffers: Any) -> None:
         kernel, language = request["kernel"], request["language"]
         try:
-            text = kernel_listing(drawn(units_of(self._report)), kernel, language)
+            text = self._report.listing(kernel, language)
         except Exception as error:  # nobody would see it here, and the browser would wait for ever
             text = f"# This listing could not be made: {error}"
         self.send({"kernel": kernel, "language": language, "text": text})

@@ -58,7 +58,8 @@ def test_calls_send_only_the_counters_that_moved(live):
     live.units[0].breaks[0].count += 1000
     live.tick()
     (message,) = live.sent
-    assert message["state"] == {"_changes": {"functions": {"calls": [1003]}, "breaks": {"count": [1003, 3]}}}
+    calls = {"calls": [1003], "seconds_per_call": [2e-4 / 1003]}
+    assert message["state"] == {"_changes": {"functions": calls, "versions": calls, "breaks": {"count": [1003, 3]}}}
     assert is_current(live)
 
 
