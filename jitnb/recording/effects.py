@@ -48,7 +48,7 @@ def _written_tensors(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
         yield from (leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor))
 
 
-def _check_overlap(written: torch.Tensor, args: Sequence[Any]) -> None:
+def _check_overlap(op: OpOverload, written: torch.Tensor, args: Sequence[Any]) -> None:
     """Eager rejects `y[1:] += y[:-1]`, or gives a result that depends on its order of work; so let eager do it."""
 
     def placement(tensor: torch.Tensor) -> tuple[range, list[tuple[int, int]]]:
@@ -57,6 +57,9 @@ def _check_overlap(written: torch.Tensor, args: Sequence[Any]) -> None:
         is_dense = 1 + sum((n - 1) * step for n, step in axes) == count
         return range(start, start + count * is_dense), axes
 
+    listed = [item for arg in args if isinstance(arg, list | tuple) for item in arg if isinstance(item, torch.Tensor)]
+    if op.overloadpacket is torch.ops.aten.cat and storage_id(written) in map(storage_id, listed):
+        raise Refusal("raises", "the written tensor may overlap an operand")
     for other in args:
         if isinstance(other, torch.Tensor) and other is not written and storage_id(other) == storage_id(written):
             mine, theirs = placement(written), placement(other)
@@ -84,7 +87,7 @@ class Effects:
         self.can_raise |= traits.checks_floats or (traits.checks_integers and self._has_integer_operand())
         for tensor in _written_tensors(op, args, kwargs) if traits.written else ():
             self.written_storages.append(storage_id(tensor))
-            _check_overlap(tensor, args)
+            _check_overlap(op, tensor, args)
             if torch.Tag.inplace_view in op.tags:
                 self._note_reshape(tensor)
             elif memory := self.inputs.memories.get(storage_id(tensor)):

@@ -82,6 +82,10 @@ DEFAULT_DTYPE = Setting("the default dtype", torch.get_default_dtype)
 ANY_AUTOCAST = Setting("autocast", is_autocast_on)
 AUTOCAST_CACHE = Setting("the autocast cache", torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled)
 DEFAULT_DEVICE = Setting("the default device", default_device)
+ATTENTION_KERNELS = [
+    Setting(f"the {name} attention kernel", getattr(torch.backends.cuda, f"{name}_sdp_enabled"))
+    for name in ("flash", "math", "mem_efficient", "cudnn")
+]
 
 # A function that reads or changes a mode -> the setting, given the arguments that select it.
 GETTERS: dict[Any, Callable[..., Setting]] = {

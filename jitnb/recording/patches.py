@@ -10,7 +10,7 @@ import dis
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -31,10 +31,13 @@ class Patches:
     def assume(self, owner: object, attribute: str) -> object:
         return self.assumed.setdefault((owner, attribute), getattr(owner, attribute))
 
-    def check_call(self, function: Callable[..., object], args: tuple[object, ...]) -> None:
-        """Refuse a call that would run the user's code, which must be traced or run to have its effect."""
-        if getattr(function, "__module__", "") == "_operator":
-            self._check_names(_special_methods(function.__name__.strip("_"), args))
+    def check_call(self, function: Callable[..., object], classes: Sequence[type]) -> None:
+        """Refuse a call that would run the user's code, which must be traced or run to have its effect.
+
+        `classes` are those of the real arguments.
+        """
+        if getattr(function, "__module__", "") in ("_operator", "builtins"):
+            self._check_names(_special_methods(function.__name__.strip("_"), classes))
         elif rules.is_patched_over(function):
             raise Refusal("native_call", rules.display_name(function))
         else:
@@ -61,13 +64,13 @@ class Patches:
             self._check_body(value)
 
 
-def _special_methods(name: str, args: tuple[object, ...]) -> list[Name]:
-    """What Python calls for `operator.<name>`."""
-    if not args or isinstance(args[0], torch.Tensor):
-        method = f"__{name}__"
-    else:
-        method = f"__{_REFLECTED.get(name) or 'r' + name.removeprefix('i')}__"
-    return [(torch.Tensor, method)] if hasattr(torch.Tensor, method) else []
+def _special_methods(name: str, classes: Sequence[type]) -> list[Name]:
+    """What Python may call for an operator or a builtin, such as `operator.mul` or `abs`."""
+    methods = f"__{name}__", f"__{_REFLECTED.get(name) or 'r' + name.removeprefix('i')}__"
+    names = [(cls, method) for cls, method in zip(classes, methods) if issubclass(cls, torch.Tensor)]
+    if len(names) == 2 and classes[0] is classes[1]:
+        del names[1]  # the reflected method comes first only if it is a subclass's
+    return [name for name in names if hasattr(*name)]
 
 
 @functools.cache

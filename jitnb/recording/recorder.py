@@ -128,8 +128,10 @@ class Recorder:
         self._consult_modes()
         if function in rules.CONSTANTS:
             return rules.CONSTANTS[function]
-        if function not in rules.QUERIES:
-            self.patches.check_call(function, args)
+        self.patches.check_call(function, [self.type_of(x) if type(x) is FakeTensor else type(x) for x in args[:2]])
+        if function in rules.ATTENTION:
+            for setting in modes.ATTENTION_KERNELS:
+                self._modes.get(setting)
         if function in _TAKE_A_TENSOR and not (args and isinstance(args[0], FakeTensor)):
             raise Refusal("raises", f"{rules.display_name(function)} is given no tensor")
         if function is torch.Tensor.requires_grad_:
@@ -158,7 +160,7 @@ class Recorder:
             self._run(function, args, kwargs, Effects(self._inputs, operands))
             raise
         if replacement is not function:
-            self.patches.check_call(replacement, args)
+            self.patches.check_call(replacement, ())
         return replacement
 
     def _consult_modes(self) -> None:

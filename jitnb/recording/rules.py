@@ -110,6 +110,9 @@ NATIVE_COMPOSITES = {
     rewrites.interpolate,
 }
 
+# Which kernel they use, and whether they raise, is up to `torch.nn.attention.sdpa_kernel`.
+ATTENTION = {F.scaled_dot_product_attention, F.multi_head_attention_forward}
+
 ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 
 CONSTANT_ATTRIBUTES = frozenset([

@@ -20,7 +20,7 @@ from jitnb.capture.tracing.frames import TracedFrame
 from jitnb.capture.tracing.sources import describe
 from jitnb.capture.tracing.values import Method, Object, Value
 from jitnb.recording import Refusal
-from jitnb.recording.rules import QUERIES
+from jitnb.recording.rules import VIEW_ATTRIBUTES
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -146,11 +146,14 @@ def find_attribute(t: Tracer, tensor: Any, name: str) -> Any:
     member = next((vars(each)[name] for each in cls.__mro__ if name in vars(each)), EMPTY)
     if type(member) is types.FunctionType and not is_library_file(member.__code__.co_filename):
         return Method(lookup(t, cls, name), tensor)  # the user has added it, and may edit it
-    if type(member) in _METHODS:
-        if member not in QUERIES:
-            t.recorder.patches.assume(cls, name)
-        return Method(member, tensor)
     found = t.outside.origin_of(tensor)
+    if type(member) in _METHODS and found and name in vars(found[0]):
+        member = EMPTY  # this one tensor has its own
+    if type(member) in _METHODS:
+        t.recorder.patches.assume(cls, name)
+        return Method(member, tensor)
+    if name in VIEW_ATTRIBUTES and type(t.recorder.patches.assume(cls, name)) is not types.GetSetDescriptorType:
+        raise Break("native_call")
     if name == "grad" and (_CLEARED, id(tensor)) in t.memo:
         return None
     if found and name == "grad" and (found[0].is_leaf or found[0].retains_grad):

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.conformance.observing import outcome
 
@@ -72,6 +73,32 @@ def case_special_method_is_patched(compile):
     return _around_a_patch(both, torch.Tensor, "__mul__", patch), _around_a_patch(
         reflected, torch.Tensor, "__rsub__", patch
     )
+
+
+@pytest.mark.breaks("native_call")
+def case_builtin_property_or_query_is_patched(compile):
+    def both(f):
+        return [compile(lambda x: f(x) + 1), compile(lambda x: f(x) - 1)]
+
+    weight = nn.Parameter(X * 2, requires_grad=False)
+    return (
+        _around_a_patch(both(abs), torch.Tensor, "__abs__", lambda x: x * 5),
+        _around_a_patch(both(lambda x: x.real), torch.Tensor, "real", property(torch.neg)),
+        _around_a_patch(both(lambda x: x * x.numel()), torch.Tensor, "numel", lambda x: 7),
+        _around_a_patch(both(lambda x: weight * x), nn.Parameter, "__mul__", lambda x, y: y),
+    )
+
+
+def case_attention_kernels_are_switched_off(compile):
+    f, x = compile(lambda x: F.scaled_dot_product_attention(x, x, x) + 1), torch.randn(1, 1, 4, 8)
+    before = f(x)
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):  # which a CPU does not have
+        return before, outcome(f, x)
+
+
+def case_cat_comes_to_write_over_its_operand(compile):
+    f, x = compile(lambda x, out: torch.cat([x, x + 1], out=out)), torch.zeros(4)
+    return f(X, torch.zeros(4)), outcome(f, x[:2], x)
 
 
 def case_dtypes_are_checked_at_any_size(compile):
