@@ -74,6 +74,8 @@ def _or_natively(kind: str, name: str) -> Iterator[None]:
     except RegionBreak:  # the region's body is then this whole call
         raise
     except Break as cause:
+        if cause.kind == "custom_operator":  # a boundary, with all that is around it
+            raise
         cause.subject = cause.subject or "a call in it"
         raise Break(kind, f"{name} runs in Python because {cause.reason}") from None
 

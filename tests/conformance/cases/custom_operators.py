@@ -2,7 +2,6 @@
 
 import itertools
 
-import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
@@ -69,7 +68,6 @@ def case_backward_is_registered_after_the_first_call(compile):
     return before, _gradient(f)
 
 
-@pytest.mark.breaks("checkpoint")
 def case_body_draws_under_checkpoint(compile):
     noise = _define(_noise)
     block = lambda x: (noise(x.detach()) * x).cos()
@@ -160,7 +158,6 @@ def case_composite_operator_of_a_library_reads_a_setting(compile):
     return [_gradient(f) for settings["scale"] in (2.0, 5.0)]
 
 
-@pytest.mark.breaks("custom_function")
 def case_operator_inside_a_custom_function(compile):
     log = []
     tap = _logging_to(log)
