@@ -206,6 +206,14 @@ class RegionBreak(Break):
         self.module = module  # the path of the module that is called, or is running
 
 
+@dataclass
+class Restart(Exception):
+    """Trace again, and if `step` is given run that step natively."""
+
+    step: int | None = None
+    cause: Break | None = None
+
+
 class GraphBreakError(RuntimeError):
     """Raised under `fullgraph=True` by code that cannot be captured as one graph."""
 

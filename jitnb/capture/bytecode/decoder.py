@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import inspect
 import operator
+import re
 import sys
 from collections.abc import Callable
 from functools import lru_cache
@@ -37,12 +38,25 @@ def decode(code: CodeType) -> Decoded:
 def _decode(code: CodeType, file: str, name: str) -> Decoded | str:
     if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE):
         return "is asynchronous"
-    if "set_trace" in code.co_names:
-        return "starts a debugger, which looks at its frame"
+    if reader := _reader_of_variables(code):
+        return f"{reader}, which looks at its frame"
     try:
         return _Translation(code).lay_out()
     except Undecodable as error:
         return str(error)
+
+
+def _reader_of_variables(code: CodeType) -> str:
+    """What the function does that needs its variables in a real frame, as far as its names tell."""
+    if "set_trace" in code.co_names:
+        return "starts a debugger"
+    if "f_locals" in code.co_names and not {"currentframe", "_getframe", "stack"}.isdisjoint(code.co_names):
+        return "reads f_locals"
+    # Data frames take a variable as "@name" in an expression.
+    mentioned = {name for each in code.co_consts if type(each) is str for name in re.findall(r"@(\w+)", each)}
+    has_expression = not {"query", "eval"}.isdisjoint(code.co_names)
+    is_local = not mentioned.isdisjoint((*code.co_varnames, *code.co_cellvars, *code.co_freevars))
+    return "names a variable in a query" if has_expression and is_local else ""
 
 
 def _apply(function: Callable[..., Any], operands: int, *constants: Any) -> Step:

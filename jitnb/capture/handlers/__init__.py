@@ -17,6 +17,7 @@ from jitnb.capture.handlers import (  # noqa: F401
     operators,
     regions,
     sequences,
+    sets,
     standard_library,
     subclasses,
     tensors,

@@ -1,8 +1,7 @@
 """Functions under `functools.cache` or `lru_cache`.
 
-A library's is called while tracing, and its result is a constant. The user's may be cleared or edited, so the segment
-calls it among its guards. That is too early unless the call can neither see nor change anything, which a trace of the
-function shows.
+A cache may be cleared, so the segment calls the function among its guards. That is too early unless the call can
+neither see nor change anything. A library's is trusted in that, and the user's is traced to find out.
 """
 
 from __future__ import annotations
@@ -10,6 +9,8 @@ from __future__ import annotations
 import functools
 import types
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode.instructions import EMPTY
@@ -31,6 +32,8 @@ _CACHED = type(functools.cache(len))
 
 @handles(_CACHED.__call__)
 def _call_cached(t: Tracer, cached: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not all(name.isidentifier() and is_public(name) for name in kwargs):  # they are spelt out in the segment
+        raise Break("native_call")
     cached = t.resolve(cached)
     wrapped = t.resolve(attributes_of(t, cached).get("__wrapped__"))
     call = _call_librarys if type(wrapped) is types.FunctionType else _call_users
@@ -38,19 +41,26 @@ def _call_cached(t: Tracer, cached: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _call_librarys(t: Tracer, cached: Object, wrapped: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    assert cached.source
     values = [t.resolve(each) for each in (*args, *kwargs.values())]
     held = [type(each) is Object and each.source is not None and each.source.is_routine for each in values]
     reals = [each.real if is_held else folding.to_real(t, each) for each, is_held in zip(values, held)]
     if any(each is DECLINE for each in reals):
         return t.call(wrapped, *args, **kwargs)
     result = folding.evaluate(t, cached.real, *reals[: len(args)], **dict(zip(kwargs, reals[len(args) :])))
-    return t.outside.constant(result, f"{wrapped.__name__}()")
+    sources = [
+        each.source if is_held else t.outside.checklist.literal(real)
+        for each, real, is_held in zip(values, reals, held)
+    ]
+    found = t.outside.read(
+        result, call_template(len(reals), list(kwargs)), cached.source, *sources, label=f"{wrapped.__name__}()"
+    )
+    found.source.is_routine = True
+    return found
 
 
 def _call_users(t: Tracer, cached: Object, wrapped: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     assert cached.source
-    if not all(name.isidentifier() and is_public(name) for name in kwargs):  # they are spelt out in the segment
-        raise Break("native_call")
     keys = [_key(t, each) for each in (*args, *kwargs.values())]
     signature = tuple(kwargs), *((type(each), each) for each in keys)
     calls = cached.memo.setdefault("calls", set())
@@ -86,6 +96,7 @@ def _require_purity(t: Tracer, function: Any, args: list[Any], kwargs: dict[str,
             raise Break("native_call")
 
     region, earlier, t.outside.on_read = t.recorder.region(), t.outside.on_read, check
+    grad_mode_uses = t.recorder.grad_mode_uses
     try:
         with t.watching_effects() as has_effects:
             t.invoke(function, *args, **kwargs)
@@ -96,6 +107,8 @@ def _require_purity(t: Tracer, function: Any, args: list[Any], kwargs: dict[str,
         t.outside.on_read = earlier
     if not is_pure or t.recorder.has_switched_autocast:
         raise Break("native_call")
+    if t.recorder.grad_mode_uses > grad_mode_uses and t.invoke(torch.is_grad_enabled) != torch.is_grad_enabled():
+        raise Break("native_call")  # among the guards it would see the mode that the segment starts in
     region.cut([])  # the real function makes the tensors
 
 

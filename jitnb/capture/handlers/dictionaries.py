@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode import primitives
 from jitnb.capture.bytecode.instructions import EMPTY
+from jitnb.capture.handlers import folding, sets
 from jitnb.capture.handlers.attributes import find, special
 from jitnb.capture.handlers.table import handles, handles_each
-from jitnb.capture.handlers.world import error, fields_of, iterate, kind_of, new_dict, new_set
-from jitnb.capture.tracing.storage import Effect, Table
+from jitnb.capture.handlers.world import error, fields_of, iterate, kind_of, new_dict, new_object
+from jitnb.capture.tracing.storage import Effect, Items, Table, as_members
 from jitnb.capture.tracing.values import Lazy, Number, Object, View
 
 if TYPE_CHECKING:
@@ -188,8 +189,19 @@ def _merge(t: Tracer, method: Any, first: Any, second: Any) -> Any:
 
 @handles_each(*{getattr(cls, name) for cls in _VIEWS for name in ("__and__", "__or__", "__sub__", "__xor__")})
 def _combine_views(t: Tracer, method: Any, view: Any, other: Any) -> Object:
-    first, second = ({t.outside.key(each) for each in iterate(t, part)} for part in (view, other))
-    return new_set(t, getattr(first, method.__name__)(second))
+    operands = [_frozen(t, each) for each in (view, other)]
+    method = getattr(type(as_members(operands[0])), method.__name__)
+    result = folding.evaluate(t, method, *map(as_members, operands))
+    return new_object(t, set, Items(t.outside, set, result), (method, *operands))
+
+
+def _frozen(t: Tracer, part: Any) -> Any:
+    """An operand that no later step changes. A view stays a view, since that decides the order of the result."""
+    part = t.resolve(part)
+    if type(part) is not View or part.part == "values":
+        return sets.operand(t, part)
+    keys = [t.outside.key(each) for each in iterate(t, part)]
+    return View(new_dict(t, dict(keys) if part.part == "items" else dict.fromkeys(keys)), part.part)
 
 
 @handles_each(*{getattr(cls, name) for cls in _VIEWS for name in ("__eq__", "__ne__", "__le__", "__ge__")})

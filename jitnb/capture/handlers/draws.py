@@ -66,9 +66,10 @@ def _draw(t: Tracer, method: Any, generator: Any, /, *args: Any, **kwargs: Any) 
 
 def _foresee(t: Tracer, function: Any, operands: list[Any]) -> tuple[Any, Source]:
     """Draw from the copy, now and among the segment's guards."""
+    reals = [getattr(each, "real", each) for each in operands]
     try:
-        real = function(*(getattr(each, "real", each) for each in operands))
-    except Exception:
+        real = function(*reals)
+    except (ArithmeticError, TypeError, ValueError):
         raise Break("raises") from None
     t.outside.draws += 1
     # The count keeps two equal calls from being taken for one.

@@ -13,7 +13,7 @@ import torch
 from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode.machine import Raised
 from jitnb.capture.handlers.table import DECLINE
-from jitnb.capture.handlers.world import error, iterate, new_dict, new_list, new_set
+from jitnb.capture.handlers.world import error, iterate, new_dict, new_list
 from jitnb.capture.ownership import is_builtin_class, is_permanent
 from jitnb.capture.tracing.sources import call_template
 from jitnb.capture.tracing.values import (
@@ -38,7 +38,6 @@ _PURE |= {
     bytes,
     complex,
     float,
-    frozenset,
     int,
     range,
     str,
@@ -81,7 +80,7 @@ def fold(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         return compute(t, function, values)
     if keeps_numbers and any(map(is_tensor, values)):
         raise Break("tensor_value", f"{function.__module__}.{function.__name__}()".removeprefix("builtins."))
-    if function in (frozenset, torch.Size, math.prod, math.fsum) and values:
+    if function in (torch.Size, math.prod, math.fsum) and values:
         values[-1] = tuple(iterate(t, values[-1]))
     real_args = to_real(t, tuple(values))
     real_kwargs = to_real(t, tuple(kwargs.values()))
@@ -114,8 +113,9 @@ def compute(t: Tracer, function: Any, values: list[Any], template: str = "") -> 
         return t.recorder.compute(function, *operands)
     if all(type(each) not in (Number, Lazy) for each in values):
         return evaluate(t, function, *values)
+    reals = [each.real if type(each) in (Number, Lazy) else each for each in values]
     try:
-        real = function(*[each.real if type(each) in (Number, Lazy) else each for each in values])
+        real = function(*reals)
     except Exception as caught:
         for each in values:
             t.concrete(each)
@@ -134,7 +134,10 @@ def to_real(t: Tracer, value: Any) -> Any:
     value = t.concrete(value)
     if type(value) is tuple or (type(value) is Object and value.kind in (list, set)):
         items = [to_real(t, each) for each in iterate(t, value)]
-        return DECLINE if any(each is DECLINE for each in items) else getattr(value, "kind", tuple)(items)
+        if any(each is DECLINE for each in items):
+            return DECLINE
+        copy = getattr(value, "kind", tuple)(items)
+        return copy if type(copy) is not set or list(copy) == items else DECLINE  # a set's order can be printed
     if type(value) is Object and value.kind is dict:
         pairs = to_real(t, tuple(value.table.all().items()))
         return DECLINE if pairs is DECLINE else dict(pairs)
@@ -154,8 +157,6 @@ def from_real(t: Tracer, real: Any) -> Any:
         return new_list(t, [from_real(t, each) for each in real])
     if kind is dict and is_literal(tuple(real)):
         return new_dict(t, {key: from_real(t, each) for key, each in real.items()})
-    if kind is set and is_literal(tuple(real)):
-        return new_set(t, real)
     if kind in (re.Match, types.UnionType, types.GenericAlias) or kind.__module__ == "typing":
         return real
     raise Break("native_call")

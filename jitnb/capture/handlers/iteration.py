@@ -6,12 +6,13 @@ import itertools
 import operator
 import types
 from collections import deque
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from jitnb.capture import limits
-from jitnb.capture.breaks import Break
+from jitnb.capture.breaks import Break, Restart
 from jitnb.capture.bytecode import primitives
 from jitnb.capture.bytecode.instructions import EMPTY, Op
 from jitnb.capture.bytecode.machine import Raised
@@ -19,8 +20,9 @@ from jitnb.capture.handlers import dictionaries, folding, sequences, stand_ins, 
 from jitnb.capture.handlers.attributes import special
 from jitnb.capture.handlers.table import handles, handles_each, stands_in
 from jitnb.capture.handlers.world import attributes_of, error, is_error, iterate, kind_of, new_object
+from jitnb.capture.tracing.lifetimes import is_held
 from jitnb.capture.tracing.storage import Items, Table
-from jitnb.capture.tracing.values import Generator, Lazy, Method, Number, Object, View, is_tensor
+from jitnb.capture.tracing.values import Generator, Lazy, Number, Object, View, is_tensor
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -104,14 +106,20 @@ def _iter_sequence(t: Tracer, container: Any) -> Object:
     return _walk(t, tuple(sequences.values_of(t, value)))
 
 
-@handles_each(deque.__iter__, set.__iter__)
-def _iter_snapshot(t: Tracer, method: Any, container: Any) -> Object:
-    base, values = method.__objclass__, sequences.items_of(t, container).in_order()
-    complaint = "Set changed size during iteration" if base is set else "deque mutated during iteration"
-    measure = Method(base.__len__, container)
-    return _iterator(
-        t, stand_ins.Snapshot, inner=_walk(t, values), measure=measure, size=len(values), complaint=complaint
-    )
+@handles(deque.__iter__, set.__iter__)
+def _iter_snapshot(t: Tracer, container: Any) -> Object:
+    """Walk a copy. Only the real iterator can tell what a change does to the walk, so if one may come, that is used."""
+    items, step = sequences.items_of(t, container), t.step
+    made = _walk(t, items.in_order())
+
+    def check(survivors: Sequence[Any] = ()) -> None:
+        is_finished = attributes_of(t, made).entries["sequence"] == ()
+        if not is_finished and is_held(made, t.frames, survivors):
+            raise Restart(step, Break("outside_iterator"))
+
+    items.before_change.append(check)
+    t.before_stop.append(check)
+    return made
 
 
 @handles_each(*dictionaries.methods("__iter__", "__reversed__"))

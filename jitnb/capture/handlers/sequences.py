@@ -1,4 +1,4 @@
-"""The methods of tuples, lists, deques and sets. Most are the real method, run on a container of traced values."""
+"""The methods of tuples, lists and deques. Most are the real method, run on a container of traced values."""
 
 from __future__ import annotations
 
@@ -12,19 +12,19 @@ from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode import primitives
 from jitnb.capture.handlers import folding, stand_ins, tensors
 from jitnb.capture.handlers.table import DECLINE, handles, handles_each
-from jitnb.capture.handlers.world import iterate, kind_of, new_list, new_object, new_set
+from jitnb.capture.handlers.world import iterate, kind_of, new_list, new_object
 from jitnb.capture.tracing.sources import Source
 from jitnb.capture.tracing.storage import Items, refuse_if_long
-from jitnb.capture.tracing.values import SYMBOLS, Lazy, Number, Object, is_constant, is_literal, is_tensor
+from jitnb.capture.tracing.values import Lazy, Number, Object, is_constant, is_tensor
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
 
 _SHORT_TUPLE = 8
-_ORDERINGS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
+ORDERINGS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 
 
-def _methods(names: Any, *classes: type) -> list[Any]:
+def methods_of(names: Any, *classes: type) -> list[Any]:
     return [vars(cls)[name] for cls in classes for name in names if name in vars(cls)]
 
 
@@ -83,11 +83,6 @@ def _build_list(t: Tracer, *values: Any) -> Object:
     return new_list(t, values)
 
 
-@handles(primitives.build_set)
-def _build_set(t: Tracer, *values: Any) -> Object:
-    return new_set(t, {t.outside.key(each) for each in values})
-
-
 @handles(slice)
 def _build_slice(t: Tracer, *bounds: Any) -> slice:
     return slice(*bounds)
@@ -109,7 +104,7 @@ def _count_elements(t: Tracer, size: Any) -> Any:
 # --- reading
 
 
-@handles(*_methods(["__len__"], tuple, list, deque, set))
+@handles(*methods_of(["__len__"], tuple, list, deque, set))
 def _length(t: Tracer, container: Any) -> Any:
     content = getattr(t.resolve(container), "content", None)
     if isinstance(content, Items) and content.source and content.values is None and type(content.real) is content.base:
@@ -121,7 +116,7 @@ def _length(t: Tracer, container: Any) -> Any:
     return len(values_of(t, container))
 
 
-@handles(*_methods(["__getitem__"], tuple, list, deque, torch.Size))
+@handles(*methods_of(["__getitem__"], tuple, list, deque, torch.Size))
 def _get_item(t: Tracer, container: Any, key: Any) -> Any:
     content = getattr(t.resolve(container), "content", None)
     if isinstance(content, Items) and content.source and content.values is None:
@@ -133,7 +128,7 @@ def _get_item(t: Tracer, container: Any, key: Any) -> Any:
     return new_list(t, found) if type(found) is list else found
 
 
-@handles(*_methods(["__contains__"], tuple, list, deque))
+@handles(*methods_of(["__contains__"], tuple, list, deque))
 def _contains(t: Tracer, container: Any, item: Any) -> Any:
     return t.call(primitives.contains, item, tuple(values_of(t, container)))
 
@@ -154,23 +149,23 @@ def _position_of(t: Tracer, method: Any, container: Any, item: Any, within: slic
     return folding.evaluate(t, method, method.__objclass__(), real)  # which raises, in Python's own words
 
 
-@handles_each(*_methods(["index"], tuple, list, deque))
+@handles_each(*methods_of(["index"], tuple, list, deque))
 def _find(t: Tracer, method: Any, container: Any, item: Any, start: Any = 0, stop: Any = None) -> int:
     return _position_of(t, method, container, item, slice(start, stop))
 
 
-@handles(*_methods(["count"], tuple, list, deque))
+@handles(*methods_of(["count"], tuple, list, deque))
 def _count(t: Tracer, container: Any, item: Any) -> int:
     return len(list(_positions(t, container, item)))
 
 
-@handles(list.copy, deque.copy, set.copy)
+@handles(list.copy, deque.copy)
 def _copy(t: Tracer, container: Any) -> Object:
     items = items_of(t, container)
     return new_object(t, items.base, Items(t.outside, items.base, items.all().copy()))
 
 
-@handles_each(*_methods(["__add__", "__radd__"], tuple, list, torch.Size))
+@handles_each(*methods_of(["__add__", "__radd__"], tuple, list, torch.Size))
 def _concatenate(t: Tracer, method: Any, first: Any, second: Any) -> Any:
     base = list if method.__objclass__ is list else tuple
     if not issubclass(kind_of(t, second), base):
@@ -182,7 +177,7 @@ def _concatenate(t: Tracer, method: Any, first: Any, second: Any) -> Any:
     return new_list(t, values) if base is list else values
 
 
-@handles_each(*_methods(["__mul__", "__rmul__"], tuple, list, torch.Size))
+@handles_each(*methods_of(["__mul__", "__rmul__"], tuple, list, torch.Size))
 def _repeat(t: Tracer, method: Any, container: Any, times: Any) -> Any:
     if type(times := index(t, times)) not in (int, bool):
         return NotImplemented
@@ -191,7 +186,7 @@ def _repeat(t: Tracer, method: Any, container: Any, times: Any) -> Any:
     return new_list(t, values) if type(values) is list else values
 
 
-@handles_each(*_methods(_ORDERINGS, tuple, list, deque, torch.Size))
+@handles_each(*methods_of(ORDERINGS, tuple, list, deque, torch.Size))
 def _compare(t: Tracer, method: Any, first: Any, second: Any) -> Any:
     if not issubclass(kind_of(t, second), tuple if method.__objclass__ is torch.Size else method.__objclass__):
         return NotImplemented
@@ -208,12 +203,12 @@ def _compare(t: Tracer, method: Any, first: Any, second: Any) -> Any:
 # --- writing
 
 
-@handles_each(*_methods(["append", "appendleft", "clear", "reverse", "popleft"], list, deque), set.clear)
+@handles_each(*methods_of(["append", "appendleft", "clear", "reverse", "popleft"], list, deque), set.clear)
 def _change(t: Tracer, method: Any, container: Any, *values: Any) -> Any:
     return items_of(t, container).change(method.__name__, *values)
 
 
-@handles_each(*_methods(["pop", "insert", "rotate", "__delitem__", "__setitem__"], list, deque))
+@handles_each(*methods_of(["pop", "insert", "rotate", "__delitem__", "__setitem__"], list, deque))
 def _change_at(t: Tracer, method: Any, container: Any, *args: Any) -> Any:
     if args:
         key = index(t, args[0])
@@ -221,7 +216,7 @@ def _change_at(t: Tracer, method: Any, container: Any, *args: Any) -> Any:
     return items_of(t, container).change(method.__name__, *args)
 
 
-@handles_each(*_methods(["extend", "extendleft", "__iadd__"], list, deque))
+@handles_each(*methods_of(["extend", "extendleft", "__iadd__"], list, deque))
 def _extend(t: Tracer, method: Any, container: Any, values: Any) -> Any:
     is_operator = method.__name__ == "__iadd__"
     items, name = items_of(t, container), "extend" if is_operator else method.__name__
@@ -244,15 +239,12 @@ def _remove(t: Tracer, method: Any, container: Any, item: Any) -> None:
     items_of(t, container).change("__delitem__", _position_of(t, method, container, item, slice(None)))
 
 
-@handles(list.__init__, set.__init__, deque.__init__)
+@handles(list.__init__, deque.__init__)
 def _fill(t: Tracer, container: Any, iterable: Any = (), maxlen: Any = None) -> None:
     items = items_of(t, container)
     if items.source:
         raise Break("native_call")
-    if items.base is set:
-        items.values = set()
-        items.values.update(_keys(t, iterable))
-    elif items.base is deque:
+    if items.base is deque:
         items.values = deque(iterate(t, iterable), t.concrete(maxlen))
     else:
         items.values = list(iterate(t, iterable))
@@ -273,64 +265,3 @@ def _sorted(t: Tracer, values: Any, /, **options: Any) -> Object:
     made = new_list(t, iterate(t, values))
     t.invoke(list.sort, made, **options)
     return made
-
-
-# --- sets hold keys, so Python's own set gives the same order as it would for the real values
-
-_SET_QUERIES = ["union", "intersection", "difference", "symmetric_difference", "issubset", "issuperset", "isdisjoint"]
-_SET_OPERATORS = [f"__{side}{name}__" for side in ("", "r") for name in ("or", "and", "sub", "xor")] + [*_ORDERINGS]
-_SET_UPDATES = ["update", "intersection_update", "difference_update", "symmetric_difference_update"]
-
-
-def _keys(t: Tracer, iterable: Any) -> Any:
-    if issubclass(kind_of(t, iterable), (set, frozenset)):
-        return values_of(t, iterable)
-    return tuple(t.outside.key(each) for each in iterate(t, iterable))
-
-
-@handles(set.__contains__)
-def _has_member(t: Tracer, container: Any, item: Any) -> Any:
-    items = items_of(t, container)
-    if items.is_untouched and items.values is None and type(t.resolve(item)) not in SYMBOLS:
-        assert items.source
-        key = t.outside.key(item)
-        if found := (key, t.outside.checklist.literal(key)) if is_constant(key) else t.outside.origin_of(key):
-            return t.outside.read(found[0] in items.real, "{1} in {0}", items.source, found[1])
-    return t.outside.key(item) in items.all()
-
-
-@handles_each(*_methods(_SET_QUERIES + _SET_OPERATORS, set, frozenset))
-def _combine_sets(t: Tracer, method: Any, container: Any, *others: Any) -> Any:
-    if method.__name__ in _SET_OPERATORS and not issubclass(kind_of(t, others[0]), (set, frozenset)):
-        return NotImplemented
-    result = folding.evaluate(t, method, values_of(t, container), *[_keys(t, each) for each in others])
-    if type(result) is frozenset and not is_literal(result):
-        raise Break("native_call")
-    return new_set(t, result) if type(result) is set else result
-
-
-@handles_each(*_methods(_SET_UPDATES, set))
-def _update_set(t: Tracer, method: Any, container: Any, *others: Any) -> None:
-    items, keys = items_of(t, container), [_keys(t, each) for each in others]
-    items.change(method.__name__, *([tuple(each) for each in keys] if items.source else keys))
-
-
-@handles_each(set.__ior__, set.__iand__, set.__isub__, set.__ixor__)
-def _update_set_in_place(t: Tracer, method: Any, container: Any, other: Any) -> Any:
-    name = _SET_UPDATES[("__ior__", "__iand__", "__isub__", "__ixor__").index(method.__name__)]
-    if not issubclass(kind_of(t, other), (set, frozenset)):
-        return NotImplemented
-    _update_set(t, getattr(set, name), container, other)
-    return container
-
-
-@handles_each(set.add, set.discard, set.remove)
-def _change_set(t: Tracer, method: Any, container: Any, item: Any) -> None:
-    items_of(t, container).change(method.__name__, t.outside.key(item))
-
-
-@handles(set.pop)
-def _pop_member(t: Tracer, container: Any) -> Any:
-    if items_of(t, container).source:
-        raise Break("native_call")
-    return items_of(t, container).change("pop")

@@ -49,18 +49,6 @@ class DictIterator(Iterator):
         return value if self.part == "values" else (key, value)
 
 
-class Snapshot(Iterator):
-    """Over a set or a deque, which must keep its size meanwhile."""
-
-    def __init__(self, inner: SequenceIterator, measure: Any, size: int, complaint: str) -> None:
-        self.inner, self.measure, self.size, self.complaint = inner, measure, size, complaint
-
-    def __next__(self) -> Any:
-        if self.measure() != self.size:
-            raise RuntimeError(self.complaint)
-        return next(self.inner)
-
-
 class Enumerate(Iterator):
     def __init__(self, iterable: Any, start: int = 0) -> None:
         self.inner, self.count = iter(iterable), start

@@ -171,8 +171,10 @@ def _duplicate(t: Tracer, value: Any, copies: dict[Object, Object] | None) -> An
         return copies[value]
     if value.kind in (dict, OrderedDict):
         made = new_dict(t, {}, value.kind)
-    elif value.kind in (list, set):
-        made = new_list(t, []) if value.kind is list else new_set(t, set())
+    elif value.kind is list:
+        made = new_list(t, [])
+    elif value.kind is set:
+        made = t.invoke(set.copy, value) if copies is None else new_set(t, map(part, value.items.in_order()))
     elif _is_plain(t, value):
         made = new_object(t, value.cls)
     else:
@@ -180,9 +182,9 @@ def _duplicate(t: Tracer, value: Any, copies: dict[Object, Object] | None) -> An
     if copies is not None:
         t.outside.note_compared(value)
         copies[value] = made
-    if value.kind in (list, set):
-        made.items.values = value.kind(map(part, value.items.all()))
-    else:
+    if value.kind is list:
+        made.items.values = list(map(part, value.items.all()))
+    elif value.kind is not set:
         old, new = (each.content or attributes_of(t, each) for each in (value, made))
         new.entries.update({part(key): part(each) for key, each in list(old.all().items())})
     return made

@@ -48,8 +48,9 @@ def _compose(t: Tracer, function: Any, *args: Any) -> Any:
     operands = tuple(_operand(t, each) for each in args)
     if any(each is DECLINE for each in operands):
         return DECLINE
+    examples = _example(t, operands)
     try:
-        real = function(*_example(t, operands))
+        real = function(*examples)
     except Exception:
         return folding.evaluate(t, function, *t.concrete(operands))
     return real if is_constant(operands) else Text(function, operands, real)

@@ -175,8 +175,10 @@ def new_list(t: Tracer, values: Iterable[Any]) -> Object:
     return new_object(t, list, Items(t.outside, list, list(values)))
 
 
-def new_set(t: Tracer, keys: set[Any]) -> Object:
-    return new_object(t, set, Items(t.outside, set, keys))
+def new_set(t: Tracer, keys: Iterable[Any]) -> Object:
+    """The set that adding these one by one gives."""
+    members = tuple(keys)
+    return new_object(t, set, Items(t.outside, set, set(members)), (set, members))
 
 
 def new_dict(t: Tracer, entries: dict[Any, Any], cls: Any = dict) -> Object:

@@ -20,7 +20,7 @@ def same_value(first: Any, second: Any) -> bool:
         if first != second:
             return first != first and second != second
         return first != 0.0 or math.copysign(1.0, first) == math.copysign(1.0, second)
-    if kind is tuple:
+    if kind is tuple or kind is frozenset:  # equal sets can differ in their order
         return len(first) == len(second) and all(map(same_value, first, second))
     if kind in (complex, range, slice, torch.finfo, torch.iinfo):
         return repr(first) == repr(second)

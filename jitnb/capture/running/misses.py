@@ -157,10 +157,11 @@ def _holds(condition: str, scope: dict[str, Any]) -> bool:
 
 
 def _note(miss: Miss, guard: Guard, value_of: Any) -> None:
+    subject = value_of(guard.sources[0])
     try:
-        new = guard.show(value_of(guard.sources[0]))
-    except Exception:
-        new = describe(value_of(guard.sources[0]))
+        new = guard.show(subject)
+    except (AttributeError, TypeError):  # it is now of a type that `show` was not written for
+        new = describe(subject)
     inputs = [Change(source.name, old, describe(value_of(source))) for source, old in guard.inputs]
     changes = [each for each in inputs if each.old != each.new]
     # The same name for another thing: a function, class or enumeration has been defined again.

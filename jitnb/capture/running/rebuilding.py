@@ -179,8 +179,8 @@ class Rebuilder:
             self.lines.append(f"dict.update({name}, {self.spell_dict(content.entries)})")
         elif isinstance(content, Items) and content.base is deque:
             self.lines.append(f"deque.__init__({name}, {self.spell_tuple(content.values)}, {content.values.maxlen})")
-        elif isinstance(content, Items) and content.base is set and all(map(is_constant, content.values)):
-            self.lines.append(f"set.update({name}, {self.names.bind(content.values, 'members')})")  # keeps their order
+        elif isinstance(content, Items) and content.base is set:
+            for method, args in content.writes:  # only the same history gives the same order
+                self.lines.append(f"set.{method}({', '.join([name, *map(self.spell, args)])})")
         elif isinstance(content, Items) and content.values:
-            method = "set.update" if content.base is set else "list.extend"
-            self.lines.append(f"{method}({name}, {self.spell_tuple(content.values)})")
+            self.lines.append(f"list.extend({name}, {self.spell_tuple(content.values)})")

@@ -92,9 +92,7 @@ class Draft:
     def _spell_ending(self, stop: Stop) -> str:
         tracer, lifetimes = self.tracer, self.tracer.outside.lifetimes
         ending = self._spell_jump(stop) if tracer.frames else self.rebuilder.spell(stop.result)
-        survivors = [stop.result, *values_of(tracer.frames, self.shape)]
-        if stop.call:
-            survivors += [stop.call[0], *stop.call[1], *stop.call[2].values()]
+        survivors = [*stop.values, *values_of(tracer.frames, self.shape)]
         lifetimes.guard_dropped(tracer.live_values, survivors)
         if len(dying := lifetimes.dying(survivors)) > 1:
             in_order = ", ".join(map(self.names.of, reversed(dying)))

@@ -114,6 +114,10 @@ class Lifetimes:
         return {id(found[0]) for each in _reachable(values) if (found := self.outside.origin_of(each))}
 
 
+def is_held(value: object, frames: Sequence[Frame], others: Iterable[Any]) -> bool:
+    return any(each is value for each in _reachable([*_values_in(frames), *others]))
+
+
 def _values_in(frames: Sequence[Frame]) -> list[Any]:
     """The bottom frame is left out: it has handed its arguments on."""
     return [value for frame in frames[1:] for value in (*frame.slots, *frame.stack)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict, deque
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode.instructions import EMPTY
 from jitnb.capture.running.helpers import get_field
 from jitnb.capture.tracing.sources import Source, describe
-from jitnb.capture.tracing.values import is_constant, is_literal
+from jitnb.capture.tracing.values import Object, View, is_constant, is_literal
 from jitnb.journal.quoting import as_name
 
 if TYPE_CHECKING:
@@ -195,6 +195,18 @@ def _get_entry(table: Any, key: Any) -> Any:
     return dict.get(table, key, EMPTY) if isinstance(table, dict) else table.get(key, EMPTY)
 
 
+def as_members(operand: Any) -> Any:
+    """What Python's own set is given for an operand: the real container of a traced set, dictionary or view."""
+    if type(operand) is View:
+        return getattr(operand.owner.table.all(), operand.part)()
+    if type(operand) is not Object or operand.kind not in (set, dict):
+        return operand
+    if operand.kind is dict:
+        return operand.table.all()
+    members = operand.items.all()
+    return operand.real if operand.items.is_untouched else members
+
+
 class Items:
     """A list, deque or set. An outside one can be added to, and indexed, with no guard on its length."""
 
@@ -204,7 +216,9 @@ class Items:
         self.values = values  # a real container of traced values, or None until an outside one is read whole
         self.source = source
         self.real = real
+        # The order of a set depends on all that was done to it, so one that the trace makes has its writes kept too.
         self.writes: list[tuple[str, tuple[Any, ...]]] = []
+        self.before_change: list[Callable[[], None]] = []  # one for each loop that walks a copy of the values
         self.born = outside.changes
         if source:
             outside.storage.append(self)
@@ -218,7 +232,7 @@ class Items:
         if self.values is None:
             self.values = self._read()
             for method, args in self.writes:
-                getattr(self.values, method)(*args)
+                getattr(self.values, method)(*self._operands(args))
         return self.values
 
     def contents(self) -> list[Any]:
@@ -228,6 +242,8 @@ class Items:
     def in_order(self) -> tuple[Any, ...]:
         """The values as a loop meets them. The order of a set depends on its history, which a copy does not share."""
         values = self.all()
+        if self.base is set and len(values) > 1 and any(map(self.outside.origin_of, values)):
+            raise Break("native_call", "a walk over a set of objects")  # their addresses decide the order
         if self.base is not set or self.source is None:
             return tuple(values)
         if self.writes:
@@ -237,22 +253,29 @@ class Items:
     def change(self, method: str, *args: Any) -> Any:
         """Call a mutating method of the container's built-in class."""
         result = None
+        for check in self.before_change:
+            check()
         if self.values is None and self.base is list and is_constant(args) and (method, *args) in _EMPTYING:
             self.values = []  # whatever it held
         is_insertion = method == "insert" and self.base is list and len(args) == 2 and type(args[0]) is int
         if self.values is not None or not (is_insertion or method in _ADDING):
+            change, operands = getattr(self.all(), method), self._operands(args)
             try:
-                result = getattr(self.all(), method)(*args)
+                result = change(*operands)
             except (LookupError, TypeError, ValueError):
                 raise Break("raises") from None
         self.outside.note_write(self)
         if self.source:
             if self.base is deque or method not in _ADDING:  # a full deque drops an item for each new one
                 self.outside.lifetimes.watch(self._ends())
+            fields = ", ".join(f"{{{i}}}" for i in range(len(args) + 1))
+            self.outside.effects.append(Effect(f"{self.base.__name__}.{method}({fields})", (self.source, *args)))
+        if self.source or self.base is set:
             self.writes.append((method, args))
-            operands = ", ".join(f"{{{i}}}" for i in range(len(args) + 1))
-            self.outside.effects.append(Effect(f"{self.base.__name__}.{method}({operands})", (self.source, *args)))
         return result
+
+    def _operands(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(map(as_members, args)) if self.base is set else args
 
     def _ends(self) -> list[Any]:
         """The real items that a change is likely to take out."""

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jitnb.capture import limits
-from jitnb.capture.breaks import KINDS, Break, RegionBreak
+from jitnb.capture.breaks import KINDS, Break, RegionBreak, Restart
 from jitnb.capture.bytecode.instructions import DONE, EMPTY, FUNCTION, Op
 from jitnb.capture.bytecode.machine import Machine, Raised
 from jitnb.capture.handlers import calls, iteration
@@ -62,13 +62,10 @@ class Stop(Exception):
     cause: Break | None = None
     is_at_loop: bool = False
 
-
-@dataclass
-class Restart(Exception):
-    """Trace again, and if `step` is given run that step natively."""
-
-    step: int | None = None
-    cause: Break | None = None
+    @property
+    def values(self) -> list[Any]:
+        """Those that are in no frame."""
+        return [self.call[0], *self.call[1], *self.call[2].values()] if self.call else [self.result]
 
 
 @dataclass
@@ -94,6 +91,7 @@ class Tracer(Machine):
         self.parameters: list[Source] = []
         self.live_values: list[Lazy] = []  # of a resumed call
         self.generators: list[Generator] = []
+        self.before_stop: list[Callable[[list[Any]], None]] = []  # given the result and the operands of the call
         self.memo: dict[Any, Any] = {}  # what handlers have worked out about constants
         self.calls_regions = False
         self.inlined_regions: list[RegionRecord] = []  # for the report
@@ -117,6 +115,8 @@ class Tracer(Machine):
             stop = replace(caught)  # with no traceback, which would hold the state
         self._stopped_by = stop.cause
         self._leave_inspected_draw()
+        for check in self.before_stop:
+            check(stop.values)
         for generator in self.generators:
             if iteration.runs_code_when_closed(generator):  # as CPython would do on dropping it
                 raise self.restart_for(generator)
