@@ -102,7 +102,7 @@ KINDS = {
         "Build a list in its place.",
     ),
     "unsupported_code": Kind(
-        "A function with `async`, `except*`, `eval`, `exec` or `locals()`",
+        "A function with `async`, `except*`, `eval`, `exec`, `locals()` or `set_trace()`",
         "{}",
         "Move the tensor code to a function of its own, and compile that.",
     ),

@@ -501,10 +501,6 @@ def iterables_that_read_what_they_fill(x, log):
 
 @case
 def messages_of_caught_errors(x, log):
-    def grow(container, add):
-        for item in container:
-            add(container, item + 10)
-
     def split(values):
         _, _ = values
 
@@ -514,13 +510,11 @@ def messages_of_caught_errors(x, log):
         lambda: [1].remove(3),
         lambda: split([1, 2, 3]),
         lambda: split(iter([1, 2, 3])),
-        lambda: grow({1}, set.add),
-        lambda: grow(collections.deque([1, 2]), collections.deque.append),
     ]
     for attempt in attempts:
         try:
             attempt()
-        except (ValueError, RuntimeError) as error:
+        except ValueError as error:
             log.append(str(error))
     return x + 1
 

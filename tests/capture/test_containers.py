@@ -80,6 +80,20 @@ def test_a_loop_sees_changes_to_the_deque_that_it_walks(capture, pause):
     assert "outside_iterator" in capture.kinds and capture.graphs
 
 
+@pytest.mark.parametrize("add", [set.add, deque.append])
+def test_growing_what_a_loop_walks_raises_eagers_error(capture, add):
+    def f(x):
+        container = add.__objclass__([1])
+        try:
+            for item in container:
+                add(container, item + 10)
+        except RuntimeError as error:
+            return x + 1, str(error)
+
+    assert_same(capture(f)(X), f(X))
+    assert "outside_iterator" in capture.kinds and capture.graphs
+
+
 def test_a_deque_that_is_changed_after_its_loop_needs_no_break(capture):
     def f(x, queue):
         for item in queue:

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import jitnb
+from jitnb.capture.running.program import Program
 
 X = torch.ones(3)
 LOG = []
@@ -227,14 +228,13 @@ def test_objects_are_released_in_eagers_order(capture, name):
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("name", CASES)
-def test_the_interpreter_releases_them_in_that_order_too(capture, name):
-    def after_a_break(x):
-        jitnb.graph_break()
-        return CASES[name](x)
-
-    compiled, want = capture(after_a_break, recompile_limit=1), _log_of(after_a_break)
+def test_the_interpreter_releases_them_in_that_order_too(capture, monkeypatch, name):
+    """Only the first segment is compiled, as when the others have spent their budgets."""
+    admits = Program.admits
+    monkeypatch.setattr(Program, "admits", lambda self, point, miss: point is self.entry and admits(self, point, miss))
+    compiled, want = capture(CASES[name]), _log_of(CASES[name])
     assert [_log_of(compiled) for _ in range(2)] == [want] * 2
-    assert capture.graphs
+    assert len(capture.variants) == 1
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")

@@ -38,4 +38,5 @@ def _has_a_reason_to_stop() -> bool:
         return False
     thread = debugger.threading_current_thread()
     is_stepping = getattr(getattr(thread, "additional_info", None), "pydev_step_cmd", -1) != -1
-    return is_stepping or any(debugger.breakpoints.values()) or bool(debugger.function_breakpoint_name_to_breakpoint)
+    stops = (*debugger.breakpoints.values(), debugger.function_breakpoint_name_to_breakpoint)
+    return is_stepping or any(stops)

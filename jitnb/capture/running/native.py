@@ -86,7 +86,8 @@ def unspread(callee: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
 
 
 def hide_our_frames(error: BaseException) -> BaseException:
-    entries, entry = [], error.__traceback__
+    entries: list[TracebackType] = []
+    entry = error.__traceback__
     while entry:
         frame = entry.tb_frame
         if entries and _is_stub(frame):  # from here on it is an inner compiled call's, which has done the same

@@ -119,7 +119,7 @@ def is_held(value: object, frames: Sequence[Frame], others: Iterable[Any]) -> bo
 
 
 def _values_in(frames: Sequence[Frame]) -> list[Any]:
-    """The bottom frame is left out: it has handed its arguments on."""
+    """The bottom frame is left out: no segment hands its variables on."""
     return [value for frame in frames[1:] for value in (*frame.slots, *frame.stack)]
 
 

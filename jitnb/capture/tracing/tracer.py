@@ -135,7 +135,6 @@ class Tracer(Machine):
             # The compiled function made this tuple and this dictionary, so their types need no guard.
             args.known, args.is_known = tuple(self.outside.read_sequence(args.real, args.source)), True
             kwargs.known, kwargs.is_known = self.outside.object(kwargs.real, kwargs.source, is_type_known=True), True
-            self.outside.lifetimes.watch([*args.real, *kwargs.real.values()])
             return
         self.live_values = values
         self.outside.lifetimes.watch(state)
@@ -271,10 +270,10 @@ class Tracer(Machine):
             elif is_transform(library.decoded.code):
                 cause = Break("transform")
             raise Restart(library.born, Break(cause.kind) if cause.kind == "native_call" else cause)
-        if cause.kind != "raises" and not self.options.fullgraph and (frame := self._call_of_itself()):
-            name, most = frame.decoded.code.co_name, limits.RECURSION_WITH_BREAKS
+        if cause.kind != "raises" and not self.options.fullgraph and (inner := self._call_of_itself()):
+            name, most = inner.decoded.code.co_name, limits.RECURSION_WITH_BREAKS
             reason = f"{name} is recursive and has a break, so Python makes its calls that are nested over {most} deep"
-            raise Restart(frame.born, Break("limit", reason))
+            raise Restart(inner.born, Break("limit", reason))
         if before != (self.outside.changes, self.recorder.ops):
             raise Restart(self.step, cause)
         raise self._stop(call, cause)
