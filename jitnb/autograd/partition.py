@@ -16,7 +16,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import fx
@@ -53,7 +53,7 @@ class _Copy:
     of: fx.Node
 
 
-_Choice = fx.Node | _Copy
+_Choice: TypeAlias = fx.Node | _Copy
 
 
 def _own_bytes(node: _Choice) -> int:
