@@ -10,6 +10,8 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from jitnb.forks import forks_put_off
+
 _NEVER = 1 << 30
 _MOST_BAIT = 10_000
 _FROZEN_BY_PYTHON = 1000  # 3.12 freezes a few hundred objects of its own. A program's `gc.freeze()` takes far more.
@@ -19,16 +21,18 @@ _FROZEN_BY_PYTHON = 1000  # 3.12 freezes a few hundred objects of its own. A pro
 def new_objects_born_old() -> Iterator[None]:
     """For large imports. Their objects go to the oldest generation unwalked, and so bring no full collection due."""
     if not gc.isenabled() or gc.get_freeze_count() > _FROZEN_BY_PYTHON:  # the user is managing the collector
-        yield
+        with forks_put_off():
+            yield
         return
     gc.collect(1)  # or the user's young garbage would grow old with them
-    try:
-        gc.disable()
-        yield
-        gc.freeze()
-        gc.unfreeze()
-    finally:
-        gc.enable()
+    with forks_put_off():
+        try:
+            gc.disable()
+            yield
+            gc.freeze()
+            gc.unfreeze()
+        finally:
+            gc.enable()
 
 
 @contextmanager

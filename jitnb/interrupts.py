@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -17,13 +18,13 @@ _PACKAGE, _TORCH = (os.path.dirname(each) + os.sep for each in (__file__, torch.
 
 
 @contextmanager
-def interrupts_in_our_code_only() -> Iterator[None]:
+def interrupts_in_our_code_only(block: FrameType | None = None) -> Iterator[None]:
     """Hold an interrupt that lands in torch or in a callback until our code or the user's calls. A second is not."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
         return
-    profiler, block = sys.getprofile(), sys._getframe(2)
+    profiler, block = sys.getprofile(), block or sys._getframe(2)
     is_wanted = False
 
     def deliver(frame: Any, event: str, arg: Any) -> None:

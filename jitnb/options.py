@@ -51,4 +51,4 @@ def default_backend() -> str:
 
 
 def cache_directory() -> Path:
-    return Path(os.environ.get("JITNB_CACHE_DIR") or platformdirs.user_cache_dir("jitnb"))
+    return Path(os.environ.get("JITNB_CACHE_DIR") or platformdirs.user_cache_dir("jitnb")).expanduser()

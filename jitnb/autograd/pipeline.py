@@ -19,9 +19,8 @@ from jitnb.autograd.replay import Replay
 from jitnb.autograd.runtime import StageRunner
 from jitnb.autograd.split import Split, split
 from jitnb.autograd.wrapper import build_wrapper
-from jitnb.collector import full_collections_put_off
+from jitnb.compiling import compile_in_progress
 from jitnb.errors import Unsupported, is_users
-from jitnb.interrupts import interrupts_in_our_code_only
 from jitnb.journal.clock import clock_stopped, this_thread
 from jitnb.journal.graphs import GraphRecord
 from jitnb.options import Options, is_strict
@@ -84,7 +83,7 @@ def compile_joint(joint: Joint, compilers: Compilers, options: Options, record: 
 
     def compile_backward(graph: fx.GraphModule) -> Callable[[list[Any]], Any]:
         try:
-            with clock_stopped(waiting), full_collections_put_off(), interrupts_in_our_code_only():
+            with clock_stopped(waiting), compile_in_progress():
                 compiled = compilers.backward(graph, _example_inputs(graph))
             return compiled if compilers.takes_over_saved else lambda inputs: compiled(*inputs)
         except Exception as error:

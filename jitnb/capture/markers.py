@@ -8,8 +8,6 @@ from dataclasses import dataclass, fields
 from types import FunctionType, MethodType
 from typing import Any
 
-from jitnb.capture.twins import twin_of
-
 
 def graph_break() -> None:
     """End the current graph here. Outside compiled code it does nothing."""
@@ -21,7 +19,11 @@ def disable(function: Callable[..., Any] | None = None) -> Callable[..., Any]:
         return disable
     if isinstance(function, type) or not callable(function):
         raise TypeError(f"jitnb.disable takes a function, a method or a module, not {function!r}")
-    return twin_of(function, _disabled) if hasattr(type(function), "named_parameters") else _disabled(function)
+    if not hasattr(type(function), "named_parameters"):
+        return _disabled(function)
+    from jitnb.capture.twins import twin_of  # not at the top, so that the decoder's package needs no other library
+
+    return twin_of(function, _disabled)
 
 
 def _disabled(function: Callable[..., Any]) -> Callable[..., Any]:

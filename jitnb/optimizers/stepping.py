@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from jitnb.collector import full_collections_put_off
+from jitnb.compiling import compile_in_progress
 from jitnb.errors import Unsupported
-from jitnb.interrupts import interrupts_in_our_code_only
 from jitnb.journal.clock import clock_stopped
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.origin import Origin
@@ -87,7 +86,7 @@ class FusedSteps:
         record = GraphRecord(f"{type(optimizer).__name__}.step", origin=origin, is_update=True)
         source = "# No Python is generated here: step() calls the graph once for each parameter."
         variant = VariantRecord(origin, graph=record, source=source)
-        with clock_stopped(), full_collections_put_off(), interrupts_in_our_code_only():
+        with clock_stopped(), compile_in_progress():
             run = self._compile(update, param, options, record)
         # The report's rates are of an average call.
         lengths = [p.numel() for group in optimizer.param_groups for p in group["params"] if p.grad is not None]

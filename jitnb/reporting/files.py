@@ -8,6 +8,7 @@ import re
 from importlib import resources
 from pathlib import Path
 
+from jitnb import saving
 from jitnb.reporting.card import card
 from jitnb.reporting.schema import Facts, validate
 
@@ -39,7 +40,7 @@ def write(facts: Facts, path: str | os.PathLike[str]) -> Path:
         text = _page(facts)
     else:
         raise ValueError(f"cannot save a report as {file.name!r}: the name must end in .json or .html")
-    file.write_text(text, encoding="utf-8", errors="backslashreplace")
+    saving.write_text(file, text)
     return file
 
 
@@ -53,10 +54,10 @@ def _page(facts: Facts) -> str:
 
 def read(path: str | os.PathLike[str]) -> Facts:
     content = Path(path).expanduser().read_bytes()
-    if page := re.search(re.escape(_DATA_TAG).encode() + rb"([^<]*)</script>", content):
-        content = page[1]
+    text = content.decode(json.detect_encoding(content), "replace")
+    page = re.search(re.escape(_DATA_TAG) + "([^<]*)</script>", text)
     try:
-        facts = json.loads(content)  # given bytes, it recognises UTF-16 and a byte order mark
+        facts = json.loads(page[1] if page else content)
         validate(facts)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"cannot read {os.fspath(path)!r} as a jitnb report: {error}") from None

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from jitnb import api
+from jitnb import api, saving
 from jitnb.autograd import Compilers, GraphCompiler
 from jitnb.backends import registry
 from jitnb.backends.debugging.minifier import Case, Judge, Minifier
@@ -68,5 +68,6 @@ def _write(case: Case, backend: str | None, judge: Judge) -> str:
             f"torch.testing.assert_close(got, replay(), rtol={judge.rtol!r}, atol={judge.atol!r}, equal_nan=True)",
         ]
     write_script(path, case.graph.graph, main="\n    ".join(lines))
-    torch.save(case.inputs, path.with_suffix(".pt"))
+    with saving.replacing(path.with_suffix(".pt")) as draft, open(draft, "wb") as file:
+        torch.save(case.inputs, file)
     return str(path)

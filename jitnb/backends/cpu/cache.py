@@ -10,8 +10,9 @@ import contextlib
 import functools
 import hashlib
 import os
-import tempfile
 from pathlib import Path
+
+from jitnb import saving
 
 MAGIC = b"jitnb object 1\n"
 SIZE_CAP = 256 << 20
@@ -41,14 +42,8 @@ class DiskCache:
             self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
             if not self._is_private():
                 return
-            descriptor, draft = tempfile.mkstemp(dir=self._directory, prefix="draft-")
-            try:
-                with os.fdopen(descriptor, "wb") as file:
-                    file.write(_entry(key, payload))
-                os.replace(draft, self._directory / key)
-            except OSError:
-                os.unlink(draft)
-                return
+            with saving.replacing(self._directory / key, is_cache=True) as draft:
+                draft.write_bytes(_entry(key, payload))
             # Listing the directory is slow, so a write does it only by a chance that is in proportion to its size.
             lot = int.from_bytes(hashlib.sha256(key.encode()).digest()[:4]) / 2**32
             if lot * self._size_cap < max(len(payload), _BLOCK_BYTES) * _TRIMS_PER_FILLING:

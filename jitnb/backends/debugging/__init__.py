@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import fx
 
+from jitnb import saving
 from jitnb.autograd import GraphCompiler
 from jitnb.autograd.listing import listing
 from jitnb.backends.debugging.check import checked
@@ -28,7 +29,7 @@ def _print(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
 def _draw(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     picture = draw_svg(listing(graph, graph.meta["phase"]).nodes)
     path = new_path(graph.meta["name"], graph.meta["phase"], ".svg")
-    path.write_text(picture, encoding="utf-8")
+    saving.write_text(path, picture)
     print(f"jitnb drew {path}")
     ipython = sys.modules.get("IPython")
     if ipython and hasattr(ipython.get_ipython(), "kernel"):

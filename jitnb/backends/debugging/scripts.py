@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from jitnb import saving
 from jitnb.autograd import nodes
 from jitnb.autograd.listing import type_text
 from jitnb.autograd.writes import Draw, OnCopies
@@ -64,7 +65,7 @@ _SHOW_RESULTS = 'print([getattr(result, "shape", result) for result in replay()]
 
 def new_path(name: str, phase: str, suffix: str) -> Path:
     """A file in the debugging folder that does not exist yet. No earlier run's files are overwritten."""
-    folder = Path(os.environ.get("JITNB_DEBUG_DIR") or "jitnb_debug")
+    folder = Path(os.environ.get("JITNB_DEBUG_DIR") or "jitnb_debug").expanduser()
     folder.mkdir(parents=True, exist_ok=True)
     stem = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_")[:80] or "graph"
     return next(path for n in itertools.count() if not (path := folder / f"{stem}_{phase}_{n}{suffix}").exists())
@@ -74,9 +75,9 @@ def write_script(path: Path, graph: fx.Graph, main: str = _SHOW_RESULTS) -> Path
     printer = _Printer(graph)
     function = printer.function()
     imports = "\n".join(sorted(printer.imports, key=lambda line: (line.startswith("from"), line)))
-    path.write_text(_SCRIPT.format(imports=imports, graph=function, format=FORMAT, main=main), encoding="utf-8")
+    saving.write_text(path, _SCRIPT.format(imports=imports, graph=function, format=FORMAT, main=main))
     inputs = ",\n".join(f"  {json.dumps(_describe(node))}" for node in nodes.placeholders(graph))
-    path.with_suffix(".json").write_text(f'{{"format": {FORMAT}, "inputs": [\n{inputs}\n]}}\n', encoding="utf-8")
+    saving.write_text(path.with_suffix(".json"), f'{{"format": {FORMAT}, "inputs": [\n{inputs}\n]}}\n')
     return path
 
 

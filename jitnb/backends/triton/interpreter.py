@@ -6,7 +6,6 @@ is entered here for one launch at a time, with what it lacks made up (docs/gpu.m
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -20,11 +19,12 @@ import triton.language as tl
 from triton.runtime import interpreter as engine
 from triton.runtime.jit import JITFunction
 
+from jitnb import forks
 from jitnb.backends.triton.compiling import Request, execute
 from jitnb.backends.triton.primitives import LIBDEVICE
 
 # The interpreter works by patching `triton.language`, so only one kernel of the process can be in it.
-_IN_USE = threading.RLock()
+_IN_USE = forks.Lock()
 _NUMPY_TYPES = {"i32": numpy.int32, "i64": numpy.int64, "fp64": numpy.float64}
 
 
@@ -50,7 +50,7 @@ def load(request: Request) -> Callable[[int, Sequence[int | float]], None]:
 @contextmanager
 def _interpreting() -> Iterator[None]:
     builder = engine.interpreter_builder
-    with _IN_USE, numpy.errstate(all="ignore"), ExitStack() as undo:
+    with _IN_USE.held(), numpy.errstate(all="ignore"), ExitStack() as undo:
         # It patches the modules that it finds in a function's globals. `tl.sum` and the like are written in `core`.
         undo.callback(engine._patch_lang(FunctionType(load.__code__, {"tl": tl, "core": tl.core})).restore)
         undo.enter_context(patch.object(JITFunction, "__call__", _call_as_python))

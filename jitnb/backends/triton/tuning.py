@@ -7,9 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 import statistics
-import tempfile
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -17,6 +15,7 @@ from pathlib import Path
 import sympy
 import torch
 
+from jitnb import saving
 from jitnb.backends.triton.devices import Gpu
 from jitnb.backends.triton.launches import Launch, Slot, bytes_of, launches_of, perform
 from jitnb.backends.triton.sizes import power_of_two
@@ -65,9 +64,7 @@ def read_choice(path: Path, candidates: list[Blocks]) -> Blocks | None:
 def write_choice(path: Path, blocks: Blocks) -> None:
     with suppress(OSError):  # a read-only cache only costs time
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, suffix=".tmp", delete=False) as file:
-            json.dump({"version": FORMAT_VERSION, "blocks": asdict(blocks)}, file)
-        os.replace(file.name, path)
+        saving.write_text(path, json.dumps({"version": FORMAT_VERSION, "blocks": asdict(blocks)}), is_cache=True)
 
 
 def _time_all(source: Source, tilings: list[Tiling], sizes: Hints, gpu: Gpu) -> list[float]:
