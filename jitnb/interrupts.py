@@ -14,21 +14,27 @@ from typing import Any
 
 import torch
 
+from jitnb.torch_private import OpOverload
+
 _PACKAGE, _TORCH = (os.path.dirname(each) + os.sep for each in (__file__, torch.__file__))
+_CALLED_PLAINLY = ("__init__", "__post_init__", "__call__")  # other special methods may be finalisers or callbacks
 
 
 @contextmanager
-def interrupts_in_our_code_only(block: FrameType | None = None) -> Iterator[None]:
-    """Hold an interrupt that lands in torch or in a callback until our code or the user's calls. A second is not."""
+def interrupts_in_our_code_only(block: FrameType) -> Iterator[None]:
+    """Hold an interrupt that lands in torch or in a callback until it is safe to raise. A second is not held.
+
+    `block` is the frame of the `with` statement.
+    """
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
         return
-    profiler, block = sys.getprofile(), block or sys._getframe(2)
+    profiler = sys.getprofile()
     is_wanted = False
 
     def deliver(frame: Any, event: str, arg: Any) -> None:
-        if event in ("call", "c_call") and _is_safe(frame, block):
+        if (event == "call" and _starts_an_operator(frame)) or (event in ("call", "c_call") and _is_safe(frame, block)):
             sys.setprofile(profiler)
             interrupt(frame)
 
@@ -58,6 +64,20 @@ def interrupts_in_our_code_only(block: FrameType | None = None) -> Iterator[None
             handler(signal.SIGINT, None)
 
 
+def _starts_an_operator(frame: Any) -> bool:
+    """Whether one of our dispatch modes is being handed an operator that makes a tensor.
+
+    Any such operator may raise, so torch is ready for an exception there. Tracing a backward pass can spend many
+    seconds below torch's engine, and has no other safe place.
+    """
+    code = frame.f_code
+    if code.co_name not in ("__torch_dispatch__", "dispatch") or not code.co_filename.startswith(_PACKAGE):
+        return False
+    op = frame.f_locals.get(code.co_varnames[1])
+    is_operator = type(op) is OpOverload and op.namespace == "aten" and op is not torch.ops.aten.detach.default
+    return is_operator and any(type(each.type) is torch.TensorType for each in op._schema.returns)
+
+
 def _is_safe(frame: Any, block: Any) -> bool:
     """Whether an exception would get from `frame` to `block` without passing through torch or a callback."""
     file = frame.f_code.co_filename
@@ -68,7 +88,7 @@ def _is_safe(frame: Any, block: Any) -> bool:
         if (
             frame is None
             or frame.f_code.co_filename.startswith((_TORCH, __file__))
-            or frame.f_code.co_name.startswith("__")
+            or (frame.f_code.co_name.startswith("__") and frame.f_code.co_name not in _CALLED_PLAINLY)
         ):
             return False
         frame = frame.f_back

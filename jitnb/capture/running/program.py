@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ from time import perf_counter
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
+from jitnb import forks
 from jitnb.capture import limits
 from jitnb.capture.breaks import KINDS, Break, GraphBreakError, RegionBreak
 from jitnb.capture.bytecode.machine import Frame
@@ -39,9 +39,8 @@ from jitnb.capture.tracing.frames import (
     values_of,
 )
 from jitnb.capture.tracing.tracer import Abandon, Lessons, Restart, Stop, Tracer
-from jitnb.collector import full_collections_put_off
+from jitnb.compiling import compile_in_progress
 from jitnb.errors import Unsupported, is_users
-from jitnb.interrupts import interrupts_in_our_code_only
 from jitnb.journal.book import Journal
 from jitnb.journal.clock import clock_stopped
 from jitnb.journal.graphs import GraphRecord
@@ -57,7 +56,7 @@ if TYPE_CHECKING:
     from jitnb.capture.running.regions import Regions
 
 _FALLBACKS = {"limit": "limit", "transform": "unsupported"}  # breaks that leave tensor code uncompiled
-_COMPILING = threading.RLock()  # tracing sets torch's modes and Python's warning filters
+_COMPILING = forks.Lock()  # tracing sets torch's modes and Python's warning filters
 
 
 class Program:
@@ -128,13 +127,7 @@ class Program:
             self.unit.eager_runs += 1
             return Jump(NATIVELY, state)
         try:
-            with (
-                room_to_compile(),
-                clock_stopped(),
-                _COMPILING,
-                full_collections_put_off(),
-                interrupts_in_our_code_only(),
-            ):
+            with room_to_compile(), clock_stopped(), _COMPILING.held(), compile_in_progress():
                 if point.segments is not tried:  # another thread has been here
                     return Jump(point, state)
                 segment = _detached(partial(self._segment_for, point), state)

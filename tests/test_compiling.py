@@ -1,0 +1,89 @@
+"""Forks and interrupts that come in the middle of a compile."""
+
+import gc
+import os
+import signal
+import threading
+import warnings
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import jitnb
+from jitnb import forks
+from jitnb.compiling import compile_in_progress
+
+X = torch.tensor([1.0, -2.0, 3.0])
+
+
+@pytest.fixture
+def interruptible():
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+@pytest.mark.parametrize("has_time_to_wait", [True, False])
+def test_a_child_that_is_forked_while_another_thread_compiles_can_compile(has_time_to_wait, monkeypatch):
+    started, forked = threading.Event(), threading.Event()
+    if not has_time_to_wait:
+        monkeypatch.setattr(forks, "LONGEST_WAIT", 0.01)
+
+    def backend(graph, inputs):
+        started.set()
+        forked.wait(0.2 if has_time_to_wait else None)
+        return graph.forward
+
+    jitnb.compile(lambda x: x.cos(), backend="eager")(X)  # which imports all that the child needs
+    settings = gc.get_threshold(), list(warnings.filters)
+    thread = threading.Thread(target=jitnb.compile(lambda x: x + 1, backend=backend), args=(X,))
+    thread.start()
+    started.wait()
+    if not (child := os.fork()):
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(30)
+            compiled = jitnb.compile(lambda x: x * 2, backend="eager")
+            assert_close(compiled(X), X * 2)
+            assert jitnb.report(compiled).to_dict()["graphs"]
+            assert not has_time_to_wait or (gc.get_threshold(), warnings.filters) == settings
+            os._exit(0)
+        finally:
+            os._exit(1)
+    forked.set()
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_an_interrupt_in_the_collection_that_ends_a_compile_is_not_lost(interruptible):
+    def press(phase, info):  # Python ignores what a callback of the collector raises
+        gc.callbacks.remove(press)
+        signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt), compile_in_progress():
+        gc.collect(1)  # which brings a full collection nearer
+        gc.callbacks.append(press)
+
+
+def test_an_interrupt_lands_before_a_backward_pass_has_been_traced_to_its_end(interruptible):
+    steps = []
+
+    @torch.library.custom_op("interrupted::step", mutates_args=())
+    def step(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    def backward(ctx, grad):
+        steps.append(len(steps))
+        if steps == [0]:
+            signal.raise_signal(signal.SIGINT)
+        return grad * 2
+
+    step.register_fake(torch.empty_like)
+    step.register_autograd(backward)
+    compiled, x = jitnb.compile(lambda x: step(step(step(x.sin())))), X.clone().requires_grad_()
+    with pytest.raises(KeyboardInterrupt):
+        compiled(x).sum().backward()
+    assert len(steps) == 1
+    assert_close(torch.autograd.grad(compiled(x).sum(), x)[0], X.cos() * 8)
