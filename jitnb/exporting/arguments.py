@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
+from jitnb.capture.twins import original_of
 from jitnb.exporting.dimensions import NamedSize, Range, dims_of_tensor, is_within, part_of, read_dim
+from jitnb.exporting.fingerprints import fingerprints_of
 from jitnb.exporting.naming import Names
 from jitnb.exporting.program import ExportedProgram
 from jitnb.exporting.signature import Input
-from jitnb.exporting.structures import CONSTANTS, Tree, label_of, path_to, settings_of, take_apart, with_items
+from jitnb.exporting.structures import CONSTANTS, Record, Tree, label_of, path_to, settings_of, take_apart, with_items
 from jitnb.recording import is_traceable, mark_dynamic
 
 
@@ -29,9 +31,11 @@ class Arguments:
     """With `shrunk`, the names in it are cut down to the values given, and nothing is marked."""
 
     shrunk: Mapping[str, int] | None = None
+    shared: Container[int] = ()  # the ids of the tensors that have one copy, however often they are passed
     names: Names = field(default_factory=Names)
     inputs: list[tuple[Input, torch.Tensor]] = field(default_factory=list)
     copies: list[torch.Tensor] = field(default_factory=list)  # the inputs, less those of modules
+    originals: dict[str, torch.Tensor] = field(default_factory=dict)  # the example's own, by the input's name
     ranges: dict[str, Range] = field(default_factory=dict)  # as the user gave them
     examples: dict[str, int] = field(default_factory=dict)  # the value that each name has in the example
     sizes: list[NamedSize] = field(default_factory=list)  # those of tensors that vary
@@ -69,7 +73,9 @@ class Arguments:
             for key, item in items.items()
         }
         settings = settings_of(value) if kind == "module" else {}
-        tree = Tree(kind, label_of(value), tuple(items), tuple(child for child, _ in taken.values()), settings)
+        has_code = kind == "module" or (kind == "object" and not isinstance(value, Record))
+        children, fingerprints = tuple(child for child, _ in taken.values()), fingerprints_of(value) if has_code else {}
+        tree = Tree(kind, label_of(value), tuple(items), children, settings, fingerprints=fingerprints)
         return tree, with_items(value, kind, {key: item for key, (_, item) in taken.items()})
 
     def _take_int(self, value: int, size: NamedSize) -> tuple[Tree, Any]:
@@ -86,6 +92,10 @@ class Arguments:
             raise ValueError(f"dynamic_shapes names {path}, but the sizes of a module's tensors are fixed")
         sizes = {i: self._note_size(dim, tensor.shape[i], f"{path}.shape[{i}]") for i, dim in dims.items()}
         shape = tuple(str(sizes[i]) if i in sizes else size for i, size in enumerate(tensor.shape))
+        original = tensor
+        for spec, copied in self.inputs if id(original) in self.shared else ():
+            if self.originals[spec.name] is original:
+                return Tree("tensor", spec.name), copied
         if is_copied:  # so that the graph assumes neither odd strides nor that two arguments are one tensor
             part = tensor.detach()
             for index, size in sizes.items():
@@ -94,8 +104,10 @@ class Arguments:
             self.copies.append(tensor)
             if self.shrunk is None:
                 mark_dynamic(tensor, list(sizes))
-        self.inputs.append((Input("user", self.names.new(path), (path,), tensor.dtype, tensor.device, shape), tensor))
-        return Tree("tensor", self.inputs[-1][0].name), tensor
+        name = self.names.new(path)
+        self.inputs.append((Input("user", name, (path,), tensor.dtype, tensor.device, shape), tensor))
+        self.originals[name] = original
+        return Tree("tensor", name), tensor
 
     def _shrink(self, size: NamedSize, example: int) -> int:
         return size.at(self.shrunk[size.name]) if self.shrunk and size.name in self.shrunk else example
@@ -135,6 +147,18 @@ def _positional_names(target: Any) -> Sequence[str]:
         return target._interface.positional
     parameters = _parameters(target, follow_wrapped=True)
     return [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+
+
+def takes_any_arguments(target: Any) -> bool:
+    """Whether something sees them before they are bound to names, as a decorator or a module's pre-hook does."""
+    if isinstance(target, ExportedProgram):
+        return target._interface.demands.by_position is not None
+    if isinstance(target, nn.Module):
+        has_own_call = type(original_of(target)).__call__ is not nn.Module.__call__
+        if has_own_call or target._forward_pre_hooks or target._forward_hooks:
+            return True
+    function = target.forward if isinstance(target, nn.Module) else target
+    return hasattr(original_of(getattr(function, "__func__", function)), "__wrapped__")
 
 
 def defaults_of(target: Any) -> dict[str, Any]:

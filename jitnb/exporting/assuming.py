@@ -69,10 +69,12 @@ class AssumingRecorder(Recorder):
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], origin: Origin) -> Any:
         self.mode.origin = origin
         try:
-            return self._call_on_data(function, args, kwargs, origin)
+            result = self._call_on_data(function, args, kwargs, origin)
         except Refusal as refusal:
             self.refusal = refusal
             raise
+        self.mode.layouts.note_call(function, args, kwargs, result)
+        return result
 
     def _call_on_data(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], origin: Origin) -> Any:
         if args and is_tensor(tensor := args[0]):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,17 +13,20 @@ import torch
 
 from jitnb.autograd import nodes
 from jitnb.autograd.listing import type_text
-from jitnb.exporting.arguments import Arguments, VaryingInt, by_name, defaults_of
+from jitnb.capture import GraphBreakError
+from jitnb.exporting.arguments import Arguments, VaryingInt, by_name, defaults_of, takes_any_arguments
 from jitnb.exporting.assembling import Tensors, assemble
 from jitnb.exporting.capturing import Capture, Placeholder, capture
 from jitnb.exporting.dimensions import part_of
 from jitnb.exporting.editing import operator_named
 from jitnb.exporting.program import ExportedProgram
 from jitnb.exporting.purifying import purify
-from jitnb.exporting.signature import Interface
+from jitnb.exporting.signature import Demands, Interface
 from jitnb.exporting.size_one import Built, allowing_size_one
 from jitnb.exporting.sizing import Sizing
 from jitnb.exporting.structures import Tree, describe_result, with_order
+
+_Spelling = tuple[tuple[str, ...], tuple[str, ...]]  # the names of the arguments passed by position, and by keyword
 
 
 def export(
@@ -54,6 +59,9 @@ def export(
     with torch.inference_mode(False), torch.set_grad_enabled(loss_index is not None):
         built = request.build()
         interface = allowing_size_one(built, request.build)
+        if request.sees_how_arguments_are_passed(built):
+            demands = dataclasses.replace(interface.demands, by_position=len(args))
+            interface = dataclasses.replace(interface, demands=demands)
     state = {name: tensor.detach().clone() for name, tensor in built.state.items()}
     return ExportedProgram(built.graph, interface, state)
 
@@ -66,16 +74,40 @@ class _Request:
     dynamic_shapes: Any
     loss_index: int | None
     kept: list[Any]
+    shared: set[int] = dataclasses.field(default_factory=set)  # see `Arguments`
 
-    def build(self, shrunk: Mapping[str, int] | None = None) -> Built:
+    def sees_how_arguments_are_passed(self, built: Built) -> bool:
+        """Code that takes `*args` or `**kwargs` may. It does if the same call, spelt otherwise, has another program."""
+        names, count = built.interface.arguments.keys, len(self.args)
+        first, rest = names[:count], names[count:]
+        spellings = {(first, rest[::-1]), (first, (*rest[1:], *rest[:1]))}
+        if takes_any_arguments(self.target):
+            positional = built.interface.positional
+            leading = tuple(itertools.takewhile(names.__contains__, positional))
+            spellings.add((leading, tuple(name for name in names if name not in leading)))
+            if all(name.isidentifier() for name in first):
+                spellings.add(((), names))
+        text_of = lambda each: (str(each.graph), repr(each.interface))
+        try:
+            return any(text_of(self.build(None, each)) != text_of(built) for each in spellings - {(first, rest)})
+        except (TypeError, ValueError, GraphBreakError):
+            return True
+
+    def build(self, shrunk: Mapping[str, int] | None = None, spelling: _Spelling | None = None) -> Built:
         positional, given = by_name(self.target, self.args, self.kwargs)
-        arguments, trees = Arguments(shrunk), []
+        arguments, trees = Arguments(shrunk, self.shared), []
         for name, value in given.items():
             tree, given[name] = arguments.take(value, part_of(self.dynamic_shapes, name, list(given), "the call"), name)
             trees.append(tree)
-        args = tuple(given[name] for name in positional[: len(self.args)])
+        first, rest = spelling or (positional[: len(self.args)], tuple(self.kwargs))
         with contextlib.ExitStack() as scope:
-            captured = capture(self.target, args, {name: given[name] for name in self.kwargs}, scope)
+            captured = capture(self.target, tuple(given[n] for n in first), {n: given[n] for n in rest}, scope)
+            compared = tuple(spec.name for spec, real in arguments.inputs if id(real) in captured.compared)
+            uses = Counter(id(arguments.originals[name]) for name in compared)
+            if twice := {original for original, count in uses.items() if count > 1}:
+                self.shared |= twice  # the code asks whether they are one tensor, and was told no
+                scope.close()
+                return self.build(shrunk, spelling)
             leaves = _Leaves()
             result = describe_result(captured.result, leaves.add)
             pure = purify(captured, self._loss(captured, leaves.tensors), self.kept)
@@ -95,7 +127,11 @@ class _Request:
             defaults_of(self.target),
             Tree("dict", "dict", tuple(given), tuple(trees)),
             _shifted(result, {"tensor": written, "number": written + len(leaves.tensors)}),
+            Demands(None, compared if len(compared) > 1 else (), captured.mode.layouts.matters),
         )
+        for spec, _ in arguments.inputs if interface.demands.contiguous else ():
+            if not arguments.originals[spec.name].is_contiguous():
+                raise ValueError(f"the code depends on strides, so {spec.targets[0]} must be contiguous")
         state = {spec.name: real for spec, real in tensors.ordered() if spec.kind != "user"}
         return Built(graph, interface, state, arguments, given)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from jitnb.autograd.writes import OnCopies
 from jitnb.capture import GraphBreakError
 from jitnb.capture.breaks import KINDS, Break
 from jitnb.capture.handlers import tensors
+from jitnb.capture.ownership import is_torch_file
 from jitnb.capture.running.rebuilding import Names, Rebuilder
 from jitnb.capture.running.segments import line_of
 from jitnb.capture.tracing.frames import entry_shape, origin_of
@@ -21,12 +23,13 @@ from jitnb.capture.tracing.outside import Memory, Outside
 from jitnb.capture.tracing.sources import Source
 from jitnb.capture.tracing.storage import Table
 from jitnb.capture.tracing.tracer import Abandon, Lessons, Restart, Tracer
-from jitnb.capture.tracing.values import Lazy, Text
+from jitnb.capture.tracing.values import Lazy, Number, Object, Text, is_tensor
 from jitnb.exporting.arguments import VaryingInt
 from jitnb.exporting.assuming import AssumingRecorder
+from jitnb.exporting.checking import require_same_code
 from jitnb.exporting.data import DataMode
 from jitnb.exporting.dimensions import NamedSize
-from jitnb.exporting.effects import assigned_buffers
+from jitnb.exporting.effects import assigned_buffers, require_no_other_state
 from jitnb.journal.origin import Origin
 from jitnb.options import Options
 from jitnb.recording.inputs import TensorInput
@@ -56,6 +59,7 @@ class Capture:
     assigned: tuple[tuple[torch.Tensor, Any], ...]  # buffers, each with its new value as in the result
     modules: dict[str, nn.Module]  # all that the code used, by the path that it took to each
     walked: set[int]  # the ids of the dicts whose order the code saw
+    compared: set[int]  # the ids of the real tensors whose identity it asked about
 
 
 class _Outside(Outside):
@@ -63,6 +67,18 @@ class _Outside(Outside):
         super().__init__(like.memory, like.dynamic, like.locate)
         self.recorder, self._mode = recorder, recorder.mode
         self.ints: list[tuple[torch.SymInt, NamedSize]] = []
+        self.compared_tensors: set[int] = set()
+
+    def note_identity(self, value: Any) -> None:
+        if is_tensor(value):
+            self._mode.layouts.note_identity(value)
+            if found := self.origin_of(value):
+                self.compared_tensors.add(id(found[0]))
+
+    def key(self, value: Any) -> Any:
+        key = super().key(value)
+        self.note_identity(key)
+        return key
 
     def lazy(self, real: Any, source: Source) -> Lazy:
         value = super().lazy(real, source)
@@ -101,6 +117,14 @@ class _Tracer(Tracer):
             return False
         if callee is views.write_strided or type(callee) is OnCopies:  # in a program that is exported again
             return tensors.record(self, callee if type(callee) is OnCopies else _write_strided, tuple(args), kwargs)
+        if callee is require_same_code:
+            return require_same_code(*(each.real if type(each) in (Lazy, Object) else each for each in args))
+        # torch's own layers ask only in order to take a shorter way to the same result.
+        asks_identity = callee is operator.is_ or callee is operator.is_not or callee is id
+        if asks_identity and not is_torch_file(self.frames[-1].decoded.code.co_filename):
+            operands = [each.real if type(each) is Lazy else each for each in args]
+            for each in args if all(isinstance(each, torch.Tensor) for each in operands) else ():
+                self.outside.note_identity(self.resolve(each))
         return super().perform(function, args, kwargs)
 
 
@@ -109,6 +133,8 @@ class _Rebuilder(Rebuilder):
         """A program formats no text, so the numbers in an f-string are assumed to be the example's."""
         if type(value) is torch.Size:  # which cannot hold placeholders
             value = tuple(value)
+        if type(value) in (Lazy, Number) and type(value.real) in (int, float):  # a constant of the program
+            value = self.tracer.concrete(value)
         return super().spell(self.tracer.resolve(value) if type(value) is Text else value)
 
 
@@ -143,8 +169,9 @@ def _finish(tracer: _Tracer, traced: Any, state: tuple[Any, ...]) -> Capture:
     if outside.draws:
         raise ValueError("cannot export a draw from Python's random module. Use torch.rand, or pass the number in")
     modules = outside.modules()
-    assigned = assigned_buffers(outside, list(modules.values()))
+    assigned, repeated = assigned_buffers(outside, list(modules.values()))
     (result, *values), outputs = _rebuilt(tracer, (traced, *(value for _, value in assigned)), state)
+    require_no_other_state(outside, repeated, tracer.parameters[1:])
     recording = recorder.finish(outputs)
     if recording.graph is None:
         raise ValueError("there is nothing to export: the call does no tensor operation")
@@ -162,6 +189,7 @@ def _finish(tracer: _Tracer, traced: Any, state: tuple[Any, ...]) -> Capture:
         assigned=tuple((buffer, value) for (buffer, _), value in zip(assigned, values)),
         modules=modules,
         walked={id(each.real) for each in outside.storage if isinstance(each, Table) and each.is_complete},
+        compared=outside.compared_tensors,
     )
 
 

@@ -6,15 +6,19 @@ An exported graph cannot be compiled again, so everything that it assumes is che
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from typing import Any
 
 import torch
 from torch import nn
 
+from jitnb.capture import disable
 from jitnb.exporting.dimensions import NamedSize, is_within, range_text
 from jitnb.exporting.expressions import evaluate, names_in, text_of
+from jitnb.exporting.fingerprints import fingerprints_of
 from jitnb.exporting.signature import Input, Interface
 from jitnb.exporting.structures import Tree, label_of, path_to, settings_of, take_apart
+from jitnb.recording.inputs import address_span, intersect
 
 # What may stand in for each kind of container. A process that loads a program may not have the model's classes.
 _ACCEPTED = {
@@ -47,6 +51,8 @@ class Checker:
         self.sizes = {text: NamedSize.parse(text) for text in interface.varying()}
         written = {output.target for output in interface.signature.outputs if output.kind == "mutation"}
         self.written = [name for name, spec in self.inputs.items() if name in written and spec.kind == "user"]
+        self.written_state = [name for name in self.inputs if name in written and name not in self.written]
+        self.arguments = [name for name, spec in self.inputs.items() if spec.kind == "user"]
 
     def accept(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, int]]:
         positional, arguments = self.interface.positional, self.interface.arguments
@@ -54,6 +60,9 @@ class Checker:
         if len(args) > len(positional) or any(name in given for name in kwargs):
             raise TypeError(f"expected the arguments {list(names)}, got {len(args)} by position and {list(kwargs)}")
         given.update(kwargs)
+        if (count := self.interface.demands.by_position) is not None and (len(args), tuple(given)) != (count, names):
+            expected = f"{count} by position and then {list(names[count:])}, since the code sees how they are passed"
+            raise _refusal("the arguments", expected, f"{len(args)} and then {list(kwargs)}")
         for name, default in self.interface.defaults.items():
             if name in names:
                 given.setdefault(name, default)
@@ -65,6 +74,10 @@ class Checker:
         sizes: dict[str, int] = {}
         for name, tree in zip(names, arguments.children):
             self._match(tree, given[name], name, tensors, sizes)
+        for first, second in itertools.combinations(self.interface.demands.distinct, 2):
+            if tensors[first] is tensors[second]:
+                expected = f"another tensor than {self.inputs[first].targets[0]}, since the code asks which it is"
+                raise _refusal(self.inputs[second].targets[0], expected, "the same one")
         for condition in self.interface.conditions:
             if not evaluate(condition, sizes):
                 values = ", ".join(f"{name} = {sizes[name]}" for name in sorted(names_in(condition)))
@@ -73,17 +86,21 @@ class Checker:
 
     def require_own_memory(self, tensors: dict[str, torch.Tensor]) -> None:
         """The graph takes it that a write to an argument changes nothing else that it reads."""
-        for name in self.written:
-            memory = tensors[name].untyped_storage().data_ptr()
-            for other, tensor in tensors.items():
-                if other != name and tensor.numel() and tensor.untyped_storage().data_ptr() == memory:
+        # Compiled code does not break its graph to see whether the program's own buffer is passed to it.
+        for name in self.written if torch.compiler.is_compiling() else self.written + self.written_state:
+            memory = address_span(tensors[name].untyped_storage())
+            for other in tensors if name in self.written else self.arguments:
+                tensor = tensors[other]
+                if other != name and tensor.numel() and intersect(memory, address_span(tensor.untyped_storage())):
                     written, shared = self.inputs[name].targets[0], self.inputs[other].targets[0]
                     raise _refusal(written, "memory of its own, as it is written to", f"that of {shared}")
 
     def _match(self, tree: Tree, value: Any, path: str, tensors: dict[str, Any], sizes: dict[str, int]) -> None:
         if tree.kind == "tensor":
             self._check_tensor(self.inputs[tree.value], value, path, sizes)
-            tensors[tree.value] = value
+            if tensors.setdefault(tree.value, value) is not value:
+                expected = f"the very tensor that {self.inputs[tree.value].targets[0]} is, since the code asks"
+                raise _refusal(path, expected, "another")
         elif tree.kind == "number":
             if type(value) is not int:
                 raise _refusal(path, "an int", _a(type(value).__name__))
@@ -108,6 +125,9 @@ class Checker:
             raise _refusal(f"{path}.device", expected.device, tensor.device)
         if tensor.dim() != len(expected.shape):
             raise _refusal(f"{path}.dim()", len(expected.shape), tensor.dim())
+        if self.interface.demands.contiguous and not tensor.is_contiguous():
+            came = f"the strides {tensor.stride()}"
+            raise _refusal(path, "a contiguous tensor, since the code depends on its layout", came)
         for dim, wanted in enumerate(expected.shape):
             size, place = tensor.shape[dim], f"{path}.shape[{dim}]"
             if isinstance(wanted, str):
@@ -145,4 +165,17 @@ def _items(tree: Tree, value: Any, path: str) -> dict[Any, Any]:
         name = next(name for name in (*tree.settings, *settings) if settings.get(name) != tree.settings.get(name))
         expected = f"{tree.settings.get(name, 'nothing')}, which is part of the program"
         raise _refusal(f"{path}.{name}", expected, settings.get(name, "nothing"))
+    if has_code and tree.fingerprints:
+        require_same_code(tree, value, path)
     return items
+
+
+@disable
+def require_same_code(tree: Tree, value: Any, path: str) -> None:
+    found = fingerprints_of(value)
+    for what in (*tree.fingerprints, *found):
+        if found.get(what) != tree.fingerprints.get(what):
+            raise ValueError(
+                f"{path}{what}: expected the example's, which became part of the program (code differs under another "
+                "version of Python too). To use the program's, pass a dict of the argument's contents"
+            )

@@ -17,6 +17,7 @@ import torch
 from jitnb.autograd.writes import by_name
 from jitnb.exporting import oblivious
 from jitnb.exporting.example import Example
+from jitnb.exporting.layouts import LayoutWatch
 from jitnb.exporting.masks import WITHOUT_MASKS
 from jitnb.journal.origin import Origin
 from jitnb.recording.fakes import RecordingMode
@@ -73,6 +74,7 @@ class DataMode(RecordingMode):
         self.origin: Origin | None = None  # of the call that is being recorded
         self.readings: list[Reading] = []
         self.latest: Reading | None = None  # for the tracer that puts it in the pure graph
+        self.layouts = LayoutWatch()
         self._symbols, self._example, self._scope = symbols, example, scope
         self._free: set[Any] = set()  # the symbols that may be 0 or 1
         # One mask has one count, until it is written to. By the id of the mask, which is kept alive beside it.
@@ -107,6 +109,7 @@ class DataMode(RecordingMode):
         if func._schema.is_mutable and any(getattr(each, "dtype", None) is torch.bool for each in args):
             self._masks.clear()
         if self._replay is None:
+            self.layouts.note_operator(func, args, kwargs)
             self._example.note(func, args, kwargs, result)
         return result
 

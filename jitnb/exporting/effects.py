@@ -1,20 +1,26 @@
-"""What a trace did outside itself in; out, the assignments that a program repeats. The user is warned of lost state."""
+"""What a trace did outside itself in; out, the assignments that a program repeats. Other state is refused."""
 
 from __future__ import annotations
 
+import operator
 import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from jitnb.capture.bytecode.instructions import EMPTY
+from jitnb.capture.running.helpers import get_field
 from jitnb.capture.tracing.outside import Outside
-from jitnb.capture.tracing.storage import Table
+from jitnb.capture.tracing.sources import Guard, Source
+from jitnb.capture.tracing.storage import Items, Table
 from jitnb.capture.tracing.values import Number, is_tensor
+from jitnb.exporting.structures import CONSTANTS
 
 
-def assigned_buffers(outside: Outside, modules: list[nn.Module]) -> list[tuple[torch.Tensor, Any]]:
-    """Each buffer that is replaced by a tensor of its own shape and type, with the fake of that tensor."""
+def assigned_buffers(outside: Outside, modules: list[nn.Module]) -> tuple[list[tuple[torch.Tensor, Any]], set[int]]:
+    """Each buffer that is replaced by a tensor of its own shape and type, with its fake; and the ids of all stored."""
     registries = {id(module._buffers) for module in modules}
     tables = [each for each in outside.storage if isinstance(each, Table) and id(each.real) in registries]
     assigned, repeated = [], set[int]()
@@ -26,6 +32,20 @@ def assigned_buffers(outside: Outside, modules: list[nn.Module]) -> list[tuple[t
                 real, _ = outside.origin_of(value) or (None, None)
                 if real is not buffer:  # `self.count += 1` stores what was there
                     assigned.append((buffer, value))
+    return assigned, repeated
+
+
+def require_no_other_state(outside: Outside, repeated: set[int], arguments: Sequence[Source]) -> None:
+    """Refuse a call that changes something that it has read, since its next call would read the new value."""
+    for place in outside.storage:
+        if place.source and place.writes and not _comes_from(place.source, arguments):
+            is_table = isinstance(place, Table)
+            name = _changed_entry(place, outside, repeated) if is_table else _changed_items(place, outside)
+            if name:
+                raise ValueError(
+                    f"the code reads {name} and then changes it, which a program cannot do. To keep state between "
+                    "calls, register a buffer, and keep its shape and dtype. If it is a cache, fill it with one call"
+                )
     lost = (value for effect in outside.effects for value in effect.operands if id(value) not in repeated)
     if any(_is_computed(value, outside) for value in lost):
         warnings.warn(
@@ -33,7 +53,56 @@ def assigned_buffers(outside: Outside, modules: list[nn.Module]) -> list[tuple[t
             "To keep state between calls, register a buffer, and keep its shape and dtype.",
             stacklevel=6,
         )
-    return assigned
+
+
+def _comes_from(source: Source, roots: Sequence[Source]) -> bool:
+    while source not in roots and source.parents:
+        source = source.parents[0]
+    return source in roots
+
+
+def _changed_entry(table: Table, outside: Outside, repeated: set[int]) -> str:
+    """The name of an entry that the trace depends on, and leaves with another value; empty if there is none."""
+    for key, stored in dict(table.writes).items():
+        old = table.real.get(key, EMPTY) if isinstance(table.real, Mapping) else get_field(table.real, key)
+        new = (outside.origin_of(stored) or (stored,))[0]
+        is_same = new is old or (type(old) in CONSTANTS and type(new) is type(old) and new == old)
+        if id(stored) in repeated or is_same:
+            continue
+        is_walked = table.is_complete or table.is_measured
+        if is_walked or _is_depended_on(table, key, old, outside):
+            return f"{table.source.name.removesuffix('._buffers')}[{key!r}]"  # type: ignore[union-attr]
+    return ""
+
+
+def _is_depended_on(table: Table, key: Any, old: Any, outside: Outside) -> bool:
+    def is_about_entry(sources: tuple[Source, ...]) -> bool:
+        if len(sources) != 2 or sources[0] is not table.source:
+            return False
+        return type(key) not in (str, int) or sources[1].template == outside.checklist.literal(key).template
+
+    steps, reached = outside.checklist.steps, set[Source]()
+    for step in steps:
+        if isinstance(step, Source) and (is_about_entry(step.parents) or not reached.isdisjoint(step.parents)):
+            reached.add(step)
+    guards = [step for step in steps if isinstance(step, Guard)]
+    if old is EMPTY:
+        return any(guard.kind == "absence" and is_about_entry(guard.sources) for guard in guards)
+    if type(old) in (int, float):  # a count that nothing but its own update reads does no harm
+        return any(guard.kind != "type" and not reached.isdisjoint(guard.sources) for guard in guards)
+    return bool(reached)
+
+
+def _changed_items(items: Items, outside: Outside) -> str:
+    """A list that is only added to is not read."""
+    assert items.source
+    sources = [step.parents if isinstance(step, Source) else step.sources for step in outside.checklist.steps]
+    kinds = [step.kind if isinstance(step, Guard) else "" for step in outside.checklist.steps]
+    if not any(items.source in each and kind not in ("type", "identity") for each, kind in zip(sources, kinds)):
+        return ""
+    now = [(outside.origin_of(each) or (each,))[0] for each in items.all()]
+    is_restored = len(now) == len(items.real) and all(map(operator.is_, now, items.real))
+    return "" if is_restored else items.source.name
 
 
 def _fits(fake: torch.Tensor, buffer: torch.Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import operator
 import re
@@ -14,7 +15,7 @@ from torch import fx
 from jitnb.autograd import views, writes
 from jitnb.exporting import expressions
 from jitnb.exporting.dimensions import NamedSize
-from jitnb.exporting.signature import INPUT_KINDS, OUTPUT_KINDS, Input, Interface, Output, Signature
+from jitnb.exporting.signature import INPUT_KINDS, OUTPUT_KINDS, Demands, Input, Interface, Output, Signature
 from jitnb.exporting.structures import CONSTANTS, CONTAINER_KINDS, LEAF_KINDS, Tree
 from jitnb.torch_private import OpOverload
 
@@ -137,6 +138,8 @@ def _encode_tree(tree: Tree) -> dict[str, Any]:
         return {"kind": tree.kind, "value": encode_value(tree.value)}
     items = [[key, _encode_tree(child)] for key, child in zip(tree.keys, tree.children)]
     extras: Any = {"module": {"settings": tree.settings}, "dict": {"ordered": tree.is_ordered}}.get(tree.kind, {})
+    if tree.fingerprints:
+        extras["fingerprints"] = tree.fingerprints
     return {"kind": tree.kind, "label": tree.value, "items": items, **extras}
 
 
@@ -148,7 +151,8 @@ def _decode_tree(data: Mapping[str, Any]) -> Tree:
     children = tuple(_decode_tree(child) for _, child in data["items"])
     settings = {path: _checked(text, str) for path, text in data["settings"].items()} if kind == "module" else {}
     is_ordered = kind == "dict" and _checked(data["ordered"], bool)
-    return Tree(kind, _checked(data["label"], str), keys, children, settings, is_ordered)
+    fingerprints = {what: _checked(digest, str) for what, digest in data.get("fingerprints", {}).items()}
+    return Tree(kind, _checked(data["label"], str), keys, children, settings, is_ordered, fingerprints=fingerprints)
 
 
 def _encode_input(spec: Input) -> dict[str, Any]:
@@ -178,6 +182,7 @@ def encode_interface(interface: Interface) -> dict[str, Any]:
         "defaults": {name: encode_value(value) for name, value in interface.defaults.items()},
         "arguments": _encode_tree(interface.arguments),
         "result": _encode_tree(interface.result),
+        "demands": dataclasses.asdict(interface.demands),
     }
 
 
@@ -193,6 +198,11 @@ def decode_interface(data: Mapping[str, Any]) -> Interface:
         {name: _checked(decode_value(value, {}), *CONSTANTS) for name, value in data["defaults"].items()},
         _decode_tree(data["arguments"]),
         _decode_tree(data["result"]),
+        Demands(
+            bound(data["demands"]["by_position"]),
+            tuple(_checked(name, str) for name in data["demands"]["distinct"]),
+            _checked(data["demands"]["contiguous"], bool),
+        ),
     )
     _verify(interface)
     return interface
@@ -209,6 +219,7 @@ def _verify(interface: Interface) -> None:
     require(arguments.kind == "dict" and all(type(key) is str for key in arguments.keys), "an argument has no name")
     taken = {tree.value for tree in arguments.walk() if tree.kind == "tensor"}
     require(taken == {spec.name for spec in inputs if spec.kind == "user"}, "the arguments and the inputs differ")
+    require(taken.issuperset(interface.demands.distinct), "a demand is made of something that is no argument")
     results = [tree.value for tree in interface.result.walk() if tree.kind in ("tensor", "number")]
     require(all(_checked(position, int) in range(len(outputs)) for position in results), "a result is missing")
     named = {NamedSize.parse(text).name for text in interface.varying()}

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import os
-import secrets
 import zlib
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import safetensors
@@ -16,11 +15,11 @@ import safetensors.torch
 import torch
 from torch import fx
 
-from jitnb import __version__
+from jitnb import __version__, saving
 from jitnb.exporting.encoding import decode_graph, decode_interface, encode_graph, encode_interface, require
-from jitnb.exporting.signature import STATE_KINDS, Interface
+from jitnb.exporting.signature import STATE_KINDS, Demands, Interface
 
-FORMAT, VERSION = "jitnb.program", 1
+FORMAT, VERSION = "jitnb.program", 2
 LARGEST_HEADER = 64 << 20  # bytes; about 200,000 operators
 
 
@@ -37,20 +36,8 @@ def save(
     )
     metadata = {"format": FORMAT, "version": str(VERSION), "crc32": str(zlib.crc32(text.encode())), "program": text}
     metadata["written_by"] = f"jitnb {__version__}, torch {torch.__version__}"
-    path = Path(path)
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot save to {path}: the folder {path.parent} does not exist")
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        partial.touch()
-        mode = partial.stat().st_mode  # what the user's umask allows; safetensors would make the file private
-        safetensors.torch.save_file(blobs, partial, metadata)
-        partial.chmod(mode)
-        with open(partial, "r+b") as file:
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with saving.replacing(path) as draft:
+        safetensors.torch.save_file(blobs, draft, metadata)
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -76,11 +63,12 @@ def refusing(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def load(path: str | os.PathLike[str]) -> tuple[fx.Graph, Interface, dict[str, torch.Tensor]]:
+    path = os.path.expanduser(path)
     with open(path, "rb") as start:
         length, brace = int.from_bytes(start.read(8), "little"), start.read(1)
     require(brace == b"{", "it is not a program saved by jitnb")
     require(length <= LARGEST_HEADER, f"its header takes {length:,} bytes, over {LARGEST_HEADER:,}")
-    with safetensors.safe_open(os.fspath(path), "pt") as file:
+    with safetensors.safe_open(path, "pt") as file:
         data = _contents(file.metadata() or {})
         interface = decode_interface(data["interface"])
         graph = decode_graph(data["graph"], interface.signature)
@@ -93,9 +81,12 @@ def _contents(metadata: Mapping[str, str]) -> Any:
     version = metadata["version"]
     is_newer = version.isdecimal() and int(version) > VERSION
     require(not is_newer, f"it has format version {version}, and this jitnb reads up to {VERSION}. Upgrade jitnb")
-    is_whole = version == str(VERSION) and str(zlib.crc32(metadata["program"].encode())) == metadata["crc32"]
+    is_whole = version in ("1", "2") and str(zlib.crc32(metadata["program"].encode())) == metadata["crc32"]
     require(is_whole, "its graph is damaged")
-    return json.loads(metadata["program"])
+    data = json.loads(metadata["program"])
+    if version == "1":  # which recorded no demands
+        data["interface"].setdefault("demands", dataclasses.asdict(Demands()))
+    return data
 
 
 def _tensor(blob: torch.Tensor, spec: Any, layout: Mapping[str, Any]) -> torch.Tensor:

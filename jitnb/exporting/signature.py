@@ -50,6 +50,15 @@ class Signature:
 
 
 @dataclass(frozen=True)
+class Demands:
+    """What the code looked at beyond its arguments' values, so that a call must be like the example in that too."""
+
+    by_position: int | None = None  # if set, so many arguments come by position, and the rest in the example's order
+    distinct: tuple[str, ...] = ()  # the names of inputs, no two of which may be one tensor
+    contiguous: bool = False  # every tensor argument
+
+
+@dataclass(frozen=True)
 class Interface:
     """The signature, which users see, and how a call in Python maps to it."""
 
@@ -61,6 +70,7 @@ class Interface:
     defaults: dict[str, Any]  # of the parameters whose defaults are constants
     arguments: Tree  # a dict, by name
     result: Tree
+    demands: Demands
 
     def varying(self) -> list[str]:
         """The text of each size and int argument that varies."""

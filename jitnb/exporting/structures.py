@@ -29,6 +29,7 @@ class Tree:
     keys: tuple[Any, ...] = ()
     children: tuple[Tree, ...] = ()
     settings: dict[str, str] = dataclasses.field(default_factory=dict)  # of a module argument
+    fingerprints: dict[str, str] = dataclasses.field(default_factory=dict, kw_only=True)  # of a module or dataclass
     is_ordered: bool = False  # a dict argument whose order the code saw
 
     def walk(self) -> Iterator[Tree]:

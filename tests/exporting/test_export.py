@@ -269,8 +269,8 @@ def test_an_assignment_may_not_tie_two_buffers_that_change():
 
 
 @pytest.mark.parametrize("method", ["grow", "count"])
-def test_state_that_a_program_cannot_keep_is_warned_of(method):
-    with pytest.warns(UserWarning, match="keep its shape and dtype"):
+def test_state_that_a_program_cannot_keep_is_refused(method):
+    with pytest.raises(ValueError, match="reads self.* and then changes it"):
         jitnb.export(getattr(Remembering(), method), (torch.ones(3),))
 
 

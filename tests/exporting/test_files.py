@@ -19,6 +19,7 @@ import jitnb
 from tests.exporting.test_export import Batch
 
 SAMPLE = Path(__file__).with_name("version_1.jitnb")
+LATEST = SAMPLE.with_name("version_2.jitnb")
 Pair = namedtuple("Pair", "found count")
 
 
@@ -64,6 +65,33 @@ def test_the_version_1_sample_opens_whole():
         outcome(program, 9)
 
 
+def test_a_version_1_program_is_saved_again_whole(tmp_path):
+    jitnb.load(SAMPLE).save(tmp_path / "again")
+    assert_close(outcome(jitnb.load(tmp_path / "again")), outcome(Sampled()))
+
+
+def demanding(act, **named):
+    """What the version 2 sample was exported from. It uses all that version 2 adds."""
+    first, second, third = named.values()
+    return act(first - third) * first.stride(0) + (first is second) + 2 * (first is third)
+
+
+def test_the_version_2_sample_opens_whole():
+    program, act, x, y = jitnb.load(LATEST), nn.LeakyReLU(0.5), torch.arange(2.0), torch.full((2,), 3.0)
+    assert_close(program(act, a=x, b=x, c=y), demanding(act, a=x, b=x, c=y))
+    hooked = nn.LeakyReLU(0.5)
+    hooked.register_forward_hook(print)
+    for layer, named, message in [
+        (act, {"c": y, "a": x, "b": x}, "by position"),
+        (act, {"a": x, "b": y, "c": y}, "the very tensor"),
+        (act, {"a": x, "b": x, "c": x}, "another tensor"),
+        (act, {"a": x, "b": x, "c": torch.ones(4)[::2]}, "contiguous"),
+        (hooked, {"a": x, "b": x, "c": y}, "act's hooks"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            program(layer, **named)
+
+
 def test_the_sample_can_be_compiled_and_exported_again():
     shapes = {"x": {0: 2 * jitnb.Dim("n", min=2) + 1}, "options": {"k": "k"}}
     compiled = jitnb.compile(jitnb.load(SAMPLE), backend="aot_eager")
@@ -73,8 +101,8 @@ def test_the_sample_can_be_compiled_and_exported_again():
 
 
 def test_a_loaded_program_is_saved_as_it_was_stored(tmp_path):
-    jitnb.load(SAMPLE).save(tmp_path / "again")
-    with safetensors.safe_open(SAMPLE, "pt") as old, safetensors.safe_open(tmp_path / "again", "pt") as new:
+    jitnb.load(LATEST).save(tmp_path / "again")
+    with safetensors.safe_open(LATEST, "pt") as old, safetensors.safe_open(tmp_path / "again", "pt") as new:
         assert new.metadata()["program"] == old.metadata()["program"]
 
 
@@ -99,7 +127,7 @@ BAD_FILES = [
     (lambda path: safetensors.torch.save_file({"a": torch.ones(1)}, path), "a safetensors file, but not a program"),
     (lambda path: path.write_bytes(SAMPLE.read_bytes()[:-3]), "cut short or damaged"),
     (lambda path: path.write_bytes((1 << 40).to_bytes(8, "little") + b"{}"), "header takes 1,099,511,627,776 bytes"),
-    (lambda path: rewritten(path, version="2"), "format version 2.*Upgrade jitnb"),
+    (lambda path: rewritten(path, version="3"), "format version 3.*Upgrade jitnb"),
     (first_node(op="print"), "not the name of an operator"),
     (first_node(op="aten.from_file.default"), "which a saved program may not do"),
     (first_node(op="mine.scale.default"), "mine.scale.default, which this process does not have"),
