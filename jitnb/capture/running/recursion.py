@@ -6,6 +6,7 @@ while they are on the stack, and the depth that eager code would have is counted
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -19,6 +20,8 @@ LEVELS_IGNORED = 3  # nested compiled calls, such as regions, that are too few t
 _FRAMES_TO_COMPILE = 500
 _LIMIT = threading.RLock()  # the limit is shared by all threads
 _lent = 0
+if hasattr(os, "register_at_fork"):  # another thread may hold it, and a child has no other threads
+    os.register_at_fork(after_in_child=lambda: globals().update(_LIMIT=threading.RLock()))
 
 
 @dataclass
