@@ -25,7 +25,8 @@ class Backward:
     @property
     def indirect(self) -> set[fx.Node]:
         """The saved inputs of which eager saves only a view, or nothing: a later `x.data = ...` must not show."""
-        return {node for node in self.saved if node.op == "placeholder" and not any(map(nodes.is_backward, node.users))}
+        reads_later = lambda user: nodes.is_backward(user) or "checkpoint" in user.meta
+        return {node for node in self.saved if node.op == "placeholder" and not any(map(reads_later, node.users))}
 
 
 @dataclass(frozen=True)

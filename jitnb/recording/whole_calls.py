@@ -41,7 +41,7 @@ def _with_history(name: str, tensors: list[Tensor], options: list[Any], wanted: 
     """On copies, since compiled code reuses the memory of a tensor that it has no further use for."""
     copies = [tensor.detach().clone().requires_grad_(is_wanted) for tensor, is_wanted in zip(tensors, wanted)]
     with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):  # not the user's hooks
-        return _run(name, copies, options), [copy for copy in copies if copy.requires_grad]
+        return _run(name, copies, options), copies
 
 
 def _forward(name: str, tensors: list[Tensor], options: list[Any], wanted: list[bool]) -> list[Tensor]:
@@ -58,7 +58,11 @@ def _backward(
     if (history := getattr(token, "history", None)) is None:  # as when the user's hooks have copied the token
         with RandomState(((token.device, token.clone()),)).in_force():
             history = _with_history(name, tensors, options, wanted)
-    found = torch.autograd.grad(*history, gradients, retain_graph=True, materialize_grads=True)
+    results, copies = history
+    for copy, tensor in zip(copies, tensors):
+        copy.data.copy_(tensor)  # eager's backward sees a write through `.data` since the forward
+    targets = [copy for copy in copies if copy.requires_grad]
+    found = torch.autograd.grad(results, targets, gradients, retain_graph=True, materialize_grads=True)
     return [each.clone(memory_format=torch.contiguous_format) for each in found]  # two biases may get the same tensor
 
 

@@ -157,6 +157,24 @@ def case_weights_are_clipped_through_data_before_the_backward(compile):
     return _gradients(critic)
 
 
+def case_recurrent_weights_are_clipped_through_data_at_every_length(compile):
+    rnn = nn.GRU(3, 3)
+    f = compile(lambda x: rnn(x)[0].square().sum())
+    for length in (2, 3):
+        loss = f(torch.randn(length, 2, 3))
+        for parameter in rnn.parameters():
+            parameter.data.mul_(0.5)
+        loss.backward()
+    return _gradients(rnn)
+
+
+def case_a_checkpoint_is_recomputed_from_data_that_has_been_replaced(compile):
+    layer, x = nn.Linear(4, 4), _leaf(3, 4)
+    loss = compile(lambda x: checkpoint(lambda x: layer(x).sin(), x, use_reentrant=False).sum())(x)
+    layer.weight.data = layer.weight.data * 2
+    return torch.autograd.grad(loss, x)
+
+
 def case_a_batch_is_refilled_through_numpy_before_the_backward(compile):
     model, x = nn.Sequential(nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 2)), torch.randn(16, 8)
     loss = compile(model)(x).square().mean()
