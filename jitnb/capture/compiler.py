@@ -27,6 +27,7 @@ from jitnb.journal.book import UNITS_KEPT, Journal
 from jitnb.journal.clock import running_time
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import Change, Unit
+from jitnb.journal.versions import restart
 from jitnb.options import Options
 from jitnb.torch_private import top_saved_tensor_hooks
 
@@ -99,6 +100,8 @@ class Compiler:
             program = Program(Unit(name, origin), options, self._journal, self._compile_graph, self._step_optimizer)
             program.regions, program.tracer_class = Regions(program), self._tracer_class
             self._programs.add(program)
+        if origin.file != program.unit.origin.file:  # its cell has been edited
+            restart(program.unit)
         program.unit.origin = origin
         program.renew()
         self._by_identity[key] = program
@@ -119,6 +122,9 @@ def _token(option: Any) -> Any:
 def _entry(program: Program, target: Any) -> Any:
     def compiled(*args: Any, **kwargs: Any) -> Any:
         unit = program.unit
+        if unit.detour:
+            __tracebackhide__ = True
+            return unit.detour(_entry(program, target), target, args, kwargs)
         unit.calls += 1
         start = running_time()
         if top_saved_tensor_hooks(False):
@@ -135,7 +141,10 @@ def _entry(program: Program, target: Any) -> Any:
                 finally:
                     result.state[0].__context__, result = context, None
                     unit.seconds += running_time() - start
-        unit.seconds += running_time() - start
+        seconds = running_time() - start
+        unit.seconds += seconds
+        if seconds > unit.slowest:
+            unit.slowest = seconds
         return result
 
     return compiled

@@ -50,10 +50,10 @@ def board(page, report, tmp_path):
 
 def test_it_starts_folded_by_layer_and_unfolds(board):
     titles = board.locator(".jitnb-box-group text:first-of-type")
-    expect(titles).to_have_text([f"+ blocks[{layer}]" for layer in range(12)])
-    board.get_by_role("option", name="blocks[1]:").click()
-    expect(titles.filter(has_text="blocks[1].mlp")).to_have_count(1)
-    board.get_by_role("button", name="Fold blocks[1]").click()
+    expect(titles).to_have_text([f"+ blocks.{layer}" for layer in range(12)])
+    board.get_by_role("option", name="blocks.1:").click()
+    expect(titles.filter(has_text="blocks.1.mlp")).to_have_count(1)
+    board.get_by_role("button", name="Fold blocks.1").click()
     expect(titles).to_have_count(12)
 
 

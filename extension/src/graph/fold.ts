@@ -37,7 +37,7 @@ export function outline(nodes: NodeRow[]): Part[] {
   return split(steps, 0);
 }
 
-/** "blocks[0].mlp" at In[3]:8 is ["blocks", "blocks[0]", "blocks[0].mlp", "In[3]:8"]. */
+/** "blocks.0.mlp" at In[3]:8 is ["blocks", "blocks.0", "blocks.0.mlp", "In[3]:8"]. Older reports have "blocks[0]". */
 function pathOf(node: NodeRow): string[] {
   const outer = [...node.module.matchAll(/[.[]/g)].map(({ index }) => node.module.slice(0, index));
   return [...outer, node.module, node.where].filter(Boolean);

@@ -89,18 +89,20 @@ function timeline(report: Report): RecompileRow[] {
         ({ id, function_id }) => function_id === row.id && !later.some(({ graph }) => graph === id),
       );
       const cost = (graphs: GraphRow[]) => sum(graphs, (graph) => graph.compile_seconds);
-      const start = (cause: string, graphs: GraphRow[]): RecompileRow => ({
+      const start = (cause: string, seconds: number): RecompileRow => ({
         ...row,
         ...{ function: row.name, function_id: row.id, graph: "", call: 1, changes: [], outcome: "", caller: "" },
-        ...{ cause, seconds: cost(graphs) },
+        ...{ cause, seconds },
       });
       const kept = unexplained.filter((graph) => graph.reused);
       const made = unexplained.filter((graph) => !graph.reused);
+      // A report of format version 1 does not say which graph a recompile made.
+      const rest = Math.max(0, cost(made) - sum(later, (each) => (each.graph ? 0 : each.seconds)));
       const edit = later.find(({ cause }) => cause === "edit");
       return [
-        ...(kept.length > 0 ? [start("kept", kept)] : []),
-        ...(!edit && (made.length > 0 || kept.length === 0) ? [start("first", made)] : []),
-        ...later.map((each) => (each === edit ? { ...edit, seconds: edit.seconds + cost(made) } : each)),
+        ...(kept.length > 0 ? [start("kept", cost(kept))] : []),
+        ...(!edit && (made.length > 0 || kept.length === 0) ? [start("first", rest)] : []),
+        ...later.map((each) => (each === edit ? { ...edit, seconds: edit.seconds + rest } : each)),
       ];
     });
 }
