@@ -115,7 +115,7 @@ def _moments(group: Group) -> tuple[str, ...]:
 
 
 def _is_usual_for_adam(group: Group, state: State) -> bool:
-    step = state.get("step")
+    step: Any = state.get("step")
     if type(step) is not torch.Tensor or step.ndim or step.dtype not in (torch.float32, torch.float64):
         return False
     return all(map(state.__contains__, _moments(group)))
