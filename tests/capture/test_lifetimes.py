@@ -101,6 +101,16 @@ def held_by_an_unused_container(x):
     return x + 1
 
 
+@case
+def in_the_order_of_their_container(x):
+    _items = [Resource("a"), Resource("b")]
+    _items = None
+    _items = (Resource("c"), Resource("d"))
+    _items = None
+    LOG.append("after")
+    return x + 1
+
+
 SHARED, TABLE, QUEUE = Holder(), {}, collections.deque(maxlen=1)
 
 

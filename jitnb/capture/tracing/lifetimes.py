@@ -97,8 +97,7 @@ class Lifetimes:
     def dying(self, survivors: Iterable[Any]) -> list[Source]:
         """The objects with finalizers that the segment leaves behind, in the order in which CPython releases them."""
         kept = self._ids_in(survivors) if self.held else set()
-        sources = [source for key, source in self.held.items() if source and key not in kept]
-        return sources if RELEASES_FIRST_SLOT_FIRST else sources[::-1]
+        return [source for key, source in self.held.items() if source and key not in kept]
 
     def guard_dropped(self, live_values: Iterable[Lazy], survivors: Iterable[Any]) -> None:
         """A live value that was dropped unseen has no guard. In a later pass of a loop it may have a finalizer."""
@@ -120,11 +119,15 @@ def is_held(value: object, frames: Sequence[Frame], others: Iterable[Any]) -> bo
 
 def _values_in(frames: Sequence[Frame]) -> list[Any]:
     """The bottom frame is left out: no segment hands its variables on."""
-    return [value for frame in frames[1:] for value in (*frame.slots, *frame.stack)]
+    direction = 1 if RELEASES_FIRST_SLOT_FIRST else -1
+    return [value for frame in frames[1:] for value in (*frame.slots[::direction], *frame.stack)]
 
 
 def _reachable(values: Iterable[Any]) -> Iterator[Any]:
-    """Traced values, and all that they hold by way of objects that the trace has made. The nearest come first."""
+    """Traced values, and all that they hold by way of objects that the trace has made.
+
+    The nearest come first, and those of one container in the order in which it releases them.
+    """
     pending, seen = deque(values), set()
     while pending:
         value = pending.popleft()
@@ -134,7 +137,7 @@ def _reachable(values: Iterable[Any]) -> Iterator[Any]:
         seen.add(id(value))
         yield value
         if kind is tuple:
-            pending += value
+            pending += reversed(value)
         elif kind is Generator:
             pending += (*value.frame.slots, *value.frame.stack)
         elif kind in (Method, Super, View):

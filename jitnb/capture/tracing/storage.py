@@ -236,8 +236,8 @@ class Items:
         return self.values
 
     def contents(self) -> list[Any]:
-        """The traced values that it is known to hold."""
-        return list(self.values or ())
+        """The traced values that it is known to hold. A list releases its last item first."""
+        return list(self.values or ())[:: -1 if self.base is list else 1]
 
     def in_order(self) -> tuple[Any, ...]:
         """The values as a loop meets them. The order of a set depends on its history, which a copy does not share."""

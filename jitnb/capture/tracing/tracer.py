@@ -272,7 +272,7 @@ class Tracer(Machine):
             raise Restart(library.born, Break(cause.kind) if cause.kind == "native_call" else cause)
         if cause.kind != "raises" and not self.options.fullgraph and (inner := self._call_of_itself()):
             name, most = inner.decoded.code.co_name, limits.RECURSION_WITH_BREAKS
-            reason = f"{name} is recursive and has a break, so Python makes its calls that are nested over {most} deep"
+            reason = f"{name} is recursive and does not fit one graph, so Python makes its calls over {most} deep"
             raise Restart(inner.born, Break("limit", reason))
         if before != (self.outside.changes, self.recorder.ops):
             raise Restart(self.step, cause)
