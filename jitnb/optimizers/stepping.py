@@ -118,10 +118,9 @@ def _capture(update: Update, param: torch.Tensor, record: GraphRecord) -> tuple[
 
     recorder, origin = Recorder(History(), dynamic=True), record.origin
     assert origin is not None
-    inputs = [
-        recorder.add_tensor(param.new_empty(_TYPICAL_LENGTH), name, name, "user", origin)
-        for name in ("param", "grad", *update.state)
-    ]
+    # All are kept alive, since the recorder tells its inputs apart by their ids.
+    examples = {name: param.new_empty(_TYPICAL_LENGTH) for name in ("param", "grad", *update.state)}
+    inputs = [recorder.add_tensor(example, name, name, "user", origin) for name, example in examples.items()]
     inputs += [recorder.add_number(0.5, name, name, origin, varies=True) for name in update.numbers]
     recorder.call(step, inputs, {}, origin)
     recording = recorder.finish([])
