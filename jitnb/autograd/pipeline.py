@@ -23,6 +23,7 @@ from jitnb.compiling import compile_in_progress
 from jitnb.errors import Unsupported, is_users
 from jitnb.journal.clock import clock_stopped, this_thread
 from jitnb.journal.graphs import GraphRecord
+from jitnb.journal.quoting import screened
 from jitnb.options import Options, is_strict
 
 GraphCompiler = Callable[[fx.GraphModule, list[Any]], Callable[..., Sequence[Any]]]
@@ -90,7 +91,8 @@ def compile_joint(joint: Joint, compilers: Compilers, options: Options, record: 
             if not isinstance(error, Unsupported):
                 if is_strict() or is_users(error):
                     raise
-                warnings.warn(f"jitnb could not compile the backward of {record.name}: {error!r}", stacklevel=1)
+                cause = screened(repr(error))
+                warnings.warn(f"jitnb could not compile the backward of {record.name}: {cause}", stacklevel=1)
             note_fallback(f"the backward graph runs uncompiled: {error}")
             return lambda inputs: graph(*inputs)
 

@@ -18,6 +18,7 @@ import torch
 from jitnb import api
 from jitnb.journal.comparison import Comparison
 from jitnb.journal.graphs import GraphRecord
+from jitnb.journal.quoting import screened
 from jitnb.journal.versions import uncounted
 
 Runnable = Callable[..., Sequence[Any]]
@@ -83,7 +84,8 @@ class Replay:
             if self._flags.bench:
                 self._bench(found)
         except Exception as error:  # the graph may have failed on these very inputs, which the user has been shown
-            found.problem = f"graph {self.record.name} could not be replayed ({type(error).__name__}: {error})"
+            cause = screened(f"{type(error).__name__}: {error}")
+            found.problem = f"graph {self.record.name} could not be replayed ({cause})"
         self.record.comparison = found
 
     def _check(self, found: Comparison) -> None:

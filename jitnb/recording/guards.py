@@ -17,6 +17,7 @@ import sympy
 import torch
 
 from jitnb.journal.origin import Origin
+from jitnb.journal.quoting import is_public
 from jitnb.journal.units import Change, GuardRecord
 from jitnb.recording import modes
 from jitnb.recording.inputs import Inputs, TensorInput, address_span
@@ -136,7 +137,8 @@ class Speller:
         return self.constant(number)
 
     def constant(self, value: Any) -> str:
-        is_literal = type(value) in (int, bool, str, type(None)) or (type(value) is float and math.isfinite(value))
+        is_literal = type(value) in (int, bool, type(None)) or (type(value) is float and math.isfinite(value))
+        is_literal |= type(value) is str and is_public(value)
         return repr(value) if is_literal else self._bind(value, _hint(value))
 
     def call(self, function: Any, args: Sequence[Any]) -> str:

@@ -10,6 +10,7 @@ from dataclasses import asdict
 from jitnb.journal.graphs import GraphRecord, NodeRecord
 from jitnb.journal.kernels import KernelRecord
 from jitnb.journal.origin import Origin
+from jitnb.journal.quoting import screened
 from jitnb.journal.units import Unit
 from jitnb.reporting.modules import Folding, module_of, module_rows
 from jitnb.reporting.places import place
@@ -159,7 +160,7 @@ class _UnitRows:
             listings={stage: text for stage, text in texts.items() if text},
         )
         for reason in graph.fallbacks:
-            self.add_finding("fallbacks", graph.origin, kind="unsupported", reason=reason, culprit="")
+            self.add_finding("fallbacks", graph.origin, kind="unsupported", reason=screened(reason), culprit="")
         backward = graph.listings["backward"].nodes if "backward" in graph.listings else ()
         purposes = {node.name: (node.origin and node.origin.variable) or node.forward_node for node in backward}
         for saved in graph.saved:

@@ -15,6 +15,7 @@ from jitnb.backends import registry
 from jitnb.backends.debugging.minifier import Case, Judge, Minifier
 from jitnb.backends.debugging.scripts import new_path, write_script
 from jitnb.journal.graphs import GraphRecord
+from jitnb.journal.quoting import screened
 from jitnb.options import Options
 from jitnb.toolkit.aot import graph_compilers
 
@@ -49,7 +50,7 @@ def minify(fn_or_module: Any, backend: str | GraphCompiler = "auto", *, rtol: fl
                 case, failure = shrunk
                 summary = f"{failure.kind}: {' '.join(failure.message.split())[:200]}"
                 path = _write(case, name, judge)
-                warnings.warn(f"jitnb shrank a failing graph to {path} ({summary})", stacklevel=2)
+                warnings.warn(f"jitnb shrank a failing graph to {path} ({screened(summary)})", stacklevel=2)
             return minifier.results
 
         return run

@@ -20,15 +20,6 @@ SECRET, OTHER = ("s" + secrets.token_hex(6) for _ in range(2))  # each is an ide
 CURRENT = types.SimpleNamespace(key=SECRET)
 
 
-@torch.library.custom_op("secrets::sign", mutates_args=())
-def sign(x: torch.Tensor, key: str) -> torch.Tensor:
-    return x + len(key)
-
-
-sign.register_fake(lambda x, key: torch.empty_like(x))
-sign.register_autograd(lambda ctx, grad: (grad, None))
-
-
 @functools.cache
 def cached(*args, **kwargs):
     return 2
@@ -57,7 +48,7 @@ ROUTES = {
     "keywords": lambda x, key, table, *_: x * (lambda **named: len(named))(**table) * cached(**{key: 1}),
     "a cached function": lambda x, key, *_: x * cached(key),
     "a tuple": lambda x, key, table, space, parts: x + (parts == ("a", b"b")) + len(parts[1]),
-    "an operator": lambda x, key, *_: sign(x.sin(), key).cos(),
+    "an operator": lambda x, key, *_: (torch.ops.aten._assert_async.msg(x.sum() > 0, key), x.cos()),
     "a caught exception": lambda x, key, *_: x + _number_or_one(key),
 }
 
@@ -106,6 +97,15 @@ def test_a_failure_of_the_compiler_does_not_repeat_a_secret(kind, monkeypatch, t
     assert_same(compiled(X), X + len(SECRET))
     written = _all_that_is_written(compiled, tmp_path, capsys)
     assert SECRET not in written and OTHER not in written and "<str of length" in written
+
+
+def test_a_backward_that_cannot_be_compiled_does_not_repeat_a_secret():
+    compiled = jitnb.compile(lambda x: x + 1, backend="eager")
+    compiled(X)
+    api.COMPILER.unit_of(compiled).graphs[0].fallbacks.append(f"the backward fails on {SECRET!r}")
+    assert [each["reason"] for each in jitnb.report(compiled).to_dict()["fallbacks"]] == [
+        "the backward fails on <str of length 13>"
+    ]
 
 
 def test_the_report_names_a_secret_and_shows_a_string_from_the_source(capture):
