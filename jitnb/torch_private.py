@@ -1,4 +1,4 @@
-"""Every private torch name that jitnb imports, so that a torch upgrade touches this file alone.
+"""Every private torch name that jitnb imports or reads, so that a torch upgrade touches this file alone.
 
 A torch that lacks one makes this module raise `ImportError`, and then `jitnb.uncompiled` provides the public names.
 """
@@ -66,6 +66,7 @@ from torch.autograd import _get_sequence_nr as next_sequence_number
 from torch.fx._lazy_graph_module import _LazyGraphModule as LazyGraphModule
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.fx.experimental import _config as shape_settings
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import (
     DimDynamic,
     GuardOnDataDependentSymNode,
@@ -87,6 +88,27 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # Methods of a module that keep a weak reference to `self`, or that copy or change `type(self)`.
 METHODS_TIED_TO_IDENTITY = ("_register_load_state_dict_pre_hook", "_replicate_for_data_parallel", "recompile")
 global_step_hooks = (global_pre_step_hooks, global_post_step_hooks)
+
+
+def _require(owner: object, names: str) -> None:
+    for name in names.split():
+        if not hasattr(owner, name):
+            label = getattr(owner, "__name__", type(owner).__name__)
+            raise ImportError(f"{label} has no attribute {name!r}")
+
+
+# What other modules read from torch's objects. Tracing would take a missing one for a mistake in the user's code.
+_require(torch.Tensor, "_backward_hooks _base _has_symbolic_sizes_strides _is_view _is_zerotensor _version")
+_require(torch.UntypedStorage, "_cdata")
+_require(torch.nn.Module(), "_buffers _call_impl _non_persistent_buffers_set")
+_require(torch.autograd.forward_ad, "_current_level")
+_require(torch.ops.aten.add.Tensor, "_defined_in_python _schema")
+_require(SymNode, "expr guard_float hint")
+_require(
+    ShapeEnv(),
+    "backed_var_to_val constrain_symbol_range create_symbol create_symfloatnode create_symintnode "
+    "create_unspecified_symbol guards suppress_guards",
+)
 
 
 def checkpoint_of(pack_hook: Any) -> tuple[object, bool] | None:

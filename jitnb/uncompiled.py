@@ -13,7 +13,7 @@ from typing import Any
 
 @functools.cache
 def _say_once(problem: str) -> None:
-    print(f"{problem}. Everything runs eagerly. Upgrade jitnb, or install an earlier torch.", file=sys.stderr)
+    print(f"{problem}. Everything runs eagerly. Upgrade jitnb, or install a torch that it supports.", file=sys.stderr)
 
 
 def _unchanged(function: Any = None, **options: Any) -> Any:

@@ -4,6 +4,10 @@ import os
 import subprocess
 import sys
 
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+import jitnb
+
 SCRIPT = """
 import pytest, torch
 from IPython.core.interactiveshell import InteractiveShell
@@ -36,3 +40,16 @@ def test_a_torch_that_lacks_a_name_runs_eagerly_with_one_message(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     (message,) = [line for line in done.stderr.splitlines() if "jitnb" in line]
     assert "cannot compile with torch" in message and "_get_privateuse1_backend_name" in message
+
+
+def test_a_missing_attribute_is_named_as_a_missing_import_is(monkeypatch):
+    assert jitnb._problem_with_torch() == ""
+    initialise = ShapeEnv.__init__
+
+    def as_in_an_older_torch(self):
+        initialise(self)
+        del self.backed_var_to_val
+
+    monkeypatch.setattr(ShapeEnv, "__init__", as_in_an_older_torch)
+    monkeypatch.delitem(sys.modules, "jitnb.torch_private")
+    assert jitnb._problem_with_torch().endswith("ShapeEnv has no attribute 'backed_var_to_val'")
