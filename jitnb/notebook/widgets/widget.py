@@ -60,6 +60,8 @@ class Dashboard(AnyWidget):
         self._stop_following()
         super().close()
 
+    _ipython_display_ = None  # ipywidgets 7 has one, which IPython would call in place of the next method
+
     def _repr_mimebundle_(self, **kwargs: Any) -> Any:
         self._follow()
         bundle: Any = super()._repr_mimebundle_(**kwargs)

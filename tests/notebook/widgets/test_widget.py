@@ -31,7 +31,7 @@ def live(subscribers):
     units, sent = [ten_line_model()], []
     report = Report(lambda: units)
     board = jitnb.dashboard(report)
-    board.comm.send = lambda data, buffers=None: sent.append(data)
+    board._send = lambda data, buffers=None: sent.append(data)
     yield SimpleNamespace(units=units, report=report, board=board, sent=sent, tick=subscribers[0])
     board.close()
 
