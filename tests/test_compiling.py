@@ -12,7 +12,9 @@ from torch.testing import assert_close
 
 import jitnb
 from jitnb import forks
+from jitnb.autograd.tracer import Tracer
 from jitnb.compiling import compile_in_progress
+from jitnb.torch_private import current_autograd_node
 
 X = torch.tensor([1.0, -2.0, 3.0])
 
@@ -67,23 +69,21 @@ def test_an_interrupt_in_the_collection_that_ends_a_compile_is_not_lost(interrup
         gc.callbacks.append(press)
 
 
-def test_an_interrupt_lands_before_a_backward_pass_has_been_traced_to_its_end(interruptible):
-    steps = []
+def test_an_interrupt_lands_before_a_backward_pass_has_been_traced_to_its_end(interruptible, monkeypatch):
+    dispatch, operators = Tracer.__torch_dispatch__, []
 
-    @torch.library.custom_op("interrupted::step", mutates_args=())
-    def step(x: torch.Tensor) -> torch.Tensor:
-        return x.clone()
+    def pressing(tracer, op, *rest, **named):
+        if current_autograd_node() and op.namespace == "aten":
+            operators.append(op)
+            if len(operators) == 1:
+                signal.raise_signal(signal.SIGINT)
+        return dispatch(tracer, op, *rest, **named)
 
-    def backward(ctx, grad):
-        steps.append(len(steps))
-        if steps == [0]:
-            signal.raise_signal(signal.SIGINT)
-        return grad * 2
-
-    step.register_fake(torch.empty_like)
-    step.register_autograd(backward)
-    compiled, x = jitnb.compile(lambda x: step(step(step(x.sin())))), X.clone().requires_grad_()
+    monkeypatch.setattr(Tracer, "__torch_dispatch__", pressing)
+    function = lambda x: x.sin().cos().sin().cos().sum()
+    compiled, x = jitnb.compile(function), X.clone().requires_grad_()
     with pytest.raises(KeyboardInterrupt):
-        compiled(x).sum().backward()
-    assert len(steps) == 1
-    assert_close(torch.autograd.grad(compiled(x).sum(), x)[0], X.cos() * 8)
+        compiled(x)
+    assert len(operators) == 1
+    assert_close(torch.autograd.grad(compiled(x), x), torch.autograd.grad(function(x), x))
+    assert len(operators) > 8

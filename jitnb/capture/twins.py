@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 import functools
 import operator
+import pickle
 import sys
 import types
 from collections.abc import Callable
@@ -63,6 +64,13 @@ def _pickled_as(value: object) -> tuple[Any, ...]:
     return operator.getitem, ((value,), 0)
 
 
+def _stores_functions_itself(caller: types.FrameType) -> bool:
+    """Whether this is a pickler that, like dill, stores a function's code. Caches are keyed by what it stores."""
+    if caller.f_code is not pickle._Pickler.save.__code__:
+        return False
+    return caller.f_locals["self"].dispatch[types.FunctionType] is not pickle._Pickler.dispatch[types.FunctionType]
+
+
 # --- functions, builtins and other objects made by C code
 
 _OWN_NAMES = frozenset({"__call__", "__get__", "__reduce_ex__", "__deepcopy__", "_jitnb_original", "_jitnb_wrap"})
@@ -110,6 +118,8 @@ class _Proxy:
     def __reduce_ex__(self, protocol: Any) -> str | tuple[Any, ...]:
         """A function is pickled by its name, which a decorator or a cell has given to a twin."""
         original = self._jitnb_original
+        if _stores_functions_itself(sys._getframe(1)):
+            return _pickled_as(original)
         try:
             named = operator.attrgetter(original.__qualname__)(sys.modules[original.__module__])
         except (AttributeError, KeyError):
@@ -213,7 +223,8 @@ def _original_class(twin_class: type) -> Any:
 
 def _subclass_of(cls: type) -> type:
     """The class of all twins of `cls`'s instances. Making it runs no code of `cls` or of its metaclass."""
-    for each in type.__subclasses__(cls):
+    subclasses: list[type] = type.__subclasses__(cls)
+    for each in subclasses:
         if each.__bases__[0] is _Instance:
             return each
     members: dict[str, Any] = {

@@ -39,8 +39,10 @@ def require_no_other_state(outside: Outside, repeated: set[int], arguments: Sequ
     """Refuse a call that changes something that it has read, since its next call would read the new value."""
     for place in outside.storage:
         if place.source and place.writes and not _comes_from(place.source, arguments):
-            is_table = isinstance(place, Table)
-            name = _changed_entry(place, outside, repeated) if is_table else _changed_items(place, outside)
+            if isinstance(place, Table):
+                name = _changed_entry(place, outside, repeated)
+            else:
+                name = _changed_items(place, outside)
             if name:
                 raise ValueError(
                     f"the code reads {name} and then changes it, which a program cannot do. To keep state between "

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import io
 import pickle
 import signal
 import threading
@@ -328,3 +329,15 @@ def test_a_compiled_modules_forward_follows_its_class(capture):
     Net.forward = lambda self, x: x * 3
     assert_same([before, compiled.forward(X), compiled(X)], [X + 1, X * 3, X * 3])
     assert len(capture.graphs) == 3
+
+
+def test_a_pickler_that_stores_code_is_given_the_original(capture, monkeypatch):
+    stored = []
+
+    class ByValue(pickle._Pickler):
+        dispatch = pickle._Pickler.dispatch | {type(run_cell): lambda self, f: stored.append(f) or self.save(None)}
+
+    compiled = capture(run_cell)
+    monkeypatch.setattr("tests.capture.harness.run_cell", compiled)  # as a decorator leaves it
+    ByValue(io.BytesIO()).dump(compiled)
+    assert stored == [compiled.__wrapped__] and pickle.loads(pickle._dumps(compiled)) is compiled
