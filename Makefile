@@ -17,8 +17,9 @@ $(VENV)/has-%: pyproject.toml | $(BIN)/python
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/run_tour.py
 
+# The root is the whole repository, since the lessons link to the source and the docs.
 lab: $(VENV)/has-lab
-	$(BIN)/jupyter lab examples/tour.ipynb
+	$(BIN)/jupyter lab --ServerApp.root_dir=. examples/tour.ipynb
 
 test: $(VENV)/has-test
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --dist loadfile $(ARGS)

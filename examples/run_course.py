@@ -66,11 +66,18 @@ def compare_with_eager(compiled: nbformat.NotebookNode, folder: Path) -> None:
 def run(path: Path) -> nbformat.NotebookNode:
     notebook = nbformat.read(path, as_version=4)
     exercises, length = exercises_of(notebook), len(notebook.cells)
-    notebook.cells += [solved for _, solved in exercises]
+    repeatable = [cell for cell in notebook.cells if "repeatable" in cell.metadata.get("tags", ())]
+    repeats = [nbformat.v4.new_code_cell(cell.source) for cell in repeatable]
+    notebook.cells += [solved for _, solved in exercises] + repeats
     execute(notebook, path.parent)
     del notebook.cells[length:]
     if verdict := re.search(r"DIFFERS from eager.*", nbformat.writes(notebook)):
         raise CourseError(f"--check failed: {verdict[0][:200]}")
+    if path.parent.name == "course" and WIDGET in nbformat.writes(notebook):
+        raise CourseError("a cell displays a widget, which will be an error message once the lesson is reopened")
+    for first, again in zip(repeatable, repeats):
+        if printed(first) != printed(again):
+            raise CourseError(f"a cell prints:\n{printed(first)}\nand after the exercises:\n{printed(again)}")
     if path.parent.name == "gallery":
         compare_with_eager(notebook, path.parent)
     for unsolved, solved in exercises:
@@ -88,7 +95,7 @@ def is_worth_keeping(output: nbformat.NotebookNode) -> bool:
 
 
 def write(notebook: nbformat.NotebookNode, path: Path) -> None:
-    """Keep what reads well without a kernel: each widget's still picture, and nothing of the machine that ran it."""
+    """Keep what reads well without a kernel: each widget's text, and nothing of the machine that ran it."""
     notebook.metadata.language_info = {"name": "python"}
     for number, cell in enumerate(notebook.cells):
         cell.id = f"cell-{number}"
