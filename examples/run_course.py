@@ -100,7 +100,8 @@ def write(notebook: nbformat.NotebookNode, path: Path) -> None:
     for number, cell in enumerate(notebook.cells):
         cell.id = f"cell-{number}"
         if cell.cell_type == "code":
-            cell.outputs = [output for output in cell.outputs if is_worth_keeping(output)]
+            is_spoiler = "spoiler" in cell.metadata.get("tags", ())  # a stored card would mark the lines to be found
+            cell.outputs = [output for output in cell.outputs if is_worth_keeping(output) and not is_spoiler]
             for output in cell.outputs:
                 output.get("data", {}).pop(WIDGET, None)
     text = nbformat.writes(notebook)

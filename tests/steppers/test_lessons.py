@@ -91,6 +91,11 @@ def test_each_instruction_that_lesson_2_shows_is_explained():
     assert len(shown) > 10 and {name for name in shown if f"`{name}" not in prose} == set()
 
 
+def test_no_stored_card_marks_the_lines_that_the_student_is_to_find():
+    (cell,) = [below for cell, below in zip(CELLS, CELLS[1:]) if "Find them before you run it" in cell.source]
+    assert cell.outputs == []
+
+
 def test_each_line_of_the_assembly_has_a_comment():
     (cell,) = [cell for cell in CELLS if '"assembly"' in cell.source]
     lines = cell.outputs[0].text.splitlines()
