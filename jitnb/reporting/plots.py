@@ -70,7 +70,7 @@ def memory(facts: Facts, axes: Any) -> None:
     axes.barh(range(len(rows)), [row["bytes"] / 1e6 for row in rows])
     _rank(axes, [_label(row["name"], row["where"]) for row in rows])
     ours, eager = saved_totals(facts["graphs"])
-    axes.set(title=f"Saved for backward: {size(ours)} (eager: {size(eager)})", xlabel="MB")
+    axes.set(title=f"Kept for backward: {size(ours)} (eager: {size(eager)})", xlabel="MB")
 
 
 def compile_phases(facts: Facts, axes: Any) -> None:
