@@ -21,6 +21,14 @@ from jitnb.autograd import views
 from jitnb.autograd.nodes import aten, surely_equal, value
 from jitnb.autograd.sizes import Sizes
 from jitnb.errors import Unsupported
+from jitnb.graphs.notes import (
+    Notes,
+    annotate,
+    fill_in,
+    origin_of,
+    set_backward,
+    set_value,
+)
 from jitnb.torch_private import (
     SYMBOLIC,
     FakeTensor,
@@ -66,7 +74,7 @@ class PureGraph:
         self.graph = fx.Graph()
         self.sizes = Sizes(self.graph)
         self.constants: dict[fx.Node, torch.Tensor] = {}
-        self.meta: dict[str, Any] = {}  # given to every new node
+        self.notes = Notes()  # given to every new node
         self.in_backward = False
         self.backward_effects: dict[fx.Node, Any] = {}  # with the autograd node that was running
         self.in_custom_backward: set[fx.Node] = set()
@@ -84,7 +92,8 @@ class PureGraph:
         with self.graph.inserting_after(last) if last else self.graph.inserting_before(None):
             node = self._last_input = self.graph.create_node("placeholder", name, name=name)
         node.target = node.name
-        node.meta.update(self.meta, val=fake)
+        fill_in(node, fake, self.notes)
+        set_backward(node, self.in_backward)
         if isinstance(fake, torch.Tensor):
             self.aliases[id(fake)] = Alias(fake, Buffer(input=node), node)
         return node
@@ -126,7 +135,7 @@ class PureGraph:
         args, kwargs = self.argument(args), {name: self.argument(item) for name, item in kwargs.items()}
         name = getattr(target, "overloadpacket", target).__name__.strip("_")
         node = self.graph.create_node("call_function", target, args, kwargs, name)
-        node.meta.update(self.meta, val=result)
+        fill_in(node, result, self.notes)
         self._valued[id(result)].append(node)
         if self.in_backward:
             self._link_to_forward(node)
@@ -137,7 +146,7 @@ class PureGraph:
 
     def emit_effect(self, target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], result: Any) -> fx.Node:
         node = self.emit(target, args, kwargs, result)
-        node.meta["effect"] = True
+        annotate(node, is_effect=True)
         if self.in_backward:
             self.backward_effects[node] = current_autograd_node()
         return node
@@ -147,11 +156,11 @@ class PureGraph:
         return self.emit(op, args, kwargs, op(*fx.node.map_arg(args, value), **kwargs))
 
     def _link_to_forward(self, node: fx.Node) -> None:
-        node.meta["backward"] = True
+        set_backward(node)
         if (running := current_autograd_node()) is not None and self._forward_nodes:
             at = bisect.bisect_right(self._sequence_numbers, running._sequence_nr())
             forward = self._forward_nodes[min(at, len(self._forward_nodes) - 1)]
-            node.meta.update(origin=forward.meta.get("origin"), forward_node=forward)
+            annotate(node, origin=origin_of(forward), forward_node=forward)
         if isinstance(running, BackwardCFunction):
             self.in_custom_backward.add(node)
 
@@ -235,7 +244,7 @@ class PureGraph:
         self.aliases[id(old.tensor)] = old
         for node in self._valued.pop(id(tensor), ()):
             for holder in (node, node.args[0]) if node.target is operator.getitem else (node,):
-                holder.meta["val"] = fx.node.map_aggregate(value(holder), lambda t: old.tensor if t is tensor else t)
+                set_value(holder, fx.node.map_aggregate(value(holder), lambda t: old.tensor if t is tensor else t))
         return old
 
 

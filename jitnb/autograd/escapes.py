@@ -16,9 +16,13 @@ from torch.autograd.function import BackwardCFunction
 
 from jitnb.autograd.aliases import Alias, Buffer
 from jitnb.autograd.nodes import is_view
-from jitnb.autograd.plan import Detached, Input, Literal, Result, Role, Value, View
+from jitnb.autograd.plan import Detached, Input, Literal, Result, Value, View
 from jitnb.autograd.tracer import Tracer
 from jitnb.autograd.views import IDENTITIES, ViewCall
+from jitnb.graphs.notes import (
+    Role,
+    value_of,
+)
 from jitnb.torch_private import SYMBOLIC
 
 
@@ -75,7 +79,7 @@ class Escapes:
 
         def convert(size: Any) -> Any:
             size = self._tracer.argument(size) if isinstance(size, SYMBOLIC) else size
-            return self.result(size, Role("size", str(size.meta["val"]))) if isinstance(size, fx.Node) else size
+            return self.result(size, Role("size", str(value_of(size)))) if isinstance(size, fx.Node) else size
 
         return fx.node.map_aggregate(item, convert)
 

@@ -23,7 +23,6 @@ from jitnb.autograd.plan import (
     Joint,
     Place,
     Result,
-    Role,
     Stage,
     StandIn,
     Value,
@@ -33,6 +32,15 @@ from jitnb.autograd.plan import (
 from jitnb.autograd.stages import Edge, Group, differentiate, edge_of, find_groups
 from jitnb.autograd.tracer import Tracer
 from jitnb.errors import Unsupported
+from jitnb.graphs.notes import (
+    Notes,
+    Role,
+    annotate,
+    notes,
+    origin_of,
+    role_of,
+    set_backward,
+)
 from jitnb.torch_private import (
     SYMBOLIC,
     BelowAutograd,
@@ -92,7 +100,7 @@ def fake_mode_of(values: Sequence[Any]) -> FakeTensorMode:
 def _tracing_state(captured: fx.GraphModule, example_inputs: Sequence[Any]) -> Iterator[None]:
     grad_enabled = torch.is_grad_enabled()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(fake_mode_of([*example_inputs, *(node.meta.get("val") for node in captured.graph.nodes)]))
+        stack.enter_context(fake_mode_of([*example_inputs, *(nodes.value(node) for node in captured.graph.nodes)]))
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(grad_enabled))
@@ -169,10 +177,8 @@ class _Trace:
         self.tangents: list[list[fx.Node]] = []
 
     def _add_input(self, placeholder: fx.Node, fake: Any) -> fx.Node:
-        info = placeholder.meta.get("input")
-        role = Role(info.kind, info.name) if info else Role("user", placeholder.name)
         node = self.tracer.add_input(placeholder.name, fake)
-        node.meta.update(role=role, origin=placeholder.meta.get("origin"), input=info)
+        annotate(node, role=role_of(placeholder), origin=origin_of(placeholder))
         return node
 
     def _link_overlapping(self, examples: Sequence[Any]) -> frozenset[int]:
@@ -199,27 +205,25 @@ class _Trace:
                     values[step] = self._run(step, values)
                     if torch.is_grad_enabled():
                         self._note_places(step.next, [step, *step.all_input_nodes], values)
-        self.tracer.meta.pop("checkpoint", None)
+        self.tracer.notes = Notes(self.tracer.notes.origin)
         self.returned = list(fx.node.map_arg(nodes.outputs(self.captured.graph), values.__getitem__))
 
     def _run(self, step: fx.Node, values: dict[fx.Node, Any]) -> Any:
-        origin = step.meta.get("origin")
-        self.tracer.meta = {"origin": origin}
-        if "checkpoint" in step.meta:
-            self.tracer.meta["checkpoint"] = step.meta["checkpoint"]
+        about, origin = notes(step), origin_of(step)
+        self.tracer.notes = Notes(origin, checkpoint=about.checkpoint)
         if step.target is torch.autograd.grad:
             operands = pytree.tree_leaves([values[source] for source in step.all_input_nodes])
             self.differentiated |= autograd_history(getattr(operand, "grad_fn", None) for operand in operands)
         count = len(self.tracer.graph.nodes)
         is_symbolic = any(_is_symbolic(values[source]) for source in step.all_input_nodes)
-        self.tracer.in_python = step.meta.get("python_dispatcher", is_symbolic)
+        self.tracer.in_python = is_symbolic if about.python_dispatcher is None else about.python_dispatcher
         with _python_dispatcher(self.tracer.in_python), self._without_autograd(step, values):
             result = nodes.run_node(step, values)
         if isinstance(result, FakeTensor) and origin and origin.variable and len(self.tracer.graph.nodes) > count:
             node = self.tracer.alias(result).node
-            if node.op != "placeholder" and node.meta.get("origin") is origin:
+            if node.op != "placeholder" and origin_of(node) is origin:
                 node._rename(re.sub(r"\W+", "_", origin.variable))
-                node.meta["variable"] = origin.variable
+                annotate(node, variable=origin.variable)
         return result
 
     def _without_autograd(self, step: fx.Node, values: dict[fx.Node, Any]) -> contextlib.AbstractContextManager[Any]:
@@ -319,7 +323,7 @@ class _Trace:
             if fake.is_leaf and fake._version != self.versions[index] and self._has_stale_view(index):
                 raise Unsupported("a leaf is written to between the taking of a view of it and that view's use")
             if alias.buffer.written or tracked:
-                role = Role("mutation", self.inputs[index].meta["role"].name)
+                role = Role("mutation", role_of(self.inputs[index]).name)
                 node = self.tracer.read(alias)
                 if node.op == "placeholder":
                     raise Unsupported("the history of an input is changed in place")
@@ -340,19 +344,19 @@ class _Trace:
 
     def _has_stale_view(self, index: int) -> bool:
         """Eager gives such a view a new history from the input's base, and cannot be followed if that is outside."""
-        if not self.fakes[index].requires_grad or self.inputs[index].meta["role"].kind == "parameter":  # never a view
+        if not self.fakes[index].requires_grad or role_of(self.inputs[index]).kind == "parameter":  # never a view
             return False
         views = (alias for alias in self.tracer.aliases.values() if alias.parent and alias.tensor.requires_grad)
         return any(view.buffer.input is self.inputs[index] and view.version > view.first_version for view in views)
 
     def _trace_stages(self, groups: list[Group], made: dict[Edge, Value], links: dict[Edge, Value]) -> None:
         tracer = self.tracer
-        tracer.meta, tracer.in_backward = {"backward": True}, True
+        tracer.notes, tracer.in_backward = Notes(), True
         tangents: dict[Edge, fx.Node] = {}
         for edge in (edge for group in groups for edge in group.entries):
             name = self._name(made[edge], edge)
             tangents[edge] = tracer.add_input(_gradient_name(name), torch.empty_like(self.layouts[edge]))
-            tangents[edge].meta["role"] = Role("tangent", name)
+            annotate(tangents[edge], role=Role("tangent", name))
         try:
             with DisableAutocast(), _python_dispatcher(any(map(_is_symbolic, self.fakes))), tracer:
                 gradients = differentiate(groups, lambda edge: nodes.value(tangents[edge]))
@@ -376,22 +380,22 @@ class _Trace:
                 self._add_gradient(tracer.argument(found.get(edge)), self._name(links[edge], edge))
             for node, running in tracer.backward_effects.items():
                 if running in group.nodes:
-                    node.meta["stage"] = len(self.stages)
+                    annotate(node, stage=len(self.stages))
             self.tangents.append([tangents[edge] for edge in group.entries])
             self.stages.append(stage)
 
     def _add_gradient(self, node: fx.Node | None, name: str) -> None:
         self.gradients.append((node, Role("gradient", name)))
-        if node is not None and nodes.is_backward(node) and node.op != "placeholder" and "variable" not in node.meta:
+        if node is not None and nodes.is_backward(node) and node.op != "placeholder" and not notes(node).variable:
             node._rename(_gradient_name(name))
-            node.meta["variable"] = name
+            annotate(node, variable=name)
 
     def _name(self, value: Value, edge: Edge) -> str:
         if isinstance(value, (Input, InputBefore)):
-            return self.inputs[value.index].meta["role"].name
+            return role_of(self.inputs[value.index]).name
         if (place := self.places.get(edge)) is None:
             return "intermediate"
-        return getattr(place.node.meta.get("origin"), "variable", "") or place.node.name
+        return getattr(origin_of(place.node), "variable", "") or place.node.name
 
     # --- the result
 
@@ -403,7 +407,8 @@ class _Trace:
         for stage, tangents in zip(self.stages, self.tangents):
             stage.tangents = [positions[node] for node in tangents]
         for node in self.tracer.constants:
-            node.meta.update(role=Role("constant", node.name), backward=False)
+            annotate(node, role=Role("constant", node.name))
+            set_backward(node, False)
         return Joint(
             self.captured,
             graph,
@@ -449,6 +454,6 @@ def _in_forward_order(
 def _drop_harmless_dead_nodes(graph: fx.Graph) -> None:
     """Other dead nodes stay, since a bad index or a zero divisor raises in eager even if its result goes unused."""
     for node in reversed(graph.nodes):
-        unused = node.op == "call_function" and not node.users and "symbol" not in node.meta
+        unused = node.op == "call_function" and not node.users and not notes(node).is_symbol
         if unused and not nodes.has_effect(node) and (nodes.is_backward(node) or nodes.cannot_raise(node)):
             graph.erase_node(node)

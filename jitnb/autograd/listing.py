@@ -13,6 +13,11 @@ from torch import fx
 
 from jitnb.autograd import nodes
 from jitnb.autograd.split import Backward
+from jitnb.graphs.notes import (
+    notes,
+    origin_of,
+    role_of,
+)
 from jitnb.journal.graphs import Listing, NodeRecord, SavedTensor
 from jitnb.journal.quoting import shown
 from jitnb.torch_private import OpOverload
@@ -46,28 +51,24 @@ def _expression(node: fx.Node) -> str:
     return f"{receiver}{operator_name(node)}({', '.join(args)})"
 
 
-def _role(node: fx.Node) -> str:
-    info = node.meta.get("role") or node.meta.get("input")
-    return "" if info is None else str(info) if "role" in node.meta else f"{info.kind} {info.name}"
-
-
 def listing(module: fx.GraphModule, title: str) -> Listing:
     graph, labels = module.graph, module.meta.get("labels")
     records, parameters, body = [], [], []
     for node in graph.nodes:
-        kind, origin = type_text(node.meta.get("val"), labels), node.meta.get("origin")
+        kind, origin = type_text(nodes.value(node), labels), origin_of(node)
         if node.op == "placeholder":
-            records.append(NodeRecord(node.name, "input", (), kind, origin, _role(node)))
-            parameters.append(f"    {node.name}: {kind},  # {_role(node)}".removesuffix("  # "))
+            meaning = str(notes(node).role or "")
+            records.append(NodeRecord(node.name, "input", (), kind, origin, meaning))
+            parameters.append(f"    {node.name}: {kind},  # {meaning}".removesuffix("  # "))
         elif node.op == "output":
             results = node.args[0]
-            for index, (result, role) in enumerate(zip(results, node.meta.get("roles") or [""] * len(results))):
+            for index, (result, role) in enumerate(zip(results, notes(node).output_roles or [""] * len(results))):
                 if isinstance(result, fx.Node):
-                    kind, origin = type_text(result.meta.get("val"), labels), result.meta.get("origin")
+                    kind, origin = type_text(nodes.value(result), labels), origin_of(result)
                     records.append(NodeRecord(f"output {index}", "output", (result.name,), kind, origin, str(role)))
             body.append(f"    return {tuple(results)!r}")
         else:
-            forward, recomputed = node.meta.get("forward_node"), node.meta.get("recomputed", False)
+            forward, recomputed = notes(node).forward_node, notes(node).is_recomputed
             sources = tuple(source.name for source in node.all_input_nodes)
             forward_name = forward.name if forward else ""
             records.append(
@@ -100,11 +101,11 @@ def saved_tensors(backwards: Sequence[Backward]) -> list[SavedTensor]:
             consumers.setdefault(node, []).extend(user.name for user in placeholder.users)
     return [
         SavedTensor(
-            name=node.meta["role"].name if node.op == "placeholder" else _users_name(node),
+            name=role_of(node).name if node.op == "placeholder" else _users_name(node),
             node=node.name,
             type=type_text(nodes.value(node), backwards[0].graph.meta.get("labels")),
             bytes=nodes.byte_count(nodes.value(node)),
-            origin=node.meta.get("origin"),
+            origin=origin_of(node),
             consumers=tuple(names),
             is_input=node.op == "placeholder",
         )
@@ -115,4 +116,4 @@ def saved_tensors(backwards: Sequence[Backward]) -> list[SavedTensor]:
 def _users_name(node: fx.Node) -> str:
     """The variable that holds the tensor, or a view of it."""
     candidates = [node, *(user for user in node.users if nodes.is_view(user) and not nodes.is_backward(user))]
-    return next((candidate.meta["variable"] for candidate in candidates if "variable" in candidate.meta), node.name)
+    return next(filter(None, (notes(candidate).variable for candidate in candidates)), node.name)

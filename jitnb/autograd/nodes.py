@@ -10,9 +10,15 @@ from typing import Any
 import torch
 from torch import fx
 
+from jitnb.graphs.notes import is_backward as is_backward
+from jitnb.graphs.notes import (
+    notes,
+    value_of,
+)
 from jitnb.torch_private import SYMBOLIC, LazyGraphModule, OpOverload
 
 aten = torch.ops.aten
+value = value_of
 
 
 # These share memory with their argument, though their schemas do not say so.
@@ -21,16 +27,12 @@ _UNDECLARED_VIEWS = {aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.u
 _FILLS = {aten.empty, aten.empty_like, aten.empty_strided, aten.zeros, aten.ones, aten.full, aten.copy}
 
 
-def value(node: fx.Node) -> Any:
-    return node.meta["val"]
-
-
 def is_number(node: fx.Node) -> bool:
-    return isinstance(node.meta.get("val"), (*SYMBOLIC, int, float))
+    return isinstance(value(node), (*SYMBOLIC, int, float))
 
 
 def is_float(node: fx.Node) -> bool:
-    return isinstance(node.meta.get("val"), (torch.SymFloat, float))
+    return isinstance(value(node), (torch.SymFloat, float))
 
 
 def device_of(node: fx.Node) -> Any:
@@ -39,11 +41,7 @@ def device_of(node: fx.Node) -> Any:
 
 
 def is_tensor(node: fx.Node) -> bool:
-    return isinstance(node.meta.get("val"), torch.Tensor)
-
-
-def is_backward(node: fx.Node) -> bool:
-    return node.meta.get("backward", False)
+    return isinstance(value(node), torch.Tensor)
 
 
 def is_view(node: fx.Node) -> bool:
@@ -54,8 +52,8 @@ def is_view(node: fx.Node) -> bool:
 
 def has_effect(node: fx.Node) -> bool:
     """Whether the node must run exactly once, in its turn: it draws random numbers or checks something."""
-    if node.meta.get("effect") or torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
-        return node.meta.get("effect", False)
+    if notes(node).is_effect or torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return notes(node).is_effect
     schema = node.target._schema.arguments
     named = {a.name: a.default_value for a in schema} | dict(zip((a.name for a in schema), node.args)) | node.kwargs
     return named.get("dropout_p") != 0  # attention has the tag, and seldom draws

@@ -26,6 +26,13 @@ from jitnb.autograd.nodes import aten, byte_count, storage_owner, value
 from jitnb.autograd.plan import Joint
 from jitnb.autograd.split import saved_new_values
 from jitnb.errors import as_users_code
+from jitnb.graphs.notes import (
+    Notes,
+    fill_in,
+    notes,
+    origin_of,
+    role_of,
+)
 
 _LIBRARY_PRICE = 64.0  # of recomputing an operator that does not fuse, which is done only under a memory budget
 
@@ -72,10 +79,11 @@ def find_needs(joint: Joint, is_on_a_budget: bool) -> Needs:
     region_inputs, region_outputs = _checkpoint_borders(joint.graph)
     eager = set()
     for owner in map(storage_owner, read):
-        eager |= region_inputs[owner.meta["checkpoint"]] if "checkpoint" in owner.meta else {owner}
+        region = notes(owner).checkpoint
+        eager |= {owner} if region is None else region_inputs[region]
 
     inputs = nodes.placeholders(joint.graph)
-    visible = [node for node in inputs if not (is_on_a_budget and node.meta["role"].kind == "parameter")]
+    visible = [node for node in inputs if not (is_on_a_budget and role_of(node).kind == "parameter")]
     visible += [n for n, role in zip(results, joint.output_roles) if role.kind in ("output", "base")]
     written = [write.index for write in joint.writes]
     overwritten = {inputs[index] for index in (*written, *(joint.overlapping if written else ()))}
@@ -97,12 +105,12 @@ def _checkpoint_borders(graph: fx.Graph) -> tuple[dict[int, set[fx.Node]], set[f
     outputs = set()
     for node in graph.nodes:
         if node.op == "call_function" and not nodes.is_backward(node):
-            region = node.meta.get("checkpoint")
+            region = notes(node).checkpoint
             for owner in map(storage_owner, filter(nodes.is_tensor, node.all_input_nodes)):
-                if owner.meta.get("checkpoint") != region:
+                if notes(owner).checkpoint != region:
                     if region is not None:
                         inputs[region].add(owner)
-                    if "checkpoint" in owner.meta:
+                    if notes(owner).checkpoint is not None:
                         outputs.add(owner)
     return inputs, outputs
 
@@ -151,17 +159,15 @@ def _add_copy(node: fx.Node) -> fx.Node:
     readers = [user for user in node.users if _reads_a_copy(user) and recompute.is_fused(user)]
     with node.graph.inserting_before(min(readers)):
         copy = node.graph.create_node("call_function", aten.clone.default, (node,), name=f"{node.name}_copy")
-    name = node.meta["role"].name if node.op == "placeholder" else node.meta.get("variable", node.name)
-    copy.meta.update(
-        val=value(node).detach().clone(), origin=min(readers).meta.get("origin"), variable=f"copy of {name}"
-    )
+    name = role_of(node).name if node.op == "placeholder" else notes(node).variable or node.name
+    fill_in(copy, value(node).detach().clone(), Notes(origin_of(min(readers)), f"copy of {name}"))
     for reader in readers:
         reader.replace_input_with(node, copy)
     return copy
 
 
 def _reads_a_copy(node: fx.Node) -> bool:
-    return not (nodes.is_backward(node) or nodes.is_view(node) or "checkpoint" in node.meta)
+    return not (nodes.is_backward(node) or nodes.is_view(node) or notes(node).checkpoint is not None)
 
 
 def _is_dense(fake: torch.Tensor) -> bool:
@@ -201,7 +207,7 @@ def _cut(needs: Needs, price_of: Callable[[fx.Node], float]) -> set[_Choice]:
         if isinstance(node, _Copy) or node.op == "placeholder" or node in needs.pinned or nodes.has_effect(node):
             return math.inf
         is_pick = node.target is operator.getitem and not recompute.is_normalised(node)
-        if nodes.is_view(node) or is_pick or "checkpoint" in node.meta:
+        if nodes.is_view(node) or is_pick or notes(node).checkpoint is not None:
             return 0
         return price_of(node)
 

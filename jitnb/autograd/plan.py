@@ -10,22 +10,9 @@ import torch
 from torch import fx
 
 from jitnb.autograd.views import ViewCall
-
-
-@dataclass(frozen=True)
-class Role:
-    """What an input or output of the joint graph means.
-
-    Inputs are of kind "user", "parameter", "buffer", "constant", "size", "number" or "tangent". Outputs are of
-    kind "output", "mutation" (an input's new value), "base" (memory that outputs view), "size" or "gradient".
-    """
-
-    kind: str
-    name: str  # of the thing itself, or of what it is the tangent, new value or gradient of
-
-    def __str__(self) -> str:
-        return f"{self.kind}{' of' if self.kind in ('tangent', 'mutation', 'gradient') else ''} {self.name}"
-
+from jitnb.graphs.notes import (
+    Role,
+)
 
 # --- values that exist while a call runs
 
@@ -120,7 +107,7 @@ class Stage:
 class Joint:
     """Forward and backward as one pure ATen graph.
 
-    Its inputs are the captured graph's, the constants and the tangents, each with a `meta["role"]`. Its outputs are
+    Its inputs are the captured graph's, the constants and the tangents, each with a `Role`. Its outputs are
     the results and then the gradients. Nodes of the backward have `meta["backward"]`.
     """
 

@@ -10,6 +10,10 @@ from torch import fx
 
 from jitnb.autograd import nodes
 from jitnb.autograd.nodes import aten, byte_count, storage_owner, value
+from jitnb.graphs.notes import (
+    fill_in,
+    notes,
+)
 
 # Operators that the loops stage fuses, with the price of recomputing them for each byte that they touch.
 _POINTWISE_PRICE = 1 / 16
@@ -85,8 +89,7 @@ def normalise_again(graph: fx.Graph, node: fx.Node, copies: dict[fx.Node, fx.Nod
     def call(op: Any, *args: Any) -> fx.Node:
         step = graph.create_node("call_function", op, args, name=f"{node.name}_{op.overloadpacket.__name__}")
         fake = op(*fx.node.map_arg(args, lambda source: value(source).detach()))
-        step.meta.update(node.meta, val=fake, recomputed=True, forward_node=node)
-        return step
+        return fill_in(step, fake, notes(node)._replace(is_recomputed=True, forward_node=node))
 
     def by_channel(vector: fx.Node) -> fx.Node:
         for _ in range(value(node).dim() - 2):

@@ -20,6 +20,9 @@ from jitnb.autograd import nodes
 from jitnb.autograd.checkpoints import CheckpointedCall
 from jitnb.autograd.plan import Joint, Place, Stage, StandIn
 from jitnb.autograd.views import copy_with_strides
+from jitnb.graphs.notes import (
+    role_of,
+)
 from jitnb.torch_private import (
     DisableAutocast,
     TorchDispatchMode,
@@ -141,7 +144,7 @@ class Replay:
         inputs = [node for node in inputs if not nodes.is_backward(node)]
         tensors = {index: nodes.value(node) for index, node in enumerate(inputs) if nodes.is_tensor(node)}
         self._inputs = inputs
-        self._names = [node.meta["role"].name for node in inputs]
+        self._names = [role_of(node).name for node in inputs]
         self._written = {write.index for write in joint.writes} | (joint.overlapping if joint.writes else set())
         self._has_overlaps = bool(joint.overlapping)
 
@@ -154,7 +157,7 @@ class Replay:
         self._copied = [i for i in self._written if inputs[i] in read or self._has_overlaps]
         self._watched = [i for i, t in tensors.items() if inputs[i] in read and i not in self._written]
         # Any tensor but a parameter may come to have this call in its history, and must not be kept alive by it.
-        self._detached = [i for i in tensors if inputs[i].meta["role"].kind != "parameter" and i not in self._copied]
+        self._detached = [i for i in tensors if role_of(inputs[i]).kind != "parameter" and i not in self._copied]
         self._draws = [node for node in joint.graph.nodes if nodes.has_effect(node) and not nodes.is_backward(node)]
         self._devices = sorted({nodes.device_of(node) for node in self._draws} - {None, torch.device("meta")}, key=str)
 

@@ -13,6 +13,10 @@ from torch import fx
 
 from jitnb.autograd.nodes import aten, value
 from jitnb.errors import Unsupported
+from jitnb.graphs.notes import (
+    annotate,
+    set_value,
+)
 from jitnb.torch_private import SYMBOLIC
 
 # By the name of the sympy class. Operators of two arguments are folded over as many as the expression has.
@@ -75,12 +79,12 @@ class Sizes:
         return number.node.expr.is_Symbol and number.node.expr not in self._nodes
 
     def _bind(self, node: fx.Node) -> None:
-        node.meta["symbol"] = True
+        annotate(node, is_symbol=True)
         self._nodes[value(node).node.expr] = node
 
     def _emit(self, function: Callable[..., Any], args: tuple[Any, ...], result: Any) -> fx.Node:
         node = self._graph.create_node("call_function", function, args, name="number")
-        node.meta["val"] = result
+        set_value(node, result)
         return node
 
     def _apply(self, function: Callable[..., Any], *args: Any) -> Any:

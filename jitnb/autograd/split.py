@@ -10,7 +10,17 @@ from torch import fx
 
 from jitnb.autograd import nodes, recompute
 from jitnb.autograd.nodes import aten, value
-from jitnb.autograd.plan import Input, Joint, Result, Role, Write
+from jitnb.autograd.plan import Input, Joint, Result, Write
+from jitnb.graphs.notes import (
+    Notes,
+    Role,
+    annotate,
+    copy_node,
+    fill_in,
+    notes,
+    origin_of,
+    role_of,
+)
 
 
 @dataclass(frozen=True)
@@ -25,7 +35,7 @@ class Backward:
     @property
     def indirect(self) -> set[fx.Node]:
         """The saved inputs of which eager saves only a view, or nothing: a later `x.data = ...` must not show."""
-        reads_later = lambda user: nodes.is_backward(user) or "checkpoint" in user.meta
+        reads_later = lambda user: nodes.is_backward(user) or notes(user).checkpoint is not None
         return {node for node in self.saved if node.op == "placeholder" and not any(map(reads_later, node.users))}
 
 
@@ -69,11 +79,11 @@ def split(joint: Joint, saved: Collection[fx.Node], keep_input_writes: bool) -> 
     copies: dict[fx.Node, fx.Node] = {}
     for node in joint.graph.nodes:
         if node.op != "output" and not nodes.is_backward(node):
-            copies[node] = _copy(graph, node, copies)
+            copies[node] = copy_node(graph, node, copies)
     for position, target in new_values.items():
         write = graph.call_function(aten.copy_.default, (copies[target], copies[results[position]]))
-        write.meta.update(val=value(target), origin=results[position].meta.get("origin"))
-    graph.output(tuple(copies[node] for node in roles)).meta["roles"] = list(roles.values())
+        fill_in(write, value(target), Notes(origin_of(results[position])))
+    annotate(graph.output(tuple(copies[node] for node in roles)), output_roles=tuple(roles.values()))
     for node in reversed(graph.nodes):
         if node.op == "call_function" and not node.users and nodes.is_number(node) and nodes.cannot_raise(node):
             graph.erase_node(node)
@@ -88,13 +98,6 @@ def split(joint: Joint, saved: Collection[fx.Node], keep_input_writes: bool) -> 
     return Split(forward, taken, list(roles), kept, backwards, in_inputs)
 
 
-def _copy(graph: fx.Graph, node: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node:
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
-    copy = graph.create_node(node.op, node.target, args, kwargs, node.name)
-    copy.meta = dict(node.meta)
-    return copy
-
-
 def _sources(node: fx.Node) -> list[fx.Node]:
     return node.all_input_nodes if nodes.is_backward(node) else recompute.sources(node)
 
@@ -102,16 +105,16 @@ def _sources(node: fx.Node) -> list[fx.Node]:
 def _backwards(joint: Joint, saved: Collection[fx.Node]) -> Iterator[Backward]:
     results, inputs = nodes.outputs(joint.graph), nodes.placeholders(joint.graph)
     order = {node: position for position, node in enumerate(joint.graph.nodes)}
-    symbols = [node for node in order if "symbol" in node.meta]
-    effects = [node for node in order if "stage" in node.meta]
+    symbols = [node for node in order if notes(node).is_symbol]
+    effects = [node for node in order if notes(node).stage is not None]
     unchecked = {
         inputs[each.index] if isinstance(each, Input) else nodes.storage_owner(results[each.position])
         for each in joint.unchecked
     }
     for index, stage in enumerate(joint.stages):
         gradients = [results[position] for position in stage.gradients]
-        roots = [*gradients, *(node for node in effects if node.meta["stage"] == index)]
-        used = nodes.ancestors(roots, lambda node: () if node in saved or "symbol" in node.meta else _sources(node))
+        roots = [*gradients, *(node for node in effects if notes(node).stage == index)]
+        used = nodes.ancestors(roots, lambda node: () if node in saved or notes(node).is_symbol else _sources(node))
         in_order = sorted(used, key=order.__getitem__)
         # Every size symbol comes along, since the shape of a saved tensor may be any expression of them.
         numbers = [node for node in symbols if node in used or not nodes.is_float(node)]
@@ -120,13 +123,12 @@ def _backwards(joint: Joint, saved: Collection[fx.Node]) -> Iterator[Backward]:
         graph = fx.Graph()
         copies: dict[fx.Node, fx.Node] = {}
         for node in (*numbers, *kept, *(inputs[position] for position in stage.tangents)):
-            role = node.meta["role"] if nodes.is_backward(node) else Role("saved", node.meta.get("variable", node.name))
-            copies[node] = graph.placeholder(node.name)
-            copies[node].meta.update(val=value(node), origin=node.meta.get("origin"), role=role)
+            role = role_of(node) if nodes.is_backward(node) else Role("saved", notes(node).variable or node.name)
+            copies[node] = fill_in(graph.placeholder(node.name), value(node), Notes(origin_of(node), role=role))
         for node in (*filter(nodes.is_backward, in_order), *filter(None, gradients)):
             _copy_with_sources(graph, node, copies)
         end = graph.output(_unshared(graph, [copies.get(node) for node in gradients]))
-        end.meta["roles"] = [joint.output_roles[position] for position in stage.gradients]
+        annotate(end, output_roles=tuple(joint.output_roles[position] for position in stage.gradients))
         yield Backward(nodes.as_module(graph), numbers, kept, [i for i, node in enumerate(kept) if node in unchecked])
 
 
@@ -140,10 +142,12 @@ def _copy_with_sources(graph: fx.Graph, root: fx.Node, copies: dict[fx.Node, fx.
         elif missing := [source for source in _sources(node) if source not in copies]:
             pending += reversed(missing)
         elif nodes.is_backward(node) or nodes.is_number(node):
-            copies[node] = _copy(graph, node, copies)
+            copies[node] = copy_node(graph, node, copies)
         else:
-            copies[node] = (recompute.normalise_again if recompute.is_normalised(node) else _copy)(graph, node, copies)
-            copies[node].meta.update(recomputed=True, forward_node=node)
+            copies[node] = (recompute.normalise_again if recompute.is_normalised(node) else copy_node)(
+                graph, node, copies
+            )
+            annotate(copies[node], is_recomputed=True, forward_node=node)
 
 
 def _unshared(graph: fx.Graph, gradients: list[Any]) -> tuple[Any, ...]:
@@ -165,5 +169,5 @@ def _unshared(graph: fx.Graph, gradients: list[Any]) -> tuple[Any, ...]:
         viewed = nodes.ancestors([gradient], lambda node: node.args[:1] if nodes.is_view(node) else ())
         if any(owners.get(node, gradient) is not gradient for node in viewed):
             gradients[position] = graph.call_function(aten.clone.default, (gradient,))
-            gradients[position].meta.update(val=value(gradient).detach().clone(), origin=gradient.meta.get("origin"))
+            fill_in(gradients[position], value(gradient).detach().clone(), Notes(origin_of(gradient)))
     return tuple(gradients)

@@ -17,6 +17,9 @@ from jitnb.autograd.replay import Replay, keep_history
 from jitnb.autograd.runtime import StageRunner, attach_function
 from jitnb.autograd.split import Backward, Split
 from jitnb.autograd.views import ViewCall
+from jitnb.graphs.notes import (
+    role_of,
+)
 from jitnb.torch_private import DisableAutocast, increment_versions, set_grad_enabled
 
 
@@ -131,7 +134,7 @@ class _Writer:
 
     def is_steady(self, value: Value) -> bool:
         """Whether nothing will give this value another history."""
-        is_parameter = isinstance(value, Input) and self.split.inputs[value.index].meta["role"].kind == "parameter"
+        is_parameter = isinstance(value, Input) and role_of(self.split.inputs[value.index]).kind == "parameter"
         return is_parameter or isinstance(value, (StandIn, InputBefore))
 
     # --- names

@@ -15,6 +15,9 @@ from jitnb.backends.cpu import CpuTarget
 from jitnb.backends.debugging import GRAPH_COMPILERS
 from jitnb.backends.host import compile_aten
 from jitnb.backends.reference import ReferenceTarget
+from jitnb.graphs.notes import (
+    value_of,
+)
 from jitnb.journal.graphs import GraphRecord
 from jitnb.loops.ir import Kernel, Step
 from jitnb.loops.target import Hints, Target
@@ -56,7 +59,7 @@ def compilers_for(options: Options, record: GraphRecord) -> Compilers:
 def _generate(
     backend: str, options: Options, record: GraphRecord, phase: str, graph: fx.GraphModule, inputs: Sequence[Any]
 ) -> Callable[..., Any]:
-    values = (node.meta.get("val") for node in graph.graph.nodes)
+    values = (value_of(node) for node in graph.graph.nodes)
     devices = {value.device for value in values if isinstance(value, torch.Tensor)}
     target, notes = _target_for(backend, options, devices)
     record.backend = target.name

@@ -20,6 +20,11 @@ from jitnb.exporting.program import ExportedProgram
 from jitnb.exporting.purifying import Pure
 from jitnb.exporting.signature import INPUT_KINDS, Input, Output, Signature
 from jitnb.exporting.sizing import Sizing
+from jitnb.graphs.notes import (
+    annotate,
+    notes,
+    role_of,
+)
 from jitnb.recording.symbols import expression
 
 aten = torch.ops.aten
@@ -40,7 +45,7 @@ class Tensors:
             for key, (kind, names) in _state_of(module).items():
                 known.setdefault(key, (kind, [f"{path}.{name}".removeprefix("self.") for name in names]))
         self.assigned = capture.assigned
-        used = [(real, node.meta["role"].name) for real, node in zip(pure.inputs, nodes.placeholders(pure.graph))]
+        used = [(real, role_of(node).name) for real, node in zip(pure.inputs, nodes.placeholders(pure.graph))]
         used += [(result, "constant") for result in (*results, *itertools.chain(*self.assigned))]
         order = {key: position for position, key in enumerate(known)}
         for real, name in sorted(used, key=lambda pair: order.get(id(pair[0]), len(order))):
@@ -144,11 +149,11 @@ def assemble(
     for old in pure.graph.nodes:
         if old.op == "call_function":
             args, kwargs = fx.map_arg((old.args, old.kwargs), copy_of)
-            name = names.new(old.meta.get("variable") or operator_name(old).rpartition(".")[2])
+            name = names.new(notes(old).variable or operator_name(old).rpartition(".")[2])
             copies[old] = graph.create_node("call_function", old.target, args, kwargs, name)
-            copies[old].meta["type"] = type_text(nodes.value(old), labels)
-            if "reading" in old.meta:
-                numbers.read(old.meta["reading"], copies[old])
+            annotate(copies[old], type_text=type_text(nodes.value(old), labels))
+            if old in pure.readings:
+                numbers.read(pure.readings[old], copies[old])
 
     computed = [copy_of(node) for node in nodes.outputs(pure.graph)]
     new_values = dict(zip((spec.name for spec in written), computed))

@@ -17,6 +17,10 @@ from jitnb.exporting import expressions
 from jitnb.exporting.dimensions import NamedSize
 from jitnb.exporting.signature import INPUT_KINDS, OUTPUT_KINDS, Demands, Input, Interface, Output, Signature
 from jitnb.exporting.structures import CONSTANTS, CONTAINER_KINDS, LEAF_KINDS, Tree
+from jitnb.graphs.notes import (
+    annotate,
+    notes,
+)
 from jitnb.torch_private import OpOverload
 
 _HELPERS: dict[str, Callable[..., Any]] = {
@@ -102,7 +106,7 @@ def encode_graph(graph: fx.Graph) -> dict[str, Any]:
             **_encode_target(node),
             "args": encode_value(node.args),
             "kwargs": {key: encode_value(value) for key, value in node.kwargs.items()},
-            "type": node.meta.get("type", ""),
+            "type": notes(node).type_text,
         }
         for node in graph.nodes
         if node.op not in ("placeholder", "output")
@@ -121,7 +125,8 @@ def decode_graph(data: Mapping[str, Any], signature: Signature) -> fx.Graph:
         require(call["op"] != "getitem" or isinstance(args[0], fx.Node), "an item is taken from a constant")
         kwargs = {_identifier(key): decode_value(value, nodes) for key, value in call["kwargs"].items()}
         node = graph.create_node("call_function", _decode_target(call), args, kwargs, _identifier(call["name"]))
-        nodes[call["name"]], node.meta["type"] = node, str(call["type"])
+        nodes[call["name"]] = node
+        annotate(node, type_text=str(call["type"]))
     returns = decode_value(_checked(data["returns"], list), nodes)
     require(len(returns) == len(signature.outputs), "the graph and the signature differ in their outputs")
     graph.output(tuple(returns))

@@ -14,6 +14,9 @@ from jitnb.exporting import editing, files
 from jitnb.exporting.checking import Checker
 from jitnb.exporting.signature import Interface, Signature
 from jitnb.exporting.structures import build_result, named_tuple_classes
+from jitnb.graphs.notes import (
+    notes,
+)
 
 
 class ExportedProgram:
@@ -135,7 +138,7 @@ def _line(node: fx.Node) -> str:
         return f"\n  return {node.args[0]}" if node.args else ""
     arguments = ", ".join([*map(repr, node.args), *(f"{key}={value!r}" for key, value in node.kwargs.items())])
     name = node.target if hasattr(node.target, "overloadpacket") else getattr(node.target, "__name__", node.target)
-    return f"\n  {node.name}{': ' + node.meta['type'] if node.meta.get('type') else ''} = {name}({arguments})"
+    return f"\n  {node.name}{': ' + notes(node).type_text if notes(node).type_text else ''} = {name}({arguments})"
 
 
 def load(path: str | os.PathLike[str]) -> ExportedProgram:

@@ -12,12 +12,20 @@ from torch import fx
 
 from jitnb.autograd import nodes
 from jitnb.autograd.joint import trace_joint
-from jitnb.autograd.plan import Result, Role
+from jitnb.autograd.plan import Result
 from jitnb.autograd.tracer import Tracer
 from jitnb.errors import Unsupported
 from jitnb.exporting.capturing import Capture
-from jitnb.exporting.data import READ, DataMode
+from jitnb.exporting.data import READ, DataMode, Reading
 from jitnb.exporting.masks import WITHOUT_MASKS
+from jitnb.graphs.notes import (
+    Role,
+    annotate,
+    fill_in,
+    notes,
+    role_of,
+    set_value,
+)
 from jitnb.torch_private import OpOverload, pytree
 
 
@@ -27,6 +35,7 @@ class Pure:
     inputs: list[Any]  # for each placeholder, the real tensor or symbolic number
     written: list[int]  # positions among the inputs
     differentiated: list[int]
+    readings: dict[fx.Node, Reading]  # by the node that gives each
 
 
 class _Tracer(Tracer):
@@ -35,13 +44,15 @@ class _Tracer(Tracer):
     def __init__(self, mode: DataMode, kept: Collection[Any]) -> None:
         super().__init__(WITHOUT_MASKS, kept)
         self._mode = mode
+        self.readings: dict[fx.Node, Reading] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         self._mode.latest = None
         result = op(*args) if op is READ else super().__torch_dispatch__(op, types, args, kwargs)
         if (reading := self._mode.latest) and reading.op is op:
             node = self.emit(op, args, {}, result) if op is READ else self.argument(pytree.tree_leaves(result)[0])
-            node.meta.update(reading=reading, effect=True)
+            annotate(node, is_effect=True)
+            self.readings[node] = reading
         return result
 
 
@@ -64,16 +75,17 @@ def purify(capture: Capture, loss: int | None, kept: Collection[Any]) -> Pure:
     with graph.inserting_before(graph.output_node()):
         if loss is not None:
             whole = graph.call_function(gradients, (results[loss], *(inputs[i] for i in wanting)))
-            whole.meta["python_dispatcher"] = bool(capture.symbols.variables)
+            annotate(whole, python_dispatcher=bool(capture.symbols.variables))
             results += [graph.call_function(operator.getitem, (whole, i)) for i in range(len(wanting))]
         graph.output_node().args = (tuple(graph.call_function(_detached_copy, (node,)) for node in results),)
+    tracer = _Tracer(capture.mode, kept)
     try:
         capture.mode.replay()
-        joint = trace_joint(capture.graph, [*capture.fakes, *symbols], tracer=_Tracer(capture.mode, kept))
+        joint = trace_joint(capture.graph, [*capture.fakes, *symbols], tracer=tracer)
     except Unsupported as error:
         raise ValueError(f"cannot export this call: {error}") from None
     if tracked := [write for write in joint.writes if write.tracked]:
-        name = inputs[tracked[0].index].meta["input"].name
+        name = role_of(inputs[tracked[0].index]).name
         raise ValueError(f"cannot export a joint graph that writes to {name}, which requires grad")
     computed = nodes.outputs(joint.graph)
     new_values, outputs = (
@@ -89,7 +101,13 @@ def purify(capture: Capture, loss: int | None, kept: Collection[Any]) -> Pure:
     _spell_out_default_dtype(joint.graph)
     real = [*capture.inputs, *symbols, *(joint.constants[position] for position in sorted(joint.constants))]
     real += _sizes_as_inputs(joint.graph)
-    return Pure(joint.graph, real, [write.index for write in joint.writes], [i for i in wanting if i not in missing])
+    return Pure(
+        joint.graph,
+        real,
+        [write.index for write in joint.writes],
+        [i for i in wanting if i not in missing],
+        tracer.readings,
+    )
 
 
 def _add_inputs_for_symbols(capture: Capture) -> list[Any]:
@@ -97,7 +115,7 @@ def _add_inputs_for_symbols(capture: Capture) -> list[Any]:
     graph, symbols = capture.graph.graph, [reading.symbol for reading in capture.mode.readings]
     for symbol in symbols:
         with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-            graph.placeholder("reading").meta["val"] = symbol
+            set_value(graph.placeholder("reading"), symbol)
     return symbols
 
 
@@ -107,7 +125,7 @@ def _sizes_as_inputs(graph: fx.Graph) -> list[Any]:
     for node in reads:
         with graph.inserting_after(nodes.placeholders(graph)[-1]):
             size = graph.placeholder(node.name)
-        size.meta.update(node.meta, role=Role("size", node.name))
+        fill_in(size, nodes.value(node), notes(node)._replace(role=Role("size", node.name)))
         node.replace_all_uses_with(size)
         graph.erase_node(node)
     return [nodes.value(node) for node in reads]
@@ -128,7 +146,7 @@ def _spell_out_default_dtype(graph: fx.Graph) -> None:
             for source in tensors:
                 with graph.inserting_before(node):
                     cast = graph.call_function(torch.ops.aten._to_copy.default, (source,), {"dtype": result.dtype})
-                cast.meta["val"] = nodes.value(source).to(result.dtype)
+                set_value(cast, nodes.value(source).to(result.dtype))
                 node.replace_input_with(source, cast)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Origin:
-    """`node.meta["origin"]`: the innermost line of the user's own code that was running."""
+    """The innermost line of the user's own code that was running."""
 
     file: str  # a code object's `co_filename`
     line: int
@@ -15,11 +15,3 @@ class Origin:
     variable: str = ""  # the name that the result was assigned to, if any
     module: str = ""  # the path of the running `nn.Module`, such as "blocks.0.mlp"
     caller: Origin | None = None  # the user's line that called `function`
-
-
-@dataclass(frozen=True)
-class InputInfo:
-    """`placeholder.meta["input"]`: what a graph input is to the user."""
-
-    name: str  # as the user would write it: "self.blocks[0].qkv.weight"
-    kind: str  # "user", "parameter", "buffer", "constant", "size" or "number"

@@ -9,6 +9,10 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
+from jitnb.graphs.notes import (
+    notes,
+    value_of,
+)
 from jitnb.loops.rules.table import rule_for
 from jitnb.torch_private import OpOverload
 
@@ -32,13 +36,13 @@ def is_view(node: fx.Node) -> bool:
 
 
 def is_scalar(node: fx.Node) -> bool:
-    return isinstance(node.meta.get("val"), int | float | torch.SymInt | torch.SymFloat | torch.SymBool)
+    return isinstance(value_of(node), int | float | torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
 def is_effect(node: fx.Node) -> bool:
     is_random = isinstance(node.target, OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags
     # Attention has that tag for the sake of its dropout, and its rule declines any.
-    return bool(node.meta.get("effect")) or (is_random and rule_for(node.target) is None)
+    return notes(node).is_effect or (is_random and rule_for(node.target) is None)
 
 
 def find_demands(graph: fx.Graph, free_outputs: set[int]) -> dict[fx.Node, Demand]:

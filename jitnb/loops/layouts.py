@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from jitnb.graphs.notes import (
+    value_of,
+)
 from jitnb.loops.ir import Size
 from jitnb.loops.sizes import dense_strides
 from jitnb.loops.symbols import Symbols
@@ -46,10 +49,10 @@ def offset_within(view: fx.Node, owner: fx.Node) -> Any:
     def taken_again(node: fx.Node) -> Any:
         if node is owner:
             return whole
-        args, kwargs = fx.node.map_arg((node.args[1:], node.kwargs), lambda other: other.meta["val"])
+        args, kwargs = fx.node.map_arg((node.args[1:], node.kwargs), lambda other: value_of(other))
         return node.target(taken_again(node.args[0]), *args, **kwargs)
 
-    part, whole = view.meta["val"], owner.meta["val"]
+    part, whole = value_of(view), value_of(owner)
     # A view of a tensor that was written to is recorded as part of that tensor, whose offset its new value lacks.
     if part.untyped_storage() is not whole.untyped_storage():
         part = taken_again(view)

@@ -15,6 +15,11 @@ import torch
 from torch import fx
 
 from jitnb.errors import Unsupported
+from jitnb.graphs.notes import (
+    origin_of,
+    set_value,
+    value_of,
+)
 from jitnb.journal.origin import Origin
 from jitnb.loops import rules  # noqa: F401 (fills the table)
 from jitnb.loops.builder import Builder
@@ -56,7 +61,7 @@ class _Translator:
     def run(self) -> Program:
         nodes = list(self.module.graph.nodes)
         for position, node in enumerate(node for node in nodes if node.op == "placeholder"):
-            self.symbols.bind_input(position, node.meta.get("val"))
+            self.symbols.bind_input(position, value_of(node))
         for node in nodes:
             if node.op == "placeholder":
                 self.program.inputs.append(self._take_input(node))
@@ -96,7 +101,7 @@ class _Translator:
     def _take_input(self, node: fx.Node) -> View | Handle | None:
         if is_scalar(node):
             return None
-        value, name = node.meta.get("val"), f"in_{node.name}" if _OUR_NAMES.fullmatch(node.name) else node.name
+        value, name = value_of(node), f"in_{node.name}" if _OUR_NAMES.fullmatch(node.name) else node.name
         strides = given_strides(node.meta, self.symbols) if is_plain(value, self.symbols) else None
         found = self._foreign_tensor(value, name, strides)
         self._define(node, found)
@@ -112,7 +117,8 @@ class _Translator:
 
     def _take_constant(self, node: fx.Node) -> None:
         constant = operator.attrgetter(node.target)(self.module)
-        node.meta.setdefault("val", constant)
+        if value_of(node) is None:
+            set_value(node, constant)
         found = self._foreign_tensor(constant)
         self.program.constants[found] = constant
         self._define(node, found)
@@ -147,10 +153,10 @@ class _Translator:
         found: dict[str, Origin | None] = {}
         for operand in node.all_input_nodes:
             found.update(self.sources.get(operand, {}))
-        return found | {node.name: node.meta.get("origin")}
+        return found | {node.name: origin_of(node)}
 
     def _apply(self, rule: Rule | None, node: fx.Node) -> Any:
-        recorded = node.meta.get("val")
+        recorded = value_of(node)
         results = [r for r in (recorded if isinstance(recorded, list | tuple) else [recorded]) if r is not None]
         if rule is None or is_effect(node) or not results or not is_plain(results[0], self.symbols):
             raise Decline
@@ -175,17 +181,17 @@ class _Translator:
             else:
                 args.append(value)
         if node.target is torch.ops.aten.cat.default:
-            args[0] = [piece for piece in args[0] if 0 not in self.symbols.shape(piece.meta["val"])]
+            args[0] = [piece for piece in args[0] if 0 not in self.symbols.shape(value_of(piece))]
         return args, kwargs
 
     def _operand(self, argument: Any) -> Any:
         if not isinstance(argument, fx.Node):
             return self.symbols.number(argument)
         if is_scalar(argument):
-            return self.symbols.number(argument.meta["val"])
+            return self.symbols.number(value_of(argument))
         formula = self.values[argument]
         if formula is not None and (
-            not isinstance(formula, Formula) or argument.meta["val"].device != self.builder.device
+            not isinstance(formula, Formula) or value_of(argument).device != self.builder.device
         ):
             raise Decline
         if formula and any(not isinstance(size, int) and self.symbols.estimate(size) <= 1 for size in formula.shape):
@@ -214,7 +220,7 @@ class _Translator:
     def _settle(self, node: fx.Node) -> None:
         """Store the node's formula now if it will be stored anyway, so that all its readers share the work."""
         builder, demand, formula = self.builder, self.demands[node], self.values[node]
-        builder.sources, builder.device = self.sources[node], node.meta["val"].device
+        builder.sources, builder.device = self.sources[node], value_of(node).device
         is_sum_of_products = node.target is torch.ops.aten.add.Tensor and builder.is_adding_to_product(formula)
         if demand.eager_layout:
             home = self._home(node)
@@ -234,8 +240,8 @@ class _Translator:
         return self.owners.get(node, node)
 
     def _claim(self, node: fx.Node, strides: tuple[Size, ...]) -> View:
-        formula, self.builder.device = self.values[node], node.meta["val"].device
-        self.builder.sources = self.sources.get(node) or {node.name: node.meta.get("origin")}
+        formula, self.builder.device = self.values[node], value_of(node).device
+        self.builder.sources = self.sources.get(node) or {node.name: origin_of(node)}
         view = formula.as_view()
         fits = view and view.offset == 0 and same_layout(view.shape, view.strides, strides)
         if not fits or view.buffer in self.claimed or view.buffer.length != span(view.shape, strides):
@@ -245,12 +251,12 @@ class _Translator:
 
     def _home(self, owner: fx.Node) -> View:
         if owner not in self.homes:
-            self.homes[owner] = self._claim(owner, self.symbols.strides(owner.meta["val"]))
+            self.homes[owner] = self._claim(owner, self.symbols.strides(value_of(owner)))
         return self.homes[owner]
 
     def _eager_view(self, node: fx.Node) -> View:
         owner, symbols = self._owner(node), self.symbols
-        home, value = self._home(owner), node.meta["val"]
+        home, value = self._home(owner), value_of(node)
         if node is owner:
             return home
         found = self.values[node].as_view()
@@ -273,9 +279,9 @@ class _Translator:
             # No later step could tell that the result is part of an input that is about to change.
             whole = self.builder.copy(read(View(args[0].buffer, (args[0].buffer.length,), (1,))))
             args = (replace(args[0], buffer=whole.buffer), *args[1:])
-        results = fx.node.map_aggregate(node.meta.get("val"), lambda v: v if v is None else self._foreign_tensor(v))
+        results = fx.node.map_aggregate(value_of(node), lambda v: v if v is None else self._foreign_tensor(v))
         may_raise = rule.can_raise if rule else not aliases
-        self.builder.sources, self.sources[node] = {node.name: node.meta.get("origin")}, {}
+        self.builder.sources, self.sources[node] = {node.name: origin_of(node)}, {}
         self.builder.emit(LibraryCall(node.target, args, dict(kwargs), results, is_effect(node), may_raise))
         self._define(node, results)
 
@@ -304,10 +310,10 @@ class _Translator:
         """Every new value is worked out before any input changes."""
         builder, pending = self.builder, []
         for node in writes:
-            if is_plain(written := node.args[0].meta["val"], self.symbols) and overlaps_itself(written, self.symbols):
+            if is_plain(written := value_of(node.args[0]), self.symbols) and overlaps_itself(written, self.symbols):
                 raise Unsupported("an input is written to, and several of its elements share their memory")
             place, source = self._exported(node.args[0]), self.values[node.args[1]]
-            builder.sources, builder.device = self._sources_of(node), node.args[1].meta["val"].device
+            builder.sources, builder.device = self._sources_of(node), value_of(node.args[1]).device
             is_generated = isinstance(place, View) and place.buffer.device == builder.device
             if is_generated and isinstance(source, Formula) and builder.target.handles(builder.device):
                 ready = source.as_view()

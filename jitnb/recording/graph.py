@@ -13,7 +13,16 @@ import sympy
 import torch
 from torch import fx
 
-from jitnb.journal.origin import InputInfo, Origin
+from jitnb.graphs.notes import (
+    Notes,
+    Role,
+    annotate,
+    fill_in,
+    origin_of,
+    set_value,
+    value_of,
+)
+from jitnb.journal.origin import Origin
 from jitnb.recording import rules
 from jitnb.recording.inputs import TensorInput
 from jitnb.recording.refusal import Refusal
@@ -83,25 +92,25 @@ class GraphBuilder:
     def __init__(self, symbols: Symbols) -> None:
         self._symbols = symbols
         self._graph = fx.Graph()
-        self._tensors: dict[int, fx.Node] = {}  # by the id of a fake, which the node's meta keeps alive
+        self._tensors: dict[int, fx.Node] = {}  # by the id of a fake, which its node keeps alive
         self._numbers: dict[sympy.Basic, fx.Node] = {}
         self._placeholders: dict[fx.Node, Any] = {}  # -> a `TensorInput` or a symbolic number
         self._optional: set[fx.Node] = set()  # nodes that only compute a size, and go if nothing uses them
         self._retired: list[Any] = []
-        self.tags: dict[str, Any] = {}  # added to the meta of every new node
+        self.checkpoint: int | None = None  # noted on every new node
         self.ops = 0
 
     def holds(self, fake: Any) -> bool:
         return id(fake) in self._tensors
 
     def add_input(self, source: TensorInput) -> None:
-        info = InputInfo(source.name, source.kind)
+        info = Role(source.kind, source.name)
         self._tensors[id(source.fake)] = self._placeholder(source, source.fake, info, source.origin)
 
-    def _placeholder(self, source: Any, value: Any, info: InputInfo, origin: Origin | None) -> fx.Node:
+    def _placeholder(self, source: Any, value: Any, info: Role, origin: Origin | None) -> fx.Node:
         node = self._graph.placeholder(_identifier(info.name))
         node.target = node.name
-        node.meta.update(val=value, input=info, origin=origin)
+        fill_in(node, value, Notes(origin, role=info))
         self._placeholders[node] = source
         return node
 
@@ -110,7 +119,7 @@ class GraphBuilder:
         if expr not in self._numbers:
             variable = self._symbols.variables.get(expr)
             name = variable.name if variable else self._symbols.describe(number)
-            info = InputInfo(name, "size" if variable and variable.range else "number")
+            info = Role("size" if variable and variable.range else "number", name)
             self._numbers[expr] = self._placeholder(number, number, info, variable.origin if variable else None)
         return self._numbers[expr]
 
@@ -125,8 +134,7 @@ class GraphBuilder:
         node = self._graph.create_node(
             "call_method" if method else "call_function", method or function, node_args, node_kwargs
         )
-        node.meta.update(self.tags, val=value, origin=origin)
-        return node
+        return fill_in(node, value, Notes(origin, checkpoint=self.checkpoint))
 
     def add_operator(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any, origin: Origin) -> fx.Node:
         self.ops += 1
@@ -158,8 +166,8 @@ class GraphBuilder:
         """`fake` has had its shape changed in place; the nodes made so far must go on showing the old one."""
         self._retired.append(fake)
         for node in self._graph.nodes:
-            if node.meta["val"] is fake:
-                node.meta["val"] = old
+            if value_of(node) is fake:
+                set_value(node, old)
 
     def is_uninitialised(self, fake: Any) -> bool:
         node = self._tensors[id(fake)]
@@ -168,15 +176,15 @@ class GraphBuilder:
 
     def name_result(self, fake: Any, variable: str) -> None:
         node = self._tensors.get(id(fake))
-        origin = node and node.op != "placeholder" and node.meta["origin"]
+        origin = node and node.op != "placeholder" and origin_of(node)
         if node and origin and not origin.variable:
-            node.meta["origin"] = dataclasses.replace(origin, variable=variable)
+            annotate(node, origin=dataclasses.replace(origin, variable=variable))
             node._rename(_identifier(variable))
 
     def add_parameter(self, fake: Any, name: str) -> fx.Node:
         """An input of a region that is to be cut out, and none of this graph."""
         node = self._tensors[id(fake)] = self._graph.placeholder(name)
-        node.meta.update(val=fake, origin=None)
+        set_value(node, fake)
         return node
 
     def mark(self) -> Mark:
@@ -204,19 +212,19 @@ class GraphBuilder:
         for node in reversed(nodes):
             self._graph.erase_node(node)
         gone = set(nodes)
-        inputs = {id(node.meta["val"]): node for node in self._placeholders}
+        inputs = {id(value_of(node)): node for node in self._placeholders}
         self._tensors = {
             key: node for key, node in {**self._tensors, **inputs, **mark.tensors}.items() if node not in gone
         }
         self._numbers = {expr: node for expr, node in self._numbers.items() if node not in gone}
         self.ops = mark.ops
-        return fx.GraphModule(torch.nn.Module(), inner), [node.meta["val"] for node in free]
+        return fx.GraphModule(torch.nn.Module(), inner), [value_of(node) for node in free]
 
     def finish(
         self, outputs: Sequence[Any], pristine: Callable[[TensorInput], Any]
     ) -> tuple[fx.GraphModule, list[Any]]:
         """The graph, and what each of its inputs is: a `TensorInput` or a symbolic number."""
-        self._graph.output(tuple(map(self._to_node, outputs))).meta.update(val=tuple(outputs), origin=None)
+        set_value(self._graph.output(tuple(map(self._to_node, outputs))), tuple(outputs))
         self._inline_specialized_numbers()
         for node in reversed(self._graph.nodes):
             if not node.users and (node in self._optional or node in self._placeholders):
@@ -228,13 +236,13 @@ class GraphBuilder:
             if first is not node:
                 first.prepend(node)
             if isinstance(source, TensorInput):
-                node.meta["val"] = pristine(source)
+                set_value(node, pristine(source))
         return fx.GraphModule(torch.nn.Module(), self._graph), list(self._placeholders.values())
 
     def _inline_specialized_numbers(self) -> None:
         """A symbol that some operator needed the value of is guarded to have it, and so is a constant after all."""
         for node in self._numbers.values():
-            number = node.meta["val"]
+            number = value_of(node)
             if not number.node.expr.free_symbols:
                 replace = lambda arg, node=node, number=number: example(number) if arg is node else arg
                 for user in list(node.users):

@@ -12,6 +12,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from jitnb.graphs.notes import (
+    annotate,
+    value_of,
+)
 from jitnb.journal.origin import Origin
 from jitnb.recording import modes, operator_warnings, rewrites, rules
 from jitnb.recording.effects import Effects
@@ -192,7 +196,7 @@ class Recorder:
         self._effects.append(effects)
         self._switch_modes(self._modes.changed, origin)
         node = self._graph.add_operator(rules.graph_target(function), args, kwargs, result, origin)
-        node.meta["python_dispatcher"] = self._needs_python_dispatcher(function, operands)
+        annotate(node, python_dispatcher=self._needs_python_dispatcher(function, operands))
         return result
 
     def _needs_python_dispatcher(self, function: Any, operands: list[Any]) -> bool:
@@ -292,12 +296,12 @@ class Recorder:
     @contextmanager
     def recomputed(self) -> Iterator[None]:
         """Ask that the block's results be computed again in the backward pass, and not saved."""
-        outer = self._graph.tags
-        self._graph.tags = {"checkpoint": len(self._effects), **outer}
+        outer = self._graph.checkpoint
+        self._graph.checkpoint = len(self._effects) if outer is None else outer
         try:
             yield
         finally:
-            self._graph.tags = outer
+            self._graph.checkpoint = outer
 
     @contextmanager
     def function_body(self, *, is_backward: bool, with_grad: bool = False) -> Iterator[None]:
@@ -351,7 +355,7 @@ class Recorder:
             return Recording(None, [], 0, False, False, False, [])
         self._switch_modes({}, None)
         graph, self.arguments = self._graph.finish(outputs, self._pristine)
-        example_inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+        example_inputs = [value_of(node) for node in graph.graph.find_nodes(op="placeholder")]
         draws_random = any(effects.draws_random for effects in self._effects)
         can_raise = any(effects.can_raise for effects in self._effects)
         written = [i for i, each in enumerate(self.arguments) if type(each) is TensorInput and each.memory.is_written]

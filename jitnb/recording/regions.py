@@ -12,6 +12,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from jitnb.graphs.notes import (
+    value_of,
+)
 from jitnb.recording.effects import Effects
 from jitnb.recording.graph import GraphBuilder
 from jitnb.recording.inputs import storage_id
@@ -39,7 +42,7 @@ class Region:
     def writes_outside(self) -> bool:
         """Whether it writes to a tensor that it did not make."""
         written = {storage for effects in self._effects[self._first :] for storage in effects.written_storages}
-        values = [node.meta["val"] for node in self._graph.since(self._mark)[1]] + self._parameters
+        values = [value_of(node) for node in self._graph.since(self._mark)[1]] + self._parameters
         return any(isinstance(value, torch.Tensor) and storage_id(value) in written for value in values)
 
     def cut(self, outputs: Sequence[Any]) -> tuple[fx.GraphModule, list[Any]]:

@@ -16,6 +16,9 @@ from jitnb.capture.tracing.frames import TracedFrame
 from jitnb.capture.tracing.sources import Guard, describe
 from jitnb.capture.tracing.tracer import Stop, Tracer
 from jitnb.capture.tracing.values import Method, Object, Value, is_tensor
+from jitnb.graphs.notes import (
+    value_of,
+)
 from jitnb.journal.book import Journal
 from jitnb.journal.units import Unit
 from jitnb.options import Options
@@ -91,7 +94,7 @@ def _segment_steps(tracer: WatchedTracer, graph: fx.GraphModule | None, all_guar
     text = listing(graph, "captured").text.partition("\n):\n")[2].splitlines() if graph else []
     lines = [line.strip().partition("  # ")[0] for line in text[: len(body)]]
     lengths, operators = _lengths(body), tracer.recorder.ops
-    names = {id(node.meta["val"]): node.name for node in reversed(body)}
+    names = {id(value_of(node)): node.name for node in reversed(body)}
     guards, steps = tracer.guards(), []
 
     progress = [(moment.ops_before, moment.guards_before) for moment in tracer.moments]
@@ -118,9 +121,9 @@ def _lengths(body: list[fx.Node]) -> list[int]:
     """How many nodes the graph had when the recorder had counted 0, 1, 2, ... operators."""
     lengths = [0]
     for length, node in enumerate(body, 1):
-        if node.target is operator.getitem and not is_tensor(node.all_input_nodes[0].meta["val"]):
+        if node.target is operator.getitem and not is_tensor(value_of(node.all_input_nodes[0])):
             lengths[-1] = length  # one of several results comes with its operator
-        elif node.meta["val"] is not None or node.all_input_nodes:  # a switch of mode comes with the next
+        elif value_of(node) is not None or node.all_input_nodes:  # a switch of mode comes with the next
             lengths.append(length)
     return lengths
 

@@ -15,12 +15,19 @@ from jitnb.autograd import Compilers, GraphCompiler, nodes
 from jitnb.autograd.joint import fake_mode_of, trace_joint
 from jitnb.autograd.listing import listing, type_text
 from jitnb.autograd.pipeline import compile_joint
-from jitnb.autograd.plan import Joint, Role
+from jitnb.autograd.plan import Joint
 from jitnb.backends import registry
 from jitnb.capture import Compiler
 from jitnb.capture.breaks import KINDS
 from jitnb.capture.tracing.tracer import Stop, Tracer
 from jitnb.errors import Unsupported
+from jitnb.graphs.notes import (
+    Role,
+    notes,
+    role_of,
+    set_backward,
+    set_value,
+)
 from jitnb.journal.book import Journal
 from jitnb.journal.graphs import GraphRecord
 from jitnb.options import Options
@@ -82,7 +89,7 @@ class JointGraph:
 
     def __init__(self, target: Any, joint: Joint, decompositions: dict[Any, Any]) -> None:
         self.graph = nodes.as_module(joint.graph)
-        self.inputs: tuple[Role, ...] = tuple(node.meta["role"] for node in nodes.placeholders(joint.graph))
+        self.inputs: tuple[Role, ...] = tuple(role_of(node) for node in nodes.placeholders(joint.graph))
         self.outputs: tuple[Role, ...] = tuple(joint.output_roles)
         self._target, self._decompositions = target, decompositions
         self._original = _fingerprint(joint)
@@ -145,7 +152,7 @@ class JointGraph:
         source, graph = self.graph.graph, fx.Graph()
         copies: dict[fx.Node, fx.Node] = {}
         source.lint()
-        roles = [node.meta.get("role") for node in nodes.placeholders(source)]
+        roles = [notes(node).role for node in nodes.placeholders(source)]
         if roles != list(self.inputs) or len(nodes.outputs(source)) != len(self.outputs):
             raise ValueError("an edit may not add, remove or reorder the joint graph's inputs and outputs")
         values = dict(zip(nodes.placeholders(source), self._fakes))
@@ -157,9 +164,10 @@ class JointGraph:
                 copy.op, copy.target = "call_function", getattr(torch.Tensor, node.target)
             if node.op not in ("placeholder", "output"):
                 with fake_mode_of(self._fakes), torch.no_grad():
-                    values[node] = copy.meta["val"] = nodes.run_node(node, values)
+                    values[node] = nodes.run_node(node, values)
+                set_value(copy, values[node])
                 reads_backward = any(map(nodes.is_backward, copy.all_input_nodes))
-                copy.meta.update(backward=nodes.is_backward(node) or reads_backward, origin=node.meta.get("origin"))
+                set_backward(copy, nodes.is_backward(node) or reads_backward)
         for role, expected, node in zip(self.outputs, self._types, nodes.outputs(graph)):
             found = type_text(node and nodes.value(node))
             if found != expected and not (role.kind == "gradient" and node is None):
@@ -173,7 +181,7 @@ def _fingerprint(joint: Joint) -> Any:
     tensors = map(nodes.value, filter(nodes.is_tensor, nodes.placeholders(joint.graph)))
     layouts = [(fake.stride(), fake.device, fake.requires_grad) for fake in tensors]
     return [
-        (n.name, str(n.target), repr(n.args), repr(n.kwargs), type_text(n.meta.get("val"))) for n in joint.graph.nodes
+        (n.name, str(n.target), repr(n.args), repr(n.kwargs), type_text(nodes.value(n))) for n in joint.graph.nodes
     ], layouts
 
 

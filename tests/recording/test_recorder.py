@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from jitnb.graphs.notes import origin_of, role_of
 from jitnb.recording import History, Recorder, Refusal, is_handled
 from tests.recording.driver import ORIGIN, Traced
 from tests.recording.sweep import check, transposed
@@ -31,8 +32,8 @@ def test_graph_carries_the_users_names():
     recorder.name_result(hidden, "hidden")
     nodes = list(recorder.finish([hidden]).graph.graph.nodes)
     assert [node.name for node in nodes] == ["blocks_0_weight", "x", "hidden", "output"]
-    assert nodes[0].meta["input"].kind == "parameter"
-    assert nodes[2].meta["origin"].variable == "hidden"
+    assert role_of(nodes[0]).kind == "parameter"
+    assert origin_of(nodes[2]).variable == "hidden"
 
 
 def test_calls_that_return_their_argument_leave_no_node():

@@ -10,6 +10,9 @@ from torch import fx
 
 from jitnb.autograd import nodes
 from jitnb.autograd.listing import operator_name
+from jitnb.graphs.notes import (
+    origin_of,
+)
 
 
 def checked(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -22,7 +25,7 @@ def checked(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             if node.op != "placeholder":
                 values[node] = nodes.run_node(node, values)
             if problem := _difference(nodes.value(node), values[node], symbols):
-                origin = node.meta.get("origin")
+                origin = origin_of(node)
                 where = f" ({origin.file}, line {origin.line})" if origin else ""
                 raise AssertionError(f"{node.name} = {operator_name(node)}{where}: {problem}")
 

@@ -11,6 +11,13 @@ import torch
 from torch import fx
 
 from jitnb.autograd import GraphCompiler, nodes
+from jitnb.graphs.notes import (
+    Notes,
+    fill_in,
+    notes,
+    origin_of,
+    set_value,
+)
 from jitnb.torch_private import FakeTensorMode, ShapeEnv
 
 
@@ -96,12 +103,12 @@ class Minifier:
             elif source not in copies:
                 inputs.append(real.detach())
                 copies[source] = graph.placeholder(source.name)
-                copies[source].meta["val"] = mode.from_tensor(inputs[-1], static_shapes=True)
+                set_value(copies[source], mode.from_tensor(inputs[-1], static_shapes=True))
         for node in order:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
             copy = copies[node] = graph.create_node(node.op, node.target, args, kwargs, node.name)
             fake = fx.node.map_aggregate(self._values[node], lambda real: _fake_like(real, mode))
-            copy.meta.update(val=fake, origin=node.meta.get("origin"), effect=node.meta.get("effect", False))
+            fill_in(copy, fake, Notes(origin_of(node), is_effect=notes(node).is_effect))
         leaving = [node for node in order if not node.users or not inside.issuperset(node.users)]
         graph.output(tuple(copies[node] for node in leaving if nodes.is_tensor(node) and not _is_unset(node)))
         module = nodes.as_module(graph)

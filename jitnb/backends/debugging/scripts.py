@@ -16,6 +16,9 @@ from jitnb import saving
 from jitnb.autograd import nodes
 from jitnb.autograd.listing import type_text
 from jitnb.autograd.writes import Draw, OnCopies
+from jitnb.graphs.notes import (
+    notes,
+)
 from jitnb.torch_private import OpOverload
 
 FORMAT = 1
@@ -83,7 +86,7 @@ def write_script(path: Path, graph: fx.Graph, main: str = _SHOW_RESULTS) -> Path
 
 def _describe(node: fx.Node) -> dict[str, Any]:
     fake = nodes.value(node)
-    entry = {"name": node.name, "role": str(node.meta.get("role", ""))}
+    entry = {"name": node.name, "role": str(notes(node).role or "")}
     if not isinstance(fake, torch.Tensor):
         return entry | {"value": nodes.hint(fake)}
     return entry | {

@@ -18,6 +18,10 @@ from torch import fx
 from jitnb.backends.triton.clocks import EventClock
 from jitnb.backends.triton.devices import Gpu
 from jitnb.errors import KernelError
+from jitnb.graphs.notes import (
+    notes,
+    value_of,
+)
 from jitnb.torch_private import OpOverload, pytree
 
 RECORDINGS_KEPT = 4  # each holds the memory of one call
@@ -30,7 +34,7 @@ def not_replayed(reason: str) -> str:
 
 
 def devices_of(graph: fx.GraphModule) -> set[torch.device]:
-    values = pytree.tree_leaves([node.meta.get("val") for node in graph.graph.nodes])
+    values = pytree.tree_leaves([value_of(node) for node in graph.graph.nodes])
     return {value.device for value in values if isinstance(value, torch.Tensor)}
 
 
@@ -42,7 +46,7 @@ def obstacle_in(graph: fx.GraphModule) -> str | None:
         if isinstance(node.target, OpOverload) and node.target.namespace in ("aten", "prims"):
             if torch.Tag.data_dependent_output in node.target.tags:
                 return f"{node.target} reads a tensor's values on the host"
-        elif node.meta.get("effect") or getattr(node.target, "__module__", "") not in ("_operator", "math", "torch"):
+        elif notes(node).is_effect or getattr(node.target, "__module__", "") not in ("_operator", "math", "torch"):
             return f"{getattr(node.target, '__name__', node.target)} may run Python"
     return None
 
