@@ -11,6 +11,7 @@ from typing import Any
 from torch import fx
 
 from jitnb.autograd import listing, nodes, philox
+from jitnb.autograd.footprint import following_sizes
 from jitnb.autograd.joint import trace_joint
 from jitnb.autograd.partition import choose_saved, find_needs
 from jitnb.autograd.peak import eager_peak
@@ -87,6 +88,8 @@ def compile_joint(joint: Joint, compilers: Compilers, options: Options, record: 
             with clock_stopped(waiting), compile_in_progress():
                 compiled = compilers.backward(graph, _example_inputs(graph))
             return compiled if compilers.takes_over_saved else lambda inputs: compiled(*inputs)
+        except KeyboardInterrupt as error:  # where it met the compiler means nothing to the user
+            raise error.with_traceback(None) from None
         except Exception as error:
             if not isinstance(error, Unsupported):
                 if is_strict() or is_users(error):
@@ -100,7 +103,7 @@ def compile_joint(joint: Joint, compilers: Compilers, options: Options, record: 
     pairs = zip(joint.stages, parts.backwards)
     runners = [StageRunner(*pair, compile_backward, replay, note_fallback) for pair in pairs if replay]
     run, record.wrapper = build_wrapper(joint, parts, forward, runners, replay)
-    return run
+    return following_sizes(run, joint, needs.eager, about["labels"] or {}, record) if joint.stages else run
 
 
 def _example_inputs(graph: fx.GraphModule) -> list[Any]:
