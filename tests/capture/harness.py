@@ -1,7 +1,5 @@
 """Capture on its own: each graph runs as it was recorded, so a difference from eager is capture's."""
 
-import torch
-
 from jitnb.capture import Compiler
 from jitnb.journal.book import Journal
 from jitnb.options import Options
@@ -31,20 +29,6 @@ class Capture:
     @property
     def changes(self):
         return [(each.name, each.old, each.new) for record in self.recompiles for each in record.changes]
-
-
-def assert_same(got, want):
-    assert type(got) is type(want), (got, want)
-    if isinstance(want, torch.Tensor):
-        torch.testing.assert_close(got, want)
-    elif isinstance(want, dict):
-        assert_same(list(got.items()), list(want.items()))
-    elif isinstance(want, list | tuple):
-        assert len(got) == len(want), (got, want)
-        for pair in zip(got, want):
-            assert_same(*pair)
-    else:
-        assert got == want
 
 
 def run_cell(source, namespace, name="<cell>"):

@@ -19,7 +19,8 @@ from jitnb.capture import limits
 from jitnb.capture.breaks import KINDS
 from jitnb.recording import refusal
 from tests.capture import breaks_page
-from tests.capture.harness import Capture, assert_same
+from tests.capture.harness import Capture
+from tests.comparing import assert_same
 
 X = torch.tensor([1.0, -2.0, 3.0])
 

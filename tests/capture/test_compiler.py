@@ -16,7 +16,8 @@ from jitnb.capture import Compiler
 from jitnb.capture.bytecode import decoder
 from jitnb.errors import Unsupported
 from jitnb.journal.units import Change
-from tests.capture.harness import assert_same, run_cell
+from tests.capture.harness import run_cell
+from tests.comparing import assert_same
 
 X = torch.tensor([1.0, -2.0, 3.0])
 

@@ -11,7 +11,7 @@ from collections import deque
 import pytest
 import torch
 
-from tests.capture.harness import assert_same
+from tests.comparing import assert_same
 
 X = torch.ones(3)
 

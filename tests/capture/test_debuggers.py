@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from jitnb.capture.running import debuggers
-from tests.capture.harness import assert_same
+from tests.comparing import assert_same
 
 X = torch.ones(3)
 

@@ -10,7 +10,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.capture.harness import assert_same, run_cell
+from tests.capture.harness import run_cell
+from tests.comparing import assert_same
 
 WORLD = """
 import collections, dataclasses, enum, functools, types, torch

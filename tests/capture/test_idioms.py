@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributions import Bernoulli, Categorical, Normal, kl_divergence
 
 import jitnb
-from tests.capture.harness import assert_same
+from tests.comparing import assert_same
 
 X = torch.tensor([1.0, 2.0, 3.0])
 

@@ -10,7 +10,7 @@ from jitnb.capture.bytecode.machine import Frame, Raised
 from jitnb.capture.running.concrete import Concrete
 from jitnb.capture.tracing.tracer import Tracer
 from tests.capture.corpus import CORPUS, outcome
-from tests.capture.harness import assert_same
+from tests.comparing import assert_same
 
 X = torch.arange(3.0)
 NEEDS_PYTHON = {"current_exception", "class_made_inside"}

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from jitnb.capture import limits
-from tests.capture.harness import assert_same, run_cell
+from tests.capture.harness import run_cell
+from tests.comparing import assert_same
 
 SOURCES = {
     "with a break": "def f(x, n): return f(x / 2, n - 1) if x.max() >= 0 and n else x + 1",

@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import jitnb
 from jitnb.capture import limits
-from tests.capture.harness import assert_same, run_cell
+from tests.capture.harness import run_cell
+from tests.comparing import assert_same
 
 X = torch.tensor([[1.0, -2.0, 3.0]], requires_grad=True)  # like the input of every layer after the first
 

@@ -13,7 +13,7 @@ import jitnb
 from jitnb import api
 from jitnb.errors import Unsupported
 from jitnb.journal import quoting
-from tests.capture.harness import assert_same
+from tests.comparing import assert_same
 
 X = torch.ones(3)
 SECRET, OTHER = ("s" + secrets.token_hex(6) for _ in range(2))  # each is an identifier, and is short enough to quote

@@ -4,12 +4,14 @@ import re
 
 import torch
 
+from tests.comparing import any_rounding, assert_same
+
 taken = []
 
 
 def take(shell):
     own = {name: value for name, value in shell.user_ns.items() if not re.fullmatch(r"_+|_i*\d*", name)}
-    variables = {name: describe(value) for name, value in own.items() if name not in shell.user_ns_hidden}
+    variables = {name: describe(value) for name, value in sorted(own.items()) if name not in shell.user_ns_hidden}
     taken.append({**variables, "random state": describe(torch.get_rng_state()), "grad mode": torch.is_grad_enabled()})
 
 
@@ -28,21 +30,5 @@ def describe(value):
     return value.__class__.__name__, getattr(value, "__qualname__", None)
 
 
-def assert_same(actual, expected, path="namespace"):
-    assert type(actual) is type(expected), path
-    if isinstance(expected, dict):
-        assert sorted(actual) == sorted(expected), f"{path}: {set(actual) ^ set(expected)}"
-        for key in expected:
-            assert_same(actual[key], expected[key], f"{path}[{key!r}]")
-    elif isinstance(expected, list):
-        assert len(actual) == len(expected), path
-        for index, pair in enumerate(zip(actual, expected)):
-            assert_same(*pair, f"{path}[{index}]")
-    elif isinstance(expected, torch.Tensor | float):
-        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5, msg=lambda words: f"{path}: {words}")
-    else:
-        assert actual == expected, f"{path}: {actual!r} is not {expected!r}"
-
-
 def compare_last_two():
-    assert_same(taken.pop(), taken.pop())
+    assert_same(taken.pop(), taken.pop(), "namespace", any_rounding)
