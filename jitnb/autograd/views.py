@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from jitnb.autograd.nodes import aten, value
+from jitnb.strides import span
 from jitnb.torch_private import OpOverload
 
 Call = Callable[..., fx.Node]  # appends `operator(*args)` to the graph
@@ -98,7 +99,7 @@ def may_overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
     spans = []
     for tensor in (first, second):
         start = tensor.storage_offset()
-        end = start + 1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride()))
+        end = start + span(tensor.shape, tensor.stride())
         if not isinstance(end, int):
             return True
         spans.append((start * tensor.element_size(), end * tensor.element_size()))
@@ -127,7 +128,7 @@ def write_overlap(seen: torch.Tensor, current: torch.Tensor, written: torch.Tens
     """The value of the input `seen`, until now `current`, once `new` is written to an input that overlaps it."""
     pair = (seen, written)
     start = min(t.storage_offset() for t in pair)
-    end = max(t.storage_offset() + 1 + sum((n - 1) * s for n, s in zip(t.shape, t.stride())) for t in pair)
+    end = max(t.storage_offset() + span(t.shape, t.stride()) for t in pair)
     memory = seen.new_empty(end - start)
     result, target = (memory.as_strided(t.shape, t.stride(), t.storage_offset() - start) for t in pair)
     _fill(result, current)

@@ -5,7 +5,6 @@ It writes new values to inputs, takes the views that the program returned, and g
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +20,7 @@ from jitnb.graphs.notes import (
     role_of,
 )
 from jitnb.torch_private import DisableAutocast, increment_versions, set_grad_enabled
+from jitnb.writing import FunctionWriter, tuple_text
 
 
 def build_wrapper(
@@ -31,22 +31,15 @@ def build_wrapper(
     if writer.is_needless():
         return forward, ""
     source = writer.write(forward, runners, replay)
-    exec(compile(source, "<jitnb autograd wrapper>", "exec"), writer.globals)
-    return writer.globals["run"], source
+    return writer.define("run", source, "<jitnb autograd wrapper>"), source
 
 
-def _tuple(items: Sequence[str]) -> str:
-    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
-
-
-class _Writer:
+class _Writer(FunctionWriter):
     def __init__(self, joint: Joint, split: Split) -> None:
+        super().__init__(["run", *(node.name for node in (*split.inputs, *split.outputs))])
         self.joint, self.split = joint, split
         self.results = nodes.outputs(joint.graph)
-        self.globals: dict[str, Any] = {}
-        self.lines: list[str] = []
-        self.taken = {"run", *(node.name for node in (*split.inputs, *split.outputs))}
-        self.names: dict[Any, str] = {}
+        self.names: dict[Value, str] = {}
         self.calls: dict[tuple[str, ViewCall], str] = {}
         self.grad_enabled = joint.grad_enabled
         self.switches_grad = False
@@ -78,25 +71,25 @@ class _Writer:
             elif write not in self.split.kept_writes:
                 self.write_back(write)
         if counted := [inputs[write.index].name for write in self.split.kept_writes if write.counted]:
-            self.lines.append(f"{self.share('increment_versions', increment_versions)}({_tuple(counted)})")
+            self.lines.append(f"{self.share('increment_versions', increment_versions)}({tuple_text(counted)})")
         for index, stage in enumerate(joint.stages):
             self.attach(stage, self.split.backwards[index], runners[index], later=joint.stages[index + 1 :])
             for write in joint.writes:
                 if write.new in stage.outputs:
                     self.write_back(write)
-        returned = _tuple([self.name(value) for value in joint.outputs])
+        returned = tuple_text([self.name(value) for value in joint.outputs])
 
-        body = [*self.lines, f"return {returned}"]
+        self.line(f"return {returned}")
         if self.switches_grad:
             restore = f"    {self.share('set_grad_enabled', set_grad_enabled)}({joint.grad_enabled})"
-            body = ["try:", *(f"    {line}" for line in body), "finally:", restore]
-        return "\n    ".join([f"def run({', '.join(parameters)}):", *body]) + "\n"
+            self.lines = ["try:", *(f"    {line}" for line in self.lines), "finally:", restore]
+        return self.source("run", parameters)
 
     def call_forward(self, forward: Callable[..., Any]) -> None:
         if self.differentiable:
             self.set_grad(False)
         call = f"{self.share('forward', forward)}({', '.join(node.name for node in self.split.inputs)})"
-        line = f"{_tuple([node.name for node in self.split.outputs])} = {call}" if self.split.outputs else call
+        line = f"{tuple_text([node.name for node in self.split.outputs])} = {call}" if self.split.outputs else call
         if self.joint.autocast:  # the graph holds its casts
             self.lines += [f"with {self.share('autocast_off', DisableAutocast)}():", f"    {line}"]
         else:
@@ -122,15 +115,15 @@ class _Writer:
         numbers = [node.name for node in backward.numbers]
         call = [
             self.share("stage", runner),
-            *map(_tuple, (outputs, saved, numbers, shapes)),
+            *map(tuple_text, (outputs, saved, numbers, shapes)),
             self.past,
-            _tuple(histories),
+            tuple_text(histories),
         ]
         if not inputs:  # its results require a gradient, though none of it goes anywhere
             inputs = [self.share("unread_leaf", torch.empty((), requires_grad=True))]
         self.set_grad(True)
         attach = self.share("attach", attach_function(stage.name))
-        self.lines.append(f"{attach}({_tuple(call)}, {', '.join(inputs)})")
+        self.lines.append(f"{attach}({tuple_text(call)}, {', '.join(inputs)})")
 
     def is_steady(self, value: Value) -> bool:
         """Whether nothing will give this value another history."""
@@ -177,24 +170,6 @@ class _Writer:
         if type(item) in (list, tuple, torch.fx.immutable_collections.immutable_list):
             return f"[{', '.join(map(self.text, item))}]"
         return repr(item) if item is None or type(item) in (int, bool) else self.share("literal", item)
-
-    def fresh(self, stem: str) -> str:
-        candidates = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(len(self.taken))))
-        name = next(candidate for candidate in candidates if candidate not in self.taken)
-        self.taken.add(name)
-        return name
-
-    def assign(self, stem: str, expression: str) -> str:
-        name = self.fresh(stem)
-        self.lines.append(f"{name} = {expression}")
-        return name
-
-    def share(self, stem: str, thing: Any) -> str:
-        """A global name for an object that the source refers to."""
-        if id(thing) not in self.names:
-            self.names[id(thing)] = self.fresh(stem)
-            self.globals[self.names[id(thing)]] = thing
-        return self.names[id(thing)]
 
     def set_grad(self, enabled: bool) -> None:
         if enabled != self.grad_enabled:

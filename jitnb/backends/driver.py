@@ -15,12 +15,13 @@ import sympy
 import torch
 
 from jitnb.backends.pages import is_worth_huge_pages, on_huge_pages
-from jitnb.loops.ir import Buffer, Size, View
+from jitnb.loops.ir import Buffer, BufferView, Size
 from jitnb.loops.printer import function_name
-from jitnb.loops.program import Handle, LibraryCall, Output, Program, reads, tensors_in, writes
-from jitnb.loops.sizes import same_layout, span
+from jitnb.loops.program import Handle, LibraryCall, Program, ProgramOutput, reads, tensors_in, writes
+from jitnb.loops.sizes import buffer_length, same_layout
 from jitnb.loops.target import Clock, Run
 from jitnb.torch_private import PythonPrinter
+from jitnb.writing import FunctionWriter, tuple_text
 
 Stage = Run | LibraryCall
 
@@ -40,7 +41,7 @@ def generate_driver(
     name: str,
 ) -> Driver:
     """`launchers` has the launch function of each run, by its position in `stages`."""
-    writer = _Writer(program, stages)
+    writer = _DriverWriter(program, stages)
     last_use = {buffer: position for position, stage in enumerate(stages) for buffer in _buffers_of(stage)}
     kept = (program.given - (program.handed_over or set())) | program.returned
     clocks = {}
@@ -50,11 +51,9 @@ def generate_driver(
         else:
             clocks[stage] = writer.call(stage, device_clocks[stage])
         if dead := [b.name for b in _buffers_of(stage) if last_use[b] == position and b not in kept]:
-            writer.lines.append(f"del {', '.join(dead)}")
+            writer.line(f"del {', '.join(dead)}")
     source = writer.finish(name)
-    exec(compile(source, f"<jitnb {name}>", "exec"), writer.namespace)
-    # Left in its own globals, the function would be part of a cycle, and its machine code would outlive it.
-    return Driver(writer.namespace.pop(name), source, clocks)
+    return Driver(writer.define(name, source, f"<jitnb {name}>"), source, clocks)
 
 
 def _buffers_of(stage: Stage) -> list[Buffer]:
@@ -72,20 +71,20 @@ def _conform(
     return tensor.new_empty_strided(shape, strides).copy_(tensor)
 
 
-class _Writer:
+class _DriverWriter(FunctionWriter):
     def __init__(self, program: Program, stages: Sequence[Stage]) -> None:
+        super().__init__()
         self.program = program
-        self.lines: list[str] = []
         self.parameters = [item.buffer.name if item else f"_number{i}" for i, item in enumerate(program.inputs)]
-        self.namespace: dict[str, Any] = {"_now": time.perf_counter, "_conform": _conform, "math": math, "torch": torch}
+        self.globals |= {"_now": time.perf_counter, "_conform": _conform, "math": math, "torch": torch}
         self.allocators: dict[tuple[torch.dtype, torch.device], str] = {}
         self.symbols: set[sympy.Symbol] = set()  # those that the function uses
         calls = [stage for stage in stages if isinstance(stage, LibraryCall)]
-        outputs = [item for item in program.outputs if isinstance(item, Output)]
+        outputs = [item for item in program.outputs if isinstance(item, ProgramOutput)]
         # The Python variable named after a buffer holds a tensor with this layout.
         self.foreign = tensors_in([program.inputs, list(program.constants), [call.results for call in calls]])
         arguments = [item for call in calls for item in tensors_in((call.args, call.kwargs)) if _covers(item)]
-        self.bases: dict[Buffer, View | Handle] = {}
+        self.bases: dict[Buffer, BufferView | Handle] = {}
         for item in [*self.foreign, *(output.view for output in outputs if output.is_base), *arguments]:
             self.bases.setdefault(item.buffer, item)
         self.defined = {item.buffer for item in self.foreign}
@@ -94,15 +93,15 @@ class _Writer:
         # Where a library's result is read by its strides, and not only passed on.
         self.addressed = {buffer for stage in stages if isinstance(stage, Run) for buffer in stage.tensors}
         self.addressed |= {view.buffer for view in views if view != self.bases.get(view.buffer)}
-        self.namespace.update({item.buffer.name: tensor for item, tensor in program.constants.items()})
+        self.globals.update({item.buffer.name: tensor for item, tensor in program.constants.items()})
 
     def finish(self, name: str) -> str:
-        results = "".join(self._output(item) + ", " for item in self.program.outputs)
-        body = [*self._symbol_lines(), *self.lines, f"return ({results})"]
-        parameters = ", ".join(self.parameters)
-        if self.program.handed_over is not None:
-            parameters, body = "_inputs", [f"[{parameters}] = _inputs", "_inputs.clear()", *body]
-        return "\n    ".join([f"def {name}({parameters}):", *body]) + "\n"
+        self.line(f"return {tuple_text([self._output(item) for item in self.program.outputs])}")
+        self.lines[:0] = self._symbol_lines()
+        if self.program.handed_over is None:
+            return self.source(name, self.parameters)
+        self.lines[:0] = [f"[{', '.join(self.parameters)}] = _inputs", "_inputs.clear()"]
+        return self.source(name, ["_inputs"])
 
     def launch(self, run: Run, launcher: Callable[..., object]) -> None:
         for buffer in run.tensors:
@@ -110,7 +109,7 @@ class _Writer:
                 self._allocate(buffer)
         arguments = [buffer.name for buffer in run.tensors] + [self._size(s) for s in run.integers + run.floats]
         steps = ", ".join(step.name for step in run.steps)
-        self.lines.append(f"{self._constant(launcher, 'run')}({', '.join(arguments)})  # {steps}")
+        self.line(f"{self._constant(launcher, 'run')}({', '.join(arguments)})  # {steps}")
 
     def call(self, call: LibraryCall, device_clock: Clock | None) -> Callable[[], tuple[int, float]]:
         arguments = [*map(self._tree, call.args), *(f"{key}={self._tree(arg)}" for key, arg in call.kwargs.items())]
@@ -118,31 +117,29 @@ class _Writer:
         expression = f"{function}({', '.join(arguments)})"
         assignment = f"{self._pattern(call.results)} = " if tensors_in(call.results) else ""
         if device_clock:
-            self.lines.append(f"{assignment}{self._constant(device_clock.run, 'timed')}(lambda: {expression})")
+            self.line(f"{assignment}{self._constant(device_clock.run, 'timed')}(lambda: {expression})")
             clock = device_clock.read
         else:
             counters = [0, 0.0]
             timer = self._constant(counters, "timer")
-            self.lines += [
-                "_start = _now()",
-                assignment + expression,
-                f"{timer}[1] += _now() - _start; {timer}[0] += 1",
-            ]
+            self.line("_start = _now()")
+            self.line(assignment + expression)
+            self.line(f"{timer}[1] += _now() - _start; {timer}[0] += 1")
             clock = lambda: (int(counters[0]), counters[1])
         for view in tensors_in(call.results):
-            if isinstance(view, View) and view.buffer in self.addressed:
+            if isinstance(view, BufferView) and view.buffer in self.addressed:
                 self._check_layout(view)
         return clock
 
-    def _check_layout(self, view: View) -> None:
+    def _check_layout(self, view: BufferView) -> None:
         name, dtype = view.buffer.name, self._constant(view.buffer.dtype, "dtype")
         shape, strides = self._sizes(view.shape), self._sizes(view.strides)
-        self.lines.append(f"if {name}.stride() != {strides} or {name}.shape != {shape} or {name}.dtype is not {dtype}:")
-        self.lines.append(f"    {name} = _conform({name}, {shape}, {strides}, {dtype})")
+        self.line(f"if {name}.stride() != {strides} or {name}.shape != {shape} or {name}.dtype is not {dtype}:")
+        self.line(f"    {name} = _conform({name}, {shape}, {strides}, {dtype})")
 
     def _allocate(self, buffer: Buffer) -> None:
-        base = self.bases.setdefault(buffer, View(buffer, (buffer.length,), (1,)))
-        assert isinstance(base, View)
+        base = self.bases.setdefault(buffer, BufferView(buffer, (buffer.length,), (1,)))
+        assert isinstance(base, BufferView)
         kind = (buffer.dtype, buffer.device)
         if kind not in self.allocators:
             # A method of an empty tensor: it is quick to call, and heeds no default dtype or device.
@@ -151,13 +148,12 @@ class _Writer:
         allocation = f"{self.allocators[kind]}({self._sizes(base.shape)}, {self._sizes(base.strides)})"
         if is_worth_huge_pages(self.program.symbols.estimate(buffer.length) * buffer.dtype.itemsize, buffer.device):
             allocation = f"{self._constant(on_huge_pages, 'on_huge_pages')}({allocation})"
-        self.lines.append(f"{buffer.name} = {allocation}")
+        self.line(f"{buffer.name} = {allocation}")
         self.defined.add(buffer)
 
-    def _constant(self, value: Any, stem: str) -> str:
-        name = f"_{stem.strip('_') if stem.isidentifier() else 'value'}_{len(self.namespace)}"
-        self.namespace[name] = value
-        return name
+    def _constant(self, value: object, stem: str) -> str:
+        """No buffer's name starts with an underscore."""
+        return self.share(f"_{stem.strip('_') if stem.isidentifier() else 'value'}_", value)
 
     def _size(self, size: Size) -> str:
         if not isinstance(size, int):
@@ -165,7 +161,7 @@ class _Writer:
         return str(size)
 
     def _sizes(self, sizes: Sequence[Size]) -> str:
-        return f"({', '.join(map(self._size, sizes))}{',' * (len(sizes) == 1)})"
+        return tuple_text([self._size(size) for size in sizes])
 
     def _symbol_lines(self) -> list[str]:
         symbols, lines = self.program.symbols, []
@@ -182,19 +178,19 @@ class _Writer:
                 )
         return lines[::-1]
 
-    def _view(self, view: View) -> str:
+    def _view(self, view: BufferView) -> str:
         name, offset = view.buffer.name, self._size(view.offset)
         if view.buffer in self.foreign_buffers:
             offset = f"{name}.storage_offset() + {offset}"
         start = "" if view.offset == 0 else f", {offset}"
         return f"{name}.as_strided({self._sizes(view.shape)}, {self._sizes(view.strides)}{start})"
 
-    def _tree(self, item: Any) -> str:
-        if isinstance(item, Handle | View):
+    def _tree(self, item: object) -> str:
+        if isinstance(item, Handle | BufferView):
             return item.buffer.name if isinstance(item, Handle) or item == self.bases[item.buffer] else self._view(item)
         if isinstance(item, list | tuple):
-            inside = "".join(self._tree(part) + ", " for part in item).rstrip()
-            return f"[{inside}]" if isinstance(item, list) else f"({inside})"
+            parts = [self._tree(part) for part in item]
+            return f"[{', '.join(parts)}]" if isinstance(item, list) else tuple_text(parts)
         if isinstance(item, sympy.Expr):
             return self._size(item)
         is_literal = item is None or type(item) in (bool, int) or (type(item) is float and math.isfinite(item))
@@ -205,11 +201,15 @@ class _Writer:
             return f"[{', '.join(map(self._pattern, results))}]"
         return results.buffer.name if results else "_"
 
-    def _output(self, item: Any) -> str:
-        if isinstance(item, Output):
+    def _output(self, item: object) -> str:
+        if isinstance(item, ProgramOutput):
             return item.view.buffer.name if item.is_base else self._view(item.view)
         return self._tree(item)
 
 
-def _covers(item: View | Handle) -> bool:
-    return isinstance(item, View) and item.offset == 0 and span(item.shape, item.strides) == item.buffer.length
+def _covers(item: BufferView | Handle) -> bool:
+    return (
+        isinstance(item, BufferView)
+        and item.offset == 0
+        and buffer_length(item.shape, item.strides) == item.buffer.length
+    )

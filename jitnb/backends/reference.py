@@ -15,19 +15,19 @@ from jitnb.loops.ir import (
     Atom,
     Axis,
     Buffer,
+    BufferView,
     Constant,
+    FloatInput,
     Index,
     Kernel,
     Load,
     Lookup,
-    Number,
     Position,
     Product,
     Quotient,
     Reduce,
     Size,
     Value,
-    View,
     all_values,
     roots_of,
 )
@@ -56,7 +56,7 @@ class ReferenceTarget(Target):
     def handles(self, device: torch.device) -> bool:
         return device.type == "cpu"
 
-    def accepts(self, routine: Routine, hints: Hints) -> bool:
+    def implements(self, routine: Routine, hints: Hints) -> bool:
         return isinstance(routine, Matmul)
 
     def build(self, runs: Sequence[Run], hints: Hints) -> list[BuiltRun]:
@@ -68,7 +68,7 @@ def _built(run: Run) -> BuiltRun:
 
     def launch(*args: Any) -> None:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            machine = _Machine(run, args)
+            machine = _Evaluator(run, args)
             for step, timer in zip(run.steps, timers):
                 start = time.perf_counter()
                 machine.execute(step)
@@ -80,7 +80,7 @@ def _built(run: Run) -> BuiltRun:
     return BuiltRun(launch, tuple(BuiltStep(clock(timer), {}) for timer in timers))
 
 
-class _Machine:
+class _Evaluator:
     def __init__(self, run: Run, args: Sequence[Any]) -> None:
         self.numbers: dict[sympy.Symbol, Any] = dict(zip(run.integers + run.floats, args[len(run.tensors) :]))
         self.memory: dict[Buffer, torch.Tensor] = {}
@@ -107,7 +107,7 @@ class _Machine:
         else:
             self.tensor(step.out).copy_(product)
 
-    def tensor(self, view: View) -> torch.Tensor:
+    def tensor(self, view: BufferView) -> torch.Tensor:
         memory = self.memory[view.buffer][self.size(view.offset) :]
         return memory.as_strided([*map(self.size, view.shape)], [*map(self.size, view.strides)])
 
@@ -134,7 +134,7 @@ class _Machine:
         match value:
             case Constant():
                 return self.constant(value.value, value.dtype)
-            case Number():
+            case FloatInput():
                 return self.constant(self.numbers[value.symbol], value.dtype)
             case Position():
                 return self.index(value.index)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import torch
@@ -19,6 +19,7 @@ from jitnb.loops.ir import (
     Apply,
     Axis,
     Buffer,
+    BufferView,
     Index,
     Kernel,
     Load,
@@ -26,12 +27,11 @@ from jitnb.loops.ir import (
     Size,
     Step,
     Store,
-    View,
     all_values,
     axes_of,
 )
 from jitnb.loops.routines import Routine, operands_of, results_of
-from jitnb.loops.sizes import dense_strides, product, same_layout, span
+from jitnb.loops.sizes import buffer_length, dense_strides, product, same_layout
 from jitnb.loops.symbols import Symbols
 from jitnb.loops.target import Target
 
@@ -48,9 +48,10 @@ _PAIRWISE = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 
 
 class Builder:
-    def __init__(self, symbols: Symbols, target: Target) -> None:
+    def __init__(self, symbols: Symbols, target: Target, left_to_aten: Collection[str]) -> None:
         self.symbols = symbols
         self.target = target
+        self.left_to_aten = left_to_aten  # the names of graph nodes that must not become routines
         self.steps: list[Step] = []
         self.pieced: set[Buffer] = set()  # as in `Program`
         # Of the (first) result of the operator being lowered:
@@ -70,19 +71,21 @@ class Builder:
         step.origins = tuple(dict.fromkeys(origin for origin in self.sources.values() if origin))
         self.steps.append(step)
 
-    def allocate(self, shape: Shape, dtype: torch.dtype, strides: Sequence[Size] | None = None, name: str = "") -> View:
+    def allocate(
+        self, shape: Shape, dtype: torch.dtype, strides: Sequence[Size] | None = None, name: str = ""
+    ) -> BufferView:
         strides = dense_strides(shape) if strides is None else tuple(strides)
         self._buffer_count += 1
-        buffer = Buffer(name or f"buf{self._buffer_count}", dtype, span(shape, strides), self.device)
-        return View(buffer, shape, strides)
+        buffer = Buffer(name or f"buf{self._buffer_count}", dtype, buffer_length(shape, strides), self.device)
+        return BufferView(buffer, shape, strides)
 
-    def write(self, view: View, formula: Formula) -> None:
+    def write(self, view: BufferView, formula: Formula) -> None:
         place = read(view).value
         assert isinstance(place, Load)
         value = formula.to(view.buffer.dtype).expand(view.shape).value
         self.emit(Kernel(_live_axes(view.shape), (), (Store(view.buffer, place.index, value),)))
 
-    def copy(self, formula: Formula, strides: Sequence[Size] | None = None) -> View:
+    def copy(self, formula: Formula, strides: Sequence[Size] | None = None) -> BufferView:
         """The formula's elements, in memory of their own."""
         strides = dense_strides(formula.shape, self.natural_order(formula)) if strides is None else strides
         view = self.allocate(formula.shape, formula.dtype, strides)
@@ -99,7 +102,7 @@ class Builder:
             self._stored[key] = read(self.copy(Formula(varying, formula.value)))
         return Formula(formula.shape, self._stored[key].value)
 
-    def view(self, formula: Formula, order: Sequence[int] | None = None) -> View:
+    def view(self, formula: Formula, order: Sequence[int] | None = None) -> BufferView:
         """Where the tensor is in memory: dense in `order` if that is given, and otherwise with any forward strides."""
         found = (formula if order else self.store(formula)).as_view()
         if order is None and found and all(self.symbols.estimate(stride) >= 0 for stride in found.strides):
@@ -202,7 +205,9 @@ class Builder:
             axes = tuple(axis for axis in _live_axes(condition.shape) if axis in condition.value.axes)
             self.emit(Kernel(axes, (), (), (condition.value,)))
 
-    def scatter(self, view: View, indices: Sequence[Index], source: Formula, mask: Formula | None, add: bool) -> None:
+    def scatter(
+        self, view: BufferView, indices: Sequence[Index], source: Formula, mask: Formula | None, add: bool
+    ) -> None:
         """Write each element of `source` to `view` at `indices`, which are in terms of the source's axes."""
         place = read(view).at(indices)
         assert isinstance(place, Load)
@@ -214,8 +219,11 @@ class Builder:
         self.emit(Kernel(axes, (), (Store(view.buffer, place.index, source.value, condition, add, collides),)))
 
     def offer(self, routine: Routine) -> None:
+        """Add a routine to the program, or raise `Decline` if its operator must be a library call."""
         dtypes = {view.buffer.dtype for view in operands_of(routine) + results_of(routine)}
-        if len(dtypes | self.result_dtypes) > 1 or not self.target.accepts(routine, self.symbols.hints):
+        if len(dtypes | self.result_dtypes) > 1 or next(reversed(self.sources)) in self.left_to_aten:
+            raise Decline
+        if not self.target.implements(routine, self.symbols.hints):
             raise Decline
         self.emit(routine)
         self._products.update(view.buffer for view in results_of(routine))

@@ -34,7 +34,7 @@ def choose_cuts(lifetimes: Sequence[Lifetime], steps: int, forced: Collection[in
     return min(plans, key=lambda plan: (max(plan.peak, budget), len(plan.cuts))).cuts
 
 
-class _Plan(NamedTuple):
+class _Cuts(NamedTuple):
     peak: int
     arena: int  # the arena's part of the peak
     cuts: list[int]
@@ -54,14 +54,14 @@ class _Timeline:
             self.alive.append(self.alive[-1] + born - sum(life.bytes for life in dying))
         self.least_peak = max((alive + born for alive, born in zip(self.alive, self.born)), default=0)
 
-    def cut(self, most_in_tensors: int, most_in_arena: int) -> _Plan:
+    def cut(self, most_in_tensors: int, most_in_arena: int) -> _Cuts:
         """Each run is as long as these limits allow."""
         cuts, start, tensors, arena = [], 0, 0, 0
         while start < self.steps:
             cuts.append(start)
             start, in_tensors, in_arena = self._longest_run(start, most_in_tensors, most_in_arena)
             tensors, arena = max(tensors, in_tensors), max(arena, in_arena)
-        return _Plan(tensors + arena, arena, cuts)
+        return _Cuts(tensors + arena, arena, cuts)
 
     def _longest_run(self, start: int, most_in_tensors: int, most_in_arena: int) -> tuple[int, int, int]:
         tensors, arena, longest = self.alive[start], 0, None

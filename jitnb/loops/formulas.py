@@ -14,7 +14,7 @@ import sympy
 import torch
 
 from jitnb.loops import indexing, values
-from jitnb.loops.ir import Apply, Axis, Index, Load, Number, Size, Value, View
+from jitnb.loops.ir import Apply, Axis, BufferView, FloatInput, Index, Load, Size, Value
 from jitnb.loops.sizes import product
 from jitnb.loops.values import HALVES, Rewriter, is_well_typed
 
@@ -69,13 +69,13 @@ class Formula:
 
         return Rewriter(moves, guarded).value(self.value)
 
-    def as_view(self) -> View | None:
+    def as_view(self) -> BufferView | None:
         """Where it is in memory, if it is nothing but a strided read."""
         read = self.value
         if not isinstance(read, Load) or read.mask or (strides := indexing.strides_of(read.index)) is None:
             return None
         steps = tuple(strides.get(axis, 0) if axis else 0 for axis in axes_for(self.shape))
-        return View(read.buffer, self.shape, steps, read.index.offset)
+        return BufferView(read.buffer, self.shape, steps, read.index.offset)
 
     def to(self, dtype: torch.dtype) -> Formula:
         return Formula(self.shape, values.cast(self.value, dtype))
@@ -160,7 +160,7 @@ def resized(shape: Sequence[Size], dim: int, size: Size) -> Shape:
     return tuple(changed)
 
 
-def read(view: View) -> Formula:
+def read(view: BufferView) -> Formula:
     index = indexing.combine(zip(indices_for(view.shape), view.strides), view.offset)
     return Formula(view.shape, Load(view.buffer, index, None))
 
@@ -170,7 +170,7 @@ def scalar(number: Any, dtype: torch.dtype) -> Formula:
     if isinstance(number, Formula):
         return number.to(dtype)
     if isinstance(number, sympy.Expr):
-        value = values.position(indexing.index_of(number)) if number.is_integer else Number(number)
+        value = values.position(indexing.index_of(number)) if number.is_integer else FloatInput(number)
         return Formula((), values.cast(value, dtype))
     if not isinstance(number, bool | int | float):
         raise Decline

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from jitnb.loops import indexing
 from jitnb.loops.arranging import in_memory_order, with_final_axes, without_divisions
 from jitnb.loops.ir import Axis, Buffer, Kernel, Product, Step, Store
-from jitnb.loops.merging import Memory, Refusal, is_scatter, merge, merge_into_epilogue
+from jitnb.loops.merging import BufferFacts, CannotFuse, is_scatter, merge, merge_into_epilogue
 from jitnb.loops.program import LibraryCall, Program, can_raise, reads, writes
 from jitnb.loops.routines import Convolution, Matmul, operands_of
 from jitnb.loops.sizes import estimate, product
@@ -22,7 +22,7 @@ _SIBLING_REACH = 24  # steps. Joining distant readers of one tensor would keep t
 
 
 @dataclass(eq=False)
-class _Group:
+class _FusedGroup:
     step: Step  # the first of its steps, or its routine
     kernel: Kernel | None  # all its pointwise work and reductions
     first: int  # positions among the original steps
@@ -31,11 +31,13 @@ class _Group:
     reads: list[Buffer]
     writes: list[Buffer]
     ancestors: int = 0  # a bit for each step that must run before it
-    needs: dict[_Group, None] = field(default_factory=dict)  # dicts as ordered sets, so that results are repeatable
-    needed_by: dict[_Group, None] = field(default_factory=dict)
-    joined: _Group | None = None
+    needs: dict[_FusedGroup, None] = field(
+        default_factory=dict
+    )  # dicts as ordered sets, so that results are repeatable
+    needed_by: dict[_FusedGroup, None] = field(default_factory=dict)
+    joined: _FusedGroup | None = None
 
-    def current(self) -> _Group:
+    def current(self) -> _FusedGroup:
         group = self
         while group.joined:
             group = group.joined
@@ -55,18 +57,18 @@ class _Fuser:
         self.groups = [_group_for(step, position, hints) for position, step in enumerate(program.steps)]
         writers = Counter(buffer for group in self.groups for buffer in group.writes)
         rewritten = {buffer for buffer, count in writers.items() if count > 1}
-        self.memory = Memory(program.given, program.pieced, rewritten, hints)
+        self.memory = BufferFacts(program.given, program.pieced, rewritten, hints)
         self.visible = program.returned | program.given
-        self.readers: dict[Buffer, list[_Group]] = defaultdict(list)
-        self.placed_readers: dict[Buffer, list[_Group]] = defaultdict(list)
+        self.readers: dict[Buffer, list[_FusedGroup]] = defaultdict(list)
+        self.placed_readers: dict[Buffer, list[_FusedGroup]] = defaultdict(list)
         self.position = 0
         self._link()
 
     def _link(self) -> None:
         """Order the steps by their reads and writes, their effects, and the rule that inputs are written last."""
-        writers: dict[Buffer, list[_Group]] = defaultdict(list)
-        risky: list[_Group] = []
-        last_effect: list[_Group] = []
+        writers: dict[Buffer, list[_FusedGroup]] = defaultdict(list)
+        risky: list[_FusedGroup] = []
+        last_effect: list[_FusedGroup] = []
         for position, group in enumerate(self.groups):
             before = [writer for buffer in group.reads for writer in writers[buffer]]
             for buffer in group.writes:
@@ -85,7 +87,7 @@ class _Fuser:
             for buffer in group.writes:
                 writers[buffer] = [*writers[buffer], group] if buffer in self.memory.pieced else [group]
 
-    def place(self, group: _Group) -> None:
+    def place(self, group: _FusedGroup) -> None:
         self.position = group.first
         for other in group.needs:
             group.ancestors |= other.ancestors | other.members
@@ -99,37 +101,37 @@ class _Fuser:
         for other in dict.fromkeys(candidate.current() for candidate in producers + nearby):
             self._try_joining(other.current(), group.current())
 
-    def _shared_bytes(self, producer: _Group, consumer: _Group) -> int:
+    def _shared_bytes(self, producer: _FusedGroup, consumer: _FusedGroup) -> int:
         shared = set(producer.writes).intersection(consumer.reads)
         return sum(estimate(buffer.length, self.memory.hints) * buffer.dtype.itemsize for buffer in shared)
 
-    def _try_joining(self, first: _Group, second: _Group) -> None:
+    def _try_joining(self, first: _FusedGroup, second: _FusedGroup) -> None:
         if first is second or first.kernel is None or second.kernel is None:
             return
         if first.ancestors & second.members:
             first, second = second, first
         try:
             self._join(first, second, self._merged(first, second))
-        except Refusal as reason:
+        except CannotFuse as reason:
             if first in second.needs and not first.step.boundary:
                 first.step.boundary = str(reason)
 
-    def _merged(self, first: _Group, second: _Group) -> Kernel:
+    def _merged(self, first: _FusedGroup, second: _FusedGroup) -> Kernel:
         assert first.kernel and second.kernel
         if any(other is not first and other.ancestors & first.members for other in second.needs):
-            raise Refusal("another step must run in between")
+            raise CannotFuse("another step must run in between")
         if is_scatter(first.kernel) or is_scatter(second.kernel):
-            raise Refusal("a scatter runs by itself")
+            raise CannotFuse("a scatter runs by itself")
         if not isinstance(second.step, Kernel):
-            raise Refusal("a matmul or convolution reads its operands from memory")
+            raise CannotFuse("a matmul or convolution reads its operands from memory")
         if isinstance(first.step, Matmul | Convolution):
             operands = {view.buffer for view in operands_of(first.step)}
             if first not in second.needs or operands.intersection(second.writes):
-                raise Refusal("it does not follow from the product")
+                raise CannotFuse("it does not follow from the product")
             return merge_into_epilogue(first.kernel, second.kernel, self.memory)
         return merge(first.kernel, second.kernel, self.memory)
 
-    def _join(self, first: _Group, second: _Group, kernel: Kernel) -> None:
+    def _join(self, first: _FusedGroup, second: _FusedGroup, kernel: Kernel) -> None:
         second.joined = first
         first.first, first.last = min(first.first, second.first), max(first.last, second.last)
         first.members |= second.members
@@ -147,10 +149,10 @@ class _Fuser:
         first.writes = [store.buffer for store in first.kernel.stores]
         self._pass_down_ancestors(first)
 
-    def _is_read_outside(self, buffer: Buffer, group: _Group) -> bool:
+    def _is_read_outside(self, buffer: Buffer, group: _FusedGroup) -> bool:
         return buffer in self.visible or any(reader.current() is not group for reader in self.readers[buffer])
 
-    def _pass_down_ancestors(self, group: _Group) -> None:
+    def _pass_down_ancestors(self, group: _FusedGroup) -> None:
         inherited, stack = group.ancestors | group.members, list(group.needed_by)
         while stack:
             other = stack.pop()
@@ -159,13 +161,13 @@ class _Fuser:
                 stack += other.needed_by
 
 
-def _group_for(step: Step, position: int, hints: dict) -> _Group:
+def _group_for(step: Step, position: int, hints: dict) -> _FusedGroup:
     kernel = None
     if isinstance(step, Kernel):
         kernel = in_memory_order(without_divisions(step), hints)
     elif isinstance(step, Matmul | Convolution):
         kernel = _plain_epilogue(step)
-    return _Group(step, kernel, position, position, 1 << position, reads(step), writes(step))
+    return _FusedGroup(step, kernel, position, position, 1 << position, reads(step), writes(step))
 
 
 def _plain_epilogue(routine: Matmul | Convolution) -> Kernel:
@@ -178,7 +180,7 @@ def _plain_epilogue(routine: Matmul | Convolution) -> Kernel:
     return Kernel((row, column), (), (Store(buffer, place, Product(row, column, buffer.dtype)),))
 
 
-def _in_order(groups: list[_Group]) -> list[_Group]:
+def _in_order(groups: list[_FusedGroup]) -> list[_FusedGroup]:
     waiting = {group: len(group.needs) for group in groups if group.joined is None}
     ready = [(group.first, group) for group, count in waiting.items() if count == 0]
     heapq.heapify(ready)
@@ -193,7 +195,7 @@ def _in_order(groups: list[_Group]) -> list[_Group]:
     return order
 
 
-def _finished(group: _Group, memory: Memory) -> Step:
+def _finished(group: _FusedGroup, memory: BufferFacts) -> Step:
     step, kernel = group.step, group.kernel
     if not step.boundary:
         is_operand = any(not isinstance(other.step, Kernel) for other in group.needed_by)

@@ -123,7 +123,7 @@ class Constant(Value):
 
 
 @dataclass(frozen=True, eq=False)
-class Number(Value):
+class FloatInput(Value):
     """A Python float that is passed at run time."""
 
     symbol: sympy.Symbol
@@ -248,7 +248,7 @@ class Kernel(Step):
 
 
 @dataclass(frozen=True)
-class View:
+class BufferView:
     """A strided tensor inside a buffer."""
 
     buffer: Buffer

@@ -10,7 +10,7 @@ import sympy
 from jitnb.loops import indexing
 from jitnb.loops.arranging import indices_in
 from jitnb.loops.cutting import Lifetime, choose_cuts
-from jitnb.loops.ir import Axis, Buffer, Kernel, Lookup, Number, Size, Step, all_values, roots_of
+from jitnb.loops.ir import Axis, Buffer, FloatInput, Kernel, Lookup, Size, Step, all_values, roots_of
 from jitnb.loops.program import LibraryCall, Program, reads, writes
 from jitnb.loops.routines import Routine, operands_of, results_of
 from jitnb.loops.sizes import at_least_both, exact_quotient, product, surely_at_most, tidy
@@ -89,7 +89,7 @@ def _sizes_in(step: Kernel | Routine) -> Iterator[Size]:
         yield from _sizes_in(step.epilogue) if step.epilogue else ()
         return
     yield from (axis.extent for axis in step.axes + step.reduction_axes)
-    yield from (value.symbol for value in all_values(roots_of(step)) if isinstance(value, Number))
+    yield from (value.symbol for value in all_values(roots_of(step)) if isinstance(value, FloatInput))
     for index in indices_in(step):
         divisions = [atom for atom in indexing.atoms_in(index) if not isinstance(atom, Axis | Lookup)]
         yield from (division.divisor for division in divisions)

@@ -23,12 +23,12 @@ _FITS_IN_CACHE = 8192  # points; any order of passes over so few is fast
 _ENOUGH_ROWS, _ENOUGH_COLUMNS = 4, 1024  # to share among threads, when each row or column must be done by one
 
 
-class Refusal(Exception):
+class CannotFuse(Exception):
     """Why two kernels stay apart, in words for the report."""
 
 
 @dataclass(frozen=True)
-class Memory:
+class BufferFacts:
     """What merging must know of the whole program's buffers."""
 
     given: Collection[Buffer]
@@ -37,7 +37,7 @@ class Memory:
     hints: Hints
 
 
-def merge(first: Kernel, second: Kernel, memory: Memory) -> Kernel:
+def merge(first: Kernel, second: Kernel, memory: BufferFacts) -> Kernel:
     """`second` may read what `first` writes."""
     is_second_host = bool(second.reduction_axes) and not first.reduction_axes
     host, guest = (second, first) if is_second_host else (first, second)
@@ -49,24 +49,24 @@ def merge(first: Kernel, second: Kernel, memory: Memory) -> Kernel:
             if any(indexing.strides_of(index) is None for index in moves.values()):
                 fused = without_divisions(fused)
                 if len(divisions_in(fused)) > len(divisions_in(host)) + len(divisions_in(guest)):
-                    raise Refusal("the next kernel cuts the same elements into other rows")
+                    raise CannotFuse("the next kernel cuts the same elements into other rows")
             _require_parallel_passes(fused, memory.hints)
             return in_memory_order(fused, memory.hints) if is_second_host else fused
-        except Refusal as reason:
+        except CannotFuse as reason:
             refusal = str(reason)  # the exception would make a cycle, which keeps the user's frames too
-    raise Refusal(refusal)
+    raise CannotFuse(refusal)
 
 
-def merge_into_epilogue(epilogue: Kernel, guest: Kernel, memory: Memory) -> Kernel:
+def merge_into_epilogue(epilogue: Kernel, guest: Kernel, memory: BufferFacts) -> Kernel:
     if guest.reduction_axes or guest.checks or any(store.buffer in memory.given for store in guest.stores):
-        raise Refusal("only pointwise work can follow a matmul or convolution in its kernel")
+        raise CannotFuse("only pointwise work can follow a matmul or convolution in its kernel")
     column = epilogue.axes[1]
     for moves in _alignments(epilogue, guest, memory.hints):
         moved = Rewriter(moves).kernel(guest, epilogue.axes)
         is_row_major = all(dict(store.index.terms).get(column, 1) == 1 for store in moved.stores)
         if is_row_major and not any(column in division.index.axes for division in divisions_in(moved)):
             return _chained(epilogue, moved, memory)
-    raise Refusal("the next kernel reads the product in another order")
+    raise CannotFuse("the next kernel reads the product in another order")
 
 
 def is_scatter(kernel: Kernel) -> bool:
@@ -143,7 +143,7 @@ def _alignment(host: Kernel, ours: Index, guest: Kernel, theirs: Index, hints: H
     return moves
 
 
-def _chained(first: Kernel, second: Kernel, memory: Memory) -> Kernel:
+def _chained(first: Kernel, second: Kernel, memory: BufferFacts) -> Kernel:
     """Both kernels, which have the same axes, with `second` using `first`'s values in place of loading them."""
     stored = {store.buffer: store for store in first.stores if store.buffer not in memory.rewritten}
 
@@ -159,20 +159,20 @@ def _chained(first: Kernel, second: Kernel, memory: Memory) -> Kernel:
     return fused
 
 
-def _require_safe(kernel: Kernel, memory: Memory) -> None:
+def _require_safe(kernel: Kernel, memory: BufferFacts) -> None:
     everything = all_values(roots_of(kernel))
     if len(everything) > _MOST_VALUES or len(kernel.stores) > _MOST_STORES:
-        raise Refusal("the kernel is large already")
+        raise CannotFuse("the kernel is large already")
     places: dict[Buffer, Index] = {}
     for store in kernel.stores:
         if store.buffer in places and store.buffer not in memory.pieced:
-            raise Refusal("the next kernel overwrites part of the result")
+            raise CannotFuse("the next kernel overwrites part of the result")
         if store.buffer in memory.given and (kernel.checks or kernel.reduction_axes):
-            raise Refusal("an input is written only after all else has succeeded")
+            raise CannotFuse("an input is written only after all else has succeeded")
         places[store.buffer] = store.index
     for load in (value for value in everything if isinstance(value, Load) and value.buffer in places):
         if load.buffer not in memory.given or load.index is not places[load.buffer]:
-            raise Refusal("the next kernel reads elements other than the one just computed")
+            raise CannotFuse("the next kernel reads elements other than the one just computed")
 
 
 def _require_parallel_passes(kernel: Kernel, hints: Hints) -> None:
@@ -182,7 +182,7 @@ def _require_parallel_passes(kernel: Kernel, hints: Hints) -> None:
         return
     steps = memory_steps(kernel, hints)
     if rows < _ENOUGH_ROWS or min(steps, key=steps.__getitem__, default=None) not in kernel.reduction_axes:
-        raise Refusal("the next kernel needs the whole of this reduction")
+        raise CannotFuse("the next kernel needs the whole of this reduction")
 
 
 def _has_second_pass(kernel: Kernel) -> bool:

@@ -10,19 +10,19 @@ from jitnb.loops.ir import (
     Apply,
     Atom,
     Axis,
+    BufferView,
     Constant,
+    FloatInput,
     Index,
     Kernel,
     Load,
     Lookup,
-    Number,
     Position,
     Product,
     Quotient,
     Step,
     Store,
     Value,
-    View,
     all_values,
     roots_of,
 )
@@ -55,7 +55,7 @@ def function_name(function: Any) -> str:
 
 
 def _tensor_text(item: Any) -> str:
-    if isinstance(item, View):
+    if isinstance(item, BufferView):
         return f"{item.buffer.name}[{' x '.join(map(str, item.shape))}]"
     return item.buffer.name if isinstance(item, Handle) else shown(item)
 
@@ -148,7 +148,7 @@ class _KernelPrinter:
         match value:
             case Constant():
                 return f"{value.value:.7g}" if isinstance(value.value, float) else str(value.value)
-            case Number():
+            case FloatInput():
                 return str(value.symbol)
             case Position():
                 return f"({self._index(value.index)})" if len(value.index.terms) > 1 else self._index(value.index)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from jitnb.loops.ir import Buffer, Kernel, Load, Step, View, all_values, roots_of
+from jitnb.loops.ir import Buffer, BufferView, Kernel, Load, Step, all_values, roots_of
 from jitnb.loops.routines import Routine, operands_of, results_of
 from jitnb.loops.symbols import Symbols
 from jitnb.torch_private import pytree
@@ -23,7 +23,7 @@ class Handle:
 
 @dataclass(eq=False)
 class LibraryCall(Step):
-    """An operator left to ATen. In the arguments and results, a tensor is a `View` or a `Handle`."""
+    """An operator left to ATen. In the arguments and results, a tensor is a `BufferView` or a `Handle`."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -34,18 +34,18 @@ class LibraryCall(Step):
 
 
 @dataclass(frozen=True)
-class Output:
-    view: View
+class ProgramOutput:
+    view: BufferView
     is_base: bool  # the tensor that owns the buffer, rather than one more view of it
 
 
 @dataclass
 class Program:
-    inputs: list[View | Handle | None]  # None for a number
+    inputs: list[BufferView | Handle | None]  # None for a number
     steps: list[Step]
-    outputs: list[Any]  # `Output`s, `Handle`s, sizes and constants
+    outputs: list[Any]  # `ProgramOutput`s, `Handle`s, sizes and constants
     symbols: Symbols
-    constants: dict[View | Handle, torch.Tensor] = field(default_factory=dict)
+    constants: dict[BufferView | Handle, torch.Tensor] = field(default_factory=dict)
     orders: dict[int, tuple[int, ...]] = field(default_factory=dict)  # the layout chosen for each free output
     pieced: set[Buffer] = field(default_factory=set)  # written by several kernels, each to a part of its own
     # If this is a set, the caller passes its inputs in a list, and has let go of these: dropping one frees it.
@@ -61,12 +61,12 @@ class Program:
 
     @property
     def returned(self) -> set[Buffer]:
-        views = [item.view if isinstance(item, Output) else item for item in self.outputs]
+        views = [item.view if isinstance(item, ProgramOutput) else item for item in self.outputs]
         return {item.buffer for item in tensors_in(views)}
 
 
-def tensors_in(structure: Any) -> list[View | Handle]:
-    return [leaf for leaf in pytree.tree_leaves(structure) if isinstance(leaf, View | Handle)]
+def tensors_in(structure: Any) -> list[BufferView | Handle]:
+    return [leaf for leaf in pytree.tree_leaves(structure) if isinstance(leaf, BufferView | Handle)]
 
 
 def loads_of(kernel: Kernel) -> list[Load]:

@@ -9,9 +9,9 @@ from collections import defaultdict
 from dataclasses import fields, replace
 from typing import Any
 
-from jitnb.loops.ir import Buffer, Kernel, Load, Step, View
+from jitnb.loops.ir import Buffer, BufferView, Kernel, Load, Step
 from jitnb.loops.merging import is_scatter
-from jitnb.loops.program import LibraryCall, Output, Program, loads_of, reads, writes
+from jitnb.loops.program import LibraryCall, Program, ProgramOutput, loads_of, reads, writes
 from jitnb.loops.routines import Routine
 from jitnb.loops.sizes import product
 from jitnb.loops.values import Rewriter
@@ -53,10 +53,10 @@ def _is_aligned(kernel: Kernel, operand: Buffer, result: Buffer) -> bool:
 
 
 def _moved_output(item: Any, homes: dict[Buffer, Buffer], program: Program) -> Any:
-    if not isinstance(item, Output) or item.view.buffer not in homes:
+    if not isinstance(item, ProgramOutput) or item.view.buffer not in homes:
         return item
     view = with_buffers(item.view, homes)
-    return Output(view, item.is_base and (view.buffer not in program.spare or view in program.inputs))
+    return ProgramOutput(view, item.is_base and (view.buffer not in program.spare or view in program.inputs))
 
 
 def with_buffers(item: Any, renamed: dict[Buffer, Buffer]) -> Any:
@@ -64,7 +64,7 @@ def with_buffers(item: Any, renamed: dict[Buffer, Buffer]) -> Any:
     if not renamed or isinstance(item, Step) and renamed.keys().isdisjoint(reads(item) + writes(item)):
         return item
     match item:
-        case View():
+        case BufferView():
             return replace(item, buffer=renamed.get(item.buffer, item.buffer))
         case Kernel():
             rename = lambda load: Load(renamed.get(load.buffer, load.buffer), load.index, load.mask)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from jitnb.loops.ir import Kernel, Step, View
+from jitnb.loops.ir import BufferView, Kernel, Step
 
 
 @dataclass(eq=False, kw_only=True)
@@ -24,9 +24,9 @@ class Routine(Step):
 class Matmul(Routine):
     """`out = left @ right`. A row of the epilogue is `batch * M + m`."""
 
-    left: View  # (batch, M, K), with any strides
-    right: View  # (batch, K, N), with any strides
-    out: View  # (batch, M, N), contiguous
+    left: BufferView  # (batch, M, K), with any strides
+    right: BufferView  # (batch, K, N), with any strides
+    out: BufferView  # (batch, M, N), contiguous
 
 
 @dataclass(frozen=True)
@@ -41,25 +41,25 @@ class Window:
 class Convolution(Routine):
     """A 2-d convolution without bias. The epilogue has a row for each pixel, and a column for each channel."""
 
-    image: View  # (N, C, H, W), dense and channels-last
-    weight: View  # (out channels, C / groups, kh, kw), with any strides
-    out: View  # dense and channels-last
+    image: BufferView  # (N, C, H, W), dense and channels-last
+    weight: BufferView  # (out channels, C / groups, kh, kw), with any strides
+    out: BufferView  # dense and channels-last
     window: Window
 
 
 @dataclass(eq=False)
 class ConvolutionImageGradient(Routine):
-    gradient: View  # of the convolution's result; dense and channels-last
-    weight: View  # with any strides
-    out: View  # dense and channels-last
+    gradient: BufferView  # of the convolution's result; dense and channels-last
+    weight: BufferView  # with any strides
+    out: BufferView  # dense and channels-last
     window: Window
 
 
 @dataclass(eq=False)
 class ConvolutionWeightGradient(Routine):
-    gradient: View  # dense and channels-last
-    image: View  # dense and channels-last
-    out: View  # dense, with its dimensions in any order
+    gradient: BufferView  # dense and channels-last
+    image: BufferView  # dense and channels-last
+    out: BufferView  # dense, with its dimensions in any order
     window: Window
 
 
@@ -70,12 +70,12 @@ class Attention(Routine):
     The last stride of each view but `bias` and `logsumexp` is 1; the others are arbitrary.
     """
 
-    query: View  # (batch, heads, L, D)
-    key: View  # (batch, heads or a divisor of it, S, D)
-    value: View  # as `key`
-    bias: View | None  # (batch, heads, L, S), broadcast by strides of 0
-    out: View  # (batch, heads, L, D)
-    logsumexp: View  # (batch, heads, L)
+    query: BufferView  # (batch, heads, L, D)
+    key: BufferView  # (batch, heads or a divisor of it, S, D)
+    value: BufferView  # as `key`
+    bias: BufferView | None  # (batch, heads, L, S), broadcast by strides of 0
+    out: BufferView  # (batch, heads, L, D)
+    logsumexp: BufferView  # (batch, heads, L)
     scale: float
     is_causal: bool
 
@@ -83,22 +83,22 @@ class Attention(Routine):
 @dataclass(eq=False)
 class AttentionGradient(Routine):
     forward: Attention  # all of whose views are operands here
-    gradient: View  # of `forward.out`
-    query_gradient: View
-    key_gradient: View
-    value_gradient: View
+    gradient: BufferView  # of `forward.out`
+    query_gradient: BufferView
+    key_gradient: BufferView
+    value_gradient: BufferView
 
 
 @dataclass(eq=False)
 class Scan(Routine):
     """Running sums or products down the rows, in order. Floats are accumulated in float64."""
 
-    source: View  # (batch, rows, columns), contiguous; float32, float64 or int64
-    out: View  # the same
+    source: BufferView  # (batch, rows, columns), contiguous; float32, float64 or int64
+    out: BufferView  # the same
     op: str  # "sum" or "prod"
 
 
-def operands_of(routine: Routine) -> list[View]:
+def operands_of(routine: Routine) -> list[BufferView]:
     """What the routine reads, its epilogue aside."""
     match routine:
         case Matmul():
@@ -118,7 +118,7 @@ def operands_of(routine: Routine) -> list[View]:
     raise TypeError(f"not a routine: {routine!r}")
 
 
-def results_of(routine: Routine) -> list[View]:
+def results_of(routine: Routine) -> list[BufferView]:
     """What the routine writes, its epilogue aside."""
     match routine:
         case Matmul() | Convolution() | ConvolutionImageGradient() | ConvolutionWeightGradient() | Scan():

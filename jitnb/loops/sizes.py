@@ -8,6 +8,7 @@ from functools import lru_cache
 import sympy
 
 from jitnb.loops.ir import Size
+from jitnb.strides import span
 
 
 def tidy(size: Size) -> Size:
@@ -75,9 +76,8 @@ def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> 
     return tuple(strides)
 
 
-def span(shape: Sequence[Size], strides: Sequence[Size]) -> Size:
-    """How many elements of memory a tensor reaches over."""
-    return 0 if 0 in shape else tidy(1 + sum((size - 1) * stride for size, stride in zip(shape, strides)))
+def buffer_length(shape: Sequence[Size], strides: Sequence[Size]) -> Size:
+    return tidy(span(shape, strides))
 
 
 def same_layout(shape: Sequence[Size], strides: Sequence[Size], others: Sequence[Size]) -> bool:

@@ -65,12 +65,16 @@ class Target(ABC):
         """Whether it generates kernels for tensors there. Operators on other devices are library calls."""
 
     @abstractmethod
-    def accepts(self, routine: Routine, hints: Hints) -> bool:
-        """Whether it implements this routine, and faster than ATen does."""
+    def implements(self, routine: Routine, hints: Hints) -> bool:
+        """Whether it can generate code for this routine. This only looks at the routine, and has no effects."""
 
     @abstractmethod
     def build(self, runs: Sequence[Run], hints: Hints) -> list[BuiltRun]:
         """Generate code for all the runs of one program."""
+
+    def race_against_aten(self, routines: Sequence[Routine], hints: Hints) -> list[Routine]:
+        """The routines that ATen computes faster. To find out, it may compile and time code, and use the disk cache."""
+        return []
 
     def function_for(self, call: LibraryCall) -> Callable[..., Any]:
         """The call's function, or a faster one that gives the same."""

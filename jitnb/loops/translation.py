@@ -25,11 +25,11 @@ from jitnb.loops import rules  # noqa: F401 (fills the table)
 from jitnb.loops.builder import Builder
 from jitnb.loops.demands import IGNORED, INPUT_WRITE, find_demands, is_effect, is_scalar, is_view
 from jitnb.loops.formulas import Decline, Formula, read, scalar
-from jitnb.loops.ir import Buffer, Size, View, all_values
+from jitnb.loops.ir import Buffer, BufferView, Size, all_values
 from jitnb.loops.layouts import given_strides, is_plain, offset_within, overlaps_itself
-from jitnb.loops.program import Handle, LibraryCall, Output, Program
+from jitnb.loops.program import Handle, LibraryCall, Program, ProgramOutput
 from jitnb.loops.rules.table import Rule, rule_for
-from jitnb.loops.sizes import dense_strides, same_layout, span
+from jitnb.loops.sizes import buffer_length, dense_strides, same_layout
 from jitnb.loops.symbols import Symbols
 from jitnb.loops.target import Target
 from jitnb.torch_private import OpOverload, unset_fake_temporarily
@@ -38,23 +38,23 @@ _LARGEST_FORMULA = 200  # values. Past this a formula is stored, which bounds th
 _OUR_NAMES = re.compile(r"_.*|(buf|[a-z]{1,2})\d+")  # of buffers, symbols and axes: an input must not shadow one
 
 
-def translate(module: fx.GraphModule, target: Target) -> Program:
-    return _Translator(module, target).run()
+def translate(module: fx.GraphModule, target: Target, left_to_aten: frozenset[str] = frozenset()) -> Program:
+    return _Translator(module, target, left_to_aten).run()
 
 
 class _Translator:
-    def __init__(self, module: fx.GraphModule, target: Target) -> None:
+    def __init__(self, module: fx.GraphModule, target: Target, left_to_aten: frozenset[str]) -> None:
         self.module = module
         self.symbols = Symbols()
-        self.builder = Builder(self.symbols, target)
+        self.builder = Builder(self.symbols, target, left_to_aten)
         self.program = Program([], self.builder.steps, [], self.symbols, pieced=self.builder.pieced)
         self.program.eager_peak = module.meta.get("eager_peak")
         self.free_outputs = set(module.meta.get("free_outputs", ()))
         self.demands = find_demands(module.graph, self.free_outputs)
-        self.values: dict[fx.Node, Any] = {}  # a `Formula`, a `Handle`, a `View` made by ATen, or a list of them
+        self.values: dict[fx.Node, Any] = {}  # a `Formula`, a `Handle`, a `BufferView` made by ATen, or a list of them
         self.sources: dict[fx.Node, dict[str, Origin | None]] = {}  # the nodes folded into a formula so far
         self.owners: dict[fx.Node, fx.Node] = {}  # a view -> the node whose memory it shares
-        self.homes: dict[fx.Node, View] = {}  # an owner -> its own memory, in eager's layout
+        self.homes: dict[fx.Node, BufferView] = {}  # an owner -> its own memory, in eager's layout
         self.claimed: set[Buffer] = set()  # the memory of two owners must differ, even if their values do not
         self.foreign: set[Buffer] = set()  # allocated by the caller or by ATen
 
@@ -81,12 +81,12 @@ class _Translator:
 
     # Tensors that come from outside
 
-    def _foreign_tensor(self, value: Any, name: str = "", strides: Any = None) -> View | Handle:
+    def _foreign_tensor(self, value: Any, name: str = "", strides: Any = None) -> BufferView | Handle:
         builder = self.builder
         if is_plain(value, self.symbols):
             builder.device = value.device
             strides = self.symbols.strides(value) if strides is None else strides
-            found: View | Handle = builder.allocate(self.symbols.shape(value), value.dtype, strides, name)
+            found: BufferView | Handle = builder.allocate(self.symbols.shape(value), value.dtype, strides, name)
         else:
             found = Handle(builder.allocate((0,), torch.uint8, name=name).buffer)
         self.claimed.add(found.buffer)
@@ -94,18 +94,18 @@ class _Translator:
         return found
 
     def _define(self, node: fx.Node, found: Any) -> None:
-        if isinstance(found, View):
+        if isinstance(found, BufferView):
             self.homes[node] = found
-        self.values[node] = read(found) if isinstance(found, View) else found
+        self.values[node] = read(found) if isinstance(found, BufferView) else found
 
-    def _take_input(self, node: fx.Node) -> View | Handle | None:
+    def _take_input(self, node: fx.Node) -> BufferView | Handle | None:
         if is_scalar(node):
             return None
         value, name = value_of(node), f"in_{node.name}" if _OUR_NAMES.fullmatch(node.name) else node.name
         strides = given_strides(node.meta, self.symbols) if is_plain(value, self.symbols) else None
         found = self._foreign_tensor(value, name, strides)
         self._define(node, found)
-        if isinstance(found, View) and not same_layout(found.shape, found.strides, self.symbols.strides(value)):
+        if isinstance(found, BufferView) and not same_layout(found.shape, found.strides, self.symbols.strides(value)):
             del self.homes[node]
         return found
 
@@ -123,7 +123,7 @@ class _Translator:
         self.program.constants[found] = constant
         self._define(node, found)
         is_literal = all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
-        if isinstance(found, View) and not found.shape and is_literal:
+        if isinstance(found, BufferView) and not found.shape and is_literal:
             with unset_fake_temporarily():
                 self.values[node] = scalar(constant.item(), constant.dtype)
 
@@ -239,29 +239,29 @@ class _Translator:
     def _owner(self, node: fx.Node) -> fx.Node:
         return self.owners.get(node, node)
 
-    def _claim(self, node: fx.Node, strides: tuple[Size, ...]) -> View:
+    def _claim(self, node: fx.Node, strides: tuple[Size, ...]) -> BufferView:
         formula, self.builder.device = self.values[node], value_of(node).device
         self.builder.sources = self.sources.get(node) or {node.name: origin_of(node)}
         view = formula.as_view()
         fits = view and view.offset == 0 and same_layout(view.shape, view.strides, strides)
-        if not fits or view.buffer in self.claimed or view.buffer.length != span(view.shape, strides):
+        if not fits or view.buffer in self.claimed or view.buffer.length != buffer_length(view.shape, strides):
             view = self.builder.copy(formula, strides)
         self.claimed.add(view.buffer)
         return replace(view, strides=strides)
 
-    def _home(self, owner: fx.Node) -> View:
+    def _home(self, owner: fx.Node) -> BufferView:
         if owner not in self.homes:
             self.homes[owner] = self._claim(owner, self.symbols.strides(value_of(owner)))
         return self.homes[owner]
 
-    def _eager_view(self, node: fx.Node) -> View:
+    def _eager_view(self, node: fx.Node) -> BufferView:
         owner, symbols = self._owner(node), self.symbols
         home, value = self._home(owner), value_of(node)
         if node is owner:
             return home
         found = self.values[node].as_view()
         offset = found.offset if found and found.buffer is home.buffer else symbols.size(offset_within(node, owner))
-        return View(home.buffer, symbols.shape(value), symbols.strides(value), offset)
+        return BufferView(home.buffer, symbols.shape(value), symbols.strides(value), offset)
 
     def _exported(self, argument: Any) -> Any:
         if not isinstance(argument, fx.Node) or is_scalar(argument):
@@ -275,9 +275,9 @@ class _Translator:
             raise Unsupported(f"{node.target} writes to one of its arguments")
         args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), self._exported)
         aliases = bool(schema and any(result.alias_info for result in schema.returns))
-        if aliases and isinstance(args[0], View) and self.demands[self._owner(node.args[0])].is_overwritten:
+        if aliases and isinstance(args[0], BufferView) and self.demands[self._owner(node.args[0])].is_overwritten:
             # No later step could tell that the result is part of an input that is about to change.
-            whole = self.builder.copy(read(View(args[0].buffer, (args[0].buffer.length,), (1,))))
+            whole = self.builder.copy(read(BufferView(args[0].buffer, (args[0].buffer.length,), (1,))))
             args = (replace(args[0], buffer=whole.buffer), *args[1:])
         results = fx.node.map_aggregate(value_of(node), lambda v: v if v is None else self._foreign_tensor(v))
         may_raise = rule.can_raise if rule else not aliases
@@ -286,7 +286,7 @@ class _Translator:
         self._define(node, results)
 
     def _give_outputs(self, results: list[Any]) -> None:
-        views: dict[int, View] = {}
+        views: dict[int, BufferView] = {}
         for position, node in enumerate(results):
             is_free = position in self.free_outputs and isinstance(self.values.get(node), Formula)
             if is_free and node not in self.homes and node not in self.owners and node.op == "call_function":
@@ -295,15 +295,15 @@ class _Translator:
         outputs = [views.get(position) or self._exported(node) for position, node in enumerate(results)]
         bases: dict[Buffer, Any] = {}
         for node, view in sorted(zip(results, outputs), key=lambda pair: pair[0] in self.owners):
-            if isinstance(view, View) and (node not in self.owners or self._could_be_base(view)):
+            if isinstance(view, BufferView) and (node not in self.owners or self._could_be_base(view)):
                 bases.setdefault(view.buffer, node)
         for node, view in zip(results, outputs):
             self.program.outputs.append(
-                Output(view, bases.get(view.buffer) is node) if isinstance(view, View) else view
+                ProgramOutput(view, bases.get(view.buffer) is node) if isinstance(view, BufferView) else view
             )
 
-    def _could_be_base(self, view: View) -> bool:
-        covers = view.offset == 0 and span(view.shape, view.strides) == view.buffer.length
+    def _could_be_base(self, view: BufferView) -> bool:
+        covers = view.offset == 0 and buffer_length(view.shape, view.strides) == view.buffer.length
         return covers and view.buffer not in self.foreign
 
     def _write_inputs(self, writes: list[fx.Node]) -> None:
@@ -314,7 +314,7 @@ class _Translator:
                 raise Unsupported("an input is written to, and several of its elements share their memory")
             place, source = self._exported(node.args[0]), self.values[node.args[1]]
             builder.sources, builder.device = self._sources_of(node), value_of(node.args[1]).device
-            is_generated = isinstance(place, View) and place.buffer.device == builder.device
+            is_generated = isinstance(place, BufferView) and place.buffer.device == builder.device
             if is_generated and isinstance(source, Formula) and builder.target.handles(builder.device):
                 ready = source.as_view()
                 source = source if ready and ready.buffer not in self.foreign else read(builder.copy(source))

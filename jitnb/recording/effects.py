@@ -12,6 +12,7 @@ import torch
 from jitnb.recording.inputs import Inputs, Memory, intersect, storage_id
 from jitnb.recording.refusal import Refusal
 from jitnb.recording.symbols import example
+from jitnb.strides import span
 from jitnb.torch_private import OpOverload, pytree
 
 # They update the running statistics when training, although their schemas do not say so.
@@ -54,7 +55,7 @@ def _check_overlap(op: OpOverload, written: torch.Tensor, args: Sequence[Any]) -
     def placement(tensor: torch.Tensor) -> tuple[range, list[tuple[int, int]]]:
         axes = [(example(n), example(step)) for n, step in zip(tensor.shape, tensor.stride()) if example(n) != 1]
         start, count = example(tensor.storage_offset()), example(tensor.numel())
-        is_dense = 1 + sum((n - 1) * step for n, step in axes) == count
+        is_dense = span([n for n, _ in axes], [step for _, step in axes]) == count
         return range(start, start + count * is_dense), axes
 
     listed = [item for arg in args if isinstance(arg, list | tuple) for item in arg if isinstance(item, torch.Tensor)]

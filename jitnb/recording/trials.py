@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from jitnb.recording.symbols import example
+from jitnb.strides import span
 from jitnb.torch_private import OpOverload, no_dispatch
 
 _MAX_ELEMENTS = 1 << 23  # past this, the call is tried in miniature
@@ -39,7 +40,7 @@ class Layout:
 
     @property
     def extent(self) -> int:
-        return 0 if 0 in self.shape else 1 + sum((size - 1) * step for size, step in zip(self.shape, self.strides))
+        return span(self.shape, self.strides)
 
     @property
     def is_dense(self) -> bool:

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from jitnb.errors import KernelError
-from tests.loops.tracing import assert_same, build
+from tests.comparing import assert_same_with_strides
+from tests.loops.tracing import build
 
 
 def shaped(*shapes):
@@ -53,7 +54,7 @@ def test_step_count(name):
     function, shapes, steps = PROGRAMS[name]
     args = shaped(*shapes)
     compiled, record = build(lambda *a: [function(*a)], *args)
-    assert_same(compiled(*args), [function(*args)])
+    assert_same_with_strides(compiled(*args), [function(*args)])
     assert [kernel.kind for kernel in record.kernels] == ["generated"] * steps
     assert all("for " in kernel.listings["loops"]() for kernel in record.kernels)
 
@@ -76,7 +77,7 @@ def test_one_program_serves_other_sizes(name):
     compiled, _ = build(lambda x: [function(x)], *shaped((7, 11)), symbolic=True)
     for shape in ((7, 11), (12, 5), (4, 19)):
         (x,) = shaped(shape)
-        assert_same(compiled(x), [function(x)])
+        assert_same_with_strides(compiled(x), [function(x)])
 
 
 def test_results_share_memory_only_where_eager_does():
@@ -100,7 +101,7 @@ def test_inputs_are_read_before_any_is_written():
     a, b = shaped((9,), (9,))
     want = [b.clone(), a.roll(1)]
     build(swap_and_shift, a, b)[0](a, b)
-    assert_same([a, b], want)
+    assert_same_with_strides([a, b], want)
 
 
 def test_an_update_in_place_is_one_kernel():
@@ -115,7 +116,7 @@ def test_an_update_in_place_is_one_kernel():
     compiled, record = build(step, *ours)
     compiled(*ours)
     step(*theirs)
-    assert_same(ours, theirs)
+    assert_same_with_strides(ours, theirs)
     assert len(record.kernels) == 1
 
 
@@ -128,7 +129,7 @@ def test_a_write_to_part_of_an_input_touches_only_that_part():
     compiled, record = build(function, ours, row, places)
     compiled(ours, row, places)
     function(theirs, row, places)
-    assert_same([ours], [theirs])
+    assert_same_with_strides([ours], [theirs])
     assert sum(kernel.bytes_moved for kernel in record.kernels) < ours.nbytes / 10
 
 
@@ -141,7 +142,7 @@ def test_a_part_is_written_back_as_it_was_before_its_source_changed():
 
     (ours, x), (theirs, _), places = shaped((50, 8), (2, 8)), shaped((50, 8), (2, 8)), torch.tensor([1, 0])
     got = build(function, ours, x, places)[0](ours, x, places)
-    assert_same([*got, ours], [*function(theirs, x, places), theirs])
+    assert_same_with_strides([*got, ours], [*function(theirs, x, places), theirs])
 
 
 def test_a_failed_check_leaves_inputs_unwritten():
@@ -161,7 +162,7 @@ def test_a_softmax_is_written_over_its_dead_operand_and_only_in_the_last_pass():
     args = torch.randn(20, 30), torch.randn(30, 40)
     function = lambda a, b: ((a @ b).softmax(1) @ b.T,)
     compiled, record = build(function, *args)
-    assert_same(compiled(*args), function(*args))
+    assert_same_with_strides(compiled(*args), function(*args))
     *earlier, last = record.kernels[1].listings["loops"]().splitlines()
     target = last.partition("[")[0].strip()
     assert any(f"{target}[" in line for line in earlier)
@@ -172,4 +173,4 @@ def test_a_scatter_that_covers_its_base_is_not_taken_for_the_copy_of_the_base():
     args = torch.zeros(4, 1, dtype=torch.int64), torch.randn(4, 9)
     function = lambda places, x: (torch.zeros(4, 1).scatter(1, places, x.sum(1, keepdim=True)),)
     compiled, _ = build(function, *args)
-    assert_same(compiled(*args), function(*args))
+    assert_same_with_strides(compiled(*args), function(*args))

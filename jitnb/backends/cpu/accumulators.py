@@ -7,7 +7,7 @@ import math
 import torch
 
 from jitnb.backends.cpu import primitives
-from jitnb.backends.cpu.builder import F64, Builder, Register
+from jitnb.backends.cpu.builder import F64, IrBuilder, Register
 from jitnb.loops.ir import Reduce
 
 _PRIMITIVES = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
@@ -15,7 +15,7 @@ _ON_BOOLS = {"sum": "or", "prod": "and", "max": "or", "min": "and"}
 
 
 class Accumulator:
-    def __init__(self, b: Builder, reduce: Reduce, lanes: int, is_long: bool) -> None:
+    def __init__(self, b: IrBuilder, reduce: Reduce, lanes: int, is_long: bool) -> None:
         """A float sum that `is_long` must be `flush`ed every so often, and after its last `add`."""
         self._b, self._reduce = b, reduce
         self._type = primitives.register_type(reduce.dtype).vector(lanes)

@@ -75,7 +75,7 @@ class Register:
 
     __slots__ = ("builder", "depth", "name", "type")
 
-    def __init__(self, builder: Builder, type: Type, name: str, depth: int = 0) -> None:
+    def __init__(self, builder: IrBuilder, type: Type, name: str, depth: int = 0) -> None:
         self.builder, self.type, self.name = builder, type, name
         self.depth = depth  # of the scope that defines it
 
@@ -87,7 +87,7 @@ class Register:
         return not self.name.startswith("%")
 
     def __bool__(self) -> bool:
-        raise TypeError(f"{self} is known only at run time: use Builder.when or Builder.select")
+        raise TypeError(f"{self} is known only at run time: use IrBuilder.when or IrBuilder.select")
 
     __add__, __radd__ = _operator("add", "fadd"), _operator("add", "fadd", True)
     __sub__, __rsub__ = _operator("sub", "fsub"), _operator("sub", "fsub", True)
@@ -128,7 +128,7 @@ class Variable:
 
 
 @dataclass
-class _Scope:
+class _Block:
     """A function's body, a loop or a branch. Its lines join its parent's when it ends, so until then a line added to
     the parent comes before it."""
 
@@ -138,20 +138,20 @@ class _Scope:
 
 
 @dataclass
-class _Function:
+class _OpenFunction:
     depth: int  # of its outermost scope
     slots: list[str] = field(default_factory=list)  # on the stack
     counter: Variable | None = None
 
 
-class Builder:
+class IrBuilder:
     """One LLVM module. Register names are unique in the whole module."""
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self._globals: dict[str, str] = {}  # declarations and finished functions, by name
-        self._open: list[_Function] = []
-        self._scopes: list[_Scope] = []
+        self._open: list[_OpenFunction] = []
+        self._scopes: list[_Block] = []
         self._types: dict[str, Type] = {}
         self._labels = 0
 
@@ -442,8 +442,8 @@ class Builder:
         """Define a function, even in the middle of another. One that returns a value ends with `leave`."""
         registers = [given if isinstance(given, Register) else self.fresh(given) for given in parameters]
         self.declare(name, "")
-        self._open.append(function := _Function(len(self._scopes)))
-        self._scopes.append(body := _Scope())
+        self._open.append(function := _OpenFunction(len(self._scopes)))
+        self._scopes.append(body := _Block())
         yield registers
         self.line("ret void" if returns == VOID else "unreachable")
         self._open.pop()
@@ -530,8 +530,8 @@ class Builder:
         self._place(end)
 
     @contextmanager
-    def _scope(self, is_loop: bool = False) -> Iterator[_Scope]:
-        self._scopes.append(scope := _Scope(is_loop))
+    def _scope(self, is_loop: bool = False) -> Iterator[_Block]:
+        self._scopes.append(scope := _Block(is_loop))
         yield scope
         self._scopes.pop()
         self._scopes[-1].lines += scope.lines

@@ -11,11 +11,13 @@ from jitnb.backends.cpu.nest import Nest
 from jitnb.backends.cpu.points import Point
 from jitnb.backends.cpu.schedule import choose_tile_schedule
 from jitnb.backends.cpu.step import STORED_TYPES, StepBuilder
-from jitnb.backends.cpu.sweeps import Range
+from jitnb.backends.cpu.sweeps import AxisRange
 from jitnb.loops.ir import Kernel, Product, Value, all_values, roots_of
 
 
-def call_epilogue(b: StepBuilder, kernel: Kernel, tile: Register, stride: Integer, rows: Range, columns: Range) -> None:
+def call_epilogue(
+    b: StepBuilder, kernel: Kernel, tile: Register, stride: Integer, rows: AxisRange, columns: AxisRange
+) -> None:
     """`tile` points to the product's first element in these ranges, and `stride` is in elements. It is not empty."""
     row, column = kernel.axes
     # With constant bounds the last vector of a row needs no mask, which the next row's first load would wait for.
@@ -33,7 +35,10 @@ def call_epilogue(b: StepBuilder, kernel: Kernel, tile: Register, stride: Intege
 
         products = [value for value in all_values(roots_of(kernel)) if isinstance(value, Product)]
         origin = Point(b, b.pointer, schedule.optional, {product: partial(load, product) for product in products})
-        ranges = {row: Range(top, bottom), column: columns if is_whole else Range(left, right, is_aligned=False)}
+        ranges = {
+            row: AxisRange(top, bottom),
+            column: columns if is_whole else AxisRange(left, right, is_aligned=False),
+        }
         Nest(b, kernel, schedule).emit_ranges(origin, ranges)
 
     b.subroutine("epilogue_of_rows" if is_whole else "epilogue", emit, tile, stride, *rows[:2], *columns[:2])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from jitnb.backends.cpu.builder import BOOL, I32, I64, Builder, Integer, Register, Type
+from jitnb.backends.cpu.builder import BOOL, I32, I64, Integer, IrBuilder, Register, Type
 
 
 def longest_shuffled_step(lanes: int) -> int:
@@ -39,7 +39,7 @@ class Spread(NamedTuple):
             self.parts + other.parts, list(map(sum, zip(mine, theirs))), math.gcd(self.multiple, other.multiple)
         )
 
-    def times(self, b: Builder, factor: Integer) -> Spread:
+    def times(self, b: IrBuilder, factor: Integer) -> Spread:
         parts = tuple(part * factor for part in self.parts)
         if isinstance(factor, int):
             return _spread(parts, [offset * factor for offset in self.offsets], self.multiple * factor)
@@ -47,7 +47,7 @@ class Spread(NamedTuple):
             return Spread((*parts, self._offsets(b) * factor), (0,), 1)
         return Spread(parts, (0,), self.multiple)
 
-    def divided(self, b: Builder, divisor: Integer) -> tuple[Spread, Spread]:
+    def divided(self, b: IrBuilder, divisor: Integer) -> tuple[Spread, Spread]:
         """The quotient and the remainder."""
         if isinstance(divisor, int) and self.is_regular and self.multiple % divisor == 0:
             parts = (b.binary("sdiv", _total(self.parts), divisor),) if self.parts else ()
@@ -57,12 +57,12 @@ class Spread(NamedTuple):
         whole = floor_divide(b, value, divisor) if value.type.lanes == 1 else _divide_lanes(b, value, divisor)
         return Spread.of(whole), Spread.of(value - whole * divisor)
 
-    def value(self, b: Builder) -> Register:
+    def value(self, b: IrBuilder) -> Register:
         if not self.parts:
             return self._offsets(b)
         return _total(self.parts) + self._offsets(b) if any(self.offsets) else _total(self.parts)
 
-    def _offsets(self, b: Builder) -> Register:
+    def _offsets(self, b: IrBuilder) -> Register:
         return b.constant(self.offsets, I64.vector(len(self.offsets)))
 
 
@@ -76,14 +76,14 @@ def _total(parts: tuple[Register, ...] | list[Register]) -> Register:
     return sum(others, first)
 
 
-def floor_divide(b: Builder, value: Register, divisor: Integer) -> Register:
+def floor_divide(b: IrBuilder, value: Register, divisor: Integer) -> Register:
     """Rounds down even below 0, where a padded index starts before it becomes valid."""
     sign = value >> 63
     divisor = b.typed(b.maximum(divisor, 1), I64)  # a symbolic size may be 0, and then the result is not used
     return b.pure(I64, f"udiv {(size := value ^ sign)}, {divisor.name}", size, divisor) ^ sign
 
 
-def _divide_lanes(b: Builder, value: Register, divisor: Integer) -> Register:
+def _divide_lanes(b: IrBuilder, value: Register, divisor: Integer) -> Register:
     """Processors cannot divide vectors of integers, but a float64 holds any index exactly."""
     if isinstance(divisor, int) and divisor.bit_count() == 1:
         return value >> (divisor.bit_length() - 1)
@@ -92,7 +92,7 @@ def _divide_lanes(b: Builder, value: Register, divisor: Integer) -> Register:
     return b.convert("fptosi", (b.convert("sitofp", value, double) + 0.5) * reciprocal, I64)
 
 
-def compare_with_zero(b: Builder, predicate: str, spread: Spread) -> Register:
+def compare_with_zero(b: IrBuilder, predicate: str, spread: Spread) -> Register:
     """A regular spread is compared in 32-bit lanes, or at compile time."""
     if not spread.parts:
         test = {"eq": int.__eq__, "ne": int.__ne__, "lt": int.__lt__, "le": int.__le__}[predicate]
@@ -123,7 +123,7 @@ def both(first: Register | None, second: Register | None) -> Register | None:
     return first & second
 
 
-def load(b: Builder, element: Type, pointer: Register, spread: Spread, mask: Register | None, pure: bool) -> Register:
+def load(b: IrBuilder, element: Type, pointer: Register, spread: Spread, mask: Register | None, pure: bool) -> Register:
     if spread.is_uniform:
         first = b.load(
             element, _start(b, element, pointer, spread), mask=mask if mask is None else b.any(mask), pure=pure
@@ -152,7 +152,7 @@ def load(b: Builder, element: Type, pointer: Register, spread: Spread, mask: Reg
 
 
 def load_likely_consecutive(
-    b: Builder, element: Type, pointer: Register, spread: Spread, mask: Register | None
+    b: IrBuilder, element: Type, pointer: Register, spread: Spread, mask: Register | None
 ) -> Register:
     """For a computed index such as that of reflection padding, which steps by 1 except near the edges."""
     indices = spread.value(b)
@@ -164,16 +164,16 @@ def load_likely_consecutive(
     return result.value
 
 
-class Write(NamedTuple):
+class VectorWrite(NamedTuple):
     value: Register
     pointer: Register
     spread: Spread
     mask: Register | None
 
 
-def store_all(b: Builder, writes: list[Write]) -> None:
+def store_all(b: IrBuilder, writes: list[VectorWrite]) -> None:
     """Writes that interleave to fill a stretch of memory, as the columns of short rows do, go as whole vectors."""
-    groups: dict[object, list[Write]] = {}
+    groups: dict[object, list[VectorWrite]] = {}
     for number, write in enumerate(writes):
         _, pointer, spread, mask = write
         may_join = mask is None and _is_close(spread) and not spread.is_uniform
@@ -188,7 +188,7 @@ def store_all(b: Builder, writes: list[Write]) -> None:
                 store(b, *write)
 
 
-def _store_interleaved(b: Builder, writes: list[Write], lowest: int) -> None:
+def _store_interleaved(b: IrBuilder, writes: list[VectorWrite], lowest: int) -> None:
     first, lanes = writes[0], len(writes[0].spread.offsets)
     start = _start(b, first.value.type.scalar, first.pointer, first.spread._replace(offsets=(lowest,)))
     for first_place in range(0, lanes * len(writes), lanes):
@@ -199,7 +199,7 @@ def _store_interleaved(b: Builder, writes: list[Write], lowest: int) -> None:
         b.store(window, start, first_place)
 
 
-def store(b: Builder, value: Register, pointer: Register, spread: Spread, mask: Register | None) -> None:
+def store(b: IrBuilder, value: Register, pointer: Register, spread: Spread, mask: Register | None) -> None:
     element = value.type.scalar
     lanes = max(len(spread.offsets), *(x.type.lanes for x in (value, mask, *spread.parts) if x is not None))
     value = b.splat(value, lanes)
@@ -221,14 +221,14 @@ def _is_close(spread: Spread) -> bool:
     return spread.is_regular and max(spread.offsets) - min(spread.offsets) < longest_shuffled_step(lanes) * lanes
 
 
-def _start(b: Builder, element: Type, pointer: Register, spread: Spread) -> Register:
+def _start(b: IrBuilder, element: Type, pointer: Register, spread: Spread) -> Register:
     """The lowest address of a regular spread."""
     for part in sorted(spread.parts, key=lambda part: part.depth):
         pointer = b.offset(pointer, element, part)
     return b.offset(pointer, element, min(spread.offsets))
 
 
-def _scattered(b: Builder, element: Type, pointer: Register, spread: Spread) -> tuple[Register, Register]:
+def _scattered(b: IrBuilder, element: Type, pointer: Register, spread: Spread) -> tuple[Register, Register]:
     """One address, and each lane's distance from it."""
     common = Spread(tuple(part for part in spread.parts if part.type.lanes == 1), (spread.offsets[0],))
     rest = Spread(
@@ -241,7 +241,7 @@ def _scattered(b: Builder, element: Type, pointer: Register, spread: Spread) -> 
     return _start(b, element, pointer, common), indices
 
 
-def _mask_by_place(b: Builder, mask: Register | None, places: list[int], first_place: int) -> Register:
+def _mask_by_place(b: IrBuilder, mask: Register | None, places: list[int], first_place: int) -> Register:
     """Which of a vector's worth of elements from `first_place` on are wanted by a lane that is not masked."""
     lanes = len(places)
     users = [

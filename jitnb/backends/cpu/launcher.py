@@ -1,4 +1,4 @@
-"""The native code that executes any run: a `Plan` and Python's arguments in; a call of each step, timed, out.
+"""The native code that executes any run: a `RunTable` and Python's arguments in; a call of each step, timed, out.
 
 It is a CPython built-in function, since a call through ctypes alone would cost more than a small run does. It is the
 same for every run, which is only a table to it, so a deeper model brings no more code to compile.
@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import ctypes
 
-from jitnb.backends.cpu.builder import BOOL, F64, I8, I32, I64, PTR, VOID, Builder, Register, Type, Variable
+from jitnb.backends.cpu.builder import BOOL, F64, I8, I32, I64, PTR, VOID, IrBuilder, Register, Type, Variable
 from jitnb.backends.cpu.machine import Machine
 from jitnb.backends.cpu.openmp import Interface
 from jitnb.backends.cpu.signals import define_poll, schedule_check, ticks
-from jitnb.backends.cpu.step import OUT_OF_MEMORY, Context
-from jitnb.backends.cpu.team import MAX_THREADS, Block, Fields, Workspace, atomic_add, define_team
+from jitnb.backends.cpu.step import OUT_OF_MEMORY, StepContext
+from jitnb.backends.cpu.team import MAX_THREADS, Fields, MemoryBlock, Workspace, atomic_add, define_team
 
 ZERO_SLOT, ARENA_SLOT, FIRST_ARGUMENT_SLOT = range(3)
 _LARGEST_KEPT_BLOCK = 512 << 20  # one huge call must not hold on to its memory for good
@@ -31,7 +31,7 @@ class Environment(ctypes.Structure):
     ]
 
 
-class Plan(ctypes.Structure):
+class RunTable(ctypes.Structure):
     """A run as a table.
 
     The launcher fills an array of *slots*: 0, the arena's address, the arguments, and then sizes worked out from them.
@@ -55,13 +55,13 @@ class Plan(ctypes.Structure):
 
 def launcher_text(machine: Machine, interface: Interface | None) -> str:
     """A module that exports `jitnb_launch(self, arguments, count)` and `jitnb_ticks()`."""
-    b = Builder(machine)
+    b = IrBuilder(machine)
     define_team(b, interface)
     define_poll(b)
     with b.function("jitnb_ticks", [], I64, exported=True):
         b.leave(ticks(b))
     with b.function("grow", [PTR, PTR, I64], PTR) as (context, block, size):
-        _grow(b, Fields(b, Context, context), Fields(b, Block, block), size)
+        _grow(b, Fields(b, StepContext, context), Fields(b, MemoryBlock, block), size)
     with b.function("reserve", [PTR, I64], PTR) as (workspace, size):
         b.leave(b.call("grow", PTR, workspace, Fields(b, Workspace, workspace).address("scratch"), size))
     with b.function("free_workspace", [PTR]) as (capsule,):
@@ -71,11 +71,11 @@ def launcher_text(machine: Machine, interface: Interface | None) -> str:
     with b.function("jitnb_launch", [PTR, PTR, I64], PTR, exported=True) as (owner, arguments, count):
         # `owner` is a tuple that keeps the code and the table alive. Its first item is the plan's address.
         address = b.call("jitnb_PyLong_AsVoidPtr", PTR, b.call("jitnb_PyTuple_GetItem", PTR, owner, 0))
-        _launch(b, Fields(b, Plan, address), arguments, count)
+        _launch(b, Fields(b, RunTable, address), arguments, count)
     return b.text()
 
 
-def _launch(b: Builder, plan: Fields, arguments: Register, count: Register) -> None:
+def _launch(b: IrBuilder, plan: Fields, arguments: Register, count: Register) -> None:
     environment = Fields(b, Environment, plan["environment"])
     with b.when(b.compare("ne", count, plan["tensors"] + plan["integers"] + plan["floats"])):
         b.call("jitnb_PyErr_SetObject", VOID, environment["type_error"], environment["count_message"])
@@ -92,7 +92,7 @@ def _launch(b: Builder, plan: Fields, arguments: Register, count: Register) -> N
 
     # From here on only `poll` runs Python code, so nothing else can be using this thread's workspace.
     workspace = _workspace(b, environment)
-    context = Fields(b, Context, workspace.pointer)
+    context = Fields(b, StepContext, workspace.pointer)
     context["threads"], context["failure"] = threads.value, 0
     context["interrupted"], workspace["main_thread"] = 0, environment["main_thread"]
     b.store(workspace.pointer, frame)
@@ -118,7 +118,7 @@ def _launch(b: Builder, plan: Fields, arguments: Register, count: Register) -> N
 
 
 def _unpack(
-    b: Builder, plan: Fields, environment: Fields, arguments: Register, count: Register, slots: Register
+    b: IrBuilder, plan: Fields, environment: Fields, arguments: Register, count: Register, slots: Register
 ) -> None:
     first_integer = plan["tensors"]
     first_float = first_integer + plan["integers"]
@@ -143,20 +143,22 @@ def _unpack(
             b.leave(_null(b))
 
 
-def _unless_overflowing(b: Builder, environment: Fields, operation: str, left: Register, right: Register) -> Register:
+def _unless_overflowing(b: IrBuilder, environment: Fields, operation: str, left: Register, right: Register) -> Register:
     pair = b.call(f"llvm.{operation}.with.overflow.i64", Type("{i64, i1}"), left, right)
     _refuse_as_too_large(b, environment, b.emit(BOOL, f"extractvalue {pair}, 1"))
     return b.emit(I64, f"extractvalue {pair}, 0")
 
 
-def _refuse_as_too_large(b: Builder, environment: Fields, condition: Register) -> None:
+def _refuse_as_too_large(b: IrBuilder, environment: Fields, condition: Register) -> None:
     with b.when(condition, likely=False):
         b.call("jitnb_PyErr_SetObject", VOID, environment["kernel_error"], environment["too_large_message"])
         b.leave(_null(b))
 
 
-def _run_steps(b: Builder, plan: Fields, workspace: Fields, cursor: Variable, slots: Register, frame: Register) -> None:
-    context = Fields(b, Context, workspace.pointer)
+def _run_steps(
+    b: IrBuilder, plan: Fields, workspace: Fields, cursor: Variable, slots: Register, frame: Register
+) -> None:
+    context = Fields(b, StepContext, workspace.pointer)
     step, started = b.variable(0), b.variable(ticks(b))
     schedule_check(b, workspace, started.value)
     with b.repeat() as until:
@@ -177,18 +179,18 @@ def _run_steps(b: Builder, plan: Fields, workspace: Fields, cursor: Variable, sl
         step.value, started.value = step.value + 1, now
 
 
-def _term(b: Builder, cursor: Variable, slots: Register) -> Register:
+def _term(b: IrBuilder, cursor: Variable, slots: Register) -> Register:
     first, second, constant = (b.load(I64, cursor.value, position) for position in range(3))
     cursor.value = b.offset(cursor.value, I64, 3)
     return b.load(I64, slots, first) + b.load(I64, slots, second) + constant
 
 
-def _workspace(b: Builder, environment: Fields) -> Fields:
+def _workspace(b: IrBuilder, environment: Fields) -> Fields:
     """The calling thread's. It lives in CPython's dictionary for that thread, and so is freed when the thread ends."""
     owner, key = b.call("jitnb_PyThreadState_GetDict", PTR), environment["workspace_key"]
     capsule = b.variable(b.call("jitnb_PyDict_GetItem", PTR, owner, key))
     with b.when(b.compare("eq", capsule.value, 0), likely=False):
-        context = Fields(b, Context, b.call("jitnb_PyMem_RawCalloc", PTR, 1, ctypes.sizeof(Workspace)))
+        context = Fields(b, StepContext, b.call("jitnb_PyMem_RawCalloc", PTR, 1, ctypes.sizeof(Workspace)))
         capsule.value = b.call(
             "jitnb_PyCapsule_New", PTR, context.pointer, _null(b), Register(b, PTR, "@free_workspace")
         )
@@ -204,7 +206,7 @@ def _workspace(b: Builder, environment: Fields) -> Fields:
     return Fields(b, Workspace, b.call("jitnb_PyCapsule_GetPointer", PTR, capsule.value, _null(b)))
 
 
-def _grow(b: Builder, context: Fields, block: Fields, size: Register) -> None:
+def _grow(b: IrBuilder, context: Fields, block: Fields, size: Register) -> None:
     """Gives `size` bytes at a multiple of 64, or null. What the block held is lost."""
     with b.when(size >= block["capacity"], likely=False):
         b.call("jitnb_PyMem_RawFree", VOID, block["allocation"])
@@ -215,15 +217,15 @@ def _grow(b: Builder, context: Fields, block: Fields, size: Register) -> None:
     b.leave(b.convert("inttoptr", (b.convert("ptrtoint", block["allocation"], I64) + 63) & -64, PTR))
 
 
-def _free_blocks(b: Builder, workspace: Fields, above: int) -> None:
+def _free_blocks(b: IrBuilder, workspace: Fields, above: int) -> None:
     for name in ("arena", "scratch"):
-        block = Fields(b, Block, workspace.address(name))
+        block = Fields(b, MemoryBlock, workspace.address(name))
         with b.when(block["capacity"] > above, likely=False):
             b.call("jitnb_PyMem_RawFree", VOID, block["allocation"])
             block["allocation"], block["capacity"] = 0, 0
 
 
-def _take_integer(b: Builder, result: Register) -> Register:
+def _take_integer(b: IrBuilder, result: Register) -> Register:
     """The value of the int that a call of Python gave. If the call raised, so does the launcher."""
     with b.when(b.compare("eq", result, 0), likely=False):
         b.leave(_null(b))
@@ -232,5 +234,5 @@ def _take_integer(b: Builder, result: Register) -> Register:
     return value
 
 
-def _null(b: Builder) -> Register:
+def _null(b: IrBuilder) -> Register:
     return b.constant(0, PTR)

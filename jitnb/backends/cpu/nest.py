@@ -14,7 +14,7 @@ from jitnb.backends.cpu.lanes import Spread, store_all
 from jitnb.backends.cpu.points import Point
 from jitnb.backends.cpu.schedule import THREADS_PAY_FROM, Schedule
 from jitnb.backends.cpu.step import STORED_TYPES, StepBuilder
-from jitnb.backends.cpu.sweeps import Range, cost_of, polled_loop, product, sweep_axis, sweep_vectors
+from jitnb.backends.cpu.sweeps import AxisRange, cost_of, polled_loop, product, sweep_axis, sweep_vectors
 from jitnb.backends.cpu.transpose import transpose
 from jitnb.loops.ir import Axis, Buffer, Kernel, Load, Reduce, Store, Value, all_values, roots_of
 from jitnb.loops.passes import Pass, passes_of, reachable
@@ -22,7 +22,7 @@ from jitnb.loops.passes import Pass, passes_of, reachable
 _LONGEST_PLAIN_SUM = 128  # additions in one lane
 _FLUSH_EVERY = 64
 
-Ranges = Mapping[Axis, Range]
+Ranges = Mapping[Axis, AxisRange]
 
 
 class Nest:
@@ -87,9 +87,9 @@ class Nest:
             yield {}
             return
 
-        def run(first: Integer, last: Integer) -> Range:
+        def run(first: Integer, last: Integer) -> AxisRange:
             step = self._step(shared[-1])
-            return Range(first * step, last if step == 1 else b.minimum(last * step, b.size(shared[-1].extent)))
+            return AxisRange(first * step, last if step == 1 else b.minimum(last * step, b.size(shared[-1].extent)))
 
         if len(shared) == 1:
             yield {shared[0]: run(begin, end)}
@@ -103,14 +103,14 @@ class Nest:
             for axis, count in zip(shared[-2::-1], counts[-2::-1]):
                 position = (outer if axis is shared[0] else outer % count) * self._step(axis)
                 stop = b.minimum(position + self._step(axis), b.size(axis.extent))
-                ranges[axis] = Range(position, stop, is_short=True)
+                ranges[axis] = AxisRange(position, stop, is_short=True)
                 outer = outer // count
             yield ranges
 
     # Loops
 
-    def _range(self, axis: Axis, ranges: Ranges) -> Range:
-        return ranges.get(axis) or Range(0, self.b.size(axis.extent))
+    def _range(self, axis: Axis, ranges: Ranges) -> AxisRange:
+        return ranges.get(axis) or AxisRange(0, self.b.size(axis.extent))
 
     def _sweep(
         self, point: Point, axes: Sequence[Axis], ranges: Ranges, divisions: list[Division] | None = None
@@ -195,7 +195,7 @@ class Nest:
             return {}
         chunk, cut = self.schedule.chunks
         start = point.axes[chunk].value(self.b) * (length := self._chunk_length())
-        return {cut: Range(start, self.b.minimum(start + length, self.b.size(cut.extent)))}
+        return {cut: AxisRange(start, self.b.minimum(start + length, self.b.size(cut.extent)))}
 
     def _chunk_length(self) -> Integer:
         assert self.schedule.chunks is not None
@@ -227,7 +227,7 @@ class Nest:
         depth, span = self.reduction_nest.index(axis), self._range(axis, ranges)
         for outer in self._sweep(point, self.reduction_nest[:depth], ranges, divisions):
             with polled_loop(outer, axis, span, length, self.schedule) as start:
-                block = Range(start, self.b.minimum(start + length, span.stop), is_short=True)
+                block = AxisRange(start, self.b.minimum(start + length, span.stop), is_short=True)
                 yield outer, self.reduction_nest[depth:], {**ranges, axis: block}
 
     # Values kept between passes. Whole vectors are written, so each line of a row has room for one past its end.

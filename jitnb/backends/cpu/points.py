@@ -9,7 +9,7 @@ import torch
 
 from jitnb.backends.cpu import lanes, primitives
 from jitnb.backends.cpu.builder import I8, Register
-from jitnb.backends.cpu.lanes import Spread, Write, both
+from jitnb.backends.cpu.lanes import Spread, VectorWrite, both
 from jitnb.backends.cpu.skipping import OptionalArms
 from jitnb.backends.cpu.step import STORED_TYPES, StepBuilder
 from jitnb.loops.ir import (
@@ -18,10 +18,10 @@ from jitnb.loops.ir import (
     Axis,
     Buffer,
     Constant,
+    FloatInput,
     Index,
     Load,
     Lookup,
-    Number,
     Position,
     Quotient,
     Remainder,
@@ -73,7 +73,7 @@ class Point:
             result = result.plus(self._atom(atom).times(self.b, self.b.size(coefficient)))
         return result
 
-    def prepare(self, store: Store) -> Write | None:
+    def prepare(self, store: Store) -> VectorWrite | None:
         """What a store writes, if anything; or adds, if it accumulates."""
         mask = self.value(store.mask) if store.mask else None
         if mask is not None and mask.name == "false":
@@ -81,9 +81,9 @@ class Point:
         spread, value = self.index(store.index), self.value(store.value)
         is_scalar = spread.is_uniform and all(x is None or x.type.lanes == 1 for x in (value, mask))
         mask = both(mask, None if is_scalar else self.live)
-        return Write(self.to_memory(value, store.buffer.dtype), self.pointer(store.buffer), spread, mask)
+        return VectorWrite(self.to_memory(value, store.buffer.dtype), self.pointer(store.buffer), spread, mask)
 
-    def accumulate(self, write: Write, dtype: torch.dtype) -> None:
+    def accumulate(self, write: VectorWrite, dtype: torch.dtype) -> None:
         old = lanes.load(self.b, STORED_TYPES[dtype], write.pointer, write.spread, write.mask, pure=False)
         total = primitives.accumulate(self.from_memory(old, dtype), self.from_memory(write.value, dtype), dtype)
         lanes.store(self.b, *write._replace(value=self.to_memory(total, dtype)))
@@ -136,7 +136,7 @@ class Point:
         match value:
             case Constant():
                 return primitives.constant(self.b, value.value, value.dtype)
-            case Number():
+            case FloatInput():
                 return self.b.number(value.symbol)
             case Position():
                 return self.index(value.index).value(self.b)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 
 from jitnb.backends.cpu import maths
-from jitnb.backends.cpu.builder import BOOL, F16, F32, F64, I16, I32, I64, Builder, Register, Type
+from jitnb.backends.cpu.builder import BOOL, F16, F32, F64, I16, I32, I64, IrBuilder, Register, Type
 from jitnb.backends.cpu.step import STORED_TYPES
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -21,7 +21,7 @@ def register_type(dtype: torch.dtype) -> Type:
     return BOOL if dtype == torch.bool else STORED_TYPES[dtype]
 
 
-def constant(b: Builder, value: float, dtype: torch.dtype) -> Register:
+def constant(b: IrBuilder, value: float, dtype: torch.dtype) -> Register:
     if dtype in _HALVES:
         return _narrow(b.constant(value, F32), dtype)
     return b.constant(value, register_type(dtype))
@@ -166,7 +166,7 @@ def _to_integer(x: Register, dtype: torch.dtype) -> Register:
     return b.convert("trunc", whole, register_type(dtype))
 
 
-def _converts_float16(b: Builder) -> bool:
+def _converts_float16(b: IrBuilder) -> bool:
     return not b.machine.is_x86 or "f16c" in b.machine.features
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
-from jitnb.backends.cpu.launcher import ARENA_SLOT, FIRST_ARGUMENT_SLOT, ZERO_SLOT, Environment, Plan, launcher_text
+from jitnb.backends.cpu.launcher import ARENA_SLOT, FIRST_ARGUMENT_SLOT, ZERO_SLOT, Environment, RunTable, launcher_text
 from jitnb.backends.cpu.machine import host_machine
 from jitnb.backends.cpu.native import Compilation, provide_symbol
 from jitnb.backends.cpu.openmp import find_pool
@@ -138,7 +138,7 @@ def make_launch(run: Run, steps: Sequence[NativeStep], code: object) -> tuple[Ca
         words += [word for argument in step.arguments for word in terms.of_argument(argument)]
     words[:0] = [word for size in terms.sizes for term in size for word in term]
     table, clocks = (ctypes.c_int64 * len(words))(*words), (ctypes.c_int64 * (2 * len(steps)))()
-    plan = Plan(
+    plan = RunTable(
         tensors=len(run.tensors),
         integers=len(run.integers),
         floats=len(run.floats),
@@ -161,7 +161,7 @@ def _read_clock(clocks: Any, step: int) -> tuple[int, float]:
 
 
 class _Terms:
-    """Says where the launcher finds each argument of a step, in the terms of `Plan`."""
+    """Says where the launcher finds each argument of a step, in the terms of `RunTable`."""
 
     def __init__(self, run: Run) -> None:
         passed = [*run.tensors, *run.integers, *run.floats]

@@ -9,18 +9,18 @@ from __future__ import annotations
 
 import ctypes
 
-from jitnb.backends.cpu.builder import I32, I64, PTR, VOID, Builder, Register
-from jitnb.backends.cpu.step import Context
+from jitnb.backends.cpu.builder import I32, I64, PTR, VOID, IrBuilder, Register
+from jitnb.backends.cpu.step import StepContext
 from jitnb.backends.cpu.team import Fields, Workspace
 
 _X86_TICKS_BETWEEN_CHECKS = 1 << 28  # its counter runs at a few GHz
 _THREAD_ID = I64 if ctypes.sizeof(ctypes.c_ulong) == 8 else I32
 
 
-def define_poll(b: Builder) -> None:
+def define_poll(b: IrBuilder) -> None:
     """Define `poll(workspace)`, which any thread of the run may call."""
     with b.function("poll", [PTR]) as (pointer,):
-        workspace, context = Fields(b, Workspace, pointer), Fields(b, Context, pointer)
+        workspace, context = Fields(b, Workspace, pointer), Fields(b, StepContext, pointer)
         thread = b.convert("zext", b.call("jitnb_PyThread_get_thread_ident", _THREAD_ID), I64)
         with b.when(b.compare("ne", thread, workspace["main_thread"])):
             b.leave()
@@ -35,17 +35,17 @@ def define_poll(b: Builder) -> None:
         schedule_check(b, workspace, ticks(b))
 
 
-def schedule_check(b: Builder, workspace: Fields, now: Register) -> None:
+def schedule_check(b: IrBuilder, workspace: Fields, now: Register) -> None:
     period = _X86_TICKS_BETWEEN_CHECKS if b.machine.is_x86 else _system_register(b, "cntfrq_el0", 3) // 10
     workspace["next_check"] = now + period
 
 
-def ticks(b: Builder) -> Register:
+def ticks(b: IrBuilder) -> Register:
     # On ARM the cycle counter is privileged, but the timer is not.
     return b.call("llvm.readcyclecounter", I64) if b.machine.is_x86 else _system_register(b, "cntvct_el0", 2)
 
 
-def _run_handlers(b: Builder, workspace: Fields) -> Register:
+def _run_handlers(b: IrBuilder, workspace: Fields) -> Register:
     """Negative if one raised. A handler may call compiled code, so meanwhile the thread's workspace is out of sight."""
     owner, key = b.call("jitnb_PyThreadState_GetDict", PTR), workspace["key"]
     capsule = b.call("jitnb_PyDict_GetItem", PTR, owner, key)
@@ -58,7 +58,7 @@ def _run_handlers(b: Builder, workspace: Fields) -> Register:
     return b.select(is_back, status, -1)
 
 
-def _system_register(b: Builder, name: str, metadata: int) -> Register:
+def _system_register(b: IrBuilder, name: str, metadata: int) -> Register:
     b.declare("read_register", "declare i64 @llvm.read_volatile_register.i64(metadata)")
     b.declare(name, f'!{metadata} = !{{!"{name}"}}')
     return b.emit(I64, f"call i64 @llvm.read_volatile_register.i64(metadata !{metadata})")

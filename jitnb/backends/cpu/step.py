@@ -1,6 +1,6 @@
 """The builder for one step of a run: a kernel or a routine in; an LLVM module with one function, `step`, out.
 
-`step(frame)` finds all that it needs in `frame`, an array of 8-byte words: the calling thread's `Context`, and then
+`step(frame)` finds all that it needs in `frame`, an array of 8-byte words: the calling thread's `StepContext`, and then
 the arguments in the order of their first use. The text holds no names, so steps that differ only in their buffers
 are compiled once.
 """
@@ -16,9 +16,9 @@ from typing import Any, NamedTuple, TypeAlias
 import sympy
 import torch
 
-from jitnb.backends.cpu.builder import F32, F64, I8, I16, I32, I64, PTR, VOID, Builder, Integer, Register, Type
+from jitnb.backends.cpu.builder import F32, F64, I8, I16, I32, I64, PTR, VOID, Integer, IrBuilder, Register, Type
 from jitnb.backends.cpu.machine import Machine
-from jitnb.loops.ir import Buffer, Size, View
+from jitnb.loops.ir import Buffer, BufferView, Size
 from jitnb.loops.target import Hints
 
 # As elements lie in memory. Half-precision numbers are only moved and converted, so they are plain bits.
@@ -32,7 +32,7 @@ STORED_TYPES = {
 }
 
 
-class Context(ctypes.Structure):
+class StepContext(ctypes.Structure):
     """What the runtime offers a step. Each calling thread has its own."""
 
     _fields_ = [
@@ -45,7 +45,7 @@ class Context(ctypes.Structure):
     ]
 
 
-FAILED_CHECK, OUT_OF_MEMORY = 1, 2  # values of `Context.failure`
+FAILED_CHECK, OUT_OF_MEMORY = 1, 2  # values of `StepContext.failure`
 POLL_EVERY = 1 << 22  # instructions: about a millisecond, or a tenth of a second if they all wait for memory
 _LEAVES_BETWEEN_POLLS = 16
 
@@ -70,7 +70,7 @@ class Shared(NamedTuple):
 Argument: TypeAlias = "Buffer | sympy.Symbol | Shared"
 
 
-class StepBuilder(Builder):
+class StepBuilder(IrBuilder):
     def __init__(self, machine: Machine, hints: Hints) -> None:
         super().__init__(machine)
         self.hints = hints
@@ -96,9 +96,9 @@ class StepBuilder(Builder):
 
     # Arguments
 
-    def pointer(self, place: Buffer | View) -> Register:
+    def pointer(self, place: Buffer | BufferView) -> Register:
         """To a buffer's element 0, or to a view's first element."""
-        if isinstance(place, View):
+        if isinstance(place, BufferView):
             return self.offset(self.pointer(place.buffer), STORED_TYPES[place.buffer.dtype], self.size(place.offset))
         return self._argument(place, PTR)
 
@@ -133,7 +133,7 @@ class StepBuilder(Builder):
     # The runtime
 
     def _context(self, field: str) -> Register:
-        return self.offset(self._word(0, PTR), I8, getattr(Context, field).offset)
+        return self.offset(self._word(0, PTR), I8, getattr(StepContext, field).offset)
 
     @property
     def threads(self) -> Register:

@@ -16,7 +16,7 @@ from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.ir import Axis, lookups_in
 
 
-class Range(NamedTuple):
+class AxisRange(NamedTuple):
     start: Integer
     stop: Integer
     is_aligned: bool = True  # it starts at a multiple of the lanes, and stops at one or at the end of the axis
@@ -24,7 +24,7 @@ class Range(NamedTuple):
 
 
 def sweep_axis(
-    point: Point, axis: Axis, span: Range, schedule: Schedule, divisions: Sequence[Division]
+    point: Point, axis: Axis, span: AxisRange, schedule: Schedule, divisions: Sequence[Division]
 ) -> Iterator[Point]:
     """`divisions` are those in the body's indices."""
     if axis in schedule.unrolled:
@@ -35,13 +35,13 @@ def sweep_axis(
             yield point.at(axis, Spread.of(counter))
     elif slow := _slow_divisions(point, axis, divisions):
         with _strips(point, axis, span, schedule.lanes, schedule) as (start, stop):
-            for stretch, part in _stretches(point, axis, Range(start, stop), slow):
+            for stretch, part in _stretches(point, axis, AxisRange(start, stop), slow):
                 yield from sweep_vectors(stretch, axis, part, schedule)
     else:
         yield from sweep_vectors(point, axis, span, schedule)
 
 
-def sweep_vectors(point: Point, axis: Axis, span: Range, schedule: Schedule) -> Iterator[Point]:
+def sweep_vectors(point: Point, axis: Axis, span: AxisRange, schedule: Schedule) -> Iterator[Point]:
     b, lanes = point.b, schedule.lanes
     start, stop = span.start, span.stop
 
@@ -66,14 +66,14 @@ def sweep_vectors(point: Point, axis: Axis, span: Range, schedule: Schedule) -> 
 
 
 @contextmanager
-def polled_loop(point: Point, axis: Axis, span: Range, step: int, schedule: Schedule) -> Iterator[Register]:
+def polled_loop(point: Point, axis: Axis, span: AxisRange, step: int, schedule: Schedule) -> Iterator[Register]:
     """A loop along `axis`, inside the loops that `point` has, which lets Ctrl-C in if it is long."""
     with _strips(point, axis, span, step, schedule) as (start, stop), point.b.loop(start, stop, step) as counter:
         yield counter
 
 
 def _strips(
-    point: Point, axis: Axis, span: Range, step: int, schedule: Schedule
+    point: Point, axis: Axis, span: AxisRange, step: int, schedule: Schedule
 ) -> AbstractContextManager[Sequence[Integer]]:
     b, turns = point.b, None
     if not span.is_short and schedule.point_cost:  # an epilogue has no cost of its own: its routine polls
@@ -97,7 +97,9 @@ def _slow_divisions(point: Point, axis: Axis, divisions: Sequence[Division]) -> 
     ]
 
 
-def _stretches(point: Point, axis: Axis, span: Range, divisions: list[Division]) -> Iterator[tuple[Point, Range]]:
+def _stretches(
+    point: Point, axis: Axis, span: AxisRange, divisions: list[Division]
+) -> Iterator[tuple[Point, AxisRange]]:
     """Cut a range wherever a quotient changes. In between, a rolled or reshaped index is a plain strided one."""
     b = point.b
     reached = b.variable(span.start)
@@ -117,7 +119,7 @@ def _stretches(point: Point, axis: Axis, span: Range, divisions: list[Division])
             remainder = dividend - quotient * divisor
             room = divisor - 1 - remainder if step > 0 else remainder
             stop = b.minimum(stop, start + room // abs(step) + 1)
-        yield point.inner(quotients=quotients), Range(start, stop, is_aligned=False, is_short=True)
+        yield point.inner(quotients=quotients), AxisRange(start, stop, is_aligned=False, is_short=True)
         reached.value = stop
 
 

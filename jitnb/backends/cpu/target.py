@@ -12,13 +12,13 @@ import torch
 from torch import fx
 
 from jitnb.autograd.writes import Draw
-from jitnb.backends.cpu import routines
 from jitnb.backends.cpu.cache import source_hash
 from jitnb.backends.cpu.kernels import emit_kernel
 from jitnb.backends.cpu.machine import Machine, host_machine
 from jitnb.backends.cpu.native import Compilation, Library, assembly
 from jitnb.backends.cpu.openmp import NO_POOL, is_outnumbered
 from jitnb.backends.cpu.parts import Parts
+from jitnb.backends.cpu.routines import emit_routine, verdicts
 from jitnb.backends.cpu.runtime import NativeStep, load_runtime, make_launch, release_memory
 from jitnb.backends.cpu.step import Argument, Shared, StepBuilder, hint
 from jitnb.backends.cpu.twister import faster_bernoulli
@@ -53,8 +53,13 @@ class CpuTarget(Target):
     def handles(self, device: torch.device) -> bool:
         return device.type == "cpu"
 
-    def accepts(self, routine: Routine, hints: Hints) -> bool:
-        return routines.accepts(routine, hints, self._machine, self)
+    def implements(self, routine: Routine, hints: Hints) -> bool:
+        return verdicts.is_implemented(routine, hints)
+
+    def race_against_aten(self, routines: Sequence[Routine], hints: Hints) -> list[Routine]:
+        if self._machine != host_machine():
+            return []
+        return [routine for routine in routines if not verdicts.wins_race(routine, hints, self)]
 
     def function_for(self, call: LibraryCall) -> Callable[..., Any]:
         return faster_bernoulli(call.function) if call.function == _BERNOULLI else call.function
@@ -113,7 +118,7 @@ def step_module(step: Kernel | Routine, machine: Machine, hints: Hints) -> StepM
             heading = "".join(f"; {line}\n" for line in str(parts).splitlines())
             emit_kernel(b, parts)
         else:
-            routines.emit(b, step)
+            emit_routine(b, step)
     return StepModule(b.text(), list(b.arguments), b.may_use_threads, heading)
 
 

@@ -13,9 +13,9 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-from jitnb.backends.cpu.builder import I8, I32, I64, PTR, VOID, Builder, Register
+from jitnb.backends.cpu.builder import I8, I32, I64, PTR, VOID, IrBuilder, Register
 from jitnb.backends.cpu.openmp import Interface
-from jitnb.backends.cpu.step import Context
+from jitnb.backends.cpu.step import StepContext
 
 MAX_THREADS = 128
 _PIECES_PER_THREAD = 4
@@ -23,7 +23,7 @@ _SPINS_BEFORE_YIELDING = 2000
 _LINE = 8  # words in a cache line
 
 
-class Block(ctypes.Structure):
+class MemoryBlock(ctypes.Structure):
     """Memory that grows on demand and is reused."""
 
     _fields_ = [("allocation", ctypes.c_void_p), ("capacity", ctypes.c_int64)]
@@ -33,9 +33,9 @@ class Workspace(ctypes.Structure):
     """All that belongs to one calling thread. It starts as zeros."""
 
     _fields_ = [
-        ("context", Context),  # first, so that a pointer to one is a pointer to the other
-        ("arena", Block),
-        ("scratch", Block),
+        ("context", StepContext),  # first, so that a pointer to one is a pointer to the other
+        ("arena", MemoryBlock),
+        ("scratch", MemoryBlock),
         ("interpreter", ctypes.c_void_p),  # CPython's thread state, while the GIL is released
         # For `signals.py`:
         ("key", ctypes.c_void_p),  # of this workspace, in CPython's dictionary for the thread
@@ -58,7 +58,7 @@ class Workspace(ctypes.Structure):
 class Fields:
     """Reads and writes the 8-byte fields of a ctypes structure from generated code."""
 
-    def __init__(self, b: Builder, layout: Any, pointer: Register) -> None:
+    def __init__(self, b: IrBuilder, layout: Any, pointer: Register) -> None:
         self._b, self._layout, self.pointer = b, layout, pointer
 
     def address(self, name: str) -> Register:
@@ -72,12 +72,12 @@ class Fields:
         self._b.store(self._b.typed(value, I64), self.address(name))
 
 
-def atomic_add(b: Builder, address: Register, amount: Register | int) -> Register:
+def atomic_add(b: IrBuilder, address: Register, amount: Register | int) -> Register:
     """Gives the old value."""
     return b.emit(I64, f"atomicrmw add {address}, {b.typed(amount, I64)} acq_rel")
 
 
-def define_team(b: Builder, interface: Interface | None) -> None:
+def define_team(b: IrBuilder, interface: Interface | None) -> None:
     """Define `parallel(workspace, task, closure, count)`, and `disband(workspace)`, which ends every run.
 
     Without an interface to OpenMP, the workspace must have one thread.
@@ -89,7 +89,7 @@ def define_team(b: Builder, interface: Interface | None) -> None:
 
 
 def _parallel(
-    b: Builder, workspace: Fields, task: Register, closure: Register, count: Register, interface: Interface | None
+    b: IrBuilder, workspace: Fields, task: Register, closure: Register, count: Register, interface: Interface | None
 ) -> None:
     with b.when(count <= 0):
         b.leave()
@@ -113,7 +113,7 @@ def _parallel(
     (_share_by_gnu if interface == "gnu" else _share_by_intel)(b, workspace)
 
 
-def _share_by_gnu(b: Builder, workspace: Fields) -> None:
+def _share_by_gnu(b: IrBuilder, workspace: Fields) -> None:
     with b.function("worker", [PTR]) as (pointer,):
         _worker(b, Fields(b, Workspace, pointer))
     with b.when(b.compare("eq", workspace["in_region"], 0)):
@@ -123,7 +123,7 @@ def _share_by_gnu(b: Builder, workspace: Fields) -> None:
     _lead(b, workspace)
 
 
-def _share_by_intel(b: Builder, workspace: Fields) -> None:
+def _share_by_intel(b: IrBuilder, workspace: Fields) -> None:
     """The region has as many threads as `torch.set_num_threads` asked for. The calling thread is number 0."""
     with b.function("member", [PTR, PTR, PTR]) as (_, number, pointer):
         shared, thread = Fields(b, Workspace, pointer), b.convert("sext", b.load(I32, number), I64)
@@ -142,7 +142,7 @@ def _share_by_intel(b: Builder, workspace: Fields) -> None:
     )
 
 
-def _lead(b: Builder, workspace: Fields) -> None:
+def _lead(b: IrBuilder, workspace: Fields) -> None:
     """The calling thread's share of a task: work like any other, and then wait until every piece is finished."""
     b.call("work", VOID, workspace.pointer, 0)
     spins = b.variable(0)
@@ -150,10 +150,10 @@ def _lead(b: Builder, workspace: Fields) -> None:
         until(_observe(b, workspace.address("finished")) >= workspace["pieces"])
         spins.value = _pause(b, spins.value)
         with b.when(spins.value > _SPINS_BEFORE_YIELDING):  # another thread has a long piece
-            b.call(Fields(b, Context, workspace.pointer)["poll"], VOID, workspace.pointer)
+            b.call(Fields(b, StepContext, workspace.pointer)["poll"], VOID, workspace.pointer)
 
 
-def _work(b: Builder, workspace: Fields, thread: Register) -> None:
+def _work(b: IrBuilder, workspace: Fields, thread: Register) -> None:
     threads, done = _threads(b, workspace), b.variable(0)
     with b.loop(0, threads) as distance:
         owner = (thread + distance) % threads
@@ -171,7 +171,7 @@ def _work(b: Builder, workspace: Fields, thread: Register) -> None:
         atomic_add(b, workspace.address("finished"), done.value)
 
 
-def _worker(b: Builder, workspace: Fields) -> None:
+def _worker(b: IrBuilder, workspace: Fields) -> None:
     thread = b.convert("sext", b.call("jitnb_omp_get_thread_num", I32), I64)
     spins = b.variable(0)
     with b.repeat() as until:
@@ -182,7 +182,7 @@ def _worker(b: Builder, workspace: Fields) -> None:
             spins.value = 0 if has_work else _pause(b, spins.value)
 
 
-def _disband(b: Builder, workspace: Fields, interface: Interface | None) -> None:
+def _disband(b: IrBuilder, workspace: Fields, interface: Interface | None) -> None:
     if interface == "gnu":
         with b.when(workspace["in_region"] > 0):
             _publish(b, workspace.address("in_region"), 0)
@@ -193,27 +193,27 @@ def _disband(b: Builder, workspace: Fields, interface: Interface | None) -> None
         b.call("jitnb_PyEval_RestoreThread", VOID, interpreter)
 
 
-def _threads(b: Builder, workspace: Fields) -> Register:
-    return Fields(b, Context, workspace.pointer)["threads"]
+def _threads(b: IrBuilder, workspace: Fields) -> Register:
+    return Fields(b, StepContext, workspace.pointer)["threads"]
 
 
 def _first_piece(thread: Register, pieces: Register, threads: Register) -> Register:
     return thread * pieces // threads
 
 
-def _unclaimed(b: Builder, workspace: Fields, thread: Register) -> Register:
+def _unclaimed(b: IrBuilder, workspace: Fields, thread: Register) -> Register:
     return b.offset(workspace.address("unclaimed"), I64, (thread + 1) * _LINE)
 
 
-def _observe(b: Builder, address: Register) -> Register:
+def _observe(b: IrBuilder, address: Register) -> Register:
     return b.emit(I64, f"load atomic i64, {address} acquire, align 8")
 
 
-def _publish(b: Builder, address: Register, value: Register | int) -> None:
+def _publish(b: IrBuilder, address: Register, value: Register | int) -> None:
     b.line(f"store atomic {b.typed(value, I64)}, {address} release, align 8")
 
 
-def _pause(b: Builder, spins: Register) -> Register:
+def _pause(b: IrBuilder, spins: Register) -> Register:
     """Wait a moment. After a while, offer the core to others: the thread that we wait for may need it."""
     if b.machine.is_x86:
         b.call("llvm.x86.sse2.pause", VOID)

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from jitnb.backends.cpu.builder import BOOL, I8, I32, I64, PTR, VOID, Builder, Register
+from jitnb.backends.cpu.builder import BOOL, I8, I32, I64, PTR, VOID, IrBuilder, Register
 from jitnb.backends.cpu.machine import Machine, host_machine
 from jitnb.backends.cpu.native import Compilation
 
@@ -29,7 +29,7 @@ _FEWEST_ELEMENTS = 2048  # below this, moving the state costs more than is saved
 
 def twister_text(machine: Machine) -> str:
     """A module that exports `jitnb_bernoulli(state, mask, count, threshold)`."""
-    b, words = Builder(machine), I32.vector(_LANES)
+    b, words = IrBuilder(machine), I32.vector(_LANES)
     with b.function("jitnb_bernoulli", [PTR, PTR, I64, I64], exported=True) as (state, mask, count, threshold):
         stream, flags = b.stack(I32, 2 * _WORDS), b.stack(I8, _WORDS // 2)  # this block of words, and the next
         with b.loop(0, _WORDS, _LANES) as k:
@@ -56,19 +56,19 @@ def twister_text(machine: Machine) -> str:
     return b.text()
 
 
-def _twisted(b: Builder, word: Register, following: Register, lagged: Register) -> Register:
+def _twisted(b: IrBuilder, word: Register, following: Register, lagged: Register) -> Register:
     mixed = (word & 0x80000000) | (following & 0x7FFFFFFF)
     return lagged ^ b.binary("lshr", mixed, 1) ^ (-(following & 1) & 0x9908B0DF)
 
 
-def _tempered(b: Builder, word: Register) -> Register:
+def _tempered(b: IrBuilder, word: Register) -> Register:
     word ^= b.binary("lshr", word, 11)
     word ^= (word << 7) & 0x9D2C5680
     word ^= (word << 15) & 0xEFC60000
     return word ^ b.binary("lshr", word, 18)
 
 
-def _fractions(b: Builder, words: Register) -> Register:
+def _fractions(b: IrBuilder, words: Register) -> Register:
     """53 bits from each pair of words, the earlier of which is the more significant."""
     swapped, wide = b.shuffle(words, words, [lane ^ 1 for lane in range(_LANES)]), I64.vector(_LANES // 2)
     return b.pure(wide, f"bitcast {swapped} to {wide}", swapped) & (1 << 53) - 1

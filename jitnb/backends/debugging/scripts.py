@@ -75,7 +75,7 @@ def new_path(name: str, phase: str, suffix: str) -> Path:
 
 
 def write_script(path: Path, graph: fx.Graph, main: str = _SHOW_RESULTS) -> Path:
-    printer = _Printer(graph)
+    printer = _ScriptPrinter(graph)
     function = printer.function()
     imports = "\n".join(sorted(printer.imports, key=lambda line: (line.startswith("from"), line)))
     saving.write_text(path, _SCRIPT.format(imports=imports, graph=function, format=FORMAT, main=main))
@@ -97,7 +97,7 @@ def _describe(node: fx.Node) -> dict[str, Any]:
     }
 
 
-class _Printer:
+class _ScriptPrinter:
     def __init__(self, graph: fx.Graph) -> None:
         self.graph = graph
         self.imports = {"import json", "import torch", "from pathlib import Path"}

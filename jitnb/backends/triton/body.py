@@ -15,18 +15,18 @@ import torch
 from jitnb.backends.triton import primitives
 from jitnb.backends.triton.sizes import extent_of
 from jitnb.backends.triton.source import FAILED
-from jitnb.backends.triton.tiling import Layout
+from jitnb.backends.triton.tiling import GridLayout
 from jitnb.loops.ir import (
     Apply,
     Atom,
     Axis,
     Buffer,
     Constant,
+    FloatInput,
     Index,
     Kernel,
     Load,
     Lookup,
-    Number,
     Position,
     Quotient,
     Reduce,
@@ -35,12 +35,14 @@ from jitnb.loops.ir import (
     Value,
 )
 from jitnb.loops.passes import Pass, axes_of_store
+from jitnb.writing import FunctionWriter
 
 
-class Body:
+class TritonBody(FunctionWriter):
     """The statements written so far, the variables in scope, and the parameters that they mention."""
 
-    def __init__(self, kernel: Kernel, layout: Layout, buffer_names: dict[Buffer, str]) -> None:
+    def __init__(self, kernel: Kernel, layout: GridLayout, buffer_names: dict[Buffer, str]) -> None:
+        super().__init__()
         self.layout = layout
         groups = {"y": layout.y, "x": layout.x, "r": kernel.reduction_axes, "s": layout.serial}
         self.groups = {name: axes for name, axes in groups.items() if axes}
@@ -51,29 +53,25 @@ class Body:
         self.integers: dict[sympy.Symbol, str] = {}
         self.floats: dict[sympy.Symbol, str] = {}
         self.names: dict[Value, str] = {}
-        self._chunks: list[list[str]] = [[]]
-        self._axis_lines: dict[str, tuple[list[str], str]] = {}  # where each group's axes get defined, once used
-        self._indent = "    "
+        self._axis_lines: dict[str, set[str]] = {}  # for each group, the definitions of the axes that are in use
+        self._group_ends: list[tuple[int, str, set[str]]] = []  # where those go: (position, indent, lines)
         self._variables = 0
 
-    def lines(self) -> list[str]:
-        return [line for chunk in self._chunks for line in chunk]
-
-    def line(self, text: str) -> None:
-        self._chunks[-1].append(self._indent + text)
-
-    def assign(self, text: str, prefix: str = "v") -> str:
-        name = f"{prefix}{self._variables}"
+    def fresh(self, stem: str) -> str:
         self._variables += 1
-        self.line(f"{name} = {text}")
-        return name
+        return f"{stem}{self._variables - 1}"
+
+    def define_axes(self) -> None:
+        """Insert the definitions of axes. Only when the body is complete is it known which are needed."""
+        for position, indent, lines in reversed(self._group_ends):
+            self.lines[position:position] = [indent + line for line in sorted(lines)]
 
     @contextmanager
     def loop(self, header: str) -> Iterator[None]:
-        self.line(header)
-        outer, self._indent = (self.names.copy(), self._indent), self._indent + "    "
-        yield
-        self.names, self._indent = outer
+        outer_names = self.names.copy()
+        with self.block(header):
+            yield
+        self.names = outer_names
 
     # Blocks
 
@@ -87,8 +85,8 @@ class Body:
         self.line(f"{group} = {points}")
         if group != "s":
             self.line(f"{group}_mask = {group} < {self.extent(group)}")
-        self._chunks += [[], []]
-        self._axis_lines[group] = (self._chunks[-2], self._indent)
+        self._axis_lines[group] = set()
+        self._group_ends.append((len(self.lines), self.indent, self._axis_lines[group]))
 
     def extent(self, group: str) -> str:
         return self.size(extent_of(self.groups[group]))
@@ -127,8 +125,7 @@ class Body:
         place = axes.index(axis)
         text = group if axis is axes[-1] else f"{group} // {self._divisor(extent_of(axes[place + 1 :]))}"
         text += f" % {self._divisor(axis.extent)}" if place else ""
-        lines, indent = self._axis_lines[group]
-        lines[:] = sorted({*lines, f"{indent}{group}{place} = {text}"})
+        self._axis_lines[group].add(f"{group}{place} = {text}")
         return f"{group}{place}"
 
     def _atom(self, atom: Atom) -> str:
@@ -182,10 +179,10 @@ class Body:
         for value in self.unknown(roots):
             if isinstance(value, Constant):
                 self.names[value] = primitives.typed(value.value, value.dtype)
-            elif isinstance(value, Number):
+            elif isinstance(value, FloatInput):
                 self.names[value] = self.floats.setdefault(value.symbol, f"f{len(self.floats)}")
             else:
-                self.names[value] = self.assign(self._expression(value))
+                self.names[value] = self.assign("v", self._expression(value))
 
     def _expression(self, value: Value) -> str:
         match value:
@@ -198,7 +195,7 @@ class Body:
                 other = f"other={'0.0' if value.dtype.is_floating_point else '0'}" if value.mask else ""
                 return _call("tl.load", address, self.mask(value.axes, value.mask), other)
             case Reduce():  # of a row that is all in the block
-                return self.reduce_lanes(value, self.assign(self.masked_operand(value)))
+                return self.reduce_lanes(value, self.assign("v", self.masked_operand(value)))
         raise TypeError(f"Triton kernels cannot compute a {type(value).__name__}")
 
     def masked_operand(self, reduction: Reduce) -> str:
@@ -235,8 +232,8 @@ class Body:
             self.line(_call("tl.atomic_add", address, value, mask, 'sem="relaxed"'))
             return
         if store.accumulate:
-            old = self.assign(_call("tl.load", address, mask))
-            value = self.assign(primitives.combined("sum", store.buffer.dtype, old, value))
+            old = self.assign("v", _call("tl.load", address, mask))
+            value = self.assign("v", primitives.combined("sum", store.buffer.dtype, old, value))
         self.line(_call("tl.store", address, value, mask))
         if store.collides and self.layout.ordered:
             self.line("tl.debug_barrier()  # the next step may touch the same element")

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 EXACT_ARITHMETIC = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
 
-class Request(NamedTuple):
+class CompileRequest(NamedTuple):
     text: str
     function: str
     types: tuple[tuple[str, str], ...]  # each run-time parameter, in order: ("in0", "*fp32")
@@ -34,7 +34,7 @@ def execute(text: str) -> dict[str, Any]:
     return namespace
 
 
-def compile_request(request: Request, target: Any = None) -> Any:
+def compile_request(request: CompileRequest, target: Any = None) -> Any:
     """Triton's `CompiledKernel` for `target`, or for the current device. Triton keeps it in its own disk cache."""
     import triton
     from triton.compiler import ASTSource
@@ -52,7 +52,7 @@ def serve() -> None:
     answers, channel, sys.stdout = [], sys.stdout, sys.stderr  # Triton prints when it fails
     for fields, capability in json.load(sys.stdin):
         try:
-            compiled = compile_request(Request(*fields), GPUTarget("cuda", capability, 32))
+            compiled = compile_request(CompileRequest(*fields), GPUTarget("cuda", capability, 32))
             answers.append({"ptx": compiled.asm["ptx"], "cubin": compiled.asm["cubin"].hex()})
         except Exception as error:
             answers.append({"error": f"{type(error).__name__}: {error}"})

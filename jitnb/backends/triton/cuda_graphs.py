@@ -68,11 +68,11 @@ class _Placed:
 
 
 @dataclass(frozen=True)
-class _Input:
+class _ReturnedInput:
     position: int
 
 
-class _Recording:
+class _CudaGraph:
     def __init__(self, call: Callable[..., Sequence[Any]], inputs: Sequence[Any], gpu: Gpu) -> None:
         self.graph = torch.cuda.CUDAGraph()
         self.clocks: list[EventClock] = []
@@ -99,7 +99,7 @@ class _Recording:
         tensors = [(position, given) for position, given in enumerate(inputs) if isinstance(given, torch.Tensor)]
         for position, given in tensors:
             if given is result:
-                return _Input(position)
+                return _ReturnedInput(position)
         if result.layout != torch.strided or result.is_conj() or result.is_neg():
             raise _NotReplayable("a result is not a plain strided tensor")
         storage, geometry = result.untyped_storage(), (tuple(result.shape), result.stride())
@@ -127,7 +127,7 @@ class _Recording:
 
 
 def _rebuild(result: Any, inputs: Sequence[Any], copies: list[torch.UntypedStorage]) -> Any:
-    if isinstance(result, _Input):
+    if isinstance(result, _ReturnedInput):
         return inputs[result.position]
     if not isinstance(result, _Placed):
         return result
@@ -146,7 +146,7 @@ class Replayer:
         self._call, self._gpu, self._notes = call, gpu, notes
         self._writes_inputs = any(node.target is torch.ops.aten.copy_.default for node in graph.graph.nodes)
         self._seen: set[tuple[Any, ...]] = set()
-        self._recordings: dict[tuple[Any, ...], _Recording] = {}
+        self._recordings: dict[tuple[Any, ...], _CudaGraph] = {}
         self._allowance = MOST_RECORDINGS
         self._lock = threading.Lock()  # from a replay until its results are copied
 
@@ -159,7 +159,7 @@ class Replayer:
                     return recording.replay(inputs)
             return self._call(*inputs)
 
-    def _record(self, key: tuple[Any, ...], inputs: Sequence[Any]) -> _Recording | None:
+    def _record(self, key: tuple[Any, ...], inputs: Sequence[Any]) -> _CudaGraph | None:
         """The first call with a key is run as usual, which also compiles and warms up whatever it needs."""
         if key not in self._seen or not self._allowance:
             if len(self._seen) >= KEYS_REMEMBERED:
@@ -168,7 +168,7 @@ class Replayer:
             return None
         self._allowance -= 1
         try:
-            recording = _Recording(self._call, inputs, self._gpu)
+            recording = _CudaGraph(self._call, inputs, self._gpu)
             if recording.flags and self._writes_inputs:
                 raise _NotReplayable("it must check indices before it writes to its inputs")
         except _NotReplayable as reason:

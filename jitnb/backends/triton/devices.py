@@ -12,7 +12,7 @@ from typing import TypeAlias
 import torch
 
 from jitnb.backends.triton.clocks import CaptureLog, EventClock, WallClock
-from jitnb.backends.triton.compiling import Request, compile_request
+from jitnb.backends.triton.compiling import CompileRequest, compile_request
 from jitnb.backends.triton.offline import TYPICAL_CAPABILITY
 from jitnb.backends.triton.tiling import TYPICAL_PROCESSORS, Tiling, for_interpreter
 
@@ -40,7 +40,7 @@ class Interpreter:
     def adapt(self, tiling: Tiling) -> Tiling:
         return for_interpreter(tiling)
 
-    def load(self, request: Request) -> Launcher:
+    def load(self, request: CompileRequest) -> Launcher:
         from jitnb.backends.triton import interpreter  # imports Triton
 
         return interpreter.load(request)
@@ -54,7 +54,7 @@ class Gpu:
         self.processors = properties.multi_processor_count
         self.capability = 10 * properties.major + properties.minor
         self.log = CaptureLog()
-        self._loaded: dict[Request, Launcher] = {}
+        self._loaded: dict[CompileRequest, Launcher] = {}
 
     def new_clock(self) -> EventClock:
         return EventClock(self.log)
@@ -72,7 +72,7 @@ class Gpu:
     def adapt(self, tiling: Tiling) -> Tiling:
         return tiling
 
-    def load(self, request: Request) -> Launcher:
+    def load(self, request: CompileRequest) -> Launcher:
         if request not in self._loaded:
             compiled = compile_request(request)
             compiled[1, 1, 1]  # loads the binary now, so that a failure comes before anything has been written

@@ -10,20 +10,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from jitnb.backends.triton import primitives
-from jitnb.backends.triton.body import Body
+from jitnb.backends.triton.body import TritonBody
 from jitnb.backends.triton.sizes import extent_of
-from jitnb.backends.triton.source import BLOCK_FIELDS, FAILED, Function, Source
-from jitnb.backends.triton.tiling import Layout
+from jitnb.backends.triton.source import BLOCK_FIELDS, FAILED, Function, KernelSource
+from jitnb.backends.triton.tiling import GridLayout
 from jitnb.loops.ir import Buffer, Kernel, Load, Reduce, all_values, roots_of
 from jitnb.loops.passes import Pass, passes_of
 
 
-def emit(kernel: Kernel, layout: Layout) -> Source:
+def emit(kernel: Kernel, layout: GridLayout) -> KernelSource:
     return _Module(kernel, layout).source()
 
 
 class _Module:
-    def __init__(self, kernel: Kernel, layout: Layout) -> None:
+    def __init__(self, kernel: Kernel, layout: GridLayout) -> None:
         self.kernel, self.layout = kernel, layout
         values = all_values(roots_of(kernel))
         loaded = dict.fromkeys(value.buffer for value in values if isinstance(value, Load))
@@ -46,7 +46,7 @@ class _Module:
         self.functions: list[Function] = []
         self.definitions: list[str] = []
 
-    def source(self) -> Source:
+    def source(self) -> KernelSource:
         if self.layout.style in ("pointwise", "persistent"):
             self._single_block()
         elif self.layout.style == "looped":
@@ -58,7 +58,7 @@ class _Module:
         imports = "import triton\nimport triton.language as tl"
         imports += "\nfrom triton.language.extra import libdevice" if "libdevice." in code else ""
         text = "\n\n\n@triton.jit\n".join([imports, *helpers, *self.definitions]) + "\n"
-        return Source(text, tuple(self.functions), tuple(self.partials.values()))
+        return KernelSource(text, tuple(self.functions), tuple(self.partials.values()))
 
     # The three outlines
 
@@ -73,7 +73,7 @@ class _Module:
         with self._function(self.name) as body:
             for work in passes:
                 for reduction, accumulator in self._walk(body, work, "0", "R_BLOCK").items():
-                    body.names[reduction] = body.assign(body.reduce_lanes(reduction, accumulator))
+                    body.names[reduction] = body.assign("v", body.reduce_lanes(reduction, accumulator))
             body.perform(ending, self.read)
 
     def _split(self) -> None:
@@ -82,7 +82,7 @@ class _Module:
             with self._function(f"{self.name}_pass{number + 1}", is_split=True) as body:
                 self._gather_partials(body, work)
                 for reduction, accumulator in self._walk(body, work, "split * R_BLOCK", "SPLITS * R_BLOCK").items():
-                    part = body.assign(body.reduce_lanes(reduction, accumulator))
+                    part = body.assign("v", body.reduce_lanes(reduction, accumulator))
                     address, mask = self._partial(body, reduction, "split")
                     body.line(f"tl.store({address}, {part}{mask})")
         if ending.stores or ending.checks:
@@ -92,7 +92,7 @@ class _Module:
 
     # Their parts
 
-    def _walk(self, body: Body, work: Pass, first: str, step: str) -> dict[Reduce, str]:
+    def _walk(self, body: TritonBody, work: Pass, first: str, step: str) -> dict[Reduce, str]:
         """One loop along the row. Each lane has an accumulator of its own, which also keeps long sums accurate."""
         along = frozenset(self.kernel.reduction_axes)
         body.compute([value for value in body.unknown(work.roots) if value.axes.isdisjoint(along)])
@@ -101,7 +101,7 @@ class _Module:
             start = primitives.number(primitives.identity(reduction.op, reduction.dtype), reduction.dtype)
             shape = body.shape(body.dimensions_of(reduction.axes | along))
             accumulators[reduction] = body.assign(
-                f"tl.full({shape}, {start}, {primitives.type_of(reduction.dtype)})", "acc"
+                "acc", f"tl.full({shape}, {start}, {primitives.type_of(reduction.dtype)})"
             )
         with body.loop(f"for start in range({first}, {body.loop_bound('r')}, {step}):"):
             body.define_group("r", f"start + {body.lanes('r')}")
@@ -111,14 +111,14 @@ class _Module:
                 body.line(f"{name} = tl.where(r_mask, {update}, {name})")
         return accumulators
 
-    def _partial(self, body: Body, reduction: Reduce, split: str) -> tuple[str, str]:
+    def _partial(self, body: TritonBody, reduction: Reduce, split: str) -> tuple[str, str]:
         """The address and the mask argument of a split's partial result."""
         pointer = body.pointer(self.partials[reduction])
         if body.dimensions_of(reduction.axes):
             return f"{pointer} + (x * SPLITS + {split})", ", x_mask"
         return f"{pointer} + {split}", ""
 
-    def _gather_partials(self, body: Body, work: Pass) -> None:
+    def _gather_partials(self, body: TritonBody, work: Pass) -> None:
         """Finish the earlier passes' reductions that `work` needs. Every program does, which saves a launch."""
         needed, seen, stack = [], set(), work.roots
         while stack:
@@ -131,11 +131,13 @@ class _Module:
                     stack += value.operands
         for reduction in reversed(needed):
             address, mask = self._partial(body, reduction, body.lanes("r", "SPLITS"))
-            body.names[reduction] = body.assign(body.reduce_lanes(reduction, body.assign(f"tl.load({address}{mask})")))
+            body.names[reduction] = body.assign(
+                "v", body.reduce_lanes(reduction, body.assign("v", f"tl.load({address}{mask})"))
+            )
 
     @contextmanager
-    def _function(self, name: str, is_split: bool = False) -> Iterator[Body]:
-        body = Body(self.kernel, self.layout, self.buffer_names)
+    def _function(self, name: str, is_split: bool = False) -> Iterator[TritonBody]:
+        body = TritonBody(self.kernel, self.layout, self.buffer_names)
         # The grid has one dimension, since CUDA limits the others to 65535 programs.
         program = "tl.program_id(0)" + (".to(tl.int64)" if self.layout.wide else "")
         if is_split:
@@ -154,11 +156,12 @@ class _Module:
         else:
             yield body
 
-        code = "\n".join(body.lines()) or "    pass"
+        body.define_axes()
+        code = "\n".join(body.lines)
         pointers = {buffer: text for buffer, text in self.buffer_names.items() if buffer in body.pointers}
         constants = tuple(constant for constant in BLOCK_FIELDS if constant in code)
         parameters = [*pointers.values(), *body.integers.values()]
         parameters += [f"{text}: tl.float64" for text in body.floats.values()]
         parameters += [f"{constant}: tl.constexpr" for constant in constants]
-        self.definitions.append(f"def {name}({', '.join(parameters)}):\n{code}")
+        self.definitions.append(body.source(name, parameters).rstrip())
         self.functions.append(Function(name, pointers, body.integers, body.floats, constants, is_split))

@@ -20,7 +20,7 @@ from triton.runtime import interpreter as engine
 from triton.runtime.jit import JITFunction
 
 from jitnb import forks
-from jitnb.backends.triton.compiling import Request, execute
+from jitnb.backends.triton.compiling import CompileRequest, execute
 from jitnb.backends.triton.primitives import LIBDEVICE
 
 # The interpreter works by patching `triton.language`, so only one kernel of the process can be in it.
@@ -28,7 +28,7 @@ _IN_USE = forks.Lock()
 _NUMPY_TYPES = {"i32": numpy.int32, "i64": numpy.int64, "fp64": numpy.float64}
 
 
-def load(request: Request) -> Callable[[int, Sequence[int | float]], None]:
+def load(request: CompileRequest) -> Callable[[int, Sequence[int | float]], None]:
     """`launch(programs, arguments)`, where a pointer is an address."""
     namespace = execute(request.text)
     function = namespace[request.function].fn

@@ -10,7 +10,7 @@ import sympy
 
 from jitnb.backends.triton.devices import Device, Launcher
 from jitnb.backends.triton.sizes import ceil_div, evaluate
-from jitnb.backends.triton.source import Source
+from jitnb.backends.triton.source import KernelSource
 from jitnb.backends.triton.tiling import Tiling
 from jitnb.loops.ir import Buffer, Size
 from jitnb.loops.target import Hints
@@ -28,7 +28,7 @@ class Launch:
 
 
 def launches_of(
-    source: Source,
+    source: KernelSource,
     tiling: Tiling,
     sizes: Hints,
     misaligned: Collection[Buffer],

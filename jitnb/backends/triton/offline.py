@@ -16,7 +16,7 @@ from functools import cache
 
 from jitnb.backends.triton import compiling
 from jitnb.backends.triton.availability import unavailable_reason
-from jitnb.backends.triton.compiling import Request
+from jitnb.backends.triton.compiling import CompileRequest
 from jitnb.backends.triton.emit import emit
 from jitnb.backends.triton.source import FAILED
 from jitnb.backends.triton.tiling import TYPICAL_PROCESSORS, choose_tiling
@@ -33,14 +33,14 @@ class Binary:
     cubin: bytes
 
 
-def requests_for(kernel: Kernel, hints: Hints, processors: int = TYPICAL_PROCESSORS) -> list[Request]:
+def requests_for(kernel: Kernel, hints: Hints, processors: int = TYPICAL_PROCESSORS) -> list[CompileRequest]:
     """What a GPU would be asked to compile for `kernel`."""
     tiling = choose_tiling(kernel, hints, processors)
     source = emit(kernel, tiling.layout)
     return [source.request(function, tiling, hints) for function in source.functions]
 
 
-def compile_offline(jobs: Sequence[tuple[Request, int]]) -> list[Binary]:
+def compile_offline(jobs: Sequence[tuple[CompileRequest, int]]) -> list[Binary]:
     """Compile each request for its compute capability, such as 80 for sm_80."""
     environment = {"TRITON_CACHE_DIR": str(cache_directory() / "triton"), **os.environ, "TRITON_INTERPRET": "0"}
     command = [sys.executable, "-P", compiling.__file__]

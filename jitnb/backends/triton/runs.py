@@ -1,7 +1,7 @@
-"""A run of kernels -> a callable that launches them.
+"""Launches the Triton kernels of one run.
 
-Tiling depends on the sizes, so a run keeps a `Plan` for each set of sizes that it has met. Block sizes are powers of
-two, so most new sizes need a new plan but no new binary.
+Tiling depends on the sizes, so a run keeps a `LaunchPlan` for each set of sizes that it has met. Block sizes are powers
+of two, so most new sizes need a new plan but no new binary.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from jitnb.backends.triton.devices import Device, Gpu
 from jitnb.backends.triton.emit import emit
 from jitnb.backends.triton.launches import Launch, Slot, bytes_of, launches_of, perform, round_up
 from jitnb.backends.triton.sizes import evaluate
-from jitnb.backends.triton.source import FAILED, Source
-from jitnb.backends.triton.tiling import Layout, choose_tiling
+from jitnb.backends.triton.source import FAILED, KernelSource
+from jitnb.backends.triton.tiling import GridLayout, choose_tiling
 from jitnb.backends.triton.tuning import tuned
 from jitnb.errors import KernelError
 from jitnb.loops.ir import Kernel
@@ -27,7 +27,7 @@ PLANS_KEPT = 256
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaunchPlan:
     """Its launches take their arguments from one list: the run's own, the error flag, then the working memory."""
 
     steps: list[list[Launch]]
@@ -45,8 +45,8 @@ class CompiledRun:
         self._last_check = max((place for place, kernel in enumerate(self.kernels) if kernel.checks), default=None)
         self._has_scatter = any(store.collides for kernel in self.kernels for store in kernel.stores)
         self._hints = hints
-        self._sources: dict[tuple[Kernel, Layout], Source] = {}
-        self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._sources: dict[tuple[Kernel, GridLayout], KernelSource] = {}
+        self._plans: dict[tuple[Any, ...], LaunchPlan] = {}
         with device.selected(), suppress(KernelError):  # a launch raises it again
             self._plan([0] * len(run.tensors), tuple(hints[symbol] for symbol in run.integers))
 
@@ -69,7 +69,7 @@ class CompiledRun:
                 if flag is not None and place == self._last_check and device.has_failed(flag):
                     raise KernelError("an index is out of range, or an integer divisor is zero")
 
-    def _plan(self, addresses: list[int], integers: tuple[int, ...]) -> Plan:
+    def _plan(self, addresses: list[int], integers: tuple[int, ...]) -> LaunchPlan:
         misaligned = tuple([buffer for buffer, address in zip(self._run.tensors, addresses) if address % 16])
         key = (integers, misaligned, self._has_scatter and torch.are_deterministic_algorithms_enabled())
         plan = self._plans.get(key)
@@ -79,7 +79,7 @@ class CompiledRun:
             plan = self._plans[key] = self._make_plan(*key)
         return plan
 
-    def _make_plan(self, integers: tuple[int, ...], misaligned: tuple[Any, ...], deterministic: bool) -> Plan:
+    def _make_plan(self, integers: tuple[int, ...], misaligned: tuple[Any, ...], deterministic: bool) -> LaunchPlan:
         run, device = self._run, self._device
         sizes: Hints = dict(zip(run.integers, integers))
         if sizes.items() <= self._hints.items():
@@ -105,4 +105,4 @@ class CompiledRun:
                 end += bytes_of(partial, sizes, tiling.blocks.splits)
             working_bytes = max(working_bytes, end)
             steps.append(launches_of(source, tiling, sizes, misaligned, slots, device))
-        return Plan(steps, offsets, working_bytes)
+        return LaunchPlan(steps, offsets, working_bytes)

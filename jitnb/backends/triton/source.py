@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import sympy
 import torch
 
-from jitnb.backends.triton.compiling import Request
+from jitnb.backends.triton.compiling import CompileRequest
 from jitnb.backends.triton.primitives import TYPES
 from jitnb.backends.triton.tiling import Tiling
 from jitnb.loops.ir import Buffer
@@ -34,14 +34,16 @@ class Function:
 
 
 @dataclass(frozen=True)
-class Source:
+class KernelSource:
     """Names in the text are positional, so the same work in two layers of a model is one text, compiled once."""
 
     text: str
     functions: tuple[Function, ...]  # launched in this order
     partials: tuple[Buffer, ...]  # working memory of a split reduction: `length` elements for each split
 
-    def request(self, function: Function, tiling: Tiling, sizes: Hints, misaligned: Collection[Buffer] = ()) -> Request:
+    def request(
+        self, function: Function, tiling: Tiling, sizes: Hints, misaligned: Collection[Buffer] = ()
+    ) -> CompileRequest:
         """What Triton needs to compile `function`. It vectorises only what it knows to be a multiple of 16."""
         types = {name: "*" + TYPES[buffer.dtype][1] for buffer, name in function.pointers.items()}
         for symbol, name in function.integers.items():
@@ -50,4 +52,6 @@ class Source:
         multiples = [name for buffer, name in function.pointers.items() if buffer not in misaligned]
         multiples += [name for symbol, name in function.integers.items() if sizes[symbol] % 16 == 0]
         constants = tuple((name, getattr(tiling.blocks, BLOCK_FIELDS[name])) for name in function.constants)
-        return Request(self.text, function.name, tuple(types.items()), constants, tuple(multiples), tiling.blocks.warps)
+        return CompileRequest(
+            self.text, function.name, tuple(types.items()), constants, tuple(multiples), tiling.blocks.warps
+        )

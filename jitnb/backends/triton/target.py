@@ -44,7 +44,7 @@ class TritonTarget(Target):
             return f"Triton cannot generate code for the device {device}, so its operators run through ATen."
         return None
 
-    def accepts(self, routine: Routine, hints: Hints) -> bool:
+    def implements(self, routine: Routine, hints: Hints) -> bool:
         return False  # cuBLAS, cuDNN and flash attention are hard to beat
 
     def build(self, runs: Sequence[Run], hints: Hints) -> list[BuiltRun]:

@@ -1,7 +1,7 @@
 """A kernel and its sizes -> how it is cut into blocks, one for each Triton program.
 
 The axes are flattened into at most two block dimensions: `x`, with `y` for a transposition or `r` for a reduction.
-A `Layout` decides the kernel's text. `Blocks` are its compile-time constants, which tuning may change freely.
+A `GridLayout` decides the kernel's text. `Blocks` are its compile-time constants, which tuning may change freely.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ LARGEST_NARROW_INDEX = 2**31 - 2**24  # leaves room for the masked lanes past th
 
 
 @dataclass(frozen=True)
-class Layout:
+class GridLayout:
     # "persistent": a block holds whole rows, so nothing is read twice. "looped": it walks along them, once a pass.
     # "split": several programs share a row and leave partial results, so each pass is a launch of its own.
     style: Literal["pointwise", "persistent", "looped", "split"]
@@ -46,7 +46,7 @@ class Blocks:
 
 @dataclass(frozen=True)
 class Tiling:
-    layout: Layout
+    layout: GridLayout
     blocks: Blocks
     x_size: int
     y_size: int
@@ -70,7 +70,7 @@ def choose_tiling(
 
     if not colliding.isdisjoint(kernel.reduction_axes):
         x_size, r_size = _count(parallel, sizes), _count(kernel.reduction_axes, sizes)
-        tiling = Tiling(Layout("looped", parallel), Blocks(x=WARP, warps=1), x_size, 1, r_size)
+        tiling = Tiling(GridLayout("looped", parallel), Blocks(x=WARP, warps=1), x_size, 1, r_size)
     elif kernel.reduction_axes:
         tiling = _reduction(kernel, parallel, loads, sizes, processors, may_split=not ordered)
     else:
@@ -115,7 +115,7 @@ def _flat(kernel: Kernel, axes: tuple[Axis, ...], loads: list[Load], sizes: Hint
     if size >= 2**20 and len(loads) <= 8:
         per_thread = max(per_thread, 8)  # more loads in flight
     warps = _clamp(power_of_two(size) // (WARP * per_thread), 1, 4)
-    return Tiling(Layout("pointwise", axes), Blocks(x=WARP * warps * per_thread, warps=warps), size, 1, 1)
+    return Tiling(GridLayout("pointwise", axes), Blocks(x=WARP * warps * per_thread, warps=warps), size, 1, 1)
 
 
 def _transposition(axes: tuple[Axis, ...], loads: list[Load], sizes: Hints) -> Tiling | None:
@@ -126,7 +126,7 @@ def _transposition(axes: tuple[Axis, ...], loads: list[Load], sizes: Hints) -> T
             cut = axes.index(axis) + 1
             y, x = axes[:cut], axes[cut:]
             if min(evaluate(axis.extent, sizes), _count(x, sizes)) >= 16:
-                return Tiling(Layout("pointwise", x, y), Blocks(x=32, y=32), _count(x, sizes), _count(y, sizes), 1)
+                return Tiling(GridLayout("pointwise", x, y), Blocks(x=32, y=32), _count(x, sizes), _count(y, sizes), 1)
     return None
 
 
@@ -151,13 +151,13 @@ def _reduction(
     warps = _clamp(x * r // (WARP * (8 if x * r <= 2048 else 16)), 1, 16)
     blocks = Blocks(x=x, r=r, warps=warps)
     if r == row:
-        return Tiling(Layout("persistent", axes), blocks, x_size, 1, r_size)
+        return Tiling(GridLayout("persistent", axes), blocks, x_size, 1, r_size)
 
     steps, programs = ceil_div(r_size, r), max(ceil_div(x_size, x), 1)
     if may_split and steps >= 16 and programs < 2 * processors:
         splits = min(power_of_two(ceil_div(4 * processors, programs)), power_of_two(steps) // 4, 4096 // x)
-        return Tiling(Layout("split", axes), replace(blocks, splits=splits), x_size, 1, r_size)
-    return Tiling(Layout("looped", axes), blocks, x_size, 1, r_size)
+        return Tiling(GridLayout("split", axes), replace(blocks, splits=splits), x_size, 1, r_size)
+    return Tiling(GridLayout("looped", axes), blocks, x_size, 1, r_size)
 
 
 def neighbours(tiling: Tiling) -> list[Blocks]:

@@ -19,7 +19,7 @@ from jitnb import saving
 from jitnb.backends.triton.devices import Gpu
 from jitnb.backends.triton.launches import Launch, Slot, bytes_of, launches_of, perform
 from jitnb.backends.triton.sizes import power_of_two
-from jitnb.backends.triton.source import Source
+from jitnb.backends.triton.source import KernelSource
 from jitnb.backends.triton.tiling import Blocks, Tiling, neighbours
 from jitnb.loops.target import Hints
 from jitnb.options import cache_directory
@@ -30,7 +30,7 @@ FLUSHED_BYTES = 128 * 2**20  # more than the L2 cache holds
 WORTHWHILE = 0.98  # a smaller gain is noise, and the heuristic's choice stays
 
 
-def tuned(source: Source, tiling: Tiling, sizes: Hints, gpu: Gpu) -> Tiling:
+def tuned(source: KernelSource, tiling: Tiling, sizes: Hints, gpu: Gpu) -> Tiling:
     import triton
 
     candidates = neighbours(tiling)
@@ -67,7 +67,7 @@ def write_choice(path: Path, blocks: Blocks) -> None:
         saving.write_text(path, json.dumps({"version": FORMAT_VERSION, "blocks": asdict(blocks)}), is_cache=True)
 
 
-def _time_all(source: Source, tilings: list[Tiling], sizes: Hints, gpu: Gpu) -> list[float]:
+def _time_all(source: KernelSource, tilings: list[Tiling], sizes: Hints, gpu: Gpu) -> list[float]:
     """Candidates run on memory of their own, filled with zeros: a kernel may update its operands in place."""
     splits = tilings[0].blocks.splits
     memory = {

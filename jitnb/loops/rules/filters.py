@@ -19,7 +19,7 @@ _ENOUGH_GROUPS = 8  # to fill the lanes of a depthwise routine
 _SHORTEST_ROW = 12
 
 
-class Filter(NamedTuple):
+class FilterWindow(NamedTuple):
     shape: tuple[int, ...]  # of the weight
     stride: Sequence[int]
     padding: Sequence[int]
@@ -27,7 +27,7 @@ class Filter(NamedTuple):
     groups: int
 
 
-def as_filter(b: Builder, x: Formula, weight: Formula, result: Shape, settings: Sequence[Any]) -> Filter | None:
+def as_filter(b: Builder, x: Formula, weight: Formula, result: Shape, settings: Sequence[Any]) -> FilterWindow | None:
     """`settings` are those of ATen's convolution."""
     *spacing, transposed, _, groups = settings
     stride, padding, dilation = (list(given) * ((x.ndim - 2) // len(given)) for given in spacing)
@@ -39,10 +39,10 @@ def as_filter(b: Builder, x: Formula, weight: Formula, result: Shape, settings: 
     suits_routine = channels == 1 and groups >= _ENOUGH_GROUPS and b.natural_order(x)[-1] != x.ndim - 1
     if channels > _FEW_CHANNELS or suits_routine or stride[-1] > 2 or b.symbols.estimate(result[-1]) < _SHORTEST_ROW:
         return None
-    return Filter(weight.shape, stride, padding, dilation, groups)
+    return FilterWindow(weight.shape, stride, padding, dilation, groups)
 
 
-def _patches(b: Builder, x: Formula, window: Filter, result: Shape) -> Formula:
+def _patches(b: Builder, x: Formula, window: FilterWindow, result: Shape) -> Formula:
     """What each product reads of `x`, by (image, group, output, *pixel, input, *tap)."""
     (outputs, inputs, *taps), rank = window.shape, x.ndim - 2
     x = read(b.view(padded(x, [(margin, margin) for margin in window.padding]), range(x.ndim)))
@@ -53,19 +53,19 @@ def _patches(b: Builder, x: Formula, window: Filter, result: Shape) -> Formula:
     return Formula(shape, x.at([image, indexing.combine([(group, inputs), (others[rank], 1)]), *seen])).widened()
 
 
-def filtered(b: Builder, x: Formula, weight: Formula, window: Filter, shape: Shape) -> Formula:
+def filtered(b: Builder, x: Formula, weight: Formula, window: FilterWindow, shape: Shape) -> Formula:
     patches, rank = _patches(b, x, window, shape), x.ndim - 2
     weights = weight.reshape((*patches.shape[1:3], *[1] * rank, *weight.shape[1:])).widened()
     return b.sum(patches * weights, range(-rank - 1, 0)).reshape(shape)
 
 
-def weight_gradient(b: Builder, g: Formula, x: Formula, window: Filter) -> Formula:
+def weight_gradient(b: Builder, g: Formula, x: Formula, window: FilterWindow) -> Formula:
     patches, rank = _patches(b, x, window, g.shape), x.ndim - 2
     g = read(b.view(g, range(g.ndim))).reshape((*patches.shape[: rank + 3], *[1] * (rank + 1))).widened()
     return b.sum(patches * g, [0, *range(3, rank + 3)]).reshape(window.shape)
 
 
-def image_gradient(b: Builder, g: Formula, weight: Formula, window: Filter, shape: Shape) -> Formula:
+def image_gradient(b: Builder, g: Formula, weight: Formula, window: FilterWindow, shape: Shape) -> Formula:
     """For a stride of 1: the gradient, filtered by the weight turned about and with its channels exchanged."""
     (outputs, inputs, *taps), groups = window.shape, window.groups
     turned = flip(b, weight, range(2, weight.ndim)).reshape((groups, outputs // groups, inputs, *taps)).transpose(1, 2)

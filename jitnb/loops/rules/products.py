@@ -11,7 +11,7 @@ import torch
 
 from jitnb.loops.builder import Builder
 from jitnb.loops.formulas import Decline, Formula, Shape, read, scalar, where
-from jitnb.loops.ir import View
+from jitnb.loops.ir import BufferView
 from jitnb.loops.routines import (
     Attention,
     AttentionGradient,
@@ -111,7 +111,7 @@ def _planar(shape: Shape) -> Shape:
     return shape if len(shape) == 4 else (*shape[:2], 1, shape[2])
 
 
-def _image(b: Builder, x: Formula) -> View:
+def _image(b: Builder, x: Formula) -> BufferView:
     return b.view(x.reshape(_planar(x.shape)), CHANNELS_LAST)
 
 
@@ -158,19 +158,19 @@ def convolution_backward(b: Builder, g: Formula, x: Formula, weight: Formula, _:
     return image_gradient, weight_gradient, bias_gradient
 
 
-def _rows(b: Builder, x: Formula) -> View:
+def _rows(b: Builder, x: Formula) -> BufferView:
     view = b.view(x)
     return (
         replace(view, strides=(*view.strides[:-1], 1)) if 1 in (view.strides[-1], x.shape[-1]) else b.view(x, range(4))
     )
 
 
-def _new_heads(b: Builder, like: Formula) -> View:
+def _new_heads(b: Builder, like: Formula) -> BufferView:
     """Laid out as (batch, place, head, feature), as the layers on either side of attention have it."""
     return b.allocate(like.shape, like.dtype, dense_strides(like.shape, (0, 2, 1, 3)))
 
 
-def _attention(b: Builder, qkv: list[Formula], results: list[View], settings: tuple[Any, ...]) -> Attention:
+def _attention(b: Builder, qkv: list[Formula], results: list[BufferView], settings: tuple[Any, ...]) -> Attention:
     dropout, is_causal, mask, scale = settings
     query, key, _ = qkv
     if dropout != 0 or not isinstance(query.shape[-1], int) or not isinstance(scale, int | float | None):

@@ -9,7 +9,7 @@ import torch
 
 from jitnb.loops.builder import Builder
 from jitnb.loops.formulas import Decline, Formula, positions, read, where
-from jitnb.loops.ir import View
+from jitnb.loops.ir import BufferView
 from jitnb.loops.routines import Scan
 from jitnb.loops.rules.table import rule
 from jitnb.loops.sizes import dense_strides, product
@@ -47,7 +47,7 @@ def _by_routine(op: str, b: Builder, x: Formula, dim: int) -> Formula:
         raise Decline
     source = b.view(x, order)
     out = b.allocate(x.shape, x.dtype, source.strides)
-    folded = [View(view.buffer, shape, dense_strides(shape), view.offset) for view in (source, out)]
+    folded = [BufferView(view.buffer, shape, dense_strides(shape), view.offset) for view in (source, out)]
     b.offer(Scan(folded[0], folded[1], op))
     return read(out)
 

@@ -15,7 +15,8 @@ from jitnb.options import Options
 from tests.backends.cpu import random_kernels
 from tests.backends.cpu.by_hand import HOST, NARROWER, buffer_for, index, on_every_machine
 from tests.backends.cpu.test_maths import BINARY, UNARY
-from tests.loops.tracing import assert_same, build
+from tests.comparing import assert_same_with_strides
+from tests.loops.tracing import build
 
 
 def forces(position, mass):
@@ -60,7 +61,7 @@ def test_technique(name):
     function, shapes, expected = TECHNIQUES[name]
     arguments = random_tensors(shapes)
     run, eager, listing = compiled(function, *arguments)
-    assert_same(run(*arguments), eager(*arguments))
+    assert_same_with_strides(run(*arguments), eager(*arguments))
     assert expected in listing
 
 
@@ -81,7 +82,7 @@ def test_symbolic_sizes_stay_vectorised_at_any_size():
     run, eager, listing = compiled(lambda x: x.roll(1, 1).softmax(1).sum(0), torch.ones(300, 70), symbolic=True)
     assert "lanes along" in listing
     for x in random_tensors([(300, 70), (2, 2), (5, 1003), (4001, 17)]):
-        assert_same(run(x), eager(x))
+        assert_same_with_strides(run(x), eager(x))
 
 
 @pytest.mark.parametrize("shape", [(3_000_000, 1), (100_000, 20)])
@@ -106,7 +107,7 @@ def test_nan_wins_a_maximum_wherever_it_is(dimension):
     x.diagonal()[::2] = math.nan
     x[1], x[:, 3] = -math.inf, math.inf
     run, eager, _ = compiled(lambda x: (x.amax(dimension), x.amin(dimension)), x)
-    assert_same(run(x), eager(x))
+    assert_same_with_strides(run(x), eager(x))
 
 
 @on_every_machine
@@ -127,7 +128,7 @@ def test_integers_and_bools_with_a_ragged_tail(machine):
     generator = torch.Generator().manual_seed(0)
     x, y = torch.randint(-9, 9, (19, 37), generator=generator), torch.randint(1, 4, (19, 37), generator=generator)
     run, eager, _ = compiled(function, x, y, machine=machine)
-    assert_same(run(x, y), eager(x, y))
+    assert_same_with_strides(run(x, y), eager(x, y))
 
 
 @on_every_machine
@@ -136,7 +137,7 @@ def test_bytes_alone_fill_a_whole_register(machine):
     run, eager, listing = compiled(
         lambda x: (x + x.roll(1, 1) > 99) & F.pad(x[:, 2:] < 200, (1, 1)), x, machine=machine
     )
-    assert_same(run(x), eager(x))
+    assert_same_with_strides(run(x), eager(x))
     assert f"{machine.vector_bytes} lanes along i1" in listing
 
 

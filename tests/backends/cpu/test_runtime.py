@@ -15,7 +15,7 @@ from jitnb.backends.cpu.machine import aarch64_machine
 from jitnb.backends.cpu.native import Library, assembly
 from jitnb.backends.cpu.runtime import arena_bytes
 from jitnb.errors import KernelError
-from jitnb.loops.ir import Apply, Axis, Buffer, Constant, Kernel, Load, Number, Store
+from jitnb.loops.ir import Apply, Axis, Buffer, Constant, FloatInput, Kernel, Load, Store
 from tests.backends.cpu.by_hand import build, index
 
 N, SCALE = sympy.Symbol("n", integer=True), sympy.Symbol("scale")
@@ -29,7 +29,7 @@ def reverse_and_scale():
     scaling = Kernel(
         (i,),
         (),
-        (Store(middle, index((i, 1)), Apply("mul", (element, Number(SCALE)), torch.float64)),),
+        (Store(middle, index((i, 1)), Apply("mul", (element, FloatInput(SCALE)), torch.float64)),),
         (Apply("le", (Constant(0.0, torch.float64), element), torch.bool),),
     )
     reversing = Kernel((i,), (), (Store(out, index((i, 1)), Load(middle, index((i, -1), offset=N - 1), None)),))

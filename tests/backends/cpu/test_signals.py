@@ -13,7 +13,8 @@ from jitnb.loops.ir import Apply, Axis, Kernel, Load, Store
 from jitnb.loops.target import Run
 from jitnb.options import Options
 from tests.backends.cpu.by_hand import buffer_for, index
-from tests.conformance.observing import assert_same, kernels_run
+from tests.comparing import assert_same, float32_rounding
+from tests.conformance.observing import kernels_run
 
 pytestmark = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="this system has no interval timers")
 
@@ -59,7 +60,7 @@ def test_ctrl_c_stops_a_kernel(name, threads):
     assert kernels_run("generated") and not kernels_run("library")
     with signalled(signal.default_int_handler), pytest.raises(KeyboardInterrupt):
         compiled(x, len(x))
-    assert_same(compiled(x[:90].clone(), 90), function(x[:90], 90))
+    assert_same(compiled(x[:90].clone(), 90), function(x[:90], 90), numbers=float32_rounding)
     assert len(jitnb.report().to_dict()["graphs"]) == 1
 
 

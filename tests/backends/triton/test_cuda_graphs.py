@@ -10,7 +10,8 @@ from jitnb.backends.triton.cuda_graphs import MOST_RECORDINGS, RECORDINGS_KEPT
 from jitnb.errors import KernelError
 from jitnb.options import Options
 from tests.backends.triton.building import DEVICE
-from tests.loops.tracing import assert_same, build
+from tests.comparing import assert_same_with_strides
+from tests.loops.tracing import build
 
 
 @pytest.fixture
@@ -44,7 +45,7 @@ def test_replays_see_new_values_and_keep_old_results(captures):
         x.normal_()
         rounds.append((compiled(x, w), f(x, w)))
     for got, want in rounds:
-        assert_same(got, want)
+        assert_same_with_strides(got, want)
         assert got[2] is got[0] and got[1].data_ptr() == got[0][1].data_ptr() and got[4].data_ptr() == x[1].data_ptr()
     assert len(captures) == 1 and not record.notes
     assert {kernel.kind for kernel in record.kernels} == {"generated", "library"}

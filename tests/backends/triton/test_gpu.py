@@ -10,7 +10,7 @@ import torch
 from jitnb.backends.triton import TritonTarget, tuning
 from jitnb.backends.triton.tiling import Blocks
 from jitnb.errors import KernelError
-from jitnb.loops.ir import Axis, Buffer, Kernel, Load, Number, Store
+from jitnb.loops.ir import Axis, Buffer, FloatInput, Kernel, Load, Store
 from jitnb.loops.target import Run
 from jitnb.options import Options
 from tests.backends.triton.building import DEVICE, N, apply, at, build, index_add, softmax
@@ -22,7 +22,7 @@ SAMPLE = Path(__file__).with_name("tuning-v1.json")
 def scaling(**options):
     """`x *= rate`, in place."""
     i, x = Axis("i", N), Buffer("x", torch.float32, N, DEVICE)
-    value = apply("mul", Load(x, at((i, 1)), None), apply("cast", Number(RATE), dtype=torch.float32))
+    value = apply("mul", Load(x, at((i, 1)), None), apply("cast", FloatInput(RATE), dtype=torch.float32))
     run = Run((Kernel((i,), (), (Store(x, at((i, 1)), value),)),), (x,), (N,), (RATE,), {}, 0)
     return TritonTarget(Options(**options)).build([run], {N: 96})[0]
 

@@ -6,7 +6,19 @@ import torch
 
 from jitnb.backends.triton.tiling import choose_tiling
 from jitnb.errors import KernelError
-from jitnb.loops.ir import Axis, Buffer, Constant, Kernel, Load, Number, Position, Quotient, Reduce, Remainder, Store
+from jitnb.loops.ir import (
+    Axis,
+    Buffer,
+    Constant,
+    FloatInput,
+    Kernel,
+    Load,
+    Position,
+    Quotient,
+    Reduce,
+    Remainder,
+    Store,
+)
 from tests.backends.triton.building import DEVICE, N, apply, at, buffer_for, build, index_add, run, softmax
 
 pytest.importorskip("triton")
@@ -98,7 +110,7 @@ def test_run_time_numbers_keep_64_bits():
     rate, i = sympy.Symbol("rate"), Axis("i", 3)
     reals, counts = Buffer("reals", torch.float64, 1, DEVICE), Buffer("counts", torch.int64, 3, DEVICE)
     kernels = [
-        Kernel((), (), (Store(reals, at(), Number(rate)),)),
+        Kernel((), (), (Store(reals, at(), FloatInput(rate)),)),
         Kernel((i,), (), (Store(counts, at((i, 1)), Position(at((i, N), offset=N * N))),)),
     ]
     built = build(kernels, (reals, counts), {N: 5}, [rate])

@@ -10,7 +10,6 @@ from jitnb.backends.cpu.routines.convolution import emit_convolution
 from jitnb.backends.cpu.routines.emptiness import unless_empty
 from jitnb.backends.cpu.routines.matmul import emit_matmul
 from jitnb.backends.cpu.routines.scan import emit_scan
-from jitnb.backends.cpu.routines.verdicts import accepts
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.routines import (
     Attention,
@@ -23,8 +22,6 @@ from jitnb.loops.routines import (
     Scan,
 )
 
-__all__ = ["accepts", "emit"]
-
 _DRIVERS: dict[type[Routine], Callable[[StepBuilder, Any], None]] = {
     Matmul: emit_matmul,
     Convolution: emit_convolution,
@@ -36,6 +33,6 @@ _DRIVERS: dict[type[Routine], Callable[[StepBuilder, Any], None]] = {
 }
 
 
-def emit(b: StepBuilder, routine: Routine) -> None:
+def emit_routine(b: StepBuilder, routine: Routine) -> None:
     with unless_empty(b, routine):
         _DRIVERS[type(routine)](b, routine)

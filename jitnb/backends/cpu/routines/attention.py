@@ -34,7 +34,7 @@ from jitnb.backends.cpu.routines.operands import (
 from jitnb.backends.cpu.routines.rows import dot_rows, fill, scale_rows
 from jitnb.backends.cpu.routines.tiles import multiply, panel_width, stretches_in
 from jitnb.backends.cpu.step import StepBuilder
-from jitnb.loops.ir import View
+from jitnb.loops.ir import BufferView
 from jitnb.loops.routines import Attention, AttentionGradient
 
 _KEY_BLOCK = 128
@@ -82,10 +82,10 @@ class _Heads:
     def logsumexps(self, batch: Count, head: Count, query: Count) -> Matrix:
         """A column, from this query on."""
         view = self.step.logsumexp
-        column = View(view.buffer, (*view.shape, 1), (*view.strides, 1), view.offset)
+        column = BufferView(view.buffer, (*view.shape, 1), (*view.strides, 1), view.offset)
         return matrix_of(self.b, column, batch, head).at(query)
 
-    def aim_past(self, place: _Place, of_queries: list[View]) -> Register | None:
+    def aim_past(self, place: _Place, of_queries: list[BufferView]) -> Register | None:
         """Lookaheads for the next panel's rows of these views, and for the next head's first keys and values.
 
         A head's rows are short and far apart, so no processor sees them coming.
@@ -205,7 +205,7 @@ def _differentiate_panel(
     batch, head, query, queries = place
     *copies, probabilities, gradients, bias, logsumexps, means = memory
 
-    def of_queries(view: View) -> Matrix:
+    def of_queries(view: BufferView) -> Matrix:
         return matrix_of(b, view, batch, head).at(query)
 
     query_rows, gradient_rows = (Matrix(part, element, features) for part in copies[:2])

@@ -8,7 +8,7 @@ from jitnb.backends.cpu.routines.geometry import AnyConvolution, stencil_of, ten
 from jitnb.backends.cpu.routines.matmul import emit_matmul
 from jitnb.backends.cpu.routines.operands import bytes_of
 from jitnb.backends.cpu.step import StepBuilder, hint
-from jitnb.loops.ir import View
+from jitnb.loops.ir import BufferView
 from jitnb.loops.routines import Convolution, ConvolutionImageGradient, ConvolutionWeightGradient, Matmul, Window
 from jitnb.loops.target import Hints
 
@@ -43,17 +43,17 @@ def _suits_lines(step: Convolution, hints: Hints, machine: Machine) -> bool:
 def _as_matmul(step: AnyConvolution) -> Matmul:
     """A 1x1 convolution of channels-last images is a product of matrices as it stands."""
 
-    def by_pixel(view: View) -> View:
+    def by_pixel(view: BufferView) -> BufferView:
         count, channels, height, width = view.shape
-        return View(view.buffer, (1, count * height * width, channels), (0, channels, 1), view.offset)
+        return BufferView(view.buffer, (1, count * height * width, channels), (0, channels, 1), view.offset)
 
-    def transposed(view: View) -> View:
+    def transposed(view: BufferView) -> BufferView:
         (_, rows, columns), (_, row_stride, column_stride) = view.shape, view.strides
-        return View(view.buffer, (1, columns, rows), (0, column_stride, row_stride), view.offset)
+        return BufferView(view.buffer, (1, columns, rows), (0, column_stride, row_stride), view.offset)
 
     image, weight, result = tensors_of(step)
     image, result = by_pixel(image), by_pixel(result)
-    weight = View(weight.buffer, (1, *weight.shape[:2]), (0, *weight.strides[:2]), weight.offset)
+    weight = BufferView(weight.buffer, (1, *weight.shape[:2]), (0, *weight.strides[:2]), weight.offset)
     if isinstance(step, Convolution):
         return Matmul(image, transposed(weight), result, epilogue=step.epilogue)
     if isinstance(step, ConvolutionImageGradient):

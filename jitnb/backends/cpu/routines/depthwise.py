@@ -34,7 +34,7 @@ from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.routines import ConvolutionImageGradient
 
 
-class _Layout(NamedTuple):
+class _LineLayout(NamedTuple):
     """What a leaf is specialised to. The *target* is the line that it walks, and the *source* what the taps see."""
 
     element: Type
@@ -50,7 +50,7 @@ class _Layout(NamedTuple):
     is_masked: bool
 
 
-def _layout(b: StepBuilder, stencil: Stencil, target: Images, is_reversed: bool) -> _Layout:
+def _layout(b: StepBuilder, stencil: Stencil, target: Images, is_reversed: bool) -> _LineLayout:
     window, (rows, taps_across) = stencil.window, stencil.size
     stride, padding, dilation = window.stride[1], window.padding[1], window.dilation[1]
     multiple = stride if is_reversed else 1
@@ -63,7 +63,9 @@ def _layout(b: StepBuilder, stencil: Stencil, target: Images, is_reversed: bool)
     downwards = window.stride[0], window.padding[0], window.dilation[0]
     spans = span, span // stride if is_reversed else span * stride
     is_masked = window.groups % b.lanes(stencil.element) != 0
-    return _Layout(stencil.element, rows, *downwards, is_reversed, *spans, tuple(sorted(links)), taps_across, is_masked)
+    return _LineLayout(
+        stencil.element, rows, *downwards, is_reversed, *spans, tuple(sorted(links)), taps_across, is_masked
+    )
 
 
 def emit_filter(b: StepBuilder, step: AnyConvolution) -> None:
@@ -112,7 +114,7 @@ def _line_arguments(source: Images, target: Images, line: Count) -> list[Count]:
 class _Line:
     """The loops and addresses of a leaf."""
 
-    def __init__(self, b: StepBuilder, layout: _Layout, parameters: tuple[Register, ...]) -> None:
+    def __init__(self, b: StepBuilder, layout: _LineLayout, parameters: tuple[Register, ...]) -> None:
         self.b, self.layout, self.vector = b, layout, layout.element.vector(b.lanes(layout.element))
         self.sources, self.height, self.width, self.targets, self.pixels, self.y, self.channels, self.taps = parameters
         # Stand-ins for the pixels beyond an edge: one to read, and one to write.
@@ -158,14 +160,14 @@ class _Line:
         return self.addresses(line, first, range(self.layout.span), self.pixels, beyond).values()
 
     def links(self, line: Register, first: Register, mask: Register | None) -> Iterator[tuple[Register, int, int]]:
-        """`_Layout.links`, with each source pixel loaded."""
+        """`_LineLayout.links`, with each source pixel loaded."""
         addresses = self.addresses(line, first, sorted({link[0] for link in self.layout.links}), self.width, self.zeros)
         for source, links in itertools.groupby(self.layout.links, key=lambda link: link[0]):
             pixel = self.b.load(self.vector, addresses[source], 0, mask)
             yield from ((pixel, tap, target) for _, tap, target in links)
 
 
-def _filter_line(b: StepBuilder, layout: _Layout, *parameters: Register) -> None:
+def _filter_line(b: StepBuilder, layout: _LineLayout, *parameters: Register) -> None:
     line = _Line(b, layout, parameters)
     with line.spans() as (first, first_source), line.channel_vectors() as (channel, mask):
         sums = [b.variable(0, line.vector) for _ in range(layout.span)]
@@ -177,7 +179,7 @@ def _filter_line(b: StepBuilder, layout: _Layout, *parameters: Register) -> None
             b.store(total.value, address, 0, mask)
 
 
-def _correlate_line(b: StepBuilder, layout: _Layout, *parameters: Register) -> None:
+def _correlate_line(b: StepBuilder, layout: _LineLayout, *parameters: Register) -> None:
     line = _Line(b, layout, parameters)
     with line.channel_vectors() as (channel, mask), line.tap_rows(channel) as (taps, sources):
         # Two sums for each tap, so that fewer wait for one another.

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from jitnb.backends.cpu.routines.epilogues import Epilogue
 from jitnb.backends.cpu.routines.operands import Matrix, Truth, element_of
 from jitnb.backends.cpu.step import StepBuilder
-from jitnb.loops.ir import Size, View
+from jitnb.loops.ir import BufferView, Size
 from jitnb.loops.routines import Matmul, Routine, operands_of, results_of
 
 
@@ -31,7 +31,7 @@ def unless_empty(b: StepBuilder, routine: Routine) -> Iterator[None]:
                     _clear(b, routine, result)
 
 
-def _symbolic_sizes(views: list[View]) -> list[Size]:
+def _symbolic_sizes(views: list[BufferView]) -> list[Size]:
     return list(dict.fromkeys(size for view in views for size in view.shape if not isinstance(size, int)))
 
 
@@ -39,7 +39,7 @@ def _are_positive(b: StepBuilder, sizes: list[Size]) -> Truth:
     return functools.reduce(operator.and_, (b.size(size) > 0 for size in sizes), True)
 
 
-def _clear(b: StepBuilder, routine: Routine, result: View) -> None:
+def _clear(b: StepBuilder, routine: Routine, result: BufferView) -> None:
     element, shape = element_of(result), [b.size(size) for size in result.shape]
     with ExitStack() as loops:
         indices = [loops.enter_context(b.loop(0, extent)) for extent in shape]

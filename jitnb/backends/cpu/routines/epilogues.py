@@ -7,7 +7,7 @@ from jitnb.backends.cpu.epilogue import call_epilogue
 from jitnb.backends.cpu.routines import lookahead
 from jitnb.backends.cpu.routines.operands import Count, Matrix
 from jitnb.backends.cpu.step import STORED_TYPES, StepBuilder
-from jitnb.backends.cpu.sweeps import Range
+from jitnb.backends.cpu.sweeps import AxisRange
 from jitnb.loops.ir import Load, all_values, roots_of
 from jitnb.loops.routines import Routine
 
@@ -21,7 +21,7 @@ class Epilogue:
     def run(self, block: Matrix, row: Count, rows: Count, column: Count, columns: Count) -> None:
         """`block` starts at the element (`row`, `column`) of the result."""
         if self._kernel is not None:
-            ranges = Range(row, row + rows), Range(column, column + columns)
+            ranges = AxisRange(row, row + rows), AxisRange(column, column + columns)
             call_epilogue(self._builder, self._kernel, block.pointer, block.row_stride, *ranges)
 
     def aim(

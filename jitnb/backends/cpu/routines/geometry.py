@@ -17,13 +17,13 @@ from jitnb.backends.cpu.routines.operands import (
 )
 from jitnb.backends.cpu.routines.tiles import panel_width
 from jitnb.backends.cpu.step import StepBuilder
-from jitnb.loops.ir import View
+from jitnb.loops.ir import BufferView
 from jitnb.loops.routines import Convolution, ConvolutionImageGradient, ConvolutionWeightGradient, Window
 
 AnyConvolution: TypeAlias = Convolution | ConvolutionImageGradient | ConvolutionWeightGradient
 
 
-def tensors_of(step: AnyConvolution) -> tuple[View, View, View]:
+def tensors_of(step: AnyConvolution) -> tuple[BufferView, BufferView, BufferView]:
     """The image, the weight and the result of the forward pass; or the gradients that stand in their places."""
     if isinstance(step, Convolution):
         return step.image, step.weight, step.out
@@ -111,7 +111,7 @@ class PackedWeight:
 def operands_in(b: StepBuilder, step: AnyConvolution) -> tuple[Images, Weight, Images]:
     """As `tensors_of`, in registers."""
 
-    def images(view: View) -> Images:
+    def images(view: BufferView) -> Images:
         count, channels, height, width = map(b.size, view.shape)
         return Images(Matrix(b.pointer(view), element_of(view), channels), count, height, width)
 

@@ -68,10 +68,10 @@ class _Task(NamedTuple):
 
 
 def emit_matmul(b: StepBuilder, step: Matmul) -> None:
-    _Driver(b, step).emit()
+    _MatmulDriver(b, step).emit()
 
 
-class _Driver:
+class _MatmulDriver:
     def __init__(self, b: StepBuilder, step: Matmul) -> None:
         self.b, self.step, self.epilogue = b, step, Epilogue(b, step)
         self.element = element_of(step.out)

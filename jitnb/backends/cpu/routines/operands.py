@@ -14,7 +14,7 @@ import torch
 
 from jitnb.backends.cpu.builder import I64, VOID, Register, Type, Variable, ceil_div
 from jitnb.backends.cpu.step import STORED_TYPES, Shared, StepBuilder
-from jitnb.loops.ir import View
+from jitnb.loops.ir import BufferView
 
 Count = Any  # an `int`, or a register that holds one; the same arithmetic serves both
 Truth = Any  # likewise a `bool`
@@ -54,7 +54,7 @@ class Matrix(NamedTuple):
         return is_constant(self.column_stride, 1)
 
 
-def matrix_of(b: StepBuilder, view: View, *leading: Count) -> Matrix:
+def matrix_of(b: StepBuilder, view: BufferView, *leading: Count) -> Matrix:
     """The last two dimensions of `view`, at these indices of the others."""
     shape, strides = ([b.size(size) for size in sizes] for sizes in (view.shape, view.strides))
     last_two = [1 if is_constant(extent, 1) else stride for extent, stride in zip(shape[-2:], strides[-2:])]
@@ -62,7 +62,7 @@ def matrix_of(b: StepBuilder, view: View, *leading: Count) -> Matrix:
     return Matrix(b.pointer(view), element_of(view), *last_two).moved(start)
 
 
-def element_of(view: View) -> Type:
+def element_of(view: BufferView) -> Type:
     return STORED_TYPES[view.buffer.dtype]
 
 

@@ -41,7 +41,7 @@ _LONGEST_PATCH = 768  # a longer one is made some rows of taps at a time
 _Span = tuple[Count, Count]
 
 
-class _Patches:
+class _PatchMaker:
     def __init__(self, b: StepBuilder, step: AnyConvolution) -> None:
         self.b, self.stencil = b, stencil_of(step)
         self.image, self.weight, self.result = operands_in(b, step)
@@ -72,7 +72,7 @@ class _Patches:
 
 
 def emit_forward(b: StepBuilder, step: AnyConvolution) -> None:
-    patches, epilogue = _Patches(b, step), Epilogue(b, step)
+    patches, epilogue = _PatchMaker(b, step), Epilogue(b, step)
     element, length, outputs = patches.element, patches.length, patches.outputs
     weights = PackedWeight(b, patches.weight, patches.stencil)
     width, panels = weights.width, weights.panels
@@ -100,7 +100,7 @@ def emit_forward(b: StepBuilder, step: AnyConvolution) -> None:
 
 def emit_image_gradient(b: StepBuilder, step: AnyConvolution) -> None:
     """Patches overlap, so a task owns a band of one image's lines, or all of them, and adds only to those."""
-    patches = _Patches(b, step)
+    patches = _PatchMaker(b, step)
     element, inputs, outputs, image = patches.element, patches.inputs, patches.outputs, patches.image
     stride, window = spread(element, patches.length), step.window
     scratch = Scratch(b, element, [patches.groups * outputs * stride], [patches.chunk * patches.stride])
@@ -131,7 +131,7 @@ def emit_image_gradient(b: StepBuilder, step: AnyConvolution) -> None:
 
 def emit_weight_gradient(b: StepBuilder, step: AnyConvolution) -> None:
     """The pixels are cut into shares, each with a sum of its own, so the result does not depend on who runs which."""
-    patches = _Patches(b, step)
+    patches = _PatchMaker(b, step)
     element, length, outputs, groups = patches.element, patches.length, patches.outputs, patches.groups
     share_pixels = share_of(b, patches.pixels, _SUMMED_PIXELS, ceil_div(planned_threads(), groups))
     shares, size = ceil_div(patches.pixels, share_pixels), groups * length * outputs

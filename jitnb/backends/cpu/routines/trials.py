@@ -14,7 +14,7 @@ import torch
 
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, tensors_of
 from jitnb.backends.cpu.step import hint
-from jitnb.loops.ir import Buffer, View
+from jitnb.loops.ir import Buffer, BufferView
 from jitnb.loops.routines import (
     Attention,
     AttentionGradient,
@@ -34,17 +34,17 @@ _CHANNELS_LAST, _HEADS_INSIDE = (0, 2, 3, 1), (0, 2, 1, 3)
 Contest: TypeAlias = tuple[Routine, Callable[[], object]]
 
 
-class Tensors(dict[Buffer, torch.Tensor]):
+class TrialTensors(dict[Buffer, torch.Tensor]):
     """The operands of one trial. They hold a constant, so that no random number is drawn."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
 
-    def new(self, shape: tuple[int, ...], order: Sequence[int] | None = None) -> View:
+    def new(self, shape: tuple[int, ...], order: Sequence[int] | None = None) -> BufferView:
         strides, device = dense_strides(shape, order), torch.device("cpu")
         buffer = Buffer(f"operand{len(self)}", self._dtype, math.prod(shape), device)
         self[buffer] = torch.empty_strided(shape, strides, dtype=self._dtype, device=device).fill_(0.125)
-        return View(buffer, shape, strides)
+        return BufferView(buffer, shape, strides)
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class MatmulTrial:
         batches, rows, depth, columns = self.sizes
         return batches * (rows * depth + depth * columns + rows * columns)
 
-    def contest(self, tensors: Tensors) -> Contest:
+    def contest(self, tensors: TrialTensors) -> Contest:
         batches, rows, depth, columns = self.sizes
         left, right = (
             tensors.new((batches, *shape), (0, 2, 1) if is_transposed else None)
@@ -97,7 +97,7 @@ class ConvolutionTrial:
             made.append((seen[-1] - reach) // stride + 1)
         return [(count, inputs * groups, *seen), (count, outputs, *made)]
 
-    def contest(self, tensors: Tensors) -> Contest:
+    def contest(self, tensors: TrialTensors) -> Contest:
         """ATen gets the layout that eager code most often has."""
         image, result = (tensors.new(shape, _CHANNELS_LAST) for shape in self._shapes())
         weight, (*spacing, groups) = tensors.new(self.weight), astuple(self.window)
@@ -130,10 +130,10 @@ class AttentionTrial:
         heads, queries, keys = self.sizes
         return 2 * heads * (queries + keys) * self.features
 
-    def contest(self, tensors: Tensors) -> Contest:
+    def contest(self, tensors: TrialTensors) -> Contest:
         (heads, queries, keys), aten = self.sizes, torch.ops.aten
 
-        def of_heads(*lengths: int) -> list[View]:
+        def of_heads(*lengths: int) -> list[BufferView]:
             return [tensors.new((1, heads, length, self.features), _HEADS_INSIDE) for length in lengths]
 
         query, key, value, out = of_heads(queries, keys, keys, queries)
@@ -156,7 +156,7 @@ def effort(trial: Trial) -> int:
 
 
 def trial_for(routine: Routine, hints: Hints) -> Trial:
-    def shape(view: View) -> list[int]:
+    def shape(view: BufferView) -> list[int]:
         return [max(hint(size, hints), 1) for size in view.shape]
 
     if isinstance(routine, Matmul):

@@ -19,10 +19,10 @@ from typing import NamedTuple
 import torch
 
 from jitnb.backends.cpu.cache import DiskCache, source_hash
-from jitnb.backends.cpu.machine import Machine, host_machine
+from jitnb.backends.cpu.machine import host_machine
 from jitnb.backends.cpu.openmp import is_outnumbered
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, stencil_of, tensors_of
-from jitnb.backends.cpu.routines.trials import MatmulTrial, Tensors, Trial, effort, trial_for
+from jitnb.backends.cpu.routines.trials import MatmulTrial, Trial, TrialTensors, effort, trial_for
 from jitnb.backends.cpu.runtime import load_runtime
 from jitnb.loops.routines import Routine, Scan, results_of
 from jitnb.loops.target import Hints, Run, Target
@@ -43,17 +43,21 @@ class _Outcome(NamedTuple):
     is_sure: bool  # enough to be remembered
 
 
-def accepts(routine: Routine, hints: Hints, machine: Machine, target: Target) -> bool:
-    """`target` generates code for `machine`."""
-    if isinstance(routine, Scan):  # ATen's takes one element at a time
+def is_implemented(routine: Routine, hints: Hints) -> bool:
+    if isinstance(routine, Scan):
         return True
     dtype = results_of(routine)[0].buffer.dtype
     if dtype not in (torch.float32, torch.float64) or (isinstance(routine, AnyConvolution) and not _fits(routine)):
         return False
-    trial = trial_for(routine, hints)
-    if is_outnumbered():
-        return effort(trial) < _LEAST_EFFORT
-    if effort(trial) < _LEAST_EFFORT or machine != host_machine() or not _may_race():
+    return not is_outnumbered() or effort(trial_for(routine, hints)) < _LEAST_EFFORT
+
+
+def wins_race(routine: Routine, hints: Hints, target: Target) -> bool:
+    """Whether to keep our code for a routine. `target` generates code for this machine."""
+    if isinstance(routine, Scan) or not _may_race():  # ATen's scan takes one element at a time
+        return True
+    trial, dtype = trial_for(routine, hints), results_of(routine)[0].buffer.dtype
+    if effort(trial) < _LEAST_EFFORT:
         return True
     # Where ATen is far behind on an ordinary product, as MKL is on AMD's Zen 5, that one race settles all such.
     is_ordinary = isinstance(trial, MatmulTrial) and min(trial.sizes[1:]) >= 32
@@ -99,7 +103,7 @@ def _race(trial: Trial, dtype: torch.dtype, margin: float, target: Target) -> _O
     """The race has a thread of its own, which the caller's fake tensors, autocast and other modes do not reach."""
 
     def race() -> _Outcome:
-        tensors = Tensors(dtype)
+        tensors = TrialTensors(dtype)
         step, atens = trial.contest(tensors)
         (built,) = target.build([Run((step,), tuple(tensors), (), (), {}, 0)], {})
         return _compare(functools.partial(built.launch, *tensors.values()), atens, margin)

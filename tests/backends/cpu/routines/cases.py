@@ -8,7 +8,7 @@ import torch
 
 from jitnb.backends.cpu import CpuTarget
 from jitnb.loops import routines
-from jitnb.loops.ir import Apply, Axis, Buffer, Index, Kernel, Load, Product, Store, View
+from jitnb.loops.ir import Apply, Axis, Buffer, BufferView, Index, Kernel, Load, Product, Store
 from jitnb.loops.target import Run
 from jitnb.options import Options
 
@@ -48,7 +48,7 @@ class Case:
         )
         self.tensors[buffer] = tensor
         size = self.size if may_vary else int
-        return View(buffer, tuple(map(size, tensor.shape)), tuple(map(size, tensor.stride())))
+        return BufferView(buffer, tuple(map(size, tensor.shape)), tuple(map(size, tensor.stride())))
 
     def adding(self, out, rows, columns):
         """An epilogue that adds a new tensor to `out`, and so is wrong unless it runs once; and that tensor."""

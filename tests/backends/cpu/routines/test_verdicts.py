@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import jitnb
 from jitnb.backends.cpu import CpuTarget
 from jitnb.backends.cpu.routines import verdicts
-from jitnb.backends.cpu.routines.trials import Tensors, trial_for
+from jitnb.backends.cpu.routines.trials import TrialTensors, trial_for
 from jitnb.loops.routines import results_of
 from jitnb.loops.target import Run
 from jitnb.options import Options
@@ -17,6 +17,10 @@ from tests.backends.cpu.routines.cases import Case, attention, convolution, matm
 from tests.conformance.observing import kernels_run
 
 TARGET = CpuTarget(Options())
+
+
+def is_selected(step):
+    return TARGET.implements(step, {}) and not TARGET.race_against_aten([step], {})
 
 
 def without_memory(dtype=torch.float32):
@@ -53,43 +57,49 @@ def rig(tmp_path, monkeypatch):
 )
 def test_aten_wins_only_if_it_stays_clearly_ahead(rig, rounds, is_ours):
     rig(*rounds)
-    assert TARGET.accepts(SKINNY, {}) == is_ours
+    assert is_selected(SKINNY) == is_ours
 
 
 def test_a_verdict_is_remembered_for_like_sizes_unless_it_is_damaged(rig, tmp_path):
     rig((2, 1))
-    assert not TARGET.accepts(SKINNY, {})
+    assert not is_selected(SKINNY)
     rig((1, 2))
-    assert not TARGET.accepts(matmul(without_memory(), 1, 17, 610, 590).step, {})
+    assert not is_selected(matmul(without_memory(), 1, 17, 610, 590).step)
     (entry,) = tmp_path.glob("cpu/verdict_*")
     entry.write_bytes(entry.read_bytes()[:-1])
     rig((1, 2))
-    assert TARGET.accepts(SKINNY, {})
+    assert is_selected(SKINNY)
 
 
 def test_a_loss_on_a_busy_machine_holds_only_for_this_process(rig):
     rig((2, 1), interruptions=100)
-    assert not TARGET.accepts(SKINNY, {})
+    assert not is_selected(SKINNY)
     rig((1, 2))
-    assert TARGET.accepts(SKINNY, {})
+    assert is_selected(SKINNY)
 
 
 @pytest.mark.parametrize("times, races", [((1, 2), 1), ((1, 1), 3)])
 def test_one_race_settles_ordinary_products_if_aten_is_far_behind(rig, tmp_path, times, races):
     rig(times)
-    assert all(TARGET.accepts(matmul(without_memory(), 1, rows, 400, 400).step, {}) for rows in (64, 200))
+    assert all(is_selected(matmul(without_memory(), 1, rows, 400, 400).step) for rows in (64, 200))
     assert len(list(tmp_path.glob("cpu/verdict_*"))) == races
+
+
+def test_asking_what_is_implemented_runs_no_race(rig, tmp_path):
+    rig((2, 1))
+    assert TARGET.implements(SKINNY, {})
+    assert not list(tmp_path.iterdir())
 
 
 def test_there_is_no_race_when_results_must_be_reproducible(rig, monkeypatch):
     rig((2, 1))
     torch.use_deterministic_algorithms(True)
     try:
-        assert TARGET.accepts(SKINNY, {})
+        assert is_selected(SKINNY)
     finally:
         torch.use_deterministic_algorithms(False)
     monkeypatch.setenv("JITNB_RACE", "0")
-    assert TARGET.accepts(SKINNY, {})
+    assert is_selected(SKINNY)
 
 
 @pytest.mark.parametrize("times, is_ours", [((1, 2), True), ((2, 1), False)])
@@ -117,7 +127,7 @@ STEPS = {
 
 @pytest.mark.parametrize("name", STEPS)
 def test_both_sides_of_a_trial_do_the_same_work(name):
-    tensors = Tensors(torch.float32)
+    tensors = TrialTensors(torch.float32)
     step, atens = trial_for(STEPS[name].step, {}).contest(tensors)
     TARGET.build([Run((step,), tuple(tensors), (), (), {}, 0)], {})[0].launch(*tensors.values())
     ours, theirs = tensors[results_of(step)[0].buffer].clone(), atens()
@@ -130,4 +140,4 @@ def test_the_trial_for_a_huge_product_is_modest():
 
 
 def test_half_precision_is_left_to_aten():
-    assert not TARGET.accepts(matmul(without_memory(torch.bfloat16), 1, 8, 8, 8).step, {})
+    assert not is_selected(matmul(without_memory(torch.bfloat16), 1, 8, 8, 8).step)
