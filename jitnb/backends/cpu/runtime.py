@@ -6,6 +6,7 @@ import ctypes
 import functools
 import os
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -96,6 +97,8 @@ load_runtime = functools.cache(_Runtime)
 
 def _was_forked() -> bool:
     """Whether this process is a fork of one that may have started OpenMP's threads. Only Linux tells."""
+    if sys.platform != "linux":
+        return False
     try:
         flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
     except (OSError, IndexError, ValueError):
