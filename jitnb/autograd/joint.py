@@ -395,7 +395,9 @@ class _Trace:
             return role_of(self.inputs[value.index]).name
         if (place := self.places.get(edge)) is None:
             return "intermediate"
-        return getattr(origin_of(place.node), "variable", "") or place.node.name
+        variable = getattr(origin_of(place.node), "variable", "")
+        is_reused = any(role_of(each).name == variable for each in self.inputs)  # `grad_x` is for the input `x`
+        return variable if variable and not is_reused else place.node.name
 
     # --- the result
 

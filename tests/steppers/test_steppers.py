@@ -91,7 +91,7 @@ def test_capture_adds_each_node_and_guard_at_its_instruction():
     assert [len(step["graph"]) for step in grown] == [2, 4, 6, 7]  # with two switches of grad mode
     assert grown[-1]["instruction"] == "APPLY sub" and grown[-1]["stack"] == ["sub"]
     assert next(step for step in steps if "scale is 2" in step["guards"])["code"] == "if scale > 1:"
-    assert "x is float32, shape (2, 3)" in steps[-1]["guards"]
+    assert any(guard.startswith("x is float32, shape (2, 3)") for guard in steps[-1]["guards"])
 
 
 def test_capture_goes_on_after_a_break_and_runs_the_call_once(capsys):
@@ -148,6 +148,8 @@ def test_each_value_of_a_variable_has_a_name_of_its_own():
     ]
     joint = captions("joint", f, *leaves(0.5))
     assert "grad_x_2 = input = 1" in joint and joint[-1] == "grad_x = mul(mul_1, 2) = 1.081"
+    listing = repr(jitnb.joint_graph(f, leaves(0.5)))
+    assert "grad_x_2: float32[],  # tangent of x_2" in listing and "return (x_2, grad_x)" in listing
 
 
 def test_each_result_of_an_operator_gets_its_own_gradient():
