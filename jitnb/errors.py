@@ -16,6 +16,13 @@ class KernelError(RuntimeError):
     """A kernel's check failed. The caller runs the same operations eagerly, which raises eager's own exception."""
 
 
+class FailedAfterWrite(RuntimeError):
+    """A graph ran out of memory after it had written to an input, so running it again would repeat the write.
+
+    The caller raises `__cause__` instead, or this error itself if it has no cause.
+    """
+
+
 def as_users_code(function: Callable[..., Any]) -> Callable[..., Any]:
     """For a part of the compiler that the user supplies. What it raises reaches the user, and is no bug of ours."""
 

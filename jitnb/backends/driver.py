@@ -15,6 +15,7 @@ import sympy
 import torch
 
 from jitnb.backends.pages import is_worth_huge_pages, on_huge_pages
+from jitnb.errors import FailedAfterWrite
 from jitnb.loops.ir import Buffer, BufferView, Size
 from jitnb.loops.printer import function_name
 from jitnb.loops.program import Handle, LibraryCall, Program, ProgramOutput, reads, tensors_in, writes
@@ -43,17 +44,32 @@ def generate_driver(
     """`launchers` has the launch function of each run, by its position in `stages`."""
     writer = _DriverWriter(program, stages)
     last_use = {buffer: position for position, stage in enumerate(stages) for buffer in _buffers_of(stage)}
-    kept = (program.given - (program.handed_over or set())) | program.returned
-    clocks = {}
-    for position, stage in enumerate(stages):
-        if isinstance(stage, Run):
-            writer.launch(stage, launchers[position])
-        else:
-            clocks[stage] = writer.call(stage, device_clocks[stage])
-        if dead := [b.name for b in _buffers_of(stage) if last_use[b] == position and b not in kept]:
-            writer.line(f"del {', '.join(dead)}")
+    callers, clocks = program.callers, {}
+    kept = callers | program.returned
+
+    def write_stages(positions: range) -> None:
+        for position in positions:
+            stage = stages[position]
+            if isinstance(stage, Run):
+                writer.launch(stage, launchers[position])
+            else:
+                clocks[stage] = writer.call(stage, device_clocks[stage])
+            if dead := [b.name for b in _buffers_of(stage) if last_use[b] == position and b not in kept]:
+                writer.line(f"del {', '.join(dead)}")
+
+    late = next((position + 1 for position, stage in enumerate(stages) if _writes_input(stage, callers)), len(stages))
+    write_stages(range(late))
+    if late < len(stages):
+        with writer.block("try:"):
+            write_stages(range(late, len(stages)))
+        with writer.block("except (RuntimeError, MemoryError) as _error:"):
+            writer.line(f"raise {writer.share('_FailedAfterWrite', FailedAfterWrite)}(str(_error)) from _error")
     source = writer.finish(name)
     return Driver(writer.define(name, source, f"<jitnb {name}>"), source, clocks)
+
+
+def _writes_input(stage: Stage, callers: set[Buffer]) -> bool:
+    return bool(stage.indivisible) if isinstance(stage, Run) else not callers.isdisjoint(writes(stage))
 
 
 def _buffers_of(stage: Stage) -> list[Buffer]:

@@ -41,7 +41,7 @@ def _cuts(program: Program, touched: dict[Step, list[Buffer]]) -> list[int]:
     if program.eager_peak is None:
         return sorted(forced)
     given, returned = program.given, program.returned
-    callers = given - (program.handed_over or set())
+    callers = program.callers
     lifetimes = [
         Lifetime(
             program.symbols.estimate(buffer.length) * buffer.dtype.itemsize,
@@ -71,7 +71,7 @@ def _run(steps: list, touched: dict[Step, list[Buffer]], shared: set[Buffer], pr
     integers, floats = (tuple(s for s in ordered if bool(s.is_integer) == kind) for kind in (True, False))
     counts = dict.fromkeys(count for step in steps for count in _counts_in(step))
     doubtful = tuple(count for count in counts if not isinstance(count, int) or count >= MOST_POINTS)
-    callers = program.given - (program.handed_over or set())
+    callers = program.callers
     indivisible = frozenset(step for step in steps if not callers.isdisjoint(writes(step)))
     return Run(tuple(steps), tuple(tensors), integers, floats, arena, arena_bytes, doubtful, indivisible)
 

@@ -56,8 +56,13 @@ class Program:
 
     @property
     def given(self) -> set[Buffer]:
-        """Memory that belongs to the caller."""
+        """The memory of the inputs and constants."""
         return {item.buffer for item in [*self.inputs, *self.constants] if item is not None}
+
+    @property
+    def callers(self) -> set[Buffer]:
+        """The given memory that the caller still uses afterwards."""
+        return self.given - (self.handed_over or set())
 
     @property
     def returned(self) -> set[Buffer]:

@@ -25,7 +25,7 @@ class Environment(ctypes.Structure):
     _fields_ = [
         *((name, ctypes.py_object) for name in ("none", "data_ptr", "numel", "get_num_threads", "workspace_key")),
         *((name, ctypes.py_object) for name in ("kernel_error", "check_message", "type_error", "count_message")),
-        *((name, ctypes.py_object) for name in ("no_memory_message", "too_large_message")),
+        *((name, ctypes.py_object) for name in ("no_memory_message", "too_large_message", "failed_after_write")),
         ("main_thread", ctypes.c_int64),
         ("has_threads", ctypes.c_int64),
     ]
@@ -47,6 +47,7 @@ class RunTable(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("tensors", "integers", "floats", "sizes", "steps")),
         ("widest_frame", ctypes.c_int64),
         ("may_use_threads", ctypes.c_int64),
+        ("first_write", ctypes.c_int64),  # the position of the first step that writes an input, or `steps`
         ("environment", ctypes.c_void_p),
         ("words", ctypes.c_void_p),
         ("clocks", ctypes.c_void_p),  # calls and ticks of each step
@@ -69,24 +70,23 @@ def launcher_text(machine: Machine, interface: Interface | None) -> str:
         _free_blocks(b, Fields(b, Workspace, workspace), above=0)
         b.call("jitnb_PyMem_RawFree", VOID, workspace)
     with b.function("jitnb_launch", [PTR, PTR, I64], PTR, exported=True) as (owner, arguments, count):
-        # `owner` is a tuple that keeps the code and the table alive. Its first item is the plan's address.
+        # `owner` is a tuple that keeps the code and the table alive. Its first item is the table's address.
         address = b.call("jitnb_PyLong_AsVoidPtr", PTR, b.call("jitnb_PyTuple_GetItem", PTR, owner, 0))
         _launch(b, Fields(b, RunTable, address), arguments, count)
     return b.text()
 
 
-def _launch(b: IrBuilder, plan: Fields, arguments: Register, count: Register) -> None:
-    environment = Fields(b, Environment, plan["environment"])
-    with b.when(b.compare("ne", count, plan["tensors"] + plan["integers"] + plan["floats"])):
-        b.call("jitnb_PyErr_SetObject", VOID, environment["type_error"], environment["count_message"])
-        b.leave(_null(b))
+def _launch(b: IrBuilder, table: Fields, arguments: Register, count: Register) -> None:
+    environment = Fields(b, Environment, table["environment"])
+    with b.when(b.compare("ne", count, table["tensors"] + table["integers"] + table["floats"])):
+        _raise(b, environment["type_error"], environment["count_message"])
     first_size = count + FIRST_ARGUMENT_SLOT
-    slots = b.emit(PTR, f"alloca i64, {first_size + plan['sizes']}")
-    frame = b.emit(PTR, f"alloca i64, {plan['widest_frame'] + 1}")
+    slots = b.emit(PTR, f"alloca i64, {first_size + table['sizes']}")
+    frame = b.emit(PTR, f"alloca i64, {table['widest_frame'] + 1}")
     b.store(b.constant(0, I64), slots, ZERO_SLOT)
-    _unpack(b, plan, environment, arguments, count, b.offset(slots, I64, FIRST_ARGUMENT_SLOT))
+    _unpack(b, table, environment, arguments, count, b.offset(slots, I64, FIRST_ARGUMENT_SLOT))
     threads = b.variable(1)
-    with b.when((plan["may_use_threads"] & environment["has_threads"]) > 0):
+    with b.when((table["may_use_threads"] & environment["has_threads"]) > 0):
         wanted = _take_integer(b, b.call("jitnb_PyObject_CallNoArgs", PTR, environment["get_num_threads"]))
         threads.value = b.minimum(wanted, MAX_THREADS)
 
@@ -96,32 +96,36 @@ def _launch(b: IrBuilder, plan: Fields, arguments: Register, count: Register) ->
     context["threads"], context["failure"] = threads.value, 0
     context["interrupted"], workspace["main_thread"] = 0, environment["main_thread"]
     b.store(workspace.pointer, frame)
-    cursor = b.variable(plan["words"])
-    with b.loop(0, plan["sizes"]) as size:
+    cursor = b.variable(table["words"])
+    with b.loop(0, table["sizes"]) as size:
         x, y, z = (_term(b, cursor, slots) for _ in range(3))
         product = _unless_overflowing(b, environment, "smul", x, y)
         b.store(_unless_overflowing(b, environment, "sadd", product, z), slots, first_size + size)
     arena = b.call("grow", PTR, workspace.pointer, workspace.address("arena"), _term(b, cursor, slots))
     b.store(arena, slots, ARENA_SLOT)
-    _run_steps(b, plan, workspace, cursor, slots, frame)
+    started = _run_steps(b, table, workspace, cursor, slots, frame)
     b.call("disband", VOID, workspace.pointer)
     _free_blocks(b, workspace, above=_LARGEST_KEPT_BLOCK)
 
     with b.when(context["interrupted"] > 0):  # the handler's exception is set
         b.leave(_null(b))
-    _refuse_as_too_large(b, environment, b.compare("eq", context["failure"], OUT_OF_MEMORY))
+    with b.when(b.compare("eq", context["failure"], OUT_OF_MEMORY), likely=False):
+        # A step asks for its memory before it writes anything, so only the steps before the last one count.
+        error = b.select(
+            started - 1 > table["first_write"], environment["failed_after_write"], environment["kernel_error"]
+        )
+        _raise(b, error, environment["too_large_message"])
     with b.when(context["failure"] > 0):
-        b.call("jitnb_PyErr_SetObject", VOID, environment["kernel_error"], environment["check_message"])
-        b.leave(_null(b))
+        _raise(b, environment["kernel_error"], environment["check_message"])
     b.call("jitnb_Py_IncRef", VOID, environment["none"])
     b.leave(environment["none"])
 
 
 def _unpack(
-    b: IrBuilder, plan: Fields, environment: Fields, arguments: Register, count: Register, slots: Register
+    b: IrBuilder, table: Fields, environment: Fields, arguments: Register, count: Register, slots: Register
 ) -> None:
-    first_integer = plan["tensors"]
-    first_float = first_integer + plan["integers"]
+    first_integer = table["tensors"]
+    first_float = first_integer + table["integers"]
     with b.loop(0, first_integer) as i:
         tensor = b.load(PTR, arguments, i)
         address = _take_integer(b, b.call("jitnb_PyObject_CallOneArg", PTR, environment["data_ptr"], tensor))
@@ -130,8 +134,7 @@ def _unpack(
         with b.when(b.compare("eq", address, 0), likely=False):
             elements = _take_integer(b, b.call("jitnb_PyObject_CallOneArg", PTR, environment["numel"], tensor))
             with b.when(elements > 0):
-                b.call("jitnb_PyErr_SetObject", VOID, environment["kernel_error"], environment["no_memory_message"])
-                b.leave(_null(b))
+                _raise(b, environment["kernel_error"], environment["no_memory_message"])
     with b.when(first_integer < count):
         overflow = b.stack(I32, 1)
         with b.loop(first_integer, first_float) as i:
@@ -151,18 +154,18 @@ def _unless_overflowing(b: IrBuilder, environment: Fields, operation: str, left:
 
 def _refuse_as_too_large(b: IrBuilder, environment: Fields, condition: Register) -> None:
     with b.when(condition, likely=False):
-        b.call("jitnb_PyErr_SetObject", VOID, environment["kernel_error"], environment["too_large_message"])
-        b.leave(_null(b))
+        _raise(b, environment["kernel_error"], environment["too_large_message"])
 
 
 def _run_steps(
-    b: IrBuilder, plan: Fields, workspace: Fields, cursor: Variable, slots: Register, frame: Register
-) -> None:
+    b: IrBuilder, table: Fields, workspace: Fields, cursor: Variable, slots: Register, frame: Register
+) -> Register:
+    """Gives the number of steps that were started."""
     context = Fields(b, StepContext, workspace.pointer)
     step, started = b.variable(0), b.variable(ticks(b))
     schedule_check(b, workspace, started.value)
     with b.repeat() as until:
-        until((step.value >= plan["steps"]) | ((context["failure"] | context["interrupted"]) > 0))
+        until((step.value >= table["steps"]) | ((context["failure"] | context["interrupted"]) > 0))
         with b.when(started.value >= workspace["next_check"], likely=False):
             workspace["holds_signals"] = 0
             b.call("poll", VOID, workspace.pointer)
@@ -173,10 +176,11 @@ def _run_steps(
         with b.loop(0, count) as position:
             b.store(_term(b, cursor, slots), frame, position + 1)
         b.call(function, VOID, frame)
-        now, clock = ticks(b), b.offset(plan["clocks"], I64, step.value * 2)
+        now, clock = ticks(b), b.offset(table["clocks"], I64, step.value * 2)
         atomic_add(b, clock, 1)
         atomic_add(b, b.offset(clock, I64, 1), b.maximum(now - started.value, 0))
         step.value, started.value = step.value + 1, now
+    return step.value
 
 
 def _term(b: IrBuilder, cursor: Variable, slots: Register) -> Register:
@@ -232,6 +236,11 @@ def _take_integer(b: IrBuilder, result: Register) -> Register:
     value = b.convert("ptrtoint", b.call("jitnb_PyLong_AsVoidPtr", PTR, result), I64)
     b.call("jitnb_Py_DecRef", VOID, result)
     return value
+
+
+def _raise(b: IrBuilder, error: Register, message: Register) -> None:
+    b.call("jitnb_PyErr_SetObject", VOID, error, message)
+    b.leave(_null(b))
 
 
 def _null(b: IrBuilder) -> Register:

@@ -21,7 +21,7 @@ from jitnb.backends.cpu.machine import host_machine
 from jitnb.backends.cpu.native import Compilation, provide_symbol
 from jitnb.backends.cpu.openmp import find_pool
 from jitnb.backends.cpu.team import Workspace
-from jitnb.errors import KernelError
+from jitnb.errors import FailedAfterWrite, KernelError
 from jitnb.loops.ir import Buffer, Size
 from jitnb.loops.target import MOST_POINTS, TOO_LARGE, Run
 from jitnb.torch_private import TensorBase
@@ -69,6 +69,7 @@ class _Runtime:
             none=None,
             workspace_key=_WORKSPACE_KEY,
             kernel_error=KernelError,
+            failed_after_write=FailedAfterWrite,
             check_message="a kernel met an index out of range, a zero divisor or another value that it must refuse",
             type_error=TypeError,
             count_message="a run was launched with the wrong number of arguments",
@@ -149,6 +150,7 @@ def make_launch(run: Run, steps: Sequence[NativeStep], code: object) -> tuple[Ca
         steps=len(steps),
         widest_frame=max((len(step.arguments) for step in steps), default=0),
         may_use_threads=any(step.may_use_threads for step in steps),
+        first_write=next((n for n, step in enumerate(run.steps) if step in run.indivisible), len(steps)),
         environment=ctypes.addressof(runtime.environment),
         words=ctypes.addressof(table),
         clocks=ctypes.addressof(clocks),

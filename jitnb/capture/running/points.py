@@ -23,7 +23,7 @@ from jitnb.capture.running.uncompiled import TIDY, Interpretation
 from jitnb.capture.tracing.frames import Shape, rebuild
 from jitnb.capture.tracing.outside import Memory
 from jitnb.capture.tracing.tracer import Place
-from jitnb.errors import KernelError, is_from_signal_handler, is_users
+from jitnb.errors import FailedAfterWrite, KernelError, is_from_signal_handler, is_users
 from jitnb.journal.clock import running_time
 from jitnb.journal.units import BreakRecord, VariantRecord
 
@@ -217,6 +217,8 @@ class Redo:
     def run(self, error: BaseException, random_state: RandomState | None, *state: Any) -> Any:
         torch.set_grad_enabled(self.grad_mode)
         self.autocast.restore()
+        if isinstance(error, FailedAfterWrite):
+            return self.point.interrupt(error.__cause__ or error, state)
         if not isinstance(error, Exception) or is_from_signal_handler(error):
             return self.point.interrupt(error, state)
         if random_state:
