@@ -135,7 +135,7 @@ def case_effects_before_raise_are_kept(compile):
     return [(outcome(g, x, 8), x.clone(), list(log)) for _ in range(3)]
 
 
-@pytest.mark.breaks("outside_iterator", "varying")
+@pytest.mark.breaks("varying")
 def case_mapping_reorder_is_visible(compile):
     """Reordering a caller's mapping changes both the in-call iteration and the caller's view."""
 
