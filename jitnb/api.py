@@ -2,43 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
-
-from torch import fx
 
 from jitnb.autograd import Compilers, compile_with_autograd
 from jitnb.backends import registry
 from jitnb.backends.cpu.runtime import release_memory
 from jitnb.capture import Compiler
 from jitnb.errors import as_users_code
+from jitnb.graphs.contracts import CapturedGraph
 from jitnb.journal.book import Journal
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.units import Unit
 from jitnb.optimizers import FusedSteps
-from jitnb.options import Options
+from jitnb.options import Options, is_strict
 from jitnb.reporting import Report
 
 
-def compile_graph(
-    graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options, record: GraphRecord
-) -> Callable[..., Any]:
+def compile_graph(captured: CapturedGraph, options: Options, record: GraphRecord) -> Callable[..., Any]:
     """Capture calls this with each graph that it finds.
 
     Autograd makes the graph pure and splits it into forward and backward. It hands each of those to `compilers`,
     which lower them to fused loops and generate code.
     """
-    backend = registry.resolve(options.backend)
+    if is_strict():
+        captured.verify()
+    graph, backend = captured.module, registry.resolve(options.backend)
     record.backend = backend if isinstance(backend, str) else getattr(backend, "__name__", "custom")
     if backend == registry.CAPTURE_ONLY:
         compiled = graph.forward
     elif isinstance(backend, str | Compilers):
         compilers = registry.compilers_for(options, record)
-        compiled = compile_with_autograd(graph, example_inputs, compilers, options, record)
+        compiled = compile_with_autograd(captured, compilers, options, record)
     else:
-        compiled = as_users_code(backend)(graph, list(example_inputs))
+        compiled = as_users_code(backend)(graph, list(captured.inputs))
     return options.observer(graph, compiled, record) if options.observer else compiled
 
 

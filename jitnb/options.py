@@ -22,7 +22,6 @@ class Options:
     rng: str = "eager"  # "philox" draws inside the kernels, and so gives other numbers than eager
     autotune: bool = False  # time several block sizes of each GPU kernel
     cuda_graphs: bool = False
-    is_one_of_many: bool = False  # the code is a region that a deep model calls for each of its layers
     # (captured graph, its compiled form, its record) -> what to run. The magic's --check and --bench use it.
     observer: Callable[..., Any] | None = None
 

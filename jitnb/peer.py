@@ -10,6 +10,7 @@ from torch import fx
 
 from jitnb import api
 from jitnb.errors import KernelError, Unsupported
+from jitnb.graphs.contracts import CapturedGraph
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import FallbackRecord, Unit, VariantRecord
@@ -22,7 +23,7 @@ def compile_for_dynamo(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> 
     record = GraphRecord(unit.name, sum(node.op.startswith("call") for node in graph.graph.nodes))
     api.JOURNAL.add(unit)
     try:
-        compiled = api.compile_graph(graph, _fakes(example_inputs), Options(), record)
+        compiled = api.compile_graph(CapturedGraph(graph, _fakes(example_inputs)), Options(), record)
     except Unsupported as error:
         unit.add_fallback(FallbackRecord("unsupported", str(error)))
         return graph.forward

@@ -111,6 +111,10 @@ _require(
 )
 
 
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
 def checkpoint_of(pack_hook: Any) -> tuple[object, bool] | None:
     """The checkpoint whose saved-tensor hook this is, if any, and whether it is recomputing."""
     maker = getattr(pack_hook, "__qualname__", "").partition(".")[0]

@@ -1,5 +1,5 @@
 """A captured graph in; out, pure forward and backward ATen graphs, and the wrapper that runs them."""
 
-from jitnb.autograd.pipeline import Compilers, GraphCompiler, compile_with_autograd
+from jitnb.autograd.pipeline import Compilers, compile_with_autograd
 
-__all__ = ["Compilers", "GraphCompiler", "compile_with_autograd"]
+__all__ = ["Compilers", "compile_with_autograd"]

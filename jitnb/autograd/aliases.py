@@ -21,14 +21,7 @@ from jitnb.autograd import views
 from jitnb.autograd.nodes import aten, surely_equal, value
 from jitnb.autograd.sizes import Sizes
 from jitnb.errors import Unsupported
-from jitnb.graphs.notes import (
-    Notes,
-    annotate,
-    fill_in,
-    origin_of,
-    set_backward,
-    set_value,
-)
+from jitnb.graphs.notes import Notes, annotate, fill_in, origin_of, set_backward, set_value
 from jitnb.torch_private import (
     SYMBOLIC,
     FakeTensor,

@@ -19,10 +19,7 @@ from jitnb.autograd.nodes import is_view
 from jitnb.autograd.plan import Detached, Input, Literal, Result, Value, View
 from jitnb.autograd.tracer import Tracer
 from jitnb.autograd.views import IDENTITIES, ViewCall
-from jitnb.graphs.notes import (
-    Role,
-    value_of,
-)
+from jitnb.graphs.notes import Role, value_of
 from jitnb.torch_private import SYMBOLIC
 
 

@@ -1,11 +1,13 @@
-"""A compiled graph with symbolic sizes in; one that keeps its record's saved bytes at the largest sizes so far out."""
+"""How much memory a graph takes: eager's peak, which is the planner's budget, and the saved tensors, for the report."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Collection, Mapping
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -14,7 +16,54 @@ from torch import fx
 
 from jitnb.autograd import nodes
 from jitnb.autograd.plan import Joint
-from jitnb.journal.graphs import GraphRecord
+from jitnb.autograd.split import Backward
+from jitnb.graphs.listing import type_text
+from jitnb.graphs.notes import notes, origin_of, role_of
+from jitnb.journal.graphs import GraphRecord, SavedTensor
+
+
+def eager_peak(joint: fx.Graph) -> int:
+    """About how many bytes eager would hold at most, inputs aside. Each tensor lives until its last reader."""
+    first: dict[fx.Node, int] = {}
+    last: dict[fx.Node, int] = {}
+    owners: dict[fx.Node, fx.Node] = {}
+    for position, node in enumerate(joint.nodes):
+        first[node] = first[node.args[0]] if node.target is operator.getitem else position
+        owners[node] = owners[node.args[0]] if nodes.is_view(node) else node
+        last.update((owners[used], position) for used in (node, *node.all_input_nodes))
+    changes = [0] * (len(first) + 1)
+    for node in last:
+        if node.op == "call_function" and nodes.is_tensor(node):
+            size = nodes.byte_count(nodes.value(node))
+            changes[first[node]] += size
+            changes[last[node] + 1] -= size
+    return max(itertools.accumulate(changes))
+
+
+def saved_tensors(backwards: Sequence[Backward], labels: Mapping[str, str]) -> list[SavedTensor]:
+    consumers: dict[fx.Node, list[str]] = {}
+    for backward in backwards:
+        inputs = nodes.placeholders(backward.graph.graph)[len(backward.numbers) :]
+        for node, placeholder in zip(backward.saved, inputs):
+            consumers.setdefault(node, []).extend(user.name for user in placeholder.users)
+    return [
+        SavedTensor(
+            name=role_of(node).name if node.op == "placeholder" else _users_name(node),
+            node=node.name,
+            type=type_text(nodes.value(node), labels),
+            bytes=nodes.byte_count(nodes.value(node)),
+            origin=origin_of(node),
+            consumers=tuple(names),
+            is_input=node.op == "placeholder",
+        )
+        for node, names in consumers.items()
+    ]
+
+
+def _users_name(node: fx.Node) -> str:
+    """The variable that holds the tensor, or a view of it."""
+    candidates = [node, *(user for user in node.users if nodes.is_view(user) and not nodes.is_backward(user))]
+    return next(filter(None, (notes(candidate).variable for candidate in candidates)), node.name)
 
 
 def following_sizes(
@@ -24,6 +73,7 @@ def following_sizes(
     labels: Mapping[str, str],
     record: GraphRecord,
 ) -> Callable[..., Any]:
+    """Wrap `run` so that, if sizes are symbolic, the record shows the saved bytes of the largest call so far."""
     names = {each.node for each in record.saved}
     ours = {node.name: _byte_formula(nodes.value(node)) for node in joint.graph.nodes if node.name in names}
     eager = sympy.Add(*(_byte_formula(nodes.value(node)) for node in kept_by_eager if node.op != "placeholder"))

@@ -32,15 +32,7 @@ from jitnb.autograd.plan import (
 from jitnb.autograd.stages import Edge, Group, differentiate, edge_of, find_groups
 from jitnb.autograd.tracer import Tracer
 from jitnb.errors import Unsupported
-from jitnb.graphs.notes import (
-    Notes,
-    Role,
-    annotate,
-    notes,
-    origin_of,
-    role_of,
-    set_backward,
-)
+from jitnb.graphs.notes import Notes, Role, annotate, notes, origin_of, role_of, set_backward
 from jitnb.torch_private import (
     SYMBOLIC,
     BelowAutograd,

@@ -11,10 +11,8 @@ import torch
 from torch import fx
 
 from jitnb.graphs.notes import is_backward as is_backward
-from jitnb.graphs.notes import (
-    notes,
-    value_of,
-)
+from jitnb.graphs.notes import notes, value_of
+from jitnb.graphs.operators import by_name, defaults_of, is_random
 from jitnb.torch_private import SYMBOLIC, LazyGraphModule, OpOverload
 
 aten = torch.ops.aten
@@ -52,11 +50,9 @@ def is_view(node: fx.Node) -> bool:
 
 def has_effect(node: fx.Node) -> bool:
     """Whether the node must run exactly once, in its turn: it draws random numbers or checks something."""
-    if notes(node).is_effect or torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+    if notes(node).is_effect or not is_random(op := node.target):
         return notes(node).is_effect
-    schema = node.target._schema.arguments
-    named = {a.name: a.default_value for a in schema} | dict(zip((a.name for a in schema), node.args)) | node.kwargs
-    return named.get("dropout_p") != 0  # attention has the tag, and seldom draws
+    return (defaults_of(op) | by_name(op, node.args, node.kwargs)).get("dropout_p") != 0  # attention seldom draws
 
 
 def cannot_raise(node: fx.Node) -> bool:

@@ -26,13 +26,7 @@ from jitnb.autograd.nodes import aten, byte_count, storage_owner, value
 from jitnb.autograd.plan import Joint
 from jitnb.autograd.split import saved_new_values
 from jitnb.errors import as_users_code
-from jitnb.graphs.notes import (
-    Notes,
-    fill_in,
-    notes,
-    origin_of,
-    role_of,
-)
+from jitnb.graphs.notes import Notes, fill_in, notes, origin_of, role_of
 
 _LIBRARY_PRICE = 64.0  # of recomputing an operator that does not fuse, which is done only under a memory budget
 

@@ -4,53 +4,57 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import fx
 
-from jitnb.autograd import listing, nodes, philox
-from jitnb.autograd.footprint import following_sizes
+from jitnb.autograd import philox
+from jitnb.autograd.footprint import eager_peak, following_sizes, saved_tensors
 from jitnb.autograd.joint import trace_joint
 from jitnb.autograd.partition import choose_saved, find_needs
-from jitnb.autograd.peak import eager_peak
-from jitnb.autograd.plan import Joint
+from jitnb.autograd.plan import Decompositions, Joint
 from jitnb.autograd.replay import Replay
 from jitnb.autograd.runtime import StageRunner
 from jitnb.autograd.split import Split, split
 from jitnb.autograd.wrapper import build_wrapper
 from jitnb.compiling import compile_in_progress
 from jitnb.errors import Unsupported, is_users
+from jitnb.graphs.contracts import AtenCompiler, AtenGraph, CapturedGraph, CompiledGraph, Contract, Phase
+from jitnb.graphs.listing import backward_listing, listing
 from jitnb.journal.clock import clock_stopped, this_thread
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.quoting import screened
 from jitnb.options import Options, is_strict
 
-GraphCompiler = Callable[[fx.GraphModule, list[Any]], Callable[..., Sequence[Any]]]
-
 
 @dataclass(frozen=True)
 class Compilers:
-    forward: GraphCompiler
-    backward: GraphCompiler
-    inference: GraphCompiler  # for a graph that has no backward
+    forward: AtenCompiler
+    backward: AtenCompiler
+    inference: AtenCompiler  # for a graph that has no backward
     keep_input_writes: bool = False  # whether a graph may end in `copy_` to its inputs
-    decompositions: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
-    # Whether a compiled backward takes its inputs in a list that it empties, and so can free or overwrite them.
-    takes_over_saved: bool = False
+    decompositions: Decompositions = field(default_factory=dict)
+    takes_over_saved: bool = False  # whether `backward` honours `Contract.handed_over`
 
 
 def compile_with_autograd(
-    graph: fx.GraphModule, example_inputs: Sequence[Any], compilers: Compilers, options: Options, record: GraphRecord
+    captured: CapturedGraph, compilers: Compilers, options: Options, record: GraphRecord
 ) -> Callable[..., Any]:
     with record.timing("autograd"):
-        record.listings["captured"] = listing.listing(graph, "captured")
+        record.listings["captured"] = listing(captured.module.graph, "captured", captured.labels)
         decompositions = {**(philox.DECOMPOSITIONS if options.rng == "philox" else {}), **compilers.decompositions}
-        return compile_joint(trace_joint(graph, example_inputs, decompositions), compilers, options, record)
+        joint = trace_joint(captured.module, captured.inputs, decompositions)
+        return compile_joint(joint, captured, compilers, options, record)
 
 
-def compile_joint(joint: Joint, compilers: Compilers, options: Options, record: GraphRecord) -> Callable[..., Any]:
+def compile_joint(
+    joint: Joint, captured: CapturedGraph, compilers: Compilers, options: Options, record: GraphRecord
+) -> Callable[..., Any]:
+    if is_strict():
+        joint.verify()
     saved: Collection[fx.Node] = ()
     if joint.stages:
         needs = find_needs(joint, options.memory_budget < 1)
@@ -58,36 +62,32 @@ def compile_joint(joint: Joint, compilers: Compilers, options: Options, record: 
         record.eager_saved_bytes = needs.eager_bytes
     parts = split(joint, saved, compilers.keep_input_writes)
 
-    phase = "forward" if joint.stages else "inference"
-    about: dict[str, Any] = {"name": record.name, "labels": joint.captured and joint.captured.meta.get("labels")}
-    # One block's excess is a small part of a model's peak, and a cut to avoid it would cost time in every layer.
-    about["eager_peak"] = None if options.is_one_of_many else eager_peak(joint)
-    parts.forward.meta.update(about, phase=phase, **({"joint": joint.graph} if joint.stages else {}))
-    for backward in parts.backwards:
-        backward.graph.meta.update(about, phase="backward")
-    record.listings[phase] = listing.listing(parts.forward, phase)
+    phase: Phase = "forward" if joint.stages else "inference"
+    record.listings[phase] = listing(parts.forward.graph, phase, captured.labels)
     if joint.stages:
-        record.listings["backward"] = listing.backward_listing(parts.backwards)
-        record.saved = listing.saved_tensors(parts.backwards)
+        record.listings["backward"] = backward_listing([each.graph.graph for each in parts.backwards], captured.labels)
+        record.saved = saved_tensors(parts.backwards, captured.labels)
 
-    forward = getattr(compilers, phase)(parts.forward, _example_inputs(parts.forward))
-    _pass_on_layouts(parts, getattr(forward, "orders", {}))
-    if compilers.takes_over_saved:
-        _hand_over(parts, getattr(forward, "orders", {}))
+    # One block's excess is a small part of a model's peak, and a cut to avoid it would cost time in every layer.
+    peak = None if captured.is_repeated else eager_peak(joint.graph)
+    contract, whole = Contract(parts.free_outputs, eager_peak=peak), joint.graph if joint.stages else None
+    graph = AtenGraph(parts.forward, phase, contract, record.name, captured.labels, whole)
+    forward = _compile(compilers.forward if joint.stages else compilers.inference, graph)
 
     def note_fallback(reason: str) -> None:
         if reason not in record.fallbacks:
             record.fallbacks.append(reason)
 
     # The engine runs a GPU's backward in a thread of its own, while the caller's waits.
-    is_on_gpu = any(getattr(each, "is_cuda", False) for each in _example_inputs(parts.forward))
-    waiting = this_thread.clock if is_on_gpu else None
+    waiting = this_thread.clock if any(getattr(each, "is_cuda", False) for each in graph.inputs) else None
 
-    def compile_backward(graph: fx.GraphModule) -> Callable[[list[Any]], Any]:
+    def compile_backward(graph: AtenGraph) -> CompiledGraph:
+        """The result takes its inputs in one list, whatever the contract."""
         try:
             with clock_stopped(waiting), compile_in_progress():
-                compiled = compilers.backward(graph, _example_inputs(graph))
-            return compiled if compilers.takes_over_saved else lambda inputs: compiled(*inputs)
+                compiled = _compile(compilers.backward, graph)
+            if compilers.takes_over_saved:
+                return compiled
         except KeyboardInterrupt as error:  # where it met the compiler means nothing to the user
             raise error.with_traceback(None) from None
         except Exception as error:
@@ -97,36 +97,38 @@ def compile_joint(joint: Joint, compilers: Compilers, options: Options, record: 
                 cause = screened(repr(error))
                 warnings.warn(f"jitnb could not compile the backward of {record.name}: {cause}", stacklevel=1)
             note_fallback(f"the backward graph runs uncompiled: {error}")
-            return lambda inputs: graph(*inputs)
+            compiled = CompiledGraph(graph.module)
+        return CompiledGraph(lambda inputs: compiled.run(*inputs))
 
-    replay = Replay(joint, note_fallback) if joint.stages else None
-    pairs = zip(joint.stages, parts.backwards)
-    runners = [StageRunner(*pair, compile_backward, replay, note_fallback) for pair in pairs if replay]
-    run, record.wrapper = build_wrapper(joint, parts, forward, runners, replay)
-    return following_sizes(run, joint, needs.eager, about["labels"] or {}, record) if joint.stages else run
-
-
-def _example_inputs(graph: fx.GraphModule) -> list[Any]:
-    return [nodes.value(node) for node in nodes.placeholders(graph.graph)]
-
-
-def _pass_on_layouts(parts: Split, orders: Mapping[int, Sequence[int]]) -> None:
-    """Tell the backward graphs which layouts the compiler chose for the saved tensors."""
-    chosen = {parts.outputs[position]: order for position, order in orders.items()}
-    for backward in parts.backwards:
-        inputs = nodes.placeholders(backward.graph.graph)[len(backward.numbers) :]
-        for node, placeholder in zip(backward.saved, inputs):
-            if node in chosen:
-                placeholder.meta["order"] = chosen[node]
+    replay, runners = None, []
+    if joint.stages:
+        replay = Replay(joint, note_fallback)
+        contracts = _backward_contracts(parts, forward, compilers.takes_over_saved, peak)
+        for stage, backward, contract in zip(joint.stages, parts.backwards, contracts):
+            graph = AtenGraph(backward.graph, "backward", contract, record.name, captured.labels)
+            runners.append(StageRunner(stage, backward, partial(compile_backward, graph), replay, note_fallback))
+    run, record.wrapper = build_wrapper(joint, parts, forward.run, runners, replay)
+    return following_sizes(run, joint, needs.eager, captured.labels, record) if joint.stages else run
 
 
-def _hand_over(parts: Split, allocated: Collection[int]) -> None:
-    """Tell each backward graph which of its inputs nothing else holds, and whether it may overwrite them.
+def _compile(compiler: AtenCompiler, graph: AtenGraph) -> CompiledGraph:
+    if is_strict():
+        graph.verify()
+    compiled = compiler(graph)
+    if is_strict():
+        compiled.verify(graph)
+    return compiled
 
-    It may if the forward program `allocated` that output itself. What a library returns could be shared with anything.
+
+def _backward_contracts(parts: Split, forward: CompiledGraph, hands_over: bool, peak: int | None) -> Iterator[Contract]:
+    """Tell each backward graph the layouts that the forward chose, and which saved tensors are its alone.
+
+    It may overwrite those that the forward program allocated. What a library returns could be shared with anything.
     """
+    orders = {parts.outputs[position]: order for position, order in forward.output_orders.items()}
+    hidden = {parts.outputs[position] for position in parts.free_outputs}
     stages_using = Counter(node for backward in parts.backwards for node in backward.saved)
-    hidden = {parts.outputs[position]: position in allocated for position in parts.forward.meta["free_outputs"]}
     for backward in parts.backwards:
-        saved = enumerate(backward.saved, start=len(backward.numbers))
-        backward.graph.meta["handed_over"] = {i: hidden[n] for i, n in saved if n in hidden and stages_using[n] == 1}
+        saved = list(enumerate(backward.saved, start=len(backward.numbers)))
+        own = {i: node in orders for i, node in saved if node in hidden and stages_using[node] == 1}
+        yield Contract((), {i: orders[node] for i, node in saved if node in orders}, own if hands_over else None, peak)

@@ -9,10 +9,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from jitnb.autograd import nodes
 from jitnb.autograd.views import ViewCall
-from jitnb.graphs.notes import (
-    Role,
-)
+from jitnb.graphs.contracts import check
+from jitnb.graphs.listing import listing
+from jitnb.graphs.notes import Role, role_of
+
+Decompositions = Mapping[object, Callable[..., Any]]  # from an ATen operator to the function that replaces it
 
 # --- values that exist while a call runs
 
@@ -124,4 +127,21 @@ class Joint:
     unchecked: list[Input | Result]
     grad_enabled: bool  # the modes in which the graph is called
     autocast: bool
-    decompositions: Mapping[Any, Callable[..., Any]]
+    decompositions: Decompositions
+
+    def __str__(self) -> str:
+        roles = "".join(f"#   {position}: {role}\n" for position, role in enumerate(self.output_roles))
+        return f"{listing(self.graph, 'joint').text}# returns\n{roles}"
+
+    def verify(self) -> None:
+        self.graph.lint()
+        inputs, results = nodes.placeholders(self.graph), nodes.outputs(self.graph)
+        check(len(results) == len(self.output_roles), "the joint graph has an output without a role")
+        forward = [node for node in self.graph.nodes if node.op != "output" and not nodes.is_backward(node)]
+        read = [*results[: self.result_count], *(source for node in forward for source in node.all_input_nodes)]
+        for node in read:
+            check(nodes.is_number(node) or not nodes.is_backward(node), f"the forward reads {node} of the backward")
+        for stage in self.stages:
+            check(len(stage.gradients) == len(stage.inputs), f"{stage.name} lacks a gradient")
+            kinds = [role_of(inputs[position]).kind for position in stage.tangents]
+            check(kinds == ["tangent"] * len(stage.outputs), f"{stage.name} lacks a tangent")

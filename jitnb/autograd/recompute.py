@@ -10,10 +10,7 @@ from torch import fx
 
 from jitnb.autograd import nodes
 from jitnb.autograd.nodes import aten, byte_count, storage_owner, value
-from jitnb.graphs.notes import (
-    fill_in,
-    notes,
-)
+from jitnb.graphs.notes import fill_in, notes
 
 # Operators that the loops stage fuses, with the price of recomputing them for each byte that they touch.
 _POINTWISE_PRICE = 1 / 16

@@ -20,9 +20,7 @@ from jitnb.autograd import nodes
 from jitnb.autograd.checkpoints import CheckpointedCall
 from jitnb.autograd.plan import Joint, Place, Stage, StandIn
 from jitnb.autograd.views import copy_with_strides
-from jitnb.graphs.notes import (
-    role_of,
-)
+from jitnb.graphs.notes import role_of
 from jitnb.torch_private import (
     DisableAutocast,
     TorchDispatchMode,

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import fx
 
 from jitnb.ambient import is_autocast_on
 from jitnb.autograd import nodes
@@ -16,6 +15,7 @@ from jitnb.autograd.plan import Stage
 from jitnb.autograd.replay import Past, Replay
 from jitnb.autograd.split import Backward
 from jitnb.autograd.views import copy_with_strides
+from jitnb.graphs.contracts import CompiledGraph
 from jitnb.torch_private import (
     DisableAutocast,
     has_storage,
@@ -62,7 +62,7 @@ class StageRunner:
         self,
         stage: Stage,
         backward: Backward,
-        compile_backward: Callable[[fx.GraphModule], Callable[..., Any]],
+        compile_backward: Callable[[], CompiledGraph],
         replay: Replay,
         note_fallback: Callable[[str], None],
     ) -> None:
@@ -72,7 +72,7 @@ class StageRunner:
         self._saved = [node for i, node in enumerate(backward.saved) if i not in self.unchecked]
         direct = {node for node in backward.saved if node.op == "placeholder"} - backward.indirect
         self.saved_inputs = [i for i, node in enumerate(backward.saved) if node in direct]
-        self._compiled: Callable[..., Any] | None = None
+        self._compiled: CompiledGraph | None = None
         self._tangents = [nodes.value(node) for node in nodes.placeholders(backward.graph.graph)[-len(stage.outputs) :]]
         self._conformers = [_conformer(fake) for fake in self._tangents]
 
@@ -101,30 +101,30 @@ class StageRunner:
                 saved[i] = _restored(saved[i], *layout)
         tangents = [self._zeros(i, t.shape) if _is_zeros_without_memory(t) else t for i, t in enumerate(tangents)]
         if all(map(_is_plain, tangents)):
-            run = self._compiled or self._compile_once()
+            compiled = self._compiled or self._compile_once()
         else:
             self._note_fallback("a backward pass whose gradients are batched, sparse or a subclass runs uncompiled")
-            run = lambda inputs: self._graph(*inputs)
+            compiled = CompiledGraph(lambda inputs: self._graph(*inputs))
             tangents = [tangent.to_dense() if tangent.is_sparse else tangent for tangent in tangents]
         inputs = [*ctx.numbers, *saved, *(conform(tangent) for conform, tangent in zip(self._conformers, tangents))]
         # From here `inputs` alone holds the saved tensors, and the kernels can free each one after its last use.
         del saved, past, histories
         ctx.maybe_clear_saved_tensors()
         if ctx.is_hooked or not is_last_pass:
-            for i in getattr(run, "overwrites", ()):
+            for i in compiled.overwrites:
                 inputs[i] = copy_with_strides(inputs[i])
         if is_autocast_on():
             with DisableAutocast():  # the graph holds its casts
-                return run(inputs)
-        return run(inputs)
+                return compiled.run(inputs)
+        return compiled.run(inputs)
 
     def save_again(self, past: Past) -> list[torch.Tensor]:
         self._note_fallback("a checkpoint's recomputation took another graph, so the first one ran again uncompiled")
         return self._replay.values(self._saved, past)
 
-    def _compile_once(self) -> Callable[..., Any]:
+    def _compile_once(self) -> CompiledGraph:
         with DisableAutocast():
-            self._compiled = self._compile(self._graph)
+            self._compiled = self._compile()
         return self._compiled
 
     def _zeros(self, index: int, shape: Sequence[int]) -> torch.Tensor:

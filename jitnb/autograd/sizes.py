@@ -13,10 +13,7 @@ from torch import fx
 
 from jitnb.autograd.nodes import aten, value
 from jitnb.errors import Unsupported
-from jitnb.graphs.notes import (
-    annotate,
-    set_value,
-)
+from jitnb.graphs.notes import annotate, set_value
 from jitnb.torch_private import SYMBOLIC
 
 # By the name of the sympy class. Operators of two arguments are folded over as many as the expression has.

@@ -11,16 +11,7 @@ from torch import fx
 from jitnb.autograd import nodes, recompute
 from jitnb.autograd.nodes import aten, value
 from jitnb.autograd.plan import Input, Joint, Result, Write
-from jitnb.graphs.notes import (
-    Notes,
-    Role,
-    annotate,
-    copy_node,
-    fill_in,
-    notes,
-    origin_of,
-    role_of,
-)
+from jitnb.graphs.notes import Notes, Role, annotate, copy_node, fill_in, notes, origin_of, role_of
 
 
 @dataclass(frozen=True)
@@ -44,6 +35,7 @@ class Split:
     forward: fx.GraphModule
     inputs: list[fx.Node]  # the nodes of the joint graph that `forward` takes and returns
     outputs: list[fx.Node]
+    free_outputs: tuple[int, ...]  # see `Contract`
     kept_writes: list[Write]  # done by `forward` itself
     backwards: list[Backward]
     new_values: dict[fx.Node, fx.Node]  # see `saved_new_values`
@@ -88,14 +80,11 @@ def split(joint: Joint, saved: Collection[fx.Node], keep_input_writes: bool) -> 
         if node.op == "call_function" and not node.users and nodes.is_number(node) and nodes.cannot_raise(node):
             graph.erase_node(node)
 
-    forward = nodes.as_module(graph)
     # A tensor that a visible one views, or that the caller's memory backs, has the layout that eager gave it.
     fixed = {nodes.storage_owner(node) for node in list(roles)[:visible]}
-    forward.meta["free_outputs"] = [
-        i for i, node in enumerate(roles) if nodes.is_tensor(node) and node not in fixed and i >= visible
-    ]
+    free = tuple(i for i, node in enumerate(roles) if nodes.is_tensor(node) and node not in fixed and i >= visible)
     taken = [node for node in inputs if not nodes.is_backward(node)]
-    return Split(forward, taken, list(roles), kept, backwards, in_inputs)
+    return Split(nodes.as_module(graph), taken, list(roles), free, kept, backwards, in_inputs)
 
 
 def _sources(node: fx.Node) -> list[fx.Node]:

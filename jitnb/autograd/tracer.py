@@ -16,6 +16,7 @@ from jitnb.autograd import views, writes
 from jitnb.autograd.aliases import Alias, PureGraph, fresh_like, layout_of, placement_of
 from jitnb.autograd.nodes import aten, surely_equal
 from jitnb.errors import Unsupported
+from jitnb.graphs.operators import HIDDEN_WRITES, by_name, is_random
 from jitnb.torch_private import (
     SYMBOLIC,
     FakeTensor,
@@ -56,8 +57,7 @@ class Tracer(PureGraph, TorchDispatchMode):
             raise Unsupported(f"the result of {op} depends on a tensor's data")
         if isinstance(result, (int, float, complex)):
             return result
-        seeded = torch.Tag.nondeterministic_seeded in op.tags
-        node = (self.emit_effect if result is None or seeded and self.in_backward else self.emit)(
+        node = (self.emit_effect if result is None or is_random(op) and self.in_backward else self.emit)(
             op, args, kwargs, result
         )
         return self.track(result, node)
@@ -179,7 +179,7 @@ class Tracer(PureGraph, TorchDispatchMode):
 
     def _in_place(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         twin = writes.pure_twin(op)
-        targets = writes.written_tensors(op, writes.by_name(op, args, kwargs))
+        targets = writes.written_tensors(op, by_name(op, args, kwargs))
         outs = writes.written_names(op)
         result = self.__torch_dispatch__(twin, (), args, {k: v for k, v in kwargs.items() if k not in outs})
         news = [result] if isinstance(result, torch.Tensor) else list(result)
@@ -193,13 +193,13 @@ class Tracer(PureGraph, TorchDispatchMode):
         return None if not op._schema.returns else targets[0] if len(op._schema.returns) == 1 else tuple(targets)
 
     def _on_copies(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        targets = writes.written_tensors(op, writes.by_name(op, args, kwargs))
+        targets = writes.written_tensors(op, by_name(op, args, kwargs))
         copies = [fresh_like(target) for target in targets]
         result = op(*args, **kwargs)
         if not all(surely_equal(target.shape, copy.shape) for target, copy in zip(targets, copies)):
             raise Unsupported(f"{op} resizes its output")
         values = (*copies, *writes.new_results(result, targets))
-        ordered = op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags
+        ordered = op.namespace != "aten" or is_random(op)
         self.track(values, (self.emit_effect if ordered else self.emit)(writes.OnCopies(op), args, kwargs, values))
         for target, copy in zip(targets, copies):
             self.write(target, self.argument(copy))
@@ -223,7 +223,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     },
     aten.native_dropout.default: Tracer._dropout,
     aten._native_batch_norm_legit.default: Tracer._batch_norm,
-    **dict.fromkeys(writes.HIDDEN_WRITES, Tracer._batch_norm),
+    **{packet.default: Tracer._batch_norm for packet in HIDDEN_WRITES},
     aten.native_batch_norm_backward.default: Tracer._batch_norm_backward,
     aten._index_put_impl_.default: _renamed(aten.index_put_.default, 4),
     aten._efficientzerotensor.default: _renamed(aten.zeros.default),  # which has no memory for a kernel to read
@@ -246,7 +246,7 @@ def _handler(op: OpOverload) -> Callable[..., Any]:
         return Tracer._pure
     if torch.Tag.inplace_view in op.tags:
         return Tracer._restride
-    if torch.Tag.nondeterministic_seeded in op.tags:
+    if is_random(op):
         fills = op.namespace == "aten" and writes.written_names(op) == ("self",)
         return Tracer._draw if fills else Tracer._on_copies
     return Tracer._in_place if writes.pure_twin(op) else Tracer._on_copies

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from jitnb.autograd.nodes import aten, value
+from jitnb.graphs.operators import by_name, defaults_of
 from jitnb.strides import span
 from jitnb.torch_private import OpOverload
 
@@ -27,8 +28,8 @@ class ViewCall:
 
     def named(self) -> dict[str, Any]:
         """The arguments by name, with defaults filled in."""
-        schema = self.op._schema.arguments[1:]
-        return {a.name: a.default_value for a in schema} | dict(zip((a.name for a in schema), self.args)) | self.kwargs
+        _, *rest = (defaults_of(self.op) | by_name(self.op, (None, *self.args), self.kwargs)).items()
+        return dict(rest)
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,7 @@ from jitnb.autograd.replay import Replay, keep_history
 from jitnb.autograd.runtime import StageRunner, attach_function
 from jitnb.autograd.split import Backward, Split
 from jitnb.autograd.views import ViewCall
-from jitnb.graphs.notes import (
-    role_of,
-)
+from jitnb.graphs.notes import role_of
 from jitnb.torch_private import DisableAutocast, increment_versions, set_grad_enabled
 from jitnb.writing import FunctionWriter, tuple_text
 

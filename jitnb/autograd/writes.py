@@ -10,24 +10,12 @@ import torch
 
 from jitnb.autograd.nodes import aten
 from jitnb.autograd.views import copy_with_strides
+from jitnb.graphs.operators import by_name, declared_writes, hidden_writes
 from jitnb.torch_private import OpOverload, pytree
 
-# Batch norm updates its running statistics, though these schemas do not say so.
-HIDDEN_WRITES = {
-    aten.native_batch_norm.default: ("running_mean", "running_var"),
-    aten.cudnn_batch_norm.default: ("running_mean", "running_var"),
-    aten.miopen_batch_norm.default: ("running_mean", "running_var"),
-}
 
-
-@functools.cache
 def written_names(op: OpOverload) -> tuple[str, ...]:
-    declared = tuple(a.name for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write)
-    return declared or HIDDEN_WRITES.get(op, ())
-
-
-def by_name(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip((a.name for a in op._schema.arguments), args)) | kwargs
+    return declared_writes(op) or hidden_writes(op)
 
 
 def written_tensors(op: OpOverload, named: dict[str, Any]) -> list[torch.Tensor]:

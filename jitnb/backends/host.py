@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any
-
-from torch import fx
 
 from jitnb.backends.driver import generate_driver
+from jitnb.graphs.contracts import AtenGraph, CompiledGraph
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.kernels import KernelRecord
 from jitnb.loops import work
@@ -24,14 +22,12 @@ MoreListings = Callable[[Step, Hints], dict[str, Callable[[], str]]]
 
 
 def compile_aten(
-    graph: fx.GraphModule,
-    example_inputs: Sequence[Any],
+    graph: AtenGraph,
     target: Target,
     record: GraphRecord,
-    phase: str,
     more_listings: MoreListings = lambda step, hints: {},
-) -> Callable[..., tuple[Any, ...]]:
-    """The graph's nodes carry all that is needed of `example_inputs`, which is here to match other compilers."""
+) -> CompiledGraph:
+    phase = graph.phase
     with record.timing("fusion"):
         program = lower(graph, target)
         stages = plan(program)
@@ -56,10 +52,10 @@ def compile_aten(
             text = step_text(stage)  # now, since the arguments may hold tensors
             made = BuiltStep(driver.clocks[stage], {"python": partial(str, text)})
             record.kernels.append(_entry(stage, "library", phase, made, hints))
-    function: Any = driver.function
-    function.orders, function.source = program.orders, driver.source
-    function.overwrites = [i for i, item in enumerate(program.inputs) if item and item.buffer in program.overwritten]
-    return target.finish(function, graph, record)
+    overwrites = tuple(i for i, item in enumerate(program.inputs) if item and item.buffer in program.overwritten)
+    return CompiledGraph(
+        target.finish(driver.function, graph.module, record), program.orders, overwrites, driver.source
+    )
 
 
 def _entry(step: Step, kind: str, phase: str, made: BuiltStep, hints: Hints) -> KernelRecord:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import fx
 
 from jitnb.autograd import Compilers
 from jitnb.backends import triton
@@ -15,15 +14,13 @@ from jitnb.backends.cpu import CpuTarget
 from jitnb.backends.debugging import GRAPH_COMPILERS
 from jitnb.backends.host import compile_aten
 from jitnb.backends.reference import ReferenceTarget
-from jitnb.graphs.notes import (
-    value_of,
-)
+from jitnb.graphs.contracts import AtenGraph, CompiledGraph
+from jitnb.graphs.notes import value_of
 from jitnb.journal.graphs import GraphRecord
 from jitnb.loops.ir import Kernel, Step
 from jitnb.loops.target import Hints, Target
 from jitnb.options import Options, default_backend
 
-PHASES = ("forward", "backward", "inference")
 CAPTURE_ONLY = "eager"  # runs the captured graph as it is, before autograd
 _GENERATORS = ("auto", "cpu", "triton", "reference")
 
@@ -51,15 +48,13 @@ def compilers_for(options: Options, record: GraphRecord) -> Compilers:
     if backend in GRAPH_COMPILERS:
         compiler = GRAPH_COMPILERS[backend]
         return Compilers(compiler, compiler, compiler, keep_input_writes=False)
-    forward, backward, inference = (partial(_generate, backend, options, record, phase) for phase in PHASES)
+    generate = partial(_generate, backend, options, record)
     # A CUDA graph reads its inputs where they were when it was recorded, so they must stay there.
-    return Compilers(forward, backward, inference, keep_input_writes=True, takes_over_saved=not options.cuda_graphs)
+    return Compilers(generate, generate, generate, keep_input_writes=True, takes_over_saved=not options.cuda_graphs)
 
 
-def _generate(
-    backend: str, options: Options, record: GraphRecord, phase: str, graph: fx.GraphModule, inputs: Sequence[Any]
-) -> Callable[..., Any]:
-    values = (value_of(node) for node in graph.graph.nodes)
+def _generate(backend: str, options: Options, record: GraphRecord, graph: AtenGraph) -> CompiledGraph:
+    values = (value_of(node) for node in graph.module.graph.nodes)
     devices = {value.device for value in values if isinstance(value, torch.Tensor)}
     target, notes = _target_for(backend, options, devices)
     record.backend = target.name
@@ -68,7 +63,7 @@ def _generate(
         why = kind == "cuda" and triton.unavailable_reason() or f"the {target.name} back end generates no {kind} code"
         if (reason := f"operators on {kind} run through ATen: {why}") not in record.fallbacks:
             record.fallbacks.append(reason)
-    return compile_aten(graph, inputs, target, record, phase, _triton_listings)
+    return compile_aten(graph, target, record, _triton_listings)
 
 
 def _target_for(backend: str, options: Options, devices: set[torch.device]) -> tuple[Target, list[str | None]]:

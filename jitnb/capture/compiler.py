@@ -33,7 +33,7 @@ from jitnb.torch_private import top_saved_tensor_hooks
 
 
 class Compiler:
-    """`compile_graph(graph, example_inputs, options, record)` makes a callable of each graph that is found.
+    """`compile_graph(captured_graph, options, record)` makes a callable of each graph that is found.
 
     `step_optimizer(optimizer, options, unit, boundary)` is offered each `optimizer.step()`, and says if it did it.
     """

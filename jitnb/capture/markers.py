@@ -65,7 +65,7 @@ def region(
     """
     from jitnb.options import Options  # not at the top, so that the decoder's package needs no other library
 
-    if unknown := options.keys() - ({each.name for each in fields(Options)} - {"observer", "is_one_of_many"}):
+    if unknown := options.keys() - ({each.name for each in fields(Options)} - {"observer"}):
         raise TypeError(f"jitnb.region has no option {min(unknown)!r}")
     Options(**options)  # which refuses a bad value
     if type(max_reuse_entries) is not int or max_reuse_entries < 1:

@@ -9,7 +9,6 @@ import torch
 from torch import fx, nn
 
 from jitnb.autograd import nodes, views
-from jitnb.autograd.listing import operator_name, type_text
 from jitnb.exporting.arguments import Arguments
 from jitnb.exporting.assuming import place_of
 from jitnb.exporting.capturing import Capture, Placeholder
@@ -20,11 +19,8 @@ from jitnb.exporting.program import ExportedProgram
 from jitnb.exporting.purifying import Pure
 from jitnb.exporting.signature import INPUT_KINDS, Input, Output, Signature
 from jitnb.exporting.sizing import Sizing
-from jitnb.graphs.notes import (
-    annotate,
-    notes,
-    role_of,
-)
+from jitnb.graphs.listing import operator_name, type_text
+from jitnb.graphs.notes import annotate, notes, role_of
 from jitnb.recording.symbols import expression
 
 aten = torch.ops.aten

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from jitnb.autograd import nodes
-from jitnb.autograd.listing import type_text
 from jitnb.capture import GraphBreakError
 from jitnb.exporting.arguments import Arguments, VaryingInt, by_name, defaults_of, takes_any_arguments
 from jitnb.exporting.assembling import Tensors, assemble
@@ -25,6 +24,7 @@ from jitnb.exporting.signature import Demands, Interface
 from jitnb.exporting.size_one import Built, allowing_size_one
 from jitnb.exporting.sizing import Sizing
 from jitnb.exporting.structures import Tree, describe_result, with_order
+from jitnb.graphs.listing import type_text
 
 _Spelling = tuple[tuple[str, ...], tuple[str, ...]]  # the names of the arguments passed by position, and by keyword
 

@@ -17,10 +17,7 @@ from jitnb.exporting import expressions
 from jitnb.exporting.dimensions import NamedSize
 from jitnb.exporting.signature import INPUT_KINDS, OUTPUT_KINDS, Demands, Input, Interface, Output, Signature
 from jitnb.exporting.structures import CONSTANTS, CONTAINER_KINDS, LEAF_KINDS, Tree
-from jitnb.graphs.notes import (
-    annotate,
-    notes,
-)
+from jitnb.graphs.notes import annotate, notes
 from jitnb.torch_private import OpOverload
 
 _HELPERS: dict[str, Callable[..., Any]] = {

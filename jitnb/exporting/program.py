@@ -14,9 +14,7 @@ from jitnb.exporting import editing, files
 from jitnb.exporting.checking import Checker
 from jitnb.exporting.signature import Interface, Signature
 from jitnb.exporting.structures import build_result, named_tuple_classes
-from jitnb.graphs.notes import (
-    notes,
-)
+from jitnb.graphs.notes import notes
 
 
 class ExportedProgram:

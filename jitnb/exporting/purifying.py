@@ -18,14 +18,7 @@ from jitnb.errors import Unsupported
 from jitnb.exporting.capturing import Capture
 from jitnb.exporting.data import READ, DataMode, Reading
 from jitnb.exporting.masks import WITHOUT_MASKS
-from jitnb.graphs.notes import (
-    Role,
-    annotate,
-    fill_in,
-    notes,
-    role_of,
-    set_value,
-)
+from jitnb.graphs.notes import Role, annotate, fill_in, notes, role_of, set_value
 from jitnb.torch_private import OpOverload, pytree
 
 

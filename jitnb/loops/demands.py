@@ -9,12 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from jitnb.graphs.notes import (
-    notes,
-    value_of,
-)
+from jitnb.graphs.notes import notes, value_of
+from jitnb.graphs.operators import is_random
 from jitnb.loops.rules.table import rule_for
-from jitnb.torch_private import OpOverload
 
 INPUT_WRITE = torch.ops.aten.copy_.default
 IGNORED = {torch.ops.aten._assert_tensor_metadata.default}  # guards have checked this already
@@ -40,9 +37,8 @@ def is_scalar(node: fx.Node) -> bool:
 
 
 def is_effect(node: fx.Node) -> bool:
-    is_random = isinstance(node.target, OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags
-    # Attention has that tag for the sake of its dropout, and its rule declines any.
-    return notes(node).is_effect or (is_random and rule_for(node.target) is None)
+    # Attention's rule declines any dropout.
+    return notes(node).is_effect or (is_random(node.target) and rule_for(node.target) is None)
 
 
 def find_demands(graph: fx.Graph, free_outputs: set[int]) -> dict[fx.Node, Demand]:

@@ -7,11 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from jitnb.graphs.notes import (
-    value_of,
-)
-from jitnb.loops.ir import Size
-from jitnb.loops.sizes import dense_strides
+from jitnb.graphs.notes import value_of
 from jitnb.loops.symbols import Symbols
 from jitnb.loops.values import DTYPES
 
@@ -35,12 +31,6 @@ def overlaps_itself(tensor: torch.Tensor, symbols: Symbols) -> bool:
             return True
         reach += (size - 1) * stride
     return False
-
-
-def given_strides(meta: dict[str, Any], symbols: Symbols) -> tuple[Size, ...]:
-    """Of an input: eager's, unless the forward program that saved it chose its layout."""
-    order = meta.get("order")
-    return symbols.strides(meta["val"]) if order is None else dense_strides(symbols.shape(meta["val"]), order)
 
 
 def offset_within(view: fx.Node, owner: fx.Node) -> Any:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import re
 
-from torch import fx
-
+from jitnb.graphs.contracts import AtenGraph
 from jitnb.loops.fusion import fuse
 from jitnb.loops.ir import Kernel, Step
 from jitnb.loops.printer import function_name
@@ -21,7 +20,7 @@ _UNREMARKABLE = {"view", "unsafe_view", "t", "transpose", "permute", "expand", "
 _UNREMARKABLE |= {"detach", "alias", "select", "slice", "split"}
 
 
-def lower(graph: fx.GraphModule, target: Target) -> Program:
+def lower(graph: AtenGraph, target: Target) -> Program:
     program = translate(graph, target)
     if left_to_aten := select_routines(program, target):
         program = translate(graph, target, left_to_aten)  # a library call needs other layouts than a routine does
@@ -31,7 +30,9 @@ def lower(graph: fx.GraphModule, target: Target) -> Program:
     drop_dead_steps(program)
     fuse(program)
     overwrite_dead_operands(program)
-    operators = {node.name: function_name(node.target) for node in graph.graph.nodes if node.op == "call_function"}
+    operators = {
+        node.name: function_name(node.target) for node in graph.module.graph.nodes if node.op == "call_function"
+    }
     for position, step in enumerate(program.steps):
         step.name = f"{_title(step, operators)}_{position}"
     verify(program)

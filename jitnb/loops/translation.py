@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,18 +16,15 @@ import torch
 from torch import fx
 
 from jitnb.errors import Unsupported
-from jitnb.graphs.notes import (
-    origin_of,
-    set_value,
-    value_of,
-)
+from jitnb.graphs.contracts import AtenGraph
+from jitnb.graphs.notes import origin_of, set_value, value_of
 from jitnb.journal.origin import Origin
 from jitnb.loops import rules  # noqa: F401 (fills the table)
 from jitnb.loops.builder import Builder
 from jitnb.loops.demands import IGNORED, INPUT_WRITE, find_demands, is_effect, is_scalar, is_view
 from jitnb.loops.formulas import Decline, Formula, read, scalar
 from jitnb.loops.ir import Buffer, BufferView, Size, all_values
-from jitnb.loops.layouts import given_strides, is_plain, offset_within, overlaps_itself
+from jitnb.loops.layouts import is_plain, offset_within, overlaps_itself
 from jitnb.loops.program import Handle, LibraryCall, Program, ProgramOutput
 from jitnb.loops.rules.table import Rule, rule_for
 from jitnb.loops.sizes import buffer_length, dense_strides, same_layout
@@ -38,19 +36,19 @@ _LARGEST_FORMULA = 200  # values. Past this a formula is stored, which bounds th
 _OUR_NAMES = re.compile(r"_.*|(buf|[a-z]{1,2})\d+")  # of buffers, symbols and axes: an input must not shadow one
 
 
-def translate(module: fx.GraphModule, target: Target, left_to_aten: frozenset[str] = frozenset()) -> Program:
-    return _Translator(module, target, left_to_aten).run()
+def translate(graph: AtenGraph, target: Target, left_to_aten: frozenset[str] = frozenset()) -> Program:
+    return _Translator(graph, target, left_to_aten).run()
 
 
 class _Translator:
-    def __init__(self, module: fx.GraphModule, target: Target, left_to_aten: frozenset[str]) -> None:
-        self.module = module
+    def __init__(self, graph: AtenGraph, target: Target, left_to_aten: frozenset[str]) -> None:
+        self.module, self.contract = graph.module, graph.contract
         self.symbols = Symbols()
         self.builder = Builder(self.symbols, target, left_to_aten)
         self.program = Program([], self.builder.steps, [], self.symbols, pieced=self.builder.pieced)
-        self.program.eager_peak = module.meta.get("eager_peak")
-        self.free_outputs = set(module.meta.get("free_outputs", ()))
-        self.demands = find_demands(module.graph, self.free_outputs)
+        self.program.eager_peak = graph.contract.eager_peak
+        self.free_outputs = set(graph.contract.free_outputs)
+        self.demands = find_demands(graph.module.graph, self.free_outputs)
         self.values: dict[fx.Node, Any] = {}  # a `Formula`, a `Handle`, a `BufferView` made by ATen, or a list of them
         self.sources: dict[fx.Node, dict[str, Origin | None]] = {}  # the nodes folded into a formula so far
         self.owners: dict[fx.Node, fx.Node] = {}  # a view -> the node whose memory it shares
@@ -75,7 +73,7 @@ class _Translator:
                 self.values[node], self.owners[node] = self.values[node.args[0]], self._owner(node.args[0])
             elif node.target not in IGNORED and (is_effect(node) or not is_scalar(node)):
                 self._take_call(node)
-        self._take_over(self.module.meta.get("handed_over"))
+        self._take_over(self.contract.handed_over)
         self._write_inputs([node for node in nodes if node.target is INPUT_WRITE])
         return self.program
 
@@ -102,14 +100,15 @@ class _Translator:
         if is_scalar(node):
             return None
         value, name = value_of(node), f"in_{node.name}" if _OUR_NAMES.fullmatch(node.name) else node.name
-        strides = given_strides(node.meta, self.symbols) if is_plain(value, self.symbols) else None
+        order = self.contract.input_orders.get(len(self.program.inputs))
+        strides = None if order is None else dense_strides(self.symbols.shape(value), order)
         found = self._foreign_tensor(value, name, strides)
         self._define(node, found)
         if isinstance(found, BufferView) and not same_layout(found.shape, found.strides, self.symbols.strides(value)):
             del self.homes[node]
         return found
 
-    def _take_over(self, may_overwrite: dict[int, bool] | None) -> None:
+    def _take_over(self, may_overwrite: Mapping[int, bool] | None) -> None:
         if may_overwrite is not None:
             inputs = {position: item.buffer for position, item in enumerate(self.program.inputs) if item}
             self.program.handed_over = {inputs[position] for position in may_overwrite}

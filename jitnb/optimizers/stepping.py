@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import fx
 
 from jitnb.compiling import compile_in_progress
 from jitnb.errors import Unsupported
+from jitnb.graphs.contracts import CapturedGraph
 from jitnb.journal.clock import clock_stopped
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.origin import Origin
@@ -102,8 +102,8 @@ class FusedSteps:
     ) -> Callable[..., Any]:
         try:
             with record.timing("capture"):
-                graph, inputs = _capture(update, param, record)
-            return self._compile_graph(graph, inputs, dataclasses.replace(options, observer=None), record)
+                captured = _capture(update, param, record)
+            return self._compile_graph(captured, dataclasses.replace(options, observer=None), record)
         except Exception as error:  # the step is under way, and must be finished
             if is_strict() and not isinstance(error, Unsupported):
                 raise
@@ -111,7 +111,7 @@ class FusedSteps:
             return update.arithmetic
 
 
-def _capture(update: Update, param: torch.Tensor, record: GraphRecord) -> tuple[fx.GraphModule, Sequence[Any]]:
+def _capture(update: Update, param: torch.Tensor, record: GraphRecord) -> CapturedGraph:
     def step(*inputs: Any) -> torch.Tensor:
         update.arithmetic(*inputs)
         return inputs[0]
@@ -125,7 +125,7 @@ def _capture(update: Update, param: torch.Tensor, record: GraphRecord) -> tuple[
     recorder.call(step, inputs, {}, origin)
     recording = recorder.finish([])
     record.ops = recording.ops
-    return recording.graph, recording.example_inputs
+    return recording.captured()
 
 
 def _generates_code(options: Options) -> bool:

@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 
+from jitnb.graphs.operators import declared_writes, defaults_of, hidden_writes, is_random
 from jitnb.recording.inputs import Inputs, Memory, intersect, storage_id
 from jitnb.recording.refusal import Refusal
 from jitnb.recording.symbols import example
 from jitnb.strides import span
 from jitnb.torch_private import OpOverload, pytree
 
-# They update the running statistics when training, although their schemas do not say so.
-_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
 _CHECK_FLOAT_VALUES = ("linalg", "cholesky", "assert", "binary_cross_entropy", "hist", "quantile", "ctc")
 
 
@@ -31,18 +30,16 @@ class _Traits:
 @functools.cache
 def _traits(op: OpOverload) -> _Traits:
     name = op.overloadpacket.__name__
-    arguments = list(enumerate(op._schema.arguments))
-    written = [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
-    if name in _BATCH_NORMS:
-        written += [(i, a.name) for i, a in arguments if a.name.startswith("running_")]
+    names = declared_writes(op) + hidden_writes(op)
+    written = [(position, each) for position, each in enumerate(defaults_of(op)) if each in names]
     is_custom = op.namespace not in ("aten", "prims")
-    is_random = is_custom or torch.Tag.nondeterministic_seeded in op.tags
-    checks_floats = is_random or any(word in name for word in _CHECK_FLOAT_VALUES)
-    return _Traits(tuple(written), is_random, checks_floats, checks_integers=not op.is_view)
+    may_draw = is_custom or is_random(op)
+    checks_floats = may_draw or any(word in name for word in _CHECK_FLOAT_VALUES)
+    return _Traits(tuple(written), may_draw, checks_floats, checks_integers=not op.is_view)
 
 
 def _written_tensors(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[torch.Tensor]:
-    if op.overloadpacket.__name__ in _BATCH_NORMS and not args[5]:
+    if hidden_writes(op) and not args[5]:
         return
     for position, name in _traits(op).written:
         value = args[position] if position < len(args) else kwargs.get(name)

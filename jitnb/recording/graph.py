@@ -13,15 +13,7 @@ import sympy
 import torch
 from torch import fx
 
-from jitnb.graphs.notes import (
-    Notes,
-    Role,
-    annotate,
-    fill_in,
-    origin_of,
-    set_value,
-    value_of,
-)
+from jitnb.graphs.notes import Notes, Role, annotate, fill_in, origin_of, set_value, value_of
 from jitnb.journal.origin import Origin
 from jitnb.recording import rules
 from jitnb.recording.inputs import TensorInput

@@ -12,10 +12,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from jitnb.graphs.notes import (
-    annotate,
-    value_of,
-)
+from jitnb.graphs.contracts import CapturedGraph
+from jitnb.graphs.notes import annotate, value_of
 from jitnb.journal.origin import Origin
 from jitnb.recording import modes, operator_warnings, rewrites, rules
 from jitnb.recording.effects import Effects
@@ -43,6 +41,11 @@ class Recording:
     can_raise: bool  # on some values, such as a bad index
     has_parameters: bool
     written: list[int]  # the positions of the inputs whose memory is written
+    labels: dict[str, str]  # for each size symbol
+
+    def captured(self, is_repeated: bool = False) -> CapturedGraph:
+        assert self.graph is not None
+        return CapturedGraph(self.graph, self.example_inputs, self.labels, is_repeated)
 
 
 class Recorder:
@@ -352,16 +355,16 @@ class Recorder:
     def finish(self, outputs: Sequence[Any]) -> Recording:
         """Close the graph, with these fakes as its results."""
         if not self.ops:
-            return Recording(None, [], 0, False, False, False, [])
+            return Recording(None, [], 0, False, False, False, [], {})
         self._switch_modes({}, None)
         graph, self.arguments = self._graph.finish(outputs, self._pristine)
         example_inputs = [value_of(node) for node in graph.graph.find_nodes(op="placeholder")]
         draws_random = any(effects.draws_random for effects in self._effects)
         can_raise = any(effects.can_raise for effects in self._effects)
         written = [i for i, each in enumerate(self.arguments) if type(each) is TensorInput and each.memory.is_written]
-        graph.meta["labels"] = {str(symbol): variable.label for symbol, variable in self.symbols.variables.items()}
+        labels = {str(symbol): variable.label for symbol, variable in self.symbols.variables.items()}
         has_parameters = any(each.kind == "parameter" for each in self._inputs.tensors)
-        return Recording(graph, example_inputs, self.ops, draws_random, can_raise, has_parameters, written)
+        return Recording(graph, example_inputs, self.ops, draws_random, can_raise, has_parameters, written, labels)
 
     def _pristine(self, source: TensorInput) -> Any:
         return self._inputs.make_fake(source) if source.memory.is_written else source.fake

@@ -12,9 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from jitnb.graphs.notes import (
-    value_of,
-)
+from jitnb.graphs.notes import value_of
 from jitnb.recording.effects import Effects
 from jitnb.recording.graph import GraphBuilder
 from jitnb.recording.inputs import storage_id

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from jitnb.graphs.operators import is_random
 from jitnb.recording.symbols import example
 from jitnb.strides import span
 from jitnb.torch_private import OpOverload, no_dispatch
@@ -123,11 +124,11 @@ def as_sequence(result: Any) -> Sequence[Any]:
 @functools.cache
 def may_be_tried(op: OpOverload) -> bool:
     """Whether running it has no effect but its result, and dummy values are safe to give it."""
-    unfit = {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view, torch.Tag.data_dependent_output}
+    unfit = {torch.Tag.inplace_view, torch.Tag.data_dependent_output}
     name = op.overloadpacket.__name__
     return (
         op.namespace == "aten"
-        and not op.is_view
+        and not (op.is_view or is_random(op))
         and not unfit.intersection(op.tags)
         and any("Tensor" in str(result.type) for result in op._schema.returns)
         and not any(word in name for word in _UNFIT)

@@ -9,16 +9,15 @@ from typing import Any
 
 from torch import fx
 
-from jitnb.autograd.listing import listing, type_text
 from jitnb.capture import Compiler
 from jitnb.capture.bytecode.instructions import EMPTY, Op, Sentinel
 from jitnb.capture.tracing.frames import TracedFrame
 from jitnb.capture.tracing.sources import Guard, describe
 from jitnb.capture.tracing.tracer import Stop, Tracer
 from jitnb.capture.tracing.values import Method, Object, Value, is_tensor
-from jitnb.graphs.notes import (
-    value_of,
-)
+from jitnb.graphs.contracts import CapturedGraph
+from jitnb.graphs.listing import type_text
+from jitnb.graphs.notes import value_of
 from jitnb.journal.book import Journal
 from jitnb.journal.units import Unit
 from jitnb.options import Options
@@ -65,15 +64,15 @@ def step_capture(target: Any, args: Any, kwargs: dict[str, Any]) -> Stepper:
     steps: list[Step] = []
     places: list[Moment | None] = []
     tracers: list[WatchedTracer] = []  # a trace that starts again leaves one that is of no interest
-    graphs: list[fx.GraphModule] = []
+    graphs: list[CapturedGraph] = []
 
     def make_tracer(*arguments: Any) -> WatchedTracer:
         tracers.append(WatchedTracer(*arguments))
         return tracers[-1]
 
-    def keep_graph(graph: fx.GraphModule, *_: Any) -> Any:
+    def keep_graph(graph: CapturedGraph, *_: Any) -> Any:
         graphs.append(graph)
-        return graph.forward
+        return graph.module.forward
 
     def add_segment(event: str, unit: Unit) -> None:
         if event == "fallback":
@@ -89,9 +88,9 @@ def step_capture(target: Any, args: Any, kwargs: dict[str, Any]) -> Stepper:
     return Stepper(steps, lambda index: _draw(steps, index, pictures[index]), _table)
 
 
-def _segment_steps(tracer: WatchedTracer, graph: fx.GraphModule | None, all_guards: list[str]) -> list[Step]:
-    body = [node for node in graph.graph.nodes if node.op not in ("placeholder", "output")] if graph else []
-    text = listing(graph, "captured").text.partition("\n):\n")[2].splitlines() if graph else []
+def _segment_steps(tracer: WatchedTracer, graph: CapturedGraph | None, all_guards: list[str]) -> list[Step]:
+    body = [node for node in graph.module.graph.nodes if node.op not in ("placeholder", "output")] if graph else []
+    text = str(graph).partition("\n):\n")[2].splitlines() if graph else []
     lines = [line.strip().partition("  # ")[0] for line in text[: len(body)]]
     lengths, operators = _lengths(body), tracer.recorder.ops
     names = {id(value_of(node)): node.name for node in reversed(body)}

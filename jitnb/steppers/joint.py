@@ -7,7 +7,7 @@ backward graph, and autograd adds up their shares. So which value is the gradien
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -17,8 +17,9 @@ from torch import fx
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from jitnb.autograd import Compilers, nodes
-from jitnb.autograd.listing import operator_name
 from jitnb.backends.debugging.diagram import Box, Diagram
+from jitnb.graphs.contracts import AtenCompiler, CompiledGraph
+from jitnb.graphs.listing import operator_name
 from jitnb.journal.book import Journal
 from jitnb.journal.quoting import shown
 from jitnb.options import Options
@@ -58,8 +59,8 @@ class Evaluator:
         self._forward: dict[str, Value] = {}
         self._results: list[tuple[torch.Tensor, Value]] = []
 
-    def compiler(self, phase: str) -> Callable[..., Any]:
-        return lambda graph, _inputs: partial(self._run, phase, graph.graph)
+    def compiler(self, phase: str) -> AtenCompiler:
+        return lambda graph: CompiledGraph(partial(self._run, phase, graph.module.graph))
 
     def maker_of(self, tensor: torch.Tensor) -> Value | None:
         """The node whose result this is, if a graph returned it."""

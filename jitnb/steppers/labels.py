@@ -6,7 +6,7 @@ import itertools
 
 import torch
 
-from jitnb.autograd.listing import type_text
+from jitnb.graphs.listing import type_text
 
 
 def value_text(value: object) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Collection
 import torch
 from torch.autograd.graph import Node, get_gradient_edge
 
-from jitnb.autograd.listing import type_text
+from jitnb.graphs.listing import type_text
 
 Edge = tuple[Node, int]  # where a tensor's gradient goes: the node that made it, and which of its results it is
 

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from jitnb import api
-from jitnb.autograd import Compilers, GraphCompiler
+from jitnb.autograd import Compilers
 from jitnb.backends.debugging import GRAPH_COMPILERS
 from jitnb.errors import as_users_code
+from jitnb.graphs.contracts import AtenCompiler, GraphCompiler, without_contract
 from jitnb.options import Options
 from jitnb.torch_private import OpOverload, OpOverloadPacket, get_decompositions
 
@@ -70,12 +71,12 @@ def memory_efficient_fusion(fn_or_module: Any, **overrides: Any) -> Any:
     return entry(fn_or_module, **{"partitioner": "min_cut", **overrides})
 
 
-def graph_compilers(first: Any, *others: Any) -> list[GraphCompiler]:
+def graph_compilers(first: Any, *others: Any) -> list[AtenCompiler]:
     """Each compiler as a callable. One that is None is the same as the first."""
     return [_graph_compiler(first if choice is None else choice) for choice in (first, *others)]
 
 
-def _graph_compiler(choice: Any) -> GraphCompiler:
+def _graph_compiler(choice: Any) -> AtenCompiler:
     if isinstance(choice, str) and choice in GRAPH_COMPILERS:
         return GRAPH_COMPILERS[choice]
     if not callable(choice):
@@ -89,7 +90,7 @@ def _graph_compiler(choice: Any) -> GraphCompiler:
         is_boxed = getattr(compiled, "_boxed_call", False)
         return as_users_code((lambda *args: compiled(list(args))) if is_boxed else compiled)
 
-    return as_users_code(compile_graph)
+    return without_contract(as_users_code(compile_graph))
 
 
 def decomposition_table(choice: Decompositions | None) -> dict[Any, Callable[..., Any]]:

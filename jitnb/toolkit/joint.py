@@ -11,9 +11,8 @@ import torch
 from torch import fx
 
 from jitnb import api
-from jitnb.autograd import Compilers, GraphCompiler, nodes
+from jitnb.autograd import Compilers, nodes
 from jitnb.autograd.joint import fake_mode_of, trace_joint
-from jitnb.autograd.listing import listing, type_text
 from jitnb.autograd.pipeline import compile_joint
 from jitnb.autograd.plan import Joint
 from jitnb.backends import registry
@@ -21,13 +20,9 @@ from jitnb.capture import Compiler
 from jitnb.capture.breaks import KINDS
 from jitnb.capture.tracing.tracer import Stop, Tracer
 from jitnb.errors import Unsupported
-from jitnb.graphs.notes import (
-    Role,
-    notes,
-    role_of,
-    set_backward,
-    set_value,
-)
+from jitnb.graphs.contracts import CapturedGraph, GraphCompiler
+from jitnb.graphs.listing import type_text
+from jitnb.graphs.notes import Role, notes, role_of, set_backward, set_value
 from jitnb.journal.book import Journal
 from jitnb.journal.graphs import GraphRecord
 from jitnb.options import Options
@@ -64,9 +59,9 @@ def joint_graph(
         raise TypeError(f"args must be a tuple of the arguments, not {type(args).__name__}")
     table = decomposition_table(decompositions)
 
-    def stop(graph: fx.GraphModule, inputs: Sequence[Any], options: Options, record: GraphRecord) -> Any:
+    def stop(captured: CapturedGraph, options: Options, record: GraphRecord) -> Any:
         try:
-            raise _Stop(trace_joint(graph, inputs, table))
+            raise _Stop(trace_joint(captured.module, captured.inputs, table))
         except Unsupported as error:
             raise _Stop(ValueError(f"this call has no joint graph: {error}")) from None
 
@@ -91,14 +86,13 @@ class JointGraph:
         self.graph = nodes.as_module(joint.graph)
         self.inputs: tuple[Role, ...] = tuple(role_of(node) for node in nodes.placeholders(joint.graph))
         self.outputs: tuple[Role, ...] = tuple(joint.output_roles)
-        self._target, self._decompositions = target, decompositions
+        self._target, self._joint, self._decompositions = target, joint, decompositions
         self._original = _fingerprint(joint)
         self._fakes = [nodes.value(node) for node in nodes.placeholders(joint.graph)]
         self._types = [type_text(node and nodes.value(node)) for node in nodes.outputs(joint.graph)]
 
     def __repr__(self) -> str:
-        roles = "".join(f"#   {position}: {role}\n" for position, role in enumerate(self.outputs))
-        return f"{listing(self.graph, 'joint').text}# returns\n{roles}"
+        return str(dataclasses.replace(self._joint, graph=self.graph.graph))
 
     def compile(
         self,
@@ -120,16 +114,18 @@ class JointGraph:
         elif bw_compiler is not None:
             raise ValueError("bw_compiler needs a fw_compiler")
 
-        def use_edited(graph: fx.GraphModule, inputs: Sequence[Any], options: Options, record: GraphRecord) -> Any:
+        def use_edited(captured: CapturedGraph, options: Options, record: GraphRecord) -> Any:
             try:
-                joint = trace_joint(graph, inputs, self._decompositions)
+                joint = trace_joint(captured.module, captured.inputs, self._decompositions)
                 if _fingerprint(joint) != self._original:
                     raise ValueError(
                         "this call does not match the joint graph: its shapes, dtypes, strides, constants, grad mode "
                         "or code differ from those given to joint_graph"
                     )
                 joint = dataclasses.replace(joint, graph=edited, captured=None)
-                return _never_redone(compile_joint(joint, registry.compilers_for(options, record), options, record))
+                return _never_redone(
+                    compile_joint(joint, captured, registry.compilers_for(options, record), options, record)
+                )
             except Exception as error:
                 raise _Stop(error) from None
 

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import fx
 
 from jitnb import api, saving
-from jitnb.autograd import Compilers, GraphCompiler
+from jitnb.autograd import Compilers
 from jitnb.backends import registry
 from jitnb.backends.debugging.minifier import Case, Judge, Minifier
 from jitnb.backends.debugging.scripts import new_path, write_script
+from jitnb.graphs.contracts import AtenGraph, CompiledGraph, GraphCompiler
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.quoting import screened
 from jitnb.options import Options
@@ -38,29 +37,29 @@ def minify(fn_or_module: Any, backend: str | GraphCompiler = "auto", *, rtol: fl
         suspect = registry.compilers_for(Options(backend=name), GraphRecord("minified")).inference
     judge = Judge(suspect, rtol, atol)
 
-    def watch(graph: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    def watch(graph: AtenGraph) -> CompiledGraph:
         judged = False
 
         def run(*inputs: Any) -> Any:
             nonlocal judged
             if judged:
-                return graph(*inputs)
-            minifier, judged = Minifier(graph, inputs), True
+                return graph.module(*inputs)
+            minifier, judged = Minifier(graph.module, inputs), True
             if shrunk := minifier.shrink(judge):
                 case, failure = shrunk
                 summary = f"{failure.kind}: {' '.join(failure.message.split())[:200]}"
-                path = _write(case, name, judge)
+                path = _write(case, graph, name, judge)
                 warnings.warn(f"jitnb shrank a failing graph to {path} ({screened(summary)})", stacklevel=2)
             return minifier.results
 
-        return run
+        return CompiledGraph(run)
 
     watchers: Any = Compilers(forward=watch, backward=watch, inference=watch)
     return api.COMPILER.compile(fn_or_module, Options(backend=watchers))
 
 
-def _write(case: Case, backend: str | None, judge: Judge) -> str:
-    path = new_path(case.graph.meta["name"], f"{case.graph.meta['phase']}_minified", ".py")
+def _write(case: Case, whole: AtenGraph, backend: str | None, judge: Judge) -> str:
+    path = new_path(whole.name, f"{whole.phase}_minified", ".py")
     lines = ["print(replay())  # to see the fault, pass `lambda graph: jitnb.aot_function(graph, your_compiler)`"]
     if backend is not None:
         lines = [

@@ -8,7 +8,7 @@ from jitnb.options import Options
 class Capture:
     def __init__(self):
         self.journal = Journal()
-        self.compiler = Compiler(lambda graph, *_: graph.forward, self.journal)
+        self.compiler = Compiler(lambda graph, *_: graph.module.forward, self.journal)
 
     def __call__(self, target, **options):
         return self.compiler.compile(target, Options(**options))

@@ -263,7 +263,7 @@ def test_an_interrupt_inside_torch_waits_for_our_own_code(capture, request):
     def backend(graph, *_):
         signal.raise_signal(signal.SIGINT)
         reached.append("the end of the foreign code")
-        return graph.forward
+        return graph.module.forward
 
     handler, capture.compiler = signal.getsignal(signal.SIGINT), Compiler(backend, capture.journal)
     with pytest.raises(KeyboardInterrupt):
@@ -279,7 +279,7 @@ def test_an_interrupt_that_is_swallowed_while_compiling_is_raised_again(capture,
         try:
             signal.raise_signal(signal.SIGINT)
         except KeyboardInterrupt:
-            return graph.forward
+            return graph.module.forward
 
     capture.compiler = Compiler(backend, capture.journal)
     with pytest.raises(KeyboardInterrupt):

@@ -9,7 +9,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import jitnb
+from jitnb.autograd import Compilers
 from jitnb.capture import limits
+from jitnb.graphs.contracts import CompiledGraph
 from tests.capture.harness import run_cell
 from tests.comparing import assert_same
 
@@ -280,13 +282,13 @@ def test_an_edited_region_is_called_by_its_name(capture):
 def test_a_regions_peak_memory_counts_unless_it_is_one_of_many(layers, is_watched):
     peaks = []
 
-    def forward_compiler(graph, _):
-        peaks.append(graph.meta["eager_peak"])
-        return graph
+    def forward_compiler(graph):
+        peaks.append(graph.contract.eager_peak)
+        return CompiledGraph(graph.module)
 
     block = _marked()
     model = nn.Sequential(*[block() for _ in range(layers)])
-    jitnb.aot_module(model, forward_compiler)(X)
+    jitnb.compile(model, backend=Compilers(*[forward_compiler] * 3))(X)
     assert [peak is not None for peak in peaks] == [is_watched]
 
 

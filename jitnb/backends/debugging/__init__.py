@@ -3,52 +3,48 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any
-
-from torch import fx
 
 from jitnb import saving
-from jitnb.autograd import GraphCompiler
-from jitnb.autograd.listing import listing
 from jitnb.backends.debugging.check import checked
 from jitnb.backends.debugging.drawing import draw_svg
 from jitnb.backends.debugging.scripts import new_path, write_script
 from jitnb.backends.debugging.torchscript import scripted
+from jitnb.graphs.contracts import AtenCompiler, AtenGraph, CompiledGraph, without_contract
+from jitnb.graphs.listing import listing
 
 
-def _run_as_is(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    return graph
+def _run_as_is(graph: AtenGraph) -> CompiledGraph:
+    return CompiledGraph(graph.module)
 
 
-def _print(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    print(listing(graph, graph.meta["phase"]).text)
-    return graph
+def _print(graph: AtenGraph) -> CompiledGraph:
+    print(listing(graph.module.graph, graph.phase, graph.labels).text)
+    return CompiledGraph(graph.module)
 
 
-def _draw(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    picture = draw_svg(listing(graph, graph.meta["phase"]).nodes)
-    path = new_path(graph.meta["name"], graph.meta["phase"], ".svg")
+def _draw(graph: AtenGraph) -> CompiledGraph:
+    picture = draw_svg(listing(graph.module.graph, graph.phase, graph.labels).nodes)
+    path = new_path(graph.name, graph.phase, ".svg")
     saving.write_text(path, picture)
     print(f"jitnb drew {path}")
     ipython = sys.modules.get("IPython")
     if ipython and hasattr(ipython.get_ipython(), "kernel"):
         ipython.display.publish_display_data({"image/svg+xml": picture})
-    return graph
+    return CompiledGraph(graph.module)
 
 
-def _dump(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    graphs = {graph.meta["phase"]: graph.graph} | ({"joint": graph.meta["joint"]} if "joint" in graph.meta else {})
+def _dump(graph: AtenGraph) -> CompiledGraph:
+    graphs = {graph.phase: graph.module.graph, **({"joint": graph.joint} if graph.joint else {})}
     for phase, part in graphs.items():
-        print(f"jitnb wrote {write_script(new_path(graph.meta['name'], phase, '.py'), part)}")
-    return graph
+        print(f"jitnb wrote {write_script(new_path(graph.name, phase, '.py'), part)}")
+    return CompiledGraph(graph.module)
 
 
-GRAPH_COMPILERS: dict[str, GraphCompiler] = {
+GRAPH_COMPILERS: dict[str, AtenCompiler] = {
     "aot_eager": _run_as_is,
     "print": _print,
     "draw": _draw,
-    "check": checked,
-    "torchscript": scripted,
+    "check": without_contract(checked),
+    "torchscript": without_contract(scripted),
     "dump": _dump,
 }

@@ -9,10 +9,8 @@ import torch
 from torch import fx
 
 from jitnb.autograd import nodes
-from jitnb.autograd.listing import operator_name
-from jitnb.graphs.notes import (
-    origin_of,
-)
+from jitnb.graphs.listing import operator_name
+from jitnb.graphs.notes import origin_of
 
 
 def checked(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -10,14 +10,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from jitnb.autograd import GraphCompiler, nodes
-from jitnb.graphs.notes import (
-    Notes,
-    fill_in,
-    notes,
-    origin_of,
-    set_value,
-)
+from jitnb.autograd import nodes
+from jitnb.graphs.contracts import AtenCompiler, AtenGraph
+from jitnb.graphs.notes import Notes, fill_in, notes, origin_of, set_value
 from jitnb.torch_private import FakeTensorMode, ShapeEnv
 
 
@@ -35,7 +30,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Judge:
-    compiler: GraphCompiler
+    compiler: AtenCompiler
     rtol: float | None
     atol: float | None
 
@@ -45,8 +40,7 @@ class Judge:
             wanted = case.graph(*case.inputs)
         try:
             with torch.random.fork_rng():
-                fakes = [nodes.value(node) for node in nodes.placeholders(case.graph.graph)]
-                got = self.compiler(case.graph, fakes)(*case.inputs)
+                got = self.compiler(AtenGraph(case.graph)).run(*case.inputs)
         except Exception as error:
             return Failure(type(error).__name__, str(error))
         try:
@@ -111,9 +105,7 @@ class Minifier:
             fill_in(copy, fake, Notes(origin_of(node), is_effect=notes(node).is_effect))
         leaving = [node for node in order if not node.users or not inside.issuperset(node.users)]
         graph.output(tuple(copies[node] for node in leaving if nodes.is_tensor(node) and not _is_unset(node)))
-        module = nodes.as_module(graph)
-        module.meta.update(name=self._graph.meta["name"], phase=self._graph.meta["phase"])
-        return Case(module, inputs)
+        return Case(nodes.as_module(graph), inputs)
 
 
 def _fake_like(real: Any, mode: FakeTensorMode) -> Any:

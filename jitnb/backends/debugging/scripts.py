@@ -14,11 +14,9 @@ from torch import fx
 
 from jitnb import saving
 from jitnb.autograd import nodes
-from jitnb.autograd.listing import type_text
 from jitnb.autograd.writes import Draw, OnCopies
-from jitnb.graphs.notes import (
-    notes,
-)
+from jitnb.graphs.listing import type_text
+from jitnb.graphs.notes import notes
 from jitnb.torch_private import OpOverload
 
 FORMAT = 1

@@ -18,10 +18,7 @@ from torch import fx
 from jitnb.backends.triton.clocks import EventClock
 from jitnb.backends.triton.devices import Gpu
 from jitnb.errors import KernelError
-from jitnb.graphs.notes import (
-    notes,
-    value_of,
-)
+from jitnb.graphs.notes import notes, value_of
 from jitnb.torch_private import OpOverload, pytree
 
 RECORDINGS_KEPT = 4  # each holds the memory of one call
@@ -142,7 +139,6 @@ def _rebuild(result: Any, inputs: Sequence[Any], copies: list[torch.UntypedStora
 
 class Replayer:
     def __init__(self, call: Callable[..., Sequence[Any]], graph: fx.GraphModule, gpu: Gpu, notes: list[str]) -> None:
-        self.orders = getattr(call, "orders", {})
         self._call, self._gpu, self._notes = call, gpu, notes
         self._writes_inputs = any(node.target is torch.ops.aten.copy_.default for node in graph.graph.nodes)
         self._seen: set[tuple[Any, ...]] = set()

@@ -75,6 +75,7 @@ class Program:
         self.step_optimizer = step_optimizer
         self.name = unit.name
         self.tracer_class = Tracer
+        self.is_repeated = False  # whether it is a block that a deep model calls once for each layer
         self.has_parameters = False  # whether any of its graphs takes a model's
         self.regions: Regions | None = None  # without them, every region is inlined
         self.subject = unit.name  # what guards call the function or module itself
@@ -294,7 +295,7 @@ class Program:
         assert recording.graph is not None
         try:
             with warnings.catch_warnings(action="ignore"):  # the segment repeats those that eager would give
-                compiled = self.compile_graph(recording.graph, recording.example_inputs, self.options, record)
+                compiled = self.compile_graph(recording.captured(self.is_repeated), self.options, record)
         except Unsupported as error:
             self._fall_back("unsupported", screened(str(error)), record.origin, rests_on=(variant,))
             compiled = recording.graph.forward

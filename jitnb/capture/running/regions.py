@@ -59,10 +59,10 @@ class Body(Program):
     """A region's compiled code. Its graphs and breaks are entered in its caller's unit."""
 
     def __init__(self, caller: Program, name: str, settings: RegionSettings, is_one_of_many: bool) -> None:
-        is_one_of_many |= caller.options.is_one_of_many
-        options = dataclasses.replace(caller.options, is_one_of_many=is_one_of_many, **dict(settings.options))
+        options = dataclasses.replace(caller.options, **dict(settings.options))
         super().__init__(caller.unit, options, caller.journal, caller.compile_graph, caller.step_optimizer)
         self.name = self.subject = name
+        self.is_repeated = is_one_of_many or caller.is_repeated
         self.regions = Regions(self)
         self.site: _CallSite | None = None  # the one that is compiling
         self.versions_by_call: Counter[int] = Counter()  # how many each call of the compiled function has added

@@ -11,6 +11,7 @@ from benchmarks.workloads import WORKLOADS
 from jitnb.autograd import Compilers
 from jitnb.backends.triton import TritonTarget
 from jitnb.backends.triton.offline import compile_offline, requests_for
+from jitnb.graphs.contracts import CompiledGraph
 from jitnb.loops.ir import Kernel
 from jitnb.loops.lower import lower
 from jitnb.options import Options
@@ -34,12 +35,12 @@ def requests_of(name):
     """Graphs are lowered for Triton, but run through ATen: the interpreter would take long at these sizes."""
     requests, graphs = [], []
 
-    def collect(graph, inputs):
+    def collect(graph):
         program = lower(graph, TritonTarget(Options()))
         kernels = [step for step in program.steps if isinstance(step, Kernel)]
         requests.extend(request for kernel in kernels for request in requests_for(kernel, program.symbols.hints))
         graphs.append(graph)
-        return graph
+        return CompiledGraph(graph.module)
 
     torch.manual_seed(0)
     work = WORKLOADS[name][1]()

@@ -1,4 +1,4 @@
-"""Graphs in, journal records out: each node as a line of text in the user's names, and what is saved for backward."""
+"""The printer of fx graphs: each node as a line of text in the user's names, and as a record for the report."""
 
 from __future__ import annotations
 
@@ -6,24 +6,17 @@ import dataclasses
 import operator
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import fx
 
-from jitnb.autograd import nodes
-from jitnb.autograd.split import Backward
-from jitnb.graphs.notes import (
-    notes,
-    origin_of,
-    role_of,
-)
-from jitnb.journal.graphs import Listing, NodeRecord, SavedTensor
+from jitnb.graphs.notes import notes, origin_of, value_of
+from jitnb.journal.graphs import Listing, NodeRecord
 from jitnb.journal.quoting import shown
 from jitnb.torch_private import OpOverload
 
 
-def type_text(fake: Any, labels: Mapping[str, str] | None = None) -> str:
+def type_text(fake: object, labels: Mapping[str, str] | None = None) -> str:
     """`labels` gives size symbols the names by which the guards call them."""
     if isinstance(fake, torch.Tensor):
         shape = ", ".join(map(str, fake.shape))
@@ -51,11 +44,10 @@ def _expression(node: fx.Node) -> str:
     return f"{receiver}{operator_name(node)}({', '.join(args)})"
 
 
-def listing(module: fx.GraphModule, title: str) -> Listing:
-    graph, labels = module.graph, module.meta.get("labels")
+def listing(graph: fx.Graph, title: str, labels: Mapping[str, str] | None = None) -> Listing:
     records, parameters, body = [], [], []
     for node in graph.nodes:
-        kind, origin = type_text(nodes.value(node), labels), origin_of(node)
+        kind, origin = type_text(value_of(node), labels), origin_of(node)
         if node.op == "placeholder":
             meaning = str(notes(node).role or "")
             records.append(NodeRecord(node.name, "input", (), kind, origin, meaning))
@@ -64,7 +56,7 @@ def listing(module: fx.GraphModule, title: str) -> Listing:
             results = node.args[0]
             for index, (result, role) in enumerate(zip(results, notes(node).output_roles or [""] * len(results))):
                 if isinstance(result, fx.Node):
-                    kind, origin = type_text(nodes.value(result), labels), origin_of(result)
+                    kind, origin = type_text(value_of(result), labels), origin_of(result)
                     records.append(NodeRecord(f"output {index}", "output", (result.name,), kind, origin, str(role)))
             body.append(f"    return {tuple(results)!r}")
         else:
@@ -79,10 +71,10 @@ def listing(module: fx.GraphModule, title: str) -> Listing:
     return Listing(tuple(records), "\n".join([f"def {title}(", *parameters, "):", *body]) + "\n")
 
 
-def backward_listing(backwards: Sequence[Backward]) -> Listing:
+def backward_listing(backwards: Sequence[fx.Graph], labels: Mapping[str, str]) -> Listing:
     """The stages in the order in which they run. A value that several of them read is listed once."""
     titles = ["backward"] if len(backwards) == 1 else [f"backward_{i}" for i in range(len(backwards))]
-    parts = [listing(backward.graph, title) for backward, title in zip(reversed(backwards), titles)]
+    parts = [listing(backward, title, labels) for backward, title in zip(reversed(backwards), titles)]
     records: dict[str, NodeRecord] = {}
     outputs: list[NodeRecord] = []
     for record in (record for part in parts for record in part.nodes):
@@ -91,29 +83,3 @@ def backward_listing(backwards: Sequence[Backward]) -> Listing:
         else:
             records.setdefault(record.name, record)
     return Listing((*records.values(), *outputs), "\n".join(part.text for part in parts))
-
-
-def saved_tensors(backwards: Sequence[Backward]) -> list[SavedTensor]:
-    consumers: dict[fx.Node, list[str]] = {}
-    for backward in backwards:
-        inputs = nodes.placeholders(backward.graph.graph)[len(backward.numbers) :]
-        for node, placeholder in zip(backward.saved, inputs):
-            consumers.setdefault(node, []).extend(user.name for user in placeholder.users)
-    return [
-        SavedTensor(
-            name=role_of(node).name if node.op == "placeholder" else _users_name(node),
-            node=node.name,
-            type=type_text(nodes.value(node), backwards[0].graph.meta.get("labels")),
-            bytes=nodes.byte_count(nodes.value(node)),
-            origin=origin_of(node),
-            consumers=tuple(names),
-            is_input=node.op == "placeholder",
-        )
-        for node, names in consumers.items()
-    ]
-
-
-def _users_name(node: fx.Node) -> str:
-    """The variable that holds the tensor, or a view of it."""
-    candidates = [node, *(user for user in node.users if nodes.is_view(user) and not nodes.is_backward(user))]
-    return next(filter(None, (notes(candidate).variable for candidate in candidates)), node.name)
