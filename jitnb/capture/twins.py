@@ -66,7 +66,7 @@ def _pickled_as(value: object) -> tuple[Any, ...]:
 
 def _stores_functions_itself(caller: types.FrameType) -> bool:
     """Whether this is a pickler that, like dill, stores a function's code. Caches are keyed by what it stores."""
-    if caller.f_code is not pickle._Pickler.save.__code__:
+    if caller.f_code is not pickle._Pickler.save.__code__:  # type: ignore[attr-defined]
         return False
     return caller.f_locals["self"].dispatch[types.FunctionType] is not pickle._Pickler.dispatch[types.FunctionType]
 
