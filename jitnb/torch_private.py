@@ -6,7 +6,8 @@ A torch that lacks one makes this module raise `ImportError`, and then `jitnb.un
 # ruff: noqa: F401
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -83,6 +84,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy import functions as sympy_functions
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils.checkpoint import _checkpoint_hook, _recomputation_hook
+
+# The arguments of an operator. Their types follow from its schema, which no type checker can see.
+Arguments = Sequence[Any]
+Keywords = dict[str, Any]
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # Methods of a module that keep a weak reference to `self`, or that copy or change `type(self)`.

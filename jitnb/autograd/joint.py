@@ -203,6 +203,7 @@ class _Trace:
     def _run(self, step: fx.Node, values: dict[fx.Node, Any]) -> Any:
         about, origin = notes(step), origin_of(step)
         self.tracer.notes = Notes(origin, checkpoint=about.checkpoint)
+        self.tracer.readings.extend(about.readings)
         if step.target is torch.autograd.grad:
             operands = pytree.tree_leaves([values[source] for source in step.all_input_nodes])
             self.differentiated |= autograd_history(getattr(operand, "grad_fn", None) for operand in operands)

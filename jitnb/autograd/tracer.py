@@ -7,16 +7,20 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
+from torch import fx
 
 from jitnb.autograd import views, writes
 from jitnb.autograd.aliases import Alias, PureGraph, fresh_like, layout_of, placement_of
-from jitnb.autograd.nodes import aten, surely_equal
+from jitnb.autograd.nodes import aten, surely_equal, value
 from jitnb.errors import Unsupported
+from jitnb.graphs.notes import annotate
 from jitnb.graphs.operators import HIDDEN_WRITES, by_name, is_random
+from jitnb.graphs.readings import WITHOUT_MASKS, Reading, is_mask
 from jitnb.torch_private import (
     SYMBOLIC,
     FakeTensor,
@@ -36,6 +40,8 @@ class Tracer(PureGraph, TorchDispatchMode):
         self.in_python = False  # whether torch's Python versions of composite operators are in use
         self.decompositions = decompositions
         self.kept = kept  # composite operators that stay whole
+        self.readings: deque[Reading] = deque()  # those that the running call has still to make
+        self._positions: dict[fx.Node, fx.Node] = {}  # a mask that has been counted -> its `nonzero`
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -44,12 +50,39 @@ class Tracer(PureGraph, TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if op is _DEVICE_QUERY:
             return args[0].fake_device
+        if (self.readings or self._positions) and (
+            result := self._on_data(op, args, kwargs or {})
+        ) is not NotImplemented:
+            return result
         if op in self.decompositions:
             with self:
                 result = self.decompositions[op](*args, **(kwargs or {}))
             if result is not NotImplemented:
                 return result
         return _handler(op)(self, op, args, kwargs or {})
+
+    def _on_data(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Make a reading, with the symbol that recording gave it. The backward reuses the forward's count of a mask."""
+        if self.readings and self.readings[0].op is op:
+            return self.read_data(self.readings.popleft(), args, kwargs)
+        if op is aten.nonzero.default and (positions := self._positions.get(self.argument(args[0]))):
+            return self.track(fresh_like(value(positions)), positions)
+        if op not in WITHOUT_MASKS:
+            return NotImplemented
+        masks = filter(is_mask, args[1] if isinstance(args[1], list | tuple) else args[1:2])
+        if not self.readings and not all(self.argument(mask) in self._positions for mask in masks):
+            return NotImplemented
+        with self:
+            return WITHOUT_MASKS[op](*args, **kwargs)
+
+    def read_data(self, reading: Reading, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = reading.result(args, kwargs)
+        node = self.emit_effect(reading.op, args, kwargs, result)
+        self.track(result, node)
+        annotate(self.argument(result[0]) if isinstance(result, tuple) else node, readings=(reading,))
+        if reading.op is aten.nonzero.default:
+            self._positions[self.argument(args[0])] = node
+        return result
 
     def _pure(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op(*self._fakes(args), **kwargs)

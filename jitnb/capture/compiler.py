@@ -21,6 +21,7 @@ from jitnb.capture.running.jumps import MISS, Jump, follow
 from jitnb.capture.running.misses import nearest_miss
 from jitnb.capture.running.program import Program
 from jitnb.capture.running.regions import Regions
+from jitnb.capture.tracing.tools import Tool
 from jitnb.capture.tracing.tracer import Tracer
 from jitnb.capture.twins import is_twin, original_of, twin_of
 from jitnb.journal.book import UNITS_KEPT, Journal
@@ -43,11 +44,11 @@ class Compiler:
         compile_graph: Callable[..., Callable[..., Any]],
         journal: Journal,
         step_optimizer: Callable[..., bool] | None = None,
-        tracer_class: type[Tracer] = Tracer,
+        tool: Tool | None = None,
     ) -> None:
         self._compile_graph = compile_graph
         self._journal = journal
-        self._tracer_class = tracer_class
+        self._tool = tool
         self._step_optimizer = step_optimizer
         self._by_identity: dict[Any, Program] = {}  # the most recently used comes last
         self._programs: weakref.WeakSet[Program] = weakref.WeakSet()
@@ -98,7 +99,7 @@ class Compiler:
         program = self._by_identity.pop(key, None)
         if program is None:
             program = Program(Unit(name, origin), options, self._journal, self._compile_graph, self._step_optimizer)
-            program.regions, program.tracer_class = Regions(program), self._tracer_class
+            program.regions, program.tool = Regions(program), self._tool
             self._programs.add(program)
         if origin.file != program.unit.origin.file:  # its cell has been edited
             restart(program.unit)

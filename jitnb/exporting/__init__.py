@@ -1,8 +1,7 @@
 """A module and example arguments in; out, one pure ATen graph with a signature, which can be called and saved.
 
-`building` runs the steps: `arguments`, `capturing` (with `effects`, and with `assuming` and `data` for what depends
-on a tensor's values), `purifying`, `assembling` and `size_one`. A `program` has its calls checked by `checking`, and is
-stored by `files`.
+`building` runs the steps: `arguments`, `capturing` (with `effects`), `purifying`, `assembling` and `size_one`.
+A `program` has its calls checked by `checking`, and is stored by `files`.
 """
 
 from jitnb.exporting.building import export

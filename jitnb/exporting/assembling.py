@@ -10,9 +10,7 @@ from torch import fx, nn
 
 from jitnb.autograd import nodes, views
 from jitnb.exporting.arguments import Arguments
-from jitnb.exporting.assuming import place_of
 from jitnb.exporting.capturing import Capture, Placeholder
-from jitnb.exporting.data import Reading
 from jitnb.exporting.expressions import FUNCTIONS, Expression, names_in, text_of
 from jitnb.exporting.naming import PREFIXES, Names
 from jitnb.exporting.program import ExportedProgram
@@ -21,7 +19,9 @@ from jitnb.exporting.signature import INPUT_KINDS, Input, Output, Signature
 from jitnb.exporting.sizing import Sizing
 from jitnb.graphs.listing import operator_name, type_text
 from jitnb.graphs.notes import annotate, notes, role_of
+from jitnb.graphs.readings import Reading
 from jitnb.recording.symbols import expression
+from jitnb.recording.value_reads import place_of
 
 aten = torch.ops.aten
 
@@ -148,8 +148,8 @@ def assemble(
             name = names.new(notes(old).variable or operator_name(old).rpartition(".")[2])
             copies[old] = graph.create_node("call_function", old.target, args, kwargs, name)
             annotate(copies[old], type_text=type_text(nodes.value(old), labels))
-            if old in pure.readings:
-                numbers.read(pure.readings[old], copies[old])
+            for reading in notes(old).readings:
+                numbers.read(reading, copies[old])
 
     computed = [copy_of(node) for node in nodes.outputs(pure.graph)]
     new_values = dict(zip((spec.name for spec in written), computed))

@@ -127,7 +127,7 @@ class _Request:
             defaults_of(self.target),
             Tree("dict", "dict", tuple(given), tuple(trees)),
             _shifted(result, {"tensor": written, "number": written + len(leaves.tensors)}),
-            Demands(None, compared if len(compared) > 1 else (), captured.mode.layouts.matters),
+            Demands(None, compared if len(compared) > 1 else (), captured.depends_on_strides),
         )
         for spec, _ in arguments.inputs if interface.demands.contiguous else ():
             if not arguments.originals[spec.name].is_contiguous():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,25 +16,29 @@ from jitnb.autograd.writes import OnCopies
 from jitnb.capture import GraphBreakError
 from jitnb.capture.breaks import KINDS, Break
 from jitnb.capture.handlers import tensors
+from jitnb.capture.handlers.table import DECLINE
 from jitnb.capture.ownership import is_torch_file
 from jitnb.capture.running.rebuilding import Names, Rebuilder
 from jitnb.capture.running.segments import line_of
 from jitnb.capture.tracing.frames import entry_shape, origin_of
-from jitnb.capture.tracing.outside import Memory, Outside
+from jitnb.capture.tracing.outside import Memory
 from jitnb.capture.tracing.sources import Source
 from jitnb.capture.tracing.storage import Table
+from jitnb.capture.tracing.tools import Tool
 from jitnb.capture.tracing.tracer import Abandon, Lessons, Restart, Tracer
-from jitnb.capture.tracing.values import Lazy, Number, Object, Text, is_tensor
+from jitnb.capture.tracing.values import Lazy, Object, is_tensor
 from jitnb.exporting.arguments import VaryingInt
-from jitnb.exporting.assuming import AssumingRecorder
 from jitnb.exporting.checking import require_same_code
-from jitnb.exporting.data import DataMode
 from jitnb.exporting.dimensions import NamedSize
 from jitnb.exporting.effects import assigned_buffers, require_no_other_state
+from jitnb.exporting.layouts import LayoutWatch
+from jitnb.graphs.readings import Reading
 from jitnb.journal.origin import Origin
 from jitnb.options import Options
-from jitnb.recording.inputs import TensorInput
+from jitnb.recording import Export
+from jitnb.recording.inputs import TensorInput, storage_id
 from jitnb.recording.symbols import Symbols
+from jitnb.torch_private import Arguments, Keywords
 
 _HOME = Origin("<export>", 0)
 
@@ -43,7 +48,7 @@ class Placeholder:
     """Stands in the result for one of the graph's outputs, or for a symbolic number."""
 
     position: int | None = None
-    number: Any = None
+    number: object = None
 
 
 @dataclass
@@ -51,7 +56,8 @@ class Capture:
     graph: fx.GraphModule
     fakes: list[Any]
     inputs: list[Any]  # the real tensors, and the symbolic numbers
-    mode: DataMode
+    readings: list[Reading]
+    depends_on_strides: bool
     symbols: Symbols
     tensor_of: dict[Any, torch.Tensor]  # by the key that `symbols` knows it under
     ints: list[tuple[torch.SymInt, NamedSize]]  # the arguments that vary
@@ -62,34 +68,29 @@ class Capture:
     compared: set[int]  # the ids of the real tensors whose identity it asked about
 
 
-class _Outside(Outside):
-    def __init__(self, like: Outside, recorder: AssumingRecorder) -> None:
-        super().__init__(like.memory, like.dynamic, like.locate)
-        self.recorder, self._mode = recorder, recorder.mode
-        self.ints: list[tuple[torch.SymInt, NamedSize]] = []
-        self.compared_tensors: set[int] = set()
+class _Watch:
+    """What the code asks about the identity and the strides of its tensors."""
 
-    def note_identity(self, value: Any) -> None:
-        if is_tensor(value):
-            self._mode.layouts.note_identity(value)
-            if found := self.origin_of(value):
-                self.compared_tensors.add(id(found[0]))
+    def __init__(self) -> None:
+        self.layouts = LayoutWatch()
+        self.compared: list[torch.Tensor] = []  # fakes
 
-    def key(self, value: Any) -> Any:
-        key = super().key(value)
-        self.note_identity(key)
-        return key
+    def note_identity(self, fake: torch.Tensor) -> None:
+        self.layouts.note_storage(storage_id(fake))
+        self.compared.append(fake)
 
-    def lazy(self, real: Any, source: Source) -> Lazy:
-        value = super().lazy(real, source)
-        if type(real) is VaryingInt and not value.is_known:
-            value.known, value.is_known = self._mode.new_symbol(int(real), source.name), True
-            self.ints.append((value.known, real.size))
-        return value
+    def note_identity_test(self, t: Tracer, callee: object, args: Arguments, kwargs: Keywords) -> object:
+        # torch's own layers ask only in order to take a shorter way to the same result.
+        is_users = not is_torch_file(t.frames[-1].decoded.code.co_filename)
+        if is_users and all(isinstance(each.real if type(each) is Lazy else each, torch.Tensor) for each in args):
+            for fake in filter(is_tensor, map(t.resolve, args)):
+                self.note_identity(fake)
+        return DECLINE
 
-    def modules(self) -> dict[str, nn.Module]:
-        found = (each for each in self._objects.values() if issubclass(each.kind, nn.Module))
-        return {each.source.name: each.real for each in found if each.source}
+    def as_tool(self, scope: contextlib.ExitStack) -> Tool:
+        handlers = _HANDLERS | dict.fromkeys((operator.is_, operator.is_not, id), self.note_identity_test)
+        export = Export(scope, self.layouts.note_call, self.layouts.note_storage)
+        return Tool(export=export, varying_int=VaryingInt, handlers=handlers, on_key=self.note_identity)
 
 
 def _write_strided(base: torch.Tensor, new: torch.Tensor, strides: list[int], offset: int) -> torch.Tensor:
@@ -99,76 +100,50 @@ def _write_strided(base: torch.Tensor, new: torch.Tensor, strides: list[int], of
     return result
 
 
-class _Tracer(Tracer):
-    outside: _Outside
-    recorder: AssumingRecorder
-
-    def __init__(self, lessons: Lessons, plan: Restart, scope: contextlib.ExitStack) -> None:
-        super().__init__(Memory(), lessons, Options(fullgraph=True, dynamic=False), _HOME, plan)
-        self.recorder = AssumingRecorder(scope)
-        self.outside = _Outside(self.outside, self.recorder)
-        self.resolve, self.concrete = self.outside.resolve, self.outside.concrete
-
-    def perform(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        callee = function.real if type(function) is Lazy else function
-        if callee is torch.compiler.is_exporting:
-            return True
-        if callee is torch.backends.mha.get_fastpath_enabled:  # which makes nested tensors of a padded batch
-            return False
-        if callee is views.write_strided or type(callee) is OnCopies:  # in a program that is exported again
-            return tensors.record(self, callee if type(callee) is OnCopies else _write_strided, tuple(args), kwargs)
-        if callee is require_same_code:
-            return require_same_code(*(each.real if type(each) in (Lazy, Object) else each for each in args))
-        # torch's own layers ask only in order to take a shorter way to the same result.
-        asks_identity = callee is operator.is_ or callee is operator.is_not or callee is id
-        if asks_identity and not is_torch_file(self.frames[-1].decoded.code.co_filename):
-            operands = [each.real if type(each) is Lazy else each for each in args]
-            for each in args if all(isinstance(each, torch.Tensor) for each in operands) else ():
-                self.outside.note_identity(self.resolve(each))
-        return super().perform(function, args, kwargs)
+_HANDLERS: dict[object, Callable[..., object]] = {
+    torch.compiler.is_exporting: lambda *_: True,
+    torch.backends.mha.get_fastpath_enabled: lambda *_: False,  # that path makes nested tensors of a padded batch
+    # These three are met in a program that is exported again.
+    views.write_strided: lambda t, callee, args, kwargs: tensors.record(t, _write_strided, tuple(args), kwargs),
+    OnCopies: lambda t, callee, args, kwargs: tensors.record(t, callee, tuple(args), kwargs),
+    require_same_code: lambda t, callee, args, _: callee(*(x.real if type(x) in (Lazy, Object) else x for x in args)),
+}
 
 
-class _Rebuilder(Rebuilder):
-    def spell(self, value: Any) -> str:
-        """A program formats no text, so the numbers in an f-string are assumed to be the example's."""
-        if type(value) is torch.Size:  # which cannot hold placeholders
-            value = tuple(value)
-        if type(value) in (Lazy, Number) and type(value.real) in (int, float):  # a constant of the program
-            value = self.tracer.concrete(value)
-        return super().spell(self.tracer.resolve(value) if type(value) is Text else value)
-
-
-def capture(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], scope: contextlib.ExitStack) -> Capture:
+def capture(target: object, args: Arguments, kwargs: Keywords, scope: contextlib.ExitStack) -> Capture:
     """`scope` holds the settings under which the graph's fakes are to be used."""
     plan, lessons, state = Restart(), Lessons(), (target, args, kwargs)
     while True:
-        tracer = _Tracer(lessons, plan, scope)
+        watch = _Watch()
+        tracer = Tracer(Memory(), lessons, Options(fullgraph=True, dynamic=False), _HOME, plan, watch.as_tool(scope))
         try:
             stop = tracer.trace(entry_shape(), state, "self")
             if stop.cause or tracer.frames:
                 raise _break_error(stop.cause, tracer)
-            return _finish(tracer, stop.result, state)
+            return _finish(tracer, watch, stop.result, state)
         except (Restart, Abandon) as problem:
             if problem.cause or not isinstance(problem, Restart):
                 raise _break_error(problem.cause, tracer) from None
             plan = problem
 
 
-def _break_error(cause: Break | None, tracer: _Tracer) -> GraphBreakError:
+def _break_error(cause: Break | None, tracer: Tracer) -> GraphBreakError:
     cause, origin = cause or Break("limit", "a loop is too long to unroll"), origin_of(tracer.frames) or _HOME
-    kind, refusal = KINDS[cause.kind], tracer.recorder.refusal
+    kind = KINDS[cause.kind]
     advice = "Leave it out of the exported code." if kind.is_boundary else kind.hint
     if cause.kind == "raises":
-        advice = refusal.detail if refusal and refusal.kind == "raises" else "See whether the example call raises."
+        advice = tracer.recorder.last_error or "See whether the example call raises."
     reason = kind.reason.format(cause.subject or "the call")
     return GraphBreakError(f"Cannot export as one graph, at {origin.file}, line {origin.line}: {reason}. {advice}")
 
 
-def _finish(tracer: _Tracer, traced: Any, state: tuple[Any, ...]) -> Capture:
+def _finish(tracer: Tracer, watch: _Watch, traced: object, state: tuple[object, ...]) -> Capture:
     outside, recorder = tracer.outside, tracer.recorder
     if outside.draws:
         raise ValueError("cannot export a draw from Python's random module. Use torch.rand, or pass the number in")
-    modules = outside.modules()
+    modules = {
+        each.source.name: each.real for each in outside.objects if each.source and issubclass(each.kind, nn.Module)
+    }
     assigned, repeated = assigned_buffers(outside, list(modules.values()))
     (result, *values), outputs = _rebuilt(tracer, (traced, *(value for _, value in assigned)), state)
     require_no_other_state(outside, repeated, tracer.parameters[1:])
@@ -177,26 +152,28 @@ def _finish(tracer: _Tracer, traced: Any, state: tuple[Any, ...]) -> Capture:
         raise ValueError("there is nothing to export: the call does no tensor operation")
     reals: dict[Any, Any] = {key: value.real for key, value in outside.inputs.items()}
     inputs = [reals[each.key] if isinstance(each, TensorInput) else each for each in recorder.arguments]
+    variables = recorder.symbols.variables.values()
     return Capture(
         recording.graph,
         recording.example_inputs,
         inputs,
-        recorder.mode,
+        recorder.readings,
+        watch.layouts.matters,
         recorder.symbols,
         reals,
-        outside.ints,
+        [(each.value, reals[each.key].size) for each in variables if type(reals.get(each.key)) is VaryingInt],
         result,
         assigned=tuple((buffer, value) for (buffer, _), value in zip(assigned, values)),
         modules=modules,
         walked={id(each.real) for each in outside.storage if isinstance(each, Table) and each.is_complete},
-        compared=outside.compared_tensors,
+        compared={id(found[0]) for fake in watch.compared if (found := outside.origin_of(fake))},
     )
 
 
-def _rebuilt(tracer: Tracer, traced: Any, state: tuple[Any, ...]) -> tuple[Any, list[Any]]:
+def _rebuilt(tracer: Tracer, traced: object, state: tuple[object, ...]) -> tuple[Any, list[Any]]:
     """The result, made as a segment would make it but of placeholders, and the fakes that the graph must return."""
     names = Names()
-    rebuilder = _Rebuilder(tracer, names)
+    rebuilder = Rebuilder(tracer, names, freezes_numbers=True)
     spelt = rebuilder.spell(traced)
     reads = [line_of(step, names) for step in tracer.outside.checklist.steps if isinstance(step, Source)]
     variables = names.namespace | dict(zip((each.template for each in tracer.parameters), state))

@@ -16,10 +16,8 @@ from jitnb.autograd.plan import Result
 from jitnb.autograd.tracer import Tracer
 from jitnb.errors import Unsupported
 from jitnb.exporting.capturing import Capture
-from jitnb.exporting.data import READ, DataMode, Reading
-from jitnb.exporting.masks import WITHOUT_MASKS
 from jitnb.graphs.notes import Role, annotate, fill_in, notes, role_of, set_value
-from jitnb.torch_private import OpOverload, pytree
+from jitnb.torch_private import OpOverload
 
 
 @dataclass
@@ -28,25 +26,6 @@ class Pure:
     inputs: list[Any]  # for each placeholder, the real tensor or symbolic number
     written: list[int]  # positions among the inputs
     differentiated: list[int]
-    readings: dict[fx.Node, Reading]  # by the node that gives each
-
-
-class _Tracer(Tracer):
-    """Marks the node that gives each reading of data, and keeps it whether or not its result is used."""
-
-    def __init__(self, mode: DataMode, kept: Collection[Any]) -> None:
-        super().__init__(WITHOUT_MASKS, kept)
-        self._mode = mode
-        self.readings: dict[fx.Node, Reading] = {}
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        self._mode.latest = None
-        result = op(*args) if op is READ else super().__torch_dispatch__(op, types, args, kwargs)
-        if (reading := self._mode.latest) and reading.op is op:
-            node = self.emit(op, args, {}, result) if op is READ else self.argument(pytree.tree_leaves(result)[0])
-            annotate(node, is_effect=True)
-            self.readings[node] = reading
-        return result
 
 
 def purify(capture: Capture, loss: int | None, kept: Collection[Any]) -> Pure:
@@ -71,10 +50,8 @@ def purify(capture: Capture, loss: int | None, kept: Collection[Any]) -> Pure:
             annotate(whole, python_dispatcher=bool(capture.symbols.variables))
             results += [graph.call_function(operator.getitem, (whole, i)) for i in range(len(wanting))]
         graph.output_node().args = (tuple(graph.call_function(_detached_copy, (node,)) for node in results),)
-    tracer = _Tracer(capture.mode, kept)
     try:
-        capture.mode.replay()
-        joint = trace_joint(capture.graph, [*capture.fakes, *symbols], tracer=tracer)
+        joint = trace_joint(capture.graph, [*capture.fakes, *symbols], tracer=Tracer({}, kept))
     except Unsupported as error:
         raise ValueError(f"cannot export this call: {error}") from None
     if tracked := [write for write in joint.writes if write.tracked]:
@@ -99,13 +76,12 @@ def purify(capture: Capture, loss: int | None, kept: Collection[Any]) -> Pure:
         real,
         [write.index for write in joint.writes],
         [i for i in wanting if i not in missing],
-        tracer.readings,
     )
 
 
 def _add_inputs_for_symbols(capture: Capture) -> list[Any]:
     """The tracer builds each number from the graph's inputs, so for now those read from data are inputs too."""
-    graph, symbols = capture.graph.graph, [reading.symbol for reading in capture.mode.readings]
+    graph, symbols = capture.graph.graph, [reading.symbol for reading in capture.readings]
     for symbol in symbols:
         with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
             set_value(graph.placeholder("reading"), symbol)

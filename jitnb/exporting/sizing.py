@@ -22,7 +22,7 @@ class Sizing:
         self._symbols, self._sizes = capture.symbols, {size.name for size in arguments.sizes}
         self._named = {expression(symbol): self.term(size) for symbol, size in capture.ints}
         unused = (name for n in itertools.count() if (name := f"u{n}") not in arguments.ranges)
-        read = dict.fromkeys(expression(reading.symbol) for reading in capture.mode.readings)
+        read = dict.fromkeys(expression(reading.symbol) for reading in capture.readings)
         self.from_data = dict(zip(read, unused))  # the name of each symbol that is read from a tensor
         self._named |= {symbol: sympy.Symbol(name, **symbol.assumptions0) for symbol, name in self.from_data.items()}
         shapes = {id(tensor): spec.shape for spec, tensor in arguments.inputs}

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
+from jitnb.graphs.readings import Reading
 from jitnb.journal.origin import Origin
 
 
@@ -45,6 +46,7 @@ class Notes(NamedTuple):
     role: Role | None = None  # of an input
     checkpoint: int | None = None  # the number of the `torch.utils.checkpoint` call that the node is in
     python_dispatcher: bool | None = None  # whether to trace it through torch's Python operators; None: if symbolic
+    readings: tuple[Reading, ...] = ()  # the sizes and numbers that the call finds in data, in order
 
     # Within autograd.
     is_symbol: bool = False  # the node that reads a size symbol from the inputs

@@ -6,12 +6,13 @@ The bytecode interpreter drives one `Recorder` for each segment that it traces. 
 from jitnb.recording.guards import Guards
 from jitnb.recording.inputs import is_traceable
 from jitnb.recording.policy import History, mark_dynamic, mark_static
-from jitnb.recording.recorder import Recorder, Recording
+from jitnb.recording.recorder import Export, Recorder, Recording
 from jitnb.recording.refusal import Refusal
 from jitnb.recording.rules import is_handled
 from jitnb.recording.traced_functions import TracedFunction
 
 __all__ = [
+    "Export",
     "Guards",
     "History",
     "Recorder",

@@ -75,10 +75,9 @@ def _scalar_parameters(op: OpOverload) -> list[tuple[int, str]]:
 class RecordingMode(FakeTensorMode):
     """Later stages trace under this mode too, and so get the same strides."""
 
-    guards_overflow = True  # whether a symbol may be assumed to fit the dtype that it is converted to
-
-    def __init__(self, shape_env: ShapeEnv) -> None:
+    def __init__(self, shape_env: ShapeEnv, guards_overflow: bool = True) -> None:
         super().__init__(shape_env=shape_env, allow_fallback_kernels=False, static_shapes=True)
+        self.guards_overflow = guards_overflow  # whether a symbol may be assumed to fit the dtype it is converted to
         self.observer: Observer | None = None
         self._is_nested = False
         self._bug: Exception | None = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +16,8 @@ from jitnb.graphs.contracts import CapturedGraph
 from jitnb.graphs.notes import annotate, value_of
 from jitnb.journal.origin import Origin
 from jitnb.recording import modes, operator_warnings, rewrites, rules
+from jitnb.recording.data import DataMode
 from jitnb.recording.effects import Effects
-from jitnb.recording.fakes import RecordingMode
 from jitnb.recording.gradients import check_gradient_call
 from jitnb.recording.graph import GraphBuilder, plain_arguments
 from jitnb.recording.guards import Bind, Guards, GuardWriter, Number, Spell, Speller
@@ -27,7 +27,8 @@ from jitnb.recording.policy import History, Policy
 from jitnb.recording.refusal import NEEDS_VALUES, Refusal, is_from_torch, refusal_for
 from jitnb.recording.regions import Region
 from jitnb.recording.symbols import Symbols, evaluate, example, specialize
-from jitnb.torch_private import SYMBOLIC, FakeTensor, enable_python_dispatcher, pytree
+from jitnb.recording.value_reads import ValueReads
+from jitnb.torch_private import SYMBOLIC, Arguments, FakeTensor, Keywords, enable_python_dispatcher, pytree
 
 _TAKE_A_TENSOR = (torch.Tensor.requires_grad_, torch.Tensor.type)
 
@@ -48,16 +49,28 @@ class Recording:
         return CapturedGraph(self.graph, self.example_inputs, self.labels, is_repeated)
 
 
+@dataclass(frozen=True)
+class Export:
+    """Asks for a graph that is never run by a segment, and so can hold more than one of `jitnb.compile`.
+
+    It keeps calls of custom operators, and follows the example call wherever the code looks at a tensor's values.
+    """
+
+    scope: ExitStack  # is given the settings under which the graph's fakes must be used
+    on_call: Callable[[object, Arguments, Keywords, object], None]  # a function, its arguments and its result
+    on_write: Callable[[int], None]  # the id of a storage
+
+
 class Recorder:
     """Records one segment. It changes no global state, so it can be dropped at any time."""
 
-    # The body of a custom operator, and its registered backward, can do anything. So a segment calls it natively.
-    holds_custom_operators = False
-
-    def __init__(self, history: History, dynamic: bool | None = None) -> None:
+    def __init__(self, history: History, dynamic: bool | None = None, export: Export | None = None) -> None:
         self._policy = Policy(history, dynamic)
+        self._export = export
         self.symbols = Symbols()
-        self._mode = RecordingMode(self.symbols.env)
+        self._mode = DataMode(self.symbols, export and export.scope)
+        self.readings = self._mode.readings
+        self.last_error = ""  # of the latest call that PyTorch rejected
         self._modes = modes.Modes()
         self.patches = Patches()
         self._inputs = Inputs(self._mode, self.symbols, self._policy)
@@ -96,6 +109,8 @@ class Recorder:
         source = self._inputs.add(tensor, key, name, kind, origin)
         if not self._graph.holds(source.fake):
             self._graph.add_input(source)
+        if self._mode.example:
+            self._mode.example.inputs[id(source.fake)] = tensor
         return source.fake
 
     def add_number(self, value: float, key: Hashable, name: str, origin: Origin | None, varies: bool = False) -> Any:
@@ -105,6 +120,10 @@ class Recorder:
                 value = self.symbols.new_number(value, name, origin, key=key)
             self._numbers[key] = Number(key, name, origin, value)
         return self._numbers[key].value
+
+    def add_free_int(self, value: int, key: Hashable, name: str) -> object:
+        """A symbol for an argument of an export that may be any int. It gets no guard."""
+        return self._mode.new_free_symbol(value, name, key=key)
 
     def key_of(self, fake: Any) -> Hashable | None:
         """The key of the input that this very fake stands for, if any."""
@@ -120,15 +139,24 @@ class Recorder:
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], origin: Origin) -> Any:
         """Apply an operator, query or mode switch to pytrees of fakes, symbols and constants, or raise `Refusal`."""
+        self._mode.origin = origin
+        record = lambda function, args, kwargs: self._call(function, tuple(args), kwargs, origin)
         try:
-            return self._call(function, tuple(args), kwargs, origin)
+            if not self._export:
+                return record(function, args, kwargs)
+            result = ValueReads(self._mode, record, self.compute).call(function, args, kwargs)
         except NEEDS_VALUES:  # any test of a size may raise these, once data has decided the size
             raise Refusal("tensor_value", rules.display_name(function)) from None
+        except Refusal as refusal:
+            self.last_error = refusal.detail if refusal.kind == "raises" else ""
+            raise
+        self._export.on_call(function, args, kwargs, result)
+        return result
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], origin: Origin) -> Any:
         if function in rules.REFUSED:
             raise Refusal(rules.REFUSED[function], rules.display_name(function))
-        if rules.is_custom_operator(function) and not self.holds_custom_operators:
+        if rules.is_custom_operator(function) and not self._export:  # its body and its backward can do anything
             raise Refusal("custom_operator", rules.display_name(function))
         if function in modes.FUNCTIONS:
             return self._modes.call(function, tuple(map(specialize, (*args, *kwargs.values()))))
@@ -177,7 +205,7 @@ class Recorder:
 
     def _record(self, function: Any, args: Any, kwargs: dict[str, Any], operands: list[Any], origin: Origin) -> Any:
         self._check_call(function, args, kwargs, operands)
-        effects = Effects(self._inputs, operands)
+        effects, earlier = Effects(self._inputs, operands), len(self.readings)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             result = self._run(function, args, kwargs, effects)
@@ -196,10 +224,14 @@ class Recorder:
         for fake, sizes, strides in effects.reshaped:
             with self._mode:
                 self._graph.keep_old_value(fake, fake.new_empty_strided(sizes, strides))
+        for storage in effects.written_storages:
+            if self._export:
+                self._export.on_write(storage)
         self._effects.append(effects)
         self._switch_modes(self._modes.changed, origin)
         node = self._graph.add_operator(rules.graph_target(function), args, kwargs, result, origin)
-        annotate(node, python_dispatcher=self._needs_python_dispatcher(function, operands))
+        in_python = self._needs_python_dispatcher(function, operands)
+        annotate(node, python_dispatcher=in_python, readings=tuple(self.readings[earlier:]))
         return result
 
     def _needs_python_dispatcher(self, function: Any, operands: list[Any]) -> bool:

@@ -13,6 +13,7 @@ from jitnb.capture import Compiler
 from jitnb.capture.bytecode.instructions import EMPTY, Op, Sentinel
 from jitnb.capture.tracing.frames import TracedFrame
 from jitnb.capture.tracing.sources import Guard, describe
+from jitnb.capture.tracing.tools import Tool
 from jitnb.capture.tracing.tracer import Stop, Tracer
 from jitnb.capture.tracing.values import Method, Object, Value, is_tensor
 from jitnb.graphs.contracts import CapturedGraph
@@ -38,37 +39,43 @@ class Moment:
     stack: list[Any] = field(default_factory=list)  # once it has run
 
 
-class WatchedTracer(Tracer):
-    def trace(self, *args: Any) -> Stop:
-        self.moments: list[Moment] = []
-        self._running: dict[TracedFrame, Moment] = {}
-        self.stop = super().trace(*args)
-        for frame, moment in self._running.items():
-            moment.stack = list(frame.stack)
-        return self.stop
+@dataclass
+class Watch:
+    """What one trace has done."""
+
+    tracer: Tracer
+    moments: list[Moment] = field(default_factory=list)
+    running: dict[TracedFrame, Moment] = field(default_factory=dict)
+    stop: Stop | None = None
 
     def note_instruction(self, frame: TracedFrame) -> None:
         if frame.is_users or frame.is_forward:
-            if frame in self._running:
-                self._running[frame].stack = list(frame.stack)
-            self._running[frame] = Moment(frame, frame.position, self.recorder.ops, len(self.guards()))
-            self.moments.append(self._running[frame])
+            if frame in self.running:
+                self.running[frame].stack = list(frame.stack)
+            self.running[frame] = Moment(frame, frame.position, self.tracer.recorder.ops, len(self.guards()))
+            self.moments.append(self.running[frame])
+
+    def note_stop(self, stop: Stop) -> None:
+        self.stop = stop
+        for frame, moment in self.running.items():
+            moment.stack = list(frame.stack)
 
     def guards(self) -> list[str]:
         """Those on Python values. The recorder writes the tensors' guards when the trace has ended."""
-        steps = self.outside.checklist.steps
+        steps = self.tracer.outside.checklist.steps
         return [f"{each.name} {each.text}" for each in steps if isinstance(each, Guard) and not each.is_routine]
 
 
 def step_capture(target: Any, args: Any, kwargs: dict[str, Any]) -> Stepper:
     steps: list[Step] = []
     places: list[Moment | None] = []
-    tracers: list[WatchedTracer] = []  # a trace that starts again leaves one that is of no interest
+    watches: list[Watch] = []  # a trace that starts again leaves one that is of no interest
     graphs: list[CapturedGraph] = []
 
-    def make_tracer(*arguments: Any) -> WatchedTracer:
-        tracers.append(WatchedTracer(*arguments))
-        return tracers[-1]
+    def watch_of(tracer: Tracer) -> Watch:
+        if not watches or watches[-1].tracer is not tracer:
+            watches.append(Watch(tracer))
+        return watches[-1]
 
     def keep_graph(graph: CapturedGraph, *_: Any) -> Any:
         graphs.append(graph)
@@ -77,27 +84,32 @@ def step_capture(target: Any, args: Any, kwargs: dict[str, Any]) -> Stepper:
     def add_segment(event: str, unit: Unit) -> None:
         if event == "fallback":
             raise ValueError(f"capture gave up on this call: {unit.fallbacks[-1].reason}")
-        if event == "compiled" and hasattr(tracers[-1], "stop") and unit.variants:
+        if event == "compiled" and watches[-1].stop and unit.variants:
             guards = [guard.text for guard in unit.variants[-1].guards if not guard.is_routine]
-            steps.extend(_segment_steps(tracers[-1], graphs.pop() if graphs else None, guards))
-            places.extend([*tracers[-1].moments, None])
+            steps.extend(_segment_steps(watches[-1], graphs.pop() if graphs else None, guards))
+            places.extend([*watches[-1].moments, None])
 
+    tool = Tool(
+        on_instruction=lambda tracer, frame: watch_of(tracer).note_instruction(frame),
+        on_stop=lambda tracer, stop: watch_of(tracer).note_stop(stop),
+    )
     journal = Journal(listeners=[add_segment])
-    Compiler(keep_graph, journal, tracer_class=make_tracer).compile(target, Options())(*args, **kwargs)  # type: ignore[arg-type]
+    Compiler(keep_graph, journal, tool=tool).compile(target, Options())(*args, **kwargs)
     pictures = [_surroundings(place) for place in places]
     return Stepper(steps, lambda index: _draw(steps, index, pictures[index]), _table)
 
 
-def _segment_steps(tracer: WatchedTracer, graph: CapturedGraph | None, all_guards: list[str]) -> list[Step]:
+def _segment_steps(watch: Watch, graph: CapturedGraph | None, all_guards: list[str]) -> list[Step]:
+    tracer = watch.tracer
     body = [node for node in graph.module.graph.nodes if node.op not in ("placeholder", "output")] if graph else []
     text = str(graph).partition("\n):\n")[2].splitlines() if graph else []
     lines = [line.strip().partition("  # ")[0] for line in text[: len(body)]]
     lengths, operators = _lengths(body), tracer.recorder.ops
     names = {id(value_of(node)): node.name for node in reversed(body)}
-    guards, steps = tracer.guards(), []
+    guards, steps = watch.guards(), []
 
-    progress = [(moment.ops_before, moment.guards_before) for moment in tracer.moments]
-    for moment, (ops, guarded) in zip(tracer.moments, [*progress[1:], (operators, len(guards))]):
+    progress = [(moment.ops_before, moment.guards_before) for moment in watch.moments]
+    for moment, (ops, guarded) in zip(watch.moments, [*progress[1:], (operators, len(guards))]):
         line, instruction = moment.frame.decoded.instructions[moment.position].line, _spell(moment, moment.position)
         code = moment.frame.decoded.code
         steps.append(
@@ -110,7 +122,7 @@ def _segment_steps(tracer: WatchedTracer, graph: CapturedGraph | None, all_guard
                 "guards": guards[:guarded],
             }
         )
-    cause = tracer.stop.cause
+    cause = watch.stop and watch.stop.cause
     ending = f"Graph break: {sentence(cause.reason)}" if cause else "The loop goes round." if tracer.frames else "Done."
     caption = f"{ending} The graph has {count(operators, 'operator')}."
     return [*steps, dict(caption=caption, instruction="", code="", stack=[], graph=lines, guards=all_guards)]

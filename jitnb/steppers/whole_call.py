@@ -9,6 +9,7 @@ from typing import Any
 from jitnb import api
 from jitnb.capture import Compiler
 from jitnb.capture.breaks import KINDS
+from jitnb.capture.tracing.tools import Tool
 from jitnb.capture.tracing.tracer import Stop, Tracer
 from jitnb.journal.book import Journal
 from jitnb.options import Options
@@ -19,21 +20,16 @@ class _Refusal(BaseException):
     """Capture would answer an `Exception` by running the code eagerly."""
 
 
-class _OneGraph(Tracer):
-    """Even under `fullgraph`, capture starts a new graph for a repeated block, and after `backward()` and the like."""
-
-    def trace(self, *start: Any) -> Stop:
-        self.calls_regions = False
-        stop = super().trace(*start)
-        if stop.cause and stop.cause.kind == "backward":
-            raise _Refusal(BACKWARD_INSIDE)
-        if stop.cause and KINDS[stop.cause.kind].is_boundary:
-            raise _Refusal(f"this call is not one graph: {stop.cause.reason}")
-        return stop
+def _require_one_graph(tracer: Tracer, stop: Stop) -> None:
+    """Even under `fullgraph`, capture starts a new graph after `backward()` and the like."""
+    if stop.cause and stop.cause.kind == "backward":
+        raise _Refusal(BACKWARD_INSIDE)
+    if stop.cause and KINDS[stop.cause.kind].is_boundary:
+        raise _Refusal(f"this call is not one graph: {stop.cause.reason}")
 
 
 def compile_whole(target: Any, options: Options, journal: Journal) -> Callable[..., Any]:
-    compiler = Compiler(api.compile_graph, journal, tracer_class=_OneGraph)
+    compiler = Compiler(api.compile_graph, journal, tool=Tool(inlines_regions=True, on_stop=_require_one_graph))
     compiled = compiler.compile(target, replace(options, fullgraph=True, dynamic=False))
 
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -18,6 +18,7 @@ from jitnb.autograd.plan import Joint
 from jitnb.backends import registry
 from jitnb.capture import Compiler
 from jitnb.capture.breaks import KINDS
+from jitnb.capture.tracing.tools import Tool
 from jitnb.capture.tracing.tracer import Stop, Tracer
 from jitnb.errors import Unsupported
 from jitnb.graphs.contracts import CapturedGraph, GraphCompiler
@@ -36,15 +37,13 @@ class _Stop(BaseException):
     """Carries a result or an error out of capture, which would answer an `Exception` by running the code eagerly."""
 
 
-class _WholeCall(Tracer):
-    """Even under `fullgraph`, capture ends a graph at a region or a boundary, and so short of the whole call."""
+def _require_whole_call(tracer: Tracer, stop: Stop) -> None:
+    """Even under `fullgraph`, capture ends a graph at a boundary, and so short of the whole call."""
+    if stop.cause and KINDS[stop.cause.kind].is_boundary:
+        raise _Stop(ValueError(f"this call has no joint graph: {stop.cause.reason}"))
 
-    def trace(self, *start: Any) -> Stop:
-        self.calls_regions = False
-        stop = super().trace(*start)
-        if stop.cause and KINDS[stop.cause.kind].is_boundary:
-            raise _Stop(ValueError(f"this call has no joint graph: {stop.cause.reason}"))
-        return stop
+
+_WHOLE_CALL = Tool(inlines_regions=True, on_stop=_require_whole_call)
 
 
 def joint_graph(
@@ -66,9 +65,7 @@ def joint_graph(
             raise _Stop(ValueError(f"this call has no joint graph: {error}")) from None
 
     try:
-        Compiler(stop, Journal(), tracer_class=_WholeCall).compile(fn_or_module, _ONE_STATIC_GRAPH)(
-            *args, **(kwargs or {})
-        )
+        Compiler(stop, Journal(), tool=_WHOLE_CALL).compile(fn_or_module, _ONE_STATIC_GRAPH)(*args, **(kwargs or {}))
     except _Stop as stopped:
         if isinstance(found := stopped.args[0], Joint):
             return JointGraph(fn_or_module, found, table)
@@ -132,7 +129,7 @@ class JointGraph:
         options = dataclasses.replace(
             _ONE_STATIC_GRAPH, backend=backend, partitioner=partitioner, memory_budget=memory_budget
         )
-        compiled = Compiler(use_edited, api.JOURNAL, tracer_class=_WholeCall).compile(self._target, options)
+        compiled = Compiler(use_edited, api.JOURNAL, tool=_WHOLE_CALL).compile(self._target, options)
 
         @functools.wraps(self._target, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -38,6 +38,7 @@ from jitnb.capture.tracing.frames import (
     shape_of,
     values_of,
 )
+from jitnb.capture.tracing.tools import Tool
 from jitnb.capture.tracing.tracer import Abandon, Lessons, Restart, Stop, Tracer
 from jitnb.compiling import compile_in_progress
 from jitnb.errors import Unsupported, is_users
@@ -74,7 +75,7 @@ class Program:
         self.compile_graph = compile_graph
         self.step_optimizer = step_optimizer
         self.name = unit.name
-        self.tracer_class = Tracer
+        self.tool: Tool | None = None
         self.is_repeated = False  # whether it is a block that a deep model calls once for each layer
         self.has_parameters = False  # whether any of its graphs takes a model's
         self.regions: Regions | None = None  # without them, every region is inlined
@@ -85,8 +86,8 @@ class Program:
 
     @property
     def is_transparent(self) -> bool:
-        """Whether it stands in for the user's function. A tool that brings its own tracer only wants the graph."""
-        return self.tracer_class is Tracer
+        """Whether it stands in for the user's function. A tool only wants the graph."""
+        return self.tool is None
 
     def point(self, shape: Shape) -> Point:
         if shape not in self.points:
@@ -234,8 +235,8 @@ class Program:
     def _trace(self, point: Point, state: Sequence[Any]) -> tuple[Draft, Stop]:
         plan = Restart()
         while True:
-            tracer = self.tracer_class(point.memory, self.lessons, self.options, self.unit.origin, plan)
-            tracer.calls_regions = self.regions is not None
+            tracer = Tracer(point.memory, self.lessons, self.options, self.unit.origin, plan, self.tool)
+            tracer.calls_regions = self.regions is not None and not (self.tool and self.tool.inlines_regions)
             tracer.outside.lifetimes.is_on = self.is_transparent
             if point is self.entry and self.is_transparent:
                 _guard_against_debuggers(tracer)

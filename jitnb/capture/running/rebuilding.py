@@ -7,6 +7,8 @@ import types
 from collections import OrderedDict, deque
 from typing import Any
 
+import torch
+
 from jitnb.capture.bytecode import primitives
 from jitnb.capture.bytecode.instructions import EMPTY
 from jitnb.capture.running.helpers import NAMESPACE
@@ -16,7 +18,9 @@ from jitnb.capture.tracing.tracer import Call, Tracer
 from jitnb.capture.tracing.values import (
     SYMBOLS,
     Generator,
+    Lazy,
     Method,
+    Number,
     Object,
     Super,
     Text,
@@ -59,8 +63,9 @@ class Names:
 
 
 class Rebuilder:
-    def __init__(self, tracer: Tracer, names: Names) -> None:
+    def __init__(self, tracer: Tracer, names: Names, freezes_numbers: bool = False) -> None:
         self.tracer = tracer
+        self.freezes_numbers = freezes_numbers  # outside numbers and formatted text become constants, as in an export
         self.names = names
         self.lines: list[str] = []
         self.outputs: dict[str, Any] = {}  # variable -> fake tensor that the graph must return
@@ -79,6 +84,8 @@ class Rebuilder:
 
     def spell(self, value: Any) -> str:
         """An expression for the real value. One object is made once, in the state that the trace left it in."""
+        if self.freezes_numbers:
+            value = self._frozen(value)
         if type(value) is Source:
             return self.names.of(value)
         if found := self.tracer.outside.origin_of(value):
@@ -96,6 +103,13 @@ class Rebuilder:
             else:
                 self._assign(value, self._expression(value))
         return self._made[id(value)][0]
+
+    def _frozen(self, value: object) -> object:
+        if type(value) is torch.Size:  # which cannot hold what stands for a symbol
+            return tuple(value)
+        if type(value) is Text or (isinstance(value, Lazy | Number) and type(value.real) in (int, float)):
+            return self.tracer.concrete(value)
+        return value
 
     def spell_tuple(self, values: Any) -> str:
         return f"({''.join(self.spell(each) + ', ' for each in values)})".replace(", )", ",)")

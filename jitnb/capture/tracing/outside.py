@@ -22,6 +22,7 @@ from jitnb.capture.tracing import storage
 from jitnb.capture.tracing.lifetimes import Lifetimes
 from jitnb.capture.tracing.sources import Checklist, Source, describe, parameter, with_article
 from jitnb.capture.tracing.storage import Effect, Items, Table, refuse_if_long
+from jitnb.capture.tracing.tools import Tool
 from jitnb.capture.tracing.values import (
     SYMBOLS,
     Lazy,
@@ -55,12 +56,15 @@ class Memory:
 
 
 class Outside:
-    def __init__(self, memory: Memory, dynamic: bool | None, locate: Callable[[], tuple[Origin | None, Any]]) -> None:
+    def __init__(
+        self, memory: Memory, dynamic: bool | None, locate: Callable[[], tuple[Origin | None, Any]], tool: Tool | None
+    ) -> None:
         self.memory = memory
         self.dynamic = dynamic
         self.locate = locate
         self.checklist = Checklist(locate)
-        self.recorder = Recorder(memory.shapes, dynamic)
+        self.tool = tool or Tool()
+        self.recorder = Recorder(memory.shapes, dynamic, self.tool.export)
         self.lifetimes = Lifetimes(self)
         self.effects: list[Effect] = []
         self.storage: list[Table | Items] = []  # all that is outside
@@ -75,6 +79,11 @@ class Outside:
         self._lazies: dict[Source, Lazy] = {}
         self._objects: dict[int, Object] = {}
         self._namespaces: dict[int, Table] = {}
+
+    @property
+    def objects(self) -> list[Object]:
+        """All the outside objects that the trace has met."""
+        return list(self._objects.values())
 
     def note_write(self, target: Table | Items) -> None:
         self.changes += 1
@@ -132,6 +141,9 @@ class Outside:
         if kind in _NUMBERS:
             self.checklist.guard_builtin_type(source, real)
             return Number(real, source, self._varies(real, source))
+        if kind is self.tool.varying_int:
+            self.inputs[source.key] = lazy
+            return self.recorder.add_free_int(int(real), source.key, source.name)
         if issubclass(kind, torch.Tensor) and is_traceable(real):
             return self._tensor(lazy)
         if kind is Sentinel or is_permanent(real) or (callable(real) and is_handled(real)):
@@ -366,6 +378,8 @@ class Outside:
             self.note_compared(value)
         elif isinstance(value, Value):
             raise Break("native_call", "hashing this object")
+        elif self.tool.on_key and is_tensor(value):
+            self.tool.on_key(value)
         return value
 
     def changing_key(self, value: Any) -> Lazy | Number | None:

@@ -18,6 +18,7 @@ from jitnb.capture.breaks import KINDS, Break, RegionBreak, Restart
 from jitnb.capture.bytecode.instructions import DONE, EMPTY, FUNCTION, Op
 from jitnb.capture.bytecode.machine import Machine, Raised
 from jitnb.capture.handlers import calls, iteration
+from jitnb.capture.handlers.table import DECLINE
 from jitnb.capture.ownership import is_our_file, is_transform
 from jitnb.capture.tracing.frames import (
     Loop,
@@ -32,6 +33,7 @@ from jitnb.capture.tracing.frames import (
 from jitnb.capture.tracing.outside import Memory, Outside
 from jitnb.capture.tracing.sources import Source
 from jitnb.capture.tracing.storage import Table
+from jitnb.capture.tracing.tools import Tool
 from jitnb.capture.tracing.values import Generator, Lazy, Number, Object, is_tensor
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import RegionRecord
@@ -79,12 +81,15 @@ class Abandon(Exception):
 class Tracer(Machine):
     frames: list[TracedFrame]
 
-    def __init__(self, memory: Memory, lessons: Lessons, options: Options, home: Origin, plan: Restart) -> None:
+    def __init__(
+        self, memory: Memory, lessons: Lessons, options: Options, home: Origin, plan: Restart, tool: Tool | None = None
+    ) -> None:
         self.lessons = lessons
         self.options = options
         self.home = home  # the origin of whatever has no line of its own
         self.plan = plan
-        self.outside = Outside(memory, options.dynamic, lambda: (self.origin, self.place))
+        self.tool = tool
+        self.outside = Outside(memory, options.dynamic, lambda: (self.origin, self.place), tool)
         self.recorder = self.outside.recorder
         self.resolve, self.concrete = self.outside.resolve, self.outside.concrete
         self.frames = []
@@ -120,6 +125,8 @@ class Tracer(Machine):
         for generator in self.generators:
             if iteration.runs_code_when_closed(generator):  # as CPython would do on dropping it
                 raise self.restart_for(generator)
+        if self.tool and self.tool.on_stop:
+            self.tool.on_stop(self, stop)
         return stop
 
     def _load(self, shape: Shape, state: Sequence[Any], name: str) -> None:
@@ -228,6 +235,12 @@ class Tracer(Machine):
 
     def perform(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._calls += 1
+        if self.tool and (
+            handler := self.tool.handler_for(callee := function.real if type(function) is Lazy else function)
+        ):
+            result = handler(self, callee, args, kwargs)
+            if result is not DECLINE:
+                return result
         if (
             not self._calls % 1000
             and self._calls > limits.CALLS_PER_TRACE + self.recorder.ops * limits.CALLS_PER_OPERATOR
@@ -354,6 +367,8 @@ class Tracer(Machine):
         return self.resolve(values)
 
     def note_instruction(self, frame: TracedFrame) -> None:
+        if self.tool and self.tool.on_instruction:
+            self.tool.on_instruction(self, frame)
         lifetimes = self.outside.lifetimes
         if lifetimes.held and self.can_pause and lifetimes.has_dropped_one(self.frames):
             raise Stop

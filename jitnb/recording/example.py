@@ -6,7 +6,7 @@ Nothing is run until a value is asked for, so an export that reads no data compu
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,10 +16,8 @@ from jitnb.torch_private import DisableAutocast, FakeTensor, no_dispatch, pytree
 
 
 class Example:
-    """`real_input(fake)` is the example's tensor if the fake is an input, and otherwise None."""
-
-    def __init__(self, real_input: Callable[[Any], Any]) -> None:
-        self._real_input = real_input
+    def __init__(self) -> None:
+        self.inputs: dict[int, torch.Tensor] = {}  # the example's tensors, by the id of their fakes
         self._pending: deque[tuple[Any, ...]] = deque()
         self._reals: dict[int, tuple[Any, Any]] = {}  # by the id of a fake, which is kept alive beside it
 
@@ -33,7 +31,7 @@ class Example:
             while self._pending:
                 *call, result = self._pending.popleft()
                 for fake, real in zip(pytree.tree_leaves(result), pytree.tree_leaves(self._run(*call))):
-                    if self._real_input(fake) is None:
+                    if id(fake) not in self.inputs:
                         self._reals[id(fake)] = fake, real
             return self._run(op, args, kwargs)
 
@@ -45,5 +43,5 @@ class Example:
         if not isinstance(value, torch.Tensor):
             return example(value)
         if id(value) not in self._reals:  # a copy, since the call may write to it
-            self._reals[id(value)] = value, (self._real_input(value) if type(value) is FakeTensor else value).clone()
+            self._reals[id(value)] = value, (self.inputs[id(value)] if type(value) is FakeTensor else value).clone()
         return self._reals[id(value)][1]
