@@ -7,10 +7,12 @@ A torch that lacks one makes this module raise `ImportError`, and then `jitnb.un
 
 import inspect
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
 import torch
+from torch import _neg_view as negated_view
 from torch._C import DisableTorchFunctionSubclass
 from torch._C import _are_functorch_transforms_active as are_functorch_transforms_active
 from torch._C import _AutoDispatchBelowAutograd as BelowAutograd
@@ -114,6 +116,25 @@ _require(
     "backed_var_to_val constrain_symbol_range create_symbol create_symfloatnode create_symintnode "
     "create_unspecified_symbol guards suppress_guards",
 )
+
+
+@dataclass(frozen=True)
+class NamedSource(SymbolSource):
+    """A `ShapeEnv` wants to be told where each symbol comes from."""
+
+    text: str
+
+    @property
+    def name(self) -> str:
+        return self.text
+
+
+def is_defined_in_python(op: OpOverload) -> bool:
+    return op._defined_in_python
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
 
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:

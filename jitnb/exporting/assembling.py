@@ -11,12 +11,12 @@ from torch import fx, nn
 from jitnb.autograd import nodes, views
 from jitnb.exporting.arguments import Arguments
 from jitnb.exporting.capturing import Capture, Placeholder
-from jitnb.exporting.expressions import FUNCTIONS, Expression, names_in, text_of
 from jitnb.exporting.naming import PREFIXES, Names
 from jitnb.exporting.program import ExportedProgram
 from jitnb.exporting.purifying import Pure
 from jitnb.exporting.signature import INPUT_KINDS, Input, Output, Signature
 from jitnb.exporting.sizing import Sizing
+from jitnb.graphs.expressions import FUNCTIONS, Expression, names_in, text_of
 from jitnb.graphs.listing import operator_name, type_text
 from jitnb.graphs.notes import annotate, notes, role_of
 from jitnb.graphs.readings import Reading

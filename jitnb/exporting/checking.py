@@ -14,10 +14,10 @@ from torch import nn
 
 from jitnb.capture import disable
 from jitnb.exporting.dimensions import NamedSize, is_within, range_text
-from jitnb.exporting.expressions import evaluate, names_in, text_of
 from jitnb.exporting.fingerprints import fingerprints_of
 from jitnb.exporting.signature import Input, Interface
 from jitnb.exporting.structures import Tree, label_of, path_to, settings_of, take_apart
+from jitnb.graphs.expressions import evaluate, names_in, text_of
 from jitnb.recording.inputs import address_span, intersect
 
 # What may stand in for each kind of container. A process that loads a program may not have the model's classes.

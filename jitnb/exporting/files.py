@@ -16,7 +16,8 @@ import torch
 from torch import fx
 
 from jitnb import __version__, saving
-from jitnb.exporting.encoding import decode_graph, decode_interface, encode_graph, encode_interface, require
+from jitnb.autograd.encoding import decode_graph, encode_graph, require
+from jitnb.exporting.encoding import decode_interface, encode_interface
 from jitnb.exporting.signature import STATE_KINDS, Demands, Interface
 
 FORMAT, VERSION = "jitnb.program", 2
@@ -71,7 +72,9 @@ def load(path: str | os.PathLike[str]) -> tuple[fx.Graph, Interface, dict[str, t
     with safetensors.safe_open(path, "pt") as file:
         data = _contents(file.metadata() or {})
         interface = decode_interface(data["interface"])
-        graph = decode_graph(data["graph"], interface.signature)
+        graph = decode_graph(data["graph"], [spec.name for spec in interface.signature.inputs])
+        is_matched = len(data["graph"]["returns"]) == len(interface.signature.outputs)
+        require(is_matched, "the graph and the signature differ in their outputs")
         specs = [spec for spec in interface.signature.inputs if spec.kind in STATE_KINDS]
         return graph, interface, {s.name: _tensor(file.get_tensor(s.name), s, data["state"][s.name]) for s in specs}
 

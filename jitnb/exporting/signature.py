@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from jitnb.exporting.dimensions import Range, range_text
-from jitnb.exporting.expressions import Expression, text_of
 from jitnb.exporting.structures import Tree
+from jitnb.graphs.expressions import Expression, text_of
 
 STATE_KINDS = ("parameter", "buffer", "non_persistent_buffer", "constant")
 INPUT_KINDS = (*STATE_KINDS, "user", "size")

@@ -13,7 +13,7 @@ from jitnb.autograd.sizes import OPERATORS
 from jitnb.exporting.arguments import Arguments
 from jitnb.exporting.capturing import Capture
 from jitnb.exporting.dimensions import NamedSize
-from jitnb.exporting.expressions import Expression, name_of, names_in
+from jitnb.graphs.expressions import Expression, name_of, names_in
 from jitnb.recording.symbols import expression
 
 

@@ -9,10 +9,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import fx
 
 from jitnb.graphs.readings import Reading
 from jitnb.journal.origin import Origin
+from jitnb.torch_private import statically_known_true
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,11 @@ def value_of(node: fx.Node) -> Any:
 
 def set_value(node: fx.Node, fake: object) -> None:
     node.meta["val"] = fake
+
+
+def is_pinned_low(size: int | torch.SymInt) -> bool:
+    """Whether a size is guarded to be 0 or 1, and so is empty or broadcasts, though written as `n - 2 * (n // 2)`."""
+    return isinstance(size, torch.SymInt) and size.node.hint in (0, 1) and statically_known_true(size == size.node.hint)
 
 
 def fill_in(node: fx.Node, fake: object, about: Notes) -> fx.Node:

@@ -12,14 +12,10 @@ import sympy
 import torch
 
 from jitnb.errors import Unsupported
+from jitnb.graphs.notes import is_pinned_low
 from jitnb.loops.ir import Size
 from jitnb.loops.sizes import estimate, tidy
-from jitnb.torch_private import SYMBOLIC, statically_known_true
-
-
-def _is_pinned_low(size: Any) -> bool:
-    """Whether it is guarded to be 0 or 1, and so is empty or broadcasts, though written as `n - 2 * (n // 2)`."""
-    return isinstance(size, torch.SymInt) and size.node.hint in (0, 1) and statically_known_true(size == size.node.hint)
+from jitnb.torch_private import SYMBOLIC
 
 
 @dataclass(frozen=True)
@@ -62,7 +58,7 @@ class Symbols:
         return self.polynomial(number.node.expr) if isinstance(number, torch.SymInt) else number
 
     def shape(self, tensor: torch.Tensor) -> tuple[Size, ...]:
-        return tuple(int(size.node.hint) if _is_pinned_low(size) else self.size(size) for size in tensor.shape)
+        return tuple(int(size.node.hint) if is_pinned_low(size) else self.size(size) for size in tensor.shape)
 
     def strides(self, tensor: torch.Tensor) -> tuple[Size, ...]:
         return tuple(self._stride(stride) for stride in tensor.stride())

@@ -20,7 +20,7 @@ from jitnb.collector import new_objects_born_old
 from jitnb.journal.origin import Origin
 from jitnb.recording.policy import Range, can_be_symbol
 from jitnb.recording.refusal import Refusal
-from jitnb.torch_private import SYMBOLIC, DimDynamic, PythonPrinter, ShapeEnv, SymbolSource
+from jitnb.torch_private import SYMBOLIC, DimDynamic, NamedSource, PythonPrinter, ShapeEnv
 
 _SIZE_LETTERS = "nmkpqr"
 
@@ -52,15 +52,6 @@ class Variable:
     function: Callable[..., Any] | None = None
     operands: tuple[Any, ...] = ()
     is_truth: bool = False  # the function gives a bool, of which the symbol is the 0 or 1
-
-
-@dataclass(frozen=True)
-class _NamedSource(SymbolSource):
-    text: str
-
-    @property
-    def name(self) -> str:
-        return self.text
 
 
 def example(number: Any) -> Any:
@@ -113,8 +104,8 @@ class Symbols:
         self.variables[symbol] = Variable(value, name, name, origin, **provenance)
         return value
 
-    def _source(self) -> _NamedSource:
-        return _NamedSource(f"symbol{len(self.variables)}")
+    def _source(self) -> NamedSource:
+        return NamedSource(f"symbol{len(self.variables)}")
 
     def exact_form(self, function: Any, operands: tuple[Any, ...]) -> Any:
         """The function that does this arithmetic on SymInts as Python would on ints, if there is one."""
