@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from jitnb.torch_private import OpOverload
+from jitnb.torch_private import OpOverload, schema_of
 
 _PACKAGE, _TORCH = (os.path.dirname(each) + os.sep for each in (__file__, torch.__file__))
 _CALLED_PLAINLY = ("__init__", "__post_init__", "__call__")  # other special methods may be finalisers or callbacks
@@ -75,7 +75,7 @@ def _starts_an_operator(frame: Any) -> bool:
         return False
     op = frame.f_locals.get(code.co_varnames[1])
     is_operator = type(op) is OpOverload and op.namespace == "aten" and op is not torch.ops.aten.detach.default
-    return is_operator and any(type(each.type) is torch.TensorType for each in op._schema.returns)
+    return is_operator and any(type(each.type) is torch.TensorType for each in schema_of(op).returns)
 
 
 def _is_safe(frame: Any, block: Any) -> bool:

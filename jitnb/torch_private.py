@@ -6,9 +6,9 @@ A torch that lacks one makes this module raise `ImportError`, and then `jitnb.un
 # ruff: noqa: F401
 
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -98,24 +98,72 @@ global_step_hooks = (global_pre_step_hooks, global_post_step_hooks)
 
 
 def _require(owner: object, names: str) -> None:
+    """Fail on import. During a trace, a missing attribute would be taken for a mistake in the user's code."""
     for name in names.split():
         if not hasattr(owner, name):
             label = getattr(owner, "__name__", type(owner).__name__)
             raise ImportError(f"{label} has no attribute {name!r}")
 
 
-# What other modules read from torch's objects. Tracing would take a missing one for a mistake in the user's code.
-_require(torch.Tensor, "_backward_hooks _base _has_symbolic_sizes_strides _is_view _is_zerotensor _version")
-_require(torch.UntypedStorage, "_cdata")
-_require(torch.nn.Module(), "_buffers _call_impl _non_persistent_buffers_set")
-_require(torch.autograd.forward_ad, "_current_level")
-_require(torch.ops.aten.add.Tensor, "_defined_in_python _schema")
+def _reader(sample: object, name: str) -> Callable[[object], Any]:
+    """A function that reads this attribute from objects like `sample`."""
+    _require(sample, name)
+    return attrgetter(name)
+
+
+def _method(cls: type, name: str) -> Callable[..., Any]:
+    _require(cls, name)
+    return getattr(cls, name)
+
+
+class _SampleFunction(torch.autograd.Function):
+    pass
+
+
+# Tensors
+base_of = _reader(torch.Tensor, "_base")
+hooks_of = _reader(torch.Tensor, "_backward_hooks")
+version_of = _reader(torch.Tensor, "_version")
+has_symbolic_sizes = _reader(torch.Tensor, "_has_symbolic_sizes_strides")
+is_view_tensor = _method(torch.Tensor, "_is_view")
+is_zero_tensor = _method(torch.Tensor, "_is_zerotensor")
+_address_of = _reader(torch.UntypedStorage, "_cdata")
+
+# Operators, graphs and symbols
+schema_of = _reader(torch.ops.aten.add.Tensor, "_schema")
+is_defined_in_python = _reader(torch.ops.aten.add.Tensor, "_defined_in_python")
+qualified_name_of = _reader(torch.ops.aten.add, "_qualified_op_name")
+rename_node = _method(torch.fx.Node, "_rename")
+_ENVIRONMENT = ShapeEnv()
+original_expression = _reader(SymNode(1, _ENVIRONMENT, int, 1), "_expr")  # before any equality is applied to it
 _require(SymNode, "expr guard_float hint")
 _require(
-    ShapeEnv(),
+    _ENVIRONMENT,
     "backed_var_to_val constrain_symbol_range create_symbol create_symfloatnode create_symintnode "
     "create_unspecified_symbol guards suppress_guards",
 )
+
+# Autograd
+backward_class_of = _reader(_SampleFunction, "_backward_cls")
+expected_gradients = _reader(torch.autograd.function.BackwardCFunction, "_input_metadata")  # of a node
+forward_ad_level = _reader(torch.autograd.forward_ad, "_current_level")
+_require(torch.autograd.function.BackwardCFunction, "_sequence_nr")
+sequence_number_of = methodcaller("_sequence_nr")
+
+# Modules. Guards look these tables up by name in a module's `__dict__`.
+MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_MODULE = torch.nn.Module()
+_require(_MODULE, " ".join(HOOK_TABLES))
+own_parameters, own_buffers, own_modules = (_reader(_MODULE, name) for name in MEMBER_TABLES)
+forward_pre_hooks, forward_hooks = (_reader(_MODULE, name) for name in HOOK_TABLES[:2])
+non_persistent_buffers = _reader(_MODULE, "_non_persistent_buffers_set")
+call_module = _method(torch.nn.Module, "_call_impl")
+
+# These are not checked, since a sample would import torch's compiler or register an operator.
+step_pre_hooks = attrgetter("_optimizer_step_pre_hooks")
+step_post_hooks = attrgetter("_optimizer_step_post_hooks")
+overload_of = attrgetter("_opoverload")
 
 
 @dataclass(frozen=True)
@@ -129,19 +177,17 @@ class NamedSource(SymbolSource):
         return self.text
 
 
-def is_defined_in_python(op: OpOverload) -> bool:
-    return op._defined_in_python
-
-
 def storage_id(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    """The same for tensors that share their storage, and for no others that are alive."""
+    return _address_of(tensor.untyped_storage())
 
 
-def schema_of(op: OpOverload) -> torch.FunctionSchema:
-    return op._schema
+def mark_step_called(optimizer: torch.optim.Optimizer) -> None:
+    """All that a scheduler's wrapper of `step` does."""
+    vars(optimizer)["_opt_called"] = True
 
 
-def checkpoint_of(pack_hook: Any) -> tuple[object, bool] | None:
+def checkpoint_of(pack_hook: Callable[..., object]) -> tuple[object, bool] | None:
     """The checkpoint whose saved-tensor hook this is, if any, and whether it is recomputing."""
     maker = getattr(pack_hook, "__qualname__", "").partition(".")[0]
     if maker not in (_checkpoint_hook.__name__, _recomputation_hook.__name__):
@@ -153,7 +199,7 @@ def checkpoint_of(pack_hook: Any) -> tuple[object, bool] | None:
     return cells["target_frame_ref"].cell_contents(), True
 
 
-def autograd_history(roots: Iterable[Any]) -> set[Any]:
+def autograd_history(roots: Iterable[torch.autograd.graph.Node | None]) -> set[Any]:
     """These nodes of an autograd graph, and all that lie behind them."""
     found = {root for root in roots if root is not None}
     pending = list(found)

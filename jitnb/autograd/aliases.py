@@ -27,6 +27,7 @@ from jitnb.torch_private import (
     FakeTensor,
     current_autograd_node,
     next_sequence_number,
+    sequence_number_of,
 )
 
 
@@ -151,7 +152,7 @@ class PureGraph:
     def _link_to_forward(self, node: fx.Node) -> None:
         set_backward(node)
         if (running := current_autograd_node()) is not None and self._forward_nodes:
-            at = bisect.bisect_right(self._sequence_numbers, running._sequence_nr())
+            at = bisect.bisect_right(self._sequence_numbers, sequence_number_of(running))
             forward = self._forward_nodes[min(at, len(self._forward_nodes) - 1)]
             annotate(node, origin=origin_of(forward), forward_node=forward)
         if isinstance(running, BackwardCFunction):

@@ -20,14 +20,14 @@ from jitnb.autograd.plan import Detached, Input, Literal, Result, Value, View
 from jitnb.autograd.tracer import Tracer
 from jitnb.autograd.views import IDENTITIES, ViewCall
 from jitnb.graphs.notes import Role, value_of
-from jitnb.torch_private import SYMBOLIC
+from jitnb.torch_private import SYMBOLIC, is_view_tensor
 
 
 def _is_plain_view(alias: Alias) -> bool:
     """Whether taking the view again gives it the right history. A custom function's result has its own."""
     return (
         alias.parent is not None
-        and alias.tensor._is_view()
+        and is_view_tensor(alias.tensor)
         and not (alias.restrided or alias.parent.restrided)
         and not isinstance(alias.tensor.grad_fn, BackwardCFunction)
     )

@@ -44,10 +44,17 @@ from jitnb.torch_private import (
     GuardOnDataDependentSymNode,
     UnsupportedOperatorException,
     autograd_history,
+    base_of,
     enable_python_dispatcher,
+    expected_gradients,
     force_view_replay,
+    has_symbolic_sizes,
+    is_view_tensor,
     pause_saved_tensor_hooks,
     pytree,
+    rename_node,
+    storage_id,
+    version_of,
 )
 
 _NEEDS_DATA = (
@@ -113,7 +120,7 @@ def _is_our_bug(error: Exception) -> bool:
 
 
 def _is_symbolic(item: Any) -> bool:
-    return item._has_symbolic_sizes_strides if isinstance(item, FakeTensor) else isinstance(item, torch.SymInt)
+    return has_symbolic_sizes(item) if isinstance(item, FakeTensor) else isinstance(item, torch.SymInt)
 
 
 def _python_dispatcher(wanted: bool) -> contextlib.AbstractContextManager[Any]:
@@ -156,7 +163,7 @@ class _Trace:
         tracer.sizes.bind(self.inputs)
         self.tensors = {index: fake for index, fake in enumerate(self.fakes) if isinstance(fake, torch.Tensor)}
         self.overlapping = self._link_overlapping(examples)
-        self.versions = {index: fake._version for index, fake in self.tensors.items()}
+        self.versions = {index: version_of(fake) for index, fake in self.tensors.items()}
         self.edges = {index: edge_of(fake) for index, fake in self.tensors.items()}
         self.places: dict[Edge, Place] = {}
         self.writes: list[Write] = []
@@ -176,7 +183,7 @@ class _Trace:
     def _link_overlapping(self, examples: Sequence[Any]) -> frozenset[int]:
         by_storage = defaultdict(list)
         for index in self.tensors:
-            by_storage[examples[index].untyped_storage()._cdata].append(index)
+            by_storage[storage_id(examples[index])].append(index)
         shared = [indices for indices in by_storage.values() if len(indices) > 1]
         for indices in shared:
             aliases = [self.tracer.alias(self.fakes[index]) for index in indices]
@@ -215,7 +222,7 @@ class _Trace:
         if isinstance(result, FakeTensor) and origin and origin.variable and len(self.tracer.graph.nodes) > count:
             node = self.tracer.alias(result).node
             if node.op != "placeholder" and origin_of(node) is origin:
-                node._rename(re.sub(r"\W+", "_", origin.variable))
+                rename_node(node, re.sub(r"\W+", "_", origin.variable))
                 annotate(node, variable=origin.variable)
         return result
 
@@ -235,8 +242,8 @@ class _Trace:
                 except RuntimeError as error:  # some views lose their history when their base is written
                     if _is_our_bug(error):
                         raise
-                if tensor._is_view():
-                    self.places.setdefault(edge_of(tensor._base), Place(step, source, base=True))
+                if is_view_tensor(tensor):
+                    self.places.setdefault(edge_of(base_of(tensor)), Place(step, source, base=True))
 
     # --- the backward
 
@@ -261,7 +268,7 @@ class _Trace:
         self.layouts = {edge: tensor for edge, (_, tensor) in heads.items()}
         made = {edge: value for edge, (value, _) in heads.items()}
         for edge in (edge for group in groups for edge in group.entries if edge not in made):
-            expected = edge[0]._input_metadata[edge[1]]
+            expected = expected_gradients(edge[0])[edge[1]]
             made[edge] = StandIn(self.escapes.sizes(tuple(expected.shape)), expected.dtype, expected.device)
             self.layouts[edge] = torch.empty(expected.shape, dtype=expected.dtype, device=expected.device)
         # The stages that read an input's new value are linked to the input itself, once it is written.
@@ -313,7 +320,7 @@ class _Trace:
             outside[self.edges[index]] = InputBefore(index) if tracked else Input(index)
             if tracked and alias.overlapping():
                 raise Unsupported("a differentiable write to an input that shares memory with another input")
-            if fake.is_leaf and fake._version != self.versions[index] and self._has_stale_view(index):
+            if fake.is_leaf and version_of(fake) != self.versions[index] and self._has_stale_view(index):
                 raise Unsupported("a leaf is written to between the taking of a view of it and that view's use")
             if alias.buffer.written or tracked:
                 role = Role("mutation", role_of(self.inputs[index]).name)
@@ -324,7 +331,7 @@ class _Trace:
                 if tracked:
                     new = Detached(new)
                     heads[edge_of(fake)] = (new, fake)
-                self.writes.append(Write(index, new, tracked, counted=fake._version != self.versions[index]))
+                self.writes.append(Write(index, new, tracked, counted=version_of(fake) != self.versions[index]))
         for alias, value in self.escapes.views.items():
             if alias.tensor.requires_grad:
                 outside[edge_of(alias.tensor)] = value
@@ -380,7 +387,7 @@ class _Trace:
     def _add_gradient(self, node: fx.Node | None, name: str) -> None:
         self.gradients.append((node, Role("gradient", name)))
         if node is not None and nodes.is_backward(node) and node.op != "placeholder" and not notes(node).variable:
-            node._rename(_gradient_name(name))
+            rename_node(node, _gradient_name(name))
             annotate(node, variable=name)
 
     def _name(self, value: Value, edge: Edge) -> str:

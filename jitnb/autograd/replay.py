@@ -24,10 +24,13 @@ from jitnb.graphs.notes import role_of
 from jitnb.torch_private import (
     DisableAutocast,
     TorchDispatchMode,
+    base_of,
     is_cudnn_enabled,
     is_onednn_enabled,
+    is_view_tensor,
     set_cudnn_enabled,
     set_onednn_enabled,
+    version_of,
 )
 
 _PATIENCE = 3  # calls in a row that are replayed, after which running the compiled forward first is a waste
@@ -105,7 +108,7 @@ class _Graft(torch.autograd.Function):
     ) -> torch.Tensor:
         ctx.shared, ctx.numbers = shared, [result.output_nr for result in results]
         ctx.set_materialize_grads(False)
-        if tensor._is_view():
+        if is_view_tensor(tensor):
             return tensor.detach()
         ctx.mark_dirty(tensor)
         return tensor
@@ -178,7 +181,7 @@ class Replay:
             kept[index] = kept[index].detach()
         if self._copied:
             self._copy(kept, self._copied)
-        versions = [0 if (tensor := kept[index]).is_inference() else tensor._version for index in self._watched]
+        versions = [0 if (tensor := kept[index]).is_inference() else version_of(tensor) for index in self._watched]
         random_state = RandomState.save(self._devices) if self._devices else None
         return Past(kept, versions, random_state, [read() for read, _ in _SWITCHES])
 
@@ -204,7 +207,7 @@ class Replay:
 
     def _check_unchanged(self, past: Past, purpose: str) -> None:
         for index, version in zip(self._watched, past.versions):
-            if not past.inputs[index].is_inference() and past.inputs[index]._version != version:
+            if not past.inputs[index].is_inference() and version_of(past.inputs[index]) != version:
                 raise RuntimeError(
                     f"{self._names[index]} has been modified by an inplace operation since the forward pass, and "
                     f"compiled code needs it {purpose}. Modify a clone of it instead."
@@ -313,7 +316,7 @@ def _only_updates(user: fx.Node, source: fx.Node) -> bool:
 
 def _find(place: Place, values: dict[fx.Node, Any]) -> torch.Tensor:
     tensor = values[place.node]
-    return tensor._base if place.base and tensor._is_view() else tensor
+    return base_of(tensor) if place.base and is_view_tensor(tensor) else tensor
 
 
 def _by_step(places: dict[int, Place]) -> dict[fx.Node, list[tuple[int, Place]]]:

@@ -18,8 +18,10 @@ from jitnb.autograd.views import copy_with_strides
 from jitnb.graphs.contracts import CompiledGraph
 from jitnb.torch_private import (
     DisableAutocast,
+    backward_class_of,
     has_storage,
     is_backward_keeping_graph,
+    is_zero_tensor,
     top_saved_tensor_hooks,
 )
 
@@ -53,7 +55,7 @@ class _Attach(torch.autograd.Function):
 def attach_function(name: str) -> Callable[..., None]:
     """`_Attach.apply`, less its Python checks, for a node with eager's name: a tensor prints as it does in eager."""
     function: Any = type("Compiled", (_Attach,), {})
-    function._backward_cls.__name__ = name
+    backward_class_of(function).__name__ = name
     return super(torch.autograd.Function, function).apply
 
 
@@ -147,7 +149,7 @@ def _is_plain(tangent: torch.Tensor) -> bool:
 
 def _is_zeros_without_memory(tangent: torch.Tensor) -> bool:
     """Some derivatives, such as that of `sgn`, give these."""
-    return type(tangent) is torch.Tensor and tangent._is_zerotensor()
+    return type(tangent) is torch.Tensor and is_zero_tensor(tangent)
 
 
 def _conformer(fake: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:

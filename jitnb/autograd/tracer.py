@@ -28,6 +28,7 @@ from jitnb.torch_private import (
     TorchDispatchMode,
     has_kernel,
     is_dispatched,
+    schema_of,
 )
 
 _DEVICE_QUERY = torch.ops.prim.device.default
@@ -114,7 +115,7 @@ class Tracer(PureGraph, TorchDispatchMode):
         return op(*args, **kwargs)
 
     def _composite(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        may_alias = op.is_view or op._schema.is_mutable or torch.Tag.maybe_aliasing_or_mutating in op.tags
+        may_alias = op.is_view or schema_of(op).is_mutable or torch.Tag.maybe_aliasing_or_mutating in op.tags
         if op.overloadpacket in self.kept and not may_alias:
             return self._pure(op, args, kwargs)
         with self:
@@ -198,7 +199,7 @@ class Tracer(PureGraph, TorchDispatchMode):
     def _batch_norm(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         running, training = args[3:5], args[5]
         if not training or all(statistic is None for statistic in running):
-            return self._pure(aten.native_batch_norm.default if op._schema.is_mutable else op, args, kwargs)
+            return self._pure(aten.native_batch_norm.default if schema_of(op).is_mutable else op, args, kwargs)
         if "native" not in op.__name__ or any(statistic is None for statistic in running):
             return self._on_copies(op, args, kwargs)
         results = self._pure(aten._native_batch_norm_legit_functional.default, args, kwargs)
@@ -223,7 +224,7 @@ class Tracer(PureGraph, TorchDispatchMode):
             return self._on_copies(op, args, kwargs)  # the dtype of `out` may be the one to compute in
         for target, new in zip(targets, [self.argument(new) for new in news]):
             self.write(_forget_constant(target), new)
-        return None if not op._schema.returns else targets[0] if len(op._schema.returns) == 1 else tuple(targets)
+        return None if not schema_of(op).returns else targets[0] if len(schema_of(op).returns) == 1 else tuple(targets)
 
     def _on_copies(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         targets = writes.written_tensors(op, by_name(op, args, kwargs))
@@ -268,7 +269,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
 def _handler(op: OpOverload) -> Callable[..., Any]:
     if op in _HANDLERS:
         return _HANDLERS[op]
-    schema = op._schema
+    schema = schema_of(op)
     if not is_dispatched(op.name()) or op.overloadpacket in _QUERIES or op.__name__.startswith("sym_"):
         return Tracer._query
     if has_kernel(op.name(), "CompositeImplicitAutograd") and not has_kernel(op.name(), "CPU"):

@@ -11,7 +11,7 @@ import torch
 from jitnb.autograd.nodes import aten
 from jitnb.autograd.views import copy_with_strides
 from jitnb.graphs.operators import by_name, declared_writes, hidden_writes
-from jitnb.torch_private import OpOverload, pytree
+from jitnb.torch_private import OpOverload, pytree, schema_of
 
 
 def written_names(op: OpOverload) -> tuple[str, ...]:
@@ -27,15 +27,15 @@ def pure_twin(op: OpOverload) -> OpOverload | None:
     """`add.Tensor` for `add_.Tensor` and for `add.out`: the overload that returns what `op` writes."""
 
     def signature(overload: OpOverload) -> list[tuple[str, str]]:
-        return [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out]
+        return [(a.name, str(a.type)) for a in schema_of(overload).arguments if not a.is_out]
 
-    outs = tuple(a.name for a in op._schema.arguments if a.is_out)
+    outs = tuple(a.name for a in schema_of(op).arguments if a.is_out)
     name = op.overloadpacket.__name__
     if op.namespace != "aten" or written_names(op) != (outs or ("self",)) or not (outs or name.endswith("_")):
         return None
     packet = getattr(aten, name if outs else name[:-1], None)
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    return next((o for o in overloads if not o._schema.is_mutable and signature(o) == signature(op)), None)
+    return next((o for o in overloads if not schema_of(o).is_mutable and signature(o) == signature(op)), None)
 
 
 @dataclass(frozen=True)

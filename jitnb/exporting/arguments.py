@@ -18,6 +18,7 @@ from jitnb.exporting.program import ExportedProgram
 from jitnb.exporting.signature import Input
 from jitnb.exporting.structures import CONSTANTS, Record, Tree, label_of, path_to, settings_of, take_apart, with_items
 from jitnb.recording import is_traceable, mark_dynamic
+from jitnb.torch_private import forward_hooks, forward_pre_hooks
 
 
 class VaryingInt(int):
@@ -155,7 +156,7 @@ def takes_any_arguments(target: Any) -> bool:
         return target._interface.demands.by_position is not None
     if isinstance(target, nn.Module):
         has_own_call = type(original_of(target)).__call__ is not nn.Module.__call__
-        if has_own_call or target._forward_pre_hooks or target._forward_hooks:
+        if has_own_call or forward_pre_hooks(target) or forward_hooks(target):
             return True
     function = target.forward if isinstance(target, nn.Module) else target
     return hasattr(original_of(getattr(function, "__func__", function)), "__wrapped__")

@@ -22,6 +22,7 @@ from jitnb.graphs.notes import annotate, notes, role_of
 from jitnb.graphs.readings import Reading
 from jitnb.recording.symbols import expression
 from jitnb.recording.value_reads import place_of
+from jitnb.torch_private import non_persistent_buffers
 
 aten = torch.ops.aten
 
@@ -70,7 +71,7 @@ def _state_of(owner: Any) -> dict[int, tuple[str, list[str]]]:
         known.setdefault(id(parameter), ("parameter", []))[1].append(name)
     for name, buffer in module.named_buffers(remove_duplicate=False):
         path, _, last = name.rpartition(".")
-        is_persistent = last not in module.get_submodule(path)._non_persistent_buffers_set
+        is_persistent = last not in non_persistent_buffers(module.get_submodule(path))
         known.setdefault(id(buffer), ("buffer" if is_persistent else "non_persistent_buffer", []))[1].append(name)
     return known
 

@@ -36,9 +36,9 @@ from jitnb.graphs.readings import Reading
 from jitnb.journal.origin import Origin
 from jitnb.options import Options
 from jitnb.recording import Export
-from jitnb.recording.inputs import TensorInput, storage_id
+from jitnb.recording.inputs import TensorInput
 from jitnb.recording.symbols import Symbols
-from jitnb.torch_private import Arguments, Keywords
+from jitnb.torch_private import Arguments, Keywords, storage_id
 
 _HOME = Origin("<export>", 0)
 

@@ -17,11 +17,12 @@ from jitnb.capture.tracing.sources import Guard, Source
 from jitnb.capture.tracing.storage import Items, Table
 from jitnb.capture.tracing.values import Number, is_tensor
 from jitnb.exporting.structures import CONSTANTS
+from jitnb.torch_private import own_buffers
 
 
 def assigned_buffers(outside: Outside, modules: list[nn.Module]) -> tuple[list[tuple[torch.Tensor, Any]], set[int]]:
     """Each buffer that is replaced by a tensor of its own shape and type, with its fake; and the ids of all stored."""
-    registries = {id(module._buffers) for module in modules}
+    registries = {id(own_buffers(module)) for module in modules}
     tables = [each for each in outside.storage if isinstance(each, Table) and id(each.real) in registries]
     assigned, repeated = [], set[int]()
     for table in tables:

@@ -19,10 +19,10 @@ from torch import nn
 from jitnb.capture.ownership import is_library_class, is_library_file
 from jitnb.capture.twins import original_of
 from jitnb.exporting.structures import CONSTANTS, take_apart
+from jitnb.torch_private import HOOK_TABLES, own_buffers, own_modules, own_parameters
 
 _DEEPEST = 16
 _MODULES_OWN = vars(nn.Module()).keys()
-_CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # Code that only makes or shows an object.
 _UNUSED_BY_A_CALL = ("__init__", "__post_init__", "__repr__", "extra_repr", "reset_parameters")
 
@@ -38,7 +38,7 @@ def fingerprints_of(value: Any) -> dict[str, str]:
     for path, module in value.named_modules(remove_duplicate=False):
         prefix = f".{path}" if path else ""
         found[f"{prefix}'s code"] = _digest(module.__class__, known)
-        found[f"{prefix}'s hooks"] = _digest([list(vars(module)[name].values()) for name in _CALL_HOOKS], known)
+        found[f"{prefix}'s hooks"] = _digest([list(vars(module)[name].values()) for name in HOOK_TABLES], known)
         found |= {f"{prefix}.{name}": _digest(item, known) for name, item in _settings(module).items()}
     return found
 
@@ -88,7 +88,14 @@ def _parts(value: Any) -> Any:
         case types.ModuleType() | types.BuiltinFunctionType():
             return [value.__name__]
         case nn.Module():
-            return value.__class__, value.training, _settings(value), value._parameters, value._buffers, value._modules
+            return (
+                value.__class__,
+                value.training,
+                _settings(value),
+                own_parameters(value),
+                own_buffers(value),
+                own_modules(value),
+            )
     if hasattr(value, "tolist"):  # NumPy's
         return [_digest_of_data(value.tolist())]
     if hasattr(value, "__dict__"):

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import torch
 
-from jitnb.recording.inputs import storage_id
-from jitnb.torch_private import Arguments, Keywords
+from jitnb.torch_private import Arguments, Keywords, storage_id
 
 _READERS = {"stride", "is_contiguous", "dim_order", "as_strided", "as_strided_copy", "as_strided_scatter"}
 _VIEW_OR_COPY = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}

@@ -17,7 +17,7 @@ from jitnb.autograd.tracer import Tracer
 from jitnb.errors import Unsupported
 from jitnb.exporting.capturing import Capture
 from jitnb.graphs.notes import Role, annotate, fill_in, notes, role_of, set_value
-from jitnb.torch_private import OpOverload
+from jitnb.torch_private import OpOverload, schema_of
 
 
 @dataclass
@@ -109,7 +109,7 @@ def _spell_out_default_dtype(graph: fx.Graph) -> None:
         tensors = [source for source in node.all_input_nodes if isinstance(nodes.value(source), torch.Tensor)]
         if any(is_inexact(nodes.value(source)) for source in tensors):
             continue
-        if any(each.name == "dtype" and each.kwarg_only for each in node.target._schema.arguments):
+        if any(each.name == "dtype" and each.kwarg_only for each in schema_of(node.target).arguments):
             node.update_kwarg("dtype", result.dtype)
         elif torch.Tag.pointwise in node.target.tags:
             for source in tensors:

@@ -30,7 +30,7 @@ from jitnb.loops.rules.table import Rule, rule_for
 from jitnb.loops.sizes import buffer_length, dense_strides, same_layout
 from jitnb.loops.symbols import Symbols
 from jitnb.loops.target import Target
-from jitnb.torch_private import OpOverload, unset_fake_temporarily
+from jitnb.torch_private import OpOverload, schema_of, unset_fake_temporarily
 
 _LARGEST_FORMULA = 200  # values. Past this a formula is stored, which bounds the time that a kernel takes to build.
 _OUR_NAMES = re.compile(r"_.*|(buf|[a-z]{1,2})\d+")  # of buffers, symbols and axes: an input must not shadow one
@@ -173,7 +173,7 @@ class _Translator:
 
     def _with_defaults(self, node: fx.Node) -> tuple[list[Any], dict[str, Any]]:
         args, kwargs = list(node.args), {}
-        for parameter in node.target._schema.arguments[len(args) :]:
+        for parameter in schema_of(node.target).arguments[len(args) :]:
             value = node.kwargs.get(parameter.name, parameter.default_value)
             if parameter.kwarg_only:
                 kwargs[parameter.name] = value
@@ -269,7 +269,7 @@ class _Translator:
         return self._eager_view(argument) if isinstance(value, Formula) else value
 
     def _call_library(self, node: fx.Node, rule: Rule | None) -> None:
-        schema = node.target._schema if isinstance(node.target, OpOverload) else None
+        schema = schema_of(node.target) if isinstance(node.target, OpOverload) else None
         if schema and schema.is_mutable:
             raise Unsupported(f"{node.target} writes to one of its arguments")
         args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), self._exported)

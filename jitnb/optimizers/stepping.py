@@ -21,7 +21,7 @@ from jitnb.journal.units import BreakRecord, Unit, VariantRecord
 from jitnb.optimizers.rules import RULES, Group, Update
 from jitnb.options import Options, is_strict
 from jitnb.recording import History, Recorder
-from jitnb.torch_private import global_step_hooks
+from jitnb.torch_private import global_step_hooks, mark_step_called, step_post_hooks, step_pre_hooks
 
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _TYPICAL_LENGTH = 1 << 18  # the kernel is tuned for it
@@ -54,7 +54,7 @@ class FusedSteps:
                 if not _is_plain(param, grad, state) or (state and not rule.is_usual(group, state)):
                     return False
         if "step" in vars(optimizer):
-            optimizer._opt_called = True  # all that a scheduler's wrapper of `step` does
+            mark_step_called(optimizer)
         kernels, used = self._kernels.setdefault(boundary, {}), set()
         with torch.no_grad():
             for group, pairs in zip(groups, work):
@@ -139,7 +139,7 @@ def _has_plain_step(optimizer: Any) -> bool:
         return False
     if not inspect.unwrap(type(optimizer).step).__module__.startswith("torch.optim."):
         return False
-    hooks = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks, *global_step_hooks)
+    hooks = (step_pre_hooks(optimizer), step_post_hooks(optimizer), *global_step_hooks)
     settings = (
         group.get(name) for group in optimizer.param_groups for name in ("fused", "capturable", "differentiable")
     )

@@ -19,7 +19,7 @@ from jitnb.recording.example import Example
 from jitnb.recording.fakes import RecordingMode
 from jitnb.recording.policy import INT64_MAX, can_be_symbol
 from jitnb.recording.symbols import Symbols
-from jitnb.torch_private import Arguments, Keywords, OpOverload, pytree, schema_of
+from jitnb.torch_private import Arguments, Keywords, OpOverload, pytree, schema_of, storage_id
 
 
 class DataMode(RecordingMode):
@@ -64,12 +64,8 @@ class DataMode(RecordingMode):
         else:
             result = run()
         if schema_of(func).is_mutable:
-            written = {
-                id(each.untyped_storage()) for each in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(each)
-            }
-            self._masks = {
-                key: pair for key, pair in self._masks.items() if id(pair[0].untyped_storage()) not in written
-            }
+            written = {storage_id(each) for each in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(each)}
+            self._masks = {key: pair for key, pair in self._masks.items() if storage_id(pair[0]) not in written}
         if self.example and may_read:
             self.example.note(func, args, kwargs, result)
         return result

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from jitnb.graphs.operators import declared_writes, defaults_of, hidden_writes, is_random
-from jitnb.recording.inputs import Inputs, Memory, intersect, storage_id
+from jitnb.recording.inputs import Inputs, Memory, intersect
 from jitnb.recording.refusal import Refusal
 from jitnb.recording.symbols import example
 from jitnb.strides import span
-from jitnb.torch_private import OpOverload, pytree
+from jitnb.torch_private import OpOverload, pytree, storage_id
 
 _CHECK_FLOAT_VALUES = ("linalg", "cholesky", "assert", "binary_cross_entropy", "hist", "quantile", "ctc")
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from jitnb.recording.symbols import example
-from jitnb.torch_private import DisableAutocast, FakeTensor, no_dispatch, pytree
+from jitnb.torch_private import DisableAutocast, FakeTensor, no_dispatch, pytree, schema_of
 
 
 class Example:
@@ -22,7 +22,7 @@ class Example:
         self._reals: dict[int, tuple[Any, Any]] = {}  # by the id of a fake, which is kept alive beside it
 
     def note(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
-        if op._schema.is_mutable or isinstance(result, torch.Tensor | tuple | list):
+        if schema_of(op).is_mutable or isinstance(result, torch.Tensor | tuple | list):
             self._pending.append((op, args, kwargs, result))
 
     def result_of(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -29,6 +29,7 @@ from jitnb.torch_private import (
     UnsupportedOperatorException,
     pause_saved_tensor_hooks,
     pytree,
+    schema_of,
 )
 
 aten = torch.ops.aten
@@ -42,7 +43,7 @@ def _is_plainly_safe(op: OpOverload, layouts: list[Layout]) -> bool:
         and len({layout.dtype for layout in layouts}) == 1
         and layouts[0].dtype in (torch.float32, torch.float64)
         and "bitwise" not in op.__name__
-        and not op._schema.is_mutable
+        and not schema_of(op).is_mutable
         and all(map(_is_row_major, layouts))
     )
 
@@ -69,7 +70,7 @@ def _holds(dtype: torch.dtype, number: Any) -> bool:
 @functools.cache
 def _scalar_parameters(op: OpOverload) -> list[tuple[int, str]]:
     """Eager converts these to the result's dtype, and may raise. The number in `x * 1e40` is a tensor parameter."""
-    return [(i, each.name) for i, each in enumerate(op._schema.arguments) if "number" in str(each.type)]
+    return [(i, each.name) for i, each in enumerate(schema_of(op).arguments) if "number" in str(each.type)]
 
 
 class RecordingMode(FakeTensorMode):
@@ -133,13 +134,13 @@ class RecordingMode(FakeTensorMode):
 
     def _from_trial(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The results of an operator that has no fake version, for these very sizes; None if data could change them."""
-        if not may_be_tried(op) or torch.Tag.dynamic_output_shape in op.tags or op._schema.is_mutable:
+        if not may_be_tried(op) or torch.Tag.dynamic_output_shape in op.tags or schema_of(op).is_mutable:
             return None
         trial = try_call(Call.of(op, args, kwargs))
         if self.observer:
             _report(op, trial, [])
         reals = [real for real in trial.results if real]
-        if not reals or len(reals) != len(op._schema.returns):
+        if not reals or len(reals) != len(schema_of(op).returns):
             return None
         for leaf in pytree.tree_leaves((args, kwargs)):
             for number in leaf.shape if isinstance(leaf, torch.Tensor) else (leaf,):
@@ -160,7 +161,7 @@ class RecordingMode(FakeTensorMode):
         trial = try_any_size(call, predicted, wants_errors=is_users)
         if is_users:
             _report(op, trial, predicted)
-        if op._schema.returns[0].alias_info or len(trial.results) != len(fakes):
+        if schema_of(op).returns[0].alias_info or len(trial.results) != len(fakes):
             return result
         fixed = [
             self.like(fake.shape, real)

@@ -19,7 +19,7 @@ from jitnb.recording import rules
 from jitnb.recording.inputs import TensorInput
 from jitnb.recording.refusal import Refusal
 from jitnb.recording.symbols import Symbols, example, expression
-from jitnb.torch_private import SYMBOLIC, FakeTensor
+from jitnb.torch_private import SYMBOLIC, FakeTensor, rename_node
 
 _LITERALS = frozenset(
     {
@@ -171,7 +171,7 @@ class GraphBuilder:
         origin = node and node.op != "placeholder" and origin_of(node)
         if node and origin and not origin.variable:
             annotate(node, origin=dataclasses.replace(origin, variable=variable))
-            node._rename(_identifier(variable))
+            rename_node(node, _identifier(variable))
 
     def add_parameter(self, fake: Any, name: str) -> fx.Node:
         """An input of a region that is to be cut out, and none of this graph."""

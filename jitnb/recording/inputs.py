@@ -15,7 +15,7 @@ from jitnb.journal.origin import Origin
 from jitnb.recording.policy import Policy, Range
 from jitnb.recording.refusal import Refusal
 from jitnb.recording.symbols import Symbols
-from jitnb.torch_private import FakeTensor, FakeTensorMode
+from jitnb.torch_private import FakeTensor, FakeTensorMode, hooks_of, storage_id
 
 
 def why_untraceable(value: Any) -> str:
@@ -82,10 +82,6 @@ class TensorInput:
     must_have_no_hooks: bool = False
 
 
-def storage_id(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
-
-
 def address_span(storage: torch.UntypedStorage) -> range:
     return range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
 
@@ -119,7 +115,7 @@ class Inputs:
         new = TensorInput(
             key, name, kind, origin, type(tensor), tensor.dtype, tensor.device, sizes,
             self._strides(tensor, sizes, key, name, origin), tensor.storage_offset(), tensor.requires_grad,
-            tensor.is_leaf, tensor.is_inference(), memory, bool(tensor._backward_hooks),
+            tensor.is_leaf, tensor.is_inference(), memory, bool(hooks_of(tensor)),
         )  # fmt: skip
         new.fake = self.make_fake(new)
         memory.tensors.append(new)

@@ -17,6 +17,7 @@ from torch.autograd import forward_ad
 from jitnb import torch_private as private
 from jitnb.ambient import DEVICE_TYPES, is_autocast_on, leave_autocast
 from jitnb.recording.refusal import Refusal
+from jitnb.torch_private import forward_ad_level
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def foreign_mode() -> str:
         return "a torch dispatch mode"
     if any(type(mode) is not private.DeviceContext for mode in private.function_modes()):
         return "a torch function mode"
-    if forward_ad._current_level >= 0:
+    if forward_ad_level(forward_ad) >= 0:
         return "forward-mode differentiation"
     if torch.is_anomaly_enabled():  # it must name the user's operator, and the line that called it
         return "anomaly detection"

@@ -21,14 +21,23 @@ from jitnb.recording.effects import Effects
 from jitnb.recording.gradients import check_gradient_call
 from jitnb.recording.graph import GraphBuilder, plain_arguments
 from jitnb.recording.guards import Bind, Guards, GuardWriter, Number, Spell, Speller
-from jitnb.recording.inputs import Inputs, TensorInput, storage_id
+from jitnb.recording.inputs import Inputs, TensorInput
 from jitnb.recording.patches import Patches
 from jitnb.recording.policy import History, Policy
 from jitnb.recording.refusal import NEEDS_VALUES, Refusal, is_from_torch, refusal_for
 from jitnb.recording.regions import Region
 from jitnb.recording.symbols import Symbols, evaluate, example, specialize
 from jitnb.recording.value_reads import ValueReads
-from jitnb.torch_private import SYMBOLIC, Arguments, FakeTensor, Keywords, enable_python_dispatcher, pytree
+from jitnb.torch_private import (
+    SYMBOLIC,
+    Arguments,
+    FakeTensor,
+    Keywords,
+    enable_python_dispatcher,
+    has_symbolic_sizes,
+    pytree,
+    storage_id,
+)
 
 _TAKE_A_TENSOR = (torch.Tensor.requires_grad_, torch.Tensor.type)
 
@@ -433,4 +442,4 @@ def _call_torch(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
 
 
 def _is_symbolic(operand: Any) -> bool:
-    return operand._has_symbolic_sizes_strides if isinstance(operand, torch.Tensor) else True
+    return has_symbolic_sizes(operand) if isinstance(operand, torch.Tensor) else True

@@ -15,7 +15,7 @@ from torch import fx
 from jitnb.graphs.notes import value_of
 from jitnb.recording.effects import Effects
 from jitnb.recording.graph import GraphBuilder
-from jitnb.recording.inputs import storage_id
+from jitnb.torch_private import storage_id
 
 
 class Region:

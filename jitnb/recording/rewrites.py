@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from jitnb.recording.refusal import Refusal
 from jitnb.recording.symbols import specialize
 from jitnb.recording.whole_calls import call_whole
-from jitnb.torch_private import SYMBOLIC, is_onednn_enabled, pytree, set_onednn_enabled
+from jitnb.torch_private import SYMBOLIC, has_symbolic_sizes, is_onednn_enabled, pytree, set_onednn_enabled
 
 MAX_UNROLLED_CELLS = 48  # steps times layers times directions; each costs about 40 operators in training
 
@@ -263,7 +263,7 @@ def _rewrite_interpolate(
         and (align_corners is None or not mode.startswith("nearest"))
         and not (recompute_scale_factor and size is not None)
     )
-    return interpolate if is_well_formed and (varies or input._has_symbolic_sizes_strides) else None
+    return interpolate if is_well_formed and (varies or has_symbolic_sizes(input)) else None
 
 
 def _rewrite_one_hot(tensor: Any, num_classes: Any = -1) -> Any:

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from jitnb import torch_private as private
 from jitnb.recording import modes, rewrites
 from jitnb.recording.policy import mark_dynamic, mark_static
-from jitnb.torch_private import OpOverload, OpOverloadPacket
+from jitnb.torch_private import OpOverload, OpOverloadPacket, overload_of, qualified_name_of
 
 
 def _named(owner: Any, names: str) -> list[Any]:
@@ -172,7 +172,7 @@ def is_handled(function: Any) -> bool:
 def is_custom_operator(function: object) -> bool:
     """Whether it was defined with `torch.library` or in an extension, by anyone but PyTorch's core and jitnb."""
     if isinstance(function, OpOverloadPacket):
-        return function._qualified_op_name.partition("::")[0] not in _KNOWN_NAMESPACES
+        return qualified_name_of(function).partition("::")[0] not in _KNOWN_NAMESPACES
     if isinstance(function, OpOverload):
         return function.namespace not in _KNOWN_NAMESPACES
     return isinstance(function, private.CustomOpDef)
@@ -209,7 +209,7 @@ def is_python_operator(function: Any) -> bool:
 def graph_target(function: Any) -> Any:
     """fx prints a call by name, so the name must lead back to the same function."""
     if isinstance(function, private.CustomOpDef):
-        return function._opoverload
+        return overload_of(function)
     name = getattr(function, "__name__", "")
     if getattr(private.torch_functions, name, None) is function and getattr(torch, name, None) is not function:
         return getattr(torch.ops.aten, name)

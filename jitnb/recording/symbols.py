@@ -6,7 +6,6 @@ a new symbol, whose value the segment computes in Python: sympy would reorder fl
 
 from __future__ import annotations
 
-import functools
 import operator
 import re
 from collections.abc import Callable, Hashable, Iterator
@@ -16,11 +15,10 @@ from typing import Any
 import sympy
 import torch
 
-from jitnb.collector import new_objects_born_old
 from jitnb.journal.origin import Origin
 from jitnb.recording.policy import Range, can_be_symbol
 from jitnb.recording.refusal import Refusal
-from jitnb.torch_private import SYMBOLIC, DimDynamic, NamedSource, PythonPrinter, ShapeEnv
+from jitnb.torch_private import SYMBOLIC, DimDynamic, NamedSource, PythonPrinter, ShapeEnv, original_expression
 
 _SIZE_LETTERS = "nmkpqr"
 
@@ -70,19 +68,11 @@ def specialize(number: Any) -> Any:
 
 def expression(number: Any) -> sympy.Basic:
     """A number as it was made, before any equality that has been learnt since is applied."""
-    return number.node._expr if isinstance(number, SYMBOLIC) else sympy.sympify(number)
-
-
-@functools.cache
-def _import_what_shapes_need() -> None:
-    """The first `ShapeEnv` makes torch import several hundred modules."""
-    with new_objects_born_old():
-        ShapeEnv()
+    return original_expression(number.node) if isinstance(number, SYMBOLIC) else sympy.sympify(number)
 
 
 class Symbols:
     def __init__(self) -> None:
-        _import_what_shapes_need()
         self.env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
         self.variables: dict[sympy.Symbol, Variable] = {}
         self._derived: dict[Hashable, Any] = {}

@@ -18,7 +18,7 @@ import torch
 from jitnb.graphs.operators import is_random
 from jitnb.recording.symbols import example
 from jitnb.strides import span
-from jitnb.torch_private import OpOverload, no_dispatch
+from jitnb.torch_private import OpOverload, no_dispatch, schema_of
 
 _MAX_ELEMENTS = 1 << 23  # past this, the call is tried in miniature
 _MINIATURE_SIZE = 8
@@ -130,7 +130,7 @@ def may_be_tried(op: OpOverload) -> bool:
         op.namespace == "aten"
         and not (op.is_view or is_random(op))
         and not unfit.intersection(op.tags)
-        and any("Tensor" in str(result.type) for result in op._schema.returns)
+        and any("Tensor" in str(result.type) for result in schema_of(op).returns)
         and not any(word in name for word in _UNFIT)
         and name != "cholesky"  # a matrix of ones is singular
         and not ("backward" in name and ("pool" in name or "rnn" in name))  # they trust their indices and workspace

@@ -17,10 +17,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from jitnb.journal.origin import Origin
-from jitnb.recording.inputs import storage_id
 from jitnb.recording.refusal import Refusal
 from jitnb.recording.triton_writes import written_parameters
-from jitnb.torch_private import SYMBOLIC
+from jitnb.torch_private import SYMBOLIC, storage_id
 
 if TYPE_CHECKING:
     from jitnb.recording.recorder import Recorder

@@ -23,7 +23,7 @@ from jitnb.capture.ownership import is_torch_file
 from jitnb.capture.tracing.frames import TracedFrame
 from jitnb.capture.tracing.storage import Table
 from jitnb.capture.tracing.values import Lazy, Object
-from jitnb.torch_private import get_tracing_state, log_api_usage_once
+from jitnb.torch_private import call_module, get_tracing_state, log_api_usage_once
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -46,7 +46,7 @@ def _call_module(t: Tracer, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         own = attributes_of(t, module)
         if any(t.concrete(t.invoke(bool, own.get(name))) for name in _HOOKS[2:]):
             raise Break("backward_hook")
-        result = t.call(nn.Module._call_impl, module, *args, **kwargs)
+        result = t.call(call_module, module, *args, **kwargs)
     if type(result) is TracedFrame:
         result.is_forward, result.module = True, path
     return result
