@@ -95,7 +95,7 @@ def report(target: Any = None) -> Report:
     if target is None:
         return Report(JOURNAL.reported)
     unit = _unit_of(target)
-    return Report(lambda: [unit], partial(COMPILER.would_recompile, target))
+    return Report(unit.with_reached, partial(COMPILER.would_recompile, target))
 
 
 def reset() -> None:

@@ -6,6 +6,8 @@ A torch that lacks one makes this module raise `ImportError`, and then `jitnb.un
 # ruff: noqa: F401
 
 import inspect
+import sys
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter, methodcaller
@@ -49,6 +51,7 @@ from torch._C import _VariableFunctions as torch_functions
 from torch._C._autograd import _get_current_graph_task_keep_graph as is_backward_keeping_graph
 from torch._C._autograd import _saved_tensors_hooks_set_tracing as pause_saved_tensor_hooks
 from torch._C._autograd import _top_saved_tensors_default_hooks as top_saved_tensor_hooks
+from torch._C._dynamo.eval_frame import get_eval_frame_callback as peer_frame_callback
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
@@ -185,6 +188,30 @@ def storage_id(tensor: torch.Tensor) -> int:
 def mark_step_called(optimizer: torch.optim.Optimizer) -> None:
     """All that a scheduler's wrapper of `step` does."""
     vars(optimizer)["_opt_called"] = True
+
+
+def call_module_plainly(module: torch.nn.Module, /, *args: object, **kwargs: object) -> object:
+    """Run its hooks and its `forward`, past a `Diversion`."""
+    __tracebackhide__ = True
+    return module._call_impl(*args, **kwargs)
+
+
+class Diversion:
+    """From `begin` to `end`, every module's call goes to `call_module`, and every step first to `before_step`."""
+
+    def __init__(self, call_module: Callable[..., object], before_step: Callable[..., object]) -> None:
+        self._call_module = call_module
+        # Another thread may be walking torch's own table, which must therefore keep its size. New hooks still go to it.
+        self._step_hooks = ChainMap(global_pre_step_hooks, {-1: before_step})
+        self._optimizers = vars(sys.modules[torch.optim.Optimizer.__module__])
+
+    def begin(self) -> None:
+        torch.nn.Module._compiled_call_impl = self._call_module
+        self._optimizers["_global_optimizer_pre_hooks"] = self._step_hooks
+
+    def end(self) -> None:
+        torch.nn.Module._compiled_call_impl = None
+        self._optimizers["_global_optimizer_pre_hooks"] = global_pre_step_hooks
 
 
 def checkpoint_of(pack_hook: Callable[..., object]) -> tuple[object, bool] | None:

@@ -16,6 +16,7 @@ from jitnb.autograd.replay import Past, Replay
 from jitnb.autograd.split import Backward
 from jitnb.autograd.views import copy_with_strides
 from jitnb.graphs.contracts import CompiledGraph
+from jitnb.journal.timesheet import FOLLOWED, Activity, doing
 from jitnb.torch_private import (
     DisableAutocast,
     backward_class_of,
@@ -48,7 +49,10 @@ class _Attach(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *tangents: Any) -> Any:
-        return (None, *ctx.stage.backward(ctx, tangents))
+        if not FOLLOWED:
+            return (None, *ctx.stage.backward(ctx, tangents))
+        with doing(Activity()):
+            return (None, *ctx.stage.backward(ctx, tangents))
 
 
 @functools.cache

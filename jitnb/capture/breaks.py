@@ -183,6 +183,10 @@ KINDS = {
 }
 
 
+# At these breaks, the modules that the native call runs are left as they are. At any other they are compiled.
+UNWATCHED = frozenset({"disabled", "raises", "backward", "checkpoint", "lazy_module", "recurrent", "print"})
+
+
 class Break(Exception):
     """The call that is being traced must run natively."""
 

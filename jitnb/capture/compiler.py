@@ -19,14 +19,17 @@ from jitnb.capture.handlers.world import kind_of
 from jitnb.capture.running.checkpointed import run_under_hooks
 from jitnb.capture.running.jumps import MISS, Jump, follow
 from jitnb.capture.running.misses import nearest_miss
+from jitnb.capture.running.points import OptimizerSteps
 from jitnb.capture.running.program import Program
 from jitnb.capture.running.regions import Regions
 from jitnb.capture.tracing.tools import Tool
 from jitnb.capture.tracing.tracer import Tracer
 from jitnb.capture.twins import is_twin, original_of, twin_of
+from jitnb.capture.watching import Programs, Watch
 from jitnb.journal.book import UNITS_KEPT, Journal
 from jitnb.journal.clock import running_time
 from jitnb.journal.origin import Origin
+from jitnb.journal.timesheet import FOLLOWED, Activity, switch
 from jitnb.journal.units import Change, Unit
 from jitnb.journal.versions import restart
 from jitnb.options import Options
@@ -43,7 +46,7 @@ class Compiler:
         self,
         compile_graph: Callable[..., Callable[..., Any]],
         journal: Journal,
-        step_optimizer: Callable[..., bool] | None = None,
+        step_optimizer: OptimizerSteps | None = None,
         tool: Tool | None = None,
     ) -> None:
         self._compile_graph = compile_graph
@@ -64,11 +67,16 @@ class Compiler:
         if is_twin(target) and _call_of(target):
             target = original_of(target)
         program = self._program_for(target, options)
+        program.renew()
         if not decoder.IS_SUPPORTED:
             program.give_up(f"jitnb does not know the bytecode of Python {platform.python_version()}")
-        if isinstance(target, nn.Module):
-            program.subject = "self"
         return twin_of(target, functools.partial(_entry, program))
+
+    def watch(self, options: Options, owner: Unit | None = None) -> Watch | None:
+        """What compiles the modules that uncompiled code calls. A tool that only wants a graph has none."""
+        if self._tool or not decoder.IS_SUPPORTED:
+            return None
+        return Watch(Programs(self._program_for, _entry, self.unit_of, self._step_optimizer), options, owner)
 
     def unit_of(self, compiled: Any) -> Unit | None:
         found = _call_of(compiled)
@@ -98,13 +106,16 @@ class Compiler:
         )
         program = self._by_identity.pop(key, None)
         if program is None:
-            program = Program(Unit(name, origin), options, self._journal, self._compile_graph, self._step_optimizer)
+            unit = Unit(name, origin)
+            watch = self.watch(options, unit)
+            program = Program(unit, options, self._journal, self._compile_graph, self._step_optimizer, watch)
+            if isinstance(target, nn.Module):
+                program.subject = "self"
             program.regions, program.tool = Regions(program), self._tool
             self._programs.add(program)
         if origin.file != program.unit.origin.file:  # its cell has been edited
             restart(program.unit)
         program.unit.origin = origin
-        program.renew()
         self._by_identity[key] = program
         if len(self._by_identity) > UNITS_KEPT:
             del self._by_identity[next(iter(self._by_identity))]
@@ -127,26 +138,30 @@ def _entry(program: Program, target: Any) -> Any:
             __tracebackhide__ = True
             return unit.detour(_entry(program, target), target, args, kwargs)
         unit.calls += 1
+        outer = switch(Activity(unit)) if FOLLOWED else None
         start = running_time()
-        if top_saved_tensor_hooks(False):
-            result = run_under_hooks(program, target, args, kwargs)
-        else:
-            result = program.entry.run(target, args, kwargs)
-        if type(result) is Jump:
-            result = follow(program.entry.search(target, args, kwargs) if result is MISS else result)
-            if type(result) is Jump:  # raised here, so that the traceback has no more of our frames than this one
-                __tracebackhide__ = True  # IPython and pytest then leave this one out too
-                context = result.state[0].__context__
-                try:
-                    raise result.state[0]
-                finally:
-                    result.state[0].__context__, result = context, None
-                    unit.seconds += running_time() - start
-        seconds = running_time() - start
-        unit.seconds += seconds
-        if seconds > unit.slowest:
-            unit.slowest = seconds
-        return result
+        try:
+            if top_saved_tensor_hooks(False):
+                result = run_under_hooks(program, target, args, kwargs)
+            else:
+                result = program.entry.run(target, args, kwargs)
+            if type(result) is Jump:
+                result = follow(program.entry.search(target, args, kwargs) if result is MISS else result)
+                if type(result) is Jump:  # raised here, so that the traceback has no more of our frames than this one
+                    __tracebackhide__ = True  # IPython and pytest then leave this one out too
+                    context = result.state[0].__context__
+                    try:
+                        raise result.state[0]
+                    finally:
+                        result.state[0].__context__, result = context, None
+            return result
+        finally:
+            seconds = running_time() - start
+            unit.seconds += seconds
+            if seconds > unit.slowest:
+                unit.slowest = seconds
+            if outer:
+                switch(outer)
 
     return compiled
 

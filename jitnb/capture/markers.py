@@ -8,6 +8,8 @@ from dataclasses import dataclass, fields
 from types import FunctionType, MethodType
 from typing import Any
 
+from jitnb.journal.timesheet import unwatched
+
 
 def graph_break() -> None:
     """End the current graph here. Outside compiled code it does nothing."""
@@ -29,7 +31,8 @@ def disable(function: Callable[..., Any] | None = None) -> Callable[..., Any]:
 def _disabled(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function, updated=())
     def disabled(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
+        with unwatched():
+            return function(*args, **kwargs)
 
     return disabled
 

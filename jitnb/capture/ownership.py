@@ -6,6 +6,7 @@ So a library's classes and functions are guarded by identity, and the user's by 
 from __future__ import annotations
 
 import enum
+import inspect
 import os
 import sys
 import sysconfig
@@ -47,6 +48,20 @@ def is_transform(code: types.CodeType) -> bool:
 @cache
 def is_library_file(file: str) -> bool:
     return file.startswith(_LIBRARIES) or not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+
+
+def is_built_on_torch(callee: object) -> bool:
+    """Whether it is a function or method of a library, other than torch and ours, that uses torch."""
+    function = callee.__func__ if type(callee) is types.MethodType else callee
+    if type(function) is not types.FunctionType:
+        return False
+    function = inspect.unwrap(function)
+    file = getattr(getattr(function, "__code__", None), "co_filename", _OURS)
+    return is_library_file(file) and not file.startswith((_OURS, _TORCH)) and uses_torch(function.__globals__)
+
+
+def uses_torch(namespace: dict[str, object]) -> bool:
+    return any(value is torch or value is torch.nn or value is torch.Tensor for value in list(namespace.values()))
 
 
 def is_builtin_class(cls: type) -> bool:

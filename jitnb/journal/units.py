@@ -125,6 +125,7 @@ class Unit:
     regions: list[RegionRecord] = field(default_factory=list)
     graphs_compiled: int = 0  # those that have been dropped included
     eager_runs: int = 0  # calls, or rests of calls, that no variant ran
+    reached: dict[Unit, None] = field(default_factory=dict)  # of the modules and functions that its native calls run
     is_inlined: bool = False  # its code is in a graph of another unit
 
     version: int = 1
@@ -141,6 +142,12 @@ class Unit:
     def call_number(self) -> int:
         """The calls since the unit's cell last ran or its code was edited."""
         return self.calls - self.history.start.get(self, (0, 0.0))[0]
+
+    def with_reached(self) -> list[Unit]:
+        found = [self]
+        for unit in found:
+            found += [each for each in unit.reached if each not in found]
+        return found
 
     def clear(self) -> None:
         vars(self).update(vars(Unit(self.name, self.origin, bench=self.bench, detour=self.bench)))

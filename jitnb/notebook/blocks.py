@@ -13,17 +13,21 @@ when it first runs, since only then are there values to tell `y = model(x)` from
 from __future__ import annotations
 
 import ast
-import functools
 import inspect
 import itertools
 import types
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
+from jitnb.capture.ownership import is_built_on_torch
+from jitnb.journal.clock import clock_stopped
+from jitnb.journal.origin import Origin
+from jitnb.journal.timesheet import Activity, Timesheet, Watcher, switch
+from jitnb.notebook.plain import is_plain
 from jitnb.notebook.survey import Role, Survey
 from jitnb.reporting.wording import shorten
 
@@ -42,9 +46,12 @@ class Cell:
     namespace: dict[str, Any]
     to_code: Callable[[ast.mod, str, str], types.CodeType]
     compile: Callable[[Any, int | None], Any]  # given the line to report it at, where its code does not say
-    is_compiled: Callable[[Any], bool]
+    is_compiled: Callable[[object], object]
     leave_out: Callable[[int], None]  # told each line that has tensor work, and yet runs as usual
     identity: str  # the front end's id of the cell, if it sends one
+    watcher: Watcher | None  # compiles what the statements that run as usual call
+    timesheet: Timesheet
+    compiles_plain_functions: bool  # those that mention nothing of torch. Either way their callers inline them
     names_given: Counter[str] = field(default_factory=Counter)
 
     def survey(self) -> Survey:
@@ -65,11 +72,14 @@ class Block:
         for step in self._steps:
             value = step()
         while self._unplanned:
-            self._steps.append(self._plan_step())
+            with clock_stopped():
+                self._steps.append(self._plan_step())
             value = self._steps[-1]()
         return value
 
     def _plan_step(self) -> Step:
+        if is_plain(self._unplanned[0], self._cell.namespace):
+            return _native_step(self._unplanned.pop(0), self._cell, is_known_plain=True)
         roles = map(self._cell.survey().role, self._unplanned)
         # A run starts with work and ends with the last work before a statement that must run as usual.
         length = 0
@@ -112,10 +122,6 @@ def _walk(node: ast.AST, skipping: tuple[type, ...]) -> Iterator[ast.AST]:
             yield from _walk(child, skipping)
 
 
-def _names_in(node: ast.AST) -> set[str]:
-    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
-
-
 def _leaves_loop(node: ast.AST) -> bool:
     """Whether a `break` or `continue` in `node` belongs to a loop around it."""
     if isinstance(node, ast.Break | ast.Continue):
@@ -124,7 +130,7 @@ def _leaves_loop(node: ast.AST) -> bool:
     return any(map(_leaves_loop, inner))
 
 
-def _compiled_step(statements: list[ast.stmt], cell: Cell, parameters: Sequence[str] = ()) -> Step:
+def _compiled_step(statements: list[ast.stmt], cell: Cell) -> Step:
     """The statements as a function whose other variables are the namespace's own, compiled."""
     parts = [part for statement in statements for part in _walk(statement, skipping=_SCOPES + _COMPREHENSIONS)]
     stored = [part.id for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)]
@@ -134,7 +140,7 @@ def _compiled_step(statements: list[ast.stmt], cell: Cell, parameters: Sequence[
     if assigned:
         body.insert(0, ast.copy_location(ast.Global(assigned), statements[0]))
 
-    module = ast.parse(f"def run({', '.join(parameters)}): pass")
+    module = ast.parse("def run(): pass")
     definition: Any = module.body[0]
     definition.body = body
     code = next(const for const in cell.to_code(module, cell.file, "exec").co_consts if inspect.iscode(const))
@@ -151,28 +157,40 @@ def _compiled_step(statements: list[ast.stmt], cell: Cell, parameters: Sequence[
     return cell.compile(function, statements[0].lineno)
 
 
-def _native_step(statement: ast.stmt, cell: Cell) -> Step:
-    embedder = _Embedder(cell)
-    statement = embedder.statement(statement)
-    if cell.survey().leaves_out_work(statement):
-        cell.leave_out(statement.lineno)
+def _native_step(statement: ast.stmt, cell: Cell, is_known_plain: bool = False) -> Step:
+    embedder, may_leave_out = _Embedder(cell), False
+    if not is_known_plain:
+        may_leave_out = cell.survey().may_leave_out_work(statement)
+        statement = embedder.statement(statement)
     if isinstance(statement, ast.Expr):
-        code = cell.to_code(ast.Expression(statement.value), cell.file, "eval")
+        tree: ast.mod = ast.Expression(statement.value)
     else:
-        code = cell.to_code(ast.Module([statement], []), cell.file, "exec")
-    run = functools.partial(eval, embedder.link(code), cell.namespace)
-    if not isinstance(statement, ast.FunctionDef | ast.ClassDef):
-        return run
+        tree = ast.Module([statement], [])
+    code = embedder.link(cell.to_code(tree, cell.file, "eval" if isinstance(statement, ast.Expr) else "exec"))
+    line, timesheet = Origin(cell.file, statement.lineno), cell.timesheet
+    activity = Activity(line, cell.watcher)
+    is_definition = isinstance(statement, ast.FunctionDef | ast.ClassDef)
 
-    def define(name: str = statement.name) -> None:
-        run()
-        _compile_definition(name, statement.lineno, cell)
+    def run() -> object:
+        nonlocal may_leave_out
+        outer, timesheet.line = switch(activity), line
+        compiled_before = may_leave_out and timesheet.compiled_seconds
+        try:
+            value = eval(code, cell.namespace)
+        finally:
+            switch(outer)
+        if may_leave_out and timesheet.compiled_seconds == compiled_before:
+            cell.leave_out(line.line)
+        may_leave_out = False
+        if is_definition and (cell.compiles_plain_functions or not is_known_plain):
+            _compile_definition(statement.name, line.line, cell)  # type: ignore[attr-defined]
+        return value
 
-    return define
+    return run
 
 
 def _compile_definition(name: str, line: int, cell: Cell) -> None:
-    def is_plain(function: Any) -> bool:
+    def can_compile(function: Any) -> bool:
         if not inspect.isfunction(function) or cell.is_compiled(function):
             return False
         suspends = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -180,12 +198,24 @@ def _compile_definition(name: str, line: int, cell: Cell) -> None:
         return not code.co_flags & suspends
 
     defined = cell.namespace[name]
-    if is_plain(defined):
+    if can_compile(defined):
         cell.namespace[name] = cell.compile(defined, line)
-    elif isinstance(defined, type) and issubclass(defined, nn.Module):
-        forward = inspect.getattr_static(defined, "forward")
-        if is_plain(forward) and forward is not nn.Module.forward:
-            defined.forward = cell.compile(forward, None)  # type: ignore[attr-defined]
+    elif isinstance(defined, type):
+        for member in _entry_points(defined):
+            if can_compile(method := inspect.getattr_static(defined, member)):
+                setattr(defined, member, cell.compile(method, None))
+
+
+def _entry_points(cls: type) -> Iterator[str]:
+    """The methods by which others give a class tensors: `forward`, and a framework's hooks such as a training step."""
+    if issubclass(cls, nn.Module) and inspect.getattr_static(cls, "forward") is not nn.Module.forward:
+        yield "forward"
+    for name, method in list(vars(cls).items()):
+        if name.startswith("_") or type(method) is not types.FunctionType or hasattr(nn.Module, name):
+            continue
+        takes_data = inspect.unwrap(method).__code__.co_argcount > 1
+        if takes_data and any(is_built_on_torch(vars(base).get(name)) for base in cls.__mro__[1:]):
+            yield name
 
 
 class _Embedder:
@@ -200,7 +230,7 @@ class _Embedder:
 
     def statement(self, node: ast.stmt) -> ast.stmt:
         if isinstance(node, ast.Expr | ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value:
-            node.value = self._expression(node.value)
+            node.value = self._compiling(node.value, self._cell.survey().signs(node.value).functions)
         elif not isinstance(node, _SCOPES):
             for clause in (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())):
                 for part in ("body", "orelse", "finalbody"):
@@ -223,38 +253,28 @@ class _Embedder:
             if is_pinned:
                 body += map(self.statement, members)
             else:
-                call = self._call(Block(members, self._cell).run, members[0])
+                call = self._call(Block(members, self._cell).run, members[0], [])
                 body.append(ast.copy_location(ast.Expr(call), members[0]))
         return body
 
-    def _expression(self, node: ast.expr, bound: Sequence[str] = ()) -> ast.expr:
-        """Compiles the `model(x)` of `print(model(x))`, or of `[model(x) for x in data]`, where `x` is `bound`."""
-        signs = self._cell.survey().hiding(bound).signs(node)
-        if not signs.calls_model or isinstance(node, _SCOPES):
-            return node
-        if isinstance(node, _COMPREHENSIONS):
-            bound = [*bound, *(name for generator in node.generators for name in _names_in(generator.target))]
-        is_value = isinstance(node, ast.Call | ast.BinOp | ast.UnaryOp | ast.Compare | ast.Subscript)
-        # A closure must see a comprehension's variable itself, and not an argument.
-        has_closure = bound and any(isinstance(part, ast.Lambda | ast.GeneratorExp) for part in ast.walk(node))
-        if is_value and signs.role is Role.WORK and not signs.reads_out and not has_closure:
-            passed = sorted(_names_in(node).intersection(bound))
-            step = _compiled_step([ast.copy_location(ast.Expr(node), node)], self._cell, passed)
-            return self._call(step, node, passed)
-        for holder in (node, *getattr(node, "keywords", ())):
-            for name, child in ast.iter_fields(holder):
-                if isinstance(child, ast.expr):
-                    setattr(holder, name, self._expression(child, bound))
-                elif isinstance(child, list):
-                    child[:] = (self._expression(item, bound) if isinstance(item, ast.expr) else item for item in child)
-        return node
+    def _compiling(self, value: ast.expr, functions: list[ast.expr]) -> ast.expr:
+        """Has these parts of `value` compiled: the `f` of `print(f(x))` or `solve(f, x)`. Modules need no help."""
+        if not (functions and self._cell.watcher):
+            return value
+        compiled = self._cell.watcher.compiled
+        wrap = lambda node: self._call(compiled, node, [node]) if node in functions else node
+        for call in [node for node in ast.walk(value) if isinstance(node, ast.Call)]:
+            call.func, call.args = wrap(call.func), list(map(wrap, call.args))
+            for keyword in call.keywords:
+                keyword.value = wrap(keyword.value)
+        return value
 
-    def _call(self, step: Step, place: ast.AST, passed: Sequence[str] = ()) -> ast.expr:
+    def _call(self, step: Step, place: ast.AST, arguments: list[ast.expr]) -> ast.expr:
         placeholder = f"<step {id(step):x}>"
         self._embedded[placeholder] = step
         # Python warns of a constant that is called directly.
-        function = ast.Attribute(ast.Constant(placeholder), "__call__", ast.Load())
-        call = ast.Call(function, [ast.Name(name, ast.Load()) for name in passed], [])
+        call = ast.Call(ast.Attribute(ast.Constant(placeholder), "__call__", ast.Load()), [], [])
         for part in ast.walk(call):
             ast.copy_location(part, place)
+        call.args = arguments
         return call

@@ -15,7 +15,9 @@ from typing import Any
 
 import torch
 from torch.distributions import Distribution
+from torch.utils import checkpoint
 
+from jitnb.capture.ownership import is_built_on_torch, is_library_file
 from jitnb.capture.twins import original_of
 
 
@@ -31,22 +33,14 @@ def is_operator(callee: Any) -> bool:
     return callee in _overridable_functions() or callee.__qualname__.startswith("_VariableFunctions")
 
 
-def is_users(callee: Any) -> bool:
+def is_transform(callee: object) -> bool:
+    return any(callee is getattr(torch.func, name) for name in torch.func.__all__)
+
+
+def is_users(callee: object) -> bool:
     """Whether it was written in the notebook, or in a module that is not installed."""
-    if (function := _function_of(callee)) is None:
-        return False
-    home = function.__globals__
-    is_installed = "-packages" in str(home.get("__file__")) or _package(home.get("__name__")) in sys.stdlib_module_names
-    return "__file__" not in home or not is_installed
-
-
-def is_built_on_torch(callee: Any) -> bool:
-    """Whether it is the user's function, or that of a library other than torch which uses torch."""
-    if (function := _function_of(callee)) is None:
-        return False
-    home = function.__globals__
-    is_torchs = _package(home.get("__name__")) == "torch"
-    return is_users(function) or (not is_torchs and any(value is torch for value in home.values()))
+    function = _function_of(callee)
+    return function is not None and not is_library_file(function.__code__.co_filename)
 
 
 def is_worth_tracing(callee: Any, is_given_work: bool) -> bool:
@@ -55,13 +49,12 @@ def is_worth_tracing(callee: Any, is_given_work: bool) -> bool:
         return issubclass(callee, Distribution)
     if (function := _function_of(callee)) is None:
         return False
-    if function.__name__ == "forward":
+    if function.__name__ == "forward" or function.__module__ == checkpoint.__name__ or is_transform(callee):
         return True
     if not is_users(function):  # a library's methods tend to be whole procedures
         return "." not in function.__qualname__ and is_built_on_torch(function)
-    trains = "backward" in function.__code__.co_names
-    # One that uses other libraries is taken for a plot or a report, unless it trains or maps its arguments to a result.
-    return trains or not _uses_other_libraries(function) or (is_given_work and _returns_a_value(function))
+    # One that uses other libraries is taken for a plot or a report, unless it maps its arguments to a result.
+    return not _uses_other_libraries(function) or (is_given_work and _returns_a_value(function))
 
 
 def values_named_by(callee: Any, owner: Any) -> list[Any]:

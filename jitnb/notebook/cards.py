@@ -34,12 +34,20 @@ class Card:
         self.waiting: list[Unit] = []  # those not yet called when it was last drawn
         self.output = Output(shell)
         self.progress = ""
+        self._shares: tuple[str, list[int]] = "", []  # with the versions of the units that they were measured on
         self._files: set[str] = set()  # that it points into. A cell's label changes when that cell runs again
         self._drawn: object = None
 
+    def add_shares(self, text: str) -> None:
+        """Say how the cell's time was spent, for as long as its code is neither edited nor replaced."""
+        self._shares = text, [unit.version for unit in self.units]
+
     def draw(self) -> None:
         shown = [unit for unit in self.units if unit not in self.lost]
-        footnote = " ".join([*(f"{unit.name} {why}." for unit, why in self.lost.items()), self.progress]).strip()
+        losses = [f"{unit.name} {why}." for unit, why in self.lost.items()]
+        shares, versions = self._shares
+        is_as_measured = versions == [unit.version for unit in shown]
+        footnote = " ".join(filter(None, [*losses, self.progress, shares if is_as_measured else ""]))
         state = fingerprint(shown), footnote
         if (state, self._labels()) == self._drawn:
             return
@@ -77,11 +85,12 @@ class Board:
         self._unsubscribe = self._unsubscribe or ticker_of(self._shell).subscribe(self._refresh)
         return opened
 
-    def follow(self, unit: Unit, on: Card | None) -> None:
-        """Show `unit`'s news on this card from now on, or on none."""
+    def follow(self, unit: Unit, on: Card | None, used_in: str = "") -> None:
+        """Show `unit`'s news on this card from now on, or on none. A cell that only uses the unit gives its file."""
         with self._lock:
             if (earlier := self._cards.pop(unit, None)) and earlier is not on:
-                self._lose(earlier, unit, f"has since been defined again, in {label_of(unit.origin.file)}")
+                verb = "run" if used_in else "defined"
+                self._lose(earlier, unit, f"has since been {verb} again, in {label_of(used_in or unit.origin.file)}")
             if on is None:
                 return
             if unit not in on.units:

@@ -26,7 +26,7 @@ def parse(shell: Any, body: str) -> tuple[list[ast.stmt], str]:
     file = shell.compile.cache(source, number, raw_code=source)
     note_cell(file, number)
     statements = shell.transform_ast(shell.compile.ast_parse(source, filename=file)).body
-    return _with_displays(statements, "none" if _ends_in_semicolon(source) else shell.ast_node_interactivity), file
+    return with_displays(statements, "none" if _ends_in_semicolon(source) else shell.ast_node_interactivity), file
 
 
 def to_code(shell: Any, tree: ast.mod, file: str, mode: str) -> types.CodeType:
@@ -50,7 +50,7 @@ def _ends_in_semicolon(source: str) -> bool:
     return code[-1:] == [";"]
 
 
-def _with_displays(statements: list[ast.stmt], interactivity: str) -> list[ast.stmt]:
+def with_displays(statements: list[ast.stmt], interactivity: str) -> list[ast.stmt]:
     """Makes the last statement an expression exactly if IPython's setting would display one."""
     if not statements:
         return statements
@@ -73,6 +73,15 @@ def _with_displays(statements: list[ast.stmt], interactivity: str) -> list[ast.s
                     shown = written("__import__('sys').displayhook()", statement).value
                     shown.args, statement.value = [statement.value], shown
     return statements
+
+
+def is_call_of_magic(statement: ast.stmt) -> bool:
+    """Whether it is what IPython makes of a `%%compile` cell."""
+    value = getattr(statement, "value", None)
+    match value.value if isinstance(value, ast.Await) else value:
+        case ast.Call(ast.Attribute(_, "run_cell_magic"), [ast.Constant("compile"), *_]):
+            return True
+    return False
 
 
 def lift_magic_over_comments(lines: list[str]) -> list[str]:

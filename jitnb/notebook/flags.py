@@ -15,6 +15,8 @@ from jitnb.backends.registry import backend_names
 
 # name -> what may follow it, and what it does
 COMMANDS = {
+    "on": ("[FLAGS]", "run every later cell as if it began with %%compile"),
+    "off": ("", "stop doing so"),
     "why": ("[TARGET]", "every break and recompile, with its cause"),
     "guards": ("[TARGET]", "what must hold for compiled code to be reused"),
     "graph": ("[TARGET]", "the graphs, at each stage"),

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import inspect
 import re
+from argparse import Namespace
 from typing import Any
 
 from IPython.core import magic
@@ -12,7 +14,8 @@ from IPython.display import display
 
 import jitnb
 from jitnb import api
-from jitnb.notebook import blocks, cells, flags
+from jitnb.notebook import cells, flags
+from jitnb.notebook.always import EveryCell
 from jitnb.notebook.cards import Board
 from jitnb.notebook.doctor import diagnosis
 from jitnb.notebook.replay import Replays
@@ -37,6 +40,7 @@ class CompileMagics(magic.Magics):
         self._replays = Replays()
         shell.events.register("post_execute", self._replays.run)  # before the ticker, which shows what they find
         self._board = Board(shell, api.JOURNAL)
+        self._every_cell = EveryCell(shell, self._run)
 
     @magic.no_var_expand
     @magic.cell_magic("compile")
@@ -53,11 +57,10 @@ class CompileMagics(magic.Magics):
         if wrapper := _WRAPPING_MAGIC.match(body):
             return self.shell.run_cell_magic(wrapper[1], wrapper[2] or "", f"%%compile {line}\n{body[wrapper.end() :]}")
         statements, file = cells.parse(self.shell, body)
-        run = CellRun(self.shell, file, chosen, self._board, self._replays)
-        if any(map(blocks.awaits, statements)):
-            return run.awaiting(statements)  # `CallRewriter` has written the `await`
-        with run as cell:
-            return blocks.Block(statements, cell).run()
+        return self._run(statements, file, chosen, is_implicit=False)  # `CallRewriter` has written any `await`
+
+    def _run(self, statements: list[ast.stmt], file: str, chosen: Namespace, is_implicit: bool = True) -> object:
+        return CellRun(self.shell, file, chosen, self._board, self._replays, is_implicit).run(statements)
 
     @magic.line_magic("jitnb")
     def command(self, line: str) -> None:
@@ -75,10 +78,14 @@ class CompileMagics(magic.Magics):
             print(text.graph_listings(self._report_of(rest).to_dict()))
         elif name == "dashboard":
             display(jitnb.dashboard(self._report_of(rest)))
+        elif name == "on":
+            self._every_cell.turn_on(flags.parse_flags(rest, self.shell.user_ns))
         elif name == "save":
             _save(flags.split("%jitnb", rest))
         elif flags.split("%jitnb", rest):
             raise UsageError(f"%jitnb {name} takes no argument")
+        elif name == "off":
+            self._every_cell.turn_off()
         elif name == "doctor":
             print(diagnosis())
         else:

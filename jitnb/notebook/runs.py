@@ -5,51 +5,87 @@ from __future__ import annotations
 import ast
 import functools
 from argparse import Namespace
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
 
+from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 
 import jitnb
 from jitnb import api
+from jitnb.capture.running.diversions import calls_diverted
 from jitnb.journal.origin import Origin
+from jitnb.journal.timesheet import Activity, Timesheet, keeping
 from jitnb.journal.units import FallbackRecord, Unit
 from jitnb.notebook import blocks, cells
 from jitnb.notebook.bench import Bench
-from jitnb.notebook.cards import Board
+from jitnb.notebook.cards import Board, Card
 from jitnb.notebook.replay import Observer, Replays
 from jitnb.options import Options
 from jitnb.reporting import Report
+from jitnb.reporting.shares import describe_shares
 
 _LEFT_OUT = "top-level code"
-_WHY_LEFT_OUT = "it mixes tensor work with code that runs as usual at the top level. Under %%compile, a def is traced."
+_WHY_LEFT_OUT = (
+    "it works on tensors through a library, a long comprehension or a helper that plots or logs, and calls no module. "
+    "Move it into a function of its own under %%compile to have it traced."
+)
 
 
 class CellRun:
-    def __init__(self, shell: Any, file: str, flags: Namespace, board: Board, replays: Replays) -> None:
+    """`is_implicit` is for a cell under `%jitnb on`, which has a card only if it does tensor work."""
+
+    def __init__(
+        self, shell: InteractiveShell, file: str, flags: Namespace, board: Board, replays: Replays, is_implicit: bool
+    ) -> None:
         self._shell, self._flags, self._board, self._replays = shell, flags, board, replays
+        self._file, self._is_implicit = file, is_implicit
         observer = Observer(replays, flags.check, flags.bench) if flags.check or flags.bench else None
         self._options = Options(
             backend=flags.backend, fullgraph=flags.fullgraph, dynamic=flags.dynamic, observer=observer
         )
-        self._own: dict[Unit, None] = {}
-        self._called: dict[Unit, None] = {}  # compiled elsewhere, and reported here if the cell has none of its own
-        self._file = file
-        running = shell.displayhook.exec_result
-        self._identity = (running and running.info.cell_id) or ""
+        self._own: dict[Unit, None] = {}  # that the cell has defined, or has reached through a library
+        self._card: Card | None = None
+        self._timesheet = Timesheet(self._reach, Origin(file, 1))
+        self._running = ExitStack()
         # The statements that run as usual though they work on tensors. It has nothing but fallbacks.
         self._left_out = Unit(_LEFT_OUT, Origin(file, 0, file))
 
+    def run(self, statements: list[ast.stmt]) -> object:
+        """The value of the last statement, or if the cell awaits, a coroutine for it."""
+        if any(map(blocks.awaits, statements)):
+            return self._awaiting(statements)
+        with self as cell:
+            return blocks.Block(statements, cell).run()
+
+    async def _awaiting(self, statements: list[ast.stmt]) -> object:
+        with self as cell:
+            return await blocks.run_awaiting(statements, cell)
+
     def __enter__(self) -> blocks.Cell:
-        self._card = None if self._flags.quiet else self._board.open()
+        if not self._is_implicit:
+            self._open_card()
         if self._flags.output:
             self._shell.user_ns[self._flags.output] = Report(self._units)
-        to_code = functools.partial(cells.to_code, self._shell)
+        watch, running = api.COMPILER.watch(self._options), self._shell.displayhook.exec_result
+        self._running.enter_context(calls_diverted())
+        self._running.enter_context(keeping(self._timesheet, Activity(self._timesheet.line, watch)))
         return blocks.Cell(
-            self._file, self._shell.user_ns, to_code, self._compile, self._is_compiled, self._leave_out, self._identity
+            self._file,
+            self._shell.user_ns,
+            functools.partial(cells.to_code, self._shell),
+            self._compile,
+            api.COMPILER.unit_of,
+            self._leave_out,
+            (running and running.info.cell_id) or "",
+            watch,
+            self._timesheet,
+            compiles_plain_functions=not self._is_implicit,
         )
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._running.close()
+        has_worked = bool(self._timesheet.units or self._left_out.fallbacks)
         try:
             if error is None:
                 self._replays.run()
@@ -57,41 +93,51 @@ class CellRun:
                 cells.show_plainly(self._shell, error, self._file)
         finally:
             self._board.owners.settle(list(self._own))
-            if self._card:
-                self._card.units = self._units()
-                self._board.close(self._card, has_failed=error is not None)
-        if self._flags.dashboard and error is None:
+            if card := self._open_card() if has_worked else self._card:
+                card.units = self._units()
+                if has_worked and error is None:
+                    card.add_shares(describe_shares(self._timesheet))
+                self._board.close(card, has_failed=error is not None)
+        if self._flags.dashboard and error is None and (has_worked or not self._is_implicit):
             display(jitnb.dashboard(Report(self._units)))
 
-    async def awaiting(self, statements: list[ast.stmt]) -> Any:
-        with self as cell:
-            return await blocks.run_awaiting(statements, cell)
+    def _open_card(self) -> Card | None:
+        if self._card is None and not self._flags.quiet:
+            self._card = self._board.open()
+        return self._card
 
     def _units(self) -> list[Unit]:
-        return [*(self._own or self._called), *([self._left_out] if self._left_out.fallbacks else [])]
+        """Code that was compiled elsewhere is shown if the cell has none of its own, or nowhere else shows it."""
+        ran = self._timesheet.units
+        shown = [*self._own, *ran] if self._is_implicit else self._own or ran
+        return [*dict.fromkeys(shown), *([self._left_out] if self._left_out.fallbacks else [])]
 
     def _leave_out(self, line: int) -> None:
         if not self._left_out.fallbacks:
             self._left_out.origin = replace(self._left_out.origin, line=line)
             self._board.owners.claim(self._left_out)
-            self._board.follow(self._left_out, self._card)
+            self._board.follow(self._left_out, self._open_card())
         self._left_out.add_fallback(FallbackRecord("limit", _WHY_LEFT_OUT, Origin(self._file, line)))
         api.JOURNAL.add(self._left_out)
 
-    def _compile(self, function: Any, line: int | None) -> Any:
+    def _compile(self, function: blocks.Step, line: int | None) -> blocks.Step:
         compiled = api.COMPILER.compile(function, self._options)
         if unit := api.COMPILER.unit_of(compiled):
             if line and unit.origin.file == self._file:
                 unit.origin = replace(unit.origin, line=line)
-            if unit not in self._own:
-                if self._flags.bench:
-                    unit.bench = unit.detour = Bench(unit, api.JOURNAL, self._shell.user_ns)
-                self._board.owners.claim(unit)
-            self._own[unit] = None
-            self._board.follow(unit, self._card)
+            self._claim(unit)
+            is_statement = unit.name.startswith("<")
+            self._board.follow(unit, self._open_card() if is_statement else self._card)
         return compiled
 
-    def _is_compiled(self, value: Any) -> bool:
-        if unit := api.COMPILER.unit_of(value):
-            self._called[unit] = None
-        return unit is not None
+    def _reach(self, unit: Unit) -> None:
+        if unit not in self._own:
+            self._claim(unit)
+            self._board.follow(unit, self._open_card(), used_in=self._file)
+
+    def _claim(self, unit: Unit) -> None:
+        if unit not in self._own:
+            if self._flags.bench:
+                unit.bench = unit.detour = Bench(unit, api.JOURNAL, self._shell.user_ns)
+            self._board.owners.claim(unit)
+        self._own[unit] = None

@@ -1,7 +1,8 @@
 """Top-level statements and the namespace in; whether each is tensor work, out.
 
 A survey looks at the values that names hold now, but calls none of the user's code. It can only guess, and a wrong
-guess costs speed and never correctness: a statement means the same whether it is compiled or not.
+guess costs speed and never correctness: a statement means the same whether it is compiled or not. It only decides
+which statements are fused together. The modules that a library calls are found as they run (`capture/watching.py`).
 """
 
 from __future__ import annotations
@@ -15,13 +16,15 @@ import itertools
 import types
 from collections import UserDict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributions import Distribution
 
+from jitnb.capture.ownership import is_built_on_torch
+from jitnb.capture.twins import is_twin
 from jitnb.notebook import callees
 from jitnb.notebook.callees import is_a
 
@@ -40,6 +43,8 @@ class _Guess(enum.Enum):
     TENSOR = enum.auto()  # or something that holds tensors
     MEMBERS = enum.auto()  # the layers or the parameters of a model
     MEMBER = enum.auto()
+    FUNCTION = enum.auto()  # a lambda
+    TRANSFORMED = enum.auto()  # what `vmap` or `grad` makes of a function
     OTHER = enum.auto()
 
 
@@ -83,13 +88,12 @@ class Signs:
     """What was seen in one statement or expression."""
 
     works: bool = False
-    calls_model: bool = False  # a module or a function of tensors, not compiled already
     reads_out: bool = False  # turns a tensor into Python values
     calls_out: bool = False  # calls something unknown, but gives it no tensor
     is_native: bool = False
     is_foreign: bool = False  # calls a class, or a library that is not built on torch
     hands_over: bool = False  # calls tensor code that is not traced
-    hands_over_model: bool = False  # and that code has a model at hand
+    functions: list[ast.expr] = field(default_factory=list)  # the user's, that are to be called on tensors
 
     @property
     def role(self) -> Role:
@@ -101,30 +105,23 @@ class Signs:
 class Survey:
     """Follows consecutive statements, remembering what each would assign."""
 
-    def __init__(self, namespace: dict[str, Any], is_compiled: Callable[[Any], bool]) -> None:
+    def __init__(self, namespace: dict[str, Any], is_compiled: Callable[[object], object]) -> None:
         self._namespace = namespace
         self._is_compiled = is_compiled
         self._assigned: dict[str, Any] = {}
         self._signs = Signs()
-
-    def hiding(self, names: Iterable[str]) -> Survey:
-        """These are local, so the namespace says nothing of them."""
-        self._assigned.update(dict.fromkeys(names, _Guess.OTHER))
-        return self
 
     def signs(self, expression: ast.expr) -> Signs:
         self._signs = Signs()
         self._value(expression)
         return self._signs
 
-    def leaves_out_work(self, statement: ast.stmt) -> bool:
-        """Whether running this as usual leaves tensor work uncompiled that the user may have meant to compile."""
-        if not isinstance(statement, ast.Expr | ast.Assign | ast.AugAssign | ast.AnnAssign) or not statement.value:
+    def may_leave_out_work(self, statement: ast.stmt) -> bool:
+        """Whether it computes a result from tensors, and does not merely feed a plot, a log or a file."""
+        if not isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign) or not statement.value:
             return False
         signs = self.signs(statement.value)
-        is_kept = not isinstance(statement, ast.Expr)  # or else it is for a plot, a log or a file
-        computes = signs.hands_over or (signs.works and not signs.is_foreign)
-        return signs.calls_model or signs.hands_over_model or (is_kept and computes)
+        return signs.hands_over or (signs.works and not signs.is_foreign)
 
     def role(self, statement: ast.stmt) -> Role:
         signs = self._signs = Signs()
@@ -195,7 +192,7 @@ class Survey:
                 self._signs.reads_out |= _holds_tensors(self._value(value))
                 return _Guess.OTHER
             case ast.Lambda():
-                return _Guess.OTHER
+                return _Guess.FUNCTION
             case ast.Await() | ast.Yield() | ast.YieldFrom() | ast.NamedExpr():
                 self._signs.is_native = True
         return _derived_from([self._value(operand) for operand in _operands(node)])
@@ -216,7 +213,8 @@ class Survey:
 
     def _call(self, node: ast.Call) -> Any:
         signs = self._signs
-        arguments = [self._value(argument) for argument in [*node.args, *(word.value for word in node.keywords)]]
+        operands = [*node.args, *(word.value for word in node.keywords)]
+        arguments = list(map(self._value, operands))
         has_tensors = any(map(_holds_tensors, arguments))
         owner = None
         if isinstance(node.func, ast.Attribute):
@@ -236,24 +234,31 @@ class Survey:
             return _Guess.TENSOR
         if callees.is_operator(callee):
             return self._operator(callee.__name__, has_tensors)
-        reached = [owner, *arguments, *callees.values_named_by(callee, owner)]
-        if callees.is_users(callee):  # `train_epoch()` and `simulation.step()` find their tensors for themselves
-            meets_tensors = any(_holds_tensors(value) or is_a(value, nn.Module) for value in reached)
-        else:
-            meets_tensors = has_tensors
-        is_model = is_a(callee, nn.Module) or callee is _Guess.MEMBER
+        if callees.is_transform(callee) and not has_tensors:
+            return _Guess.TRANSFORMED
+        is_users = callees.is_users(callee)
+        # `train_epoch()` and `simulation.step()` find their tensors for themselves.
+        reached = [owner, *arguments, *callees.values_named_by(callee, owner)] if is_users else []
+        meets_tensors = has_tensors or any(_holds_tensors(value) or is_a(value, nn.Module) for value in reached)
         is_given_work = has_tensors or any(is_a(argument, nn.Module) for argument in arguments)
-        if is_model or (meets_tensors and callees.is_worth_tracing(callee, is_given_work)):
+        called_back = [operand for operand, value in zip(operands, arguments) if _is_called_back(value)]
+        if called_back and is_built_on_torch(callee):  # a solver or a trainer, which is watched and not traced
+            signs.functions += called_back if is_given_work else []
+            signs.is_native = True
+        elif (
+            is_a(callee, nn.Module)
+            or _is_among(callee, _Guess.MEMBER, _Guess.TRANSFORMED)
+            or (meets_tensors and callees.is_worth_tracing(callee, is_given_work))
+        ):
             entry = _attribute(callee, "forward") if is_a(callee, nn.Module) else callee
             if not (self._is_compiled(callee) or self._is_compiled(entry)):
-                signs.works = signs.calls_model = True
+                signs.works = True
+                signs.functions += [node.func] if is_users else []
             return _Guess.TENSOR
         if (result := self._builtin(callee, arguments)) is not None:
             return result
-        is_made_here = isinstance(node.func, ast.Call)  # `vmap(f)(x)`
-        hands_over = meets_tensors and (is_made_here or callees.is_built_on_torch(callee))
+        hands_over = meets_tensors and (is_users or is_built_on_torch(callee))
         signs.hands_over |= hands_over
-        signs.hands_over_model |= hands_over and any(is_a(value, nn.Module) for value in reached)
         signs.is_foreign |= not hands_over
         signs.is_native |= has_tensors or signs.reads_out or (is_a(callee, type) and issubclass(callee, nn.Module))
         signs.calls_out = True
@@ -302,6 +307,11 @@ class Survey:
 def _is_among(value: Any, *others: Any) -> bool:
     """`in`, without calling an `__eq__`."""
     return any(value is other for other in others)
+
+
+def _is_called_back(value: object) -> bool:
+    is_function = is_a(value, (types.FunctionType, types.MethodType)) or is_twin(value)
+    return value is _Guess.FUNCTION or is_a(value, nn.Module) or (is_function and callees.is_users(value))
 
 
 def _operands(node: ast.expr) -> list[ast.expr]:

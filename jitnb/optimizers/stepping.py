@@ -39,14 +39,19 @@ class FusedSteps:
         # Each line that steps has kernels of its own, so that their times and places are that line's.
         self._kernels: weakref.WeakKeyDictionary[BreakRecord, dict[Any, _Kernel]] = weakref.WeakKeyDictionary()
 
-    def __call__(self, optimizer: Any, options: Options, unit: Unit, boundary: BreakRecord) -> bool:
-        """Do what `optimizer.step()` does, or do nothing and return False."""
+    def may_fuse(self, optimizer: Any, options: Options) -> bool:
+        """All that can be told before the gradients are there."""
         rule = RULES.get(type(optimizer))
         if rule is None or not _generates_code(options) or not _has_plain_step(optimizer):
             return False
-        groups, states = optimizer.param_groups, optimizer.state
-        if any(map(_has_tensor_settings, groups)) or not any(map(rule.is_worth_fusing, groups)):
+        groups = optimizer.param_groups
+        return any(map(rule.is_worth_fusing, groups)) and not any(map(_has_tensor_settings, groups))
+
+    def __call__(self, optimizer: Any, options: Options, unit: Unit, boundary: BreakRecord) -> bool:
+        """Do what `optimizer.step()` does, or do nothing and return False."""
+        if not self.may_fuse(optimizer, options):
             return False
+        rule, groups, states = RULES[type(optimizer)], optimizer.param_groups, optimizer.state
         work = [[(p, grad) for p in group["params"] if (grad := p.grad) is not None] for group in groups]
         for group, pairs in zip(groups, work):
             for param, grad in pairs:

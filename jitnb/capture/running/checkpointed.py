@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from jitnb.autograd.checkpoints import CheckpointedCall
 from jitnb.capture.running.jumps import Jump, follow
-from jitnb.capture.running.uncompiled import NATIVELY
 
 if TYPE_CHECKING:
     from jitnb.capture.running.program import Program
@@ -28,7 +27,7 @@ def run_under_hooks(program: Program, *state: object) -> object:
 
 def _run(program: Program, state: tuple[object, ...], call: CheckpointedCall) -> object:
     if call.must_be_eager:
-        return follow(Jump(NATIVELY, state))
+        return follow(Jump(program.eagerly, state))
     before = _graph_runs(program)
     result = follow(Jump(program.entry, state))
     call.run.has_graphs |= bool(call.run.stages) or _graph_runs(program) != before

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
+from torch.optim import Optimizer
 
 from jitnb.ambient import AutocastState, RandomState
 from jitnb.capture import limits
-from jitnb.capture.breaks import Break
+from jitnb.capture.breaks import UNWATCHED, Break
 from jitnb.capture.bytecode.instructions import FUNCTION, HANDLING
 from jitnb.capture.handlers import stand_ins, tensors
 from jitnb.capture.ownership import is_our_file
 from jitnb.capture.running import native
+from jitnb.capture.running.diversions import Site
 from jitnb.capture.running.jumps import MISS, Jump
 from jitnb.capture.running.misses import Miss
 from jitnb.capture.running.segments import Segment
@@ -25,10 +27,18 @@ from jitnb.capture.tracing.outside import Memory
 from jitnb.capture.tracing.tracer import Place
 from jitnb.errors import FailedAfterWrite, KernelError, is_from_signal_handler, is_users
 from jitnb.journal.clock import running_time
-from jitnb.journal.units import BreakRecord, VariantRecord
+from jitnb.journal.units import BreakRecord, Unit, VariantRecord
+from jitnb.options import Options
 
 if TYPE_CHECKING:
     from jitnb.capture.running.program import Program
+
+
+class OptimizerSteps(Protocol):
+    def may_fuse(self, optimizer: Optimizer, options: Options) -> bool: ...
+
+    def __call__(self, optimizer: Optimizer, options: Options, unit: Unit, boundary: BreakRecord) -> bool:
+        """Do what `optimizer.step()` does, or do nothing and return False."""
 
 
 class Point:
@@ -148,6 +158,7 @@ class NativeCall:
         self.shape = shape
         self.after = after
         self.record = record
+        self.site = Site(record, None if record.kind in UNWATCHED else self.program.watcher)
         places = rebuild(shape, range(sum(sum(each.passed) for each in shape)))  # where each slot is in the state
         is_ours = is_our_file(shape[-1].decoded.code.co_filename)
         self.function = None if is_ours else places[-1].slots[FUNCTION]
@@ -168,10 +179,14 @@ class NativeCall:
         record.last_call = self.variant.last_call = self.program.unit.calls
         if self.through:
             callee, args, kwargs = self.through, native.unspread(callee, args, kwargs), {}
+        outer = None
         try:
             if record.is_boundary and self._stepped_by_compiled_optimizer(callee, args, kwargs):
                 result = None
             else:
+                callee, args, kwargs = native.unspread(callee, args, kwargs)
+                if not self.through and (outer := self.site.enter(callee)):
+                    args, kwargs = self.site.hand_over(callee, args, kwargs)
                 handling = [state[each] for each in self.handling] if self.handling else ()
                 result = native.call_through(self.stub, handling, callee, args, kwargs)
         except BaseException as caught:
@@ -181,6 +196,8 @@ class NativeCall:
                 self._note_success()
             return Jump(self.after, (*state, result))
         finally:
+            if outer:
+                self.site.leave(outer)
             record.seconds += running_time() - start
             record.count += 1
         return self.program.catch(rebuild(self.shape, state), error)

@@ -19,14 +19,15 @@ from jitnb.capture.bytecode.machine import Frame
 from jitnb.capture.ownership import is_library_file
 from jitnb.capture.running.concrete import Concrete
 from jitnb.capture.running.debuggers import line_watcher
+from jitnb.capture.running.diversions import Site
 from jitnb.capture.running.enumerations import adopt_enumerations
 from jitnb.capture.running.jumps import MISS, THROW, Jump
 from jitnb.capture.running.misses import Miss, nearest_miss, outcome_of
-from jitnb.capture.running.points import LoopHead, NativeCall, Point, Redo, undoing_writes
+from jitnb.capture.running.points import LoopHead, NativeCall, OptimizerSteps, Point, Redo, undoing_writes
 from jitnb.capture.running.recursion import room_to_compile
 from jitnb.capture.running.relocation import relocate
 from jitnb.capture.running.segments import Draft, Segment
-from jitnb.capture.running.uncompiled import NATIVELY, Interpretation, unwind
+from jitnb.capture.running.uncompiled import Interpretation, Natively, unwind
 from jitnb.capture.tracing.frames import (
     Shape,
     after_call,
@@ -47,6 +48,7 @@ from jitnb.journal.clock import clock_stopped
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.origin import Origin
 from jitnb.journal.quoting import screened
+from jitnb.journal.timesheet import EagerRun, Watcher
 from jitnb.journal.units import BreakRecord, FallbackRecord, RecompileRecord, Unit, VariantRecord
 from jitnb.journal.versions import note_edit
 from jitnb.options import Options, is_strict
@@ -67,13 +69,17 @@ class Program:
         options: Options,
         journal: Journal,
         compile_graph: Callable[..., Callable[..., Any]],
-        step_optimizer: Callable[..., bool] | None,
+        step_optimizer: OptimizerSteps | None,
+        watcher: Watcher | None,
     ) -> None:
         self.unit = unit
         self.options = options
         self.journal = journal
         self.compile_graph = compile_graph
         self.step_optimizer = step_optimizer
+        self.watcher = watcher
+        self.natively = Natively(Site(EagerRun(unit), watcher))  # the modules that it calls are still compiled
+        self.eagerly = Natively(Site(EagerRun(unit), None))
         self.name = unit.name
         self.tool: Tool | None = None
         self.is_repeated = False  # whether it is a block that a deep model calls once for each layer
@@ -127,7 +133,7 @@ class Program:
             reason = f"the call runs eagerly under a debugger or tracer ({watcher}), which needs each line to run"
             self._fall_back("unsupported", reason, self.unit.origin)
             self.unit.eager_runs += 1
-            return Jump(NATIVELY, state)
+            return Jump(self.eagerly, state)
         try:
             with room_to_compile(), clock_stopped(), _COMPILING.held(), compile_in_progress():
                 if point.segments is not tried:  # another thread has been here
@@ -148,7 +154,7 @@ class Program:
             self.report_bug(point, AssertionError(f"a new segment refused the values it was made for: {changes}"))
         self.unit.eager_runs += 1
         if point is self.entry:
-            return Jump(NATIVELY, state)
+            return Jump(self.natively, state)
         return Jump(Interpretation(self, rebuild(point.shape, state)), ())
 
     def _segment_for(self, point: Point, state: Sequence[Any]) -> Segment | None:

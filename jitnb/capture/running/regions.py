@@ -60,7 +60,9 @@ class Body(Program):
 
     def __init__(self, caller: Program, name: str, settings: RegionSettings, is_one_of_many: bool) -> None:
         options = dataclasses.replace(caller.options, **dict(settings.options))
-        super().__init__(caller.unit, options, caller.journal, caller.compile_graph, caller.step_optimizer)
+        super().__init__(
+            caller.unit, options, caller.journal, caller.compile_graph, caller.step_optimizer, caller.watcher
+        )
         self.name = self.subject = name
         self.is_repeated = is_one_of_many or caller.is_repeated
         self.regions = Regions(self)

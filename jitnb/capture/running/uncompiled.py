@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 from jitnb.capture.bytecode.machine import Frame, Raised
 from jitnb.capture.running import native
 from jitnb.capture.running.concrete import Concrete, ReachedLoop
+from jitnb.capture.running.diversions import Site
 from jitnb.capture.running.jumps import THROW, Detour, Jump
+from jitnb.journal.timesheet import Activity, EagerRun, doing
 
 if TYPE_CHECKING:
     from jitnb.capture.running.program import Program
@@ -16,18 +18,22 @@ if TYPE_CHECKING:
 TIDY = Detour(native.clear_our_frames)  # a frame can be emptied only once it has returned
 
 
-class _Natively:
+class Natively:
+    def __init__(self, site: Site) -> None:
+        self.site = site
+
     def run(self, function: Any, args: Any, kwargs: Any) -> Any:
+        outer = self.site.enter(function)
         try:
             return function(*args, **kwargs)
         except BaseException as error:
             return self.interrupt(error, ())
+        finally:
+            if outer:
+                self.site.leave(outer)
 
     def interrupt(self, error: BaseException, state: tuple[Any, ...]) -> Jump:
         return Jump(TIDY, (Jump(THROW, (native.hide_our_frames(error),)), error, 1))
-
-
-NATIVELY = _Natively()
 
 
 def unwind(machine: Concrete, error: BaseException, go_on: Callable[[], Jump]) -> Jump:
@@ -52,7 +58,8 @@ class Interpretation:
 
     def run(self) -> Any:
         try:
-            result = self.machine.run_until_raised()
+            with doing(Activity(EagerRun(self.program.unit))):
+                result = self.machine.run_until_raised()
         except Raised as raised:
             return self.interrupt(raised.error, ())
         except ReachedLoop:
