@@ -36,8 +36,8 @@ def compiled_units():
 def test_instances_of_one_structure_share_code_and_nothing_stays_patched():
     before = dict(vars(nn.Module)), optimizers._global_optimizer_pre_hooks
     first, second = network(), network()
-    got = watched(lambda: second(first(X)))
-    torch.testing.assert_close(got, second(first(X)))
+    got = watched(lambda: (first(X), second(X)))
+    torch.testing.assert_close(got, (first(X), second(X)))
     assert compiled_units() == {"Sequential": 2} and len(jitnb.report().to_dict()["graphs"]) == 1
     assert dict(vars(nn.Module)) == before[0] and optimizers._global_optimizer_pre_hooks is before[1]
 

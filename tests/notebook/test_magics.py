@@ -243,23 +243,23 @@ def test_tensor_work_that_is_left_out_is_a_fallback(kernel):
         "import numpy as np\nmodel, x = nn.Linear(3, 3), torch.ones(3)\n"
         "def evaluate(): return np.mean(x.sin().tolist())\ndef inspect(): print(np.mean(model(x).tolist()))"
     )
-    lines = ["parts = [x * n for n in range(100)]", "score = evaluate()", "inspect()", "y = torch.vmap(torch.sin)(x)"]
-    by_design = ["w = nn.Parameter(x * 2)", "top = np.argmax(x * 2)", "print((x * 2).sum().item())"]
+    lines = ["parts = [x * n for n in range(100)]", "score = evaluate()"]
+    by_design = ["inspect()", "w = nn.Parameter(x * 2)", "top = np.argmax(x * 2)", "print((x * 2).sum().item())"]
     for _ in range(2):  # a second run replaces the first's
         outcome = kernel.ok("\n".join(["%%compile", *lines, *by_design]))
-        assert outcome.shown.startswith("top-level code   4 fallbacks")
+        assert outcome.shown.startswith("Linear   1 graph") and "top-level code   2 fallbacks" in outcome.shown
         assert kernel.facts("fallbacks", "line", "code", "kind") == [(*row, "limit") for row in enumerate(lines, 2)]
     assert not kernel.facts("breaks", "line")
 
 
-def test_a_helper_that_uses_other_libraries_is_traced_if_it_trains_or_returns_a_result(kernel):
+def test_a_helper_that_uses_other_libraries_is_traced_if_it_returns_a_result_and_else_watched(kernel):
     kernel.ok(
         "import numpy as np\nmodel, x = nn.Linear(3, 3), torch.ones(3)\n"
         "def train():\n    (model(x).sum() * np.pi).backward()\n"
         "def turn(t):\n    return t * np.pi\ndef show(t):\n    print(np.round(t.tolist()))"
     )
     kernel.ok("%%compile\ntrain()\nshow(x)\nturn(x)")
-    assert kernel.facts("functions", "name", "graphs") == [("<train()>", 1), ("<turn(x)>", 1)]
+    assert kernel.facts("functions", "name", "graphs") == [("Linear", 1), ("<turn(x)>", 1)]
     assert not kernel.facts("breaks", "line") and not kernel.facts("fallbacks", "line")
 
 
