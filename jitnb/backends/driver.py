@@ -20,7 +20,7 @@ from jitnb.loops.ir import Buffer, BufferView, Size
 from jitnb.loops.printer import function_name
 from jitnb.loops.program import Handle, LibraryCall, Program, ProgramOutput, reads, tensors_in, writes
 from jitnb.loops.sizes import buffer_length, same_layout
-from jitnb.loops.target import Clock, Run
+from jitnb.loops.target import DeviceClock, Run
 from jitnb.torch_private import PythonPrinter
 from jitnb.writing import FunctionWriter, tuple_text
 
@@ -38,7 +38,7 @@ def generate_driver(
     program: Program,
     stages: Sequence[Stage],
     launchers: Mapping[int, Callable[..., object]],
-    device_clocks: Mapping[LibraryCall, Clock | None],
+    device_clocks: Mapping[LibraryCall, DeviceClock | None],
     name: str,
 ) -> Driver:
     """`launchers` has the launch function of each run, by its position in `stages`."""
@@ -127,7 +127,7 @@ class _DriverWriter(FunctionWriter):
         steps = ", ".join(step.name for step in run.steps)
         self.line(f"{self._constant(launcher, 'run')}({', '.join(arguments)})  # {steps}")
 
-    def call(self, call: LibraryCall, device_clock: Clock | None) -> Callable[[], tuple[int, float]]:
+    def call(self, call: LibraryCall, device_clock: DeviceClock | None) -> Callable[[], tuple[int, float]]:
         arguments = [*map(self._tree, call.args), *(f"{key}={self._tree(arg)}" for key, arg in call.kwargs.items())]
         function = self._constant(call.function, function_name(call.function).rpartition(".")[2].strip("<>"))
         expression = f"{function}({', '.join(arguments)})"

@@ -15,7 +15,8 @@ from jitnb.loops.lower import lower
 from jitnb.loops.memory import plan
 from jitnb.loops.printer import step_text
 from jitnb.loops.program import LibraryCall
-from jitnb.loops.target import BuiltStep, Hints, Run, Target
+from jitnb.loops.sizes import Hints
+from jitnb.loops.target import BuiltStep, Run, Target
 from jitnb.torch_private import unset_fake_temporarily
 
 MoreListings = Callable[[Step, Hints], dict[str, Callable[[], str]]]

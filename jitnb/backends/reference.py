@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,11 +27,11 @@ from jitnb.loops.ir import (
     Reduce,
     Size,
     Value,
-    all_values,
-    roots_of,
+    values_in,
 )
 from jitnb.loops.routines import Matmul, Routine
-from jitnb.loops.target import BuiltRun, BuiltStep, Hints, Run, Target
+from jitnb.loops.sizes import Hints, estimate
+from jitnb.loops.target import BuiltRun, BuiltStep, Run, Target, WallClock
 
 _PRIMITIVES: dict[str, Callable[..., torch.Tensor]] = {
     **{name: getattr(torch, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
@@ -42,12 +41,6 @@ _PRIMITIVES: dict[str, Callable[..., torch.Tensor]] = {
     "rem": torch.fmod,
     "fma": lambda a, b, c: (a.double() * b.double() + c.double()).to(a.dtype),
 }  # every other primitive has the name of its torch function
-_REDUCTIONS: dict[str, Callable[..., torch.Tensor]] = {
-    "sum": torch.sum,
-    "prod": torch.prod,
-    "max": torch.amax,
-    "min": torch.amin,
-}
 
 
 class ReferenceTarget(Target):
@@ -64,20 +57,15 @@ class ReferenceTarget(Target):
 
 
 def _built(run: Run) -> BuiltRun:
-    timers = [[0, 0.0] for _ in run.steps]
+    clocks = [WallClock() for _ in run.steps]
 
     def launch(*args: Any) -> None:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            machine = _Evaluator(run, args)
-            for step, timer in zip(run.steps, timers):
-                start = time.perf_counter()
-                machine.execute(step)
-                timer[:] = timer[0] + 1, timer[1] + time.perf_counter() - start
+            evaluator = _Evaluator(run, args)
+            for step, clock in zip(run.steps, clocks):
+                clock.run(evaluator.execute, step)
 
-    def clock(timer: list[Any]) -> Callable[[], tuple[int, float]]:
-        return lambda: (timer[0], timer[1])
-
-    return BuiltRun(launch, tuple(BuiltStep(clock(timer), {}) for timer in timers))
+    return BuiltRun(launch, tuple(BuiltStep(clock.read, {}) for clock in clocks))
 
 
 class _Evaluator:
@@ -95,7 +83,7 @@ class _Evaluator:
         self.known: dict[Value, torch.Tensor] = {}
 
     def size(self, size: Size) -> int:
-        return size if isinstance(size, int) else int(size.xreplace(self.numbers))
+        return estimate(size, self.numbers)
 
     def execute(self, step: Kernel | Routine) -> None:
         if isinstance(step, Kernel):
@@ -113,7 +101,7 @@ class _Evaluator:
 
     def kernel(self, kernel: Kernel, product: torch.Tensor | None = None) -> None:
         self.grid, self.known = kernel.axes + kernel.reduction_axes, {}
-        for value in all_values(roots_of(kernel)):
+        for value in values_in(kernel):
             result = product if isinstance(value, Product) else self.value(value)
             assert result is not None and result.dtype == value.dtype, value
             self.known[value] = result
@@ -147,7 +135,11 @@ class _Evaluator:
                 terms, count = self.known[value.value], len(value.over)
                 outer = terms.shape[: terms.ndim - count]
                 terms = terms.expand(*outer, *(self.size(axis.extent) for axis in value.over)).flatten(len(outer))
-                return _REDUCTIONS[value.op](terms, -1).to(value.dtype).view(*outer, *[1] * count)
+                return (
+                    getattr(torch, f"a{value.op}" if value.op in ("max", "min") else value.op)(terms, -1)
+                    .to(value.dtype)
+                    .view(*outer, *[1] * count)
+                )
         assert isinstance(value, Apply)
         args = [self.known[arg] for arg in value.args]
         if value.op in ("cast", "bitcast"):

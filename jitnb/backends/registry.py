@@ -18,7 +18,8 @@ from jitnb.graphs.contracts import AtenGraph, CompiledGraph
 from jitnb.graphs.notes import value_of
 from jitnb.journal.graphs import GraphRecord
 from jitnb.loops.ir import Kernel, Step
-from jitnb.loops.target import Hints, Target
+from jitnb.loops.sizes import Hints
+from jitnb.loops.target import Target
 from jitnb.options import Options, default_backend
 
 CAPTURE_ONLY = "eager"  # runs the captured graph as it is, before autograd

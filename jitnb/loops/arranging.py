@@ -5,15 +5,19 @@ from __future__ import annotations
 from dataclasses import replace
 
 from jitnb.loops import indexing
-from jitnb.loops.ir import Axis, Index, Kernel, Load, Position, Quotient, Remainder, Size, all_values, axes_of, roots_of
-from jitnb.loops.sizes import estimate, exact_quotient, product, surely_at_most, tidy
-from jitnb.loops.target import Hints
+from jitnb.loops.ir import (
+    Axis,
+    Index,
+    Kernel,
+    Quotient,
+    Remainder,
+    Size,
+    axes_of,
+    indices_in,
+    loads_in,
+)
+from jitnb.loops.sizes import Hints, estimate, exact_quotient, points_of, surely_at_most, tidy
 from jitnb.loops.values import Rewriter
-
-
-def indices_in(kernel: Kernel) -> list[Index]:
-    found = [value.index for value in all_values(roots_of(kernel)) if isinstance(value, Load | Position)]
-    return list(dict.fromkeys([*(store.index for store in kernel.stores), *found]))
 
 
 def divisions_in(kernel: Kernel) -> list[Quotient | Remainder]:
@@ -47,7 +51,7 @@ def _cut_for(division: Quotient | Remainder) -> tuple[Axis, Size, Size] | None:
 
 def memory_steps(kernel: Kernel, hints: Hints) -> dict[Axis, int]:
     """How far each axis moves in the kernel's largest access."""
-    loads = [value.index for value in all_values(roots_of(kernel)) if isinstance(value, Load)]
+    loads = [load.index for load in loads_in(kernel)]
     accesses = [*(store.index for store in kernel.stores), *loads]
     steps: dict[Axis, int] = {}
     for atom, coefficient in max(accesses, key=lambda index: len(index.axes), default=indexing.ZERO).terms:
@@ -88,7 +92,7 @@ def with_final_axes(kernel: Kernel) -> Kernel:
                 runs[-1].append(axis)
             else:
                 runs.append([axis])
-        renamed.append(tuple(Axis(f"{letter}{n}", product(a.extent for a in run)) for n, run in enumerate(runs)))
+        renamed.append(tuple(Axis(f"{letter}{n}", points_of(run)) for n, run in enumerate(runs)))
         for run, merged in zip(runs, renamed[-1]):
             # Each index is a multiple of the run's flat position, so its last axis can stand for all of it.
             moves |= dict.fromkeys(run[:-1], indexing.ZERO) | {run[-1]: indexing.index_of(merged)}

@@ -16,6 +16,7 @@ from jitnb.journal.origin import Origin
 from jitnb.loops import indexing, values
 from jitnb.loops.formulas import Decline, Formula, Shape, axes_for, indices_for, read, scalar, where
 from jitnb.loops.ir import (
+    REDUCTIONS,
     Apply,
     Axis,
     Buffer,
@@ -30,7 +31,7 @@ from jitnb.loops.ir import (
     all_values,
     axes_of,
 )
-from jitnb.loops.routines import Routine, operands_of, results_of
+from jitnb.loops.routines import Routine
 from jitnb.loops.sizes import buffer_length, dense_strides, product, same_layout
 from jitnb.loops.symbols import Symbols
 from jitnb.loops.target import Target
@@ -44,7 +45,6 @@ _COSTS = {
 _STREAM = 4
 CHEAP = 10  # up to this cost, computing a formula again beats storing it and reading it back
 _UNROLLED_REDUCTION = 4  # a reduction over so few elements is written out
-_PAIRWISE = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 
 
 class Builder:
@@ -181,7 +181,7 @@ class Builder:
             parts.append(formula.at(indices))
         if op == "sum" and formula.dtype.is_floating_point:
             parts.append(values.constant(0, formula.dtype))  # eager's sum of -0.0 is 0.0
-        return functools.reduce(lambda a, b: values.apply(_PAIRWISE[op], a, b), parts)
+        return functools.reduce(lambda a, b: values.apply(REDUCTIONS[op], a, b), parts)
 
     def sum(self, formula: Formula, dims: Sequence[int]) -> Formula:
         return self.reduce("sum", formula, dims)
@@ -220,13 +220,13 @@ class Builder:
 
     def offer(self, routine: Routine) -> None:
         """Add a routine to the program, or raise `Decline` if its operator must be a library call."""
-        dtypes = {view.buffer.dtype for view in operands_of(routine) + results_of(routine)}
+        dtypes = {view.buffer.dtype for view in routine.operands + routine.results}
         if len(dtypes | self.result_dtypes) > 1 or next(reversed(self.sources)) in self.left_to_aten:
             raise Decline
         if not self.target.implements(routine, self.symbols.hints):
             raise Decline
         self.emit(routine)
-        self._products.update(view.buffer for view in results_of(routine))
+        self._products.update(view.buffer for view in routine.results)
 
     def is_adding_to_product(self, formula: Formula) -> bool:
         """Whether it combines a routine's whole result with another tensor of that size.

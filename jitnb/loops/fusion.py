@@ -15,7 +15,7 @@ from jitnb.loops.arranging import in_memory_order, with_final_axes, without_divi
 from jitnb.loops.ir import Axis, Buffer, Kernel, Product, Step, Store
 from jitnb.loops.merging import BufferFacts, CannotFuse, is_scatter, merge, merge_into_epilogue
 from jitnb.loops.program import LibraryCall, Program, can_raise, reads, writes
-from jitnb.loops.routines import Convolution, Matmul, operands_of
+from jitnb.loops.routines import Convolution, Matmul
 from jitnb.loops.sizes import estimate, product
 
 _SIBLING_REACH = 24  # steps. Joining distant readers of one tensor would keep their results alive for long.
@@ -125,7 +125,7 @@ class _Fuser:
         if not isinstance(second.step, Kernel):
             raise CannotFuse("a matmul or convolution reads its operands from memory")
         if isinstance(first.step, Matmul | Convolution):
-            operands = {view.buffer for view in operands_of(first.step)}
+            operands = {view.buffer for view in first.step.operands}
             if first not in second.needs or operands.intersection(second.writes):
                 raise CannotFuse("it does not follow from the product")
             return merge_into_epilogue(first.kernel, second.kernel, self.memory)

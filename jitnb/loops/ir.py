@@ -174,7 +174,7 @@ class Reduce(Value):
     A float sum must be as accurate as a blocked one. "max" and "min" let NaN win; on bools they are any and all.
     """
 
-    op: str  # "sum", "prod", "max" or "min"
+    op: str  # a key of `REDUCTIONS`
     value: Value
     over: tuple[Axis, ...]  # the kernel's `reduction_axes`
 
@@ -212,6 +212,9 @@ PRIMITIVES = {
     "bitcast": "if",  # between types of one width
 }
 
+# Name -> the primitive that combines two terms.
+REDUCTIONS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+
 
 # Steps of a program
 
@@ -225,6 +228,14 @@ class Store:
     accumulate: bool = False  # add to what is there
     # A scatter: points that differ along these axes may write one element, so they go in order, or atomically.
     collides: frozenset[Axis] = frozenset()
+
+    @property
+    def operands(self) -> list[Value]:
+        return [self.value, *lookups_in(self.index), *([self.mask] if self.mask else [])]
+
+    @property
+    def axes(self) -> frozenset[Axis]:
+        return self.index.axes.union(self.collides, *(value.axes for value in self.operands))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -274,7 +285,17 @@ def all_values(roots: tuple[Value, ...] | list[Value]) -> list[Value]:
 
 
 def roots_of(kernel: Kernel) -> list[Value]:
-    roots = list(kernel.checks)
-    for store in kernel.stores:
-        roots += [store.value, *lookups_in(store.index), *([store.mask] if store.mask else [])]
-    return roots
+    return [*kernel.checks, *(value for store in kernel.stores for value in store.operands)]
+
+
+def values_in(kernel: Kernel) -> list[Value]:
+    return all_values(roots_of(kernel))
+
+
+def loads_in(kernel: Kernel) -> list[Load]:
+    return [value for value in values_in(kernel) if isinstance(value, Load)]
+
+
+def indices_in(kernel: Kernel) -> list[Index]:
+    found = [value.index for value in values_in(kernel) if isinstance(value, Load | Position)]
+    return list(dict.fromkeys([*(store.index for store in kernel.stores), *found]))

@@ -8,12 +8,21 @@ from collections.abc import Iterator
 import sympy
 
 from jitnb.loops import indexing
-from jitnb.loops.arranging import indices_in
 from jitnb.loops.cutting import Lifetime, choose_cuts
-from jitnb.loops.ir import Axis, Buffer, FloatInput, Kernel, Lookup, Size, Step, all_values, roots_of
+from jitnb.loops.ir import (
+    Axis,
+    Buffer,
+    FloatInput,
+    Kernel,
+    Lookup,
+    Size,
+    Step,
+    indices_in,
+    values_in,
+)
 from jitnb.loops.program import LibraryCall, Program, reads, writes
-from jitnb.loops.routines import Routine, operands_of, results_of
-from jitnb.loops.sizes import at_least_both, exact_quotient, product, surely_at_most, tidy
+from jitnb.loops.routines import Routine
+from jitnb.loops.sizes import at_least_both, exact_quotient, points_of, product, surely_at_most, tidy
 from jitnb.loops.symbols import Symbols
 from jitnb.loops.target import MOST_POINTS, Run
 from jitnb.torch_private import sympy_functions
@@ -78,18 +87,18 @@ def _run(steps: list, touched: dict[Step, list[Buffer]], shared: set[Buffer], pr
 
 def _counts_in(step: Kernel | Routine) -> list[Size]:
     if isinstance(step, Routine):
-        return [product(view.shape) for view in operands_of(step) + results_of(step)]
-    return [product(axis.extent for axis in step.axes + step.reduction_axes)]
+        return [product(view.shape) for view in step.operands + step.results]
+    return [points_of(step.axes + step.reduction_axes)]
 
 
 def _sizes_in(step: Kernel | Routine) -> Iterator[Size]:
     if isinstance(step, Routine):
-        for view in operands_of(step) + results_of(step):
+        for view in step.operands + step.results:
             yield from (*view.shape, *view.strides, view.offset)
         yield from _sizes_in(step.epilogue) if step.epilogue else ()
         return
     yield from (axis.extent for axis in step.axes + step.reduction_axes)
-    yield from (value.symbol for value in all_values(roots_of(step)) if isinstance(value, FloatInput))
+    yield from (value.symbol for value in values_in(step) if isinstance(value, FloatInput))
     for index in indices_in(step):
         divisions = [atom for atom in indexing.atoms_in(index) if not isinstance(atom, Axis | Lookup)]
         yield from (division.divisor for division in divisions)

@@ -6,15 +6,24 @@ buffer that they share at the same point. What one stores and the other loads ca
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from jitnb.loops import indexing, values
 from jitnb.loops.arranging import divisions_in, in_memory_order, memory_steps, without_divisions
-from jitnb.loops.ir import Axis, Buffer, Index, Kernel, Load, Reduce, Size, Value, all_values, roots_of
-from jitnb.loops.program import loads_of
-from jitnb.loops.sizes import estimate, product, tidy
-from jitnb.loops.target import Hints
+from jitnb.loops.ir import (
+    Axis,
+    Buffer,
+    Index,
+    Kernel,
+    Load,
+    Reduce,
+    Size,
+    Value,
+    loads_in,
+    values_in,
+)
+from jitnb.loops.sizes import Hints, estimate, points_of, tidy
 from jitnb.loops.values import Rewriter
 
 _MOST_VALUES = 400
@@ -75,7 +84,7 @@ def is_scatter(kernel: Kernel) -> bool:
 
 def _accesses(kernel: Kernel) -> list[tuple[Buffer, Index, bool]]:
     stored = [(store.buffer, store.index, True) for store in kernel.stores]
-    return list(dict.fromkeys(stored + [(load.buffer, load.index, False) for load in loads_of(kernel)]))
+    return list(dict.fromkeys(stored + [(load.buffer, load.index, False) for load in loads_in(kernel)]))
 
 
 def _alignments(host: Kernel, guest: Kernel, hints: Hints) -> Iterator[dict[Axis, Index]]:
@@ -110,12 +119,8 @@ def _runs(index: Index, hints: Hints) -> dict[tuple[Size, Size], list[Axis]] | N
             runs[-1].append(axis)
         else:
             runs.append([axis])
-    table = {(strides[run[-1]], _points(run)): run for run in runs}
+    table = {(strides[run[-1]], points_of(run)): run for run in runs}
     return table if len(table) == len(runs) else None
-
-
-def _points(axes: Sequence[Axis]) -> Size:
-    return product(axis.extent for axis in axes)
 
 
 def _alignment(host: Kernel, ours: Index, guest: Kernel, theirs: Index, hints: Hints) -> dict[Axis, Index] | None:
@@ -127,13 +132,13 @@ def _alignment(host: Kernel, ours: Index, guest: Kernel, theirs: Index, hints: H
     needed, needed_reduced = ([a for a in g if a not in theirs.axes] for g in (guest.axes, guest.reduction_axes))
     if guest.reduction_axes:
         matches += [(spare, needed), (spare_reduced, needed_reduced)]
-    elif _points(spare) == _points(needed) and ours.axes.isdisjoint(host.reduction_axes):
+    elif points_of(spare) == points_of(needed) and ours.axes.isdisjoint(host.reduction_axes):
         matches.append((spare, needed))  # the guest runs once for each row
     else:
         matches.append((spare + spare_reduced, needed))
     moves: dict[Axis, Index] = {}
     for hosts, guests in matches:
-        if _points(hosts) != _points(guests):
+        if points_of(hosts) != points_of(guests):
             return None
         flat = indexing.flatten(hosts, [axis.extent for axis in hosts])
         moves.update(zip(guests, indexing.unflatten(flat, [axis.extent for axis in guests])))
@@ -160,7 +165,7 @@ def _chained(first: Kernel, second: Kernel, memory: BufferFacts) -> Kernel:
 
 
 def _require_safe(kernel: Kernel, memory: BufferFacts) -> None:
-    everything = all_values(roots_of(kernel))
+    everything = values_in(kernel)
     if len(everything) > _MOST_VALUES or len(kernel.stores) > _MOST_STORES:
         raise CannotFuse("the kernel is large already")
     places: dict[Buffer, Index] = {}
@@ -177,7 +182,7 @@ def _require_safe(kernel: Kernel, memory: BufferFacts) -> None:
 
 def _require_parallel_passes(kernel: Kernel, hints: Hints) -> None:
     """A reduction that feeds a second pass cannot be split among threads, nor walked across its rows."""
-    rows, length = estimate(_points(kernel.axes), hints), estimate(_points(kernel.reduction_axes), hints)
+    rows, length = estimate(points_of(kernel.axes), hints), estimate(points_of(kernel.reduction_axes), hints)
     if rows * length <= _FITS_IN_CACHE or rows >= _ENOUGH_COLUMNS or not _has_second_pass(kernel):
         return
     steps = memory_steps(kernel, hints)
@@ -187,7 +192,7 @@ def _require_parallel_passes(kernel: Kernel, hints: Hints) -> None:
 
 def _has_second_pass(kernel: Kernel) -> bool:
     late: set[Value] = set()
-    for value in all_values(roots_of(kernel)):
+    for value in values_in(kernel):
         if isinstance(value, Reduce) or not late.isdisjoint(value.operands):
             late.add(value)
     inner = frozenset(kernel.reduction_axes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from jitnb.loops.ir import Axis, Kernel, Load, Reduce, Store, Value, all_values, lookups_in, roots_of
+from jitnb.loops.ir import Kernel, Load, Reduce, Store, Value, values_in
 
 
 @dataclass
@@ -16,13 +16,13 @@ class Pass:
 
     @property
     def roots(self) -> list[Value]:
-        stored = [value for store in self.stores for value in _values_of(store)]
+        stored = [value for store in self.stores for value in store.operands]
         return [*(reduce.value for reduce in self.reduces), *stored, *self.checks]
 
 
 def passes_of(kernel: Kernel) -> tuple[list[Pass], Pass]:
     """The passes, and the ending: the stores and checks that depend on no reduction axis."""
-    values = all_values(roots_of(kernel))
+    values = values_in(kernel)
     ready: dict[Value, int] = {}  # the number of passes that must be over before it can be worked out
     for value in values:
         ready[value] = max((ready[operand] for operand in value.operands), default=0) + isinstance(value, Reduce)
@@ -33,22 +33,14 @@ def passes_of(kernel: Kernel) -> tuple[list[Pass], Pass]:
     for check in kernel.checks:
         (ending if check.axes.isdisjoint(kernel.reduction_axes) else passes[ready[check]]).checks.append(check)
 
-    inner = [store for store in kernel.stores if not axes_of_store(store).isdisjoint(kernel.reduction_axes)]
+    inner = [store for store in kernel.stores if not store.axes.isdisjoint(kernel.reduction_axes)]
     ending.stores = [store for store in kernel.stores if store not in inner]
-    earliest = [max(ready[value] for value in _values_of(store)) for store in inner]
+    earliest = [max(ready[value] for value in store.operands) for store in inner]
     last = max([*earliest, *(number for number, work in enumerate(passes) if work.roots)], default=0)
     read = {value.buffer for value in values if isinstance(value, Load)}
     for store, number in zip(inner, earliest):  # every pass must see the old values of a buffer that is overwritten
         passes[last if store.buffer in read else number].stores.append(store)
     return [work for work in passes if work.roots], ending
-
-
-def _values_of(store: Store) -> list[Value]:
-    return [store.value, *lookups_in(store.index), *([store.mask] if store.mask else [])]
-
-
-def axes_of_store(store: Store) -> frozenset[Axis]:
-    return store.index.axes.union(store.collides, *(value.axes for value in _values_of(store)))
 
 
 def reachable(roots: Iterable[Value], stop: Callable[[Value], bool]) -> list[Value]:

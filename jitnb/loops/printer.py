@@ -25,10 +25,11 @@ from jitnb.loops.ir import (
     Value,
     all_values,
     roots_of,
+    values_in,
 )
-from jitnb.loops.passes import Pass, axes_of_store, passes_of
+from jitnb.loops.passes import Pass, passes_of
 from jitnb.loops.program import Handle, LibraryCall
-from jitnb.loops.routines import Routine, operands_of, results_of
+from jitnb.loops.routines import Routine
 from jitnb.torch_private import pytree
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "eq": "==", "ne": "!=", "lt": "<", "le": "<="}
@@ -40,7 +41,7 @@ def step_text(step: Step) -> str:
     if isinstance(step, Kernel):
         return _KernelPrinter(step).text()
     if isinstance(step, Routine):
-        results, operands = (", ".join(map(_tensor_text, views)) for views in (results_of(step), operands_of(step)))
+        results, operands = (", ".join(map(_tensor_text, views)) for views in (step.results, step.operands))
         call = f"{results} = {type(step).__name__}({operands})"
         return f"{call}\n{step_text(step.epilogue)}" if step.epilogue else call
     assert isinstance(step, LibraryCall)
@@ -76,7 +77,7 @@ class _KernelPrinter:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.inner = frozenset(kernel.reduction_axes)
-        self.values = all_values(roots_of(kernel))
+        self.values = values_in(kernel)
         self.uses = Counter([*roots_of(kernel), *(operand for value in self.values for operand in value.operands)])
         self.written = {store.buffer for store in kernel.stores}
         self.known: dict[Value, str] = {}
@@ -100,7 +101,7 @@ class _KernelPrinter:
             self.loop.append(f"{name}.include({term})")
             self.lines.append(f"{name} = {reduction.op.capitalize()}()")
             self.known[reduction] = name
-        for axes, line in [(axes_of_store(store), self._store(store)) for store in work.stores]:
+        for axes, line in [(store.axes, self._store(store)) for store in work.stores]:
             self._say(axes, line)
         if self.loop:
             self.lines += [_loop_header(self.kernel.reduction_axes), *("    " + line for line in self.loop)]

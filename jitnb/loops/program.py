@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from jitnb.loops.ir import Buffer, BufferView, Kernel, Load, Step, all_values, roots_of
-from jitnb.loops.routines import Routine, operands_of, results_of
+from jitnb.loops.ir import Buffer, BufferView, Kernel, Step, loads_in
+from jitnb.loops.routines import Routine
 from jitnb.loops.symbols import Symbols
 from jitnb.torch_private import pytree
 
@@ -74,15 +74,11 @@ def tensors_in(structure: Any) -> list[BufferView | Handle]:
     return [leaf for leaf in pytree.tree_leaves(structure) if isinstance(leaf, BufferView | Handle)]
 
 
-def loads_of(kernel: Kernel) -> list[Load]:
-    return [value for value in all_values(roots_of(kernel)) if isinstance(value, Load)]
-
-
 def reads(step: Step) -> list[Buffer]:
     if isinstance(step, Kernel):
-        found = [load.buffer for load in loads_of(step)] + [store.buffer for store in step.stores if store.accumulate]
+        found = [load.buffer for load in loads_in(step)] + [store.buffer for store in step.stores if store.accumulate]
     elif isinstance(step, Routine):
-        found = [view.buffer for view in operands_of(step)] + (reads(step.epilogue) if step.epilogue else [])
+        found = [view.buffer for view in step.operands] + (reads(step.epilogue) if step.epilogue else [])
     else:
         assert isinstance(step, LibraryCall)
         found = [item.buffer for item in tensors_in((step.args, step.kwargs))]
@@ -93,7 +89,7 @@ def writes(step: Step) -> list[Buffer]:
     if isinstance(step, Kernel):
         found = [store.buffer for store in step.stores]
     elif isinstance(step, Routine):
-        found = [view.buffer for view in results_of(step)] + (writes(step.epilogue) if step.epilogue else [])
+        found = [view.buffer for view in step.results] + (writes(step.epilogue) if step.epilogue else [])
     else:
         assert isinstance(step, LibraryCall)
         found = [item.buffer for item in tensors_in(step.results)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from jitnb.loops.ir import Buffer, Kernel, Load, Step
 from jitnb.loops.program import LibraryCall, Program, reads, writes
 from jitnb.loops.reuse import with_buffers
-from jitnb.loops.sizes import product
+from jitnb.loops.sizes import points_of
 
 
 def drop_dead_steps(program: Program) -> None:
@@ -91,5 +91,5 @@ def _whole_copy(step: Step) -> tuple[Buffer, Buffer] | None:
     store, source = step.stores[0], step.stores[0].value
     if not isinstance(source, Load) or source.index is not store.index or source.mask or store.mask or store.accumulate:
         return None
-    is_whole = source.buffer.length == store.buffer.length == product(axis.extent for axis in step.axes)
+    is_whole = source.buffer.length == store.buffer.length == points_of(step.axes)
     return (source.buffer, store.buffer) if is_whole else None

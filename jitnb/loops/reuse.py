@@ -9,11 +9,11 @@ from collections import defaultdict
 from dataclasses import fields, replace
 from typing import Any
 
-from jitnb.loops.ir import Buffer, BufferView, Kernel, Load, Step
+from jitnb.loops.ir import Buffer, BufferView, Kernel, Load, Step, loads_in
 from jitnb.loops.merging import is_scatter
-from jitnb.loops.program import LibraryCall, Program, ProgramOutput, loads_of, reads, writes
+from jitnb.loops.program import LibraryCall, Program, ProgramOutput, reads, writes
 from jitnb.loops.routines import Routine
-from jitnb.loops.sizes import product
+from jitnb.loops.sizes import points_of
 from jitnb.loops.values import Rewriter
 
 
@@ -45,10 +45,10 @@ def overwrite_dead_operands(program: Program) -> None:
 def _is_aligned(kernel: Kernel, operand: Buffer, result: Buffer) -> bool:
     """Whether each point reads one element of `operand`, the same that it writes of `result`."""
     (store,) = (store for store in kernel.stores if store.buffer is result)
-    points = product(axis.extent for axis in kernel.axes + kernel.reduction_axes)
+    points = points_of(kernel.axes + kernel.reduction_axes)
     if operand.dtype != result.dtype or operand.device != result.device or operand in writes(kernel):
         return False
-    loads = (load for load in loads_of(kernel) if load.buffer is operand)
+    loads = (load for load in loads_in(kernel) if load.buffer is operand)
     return operand.length == result.length == points and all(load.index is store.index for load in loads)
 
 

@@ -1,23 +1,34 @@
 """Steps that a target schedules by hand, because loop fusion alone cannot make them fast.
 
-Lowering offers each to the target (`Target.accepts`), and calls ATen if the target declines. All operands of one
+Lowering offers each to the target (`Target.implements`), and calls ATen if the target declines. All operands of one
 routine have one dtype, none is empty, and no result overlaps an operand.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from jitnb.loops.ir import BufferView, Kernel, Step
 
 
 @dataclass(eq=False, kw_only=True)
 class Routine(Step):
+    written: ClassVar[tuple[str, ...]] = ("out",)  # the fields that it writes; it reads its other views
     # Pointwise work on the result while it is still in cache: a kernel with the axes (row, column), whose extents may
     # be 1 here, and no reduction axes, that reads the result as `Product`. Only `Matmul` and `Convolution` have one.
     # `out` is then working memory: the routine may leave anything in it, and the epilogue may store to it, each
     # point to its own element. The epilogue runs exactly once for each element.
     epilogue: Kernel | None = None
+
+    @property
+    def operands(self) -> list[BufferView]:
+        """What the routine reads, apart from its epilogue."""
+        return [view for name, view in vars(self).items() if isinstance(view, BufferView) and name not in self.written]
+
+    @property
+    def results(self) -> list[BufferView]:
+        return [getattr(self, name) for name in self.written]
 
 
 @dataclass(eq=False)
@@ -78,6 +89,7 @@ class Attention(Routine):
     logsumexp: BufferView  # (batch, heads, L)
     scale: float
     is_causal: bool
+    written = ("out", "logsumexp")
 
 
 @dataclass(eq=False)
@@ -87,6 +99,11 @@ class AttentionGradient(Routine):
     query_gradient: BufferView
     key_gradient: BufferView
     value_gradient: BufferView
+    written = ("query_gradient", "key_gradient", "value_gradient")
+
+    @property
+    def operands(self) -> list[BufferView]:
+        return [*self.forward.operands, *self.forward.results, self.gradient]
 
 
 @dataclass(eq=False)
@@ -96,35 +113,3 @@ class Scan(Routine):
     source: BufferView  # (batch, rows, columns), contiguous; float32, float64 or int64
     out: BufferView  # the same
     op: str  # "sum" or "prod"
-
-
-def operands_of(routine: Routine) -> list[BufferView]:
-    """What the routine reads, its epilogue aside."""
-    match routine:
-        case Matmul():
-            return [routine.left, routine.right]
-        case Convolution():
-            return [routine.image, routine.weight]
-        case ConvolutionImageGradient():
-            return [routine.gradient, routine.weight]
-        case ConvolutionWeightGradient():
-            return [routine.gradient, routine.image]
-        case Scan():
-            return [routine.source]
-        case Attention():
-            return [routine.query, routine.key, routine.value, *([routine.bias] if routine.bias else [])]
-        case AttentionGradient():
-            return [*operands_of(routine.forward), *results_of(routine.forward), routine.gradient]
-    raise TypeError(f"not a routine: {routine!r}")
-
-
-def results_of(routine: Routine) -> list[BufferView]:
-    """What the routine writes, its epilogue aside."""
-    match routine:
-        case Matmul() | Convolution() | ConvolutionImageGradient() | ConvolutionWeightGradient() | Scan():
-            return [routine.out]
-        case Attention():
-            return [routine.out, routine.logsumexp]
-        case AttentionGradient():
-            return [routine.query_gradient, routine.key_gradient, routine.value_gradient]
-    raise TypeError(f"not a routine: {routine!r}")

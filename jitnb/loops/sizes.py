@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache, reduce
+from typing import Any
 
 import sympy
 
-from jitnb.loops.ir import Size
+from jitnb.loops.ir import Axis, Size
 from jitnb.strides import span
+
+Hints = Mapping[sympy.Symbol, int]  # each size symbol's value on the first call, which may affect speed but not results
 
 
 def tidy(size: Size) -> Size:
@@ -61,9 +65,28 @@ def at_least_both(a: Size, b: Size) -> Size:
     return tidy(sum(term * max(ours.get(term, 0), theirs.get(term, 0)) for term in {*ours, *theirs}))
 
 
-def estimate(size: Size, hints: Mapping[sympy.Symbol, int]) -> int:
-    """The size on the first call."""
-    return size if isinstance(size, int) else int(size.xreplace(hints))
+def evaluate(size: Size, value_of: Callable[[sympy.Symbol], Any]) -> Any:
+    """Compute the polynomial with `+` and `*`. The values may be ints, or objects that generate code for those."""
+    if isinstance(size, int) or size.is_Integer:
+        return int(size)
+    if size.is_Symbol:
+        return value_of(size)
+    parts = [evaluate(part, value_of) for part in ([size.base] * int(size.exp) if size.is_Pow else size.args)]
+    return reduce(operator.add if size.is_Add else operator.mul, parts)
+
+
+def estimate(size: Size, hints: Hints) -> int:
+    """The size for these values of its symbols."""
+    return size if isinstance(size, int) else evaluate(size, hints.__getitem__)
+
+
+def points_of(axes: Iterable[Axis]) -> Size:
+    return product(axis.extent for axis in axes)
+
+
+def ceil_div(dividend: Any, divisor: Any) -> Any:
+    """Of ints, or of the registers of generated code."""
+    return dividend if isinstance(divisor, int) and divisor == 1 else (dividend + (divisor - 1)) // divisor
 
 
 def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> tuple[Size, ...]:

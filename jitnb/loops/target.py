@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,8 +16,7 @@ from jitnb.journal.graphs import GraphRecord
 from jitnb.loops.ir import Buffer, Kernel, Size, Step
 from jitnb.loops.program import LibraryCall
 from jitnb.loops.routines import Routine
-
-Hints = Mapping[sympy.Symbol, int]  # the value of each size symbol on the first call: for choices, never for meaning
+from jitnb.loops.sizes import Hints
 
 # A step over this many points would take hours, and its indices and working memory could overflow 64 bits.
 MOST_POINTS = 1 << 48
@@ -49,12 +49,28 @@ class BuiltRun:
     steps: tuple[BuiltStep, ...]
 
 
-class Clock(Protocol):
+class DeviceClock(Protocol):
     """Times a library call on a device whose work is still under way when the call returns."""
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any: ...
 
     def read(self) -> tuple[int, float]: ...
+
+
+class WallClock:
+    def __init__(self) -> None:
+        self.calls = 0
+        self._seconds = 0.0
+
+    def run(self, work: Callable[..., Any], *args: Any) -> Any:
+        start = time.perf_counter()
+        result = work(*args)
+        self.calls += 1
+        self._seconds += time.perf_counter() - start
+        return result
+
+    def read(self) -> tuple[int, float]:
+        return self.calls, self._seconds
 
 
 class Target(ABC):
@@ -80,7 +96,7 @@ class Target(ABC):
         """The call's function, or a faster one that gives the same."""
         return call.function
 
-    def clock_for(self, call: LibraryCall) -> Clock | None:
+    def clock_for(self, call: LibraryCall) -> DeviceClock | None:
         """None if the host's own clock will do."""
         return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -13,9 +14,11 @@ import torch
 from jitnb.loops import indexing
 from jitnb.loops.ir import (
     PRIMITIVES,
+    REDUCTIONS,
     Apply,
     Atom,
     Axis,
+    Buffer,
     Constant,
     Index,
     Kernel,
@@ -24,6 +27,7 @@ from jitnb.loops.ir import (
     Position,
     Quotient,
     Reduce,
+    Store,
     Value,
     all_values,
     roots_of,
@@ -64,12 +68,25 @@ def constant(number: bool | int | float, dtype: torch.dtype) -> Value:
     return Constant(float(rounded), dtype)
 
 
+def combiner(reduction: str, dtype: torch.dtype) -> str:
+    """The primitive that combines two terms of a reduction."""
+    return _ON_BOOLS[REDUCTIONS[reduction]] if dtype == torch.bool else REDUCTIONS[reduction]
+
+
+def identity(reduction: str, dtype: torch.dtype) -> int | float:
+    """The result of a reduction over no terms."""
+    if reduction in ("sum", "prod") or dtype == torch.bool:
+        return int(reduction in ("prod", "min"))
+    low, high = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return low if reduction == "max" else high
+
+
 def position(index: Index) -> Value:
     is_known = not index.terms and isinstance(index.offset, int)
     return Constant(index.offset, torch.int64) if is_known else Position(index)
 
 
-def load(buffer: Any, index: Index, mask: Value | None = None) -> Value:
+def load(buffer: Buffer, index: Index, mask: Value | None = None) -> Value:
     return constant(0, buffer.dtype) if mask is FALSE else Load(buffer, index, None if mask is TRUE else mask)
 
 
@@ -152,18 +169,19 @@ def lookup(value: Value) -> Index:
 
 
 class Rewriter:
-    """Replaces axes by indices, all at once. `on_load` then sees each load, and may replace it."""
+    """Replaces axes by indices, and values by their `replacements`. `on_load` then sees each load, and may replace it."""
 
     def __init__(
         self,
         axes: Mapping[Axis, Index],
         on_load: Callable[[Load], Value] | None = None,
         reduction_axes: tuple[Axis, ...] = (),
+        replacements: Mapping[Value, Value] | None = None,
     ) -> None:
         self.axes = axes
         self.on_load = on_load
         self.reduction_axes = reduction_axes
-        self._values: dict[Value, Value] = {}
+        self._values: dict[Value, Value] = dict(replacements or {})
         self._indices: dict[Index, Index] = {}
 
     def value(self, root: Value) -> Value:
@@ -182,18 +200,16 @@ class Rewriter:
             self._indices[index] = indexing.combine(parts, index.offset)
         return self._indices[index]
 
+    def store(self, store: Store) -> Store:
+        collides = frozenset().union(*(self._atom(axis).axes for axis in store.collides))
+        mask = store.mask and self.value(store.mask)
+        return replace(
+            store, index=self.index(store.index), value=self.value(store.value), mask=mask, collides=collides
+        )
+
     def kernel(self, kernel: Kernel, axes: tuple[Axis, ...]) -> Kernel:
         self.prepare(roots_of(kernel))
-        stores = tuple(
-            replace(
-                store,
-                index=self.index(store.index),
-                value=self.value(store.value),
-                mask=store.mask and self.value(store.mask),
-                collides=frozenset().union(*(self._atom(axis).axes for axis in store.collides)),
-            )
-            for store in kernel.stores
-        )
+        stores = tuple(map(self.store, kernel.stores))
         checks = tuple(self.value(check) for check in kernel.checks)
         return replace(kernel, axes=axes, reduction_axes=self.reduction_axes, stores=stores, checks=checks)
 

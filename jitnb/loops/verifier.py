@@ -7,7 +7,7 @@ from __future__ import annotations
 import torch
 
 from jitnb.loops import indexing
-from jitnb.loops.ir import Apply, Buffer, Index, Kernel, Load, Reduce, all_values, roots_of
+from jitnb.loops.ir import Apply, Buffer, Index, Kernel, Load, Reduce, values_in
 from jitnb.loops.program import Program, reads, writes
 from jitnb.loops.routines import Routine
 from jitnb.loops.sizes import surely_at_most
@@ -33,7 +33,7 @@ def verify(program: Program) -> None:
 
 def _fault_in(kernel: Kernel) -> str | None:
     axes = frozenset(kernel.axes + kernel.reduction_axes)
-    for value in all_values(roots_of(kernel)):
+    for value in values_in(kernel):
         if not value.axes <= axes or (isinstance(value, Reduce) and value.over != kernel.reduction_axes):
             return "uses an axis that it does not have"
         if isinstance(value, Apply) and not is_well_typed(value):

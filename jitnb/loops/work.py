@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from jitnb.loops.ir import Apply, Kernel, Load, Reduce, Size, Step, Store, all_values, roots_of
-from jitnb.loops.program import LibraryCall, loads_of, reads, writes
+from jitnb.loops.ir import Apply, Kernel, Load, Reduce, Size, Step, Store, loads_in, values_in
+from jitnb.loops.program import LibraryCall, reads, writes
 from jitnb.loops.routines import (
     Attention,
     AttentionGradient,
@@ -15,8 +15,7 @@ from jitnb.loops.routines import (
     Matmul,
     Scan,
 )
-from jitnb.loops.sizes import estimate
-from jitnb.loops.target import Hints
+from jitnb.loops.sizes import Hints, estimate
 
 
 def _count(sizes: list[Size] | tuple[Size, ...], hints: Hints) -> int:
@@ -27,7 +26,7 @@ def bytes_moved(step: Step, hints: Hints) -> int:
     touched = {buffer: estimate(buffer.length, hints) for buffer in reads(step) + writes(step)}
     if isinstance(step, Kernel):  # which may touch only part of a buffer
         reached = dict.fromkeys(touched, 0)
-        accesses: list[Load | Store] = [*loads_of(step), *step.stores]
+        accesses: list[Load | Store] = [*loads_in(step), *step.stores]
         for access in accesses:
             reached[access.buffer] += _count([axis.extent for axis in access.index.axes], hints)
         touched = {buffer: min(length, reached[buffer]) for buffer, length in touched.items()}
@@ -39,9 +38,7 @@ def flops(step: Step, hints: Hints) -> int:
     match step:
         case Kernel():
             counted = [
-                v.value if isinstance(v, Reduce) else v
-                for v in all_values(roots_of(step))
-                if isinstance(v, Apply | Reduce)
+                v.value if isinstance(v, Reduce) else v for v in values_in(step) if isinstance(v, Apply | Reduce)
             ]
             return sum(_count([axis.extent for axis in value.axes], hints) for value in counted)
         case Matmul():

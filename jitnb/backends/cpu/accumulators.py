@@ -4,14 +4,10 @@ from __future__ import annotations
 
 import math
 
-import torch
-
 from jitnb.backends.cpu import primitives
 from jitnb.backends.cpu.builder import F64, IrBuilder, Register
 from jitnb.loops.ir import Reduce
-
-_PRIMITIVES = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
-_ON_BOOLS = {"sum": "or", "prod": "and", "max": "or", "min": "and"}
+from jitnb.loops.values import combiner, identity
 
 
 class Accumulator:
@@ -19,7 +15,7 @@ class Accumulator:
         """A float sum that `is_long` must be `flush`ed every so often, and after its last `add`."""
         self._b, self._reduce = b, reduce
         self._type = primitives.register_type(reduce.dtype).vector(lanes)
-        self._running = b.variable(_identity(reduce), self._type)
+        self._running = b.variable(identity(reduce.op, reduce.dtype), self._type)
         is_float = reduce.dtype.is_floating_point
         self._total = b.variable(0.0, F64.vector(lanes)) if is_long and is_float and reduce.op == "sum" else None
         # The processor's own max and min drop NaNs, and are much quicker than a chain that keeps them.
@@ -56,13 +52,4 @@ class Accumulator:
         op, dtype = self._reduce.op, self._reduce.dtype
         if self._last_nan is not None:
             return (self._b.maximum if op == "max" else self._b.minimum)(left, right)
-        return primitives.apply((_ON_BOOLS if dtype == torch.bool else _PRIMITIVES)[op], [left, right], dtype, dtype)
-
-
-def _identity(reduce: Reduce) -> float:
-    if reduce.op in ("sum", "prod") or reduce.dtype == torch.bool:
-        return int(reduce.op in ("prod", "min"))
-    if reduce.dtype.is_floating_point:
-        return -math.inf if reduce.op == "max" else math.inf
-    limits = torch.iinfo(reduce.dtype)
-    return limits.min if reduce.op == "max" else limits.max
+        return primitives.apply(combiner(op, dtype), [left, right], dtype, dtype)

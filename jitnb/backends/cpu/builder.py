@@ -109,7 +109,8 @@ class Register:
 
 
 Operand: TypeAlias = "Register | int | float"
-Integer: TypeAlias = "Register | int"
+Integer: TypeAlias = "Register | int"  # known at compile time, or only at run time
+Truth: TypeAlias = "Register | bool"
 
 
 class Variable:
@@ -542,11 +543,6 @@ class IrBuilder:
 
     def _place(self, label: str) -> None:
         self._scopes[-1].lines.append(f"{label}:")
-
-
-def ceil_div(dividend: Any, divisor: Any) -> Any:
-    """Of numbers or registers."""
-    return dividend if isinstance(divisor, int) and divisor == 1 else (dividend + (divisor - 1)) // divisor
 
 
 def _literal(value: float, type: Type) -> str:

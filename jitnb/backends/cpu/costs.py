@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from jitnb.backends.cpu.lanes import longest_shuffled_step
-from jitnb.backends.cpu.step import hint
 from jitnb.loops.ir import Apply, Axis, Index, Load, Lookup, Position, Quotient, Reduce, Remainder, Size, Store, Value
-from jitnb.loops.target import Hints
+from jitnb.loops.sizes import Hints, estimate
 
 _INSTRUCTIONS = {
     **{"maximum": 2, "minimum": 2, "div": 5, "sqrt": 8, "truncdiv": 12, "rem": 14, "fmod": 18},
@@ -58,25 +57,25 @@ def slope(index: Index, axis: Axis, hints: Hints) -> Size | None:
 def is_slow(division: Division, axis: Axis, hints: Hints) -> bool:
     """Whether its quotient changes along `axis`, but only now and then."""
     step = slope(division[0], axis, hints)
-    return isinstance(step, int) and 0 < abs(step) * _SHORTEST_STRETCH <= hint(division[1], hints)
+    return isinstance(step, int) and 0 < abs(step) * _SHORTEST_STRETCH <= estimate(division[1], hints)
 
 
-def divisions_in(indices: Iterable[Index]) -> Iterator[Division]:
+def _divisions_in(index: Index) -> Iterator[Division]:
     """Inner ones first."""
-    for index in indices:
-        for atom, _ in index.terms:
-            if isinstance(atom, Quotient | Remainder):
-                yield from divisions_in([atom.index])
-                yield atom.index, atom.divisor
+    for atom, _ in index.terms:
+        if isinstance(atom, Quotient | Remainder):
+            yield from _divisions_in(atom.index)
+            yield atom.index, atom.divisor
 
 
-def indices_in(values: Iterable[Value], stores: Iterable[Store]) -> list[Index]:
-    return [value.index for value in values if isinstance(value, Load | Position)] + [store.index for store in stores]
+def divisions_of(values: Iterable[Value], stores: Iterable[Store]) -> list[Division]:
+    indices = [value.index for value in values if isinstance(value, Load | Position)] + [s.index for s in stores]
+    return list(dict.fromkeys(division for index in indices for division in _divisions_in(index)))
 
 
 def _repeats_within(index: Index, axis: Axis, lanes: int) -> bool:
     """Whether its divisors all divide a vector, so that every vector has the same pattern, as in upsampling."""
     if any(isinstance(atom, Lookup) and axis in atom.value.axes for atom, _ in index.terms):
         return False
-    divisors = [divisor for dividend, divisor in divisions_in([index]) if axis in dividend.axes]
+    divisors = [divisor for dividend, divisor in _divisions_in(index) if axis in dividend.axes]
     return all(isinstance(divisor, int) and lanes % divisor == 0 for divisor in divisors)

@@ -8,16 +8,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 from jitnb.backends.cpu.accumulators import Accumulator
-from jitnb.backends.cpu.builder import I8, Integer, Register, ceil_div
-from jitnb.backends.cpu.costs import Division, divisions_in, indices_in
+from jitnb.backends.cpu.builder import I8, Integer, Register
+from jitnb.backends.cpu.costs import Division, divisions_of
 from jitnb.backends.cpu.lanes import Spread, store_all
+from jitnb.backends.cpu.parts import Parts
 from jitnb.backends.cpu.points import Point
 from jitnb.backends.cpu.schedule import THREADS_PAY_FROM, Schedule
 from jitnb.backends.cpu.step import STORED_TYPES, StepBuilder
 from jitnb.backends.cpu.sweeps import AxisRange, cost_of, polled_loop, product, sweep_axis, sweep_vectors
 from jitnb.backends.cpu.transpose import transpose
-from jitnb.loops.ir import Axis, Buffer, Kernel, Load, Reduce, Store, Value, all_values, roots_of
+from jitnb.loops.ir import Axis, Buffer, Kernel, Load, Reduce, Store, Value, values_in
 from jitnb.loops.passes import Pass, passes_of, reachable
+from jitnb.loops.sizes import ceil_div
 
 _LONGEST_PLAIN_SUM = 128  # additions in one lane
 _FLUSH_EVERY = 64
@@ -25,13 +27,30 @@ _FLUSH_EVERY = 64
 Ranges = Mapping[Axis, AxisRange]
 
 
+def emit_kernel(b: StepBuilder, parts: Parts) -> None:
+    nests = [Nest(b, *nest) for nest in parts.nests]
+
+    # Scratch memory holds each thread's kept values, and then the buffers that the parts hand to each other.
+    keeping = [nest for nest in nests if nest.schedule.kept]
+    needed: Integer = sum(b.threads * nest.kept_bytes() for nest in keeping)
+    offsets: dict[Buffer, Integer] = {}
+    for buffer in parts.buffers:
+        offsets[buffer] = needed
+        needed += ceil_div(b.size(buffer.length) * buffer.dtype.itemsize, 64) * 64
+    scratch = b.scratch(needed) if parts.buffers or keeping else None
+    working = {buffer: b.offset(scratch, I8, offset) for buffer, offset in offsets.items() if scratch is not None}
+
+    for nest in nests:
+        nest.emit(lambda buffer: working[buffer] if buffer in working else b.pointer(buffer), scratch)
+
+
 class Nest:
     def __init__(self, b: StepBuilder, kernel: Kernel, schedule: Schedule) -> None:
         self.b, self.kernel, self.schedule = b, kernel, schedule
         self.passes, self.ending = passes_of(kernel)
-        values = all_values(roots_of(kernel))
+        values = values_in(kernel)
         self.loads = [value for value in values if isinstance(value, Load)]
-        self.divisions = _divisions(values, kernel.stores)
+        self.divisions = divisions_of(values, kernel.stores)
         self.unrolled = [axis for axis in schedule.unrolled if axis in kernel.axes]
         self.reduction_nest = [
             *schedule.reduction_loops,
@@ -138,7 +157,7 @@ class Nest:
             if not varies(value):
                 row.value(value)
         to_save = [value for value in schedule.kept if value in needed and value not in saved]
-        divisions = _divisions([value for value in needed if value not in saved], work.stores)
+        divisions = divisions_of([value for value in needed if value not in saved], work.stores)
         ranges = self._chunk(point)
         blocked = self._blocked_axis(work, ranges)
         accumulators = {
@@ -316,7 +335,3 @@ def _perform(work: Pass, points: list[Point]) -> None:
 
 def _first_lane(point: Point, position: Spread) -> Integer:
     return position._replace(offsets=position.offsets[:1]).value(point.b) if position.parts else position.offsets[0]
-
-
-def _divisions(values: list[Value], stores: Sequence[Store]) -> list[Division]:
-    return list(dict.fromkeys(divisions_in(indices_in(values, stores))))

@@ -7,7 +7,7 @@ chunk by itself, on any thread, and one combines the chunks. Later passes load t
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -15,25 +15,20 @@ import torch
 from jitnb.backends.cpu.costs import slope
 from jitnb.backends.cpu.machine import Machine
 from jitnb.backends.cpu.schedule import Schedule, choose_schedule
-from jitnb.backends.cpu.step import hint
 from jitnb.loops.ir import (
     Apply,
-    Atom,
     Axis,
     Buffer,
     Index,
     Kernel,
     Load,
-    Lookup,
-    Position,
     Reduce,
     Store,
     Value,
-    all_values,
 )
 from jitnb.loops.passes import Pass, passes_of
-from jitnb.loops.sizes import product
-from jitnb.loops.target import Hints
+from jitnb.loops.sizes import Hints, estimate, points_of
+from jitnb.loops.values import Rewriter
 
 
 class Parts:
@@ -60,8 +55,7 @@ class Parts:
             copy = self._working(load.dtype, order := _vector_last(axes, schedule))
             self._add(order, (), Pass(stores=[Store(*copy, load)]))
             copies[load] = Load(*copy, None)
-        work = _substituted(Pass([], list(kernel.stores), list(kernel.checks)), copies)
-        return replace(kernel, stores=tuple(work.stores), checks=tuple(work.checks))
+        return Rewriter({}, None, kernel.reduction_axes, copies).kernel(kernel, kernel.axes)
 
     def _split(self, kernel: Kernel, schedule: Schedule, chunk: Axis) -> None:
         row_axes = _vector_last(kernel.axes, schedule)
@@ -69,19 +63,20 @@ class Parts:
         totals: dict[Value, Value] = {}
         passes, ending = passes_of(kernel)
         for original in passes:
-            work, combining = _substituted(original, totals), Pass()
+            rewriter = Rewriter({}, None, kernel.reduction_axes, totals)
+            work, combining = _substituted(original, rewriter), Pass()
             if not work.reduces:
                 self._add(_by_stride((*kernel.axes, *kernel.reduction_axes), work.stores, self._hints), (), work)
                 continue
-            for name, reduce in zip(original.reduces, work.reduces):
+            for reduce in work.reduces:
                 partial, total = self._working(reduce.dtype, (chunk, *row_axes)), self._working(reduce.dtype, row_axes)
-                work.stores.append(Store(*partial, reduce))
+                work.stores.append(Store(*partial, rewriter.value(reduce)))
                 combining.stores.append(Store(*total, _combined(reduce.op, Load(*partial, None), chunk)))
-                totals[name] = Load(*total, None)
+                totals[reduce] = Load(*total, None)
             part = Kernel((chunk, *kernel.axes), kernel.reduction_axes, tuple(work.stores), tuple(work.checks))
             self.nests.append((part, chunked))
             self._add(row_axes, (chunk,), combining)
-        self._add(kernel.axes, (), _substituted(ending, totals))
+        self._add(kernel.axes, (), _substituted(ending, Rewriter({}, replacements=totals)))
 
     def _add(self, axes: tuple[Axis, ...], reduction_axes: tuple[Axis, ...], work: Pass) -> None:
         if work.roots:
@@ -91,7 +86,7 @@ class Parts:
             )
 
     def _working(self, dtype: torch.dtype, axes: tuple[Axis, ...]) -> tuple[Buffer, Index]:
-        sizes = [product([axis.extent for axis in axes[position:]]) for position in range(len(axes) + 1)]
+        sizes = [points_of(axes[position:]) for position in range(len(axes) + 1)]
         self.buffers.append(Buffer(f"working{len(self.buffers)}", dtype, sizes[0], torch.device("cpu")))
         return self.buffers[-1], Index(tuple(zip(axes, sizes[1:])), 0)
 
@@ -109,40 +104,9 @@ def _combined(op: str, partial: Value, chunk: Axis) -> Value:
 def _by_stride(axes: tuple[Axis, ...], stores: list[Store], hints: Hints) -> tuple[Axis, ...]:
     if not stores:
         return axes
-    return tuple(sorted(axes, key=lambda axis: -abs(hint(slope(stores[0].index, axis, hints) or 1 << 62, hints))))
+    return tuple(sorted(axes, key=lambda axis: -abs(estimate(slope(stores[0].index, axis, hints) or 1 << 62, hints))))
 
 
-def _substituted(work: Pass, replacements: Mapping[Value, Value]) -> Pass:
-    new = dict(replacements)
-
-    def atom(old: Atom) -> Atom:
-        if isinstance(old, Axis):
-            return old
-        return Lookup(new[old.value]) if isinstance(old, Lookup) else type(old)(index(old.index), old.divisor)
-
-    def index(old: Index) -> Index:
-        return Index(tuple((atom(part), coefficient) for part, coefficient in old.terms), old.offset)
-
-    def rebuilt(old: Value) -> Value:
-        match old:
-            case Apply():
-                return Apply(old.op, tuple(new[operand] for operand in old.args), old.dtype)
-            case Load():
-                return Load(old.buffer, index(old.index), old.mask and new[old.mask])
-            case Position():
-                return Position(index(old.index))
-            case Reduce():
-                return Reduce(old.op, new[old.value], old.over)
-        return old
-
-    for value in all_values([*work.reduces, *work.roots]):
-        if value not in new:
-            new[value] = rebuilt(value)
-    return Pass(
-        [new[reduce] for reduce in work.reduces],  # type: ignore[misc]
-        [
-            replace(old, index=index(old.index), value=new[old.value], mask=old.mask and new[old.mask])
-            for old in work.stores
-        ],
-        [new[check] for check in work.checks],
-    )
+def _substituted(work: Pass, rewriter: Rewriter) -> Pass:
+    """Its reductions are left as they were."""
+    return Pass(work.reduces, [*map(rewriter.store, work.stores)], [*map(rewriter.value, work.checks)])

@@ -13,8 +13,7 @@ import torch
 from jitnb.backends.cpu import maths
 from jitnb.backends.cpu.builder import BOOL, F16, F32, F64, I16, I32, I64, IrBuilder, Register, Type
 from jitnb.backends.cpu.step import STORED_TYPES
-
-_HALVES = (torch.float16, torch.bfloat16)
+from jitnb.loops.values import HALVES
 
 
 def register_type(dtype: torch.dtype) -> Type:
@@ -22,7 +21,7 @@ def register_type(dtype: torch.dtype) -> Type:
 
 
 def constant(b: IrBuilder, value: float, dtype: torch.dtype) -> Register:
-    if dtype in _HALVES:
+    if dtype in HALVES:
         return _narrow(b.constant(value, F32), dtype)
     return b.constant(value, register_type(dtype))
 
@@ -45,7 +44,7 @@ def apply(op: str, operands: list[Register], source: torch.dtype, result: torch.
 
 
 def accumulate(old: Register, addend: Register, dtype: torch.dtype) -> Register:
-    if dtype in _HALVES:
+    if dtype in HALVES:
         return _narrow(_widen(old, dtype) + _widen(addend, dtype), dtype)
     return old | addend if dtype == torch.bool else old + addend
 
@@ -137,9 +136,9 @@ def _cast(x: Register, source: torch.dtype, result: torch.dtype) -> Register:
     b, type = x.builder, register_type(result)
     if source == result:
         return x
-    if source in _HALVES:
+    if source in HALVES:
         return _cast(_widen(x, source), torch.float32, result)
-    if result in _HALVES:
+    if result in HALVES:
         return _narrow(_cast(x, source, torch.float32), result)
     if result == torch.bool:
         return b.compare("ne", x, 0)

@@ -12,14 +12,13 @@ from dataclasses import dataclass, field
 
 import torch
 
-from jitnb.backends.cpu.costs import access_cost, divisions_in, indices_in, operation_cost, slope
+from jitnb.backends.cpu.costs import access_cost, divisions_of, operation_cost, slope
 from jitnb.backends.cpu.lanes import longest_shuffled_step
 from jitnb.backends.cpu.machine import Machine
 from jitnb.backends.cpu.skipping import OptionalArms, optional_arms
-from jitnb.backends.cpu.step import hint
-from jitnb.loops.ir import Axis, Kernel, Load, Position, Product, Reduce, Store, Value, all_values, roots_of
-from jitnb.loops.passes import axes_of_store, passes_of, reachable
-from jitnb.loops.target import Hints
+from jitnb.loops.ir import Axis, Kernel, Load, Position, Product, Reduce, Store, Value, values_in
+from jitnb.loops.passes import passes_of, reachable
+from jitnb.loops.sizes import Hints, estimate
 
 # Costs are in instructions, of which a core does about eight in a nanosecond.
 THREADS_PAY_FROM = 40_000
@@ -90,13 +89,13 @@ def choose_tile_schedule(kernel: Kernel, machine: Machine, hints: Hints, has_who
 class _Chooser:
     def __init__(self, kernel: Kernel, machine: Machine, hints: Hints, may_stage: bool) -> None:
         self.kernel, self.machine, self.hints, self.may_stage = kernel, machine, hints, may_stage
-        self.values = all_values(roots_of(kernel))
+        self.values = values_in(kernel)
         self.passes = passes_of(kernel)[0]
         self.reduces = [value for value in self.values if isinstance(value, Reduce)]
         self.accesses: list[Load | Store] = [value for value in self.values if isinstance(value, Load)]
         self.accesses += kernel.stores
         self.colliding = frozenset().union(*(store.collides for store in kernel.stores))
-        self.extent = {axis: max(hint(axis.extent, hints), 1) for axis in (*kernel.axes, *kernel.reduction_axes)}
+        self.extent = {axis: max(estimate(axis.extent, hints), 1) for axis in (*kernel.axes, *kernel.reduction_axes)}
         # Arithmetic, by the axes that it varies along.
         self.arithmetic: Counter[frozenset[Axis]] = Counter()
         for value in self.values:
@@ -143,9 +142,8 @@ class _Chooser:
         total += 2 * count(frozenset(nest)) + 6 * count(frozenset(nest[:-1]))  # the loops themselves
         transposed, staging = self._tiling(vector)[1], self._staging(vector)
         for access in self.accesses:
-            axes = access.axes if isinstance(access, Load) else axes_of_store(access)
             each = _TRANSPOSING if access in transposed else access_cost(access, vector, lanes, self.hints)
-            total += staging[access] if access in staging else count(axes) * each  # type: ignore[index]
+            total += staging[access] if access in staging else count(access.axes) * each  # type: ignore[index]
         if vector in self.kernel.reduction_axes:  # each result is folded across the lanes while the next pass waits
             total += sum((30 if self.passes[1:] else 14) * count(reduce.axes) for reduce in self.reduces)
         return total
@@ -191,7 +189,7 @@ class _Chooser:
             access_cost(access, vector, lanes, self.hints) > 2 for access in self.accesses if self._is_inner(access)
         ):
             return 1
-        if any(vector in index.axes for index, _ in divisions_in(indices_in(self.values, self.kernel.stores))):
+        if any(vector in index.axes for index, _ in divisions_of(self.values, self.kernel.stores)):
             return 1
         copies = math.prod(self.extent[axis] for axis in unrolled)
         size, accumulators = self.size * copies, len(self.reduces) * copies

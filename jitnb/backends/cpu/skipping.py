@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 from jitnb.backends.cpu.costs import operation_cost
-from jitnb.loops.ir import Apply, Kernel, Load, Product, Reduce, Value, all_values, roots_of
+from jitnb.loops.ir import Apply, Kernel, Load, Product, Reduce, Value, roots_of, values_in
 
 _WORTH_SKIPPING = 12  # instructions
 _LARGEST_ARM = 500  # values
@@ -18,7 +18,7 @@ OptionalArms: TypeAlias = Mapping[tuple[Value, int], tuple[Value, ...]]
 
 def optional_arms(kernel: Kernel) -> OptionalArms:
     """Only a choice that depends on position alone, as in a concatenation, goes one way for many lanes on end."""
-    values, uses = all_values(roots_of(kernel)), Counter(roots_of(kernel))
+    values, uses = values_in(kernel), Counter(roots_of(kernel))
     reads_memory: set[Value] = set()
     for value in values:
         uses.update(value.operands)

@@ -19,7 +19,7 @@ import torch
 from jitnb.backends.cpu.builder import F32, F64, I8, I16, I32, I64, PTR, VOID, Integer, IrBuilder, Register, Type
 from jitnb.backends.cpu.machine import Machine
 from jitnb.loops.ir import Buffer, BufferView, Size
-from jitnb.loops.target import Hints
+from jitnb.loops.sizes import Hints, estimate, evaluate
 
 # As elements lie in memory. Half-precision numbers are only moved and converted, so they are plain bits.
 STORED_TYPES = {
@@ -111,17 +111,10 @@ class StepBuilder(IrBuilder):
 
     def size(self, size: Size) -> Any:
         """An `int`, or a register if the size is symbolic."""
-        if isinstance(size, int) or size.is_Integer:
-            return int(size)
-        if size.is_Symbol:
-            return self._argument(size, I64)
-        result, *others = map(self.size, [size.base] * int(size.exp) if size.is_Pow else size.args)
-        for other in others:
-            result = result + other if size.is_Add else result * other
-        return result
+        return evaluate(size, lambda symbol: self._argument(symbol, I64))
 
     def hint(self, size: Size) -> int:
-        return hint(size, self.hints)
+        return estimate(size, self.hints)
 
     def _argument(self, key: Argument, type: Type) -> Register:
         return self._word(self.arguments.setdefault(key, len(self.arguments) + 1), type)
@@ -233,8 +226,3 @@ class StepBuilder(IrBuilder):
 
     def _member(self, layout: str, record: Register, position: int) -> Register:
         return self.emit(PTR, f"getelementptr {layout}, {record}, i32 0, i32 {position}")
-
-
-def hint(size: Size, hints: Hints) -> int:
-    """A size's value on the first call."""
-    return size if isinstance(size, int) else int(size.xreplace(hints))

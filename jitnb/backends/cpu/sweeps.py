@@ -7,13 +7,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
-from jitnb.backends.cpu.builder import Integer, Register, ceil_div
+from jitnb.backends.cpu.builder import Integer, Register
 from jitnb.backends.cpu.costs import Division, is_slow, slope
 from jitnb.backends.cpu.lanes import Spread, floor_divide
 from jitnb.backends.cpu.points import Point
 from jitnb.backends.cpu.schedule import Schedule
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.ir import Axis, lookups_in
+from jitnb.loops.sizes import ceil_div
 
 
 class AxisRange(NamedTuple):

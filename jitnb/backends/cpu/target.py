@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,21 +12,22 @@ from torch import fx
 
 from jitnb.autograd.writes import Draw
 from jitnb.backends.cpu.cache import source_hash
-from jitnb.backends.cpu.kernels import emit_kernel
 from jitnb.backends.cpu.machine import Machine, host_machine
 from jitnb.backends.cpu.native import Compilation, Library, assembly
+from jitnb.backends.cpu.nest import emit_kernel
 from jitnb.backends.cpu.openmp import NO_POOL, is_outnumbered
 from jitnb.backends.cpu.parts import Parts
 from jitnb.backends.cpu.routines import emit_routine, verdicts
 from jitnb.backends.cpu.runtime import NativeStep, load_runtime, make_launch, release_memory
-from jitnb.backends.cpu.step import Argument, Shared, StepBuilder, hint
+from jitnb.backends.cpu.step import Argument, Shared, StepBuilder
 from jitnb.backends.cpu.twister import faster_bernoulli
 from jitnb.errors import Unsupported
 from jitnb.journal.graphs import GraphRecord
 from jitnb.loops.ir import Kernel, Step
 from jitnb.loops.program import LibraryCall
 from jitnb.loops.routines import Routine
-from jitnb.loops.target import BuiltRun, BuiltStep, Hints, Run, Target
+from jitnb.loops.sizes import Hints, estimate, points_of
+from jitnb.loops.target import BuiltRun, BuiltStep, Run, Target
 from jitnb.options import Options
 
 _BERNOULLI = Draw(torch.ops.aten.bernoulli_.float)
@@ -123,8 +123,7 @@ def step_module(step: Kernel | Routine, machine: Machine, hints: Hints) -> StepM
 
 
 def _is_big_kernel(step: Kernel | Routine, hints: Hints) -> bool:
-    axes = (*step.axes, *step.reduction_axes) if isinstance(step, Kernel) else ()
-    return math.prod(hint(axis.extent, hints) for axis in axes) > _MOST_POINTS_ALONE
+    return isinstance(step, Kernel) and estimate(points_of(step.axes + step.reduction_axes), hints) > _MOST_POINTS_ALONE
 
 
 def _identity(function: Shared, machine: Machine) -> str:

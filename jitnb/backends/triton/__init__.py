@@ -4,8 +4,7 @@ kernel --tiling--> layout and blocks --emit--> Triton text --devices--> a GPU, o
                                                            --offline--> PTX and cubins, with no GPU
 """
 
-from jitnb.backends.triton.availability import unavailable_reason
-from jitnb.backends.triton.offline import listings
+from jitnb.backends.triton.offline import listings, unavailable_reason
 from jitnb.backends.triton.target import TritonTarget
 
 __all__ = ["TritonTarget", "listings", "unavailable_reason"]

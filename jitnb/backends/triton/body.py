@@ -13,7 +13,6 @@ import sympy
 import torch
 
 from jitnb.backends.triton import primitives
-from jitnb.backends.triton.sizes import extent_of
 from jitnb.backends.triton.source import FAILED
 from jitnb.backends.triton.tiling import GridLayout
 from jitnb.loops.ir import (
@@ -34,7 +33,9 @@ from jitnb.loops.ir import (
     Store,
     Value,
 )
-from jitnb.loops.passes import Pass, axes_of_store
+from jitnb.loops.passes import Pass
+from jitnb.loops.sizes import points_of
+from jitnb.loops.values import identity
 from jitnb.writing import FunctionWriter
 
 
@@ -89,7 +90,7 @@ class TritonBody(FunctionWriter):
         self._group_ends.append((len(self.lines), self.indent, self._axis_lines[group]))
 
     def extent(self, group: str) -> str:
-        return self.size(extent_of(self.groups[group]))
+        return self.size(points_of(self.groups[group]))
 
     def dimensions_of(self, axes: frozenset[Axis]) -> list[str]:
         return [name for name in self.dimensions if not axes.isdisjoint(self.groups[name])]
@@ -123,7 +124,7 @@ class TritonBody(FunctionWriter):
         if len(axes) == 1:
             return group
         place = axes.index(axis)
-        text = group if axis is axes[-1] else f"{group} // {self._divisor(extent_of(axes[place + 1 :]))}"
+        text = group if axis is axes[-1] else f"{group} // {self._divisor(points_of(axes[place + 1 :]))}"
         text += f" % {self._divisor(axis.extent)}" if place else ""
         self._axis_lines[group].add(f"{group}{place} = {text}")
         return f"{group}{place}"
@@ -142,7 +143,7 @@ class TritonBody(FunctionWriter):
         for group, axes in self.groups.items():
             # Where memory is laid out as the group is, the flat position serves, and nothing needs dividing.
             step = remaining.get(axes[-1])
-            strides = [extent_of(axes[place + 1 :]) for place in range(len(axes))]
+            strides = [points_of(axes[place + 1 :]) for place in range(len(axes))]
             if step is not None and all(_equal(remaining.get(a, 0), step * s) for a, s in zip(axes, strides)):
                 terms.append((group, step))
                 remaining = {atom: coefficient for atom, coefficient in remaining.items() if atom not in axes}
@@ -199,7 +200,7 @@ class TritonBody(FunctionWriter):
         raise TypeError(f"Triton kernels cannot compute a {type(value).__name__}")
 
     def masked_operand(self, reduction: Reduce) -> str:
-        neutral = primitives.typed(primitives.identity(reduction.op, reduction.dtype), reduction.dtype)
+        neutral = primitives.typed(identity(reduction.op, reduction.dtype), reduction.dtype)
         return f"tl.where(r_mask, {self.names[reduction.value]}, {neutral})"
 
     def reduce_lanes(self, reduction: Reduce, block: str) -> str:
@@ -225,7 +226,7 @@ class TritonBody(FunctionWriter):
             self._store(store)
 
     def _store(self, store: Store) -> None:
-        axes = axes_of_store(store)
+        axes = store.axes
         address, mask = self._address(store.buffer, store.index, axes), self.mask(axes, store.mask)
         value = self.names[store.value]
         if store.accumulate and store.collides and not self.layout.ordered:

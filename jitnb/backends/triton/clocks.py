@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -20,22 +19,6 @@ class CaptureLog(threading.local):
         self.is_open = False
         self.clocks: list[EventClock] = []
         self.flags: list[torch.Tensor] = []
-
-
-class WallClock:
-    def __init__(self) -> None:
-        self.calls = 0
-        self._seconds = 0.0
-
-    def run(self, work: Callable[..., Any], *args: Any) -> Any:
-        start = time.perf_counter()
-        result = work(*args)
-        self.calls += 1
-        self._seconds += time.perf_counter() - start
-        return result
-
-    def read(self) -> tuple[int, float]:
-        return self.calls, self._seconds
 
 
 class EventClock:
@@ -84,6 +67,3 @@ class EventClock:
             else:
                 self._first_seconds = seconds
             self._timed += 1
-
-
-Clock = WallClock | EventClock

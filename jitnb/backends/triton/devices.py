@@ -11,10 +11,11 @@ from typing import TypeAlias
 
 import torch
 
-from jitnb.backends.triton.clocks import CaptureLog, EventClock, WallClock
+from jitnb.backends.triton.clocks import CaptureLog, EventClock
 from jitnb.backends.triton.compiling import CompileRequest, compile_request
 from jitnb.backends.triton.offline import TYPICAL_CAPABILITY
 from jitnb.backends.triton.tiling import TYPICAL_PROCESSORS, Tiling, for_interpreter
+from jitnb.loops.target import WallClock
 
 Launcher: TypeAlias = Callable[[int, Sequence[int | float]], None]  # how many programs, and the run-time arguments
 

@@ -11,11 +11,12 @@ from contextlib import contextmanager
 
 from jitnb.backends.triton import primitives
 from jitnb.backends.triton.body import TritonBody
-from jitnb.backends.triton.sizes import extent_of
 from jitnb.backends.triton.source import BLOCK_FIELDS, FAILED, Function, KernelSource
 from jitnb.backends.triton.tiling import GridLayout
-from jitnb.loops.ir import Buffer, Kernel, Load, Reduce, all_values, roots_of
+from jitnb.loops.ir import Buffer, Kernel, Load, Reduce, values_in
 from jitnb.loops.passes import Pass, passes_of
+from jitnb.loops.sizes import points_of
+from jitnb.loops.values import identity
 
 
 def emit(kernel: Kernel, layout: GridLayout) -> KernelSource:
@@ -25,13 +26,13 @@ def emit(kernel: Kernel, layout: GridLayout) -> KernelSource:
 class _Module:
     def __init__(self, kernel: Kernel, layout: GridLayout) -> None:
         self.kernel, self.layout = kernel, layout
-        values = all_values(roots_of(kernel))
+        values = values_in(kernel)
         loaded = dict.fromkeys(value.buffer for value in values if isinstance(value, Load))
         stored = dict.fromkeys(store.buffer for store in kernel.stores)
         self.read = set(loaded)
         self.partials: dict[Reduce, Buffer] = {}
         if layout.style == "split":
-            rows = extent_of(layout.x)
+            rows = points_of(layout.x)
             self.partials = {
                 v: Buffer("partial", v.dtype, rows, FAILED.device) for v in values if isinstance(v, Reduce)
             }
@@ -98,7 +99,7 @@ class _Module:
         body.compute([value for value in body.unknown(work.roots) if value.axes.isdisjoint(along)])
         accumulators = {}
         for reduction in work.reduces:
-            start = primitives.number(primitives.identity(reduction.op, reduction.dtype), reduction.dtype)
+            start = primitives.number(identity(reduction.op, reduction.dtype), reduction.dtype)
             shape = body.shape(body.dimensions_of(reduction.axes | along))
             accumulators[reduction] = body.assign(
                 "acc", f"tl.full({shape}, {start}, {primitives.type_of(reduction.dtype)})"

@@ -9,11 +9,10 @@ from typing import TypeAlias
 import sympy
 
 from jitnb.backends.triton.devices import Device, Launcher
-from jitnb.backends.triton.sizes import ceil_div, evaluate
 from jitnb.backends.triton.source import KernelSource
 from jitnb.backends.triton.tiling import Tiling
 from jitnb.loops.ir import Buffer, Size
-from jitnb.loops.target import Hints
+from jitnb.loops.sizes import Hints, ceil_div, estimate
 
 ALIGNMENT = 128  # bytes: a cache line of the GPU
 
@@ -53,4 +52,4 @@ def bytes_of(buffer: Buffer, sizes: Hints, copies: int = 1) -> int:
 
 
 def round_up(size: Size, sizes: Hints) -> int:
-    return ceil_div(evaluate(size, sizes), ALIGNMENT) * ALIGNMENT
+    return ceil_div(estimate(size, sizes), ALIGNMENT) * ALIGNMENT

@@ -5,6 +5,7 @@ Triton compiles in a child process: a process that was started with `TRITON_INTE
 
 from __future__ import annotations
 
+import importlib.util
 import json
 import os
 import re
@@ -15,13 +16,12 @@ from dataclasses import dataclass
 from functools import cache
 
 from jitnb.backends.triton import compiling
-from jitnb.backends.triton.availability import unavailable_reason
 from jitnb.backends.triton.compiling import CompileRequest
 from jitnb.backends.triton.emit import emit
 from jitnb.backends.triton.source import FAILED
 from jitnb.backends.triton.tiling import TYPICAL_PROCESSORS, choose_tiling
 from jitnb.loops.ir import Kernel
-from jitnb.loops.target import Hints
+from jitnb.loops.sizes import Hints
 from jitnb.options import cache_directory
 
 TYPICAL_CAPABILITY = 90  # sm_90, the H100
@@ -31,6 +31,13 @@ TYPICAL_CAPABILITY = 90  # sm_90, the H100
 class Binary:
     ptx: str
     cubin: bytes
+
+
+def unavailable_reason() -> str | None:
+    """Why Triton cannot be used here, if it cannot. This does not import it, which is slow."""
+    if sys.modules.get("triton") is not None or importlib.util.find_spec("triton") is not None:
+        return None
+    return "Triton is not installed; on Linux, `pip install triton` adds it"
 
 
 def requests_for(kernel: Kernel, hints: Hints, processors: int = TYPICAL_PROCESSORS) -> list[CompileRequest]:

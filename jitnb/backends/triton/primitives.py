@@ -12,6 +12,7 @@ import numpy
 import torch
 
 from jitnb.loops.ir import Apply, Constant
+from jitnb.loops.values import HALVES, combiner
 
 # dtype -> its name in `triton.language`, and in a kernel's signature
 TYPES = {
@@ -58,8 +59,6 @@ HELPERS = {
     "minimum": "def minimum(a, b):\n    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
     "multiply": "def multiply(a, b):\n    return a * b",
 }
-COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
-BOOL_COMBINERS = {"sum": "or", "prod": "and", "max": "or", "min": "and"}
 
 
 def type_of(dtype: torch.dtype) -> str:
@@ -76,7 +75,7 @@ def number(value: bool | int | float, dtype: torch.dtype) -> str:
 
 
 def typed(value: bool | int | float, dtype: torch.dtype) -> str:
-    if dtype in (torch.float16, torch.bfloat16):
+    if dtype in HALVES:
         return f"{typed(value, torch.float32)}.to({type_of(dtype)})"
     if dtype.is_floating_point and value == 0 and math.copysign(1, value) < 0:  # some releases read -0.0 as 0
         return f"({typed(0.0, dtype)} * -1.0)"
@@ -127,31 +126,21 @@ def cast(operand: str, source: torch.dtype, target: torch.dtype) -> str:
     return f"{operand}.to({type_of(target)})"
 
 
-def identity(op: str, dtype: torch.dtype) -> bool | int | float:
-    if op in ("sum", "prod"):
-        return op == "prod"
-    if dtype == torch.bool:
-        return op == "min"
-    if dtype.is_floating_point:
-        return math.inf if op == "min" else -math.inf
-    return torch.iinfo(dtype).max if op == "min" else torch.iinfo(dtype).min
-
-
 def combined(op: str, dtype: torch.dtype, left: str, right: str) -> str:
     """One step of a reduction, lane by lane."""
-    if dtype in (torch.float16, torch.bfloat16):
+    if dtype in HALVES:
         step = combined(op, torch.float32, f"{left}.to(tl.float32)", f"{right}.to(tl.float32)")
         return f"({step}).to({type_of(dtype)})"
-    return operation((BOOL_COMBINERS if dtype == torch.bool else COMBINERS)[op], dtype, left, right)
+    return operation(combiner(op, dtype), dtype, left, right)
 
 
 def reduced(op: str, dtype: torch.dtype, block: str, axis: int | None) -> str:
     """`block` reduced along `axis`, which stays with one lane; or to a scalar."""
     kept = "" if axis is None else ", keep_dims=True"
     if dtype == torch.bool:
-        extreme = "max" if BOOL_COMBINERS[op] == "or" else "min"
+        extreme = "max" if combiner(op, dtype) == "or" else "min"
         return f"{reduced(extreme, torch.int32, f'{block}.to(tl.int32)', axis)} != 0"
     if op == "prod" or (op != "sum" and dtype.is_floating_point):
-        return f"tl.reduce({block}, {axis}, {'multiply' if op == 'prod' else COMBINERS[op]}{kept})"
+        return f"tl.reduce({block}, {axis}, {'multiply' if op == 'prod' else combiner(op, dtype)}{kept})"
     text = f"tl.{op}({block}{'' if axis is None else f', {axis}'}{kept})"
     return text if dtype.itemsize >= 4 else f"{text}.to({type_of(dtype)})"  # Triton widens small integers

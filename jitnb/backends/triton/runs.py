@@ -15,13 +15,13 @@ import torch
 from jitnb.backends.triton.devices import Device, Gpu
 from jitnb.backends.triton.emit import emit
 from jitnb.backends.triton.launches import Launch, Slot, bytes_of, launches_of, perform, round_up
-from jitnb.backends.triton.sizes import evaluate
 from jitnb.backends.triton.source import FAILED, KernelSource
 from jitnb.backends.triton.tiling import GridLayout, choose_tiling
 from jitnb.backends.triton.tuning import tuned
 from jitnb.errors import KernelError
 from jitnb.loops.ir import Kernel
-from jitnb.loops.target import MOST_POINTS, TOO_LARGE, Hints, Run
+from jitnb.loops.sizes import Hints, estimate
+from jitnb.loops.target import MOST_POINTS, TOO_LARGE, Run
 
 PLANS_KEPT = 256
 
@@ -84,11 +84,11 @@ class CompiledRun:
         sizes: Hints = dict(zip(run.integers, integers))
         if sizes.items() <= self._hints.items():
             sizes = self._hints  # these also have the symbols that only a buffer's length needs
-        if any(evaluate(count, sizes) >= MOST_POINTS for count in run.counts):
+        if any(estimate(count, sizes) >= MOST_POINTS for count in run.counts):
             raise KernelError(TOO_LARGE)
         given: list[Slot] = [*run.tensors, *run.integers, *run.floats, FAILED, *run.arena]
         slots = {slot: place for place, slot in enumerate(given)}
-        offsets = [evaluate(offset, sizes) for offset in run.arena.values()]
+        offsets = [estimate(offset, sizes) for offset in run.arena.values()]
         arena_bytes = working_bytes = round_up(run.arena_bytes, sizes)
         steps = []
         for kernel in self.kernels:

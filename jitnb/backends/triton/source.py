@@ -12,7 +12,7 @@ from jitnb.backends.triton.compiling import CompileRequest
 from jitnb.backends.triton.primitives import TYPES
 from jitnb.backends.triton.tiling import Tiling
 from jitnb.loops.ir import Buffer
-from jitnb.loops.target import Hints
+from jitnb.loops.sizes import Hints
 
 FAILED = Buffer("failed", torch.int32, 1, torch.device("meta"))  # the error flag: a failed check stores 1 in it
 BLOCK_FIELDS = {"Y_BLOCK": "y", "X_BLOCK": "x", "R_BLOCK": "r", "SPLITS": "splits"}

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from jitnb.backends.triton.clocks import Clock
 from jitnb.backends.triton.cuda_graphs import Replayer, devices_of, not_replayed, obstacle_in
 from jitnb.backends.triton.devices import Device, Gpu, Interpreter
 from jitnb.backends.triton.offline import listings
@@ -17,7 +16,8 @@ from jitnb.errors import Unsupported
 from jitnb.journal.graphs import GraphRecord
 from jitnb.loops.program import LibraryCall, reads, writes
 from jitnb.loops.routines import Routine
-from jitnb.loops.target import BuiltRun, BuiltStep, Hints, Run, Target
+from jitnb.loops.sizes import Hints
+from jitnb.loops.target import BuiltRun, BuiltStep, DeviceClock, Run, Target
 from jitnb.options import Options
 
 OLDEST_CAPABILITY = (7, 0)
@@ -59,7 +59,7 @@ class TritonTarget(Target):
             built.append(BuiltRun(compiled, tuple(steps)))
         return built
 
-    def clock_for(self, call: LibraryCall) -> Clock | None:
+    def clock_for(self, call: LibraryCall) -> DeviceClock | None:
         place = next((buffer.device for buffer in writes(call) + reads(call) if buffer.device.type == "cuda"), None)
         return self._device(place).new_clock() if place else None
 

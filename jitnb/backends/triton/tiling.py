@@ -12,10 +12,19 @@ from typing import Literal
 
 import torch
 
-from jitnb.backends.triton.sizes import ceil_div, evaluate, extent_of, indices_of, magnitude, power_of_two
-from jitnb.loops.ir import Axis, Kernel, Load, Store, all_values, roots_of
+from jitnb.loops.ir import (
+    Axis,
+    Index,
+    Kernel,
+    Load,
+    Lookup,
+    Quotient,
+    Store,
+    indices_in,
+    loads_in,
+)
 from jitnb.loops.passes import passes_of
-from jitnb.loops.target import Hints
+from jitnb.loops.sizes import Hints, ceil_div, estimate, points_of
 
 WARP = 32  # threads
 TYPICAL_PROCESSORS = 108  # an A100's multiprocessors: what kernels are tiled for when there is no GPU to ask
@@ -66,7 +75,7 @@ def choose_tiling(
     colliding = frozenset().union(*(store.collides for store in scatters)) if ordered else frozenset()
     serial = tuple(axis for axis in kernel.axes if axis in colliding)
     parallel = tuple(axis for axis in kernel.axes if axis not in colliding)
-    loads = [value for value in all_values(roots_of(kernel)) if isinstance(value, Load)]
+    loads = loads_in(kernel)
 
     if not colliding.isdisjoint(kernel.reduction_axes):
         x_size, r_size = _count(parallel, sizes), _count(kernel.reduction_axes, sizes)
@@ -76,7 +85,7 @@ def choose_tiling(
     else:
         tiling = (not scatters and _transposition(parallel, loads, sizes)) or _flat(kernel, parallel, loads, sizes)
 
-    numbers = [magnitude(index, sizes) for index in indices_of(kernel)]
+    numbers = [_magnitude(index, sizes) for index in indices_in(kernel)]
     numbers += [_count(kernel.axes, sizes), tiling.r_size]
     layout = replace(tiling.layout, serial=serial, ordered=ordered, wide=max(numbers) > LARGEST_NARROW_INDEX)
     return replace(tiling, layout=layout)
@@ -88,7 +97,27 @@ def _can_race(store: Store, kernel: Kernel) -> bool:
 
 
 def _count(axes: tuple[Axis, ...], sizes: Hints) -> int:
-    return evaluate(extent_of(axes), sizes)
+    return estimate(points_of(axes), sizes)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def _magnitude(index: Index, sizes: Hints) -> int:
+    """A bound on every number met while computing `index`. Looked-up values have 64 bits anyway, and count as 1."""
+    total = abs(estimate(index.offset, sizes))
+    for atom, coefficient in index.terms:
+        if isinstance(atom, Axis):
+            largest = estimate(atom.extent, sizes)
+        elif isinstance(atom, Lookup):
+            largest = 1
+        else:
+            inner, divisor = _magnitude(atom.index, sizes), estimate(atom.divisor, sizes)
+            total += max(inner, divisor)
+            largest = inner // max(divisor, 1) if isinstance(atom, Quotient) else divisor
+        total += abs(estimate(coefficient, sizes)) * max(largest, 1)
+    return total
 
 
 def _clamp(value: int, low: int, high: int) -> int:
@@ -125,7 +154,7 @@ def _transposition(axes: tuple[Axis, ...], loads: list[Load], sizes: Hints) -> T
         if axis in axes[:-1]:
             cut = axes.index(axis) + 1
             y, x = axes[:cut], axes[cut:]
-            if min(evaluate(axis.extent, sizes), _count(x, sizes)) >= 16:
+            if min(estimate(axis.extent, sizes), _count(x, sizes)) >= 16:
                 return Tiling(GridLayout("pointwise", x, y), Blocks(x=32, y=32), _count(x, sizes), _count(y, sizes), 1)
     return None
 

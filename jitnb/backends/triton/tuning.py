@@ -18,10 +18,9 @@ import torch
 from jitnb import saving
 from jitnb.backends.triton.devices import Gpu
 from jitnb.backends.triton.launches import Launch, Slot, bytes_of, launches_of, perform
-from jitnb.backends.triton.sizes import power_of_two
 from jitnb.backends.triton.source import KernelSource
-from jitnb.backends.triton.tiling import Blocks, Tiling, neighbours
-from jitnb.loops.target import Hints
+from jitnb.backends.triton.tiling import Blocks, Tiling, neighbours, power_of_two
+from jitnb.loops.sizes import Hints
 from jitnb.options import cache_directory
 
 FORMAT_VERSION = 1

@@ -11,13 +11,12 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from jitnb.backends.cpu.builder import Register, ceil_div
+from jitnb.backends.cpu.builder import Integer, Register
 from jitnb.backends.cpu.routines import lookahead, softmax
 from jitnb.backends.cpu.routines.copies import copy
 from jitnb.backends.cpu.routines.dots import multiply_by_dots
 from jitnb.backends.cpu.routines.operands import (
     THREADED_WORK,
-    Count,
     Matrix,
     Scratch,
     blocks,
@@ -36,11 +35,12 @@ from jitnb.backends.cpu.routines.tiles import multiply, panel_width, stretches_i
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.ir import BufferView
 from jitnb.loops.routines import Attention, AttentionGradient
+from jitnb.loops.sizes import ceil_div
 
 _KEY_BLOCK = 128
 
 
-_Place = tuple[Count, Count, Count, Count]  # of a panel: batch, head, first query, number of queries
+_Place = tuple[Integer, Integer, Integer, Integer]  # of a panel: batch, head, first query, number of queries
 
 
 class _Heads:
@@ -70,7 +70,7 @@ class _Heads:
         """A matrix with a lane for each query."""
         return Matrix(memory, self.element, self.panel)
 
-    def by_lanes(self, memory: Register, source: Matrix, rows: Count, queries: Count) -> Matrix:
+    def by_lanes(self, memory: Register, source: Matrix, rows: Integer, queries: Integer) -> Matrix:
         """A transposed copy of `source`, which has a row for each query."""
         target = self.dense(memory)
         if not is_constant(queries, self.panel):
@@ -79,7 +79,7 @@ class _Heads:
         copy(self.b, target, source.transposed, rows, queries)
         return target
 
-    def logsumexps(self, batch: Count, head: Count, query: Count) -> Matrix:
+    def logsumexps(self, batch: Integer, head: Integer, query: Integer) -> Matrix:
         """A column, from this query on."""
         view = self.step.logsumexp
         column = BufferView(view.buffer, (*view.shape, 1), (*view.strides, 1), view.offset)
@@ -107,7 +107,7 @@ class _Heads:
     @contextmanager
     def score_blocks(
         self, place: _Place, query_lanes: Matrix, products: Register, bias: Register, ahead: Register | None
-    ) -> Iterator[tuple[Count, Count, list[Count]]]:
+    ) -> Iterator[tuple[Integer, Integer, list[Integer]]]:
         """For each block of keys that a panel sees: the first, their number, and a softmax leaf's arguments."""
         b, step, (batch, head, query, queries) = self.b, self.step, place
         visible = b.minimum(self.keys, query + queries) if step.is_causal else self.keys
@@ -198,7 +198,7 @@ def _differentiate_panel(
     heads: _Heads,
     step: AttentionGradient,
     place: _Place,
-    key_head: Count,
+    key_head: Integer,
     memory: list[Register],
 ) -> None:
     b, forward, element, features = heads.b, step.forward, heads.element, heads.features

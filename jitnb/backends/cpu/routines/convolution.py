@@ -7,10 +7,10 @@ from jitnb.backends.cpu.routines import depthwise, lines, patches
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, stencil_of, tensors_of
 from jitnb.backends.cpu.routines.matmul import emit_matmul
 from jitnb.backends.cpu.routines.operands import bytes_of
-from jitnb.backends.cpu.step import StepBuilder, hint
+from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.ir import BufferView
 from jitnb.loops.routines import Convolution, ConvolutionImageGradient, ConvolutionWeightGradient, Matmul, Window
-from jitnb.loops.target import Hints
+from jitnb.loops.sizes import Hints, estimate
 
 _DRIVERS = {
     Convolution: (patches.emit_forward, depthwise.emit_filter),
@@ -37,7 +37,7 @@ def _suits_lines(step: Convolution, hints: Hints, machine: Machine) -> bool:
     stencil = stencil_of(step)
     weight_bytes = stencil.taps * stencil.inputs * stencil.outputs * bytes_of(stencil.element)
     is_plain = stencil.window.groups == stencil.window.dilation[1] == 1
-    return is_plain and weight_bytes <= machine.l2_bytes // 2 and hint(step.out.shape[3], hints) >= 6
+    return is_plain and weight_bytes <= machine.l2_bytes // 2 and estimate(step.out.shape[3], hints) >= 6
 
 
 def _as_matmul(step: AnyConvolution) -> Matmul:

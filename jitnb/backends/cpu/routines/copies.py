@@ -5,21 +5,23 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from jitnb.backends.cpu.builder import Register, Type
-from jitnb.backends.cpu.routines.operands import Count, Matrix, blocks, call_leaf, is_constant
+from jitnb.backends.cpu.builder import Integer, Register, Type
+from jitnb.backends.cpu.routines.operands import Matrix, blocks, call_leaf, is_constant
 from jitnb.backends.cpu.routines.rows import vectors_of
 from jitnb.backends.cpu.routines.tiles import panel_width
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.backends.cpu.transpose import transpose_here
 
 
-def copy(b: StepBuilder, target: Matrix, source: Matrix, rows: Count, columns: Count) -> None:
+def copy(b: StepBuilder, target: Matrix, source: Matrix, rows: Integer, columns: Integer) -> None:
     emit = _copy_rows if source.has_dense_rows else _transpose if is_constant(source.row_stride, 1) else _copy_elements
     places = [target.pointer, target.row_stride, source.pointer, source.row_stride, source.column_stride]
     call_leaf(b, emit, (target.element,), *places, rows, columns)
 
 
-def pack_panels(b: StepBuilder, memory: Register, source: Matrix, depth: Count, columns: Count) -> tuple[Matrix, Count]:
+def pack_panels(
+    b: StepBuilder, memory: Register, source: Matrix, depth: Integer, columns: Integer
+) -> tuple[Matrix, Integer]:
     """Lay each panel of `source` out densely, as tiles read it. Gives the first, and their stride."""
     width = panel_width(b, source.element)
     packed = Matrix(memory, source.element, width)
@@ -29,7 +31,7 @@ def pack_panels(b: StepBuilder, memory: Register, source: Matrix, depth: Count, 
 
 
 class Dimension(NamedTuple):
-    extent: Count
+    extent: Integer
     target_stride: int
     source_stride: int
 

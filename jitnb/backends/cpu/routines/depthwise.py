@@ -11,15 +11,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from jitnb.backends.cpu.builder import Register, Type, ceil_div
+from jitnb.backends.cpu.builder import Integer, Register, Truth, Type
 from jitnb.backends.cpu.routines.epilogues import Epilogue
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, Images, Stencil, operands_in, stencil_of
 from jitnb.backends.cpu.routines.operands import (
     THREADED_COPY,
-    Count,
     Matrix,
     Scratch,
-    Truth,
     call_leaf,
     each_block,
     each_task,
@@ -32,6 +30,7 @@ from jitnb.backends.cpu.routines.operands import (
 from jitnb.backends.cpu.routines.rows import add_rows, fill
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.routines import ConvolutionImageGradient
+from jitnb.loops.sizes import ceil_div
 
 
 class _LineLayout(NamedTuple):
@@ -105,7 +104,7 @@ def _is_threaded(images: Images, stencil: Stencil) -> Truth:
     return images.count * images.area * max(stencil.window.groups, 16) >= THREADED_COPY
 
 
-def _line_arguments(source: Images, target: Images, line: Count) -> list[Count]:
+def _line_arguments(source: Images, target: Images, line: Integer) -> list[Integer]:
     index, y = unravel(line, target.height)
     sources, targets = source.pixels.at(index * source.area), target.pixels.at(line * target.width)
     return [sources.pointer, source.height, source.width, targets.pointer, target.width, y, targets.row_stride]

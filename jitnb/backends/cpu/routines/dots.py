@@ -6,15 +6,16 @@ Vectors run along the depth, so both operands are read where they lie. That beat
 
 from __future__ import annotations
 
-from jitnb.backends.cpu.builder import I8, VOID, Register, Type, ceil_div
-from jitnb.backends.cpu.routines.operands import Count, Matrix, even_block, leaf
+from jitnb.backends.cpu.builder import I8, VOID, Integer, Register, Type
+from jitnb.backends.cpu.routines.operands import Matrix, even_block, leaf
 from jitnb.backends.cpu.routines.rows import vectors_of
 from jitnb.backends.cpu.step import StepBuilder
+from jitnb.loops.sizes import ceil_div
 
 WIDTH = 4  # columns of a tile
 
 
-def multiply_by_dots(b: StepBuilder, out: Matrix, left: Matrix, right: Matrix, shape: tuple[Count, ...]) -> None:
+def multiply_by_dots(b: StepBuilder, out: Matrix, left: Matrix, right: Matrix, shape: tuple[Integer, ...]) -> None:
     rows = shape[0]
     arguments = [*shape, left.pointer, left.row_stride, right.pointer, right.column_stride, out.pointer, out.row_stride]
     tallest = 6 if b.machine.registers >= 32 else 3

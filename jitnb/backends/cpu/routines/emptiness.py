@@ -8,18 +8,19 @@ import operator
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from jitnb.backends.cpu.builder import Truth
 from jitnb.backends.cpu.routines.epilogues import Epilogue
-from jitnb.backends.cpu.routines.operands import Matrix, Truth, element_of
+from jitnb.backends.cpu.routines.operands import Matrix, element_of
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.ir import BufferView, Size
-from jitnb.loops.routines import Matmul, Routine, operands_of, results_of
+from jitnb.loops.routines import Matmul, Routine
 
 
 @contextmanager
 def unless_empty(b: StepBuilder, routine: Routine) -> Iterator[None]:
     """Run the body only if every size is positive. Otherwise each element of a result is a sum of nothing."""
-    results = results_of(routine)
-    sizes = _symbolic_sizes([*operands_of(routine), *results])
+    results = routine.results
+    sizes = _symbolic_sizes([*routine.operands, *results])
     for is_usual in b.branches(_are_positive(b, sizes)):
         if is_usual:
             yield

@@ -4,21 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple, TypeAlias
 
-from jitnb.backends.cpu.builder import Register, Type, ceil_div
+from jitnb.backends.cpu.builder import Integer, Register, Type
 from jitnb.backends.cpu.routines.copies import Dimension, rearrange
-from jitnb.backends.cpu.routines.operands import (
-    THREADED_COPY,
-    Count,
-    Matrix,
-    each_task,
-    element_of,
-    round_up,
-    unravel,
-)
+from jitnb.backends.cpu.routines.operands import THREADED_COPY, Matrix, each_task, element_of, round_up, unravel
 from jitnb.backends.cpu.routines.tiles import panel_width
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.ir import BufferView
 from jitnb.loops.routines import Convolution, ConvolutionImageGradient, ConvolutionWeightGradient, Window
+from jitnb.loops.sizes import ceil_div
 
 AnyConvolution: TypeAlias = Convolution | ConvolutionImageGradient | ConvolutionWeightGradient
 
@@ -56,22 +49,22 @@ class Images(NamedTuple):
     """A dense channels-last tensor."""
 
     pixels: Matrix  # a row for each
-    count: Count
-    height: Count
-    width: Count
+    count: Integer
+    height: Integer
+    width: Integer
 
     @property
-    def area(self) -> Count:
+    def area(self) -> Integer:
         return self.height * self.width
 
 
 class Weight(NamedTuple):
     pointer: Register
     element: Type
-    shape: tuple[Count, ...]  # (outputs, inputs, height, width)
+    shape: tuple[Integer, ...]  # (outputs, inputs, height, width)
     strides: tuple[int, ...]
 
-    def part(self, dimension: int, start: Count, extent: Count) -> Weight:
+    def part(self, dimension: int, start: Integer, extent: Integer) -> Weight:
         pointer = self.pointer.builder.offset(self.pointer, self.element, start * self.strides[dimension])
         return self._replace(pointer=pointer, shape=(*self.shape[:dimension], extent, *self.shape[dimension + 1 :]))
 

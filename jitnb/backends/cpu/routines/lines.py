@@ -6,14 +6,15 @@ a stride later. So one line of the result is a product whose left side is the im
 
 from __future__ import annotations
 
-from jitnb.backends.cpu.builder import ceil_div
+from jitnb.backends.cpu.builder import Integer
 from jitnb.backends.cpu.routines.copies import copy
 from jitnb.backends.cpu.routines.epilogues import Epilogue
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, PackedWeight, operands_in, stencil_of
-from jitnb.backends.cpu.routines.operands import THREADED_WORK, Count, Matrix, Scratch, blocks, each_task, unravel
+from jitnb.backends.cpu.routines.operands import THREADED_WORK, Matrix, Scratch, blocks, each_task, unravel
 from jitnb.backends.cpu.routines.rows import fill
 from jitnb.backends.cpu.routines.tiles import multiply
 from jitnb.backends.cpu.step import StepBuilder
+from jitnb.loops.sizes import ceil_div
 
 _BAND_LINES = 8  # of the result, in one task
 _MOST_PIXELS = 1536  # in one product, so that a long signal does not keep Ctrl-C waiting
@@ -24,7 +25,7 @@ def emit_forward(b: StepBuilder, step: AnyConvolution) -> None:
     element, inputs, outputs, (taps_down, taps_across), window = stencil
     weights, (top, left), length = PackedWeight(b, weight, stencil), window.padding, stencil.taps * inputs
 
-    def lines_seen_by(result_lines: Count) -> Count:
+    def lines_seen_by(result_lines: Integer) -> Integer:
         return (result_lines - 1) * window.stride[0] + (taps_down - 1) * window.dilation[0] + 1
 
     line_length, is_padded = (image.width + 2 * left) * inputs, top > 0 or left > 0

@@ -6,9 +6,10 @@ between stretches of arithmetic.
 
 from __future__ import annotations
 
-from jitnb.backends.cpu.builder import I8, I64, PTR, Register, ceil_div
-from jitnb.backends.cpu.routines.operands import LINE_BYTES, Count, Matrix, bytes_of
+from jitnb.backends.cpu.builder import I8, I64, PTR, Integer, Register
+from jitnb.backends.cpu.routines.operands import LINE_BYTES, Matrix, bytes_of
 from jitnb.backends.cpu.step import StepBuilder
+from jitnb.loops.sizes import ceil_div
 
 # The state is kept in memory, a word for each of these, since the tiles have no registers to spare.
 _ROW, _POSITION, _ROW_BYTES, _STRIDE, _ROWS_LEFT, _BURST_BYTES, _NEXT = range(7)
@@ -16,7 +17,7 @@ _LONGEST_BURST = 24  # in lines; more would fill the processor's queue of misses
 
 
 def aim(
-    b: StepBuilder, block: Matrix, rows: Count, columns: Count, advances: Count, chain: Register | None = None
+    b: StepBuilder, block: Matrix, rows: Integer, columns: Integer, advances: Integer, chain: Register | None = None
 ) -> Register:
     """`chain`, and a lookahead that covers `block` in so many advances. The block may be empty, or leave its buffer."""
     if not block.has_dense_rows:
@@ -25,7 +26,7 @@ def aim(
     # An advance stops at the end of a row.
     advances_a_row = b.maximum(advances // b.maximum(rows, 1), 1)
     burst = b.minimum(ceil_div(b.maximum(columns, 0) * size, LINE_BYTES * advances_a_row), _LONGEST_BURST)
-    words: list[Count] = [block.pointer, 0, columns * size, block.row_stride * size, rows, burst * LINE_BYTES]
+    words: list[Integer] = [block.pointer, 0, columns * size, block.row_stride * size, rows, burst * LINE_BYTES]
     state = b.stack(I64, len(words) + 1)
     for position, word in enumerate([*words, 0 if chain is None else chain]):
         b.store(b.typed(word, I64), state, position)

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from jitnb.backends.cpu.builder import ceil_div
+from jitnb.backends.cpu.builder import Integer, Truth
 from jitnb.backends.cpu.routines import lookahead
 from jitnb.backends.cpu.routines.copies import copy, pack_panels
 from jitnb.backends.cpu.routines.dots import multiply_by_dots
@@ -26,10 +26,8 @@ from jitnb.backends.cpu.routines.epilogues import Epilogue
 from jitnb.backends.cpu.routines.operands import (
     LINE_BYTES,
     THREADED_WORK,
-    Count,
     Matrix,
     Scratch,
-    Truth,
     blocks,
     bytes_of,
     choose,
@@ -47,6 +45,7 @@ from jitnb.backends.cpu.routines.operands import (
 from jitnb.backends.cpu.routines.tiles import SHORT, TALL, multiply, panel_width, stretches_in
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.routines import Matmul
+from jitnb.loops.sizes import ceil_div
 
 _CHUNK_ROWS = 8 * TALL  # rows that are finished together, and then handed to the epilogue
 _FEW_ROWS = 8  # so few that the time goes to reading `right`, and a copy of it would double that
@@ -59,12 +58,12 @@ _CLASHING_STRIDE = 2048  # in bytes; lines a multiple of this apart compete for 
 
 
 class _Task(NamedTuple):
-    batch: Count
-    row: Count
-    rows: Count
-    column: Count
-    columns: Count
-    thread: Count
+    batch: Integer
+    row: Integer
+    rows: Integer
+    column: Integer
+    columns: Integer
+    thread: Integer
 
 
 def emit_matmul(b: StepBuilder, step: Matmul) -> None:
@@ -166,7 +165,7 @@ class _MatmulDriver:
         deepest = choose(self.rows <= 2 * _CHUNK_ROWS, min(deepest, 256), deepest)
         self._by_blocks(deepest, block_bytes, packs=True, packs_left=packs_left)
 
-    def _repays_packing(self, stride: Count) -> bool:
+    def _repays_packing(self, stride: Integer) -> bool:
         """Whether to copy a `left` whose columns are dense, and so many bytes apart."""
         if not isinstance(stride, int):
             return False
@@ -176,7 +175,7 @@ class _MatmulDriver:
         has_few_panels = isinstance(self.columns, int) and self.columns <= 2 * self.width
         return stride % (_CLASHING_STRIDE // 4) == 0 and stride > _CLASHING_STRIDE // 2 and not has_few_panels
 
-    def _by_blocks(self, deepest: Count, block_bytes: int, packs: bool, packs_left: bool = False) -> None:
+    def _by_blocks(self, deepest: Integer, block_bytes: int, packs: bool, packs_left: bool = False) -> None:
         """The L2 cache holds a block of `right`, the next as it arrives, and the rows that pass by."""
         b, size = self.b, bytes_of(self.element)
         depth_block = even_block(self.depth, deepest, b.lanes(self.element))
@@ -218,7 +217,7 @@ class _MatmulDriver:
                 with b.when(is_last):
                     self._finish(task, out, row, rows)
 
-    def _aim_at_next_block(self, task: _Task, right: Matrix, along: Count, depth: Count, is_last: Truth) -> Count:
+    def _aim_at_next_block(self, task: _Task, right: Matrix, along: Integer, depth: Integer, is_last: Truth) -> Integer:
         """That is further along the depth, or else the first block of the next columns."""
         b = self.b
         is_small = self.columns * self.depth * bytes_of(self.element) <= b.machine.l1_bytes
@@ -230,7 +229,7 @@ class _MatmulDriver:
         return lookahead.aim(b, right.at(start, column), b.minimum(depth, self.depth - start), columns, advances)
 
     @contextmanager
-    def _tasks(self, widest: Count, splits_rows: bool = True) -> Iterator[_Task]:
+    def _tasks(self, widest: Integer, splits_rows: bool = True) -> Iterator[_Task]:
         """Tasks of at most `widest` columns, a multiple of the panel width. Neighbours have neighbouring columns."""
         b, panels = self.b, ceil_div(self.columns, self.width)
         bands, sharers = self._grid(splits_rows)
@@ -249,10 +248,10 @@ class _MatmulDriver:
                 columns = b.minimum((part + 1) * panels // parts * self.width, self.columns) - column
             yield _Task(batch, row, rows, column, columns, thread)
 
-    def _grid(self, splits_rows: bool) -> tuple[Count, Count]:
+    def _grid(self, splits_rows: bool) -> tuple[Integer, Integer]:
         """How many threads share one matrix's rows, and how many its columns, so that the busiest finishes soonest."""
         threads, panels = planned_threads(), ceil_div(self.columns, self.width)
-        best: tuple[Count, ...] = ()
+        best: tuple[Integer, ...] = ()
         grids = [(bands, threads // bands) for bands in range(1, threads + 1) if threads % bands == 0]
         for bands, sharers in [(1, 1), *(grids if splits_rows else grids[:1])]:
             rounds = ceil_div(self.batches * bands * sharers, threads)
@@ -263,7 +262,7 @@ class _MatmulDriver:
             best = tuple(choose(is_better, new, old) for new, old in zip((cost, bands, sharers), best or (0, 0, 0)))
         return best[1], best[2]
 
-    def _operands(self, batch: Count) -> tuple[Matrix, Matrix, Matrix]:
+    def _operands(self, batch: Integer) -> tuple[Matrix, Matrix, Matrix]:
         left, right, out = (matrix_of(self.b, view, batch) for view in (self.step.left, self.step.right, self.step.out))
         if self.is_transposed:
             return right.transposed, left.transposed, out._replace(row_stride=1, column_stride=1)
@@ -273,11 +272,11 @@ class _MatmulDriver:
         left, right, out = self._operands(task.batch)
         return left.at(task.row), right.at(0, task.column), out.at(task.row, task.column)
 
-    def _first_row(self, task: _Task) -> Count:
+    def _first_row(self, task: _Task) -> Integer:
         """As the epilogue counts rows."""
         return task.batch * self.rows + task.row
 
-    def _finish(self, task: _Task, out: Matrix, row: Count, rows: Count) -> None:
+    def _finish(self, task: _Task, out: Matrix, row: Integer, rows: Integer) -> None:
         if self.is_transposed:
             self.epilogue.run(out, task.batch * self.columns + task.column, task.columns, 0, 1)
         else:

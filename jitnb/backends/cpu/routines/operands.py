@@ -12,12 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jitnb.backends.cpu.builder import I64, VOID, Register, Type, Variable, ceil_div
+from jitnb.backends.cpu.builder import I64, VOID, Integer, Register, Truth, Type
 from jitnb.backends.cpu.step import STORED_TYPES, Shared, StepBuilder
 from jitnb.loops.ir import BufferView
-
-Count = Any  # an `int`, or a register that holds one; the same arithmetic serves both
-Truth = Any  # likewise a `bool`
+from jitnb.loops.sizes import ceil_div
 
 LINE_BYTES = 64
 # Below this many multiply-adds, waking other threads and sending them the operands costs more than they save.
@@ -28,14 +26,14 @@ THREADED_COPY = 1 << 14  # likewise, elements moved
 class Matrix(NamedTuple):
     pointer: Register
     element: Type
-    row_stride: Count
-    column_stride: Count = 1
+    row_stride: Integer
+    column_stride: Integer = 1
 
-    def at(self, row: Count, column: Count = 0) -> Matrix:
+    def at(self, row: Integer, column: Integer = 0) -> Matrix:
         """The part that starts at this element."""
         return self.moved(_times(row, self.row_stride) + _times(column, self.column_stride))
 
-    def moved(self, elements: Count) -> Matrix:
+    def moved(self, elements: Integer) -> Matrix:
         return self._replace(pointer=self.pointer.builder.offset(self.pointer, self.element, elements))
 
     def row_starts(self, rows: int) -> list[Register]:
@@ -54,7 +52,7 @@ class Matrix(NamedTuple):
         return is_constant(self.column_stride, 1)
 
 
-def matrix_of(b: StepBuilder, view: BufferView, *leading: Count) -> Matrix:
+def matrix_of(b: StepBuilder, view: BufferView, *leading: Integer) -> Matrix:
     """The last two dimensions of `view`, at these indices of the others."""
     shape, strides = ([b.size(size) for size in sizes] for sizes in (view.shape, view.strides))
     last_two = [1 if is_constant(extent, 1) else stride for extent, stride in zip(shape[-2:], strides[-2:])]
@@ -73,7 +71,7 @@ def bytes_of(element: Type) -> int:
 class Scratch:
     """A step's working memory: parts that all threads share, and parts that each has to itself, sized in elements."""
 
-    def __init__(self, b: StepBuilder, element: Type, shared: list[Count], private: list[Count]) -> None:
+    def __init__(self, b: StepBuilder, element: Type, shared: list[Integer], private: list[Integer]) -> None:
         self._element = element
         line = LINE_BYTES // bytes_of(element)
         self._shared, self._private = ([round_up(size, line) for size in sizes] for sizes in (shared, private))
@@ -82,21 +80,21 @@ class Scratch:
     def shared(self) -> list[Register]:
         return self._parts(0, self._shared)
 
-    def private(self, thread: Count) -> list[Register]:
+    def private(self, thread: Integer) -> list[Register]:
         return self._parts(sum(self._shared) + thread * sum(self._private), self._private)
 
-    def _parts(self, start: Count, sizes: list[Count]) -> list[Register]:
+    def _parts(self, start: Integer, sizes: list[Integer]) -> list[Register]:
         b = self._start.builder
         return [b.offset(self._start, self._element, start + sum(sizes[:part])) for part in range(len(sizes))]
 
 
-def leaf(b: StepBuilder, emit: Callable[..., None], settings: tuple[Any, ...], arguments: list[Count]) -> Register:
+def leaf(b: StepBuilder, emit: Callable[..., None], settings: tuple[Any, ...], arguments: list[Integer]) -> Register:
     """The address of the leaf that `emit(builder, *settings, *parameters)` writes, for arguments like these."""
     types = tuple(argument.type if isinstance(argument, Register) else I64 for argument in arguments)
     return b.shared(Shared(emit, settings, types))
 
 
-def call_leaf(b: StepBuilder, emit: Callable[..., None], settings: tuple[Any, ...], *arguments: Count) -> None:
+def call_leaf(b: StepBuilder, emit: Callable[..., None], settings: tuple[Any, ...], *arguments: Integer) -> None:
     b.call(leaf(b, emit, settings, list(arguments)), VOID, b.frame, *arguments)
 
 
@@ -106,7 +104,7 @@ def planned_threads() -> int:
 
 
 @contextmanager
-def each_task(b: StepBuilder, count: Count, worthwhile: Truth) -> Iterator[tuple[Count, Count]]:
+def each_task(b: StepBuilder, count: Integer, worthwhile: Truth) -> Iterator[tuple[Integer, Integer]]:
     """`with each_task(...) as (task, thread)`: the tasks run in any order, on several threads if that is worthwhile."""
     if is_constant(count, 1):
         yield 0, 0
@@ -116,14 +114,16 @@ def each_task(b: StepBuilder, count: Count, worthwhile: Truth) -> Iterator[tuple
 
 
 @contextmanager
-def each_block(b: StepBuilder, extent: Count, size: Count, worthwhile: Truth) -> Iterator[tuple[Count, Count, Count]]:
+def each_block(
+    b: StepBuilder, extent: Integer, size: Integer, worthwhile: Truth
+) -> Iterator[tuple[Integer, Integer, Integer]]:
     """`with each_block(...) as (first, length, thread)`: a task for each piece of `range(extent)`."""
     with each_task(b, ceil_div(extent, size), worthwhile) as (task, thread):
         yield task * size, size if is_constant(extent % size, 0) else b.minimum(extent - task * size, size), thread
 
 
 @contextmanager
-def blocks(b: StepBuilder, start: Count, stop: Count, size: Count) -> Iterator[tuple[Count, Count]]:
+def blocks(b: StepBuilder, start: Integer, stop: Integer, size: Integer) -> Iterator[tuple[Integer, Integer]]:
     """`with blocks(...) as (first, length)`: cut a range into pieces of `size`. What is constant stays so."""
     if all(isinstance(value, int) for value in (start, stop, size)):
         if 0 < stop - start <= size:
@@ -137,7 +137,7 @@ def blocks(b: StepBuilder, start: Count, stop: Count, size: Count) -> Iterator[t
         yield first, b.minimum(stop - first, size)
 
 
-def unravel(index: Count, *extents: Count) -> list[Count]:
+def unravel(index: Integer, *extents: Integer) -> list[Integer]:
     """The digits of `index`, outermost first. The outermost extent is not given."""
     digits = []
     for extent in reversed(extents):
@@ -146,17 +146,7 @@ def unravel(index: Count, *extents: Count) -> list[Count]:
     return [index, *reversed(digits)]
 
 
-def count_on(digits: list[Variable], extents: list[Count]) -> None:
-    """Step the digits of an index, as `unravel` gives them, to those of the next index, without dividing."""
-    *outer, last = digits
-    last.value += 1
-    if outer:
-        with last.value.builder.when(last.value >= extents[-1]):
-            last.value = 0
-            count_on(outer, extents[:-1])
-
-
-def choose(condition: Truth, if_true: Count, if_false: Count) -> Count:
+def choose(condition: Truth, if_true: Integer, if_false: Integer) -> Integer:
     if isinstance(condition, bool):
         return if_true if condition else if_false
     return condition.builder.select(condition, if_true, if_false)
@@ -177,20 +167,20 @@ def first_that_holds(
             first_that_holds(b, others, otherwise)
 
 
-def is_constant(value: Count, constant: int) -> bool:
+def is_constant(value: Integer, constant: int) -> bool:
     return isinstance(value, int) and value == constant
 
 
-def round_up(value: Count, multiple: Count) -> Count:
+def round_up(value: Integer, multiple: Integer) -> Integer:
     return ceil_div(value, multiple) * multiple
 
 
-def even_block(extent: Count, limit: Count, multiple: Count = 1) -> Count:
+def even_block(extent: Integer, limit: Integer, multiple: Integer = 1) -> Integer:
     """The size that cuts `extent` into the fewest blocks of about `limit` at most, all nearly alike."""
     return round_up(ceil_div(extent, ceil_div(extent, limit)), multiple)
 
 
-def share_of(b: StepBuilder, extent: Count, least: int, shares: int) -> Count:
+def share_of(b: StepBuilder, extent: Integer, least: int, shares: int) -> Integer:
     """The size that cuts `extent` into so many shares, or into fewer if they would be smaller than `least`."""
     return b.maximum(ceil_div(extent, shares), least)
 
@@ -201,5 +191,5 @@ def spread(element: Type, length: int) -> int:
     return (ceil_div(length, line) | 1) * line
 
 
-def _times(left: Count, right: Count) -> Count:
+def _times(left: Integer, right: Integer) -> Integer:
     return 0 if is_constant(left, 0) or is_constant(right, 0) else left * right

@@ -8,13 +8,12 @@ are made for a few pixels at a time, and never leave the cache.
 
 from __future__ import annotations
 
-from jitnb.backends.cpu.builder import I32, I64, Register, ceil_div
+from jitnb.backends.cpu.builder import I32, I64, Integer, Register
 from jitnb.backends.cpu.routines.epilogues import Epilogue
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, PackedWeight, Stencil, operands_in, stencil_of
 from jitnb.backends.cpu.routines.operands import (
     THREADED_COPY,
     THREADED_WORK,
-    Count,
     Matrix,
     Scratch,
     blocks,
@@ -32,13 +31,14 @@ from jitnb.backends.cpu.routines.operands import (
 from jitnb.backends.cpu.routines.rows import add_rows, fill
 from jitnb.backends.cpu.routines.tiles import TALL, cost_per_step, multiply
 from jitnb.backends.cpu.step import StepBuilder
+from jitnb.loops.sizes import ceil_div
 
 _SUMMED_PIXELS = 64  # in the weight gradient, where pixels are the depth
 _COPIED_OUTPUTS = 16  # channels of the weight that one task copies
 _LONGEST_PATCH = 768  # a longer one is made some rows of taps at a time
 
 
-_Span = tuple[Count, Count]
+_Span = tuple[Integer, Integer]
 
 
 class _PatchMaker:
@@ -59,7 +59,7 @@ class _PatchMaker:
         return Matrix(memory, self.element, self.stride)
 
     def exchange(
-        self, memory: Register, group: Count, pixels: _Span, tap_rows: _Span, added_to: _Span | None = None
+        self, memory: Register, group: Integer, pixels: _Span, tap_rows: _Span, added_to: _Span | None = None
     ) -> None:
         """Fill the patches of these pixels from the image; or add them to the range of its lines that is given."""
         image = self.image.pixels.at(0, group * self.inputs).pointer
@@ -67,7 +67,7 @@ class _PatchMaker:
         settings, lines = (self.stencil._replace(outputs=0), added_to is None), added_to or (0, self.image.height)
         call_leaf(self.b, _exchange, settings, memory, self.stride, image, *sizes, *pixels, *tap_rows, *lines)
 
-    def results(self, pixel: Count, group: Count) -> Matrix:
+    def results(self, pixel: Integer, group: Integer) -> Matrix:
         return self.result.pixels.at(pixel, group * self.outputs)
 
 
@@ -178,14 +178,16 @@ def _exchange(b: StepBuilder, stencil: Stencil, gathers: bool, *parameters: Regi
     lanes = min(b.lanes(element), max(1 << (run_length - 1).bit_length(), 2))
     vector, whole = element.vector(lanes), run_length - run_length % lanes
 
-    def move(patch: Register, source: Register, index: Count, mask: Register | None) -> None:
+    def move(patch: Register, source: Register, index: Integer, mask: Register | None) -> None:
         present = b.load(vector, source, index, mask)
         if gathers:  # what is stored past a run's end is overwritten by the next run, or falls between patches
             b.store(present, patch, index)
         else:
             b.store(present + b.load(vector, patch, index), source, index, mask)
 
-    def move_runs(patch_zero: Register, line: Register, limit: Register, shift: Count, xs: tuple[Count, Count]) -> None:
+    def move_runs(
+        patch_zero: Register, line: Register, limit: Register, shift: Integer, xs: tuple[Integer, Integer]
+    ) -> None:
         """One run of each pixel in `range(*xs)`. The image's line has `limit` pixels, and x = 0 looks at `shift`."""
         stride = window.stride[1]
         inner_start = b.minimum(b.maximum(ceil_div(b.maximum(0 - shift, 0), stride), xs[0]), xs[1])

@@ -5,8 +5,8 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator
 
-from jitnb.backends.cpu.builder import Register, Type
-from jitnb.backends.cpu.routines.operands import Count, Matrix, call_leaf, is_constant
+from jitnb.backends.cpu.builder import Integer, Register, Type
+from jitnb.backends.cpu.routines.operands import Matrix, call_leaf, is_constant
 from jitnb.backends.cpu.step import StepBuilder
 
 
@@ -19,21 +19,21 @@ def vectors_of(b: StepBuilder, length: Register, lanes: int) -> Iterator[tuple[R
         yield whole, b.first_lanes(length - whole, lanes)
 
 
-def fill(b: StepBuilder, target: Matrix, rows: Count, columns: Count, value: float = 0.0) -> None:
+def fill(b: StepBuilder, target: Matrix, rows: Integer, columns: Integer, value: float = 0.0) -> None:
     filling = b.constant(value, target.element)
     call_leaf(b, _fill, (target.element,), target.pointer, target.row_stride, rows, columns, filling)
 
 
-def scale_rows(b: StepBuilder, target: Matrix, rows: Count, columns: Count, factors: Register) -> None:
+def scale_rows(b: StepBuilder, target: Matrix, rows: Integer, columns: Integer, factors: Register) -> None:
     call_leaf(b, _scale_rows, (target.element,), target.pointer, target.row_stride, rows, columns, factors)
 
 
-def dot_rows(b: StepBuilder, results: Register, left: Matrix, right: Matrix, rows: Count, columns: Count) -> None:
+def dot_rows(b: StepBuilder, results: Register, left: Matrix, right: Matrix, rows: Integer, columns: Integer) -> None:
     places = left.pointer, left.row_stride, right.pointer, right.row_stride
     call_leaf(b, _dot_rows, (left.element,), results, *places, rows, columns)
 
 
-def add_rows(b: StepBuilder, source: Matrix, rows: Count, columns: Count) -> None:
+def add_rows(b: StepBuilder, source: Matrix, rows: Integer, columns: Integer) -> None:
     """Add the other rows to the first."""
     if not is_constant(rows, 1):
         call_leaf(b, _add_rows, (source.element,), source.pointer, source.row_stride, rows, columns)

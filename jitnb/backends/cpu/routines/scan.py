@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from jitnb.backends.cpu.builder import F64, Register, Type, ceil_div
+from jitnb.backends.cpu.builder import F64, Register, Type
 from jitnb.backends.cpu.routines.operands import (
     THREADED_COPY,
     call_leaf,
@@ -16,6 +16,7 @@ from jitnb.backends.cpu.routines.operands import (
 from jitnb.backends.cpu.routines.rows import vectors_of
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.routines import Scan
+from jitnb.loops.sizes import ceil_div
 
 _LANES = 16
 _WIDEST = 1024  # columns in one task, whose running results stay in the L1 cache

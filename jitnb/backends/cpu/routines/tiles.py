@@ -7,10 +7,11 @@ strides, while `right` and `out` need dense rows. The columns that one tile span
 
 from __future__ import annotations
 
-from jitnb.backends.cpu.builder import PTR, VOID, Register, Type, ceil_div
+from jitnb.backends.cpu.builder import PTR, VOID, Integer, Register, Truth, Type
 from jitnb.backends.cpu.routines import lookahead
-from jitnb.backends.cpu.routines.operands import Count, Matrix, Truth, choose, leaf
+from jitnb.backends.cpu.routines.operands import Matrix, choose, leaf
 from jitnb.backends.cpu.step import StepBuilder
+from jitnb.loops.sizes import ceil_div
 
 TALL, SHORT = 6, 4  # heights of tiles
 
@@ -31,7 +32,7 @@ def _stretch(b: StepBuilder) -> int:
     return 16 if b.machine.registers >= 32 else 32
 
 
-def stretches_in(b: StepBuilder, element: Type, shape: tuple[Count, Count, Count]) -> Count:
+def stretches_in(b: StepBuilder, element: Type, shape: tuple[Integer, Integer, Integer]) -> Integer:
     """About how often a product of this shape advances a lookahead."""
     rows, columns, depth = shape
     return ceil_div(rows, TALL) * ceil_div(columns, panel_width(b, element)) * ceil_div(depth, _stretch(b))
@@ -42,13 +43,13 @@ def multiply(
     out: Matrix,
     left: Matrix,
     right: Matrix,
-    shape: tuple[Count, Count, Count],
+    shape: tuple[Integer, Integer, Integer],
     *,
     accumulate: Truth = False,
-    panel_stride: Count | None = None,
+    panel_stride: Integer | None = None,
     ahead: Register | None = None,
-    last_width: Count | None = None,
-    runs: tuple[int, Count] | None = None,
+    last_width: Integer | None = None,
+    runs: tuple[int, Integer] | None = None,
 ) -> None:
     """`shape` is (rows, columns, depth), and none is 0.
 
@@ -61,7 +62,7 @@ def multiply(
 
     stretch, gap = (runs[0], runs[1] - runs[0]) if runs else (depth if ahead is None else _stretch(b), 0)
 
-    def panel(column: Count, length: Count, variants: list[tuple[int, bool]]) -> None:
+    def panel(column: Integer, length: Integer, variants: list[tuple[int, bool]]) -> None:
         """`variants` are the leaves that may be needed, widest first, as (vectors, whether the last is masked)."""
         start = right.at(0, column) if panel_stride is None else right.moved(column // width * panel_stride)
         arguments = [rows, length, depth, left.pointer, left.row_stride, left.column_stride, start.pointer]

@@ -13,7 +13,6 @@ from typing import Any, TypeAlias
 import torch
 
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, tensors_of
-from jitnb.backends.cpu.step import hint
 from jitnb.loops.ir import Buffer, BufferView
 from jitnb.loops.routines import (
     Attention,
@@ -25,8 +24,7 @@ from jitnb.loops.routines import (
     Routine,
     Window,
 )
-from jitnb.loops.sizes import dense_strides
-from jitnb.loops.target import Hints
+from jitnb.loops.sizes import Hints, dense_strides, estimate
 
 _MOST_EFFORT = 1 << 30
 _CHANNELS_LAST, _HEADS_INSIDE = (0, 2, 3, 1), (0, 2, 1, 3)
@@ -157,7 +155,7 @@ def effort(trial: Trial) -> int:
 
 def trial_for(routine: Routine, hints: Hints) -> Trial:
     def shape(view: BufferView) -> list[int]:
-        return [max(hint(size, hints), 1) for size in view.shape]
+        return [max(estimate(size, hints), 1) for size in view.shape]
 
     if isinstance(routine, Matmul):
         transposed = tuple(view.strides[2] != 1 for view in (routine.left, routine.right))

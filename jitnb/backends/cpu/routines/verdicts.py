@@ -24,8 +24,9 @@ from jitnb.backends.cpu.openmp import is_outnumbered
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, stencil_of, tensors_of
 from jitnb.backends.cpu.routines.trials import MatmulTrial, Trial, TrialTensors, effort, trial_for
 from jitnb.backends.cpu.runtime import load_runtime
-from jitnb.loops.routines import Routine, Scan, results_of
-from jitnb.loops.target import Hints, Run, Target
+from jitnb.loops.routines import Routine, Scan
+from jitnb.loops.sizes import Hints
+from jitnb.loops.target import Run, Target
 from jitnb.options import cache_directory
 
 _LEAST_EFFORT = 1 << 23  # below this, ATen could gain little more than it costs to call
@@ -46,7 +47,7 @@ class _Outcome(NamedTuple):
 def is_implemented(routine: Routine, hints: Hints) -> bool:
     if isinstance(routine, Scan):
         return True
-    dtype = results_of(routine)[0].buffer.dtype
+    dtype = routine.results[0].buffer.dtype
     if dtype not in (torch.float32, torch.float64) or (isinstance(routine, AnyConvolution) and not _fits(routine)):
         return False
     return not is_outnumbered() or effort(trial_for(routine, hints)) < _LEAST_EFFORT
@@ -56,7 +57,7 @@ def wins_race(routine: Routine, hints: Hints, target: Target) -> bool:
     """Whether to keep our code for a routine. `target` generates code for this machine."""
     if isinstance(routine, Scan) or not _may_race():  # ATen's scan takes one element at a time
         return True
-    trial, dtype = trial_for(routine, hints), results_of(routine)[0].buffer.dtype
+    trial, dtype = trial_for(routine, hints), routine.results[0].buffer.dtype
     if effort(trial) < _LEAST_EFFORT:
         return True
     # Where ATen is far behind on an ordinary product, as MKL is on AMD's Zen 5, that one race settles all such.

@@ -10,7 +10,6 @@ import jitnb
 from jitnb.backends.cpu import CpuTarget
 from jitnb.backends.cpu.routines import verdicts
 from jitnb.backends.cpu.routines.trials import TrialTensors, trial_for
-from jitnb.loops.routines import results_of
 from jitnb.loops.target import Run
 from jitnb.options import Options
 from tests.backends.cpu.routines.cases import Case, attention, convolution, matmul
@@ -130,7 +129,7 @@ def test_both_sides_of_a_trial_do_the_same_work(name):
     tensors = TrialTensors(torch.float32)
     step, atens = trial_for(STEPS[name].step, {}).contest(tensors)
     TARGET.build([Run((step,), tuple(tensors), (), (), {}, 0)], {})[0].launch(*tensors.values())
-    ours, theirs = tensors[results_of(step)[0].buffer].clone(), atens()
+    ours, theirs = tensors[step.results[0].buffer].clone(), atens()
     theirs = theirs if isinstance(theirs, torch.Tensor) else next(x for x in theirs if x is not None)
     torch.testing.assert_close(ours, theirs)
 
