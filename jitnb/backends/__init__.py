@@ -1,1 +1,1 @@
-"""Loop IR in, something callable out."""
+"""The back ends, which turn the loop IR into something that Python can call."""

@@ -1,6 +1,11 @@
-"""A planned program in; the Python function that allocates its tensors, launches its runs and calls ATen, out.
+"""Generates the *driver*: the Python function that allocates a program's tensors, launches its runs and calls ATen.
 
-The function is generated as flat source, so a call loops over nothing and looks nothing up.
+It is straight-line source, so a call has no loops or lookups. For `(x * 2).exp().sum(1)` it is:
+
+    def inference(x):
+        buf1 = _new_float32_((8,), (1,))
+        _run_(x, buf1)  # mul_exp_sum_0
+        return (buf1,)
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""A pure ATen graph and a target in; a Python callable out, with each of its kernels entered in the journal."""
+"""Compiles a pure ATen graph for a target to a Python callable, and enters each of its kernels in the journal."""
 
 from __future__ import annotations
 

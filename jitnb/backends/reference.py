@@ -1,4 +1,4 @@
-"""The loop IR's meaning, as a slow evaluator: each axis is one dimension of a grid, and each primitive a torch call."""
+"""Defines what the loop IR means, by a slow evaluator. Each axis is a dimension, each primitive a torch call."""
 
 from __future__ import annotations
 
@@ -9,26 +9,7 @@ import sympy
 import torch
 
 from jitnb.errors import KernelError
-from jitnb.loops.ir import (
-    Apply,
-    Atom,
-    Axis,
-    Buffer,
-    BufferView,
-    Constant,
-    FloatInput,
-    Index,
-    Kernel,
-    Load,
-    Lookup,
-    Position,
-    Product,
-    Quotient,
-    Reduce,
-    Size,
-    Value,
-    values_in,
-)
+from jitnb.loops import ir
 from jitnb.loops.routines import Matmul, Routine
 from jitnb.loops.sizes import Hints, estimate
 from jitnb.loops.target import BuiltRun, BuiltStep, Run, Target, WallClock
@@ -61,17 +42,17 @@ def _built(run: Run) -> BuiltRun:
 
     def launch(*args: Any) -> None:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            evaluator = _Evaluator(run, args)
+            evaluator = _GridEvaluator(run, args)
             for step, clock in zip(run.steps, clocks):
                 clock.run(evaluator.execute, step)
 
     return BuiltRun(launch, tuple(BuiltStep(clock.read, {}) for clock in clocks))
 
 
-class _Evaluator:
+class _GridEvaluator:
     def __init__(self, run: Run, args: Sequence[Any]) -> None:
         self.numbers: dict[sympy.Symbol, Any] = dict(zip(run.integers + run.floats, args[len(run.tensors) :]))
-        self.memory: dict[Buffer, torch.Tensor] = {}
+        self.memory: dict[ir.Buffer, torch.Tensor] = {}
         for buffer, tensor in zip(run.tensors, args):
             # `.data`, so that writes leave the version counter alone, as machine code does.
             length = tensor.untyped_storage().nbytes() // tensor.itemsize - tensor.storage_offset()
@@ -79,14 +60,14 @@ class _Evaluator:
         arena = torch.full((self.size(run.arena_bytes),), 0xFF, dtype=torch.uint8, device="cpu")
         for buffer, offset in run.arena.items():
             self.memory[buffer] = arena[self.size(offset) :].view(buffer.dtype)
-        self.grid: tuple[Axis, ...] = ()
-        self.known: dict[Value, torch.Tensor] = {}
+        self.grid: tuple[ir.Axis, ...] = ()
+        self.known: dict[ir.Value, torch.Tensor] = {}
 
-    def size(self, size: Size) -> int:
+    def size(self, size: ir.Size) -> int:
         return estimate(size, self.numbers)
 
-    def execute(self, step: Kernel | Routine) -> None:
-        if isinstance(step, Kernel):
+    def execute(self, step: ir.Kernel | Routine) -> None:
+        if isinstance(step, ir.Kernel):
             return self.kernel(step)
         assert isinstance(step, Matmul)
         product = self.tensor(step.left) @ self.tensor(step.right)
@@ -95,14 +76,14 @@ class _Evaluator:
         else:
             self.tensor(step.out).copy_(product)
 
-    def tensor(self, view: BufferView) -> torch.Tensor:
+    def tensor(self, view: ir.BufferView) -> torch.Tensor:
         memory = self.memory[view.buffer][self.size(view.offset) :]
         return memory.as_strided([*map(self.size, view.shape)], [*map(self.size, view.strides)])
 
-    def kernel(self, kernel: Kernel, product: torch.Tensor | None = None) -> None:
+    def kernel(self, kernel: ir.Kernel, product: torch.Tensor | None = None) -> None:
         self.grid, self.known = kernel.axes + kernel.reduction_axes, {}
-        for value in values_in(kernel):
-            result = product if isinstance(value, Product) else self.value(value)
+        for value in ir.values_in(kernel):
+            result = product if isinstance(value, ir.Product) else self.value(value)
             assert result is not None and result.dtype == value.dtype, value
             self.known[value] = result
         for store in kernel.stores:
@@ -118,20 +99,20 @@ class _Evaluator:
     def constant(self, number: Any, dtype: torch.dtype) -> torch.Tensor:
         return torch.full([1] * len(self.grid), number, dtype=dtype, device="cpu")
 
-    def value(self, value: Value) -> torch.Tensor:
+    def value(self, value: ir.Value) -> torch.Tensor:
         match value:
-            case Constant():
+            case ir.Constant():
                 return self.constant(value.value, value.dtype)
-            case FloatInput():
+            case ir.FloatInput():
                 return self.constant(self.numbers[value.symbol], value.dtype)
-            case Position():
+            case ir.Position():
                 return self.index(value.index)
-            case Load():
+            case ir.Load():
                 mask = self.known[value.mask] if value.mask else self.constant(True, torch.bool)
                 places = torch.where(mask, self.index(value.index), 0)
                 assert (places >= 0).all(), value
                 return self.memory[value.buffer][places].masked_fill(~mask, 0)
-            case Reduce():
+            case ir.Reduce():
                 terms, count = self.known[value.value], len(value.over)
                 outer = terms.shape[: terms.ndim - count]
                 terms = terms.expand(*outer, *(self.size(axis.extent) for axis in value.over)).flatten(len(outer))
@@ -140,22 +121,22 @@ class _Evaluator:
                     .to(value.dtype)
                     .view(*outer, *[1] * count)
                 )
-        assert isinstance(value, Apply)
+        assert isinstance(value, ir.Apply)
         args = [self.known[arg] for arg in value.args]
         if value.op in ("cast", "bitcast"):
             return args[0].to(value.dtype) if value.op == "cast" else args[0].view(value.dtype)
         return (_PRIMITIVES.get(value.op) or getattr(torch, value.op))(*args)
 
-    def index(self, index: Index) -> torch.Tensor:
+    def index(self, index: ir.Index) -> torch.Tensor:
         total = self.constant(self.size(index.offset), torch.int64)
         for atom, coefficient in index.terms:
             total = total + self.atom(atom) * self.size(coefficient)
         return total
 
-    def atom(self, atom: Atom) -> torch.Tensor:
-        if isinstance(atom, Axis):
+    def atom(self, atom: ir.Atom) -> torch.Tensor:
+        if isinstance(atom, ir.Axis):
             return torch.arange(self.size(atom.extent), device="cpu").view([-1 if a is atom else 1 for a in self.grid])
-        if isinstance(atom, Lookup):
+        if isinstance(atom, ir.Lookup):
             return self.known[atom.value]
         index, divisor = self.index(atom.index), self.size(atom.divisor)
-        return index // divisor if isinstance(atom, Quotient) else index % divisor
+        return index // divisor if isinstance(atom, ir.Quotient) else index % divisor

@@ -1,6 +1,6 @@
-"""Formulas in, steps out: the place where a tensor stops being a formula and is given memory.
+"""Decides when a formula is stored in memory, and adds the steps that store it to the program.
 
-Each step made here is as small as it can be. `fusion.py` joins them up again, and drops the memory that joining saves.
+Each step made here is as small as it can be. `fusion.py` then joins steps, and drops the buffers between them.
 """
 
 from __future__ import annotations
@@ -13,24 +13,8 @@ from dataclasses import replace
 import torch
 
 from jitnb.journal.origin import Origin
-from jitnb.loops import indexing, values
+from jitnb.loops import indexing, ir, values
 from jitnb.loops.formulas import Decline, Formula, Shape, axes_for, indices_for, read, scalar, where
-from jitnb.loops.ir import (
-    REDUCTIONS,
-    Apply,
-    Axis,
-    Buffer,
-    BufferView,
-    Index,
-    Kernel,
-    Load,
-    Reduce,
-    Size,
-    Step,
-    Store,
-    all_values,
-    axes_of,
-)
 from jitnb.loops.routines import Routine
 from jitnb.loops.sizes import buffer_length, dense_strides, product, same_layout
 from jitnb.loops.symbols import Symbols
@@ -52,8 +36,8 @@ class Builder:
         self.symbols = symbols
         self.target = target
         self.left_to_aten = left_to_aten  # the names of graph nodes that must not become routines
-        self.steps: list[Step] = []
-        self.pieced: set[Buffer] = set()  # as in `Program`
+        self.steps: list[ir.Step] = []
+        self.pieced: set[ir.Buffer] = set()  # as in `Program`
         # Of the (first) result of the operator being lowered:
         self.device = torch.device("cpu")
         self.dtype = torch.float32
@@ -63,29 +47,29 @@ class Builder:
         self.result_dtypes: set[torch.dtype] = set()
         self.sources: dict[str, Origin | None] = {}  # the graph nodes that the next step will compute
         self._stored: dict[tuple[object, ...], Formula] = {}
-        self._products: set[Buffer] = set()
+        self._products: set[ir.Buffer] = set()
         self._buffer_count = 0
 
-    def emit(self, step: Step) -> None:
+    def emit(self, step: ir.Step) -> None:
         step.nodes = tuple(self.sources)
         step.origins = tuple(dict.fromkeys(origin for origin in self.sources.values() if origin))
         self.steps.append(step)
 
     def allocate(
-        self, shape: Shape, dtype: torch.dtype, strides: Sequence[Size] | None = None, name: str = ""
-    ) -> BufferView:
+        self, shape: Shape, dtype: torch.dtype, strides: Sequence[ir.Size] | None = None, name: str = ""
+    ) -> ir.BufferView:
         strides = dense_strides(shape) if strides is None else tuple(strides)
         self._buffer_count += 1
-        buffer = Buffer(name or f"buf{self._buffer_count}", dtype, buffer_length(shape, strides), self.device)
-        return BufferView(buffer, shape, strides)
+        buffer = ir.Buffer(name or f"buf{self._buffer_count}", dtype, buffer_length(shape, strides), self.device)
+        return ir.BufferView(buffer, shape, strides)
 
-    def write(self, view: BufferView, formula: Formula) -> None:
+    def write(self, view: ir.BufferView, formula: Formula) -> None:
         place = read(view).value
-        assert isinstance(place, Load)
+        assert isinstance(place, ir.Load)
         value = formula.to(view.buffer.dtype).expand(view.shape).value
-        self.emit(Kernel(_live_axes(view.shape), (), (Store(view.buffer, place.index, value),)))
+        self.emit(ir.Kernel(_live_axes(view.shape), (), (ir.Store(view.buffer, place.index, value),)))
 
-    def copy(self, formula: Formula, strides: Sequence[Size] | None = None) -> BufferView:
+    def copy(self, formula: Formula, strides: Sequence[ir.Size] | None = None) -> ir.BufferView:
         """The formula's elements, in memory of their own."""
         strides = dense_strides(formula.shape, self.natural_order(formula)) if strides is None else strides
         view = self.allocate(formula.shape, formula.dtype, strides)
@@ -93,7 +77,7 @@ class Builder:
         return view
 
     def store(self, formula: Formula) -> Formula:
-        """The same tensor as a plain read of memory. What is merely broadcast is stored once."""
+        """The same tensor as a plain read of memory. Broadcast dimensions take no memory."""
         if formula.as_view():
             return formula
         varying = tuple(axis.extent if axis in formula.value.axes else 1 for axis in _all_axes(formula.shape))
@@ -102,7 +86,7 @@ class Builder:
             self._stored[key] = read(self.copy(Formula(varying, formula.value)))
         return Formula(formula.shape, self._stored[key].value)
 
-    def view(self, formula: Formula, order: Sequence[int] | None = None) -> BufferView:
+    def view(self, formula: Formula, order: Sequence[int] | None = None) -> ir.BufferView:
         """Where the tensor is in memory: dense in `order` if that is given, and otherwise with any forward strides."""
         found = (formula if order else self.store(formula)).as_view()
         if order is None and found and all(self.symbols.estimate(stride) >= 0 for stride in found.strides):
@@ -118,10 +102,10 @@ class Builder:
 
     def cost(self, formula: Formula) -> int:
         total, count = 0, self.symbols.estimate(formula.numel)
-        for value in all_values([formula.value]):
-            if isinstance(value, Apply):
+        for value in ir.all_values([formula.value]):
+            if isinstance(value, ir.Apply):
                 total += _COSTS.get(value.op, 1) if value.axes else 0
-            elif isinstance(value, Load):
+            elif isinstance(value, ir.Load):
                 total += _STREAM if 2 * self._points(value.axes) > count else 1
         return total
 
@@ -131,23 +115,23 @@ class Builder:
 
     def broadcastable(self, formula: Formula, shape: Shape) -> Formula:
         """The same tensor, stored if broadcasting it to `shape` would repeat much work."""
-        if formula.shape == shape or not formula.value.axes or isinstance(formula.value, Load):
+        if formula.shape == shape or not formula.value.axes or isinstance(formula.value, ir.Load):
             return formula
         repeats = self.symbols.estimate(product(shape)) // max(1, self._points(formula.value.axes))
         return self.store(formula) if repeats > _UNROLLED_REDUCTION and self.cost(formula) > _STREAM + 2 else formula
 
-    def _points(self, axes: frozenset[Axis]) -> int:
+    def _points(self, axes: frozenset[ir.Axis]) -> int:
         return math.prod(self.symbols.estimate(axis.extent) for axis in axes)
 
     def natural_order(self, formula: Formula) -> tuple[int, ...]:
         """The order of dimensions, outermost first, in which the formula reads its largest operand."""
         axes = axes_for(formula.shape)
-        loads = [value for value in all_values([formula.value]) if isinstance(value, Load)]
-        steps: dict[Axis | None, int] = {}
+        loads = [value for value in ir.all_values([formula.value]) if isinstance(value, ir.Load)]
+        steps: dict[ir.Axis | None, int] = {}
         if loads:
             widest = max(loads, key=lambda load: len(load.index.axes))
             for atom, coefficient in widest.index.terms:
-                for axis in axes_of(atom):
+                for axis in ir.axes_of(atom):
                     steps[axis] = max(steps.get(axis, 0), abs(self.symbols.estimate(coefficient)))
         # Dimensions that the operand says nothing about keep their places.
         known = iter(sorted((d for d, axis in enumerate(axes) if axis in steps), key=lambda d: -steps[axes[d]]))
@@ -166,22 +150,22 @@ class Builder:
         if key not in self._stored:
             over = tuple(axis for dim, axis in enumerate(axes_for(formula.shape)) if axis and dim in dims)
             result = read(self.allocate(shape, formula.dtype, dense_strides(shape, self.natural_order(formula))))
-            assert isinstance(result.value, Load)
-            store = Store(result.value.buffer, result.value.index, Reduce(op, formula.value, over))
-            self.emit(Kernel(_live_axes(shape), over, (store,)))
+            assert isinstance(result.value, ir.Load)
+            store = ir.Store(result.value.buffer, result.value.index, ir.Reduce(op, formula.value, over))
+            self.emit(ir.Kernel(_live_axes(shape), over, (store,)))
             self._stored[key] = result
         return self._stored[key]
 
-    def _unrolled(self, op: str, formula: Formula, shape: Shape, dims: list[int], count: int) -> values.Value:
+    def _unrolled(self, op: str, formula: Formula, shape: Shape, dims: list[int], count: int) -> ir.Value:
         parts = []
         for flat in range(count):
             indices = indices_for(shape)
-            for dim, index in zip(dims, indexing.unflatten(Index((), flat), [formula.shape[d] for d in dims])):
+            for dim, index in zip(dims, indexing.unflatten(ir.Index((), flat), [formula.shape[d] for d in dims])):
                 indices[dim] = index
             parts.append(formula.at(indices))
         if op == "sum" and formula.dtype.is_floating_point:
             parts.append(values.constant(0, formula.dtype))  # eager's sum of -0.0 is 0.0
-        return functools.reduce(lambda a, b: values.apply(REDUCTIONS[op], a, b), parts)
+        return functools.reduce(lambda a, b: values.apply(ir.REDUCTIONS[op], a, b), parts)
 
     def sum(self, formula: Formula, dims: Sequence[int]) -> Formula:
         return self.reduce("sum", formula, dims)
@@ -191,32 +175,32 @@ class Builder:
         return total / scalar(product(formula.shape[dim] for dim in dims) if formula.ndim else 1, total.dtype)
 
     def centre(self, formula: Formula, dims: Sequence[int]) -> Formula:
-        """A mean to subtract: that of equal elements is that element, however their sum rounds or overflows."""
+        """The mean, but exact if all the elements are equal, so that subtracting it from them gives exactly 0."""
         formula = formula.widened()
         bits = formula.bits_as(torch.int64 if formula.dtype == torch.float64 else torch.int32)  # these have no NaN
         mean, low, high = self.mean(formula, dims), self.reduce("min", bits, dims), self.reduce("max", bits, dims)
         return where(low.eq(high), high.bits_as(formula.dtype), mean)
 
     def require(self, condition: Formula) -> None:
-        """Make the program fail unless `condition` holds everywhere. Eager then says what was wrong."""
+        """Make the program fail unless `condition` holds everywhere. The eager rerun then raises the error."""
         key = ("require", condition.value)
         if condition.value is not values.TRUE and key not in self._stored:
             self._stored[key] = condition
             axes = tuple(axis for axis in _live_axes(condition.shape) if axis in condition.value.axes)
-            self.emit(Kernel(axes, (), (), (condition.value,)))
+            self.emit(ir.Kernel(axes, (), (), (condition.value,)))
 
     def scatter(
-        self, view: BufferView, indices: Sequence[Index], source: Formula, mask: Formula | None, add: bool
+        self, view: ir.BufferView, indices: Sequence[ir.Index], source: Formula, mask: Formula | None, add: bool
     ) -> None:
         """Write each element of `source` to `view` at `indices`, which are in terms of the source's axes."""
         place = read(view).at(indices)
-        assert isinstance(place, Load)
+        assert isinstance(place, ir.Load)
         axes = _live_axes(source.shape)
         # Two points can meet only if they agree on every axis that indexes a dimension by itself.
         distinct = {index.terms[0][0] for index in indices if len(index.terms) == 1}
         condition = None if mask is None or mask.value is values.TRUE else mask.expand(source.shape).value
         collides = frozenset(axis for axis in axes if axis not in distinct)
-        self.emit(Kernel(axes, (), (Store(view.buffer, place.index, source.value, condition, add, collides),)))
+        self.emit(ir.Kernel(axes, (), (ir.Store(view.buffer, place.index, source.value, condition, add, collides),)))
 
     def offer(self, routine: Routine) -> None:
         """Add a routine to the program, or raise `Decline` if its operator must be a library call."""
@@ -233,14 +217,14 @@ class Builder:
 
         Stored now, it becomes the routine's epilogue. Left as a formula, a sum of many products keeps them all alive.
         """
-        loads = (value for value in all_values([formula.value]) if isinstance(value, Load))
+        loads = (value for value in ir.all_values([formula.value]) if isinstance(value, ir.Load))
         whole = {load.buffer for load in loads if load.buffer.length == formula.numel}
         return len(whole) > 1 and not whole.isdisjoint(self._products)
 
 
-def _all_axes(shape: Shape) -> list[Axis]:
-    return [axis or Axis("unit", 1) for axis in axes_for(shape)]
+def _all_axes(shape: Shape) -> list[ir.Axis]:
+    return [axis or ir.Axis("unit", 1) for axis in axes_for(shape)]
 
 
-def _live_axes(shape: Shape) -> tuple[Axis, ...]:
+def _live_axes(shape: Shape) -> tuple[ir.Axis, ...]:
     return tuple(axis for axis in axes_for(shape) if axis)

@@ -1,8 +1,8 @@
-"""The buffers that each step touches in; the places at which to cut the steps into runs, out.
+"""Decides where to cut a program's steps into runs. A *run* is a sequence of steps that one native call executes.
 
-All the tensors of a run exist throughout it, and the arena stays between runs. One long run is the fastest, but a
-backward pass would then hold all that was saved and all its gradients at once. At a cut, the host frees what is dead
-and allocates only what the next run writes. So there are as few cuts as keep the peak within eager's.
+A run's tensors are all allocated before it starts. One long run is the fastest, but a backward pass would then hold
+every saved tensor and every gradient at once. At a cut, the host frees dead tensors and allocates only what the next
+run writes. We make the fewest cuts that keep peak memory within eager's.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 _SMALL_PEAK = 1 << 20  # bytes, below which time matters more than memory
-_SLACK = 1.02
+_SLACK = 1.02  # a peak so close to the least possible one is not worth more cuts
 
 
 @dataclass(frozen=True)

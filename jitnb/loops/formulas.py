@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 import torch
@@ -19,6 +19,8 @@ from jitnb.loops.sizes import product
 from jitnb.loops.values import HALVES, Rewriter, is_well_typed
 
 Shape = tuple[Size, ...]
+Scalar: TypeAlias = "bool | int | float | sympy.Expr"  # an argument that is no tensor; a symbol if it varies
+Operand: TypeAlias = "Formula | Scalar"
 
 
 class Decline(Exception):
@@ -165,7 +167,7 @@ def read(view: BufferView) -> Formula:
     return Formula(view.shape, Load(view.buffer, index, None))
 
 
-def scalar(number: Any, dtype: torch.dtype) -> Formula:
+def scalar(number: Operand, dtype: torch.dtype) -> Formula:
     """A Python number, a size or a run-time float, as a tensor with no dimensions."""
     if isinstance(number, Formula):
         return number.to(dtype)
@@ -191,7 +193,7 @@ def broadcast_shape(formulas: Sequence[Formula]) -> Shape:
     return tuple(shape)
 
 
-def apply(op: str, *operands: Any) -> Formula:
+def apply(op: str, *operands: Operand) -> Formula:
     """A primitive, with broadcasting. A number takes the type of the tensor beside it."""
     dtype = next(operand.dtype for operand in reversed(operands) if isinstance(operand, Formula))
     formulas = [operand if isinstance(operand, Formula) else scalar(operand, dtype) for operand in operands]
@@ -202,7 +204,7 @@ def apply(op: str, *operands: Any) -> Formula:
     return Formula(shape, value)
 
 
-def where(condition: Formula, if_true: Any, if_false: Any) -> Formula:
+def where(condition: Formula, if_true: Operand, if_false: Operand) -> Formula:
     return apply("where", condition, if_true, if_false)
 
 

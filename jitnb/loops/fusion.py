@@ -1,7 +1,8 @@
-"""A program of small steps in, the same program with fewer and larger kernels out.
+"""Joins a program's small steps into fewer, larger kernels.
 
-Steps are taken in order. Each joins any earlier group that it shares memory with, if `merging.py` allows it and no
-third step has to run between the two.
+Steps are taken in order. Each joins any earlier group that it shares a buffer with, if `merging.py` allows it and no
+third step has to run between the two. For example, `t[i] = x[i] * 2` and `y[i] = exp(t[i])` become
+`y[i] = exp(x[i] * 2)`, and `t` is dropped unless another step reads it.
 """
 
 from __future__ import annotations
@@ -139,11 +140,14 @@ class _Fuser:
         first.step.nodes = tuple(dict.fromkeys(first.step.nodes + second.step.nodes))
         first.step.origins = tuple(dict.fromkeys(first.step.origins + second.step.origins))
         first.step.boundary = second.step.boundary
-        for mine, theirs in (("needs", "needed_by"), ("needed_by", "needs")):
-            for other in getattr(second, mine):
-                del getattr(other, theirs)[second]
-                if other is not first:
-                    getattr(first, mine)[other] = getattr(other, theirs)[first] = None
+        for other in second.needs:
+            del other.needed_by[second]
+            if other is not first:
+                first.needs[other] = other.needed_by[first] = None
+        for other in second.needed_by:
+            del other.needs[second]
+            if other is not first:
+                first.needed_by[other] = other.needs[first] = None
         first.kernel = replace(kernel, stores=tuple(s for s in kernel.stores if self._is_read_outside(s.buffer, first)))
         first.reads = list(dict.fromkeys(first.reads + second.reads))
         first.writes = [store.buffer for store in first.kernel.stores]

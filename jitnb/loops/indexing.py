@@ -1,4 +1,4 @@
-"""Building indices, and keeping them simple enough that a view of a view is still a strided view."""
+"""Simplifies indices, so that a view of a view is still a strided view: `(4*i + j) // 4` is `i` if `j < 4`."""
 
 from __future__ import annotations
 

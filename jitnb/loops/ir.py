@@ -12,19 +12,37 @@ Evaluating any expression at any point is safe: indices are in range or masked, 
 
 from __future__ import annotations
 
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
 
 import sympy
 import torch
 
 from jitnb.journal.origin import Origin
-from jitnb.loops.interning import Interned
 
 # A size known only at run time is an expanded polynomial with integer coefficients in integer symbols.
 # Whatever else a size needs (floor division, max) is computed by the host, and arrives as a symbol of its own.
 Size: TypeAlias = "int | sympy.Expr"
+
+_LIVE: WeakValueDictionary[tuple[object, ...], object] = WeakValueDictionary()
+
+
+class Interned(type):
+    """Makes equal nodes one object, so that comparing takes constant time and common subexpressions are shared.
+
+    It is the metaclass of frozen dataclasses with `eq=False`, whose fields must all be given by position.
+    """
+
+    def __call__(cls, *fields: object) -> Any:
+        # 0.0, -0.0, 0 and False are equal to Python, and NaN is not equal to itself.
+        key = (cls, *[field.hex() if type(field) is float else field for field in fields])
+        node = _LIVE.get(key)
+        if node is None:
+            node = _LIVE[key] = super().__call__(*fields)
+        return node
 
 
 @dataclass(frozen=True, eq=False)
@@ -268,8 +286,11 @@ class BufferView:
     offset: Size = 0
 
 
-def all_values(roots: tuple[Value, ...] | list[Value]) -> list[Value]:
-    """Every value that `roots` need, each after its operands. Iterative, since chains can be thousands deep."""
+def all_values(roots: Sequence[Value], known: Container[Value] = ()) -> list[Value]:
+    """Every value that `roots` need, each after its operands, stopping short of those that are `known`.
+
+    Iterative, since chains can be thousands deep.
+    """
     order: list[Value] = []
     seen: set[Value] = set()
     stack = [(root, False) for root in reversed(roots)]
@@ -277,7 +298,7 @@ def all_values(roots: tuple[Value, ...] | list[Value]) -> list[Value]:
         value, expanded = stack.pop()
         if expanded:
             order.append(value)
-        elif value not in seen:
+        elif value not in seen and value not in known:
             seen.add(value)
             stack.append((value, True))
             stack += [(operand, False) for operand in reversed(value.operands) if operand not in seen]

@@ -1,4 +1,4 @@
-"""What eager recorded of a tensor, in the loop IR's terms."""
+"""Reads the layouts of the graph's fake tensors, which are the layouts that eager would give."""
 
 from __future__ import annotations
 

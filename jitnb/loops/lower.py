@@ -1,4 +1,4 @@
-"""The whole of this stage, in order."""
+"""The passes that turn an ATen graph into a program of fused kernels, in order."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Two kernels in, one out, or the reason why not. This is what makes a fusion legal; `fusion.py` picks the pairs.
+"""Merges two kernels into one, or says why that is not legal. `fusion.py` picks the pairs.
 
-One kernel is the host. The guest's axes are written in terms of the host's, so that both touch the same element of a
-buffer that they share at the same point. What one stores and the other loads can then be passed on directly.
+One kernel, the *host*, keeps its axes. The axes of the other, the *guest*, are rewritten in terms of the host's, so
+that at each point both touch the same element of a shared buffer. The guest can then use the host's value directly.
 """
 
 from __future__ import annotations
@@ -9,25 +9,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
-from jitnb.loops import indexing, values
+from jitnb.loops import indexing, ir, values
 from jitnb.loops.arranging import divisions_in, in_memory_order, memory_steps, without_divisions
-from jitnb.loops.ir import (
-    Axis,
-    Buffer,
-    Index,
-    Kernel,
-    Load,
-    Reduce,
-    Size,
-    Value,
-    loads_in,
-    values_in,
-)
 from jitnb.loops.sizes import Hints, estimate, points_of, tidy
 from jitnb.loops.values import Rewriter
 
-_MOST_VALUES = 400
-_MOST_STORES = 16
+_MOST_VALUES = 400  # in one kernel; a larger one is slow to compile, and spills its registers
+_MOST_STORES = 16  # more streams of writes than the caches can follow
 _FITS_IN_CACHE = 8192  # points; any order of passes over so few is fast
 _ENOUGH_ROWS, _ENOUGH_COLUMNS = 4, 1024  # to share among threads, when each row or column must be done by one
 
@@ -40,13 +28,13 @@ class CannotFuse(Exception):
 class BufferFacts:
     """What merging must know of the whole program's buffers."""
 
-    given: Collection[Buffer]
-    pieced: Collection[Buffer]
-    rewritten: Collection[Buffer]  # those that more than one step writes
+    given: Collection[ir.Buffer]
+    pieced: Collection[ir.Buffer]
+    rewritten: Collection[ir.Buffer]  # those that more than one step writes
     hints: Hints
 
 
-def merge(first: Kernel, second: Kernel, memory: BufferFacts) -> Kernel:
+def merge(first: ir.Kernel, second: ir.Kernel, memory: BufferFacts) -> ir.Kernel:
     """`second` may read what `first` writes."""
     is_second_host = bool(second.reduction_axes) and not first.reduction_axes
     host, guest = (second, first) if is_second_host else (first, second)
@@ -66,7 +54,7 @@ def merge(first: Kernel, second: Kernel, memory: BufferFacts) -> Kernel:
     raise CannotFuse(refusal)
 
 
-def merge_into_epilogue(epilogue: Kernel, guest: Kernel, memory: BufferFacts) -> Kernel:
+def merge_into_epilogue(epilogue: ir.Kernel, guest: ir.Kernel, memory: BufferFacts) -> ir.Kernel:
     if guest.reduction_axes or guest.checks or any(store.buffer in memory.given for store in guest.stores):
         raise CannotFuse("only pointwise work can follow a matmul or convolution in its kernel")
     column = epilogue.axes[1]
@@ -78,18 +66,18 @@ def merge_into_epilogue(epilogue: Kernel, guest: Kernel, memory: BufferFacts) ->
     raise CannotFuse("the next kernel reads the product in another order")
 
 
-def is_scatter(kernel: Kernel) -> bool:
+def is_scatter(kernel: ir.Kernel) -> bool:
     return any(s.mask or s.accumulate or s.collides or indexing.strides_of(s.index) is None for s in kernel.stores)
 
 
-def _accesses(kernel: Kernel) -> list[tuple[Buffer, Index, bool]]:
+def _accesses(kernel: ir.Kernel) -> list[tuple[ir.Buffer, ir.Index, bool]]:
     stored = [(store.buffer, store.index, True) for store in kernel.stores]
-    return list(dict.fromkeys(stored + [(load.buffer, load.index, False) for load in loads_in(kernel)]))
+    return list(dict.fromkeys(stored + [(load.buffer, load.index, False) for load in ir.loads_in(kernel)]))
 
 
-def _alignments(host: Kernel, guest: Kernel, hints: Hints) -> Iterator[dict[Axis, Index]]:
-    """Each way to give every point of the guest a point of the host, starting from the largest shared access."""
-    by_buffer: dict[Buffer, list[tuple[Index, bool]]] = {}
+def _alignments(host: ir.Kernel, guest: ir.Kernel, hints: Hints) -> Iterator[dict[ir.Axis, ir.Index]]:
+    """Each way to map the guest's axes onto the host's, starting from the largest shared access."""
+    by_buffer: dict[ir.Buffer, list[tuple[ir.Index, bool]]] = {}
     for buffer, index, is_store in _accesses(host):
         by_buffer.setdefault(buffer, []).append((index, is_store))
     pairs = [
@@ -108,12 +96,12 @@ def _alignments(host: Kernel, guest: Kernel, hints: Hints) -> Iterator[dict[Axis
                 yield moves
 
 
-def _runs(index: Index, hints: Hints) -> dict[tuple[Size, Size], list[Axis]] | None:
+def _runs(index: ir.Index, hints: Hints) -> dict[tuple[ir.Size, ir.Size], list[ir.Axis]] | None:
     """The stretches of memory that a strided index walks without gaps: (stride, length) -> axes, outermost first."""
     strides = indexing.strides_of(index)
     if strides is None:
         return None
-    runs: list[list[Axis]] = []
+    runs: list[list[ir.Axis]] = []
     for axis in sorted((a for a in strides if a.extent != 1), key=lambda a: -abs(estimate(strides[a], hints))):
         if runs and strides[runs[-1][-1]] == tidy(strides[axis] * axis.extent):
             runs[-1].append(axis)
@@ -123,7 +111,9 @@ def _runs(index: Index, hints: Hints) -> dict[tuple[Size, Size], list[Axis]] | N
     return table if len(table) == len(runs) else None
 
 
-def _alignment(host: Kernel, ours: Index, guest: Kernel, theirs: Index, hints: Hints) -> dict[Axis, Index] | None:
+def _alignment(
+    host: ir.Kernel, ours: ir.Index, guest: ir.Kernel, theirs: ir.Index, hints: Hints
+) -> dict[ir.Axis, ir.Index] | None:
     our_runs, their_runs = _runs(ours, hints), _runs(theirs, hints)
     if our_runs is None or their_runs is None or our_runs.keys() != their_runs.keys():
         return None
@@ -136,7 +126,7 @@ def _alignment(host: Kernel, ours: Index, guest: Kernel, theirs: Index, hints: H
         matches.append((spare, needed))  # the guest runs once for each row
     else:
         matches.append((spare + spare_reduced, needed))
-    moves: dict[Axis, Index] = {}
+    moves: dict[ir.Axis, ir.Index] = {}
     for hosts, guests in matches:
         if points_of(hosts) != points_of(guests):
             return None
@@ -148,11 +138,11 @@ def _alignment(host: Kernel, ours: Index, guest: Kernel, theirs: Index, hints: H
     return moves
 
 
-def _chained(first: Kernel, second: Kernel, memory: BufferFacts) -> Kernel:
+def _chained(first: ir.Kernel, second: ir.Kernel, memory: BufferFacts) -> ir.Kernel:
     """Both kernels, which have the same axes, with `second` using `first`'s values in place of loading them."""
     stored = {store.buffer: store for store in first.stores if store.buffer not in memory.rewritten}
 
-    def passed_on(load: Load) -> Value:
+    def passed_on(load: ir.Load) -> ir.Value:
         store = stored.get(load.buffer)
         if store is None or store.index is not load.index:
             return load
@@ -164,23 +154,23 @@ def _chained(first: Kernel, second: Kernel, memory: BufferFacts) -> Kernel:
     return fused
 
 
-def _require_safe(kernel: Kernel, memory: BufferFacts) -> None:
-    everything = values_in(kernel)
+def _require_safe(kernel: ir.Kernel, memory: BufferFacts) -> None:
+    everything = ir.values_in(kernel)
     if len(everything) > _MOST_VALUES or len(kernel.stores) > _MOST_STORES:
         raise CannotFuse("the kernel is large already")
-    places: dict[Buffer, Index] = {}
+    places: dict[ir.Buffer, ir.Index] = {}
     for store in kernel.stores:
         if store.buffer in places and store.buffer not in memory.pieced:
             raise CannotFuse("the next kernel overwrites part of the result")
         if store.buffer in memory.given and (kernel.checks or kernel.reduction_axes):
             raise CannotFuse("an input is written only after all else has succeeded")
         places[store.buffer] = store.index
-    for load in (value for value in everything if isinstance(value, Load) and value.buffer in places):
+    for load in (value for value in everything if isinstance(value, ir.Load) and value.buffer in places):
         if load.buffer not in memory.given or load.index is not places[load.buffer]:
             raise CannotFuse("the next kernel reads elements other than the one just computed")
 
 
-def _require_parallel_passes(kernel: Kernel, hints: Hints) -> None:
+def _require_parallel_passes(kernel: ir.Kernel, hints: Hints) -> None:
     """A reduction that feeds a second pass cannot be split among threads, nor walked across its rows."""
     rows, length = estimate(points_of(kernel.axes), hints), estimate(points_of(kernel.reduction_axes), hints)
     if rows * length <= _FITS_IN_CACHE or rows >= _ENOUGH_COLUMNS or not _has_second_pass(kernel):
@@ -190,10 +180,10 @@ def _require_parallel_passes(kernel: Kernel, hints: Hints) -> None:
         raise CannotFuse("the next kernel needs the whole of this reduction")
 
 
-def _has_second_pass(kernel: Kernel) -> bool:
-    late: set[Value] = set()
-    for value in values_in(kernel):
-        if isinstance(value, Reduce) or not late.isdisjoint(value.operands):
+def _has_second_pass(kernel: ir.Kernel) -> bool:
+    late: set[ir.Value] = set()
+    for value in ir.values_in(kernel):
+        if isinstance(value, ir.Reduce) or not late.isdisjoint(value.operands):
             late.add(value)
     inner = frozenset(kernel.reduction_axes)
     is_spread = any(store.value in late and not inner.isdisjoint(store.index.axes) for store in kernel.stores)

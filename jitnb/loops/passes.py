@@ -1,4 +1,7 @@
-"""A kernel in; what each pass over its reduction axes does, and what is done once afterwards, out."""
+"""Splits a kernel into *passes*, which are its loops over the reduction axes.
+
+A softmax has three: one finds the maximum, one sums the exponentials, and one stores the quotients.
+"""
 
 from __future__ import annotations
 

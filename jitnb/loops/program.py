@@ -70,7 +70,7 @@ class Program:
         return {item.buffer for item in tensors_in(views)}
 
 
-def tensors_in(structure: Any) -> list[BufferView | Handle]:
+def tensors_in(structure: object) -> list[BufferView | Handle]:
     return [leaf for leaf in pytree.tree_leaves(structure) if isinstance(leaf, BufferView | Handle)]
 
 

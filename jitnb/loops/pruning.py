@@ -1,4 +1,4 @@
-"""Clean-ups of a program before fusion: dropping steps that nothing needs, and copies that nothing would miss."""
+"""Removes unused steps and needless copies from a program, before fusion."""
 
 from __future__ import annotations
 

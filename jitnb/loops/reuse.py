@@ -1,4 +1,4 @@
-"""A fused program in; the same program, with results written over operands that nothing reads again, out.
+"""Makes a kernel write its result over an operand that nothing reads again: `b[i] = a[i] + 1` becomes `a[i] += 1`.
 
 That saves the result's memory, and its stores go to cache lines that have just been loaded.
 """
@@ -52,7 +52,7 @@ def _is_aligned(kernel: Kernel, operand: Buffer, result: Buffer) -> bool:
     return operand.length == result.length == points and all(load.index is store.index for load in loads)
 
 
-def _moved_output(item: Any, homes: dict[Buffer, Buffer], program: Program) -> Any:
+def _moved_output(item: object, homes: dict[Buffer, Buffer], program: Program) -> Any:
     if not isinstance(item, ProgramOutput) or item.view.buffer not in homes:
         return item
     view = with_buffers(item.view, homes)

@@ -1,6 +1,7 @@
-"""torch's symbolic numbers in; polynomial sizes, and the recipe by which the host computes each symbol, out.
+"""Converts torch's symbolic numbers to polynomials, and records how the host computes each symbol from the inputs.
 
-Nothing here may add a guard, since a backward graph is lowered after its guards have been written.
+For example, `2 * (n // 3)` becomes `2*q0`, and the host computes `q0 = n // 3`. Nothing here may add a guard, since a
+backward graph is lowered after its guards have been written.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ class Symbols:
     derived: dict[sympy.Expr, sympy.Symbol] = field(default_factory=dict)  # each after those that it needs
     hints: dict[sympy.Symbol, int] = field(default_factory=dict)
 
-    def bind_input(self, position: int, example: Any) -> None:
+    def bind_input(self, position: int, example: object) -> None:
         readings = {"": example}
         if isinstance(example, torch.Tensor):
             readings = {f".size({dim})": size for dim, size in enumerate(example.shape)}
@@ -45,7 +46,7 @@ class Symbols:
             if isinstance(number, torch.SymInt | torch.SymFloat):
                 self._bind(position, reading, number)
 
-    def _bind(self, position: int, reading: str, number: Any) -> None:
+    def _bind(self, position: int, reading: str, number: torch.SymInt | torch.SymFloat) -> None:
         offset, rest = number.node.expr.as_coeff_Add()
         factor, symbol = rest.as_coeff_Mul()
         if symbol.is_Symbol and symbol not in self.bound and factor.is_Integer and offset.is_Integer:
@@ -54,7 +55,7 @@ class Symbols:
                 hint = number.node.hint
                 self.hints[symbol] = 64 if hint is None else (int(hint) - int(offset)) // int(factor)
 
-    def size(self, number: Any) -> Size:
+    def size(self, number: int | torch.SymInt) -> Size:
         return self.polynomial(number.node.expr) if isinstance(number, torch.SymInt) else number
 
     def shape(self, tensor: torch.Tensor) -> tuple[Size, ...]:
@@ -63,14 +64,14 @@ class Symbols:
     def strides(self, tensor: torch.Tensor) -> tuple[Size, ...]:
         return tuple(self._stride(stride) for stride in tensor.stride())
 
-    def _stride(self, stride: Any) -> Size:
+    def _stride(self, stride: int | torch.SymInt) -> Size:
         if not isinstance(stride, torch.SymInt):
             return stride
         # torch writes a stride with `max(1, size)`, which matters only to tensors that have no elements.
         is_clamp = lambda e: type(e).__name__ == "Max" and len(e.args) == 2 and 1 in e.args
         return self.polynomial(stride.node.expr.replace(is_clamp, lambda e: e.args[e.args[0] == 1]))
 
-    def number(self, number: Any) -> Any:
+    def number(self, number: object) -> Any:
         """A graph's scalar: a Python number, a `Size`, or the symbol of a run-time float or bool."""
         if not isinstance(number, SYMBOLIC):
             return number
@@ -84,7 +85,7 @@ class Symbols:
         self._require_bound(expression)
         return self.derived.setdefault(expression, sympy.Symbol(f"f{len(self.derived)}", real=True))
 
-    def polynomial(self, expression: Any) -> Size:
+    def polynomial(self, expression: int | sympy.Expr) -> Size:
         """`expression`, with each part that is not a sum or a product replaced by a symbol of its own."""
         return expression if isinstance(expression, int) else tidy(self._polynomial(expression))
 

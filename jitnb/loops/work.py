@@ -3,22 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
+from jitnb.loops import routines
 from jitnb.loops.ir import Apply, Kernel, Load, Reduce, Size, Step, Store, loads_in, values_in
 from jitnb.loops.program import LibraryCall, reads, writes
-from jitnb.loops.routines import (
-    Attention,
-    AttentionGradient,
-    Convolution,
-    ConvolutionImageGradient,
-    ConvolutionWeightGradient,
-    Matmul,
-    Scan,
-)
 from jitnb.loops.sizes import Hints, estimate
 
 
-def _count(sizes: list[Size] | tuple[Size, ...], hints: Hints) -> int:
+def _count(sizes: Sequence[Size], hints: Hints) -> int:
     return math.prod(estimate(size, hints) for size in sizes)
 
 
@@ -37,23 +30,22 @@ def flops(step: Step, hints: Hints) -> int:
     """Each primitive counts as one, and a multiply-add as two."""
     match step:
         case Kernel():
-            counted = [
-                v.value if isinstance(v, Reduce) else v for v in values_in(step) if isinstance(v, Apply | Reduce)
-            ]
-            return sum(_count([axis.extent for axis in value.axes], hints) for value in counted)
-        case Matmul():
+            counted = [value for value in values_in(step) if isinstance(value, Apply | Reduce)]
+            terms = (value.value if isinstance(value, Reduce) else value for value in counted)
+            return sum(_count([axis.extent for axis in value.axes], hints) for value in terms)
+        case routines.Matmul():
             return 2 * _count((*step.out.shape, step.left.shape[-1]), hints)
-        case Convolution():
+        case routines.Convolution():
             return 2 * _count(step.out.shape + step.weight.shape[1:], hints)
-        case ConvolutionImageGradient():
+        case routines.ConvolutionImageGradient():
             return 2 * _count(step.gradient.shape + step.weight.shape[1:], hints)
-        case ConvolutionWeightGradient():
+        case routines.ConvolutionWeightGradient():
             return 2 * _count(step.gradient.shape + step.out.shape[1:], hints)
-        case Scan():
+        case routines.Scan():
             return _count(step.out.shape, hints)
-        case Attention():
+        case routines.Attention():
             return (2 if step.is_causal else 4) * _count((*step.query.shape, step.key.shape[2]), hints)
-        case AttentionGradient():
+        case routines.AttentionGradient():
             return flops(step.forward, hints) * 5 // 2
     assert isinstance(step, LibraryCall)
     return 0

@@ -9,7 +9,7 @@ import torch
 
 from jitnb.backends.cpu import native, runtime
 from jitnb.backends.cpu.launcher import launcher_text
-from jitnb.backends.cpu.machine import Machine
+from jitnb.backends.cpu.machine import Processor
 from tests.backends.cpu import random_kernels
 from tests.backends.cpu.by_hand import HOST
 from tests.backends.cpu.routines.checking import check, new_case
@@ -21,7 +21,7 @@ TRIPLE = "arm64-apple-darwin23.0.0"
 
 def test_no_call_leaves_the_module_by_a_direct_branch():
     """Such a branch reaches 128 MB, and CPython is usually further away than that."""
-    apple = Machine(TRIPLE, "apple-m1", frozenset())
+    apple = Processor(TRIPLE, "apple-m1", frozenset())
     listing = native.assembly(launcher_text(apple, "gnu"), apple)
     assert "_jitnb_PyEval_SaveThread@GOTPAGE" in listing
     assert set(re.findall(r"\bbl?\s+(_\w+)", listing)) <= set(re.findall(r"^(_\w+):", listing, re.M))

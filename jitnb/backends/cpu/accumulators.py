@@ -1,4 +1,4 @@
-"""A `Reduce` and the registers that it is fed in; its result out. Each lane keeps a running result of its own."""
+"""Generates the running result of a reduction. Each lane of a vector keeps its own, until they are combined."""
 
 from __future__ import annotations
 

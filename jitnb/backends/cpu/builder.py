@@ -1,4 +1,4 @@
-"""Python calls in; LLVM IR text out.
+"""Writes LLVM IR as text: `x + 1` on a `Register` emits `%v2 = add i64 %v1, 1`.
 
 Text is written directly, which is several times faster than building `llvmlite.ir` objects and printing them.
 `Register`s overload Python's operators and accept plain numbers, so code that computes with a size reads the same
@@ -11,14 +11,14 @@ simply compute what they need where they need it, and LLVM's slow passes for the
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import llvmlite.binding as llvm
 
-from jitnb.backends.cpu.machine import Machine
+from jitnb.backends.cpu.machine import Processor
 
 _FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
 _HAS_SPLAT_SYNTAX = llvm.llvm_version_info >= (18,)
@@ -44,7 +44,7 @@ class Type(NamedTuple):
 
     @property
     def bits(self) -> int:
-        """Of one element."""
+        """The width of one element."""
         return _FLOAT_BITS.get(self.element) or (64 if self.element == "ptr" else int(self.element[1:]))
 
     @property
@@ -113,7 +113,7 @@ Integer: TypeAlias = "Register | int"  # known at compile time, or only at run t
 Truth: TypeAlias = "Register | bool"
 
 
-class Variable:
+class StackVariable:
     """A register that can be assigned to, as in `total.value += x`."""
 
     def __init__(self, slot: Register, type: Type) -> None:
@@ -129,7 +129,7 @@ class Variable:
 
 
 @dataclass
-class _Block:
+class _Nesting:
     """A function's body, a loop or a branch. Its lines join its parent's when it ends, so until then a line added to
     the parent comes before it."""
 
@@ -142,17 +142,17 @@ class _Block:
 class _OpenFunction:
     depth: int  # of its outermost scope
     slots: list[str] = field(default_factory=list)  # on the stack
-    counter: Variable | None = None
+    counter: StackVariable | None = None
 
 
 class IrBuilder:
     """One LLVM module. Register names are unique in the whole module."""
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Processor) -> None:
         self.machine = machine
         self._globals: dict[str, str] = {}  # declarations and finished functions, by name
         self._open: list[_OpenFunction] = []
-        self._scopes: list[_Block] = []
+        self._scopes: list[_Nesting] = []
         self._types: dict[str, Type] = {}
         self._labels = 0
 
@@ -284,7 +284,7 @@ class IrBuilder:
         picked = self.constant(picks, I32.vector(len(picks)))
         return self.pure(first.type.vector(len(picks)), f"shufflevector {first}, {second}, {picked}", first, second)
 
-    def fold(self, vector: Register, combine: Any) -> Register:
+    def fold(self, vector: Register, combine: Callable[[Register, Register], Register]) -> Register:
         """Combine the lanes of a vector pairwise, with `combine(left, right)`, into a scalar."""
         while (half := vector.type.lanes // 2) > 1:
             low, high = (self.shuffle(vector, vector, range(start, start + half)) for start in (0, half))
@@ -412,23 +412,23 @@ class IrBuilder:
         self._open[-1].slots.append(f"  {slot.name} = alloca [{count} x {element}], align 64")
         return slot
 
-    def variable(self, initial: Operand, type: Type = I64) -> Variable:
+    def variable(self, initial: Operand, type: Type = I64) -> StackVariable:
         """`type` is that of a plain number."""
         type = initial.type if isinstance(initial, Register) else type
         slot = self.fresh(PTR)
         slot.depth = self._open[-1].depth
         self._open[-1].slots.append(f"  {slot.name} = alloca {type}")
-        variable = Variable(slot, type)
+        variable = StackVariable(slot, type)
         variable.value = initial
         return variable
 
-    def counter(self) -> Variable:
+    def counter(self) -> StackVariable:
         """The one variable that is 0 on entering this function, however deep in its loops it is asked for."""
         function = self._open[-1]
         if function.counter is None:
             slot = self.stack(I64, 1)
             function.slots.append(f"  store i64 0, {slot}")
-            function.counter = Variable(slot, I64)
+            function.counter = StackVariable(slot, I64)
         return function.counter
 
     def _alignment_and_mask(self, type: Type, mask: Register | None) -> tuple[Register, Register]:
@@ -444,7 +444,7 @@ class IrBuilder:
         registers = [given if isinstance(given, Register) else self.fresh(given) for given in parameters]
         self.declare(name, "")
         self._open.append(function := _OpenFunction(len(self._scopes)))
-        self._scopes.append(body := _Block())
+        self._scopes.append(body := _Nesting())
         yield registers
         self.line("ret void" if returns == VOID else "unreachable")
         self._open.pop()
@@ -531,8 +531,8 @@ class IrBuilder:
         self._place(end)
 
     @contextmanager
-    def _scope(self, is_loop: bool = False) -> Iterator[_Block]:
-        self._scopes.append(scope := _Block(is_loop))
+    def _scope(self, is_loop: bool = False) -> Iterator[_Nesting]:
+        self._scopes.append(scope := _Nesting(is_loop))
         yield scope
         self._scopes.pop()
         self._scopes[-1].lines += scope.lines

@@ -1,4 +1,4 @@
-"""The disk cache: a key in; the bytes that were stored under it, or nothing, out.
+"""The disk cache, which stores bytes under a key.
 
 An entry is one file: `MAGIC`, the SHA-256 of the key and the payload, and the payload. Entries are machine code, so
 only a directory that no other user can write to is trusted. Whatever goes wrong here costs a recompile and no more.
@@ -73,7 +73,7 @@ class DiskCache:
 
 @functools.cache
 def source_hash() -> str:
-    """Of this back end, for the keys of entries that depend on how it generates code."""
+    """A hash of this back end's source, for the keys of entries that depend on how it generates code."""
     sources = sorted(Path(__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 

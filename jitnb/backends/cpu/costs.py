@@ -1,40 +1,36 @@
-"""Values and indices in; how they move along an axis, and roughly how many instructions they take, out."""
+"""Estimates how many instructions a value or a memory access takes, given the axis that vectors run along."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from jitnb.backends.cpu import tuning
 from jitnb.backends.cpu.lanes import longest_shuffled_step
 from jitnb.loops.ir import Apply, Axis, Index, Load, Lookup, Position, Quotient, Reduce, Remainder, Size, Store, Value
 from jitnb.loops.sizes import Hints, estimate
-
-_INSTRUCTIONS = {
-    **{"maximum": 2, "minimum": 2, "div": 5, "sqrt": 8, "truncdiv": 12, "rem": 14, "fmod": 18},
-    **{"exp": 14, "expm1": 20, "tanh": 24, "erf": 34, "log": 32, "log1p": 34, "pow": 180},
-    **{"sin": 26, "cos": 26, "atan2": 34},
-}
-_SHORTEST_STRETCH = 6  # elements between two wraps of a remainder, below which cutting the loop there does not pay
 
 Division = tuple[Index, Size]
 
 
 def operation_cost(value: Value) -> int:
     if isinstance(value, Apply):
-        return _INSTRUCTIONS.get(value.op, 1)
-    return 2 if isinstance(value, Load) else int(isinstance(value, Reduce | Position))
+        return tuning.INSTRUCTIONS.get(value.op, 1)
+    return tuning.PLAIN_ACCESS if isinstance(value, Load) else int(isinstance(value, Reduce | Position))
 
 
 def access_cost(access: Load | Store, axis: Axis | None, lanes: int, hints: Hints) -> float:
-    """Of one vector along `axis`."""
+    """The cost of loading or storing one vector along `axis`."""
     step = slope(access.index, axis, hints) if axis else 0
     is_store = isinstance(access, Store)
     if step in (0, 1):
-        return 2
+        return tuning.PLAIN_ACCESS
     if isinstance(step, int) and abs(step) <= longest_shuffled_step(lanes):
-        return abs(step) * (6 if is_store else 3)
+        return abs(step) * (tuning.SHUFFLED_STORE if is_store else tuning.SHUFFLED_LOAD)
     if step is None and axis and _repeats_within(access.index, axis, lanes):
-        return 8
-    return lanes * (10 if is_store else 3 if step is None else 4)  # a long stride touches a cache line for each lane
+        return tuning.REPEATING_ACCESS
+    return lanes * (
+        tuning.SCATTERED_LANE if is_store else tuning.GATHERED_LANE if step is None else tuning.STRIDED_LANE
+    )
 
 
 def slope(index: Index, axis: Axis, hints: Hints) -> Size | None:
@@ -57,7 +53,7 @@ def slope(index: Index, axis: Axis, hints: Hints) -> Size | None:
 def is_slow(division: Division, axis: Axis, hints: Hints) -> bool:
     """Whether its quotient changes along `axis`, but only now and then."""
     step = slope(division[0], axis, hints)
-    return isinstance(step, int) and 0 < abs(step) * _SHORTEST_STRETCH <= estimate(division[1], hints)
+    return isinstance(step, int) and 0 < abs(step) * tuning.SHORTEST_STRETCH <= estimate(division[1], hints)
 
 
 def _divisions_in(index: Index) -> Iterator[Division]:

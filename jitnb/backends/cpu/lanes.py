@@ -1,4 +1,8 @@
-"""An index across the lanes of a vector in; the cheapest instructions that load, store or compare at it out."""
+"""Generates vector loads, stores and comparisons, for an index that has a different value in each lane.
+
+The cheapest instructions depend on how the lanes differ. With `i` along the lanes, `x[i]` is one load, `x[2*i]` is two
+loads and shuffles, and `x[ids[i]]` is a load for each lane.
+"""
 
 from __future__ import annotations
 
@@ -71,7 +75,7 @@ def _spread(parts: tuple[Register, ...], offsets: list[int], multiple: int) -> S
 
 
 def _total(parts: tuple[Register, ...] | list[Register]) -> Register:
-    """Those of the outer loops first, so that their sum is hoisted."""
+    """The sum, with the parts from outer loops added first so that those additions are hoisted."""
     first, *others = sorted(parts, key=lambda part: part.depth)
     return sum(others, first)
 

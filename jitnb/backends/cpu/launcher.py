@@ -1,4 +1,4 @@
-"""The native code that executes any run: a `RunTable` and Python's arguments in; a call of each step, timed, out.
+"""Generates the *launcher*: native code that reads a `RunTable`, and calls and times each step of that run.
 
 It is a CPython built-in function, since a call through ctypes alone would cost more than a small run does. It is the
 same for every run, which is only a table to it, so a deeper model brings no more code to compile.
@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import ctypes
 
-from jitnb.backends.cpu.builder import BOOL, F64, I8, I32, I64, PTR, VOID, IrBuilder, Register, Type, Variable
-from jitnb.backends.cpu.machine import Machine
+from jitnb.backends.cpu.builder import BOOL, F64, I8, I32, I64, PTR, VOID, IrBuilder, Register, StackVariable, Type
+from jitnb.backends.cpu.machine import Processor
 from jitnb.backends.cpu.openmp import Interface
 from jitnb.backends.cpu.signals import define_poll, schedule_check, ticks
 from jitnb.backends.cpu.step import OUT_OF_MEMORY, StepContext
@@ -54,7 +54,7 @@ class RunTable(ctypes.Structure):
     ]
 
 
-def launcher_text(machine: Machine, interface: Interface | None) -> str:
+def launcher_text(machine: Processor, interface: Interface | None) -> str:
     """A module that exports `jitnb_launch(self, arguments, count)` and `jitnb_ticks()`."""
     b = IrBuilder(machine)
     define_team(b, interface)
@@ -158,7 +158,7 @@ def _refuse_as_too_large(b: IrBuilder, environment: Fields, condition: Register)
 
 
 def _run_steps(
-    b: IrBuilder, table: Fields, workspace: Fields, cursor: Variable, slots: Register, frame: Register
+    b: IrBuilder, table: Fields, workspace: Fields, cursor: StackVariable, slots: Register, frame: Register
 ) -> Register:
     """Gives the number of steps that were started."""
     context = Fields(b, StepContext, workspace.pointer)
@@ -183,7 +183,7 @@ def _run_steps(
     return step.value
 
 
-def _term(b: IrBuilder, cursor: Variable, slots: Register) -> Register:
+def _term(b: IrBuilder, cursor: StackVariable, slots: Register) -> Register:
     first, second, constant = (b.load(I64, cursor.value, position) for position in range(3))
     cursor.value = b.offset(cursor.value, I64, 3)
     return b.load(I64, slots, first) + b.load(I64, slots, second) + constant

@@ -18,7 +18,7 @@ _X86_LEVELS = {
 
 
 @dataclass(frozen=True)
-class Machine:
+class Processor:
     triple: str
     cpu: str
     features: frozenset[str]
@@ -53,29 +53,24 @@ class Machine:
 
 
 @functools.cache
-def host_machine() -> Machine:
+def host_machine() -> Processor:
     try:
         features = dict(llvm.get_host_cpu_features())
     except RuntimeError:  # LLVM cannot list them on every system; the processor's name then implies them
         features = {}
     present = frozenset(name for name, enabled in features.items() if enabled)
-    machine = Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), present, frozenset(features) - present)
+    machine = Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), present, frozenset(features) - present)
     return dataclasses.replace(
         machine, l1_bytes=_cache_bytes(0) or machine.l1_bytes, l2_bytes=_cache_bytes(2) or machine.l2_bytes
     )
 
 
-def narrowed(machine: Machine, level: str) -> Machine:
+def narrowed(machine: Processor, level: str) -> Processor:
     """An x86 `machine` with nothing newer than `level`: "sse2", "sse4" or "avx2"."""
     cpu, features = _X86_LEVELS[level]
     if not machine.features.issuperset(features):
         raise ValueError(f"this processor ({machine.cpu}) cannot run {level} code")
     return dataclasses.replace(machine, cpu=cpu, features=frozenset(features), absent=frozenset())
-
-
-def aarch64_machine() -> Machine:
-    """A generic ARM processor with NEON. Any host can compile for it."""
-    return Machine("aarch64-unknown-linux-gnu", "generic", frozenset(["neon"]))
 
 
 def _cache_bytes(index: int) -> int | None:

@@ -1,6 +1,6 @@
-"""Vector maths: registers of float32 or float64, of any width, in; the instructions for a function of them out.
+"""Generates vector code for elementary functions of float32 or float64, at any vector width.
 
-Each function shrinks its argument to a small range, evaluates a polynomial there, and undoes the shrinking. Results
+Each function reduces its argument to a small range, evaluates a polynomial there, and undoes the reduction. Results
 are within three units in the last place, and zeros, infinities and NaNs give what the C library gives.
 """
 

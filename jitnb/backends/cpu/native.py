@@ -1,4 +1,4 @@
-"""LLVM IR text in; machine code, loaded into this process, out. The only module that drives LLVM."""
+"""Compiles LLVM IR text to machine code, and loads that into this process. No other module drives LLVM."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
 from jitnb.backends.cpu.cache import DiskCache
-from jitnb.backends.cpu.machine import Machine
+from jitnb.backends.cpu.machine import Processor
 from jitnb.options import cache_directory
 
 _PIPELINE_VERSION = 3  # of how `_optimised` and `_target_machine` treat a text; part of every cache key
@@ -26,7 +26,7 @@ _IS_LLVM_15 = llvm.llvm_version_info < (16,)  # llvmlite 0.44: typed pointers by
 class Compilation:
     """Compiles modules on other threads while its caller writes the next ones. Use it in a `with` statement."""
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Processor) -> None:
         self._machine = machine
         self._cache = DiskCache(cache_directory() / "cpu")
         self._pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "jitnb-llvm")
@@ -72,7 +72,7 @@ class Compilation:
 class Library:
     """Object code in executable memory, which is freed with this object."""
 
-    def __init__(self, codes: list[bytes], machine: Machine) -> None:
+    def __init__(self, codes: list[bytes], machine: Processor) -> None:
         empty = llvm.parse_assembly("")
         empty.triple = machine.triple
         self._engine = llvm.create_mcjit_compiler(empty, _target_machine(machine))
@@ -88,11 +88,11 @@ def provide_symbol(name: str, address: int) -> None:
     llvm.add_symbol(name, address)
 
 
-def assembly(text: str, machine: Machine) -> str:
+def assembly(text: str, machine: Processor) -> str:
     return _emit(_optimised(text, machine), machine, as_object=False).decode()
 
 
-def _optimised(text: str, machine: Machine) -> llvm.ModuleRef:
+def _optimised(text: str, machine: Processor) -> llvm.ModuleRef:
     """The text is already vectorised, unrolled and hoisted, so all that is left is to keep variables in registers."""
     # A context of its own lets another thread work on the module, and takes its constants along when it goes.
     context = llvm.ContextRef(ffi.lib.LLVMPY_ContextCreate(True)) if _IS_LLVM_15 else llvm.create_context()
@@ -111,7 +111,7 @@ def _optimised(text: str, machine: Machine) -> llvm.ModuleRef:
     return module
 
 
-def _emit(module: llvm.ModuleRef, machine: Machine, as_object: bool) -> bytes:
+def _emit(module: llvm.ModuleRef, machine: Processor, as_object: bool) -> bytes:
     """Generate machine code, which is most of a compilation's time, and dispose of the module."""
     with module, _target_machine(machine) as target, ffi.OutputString() as error:
         buffer = _emit_without_lock()(target, module, as_object, error)
@@ -129,7 +129,7 @@ def _emit_without_lock() -> Any:
     return getattr(locked, "_cfn", locked)
 
 
-def _target_machine(machine: Machine) -> llvm.TargetMachine:
+def _target_machine(machine: Processor) -> llvm.TargetMachine:
     _initialise()
     target = llvm.Target.from_triple(machine.triple)
     # On x86, LLVM maps each section wherever there is room, and with the small code model it aborts the process when

@@ -1,4 +1,4 @@
-"""A kernel and its schedule in; its loop nest, as LLVM IR, out."""
+"""Generates the loop nest of a kernel, as its schedule describes it."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
+from jitnb.backends.cpu import tuning
 from jitnb.backends.cpu.accumulators import Accumulator
 from jitnb.backends.cpu.builder import I8, Integer, Register
 from jitnb.backends.cpu.costs import Division, divisions_of
 from jitnb.backends.cpu.lanes import Spread, store_all
 from jitnb.backends.cpu.parts import Parts
-from jitnb.backends.cpu.points import Point
-from jitnb.backends.cpu.schedule import THREADS_PAY_FROM, Schedule
+from jitnb.backends.cpu.points import LoopPoint
+from jitnb.backends.cpu.schedule import Schedule
 from jitnb.backends.cpu.step import STORED_TYPES, StepBuilder
 from jitnb.backends.cpu.sweeps import AxisRange, cost_of, polled_loop, product, sweep_axis, sweep_vectors
 from jitnb.backends.cpu.transpose import transpose
@@ -66,7 +67,7 @@ class Nest:
     def emit(self, pointer: Callable[[Buffer], Register], scratch: Register | None) -> None:
         """The whole kernel, on as many threads as pay."""
         b, schedule = self.b, self.schedule
-        origin = Point(b, pointer, schedule.optional)
+        origin = LoopPoint(b, pointer, schedule.optional)
         extents = [b.size(axis.extent) for axis in self.kernel.axes]
         with b.when(product(extents) > 0):  # what is hoisted out of an empty loop might read an empty buffer
             counts = [ceil_div(b.size(axis.extent), self._step(axis)) for axis in schedule.shared]
@@ -76,7 +77,7 @@ class Nest:
                 for ranges in self._share(counts, begin, end):
                     self.emit_ranges(origin, ranges)
 
-    def emit_ranges(self, origin: Point, ranges: Ranges) -> None:
+    def emit_ranges(self, origin: LoopPoint, ranges: Ranges) -> None:
         """The part of the kernel within `ranges`. The other axes are swept whole."""
         if self.schedule.across:
             for point in self._sweep(origin, self.schedule.loops[:-2], ranges):
@@ -90,7 +91,7 @@ class Nest:
     def _is_big(self) -> Register | bool:
         axes = [axis for axis in (*self.kernel.axes, *self.kernel.reduction_axes) if axis is not self._chunk_axis]
         points = product([self.b.size(axis.extent) for axis in axes])
-        return points >= int(THREADS_PAY_FROM / self.schedule.point_cost)
+        return points >= int(tuning.THREADS_PAY_FROM / self.schedule.point_cost)
 
     @property
     def _chunk_axis(self) -> Axis | None:
@@ -132,8 +133,8 @@ class Nest:
         return ranges.get(axis) or AxisRange(0, self.b.size(axis.extent))
 
     def _sweep(
-        self, point: Point, axes: Sequence[Axis], ranges: Ranges, divisions: list[Division] | None = None
-    ) -> Iterator[Point]:
+        self, point: LoopPoint, axes: Sequence[Axis], ranges: Ranges, divisions: list[Division] | None = None
+    ) -> Iterator[LoopPoint]:
         if not axes:
             yield point
             return
@@ -141,7 +142,7 @@ class Nest:
         for inner in sweep_axis(point, axes[0], self._range(axes[0], ranges), self.schedule, divisions):
             yield from self._sweep(inner, axes[1:], ranges, divisions)
 
-    def _row(self, point: Point) -> None:
+    def _row(self, point: LoopPoint) -> None:
         """All that happens at one point of the parallel loops: a row for each point of the unrolled parallel axes."""
         rows = list(self._sweep(point, self.unrolled, {}))
         saved: set[Value] = set()
@@ -149,7 +150,7 @@ class Nest:
             self._pass(point, rows, work, saved)
         _perform(self.ending, rows)
 
-    def _pass(self, point: Point, rows: list[Point], work: Pass, saved: set[Value]) -> None:
+    def _pass(self, point: LoopPoint, rows: list[LoopPoint], work: Pass, saved: set[Value]) -> None:
         b, schedule = self.b, self.schedule
         varies = lambda value: not value.axes.isdisjoint(self.kernel.reduction_axes)
         needed = reachable(work.roots, lambda value: value in saved or not varies(value))
@@ -165,7 +166,7 @@ class Nest:
             for number in range(len(rows))
             for reduce in work.reduces
         }
-        waiting: list[Point] = []  # without a loop, the stores of all the points can go together
+        waiting: list[LoopPoint] = []  # without a loop, the stores of all the points can go together
         for block, axes, block_ranges in self._blocks(point, blocked, ranges, divisions):
             for inner in self._sweep(block, axes, block_ranges, divisions):
                 points = [self._within(row, number, inner, saved) for number, row in enumerate(rows)]
@@ -188,7 +189,7 @@ class Nest:
             rows[number].registers[reduce] = accumulator.result(self.folds_lanes)
         saved.update(to_save)
 
-    def _prefetch(self, point: Point) -> None:
+    def _prefetch(self, point: LoopPoint) -> None:
         """Ask for what the next row will read here, and for what this row will write. No address can fault."""
         b, outer, vector = self.b, self.schedule.loops[-1], self.schedule.vector
         following = point.at(outer, point.axes[outer].plus(Spread.of(1)))
@@ -202,14 +203,14 @@ class Nest:
                 for lane in range(0, self.schedule.lanes, 512 // element.bits):
                     b.prefetch(b.offset(point.pointer(access.buffer), element, first + lane))
 
-    def _within(self, row: Point, number: int, inner: Point, saved: set[Value]) -> Point:
+    def _within(self, row: LoopPoint, number: int, inner: LoopPoint, saved: set[Value]) -> LoopPoint:
         given = {value: partial(self._load_kept, value, number) for value in saved}
         return row.inner(axes={**row.axes, **inner.axes}, quotients=inner.quotients, live=inner.live, given=given)
 
     def _lanes_of(self, reduce: Reduce) -> int:
         return self.schedule.lanes if self.folds_lanes or self.schedule.vector in reduce.axes else 1
 
-    def _chunk(self, point: Point) -> Ranges:
+    def _chunk(self, point: LoopPoint) -> Ranges:
         if self.schedule.chunks is None:
             return {}
         chunk, cut = self.schedule.chunks
@@ -236,8 +237,8 @@ class Nest:
         return None
 
     def _blocks(
-        self, point: Point, blocked: tuple[Axis, int] | None, ranges: Ranges, divisions: list[Division]
-    ) -> Iterator[tuple[Point, Sequence[Axis], Ranges]]:
+        self, point: LoopPoint, blocked: tuple[Axis, int] | None, ranges: Ranges, divisions: list[Division]
+    ) -> Iterator[tuple[LoopPoint, Sequence[Axis], Ranges]]:
         """The loops outside a block. Gives what is left to sweep inside one."""
         if blocked is None:
             yield point, self.reduction_nest, ranges
@@ -263,7 +264,7 @@ class Nest:
         per_point = widest * (1 if self.folds_lanes else self.schedule.lanes)
         return ceil_div(product(self._kept_lengths()) * per_point, 64) * 64
 
-    def _kept_address(self, point: Point, value: Value, row: int) -> Register:
+    def _kept_address(self, point: LoopPoint, value: Value, row: int) -> Register:
         b, kept = self.b, self.schedule.kept
         assert self._kept_memory is not None
         position: Integer = 0
@@ -272,12 +273,12 @@ class Nest:
         start = b.offset(self._kept_memory, I8, self._kept_row_bytes() * (row * len(kept) + kept.index(value)))
         return b.offset(start, STORED_TYPES[value.dtype], position * (1 if self.folds_lanes else self.schedule.lanes))
 
-    def _load_kept(self, value: Value, row: int, point: Point) -> Register:
+    def _load_kept(self, value: Value, row: int, point: LoopPoint) -> Register:
         return self.b.load(STORED_TYPES[value.dtype].vector(self.schedule.lanes), self._kept_address(point, value, row))
 
     # Transposition
 
-    def _tiles(self, point: Point, ranges: Ranges) -> None:
+    def _tiles(self, point: LoopPoint, ranges: Ranges) -> None:
         b, lanes = self.b, self.schedule.lanes
         across, vector = self.schedule.loops[-2:]
         rows, columns = self._range(across, ranges), self._range(vector, ranges)
@@ -288,7 +289,7 @@ class Nest:
                 for plane in self._sweep(strip, self.unrolled, {}):
                     self._tile(plane, top, height, left, b.minimum(columns.stop - left, lanes))
 
-    def _tile(self, point: Point, top: Register, height: Integer, left: Integer, width: Integer) -> None:
+    def _tile(self, point: LoopPoint, top: Register, height: Integer, left: Integer, width: Integer) -> None:
         b, lanes = self.b, self.schedule.lanes
         across, vector = self.schedule.loops[-2:]
         corner = point.at(across, Spread.of(top)).at(vector, Spread.of(left))
@@ -322,7 +323,7 @@ class Nest:
                 transpose(b, types[store], (tiles[store], lanes), in_memory(store), height, width)
 
 
-def _perform(work: Pass, points: list[Point]) -> None:
+def _perform(work: Pass, points: list[LoopPoint]) -> None:
     """Do the stores and checks of `work`. Every value comes first, since loads must see what was there before."""
     writes = [(store, write) for point in points for store in work.stores if (write := point.prepare(store))]
     for point, check in itertools.product(points, work.checks):
@@ -333,5 +334,5 @@ def _perform(work: Pass, points: list[Point]) -> None:
             points[0].accumulate(write, store.buffer.dtype)
 
 
-def _first_lane(point: Point, position: Spread) -> Integer:
+def _first_lane(point: LoopPoint, position: Spread) -> Integer:
     return position._replace(offsets=position.offsets[:1]).value(point.b) if position.parts else position.offsets[0]

@@ -1,4 +1,4 @@
-"""The installed PyTorch in; the entry points of its OpenMP threads out. A pool of our own would fight that one."""
+"""Finds the entry points of PyTorch's OpenMP library. A thread pool of our own would compete with it for the cores."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Values of the loop IR and a place in the loop nest in; the registers that hold them there out."""
+"""Generates the loop body: the instructions that compute the loop IR's values at one point of the loop nest."""
 
 from __future__ import annotations
 
@@ -12,49 +12,35 @@ from jitnb.backends.cpu.builder import I8, Register
 from jitnb.backends.cpu.lanes import Spread, VectorWrite, both
 from jitnb.backends.cpu.skipping import OptionalArms
 from jitnb.backends.cpu.step import STORED_TYPES, StepBuilder
-from jitnb.loops.ir import (
-    Apply,
-    Atom,
-    Axis,
-    Buffer,
-    Constant,
-    FloatInput,
-    Index,
-    Load,
-    Lookup,
-    Position,
-    Quotient,
-    Remainder,
-    Store,
-    Value,
-    all_values,
-)
+from jitnb.loops import ir
 
 _MODEST = 1 << 61  # indices and constants below this can be subtracted without overflow
 
 
 @dataclass
-class Point:
+class LoopPoint:
     """One element of each bound axis, or a vector's worth of consecutive elements of one of them."""
 
     b: StepBuilder
-    pointer: Callable[[Buffer], Register]
+    pointer: Callable[[ir.Buffer], Register]
     optional: OptionalArms
     # Values that are not worked out from their operands: results of earlier passes, tiles, a routine's product.
-    given: Mapping[Value, Callable[[Point], Register]] = field(default_factory=dict)
-    axes: Mapping[Axis, Spread] = field(default_factory=dict)
-    quotients: Mapping[tuple[Index, object], Register] = field(default_factory=dict)  # that stay the same for a while
+    given: Mapping[ir.Value, Callable[[LoopPoint], Register]] = field(default_factory=dict)
+    axes: Mapping[ir.Axis, Spread] = field(default_factory=dict)
+    quotients: Mapping[tuple[ir.Index, object], Register] = field(
+        default_factory=dict
+    )  # that stay the same for a while
     live: Register | None = None  # the lanes that are inside the vector axis, if not all are
-    registers: dict[Value, Register] = field(default_factory=dict)
+    registers: dict[ir.Value, Register] = field(default_factory=dict)
 
-    def inner(self, **changes: object) -> Point:
+    def inner(self, **changes: object) -> LoopPoint:
         """A point in a loop or branch inside this one's, whose registers are of no use out here."""
         return replace(self, registers=dict(self.registers), **changes)  # type: ignore[arg-type]
 
-    def at(self, axis: Axis, position: Spread, live: Register | None = None) -> Point:
+    def at(self, axis: ir.Axis, position: Spread, live: Register | None = None) -> LoopPoint:
         return self.inner(axes={**self.axes, axis: position}, live=self.live if live is None else live)
 
-    def value(self, root: Value) -> Register:
+    def value(self, root: ir.Value) -> Register:
         """Iterative, since chains can be thousands deep."""
         pending = [root]
         while pending:
@@ -67,13 +53,13 @@ class Point:
                 self.registers[value] = self._compute(value)
         return self.registers[root]
 
-    def index(self, index: Index) -> Spread:
+    def index(self, index: ir.Index) -> Spread:
         result = Spread.of(self.b.size(index.offset))
         for atom, coefficient in index.terms:
             result = result.plus(self._atom(atom).times(self.b, self.b.size(coefficient)))
         return result
 
-    def prepare(self, store: Store) -> VectorWrite | None:
+    def prepare(self, store: ir.Store) -> VectorWrite | None:
         """What a store writes, if anything; or adds, if it accumulates."""
         mask = self.value(store.mask) if store.mask else None
         if mask is not None and mask.name == "false":
@@ -88,7 +74,7 @@ class Point:
         total = primitives.accumulate(self.from_memory(old, dtype), self.from_memory(write.value, dtype), dtype)
         lanes.store(self.b, *write._replace(value=self.to_memory(total, dtype)))
 
-    def check(self, condition: Value) -> None:
+    def check(self, condition: ir.Value) -> None:
         failed = ~self.value(condition)
         if failed.type.lanes > 1 and self.live is not None:
             failed = failed & self.live
@@ -101,27 +87,27 @@ class Point:
     def to_memory(self, value: Register, dtype: torch.dtype) -> Register:
         return self.b.convert("zext", value, I8) if dtype == torch.bool else value
 
-    def _atom(self, atom: Atom) -> Spread:
-        if isinstance(atom, Axis):
+    def _atom(self, atom: ir.Atom) -> Spread:
+        if isinstance(atom, ir.Axis):
             return self.axes[atom]
-        if isinstance(atom, Lookup):
+        if isinstance(atom, ir.Lookup):
             return Spread.of(self.value(atom.value))
         dividend, divisor = self.index(atom.index), self.b.size(atom.divisor)
         steady = self.quotients.get((atom.index, atom.divisor))
         if steady is None:
-            return dividend.divided(self.b, divisor)[isinstance(atom, Remainder)]
-        return Spread.of(steady) if isinstance(atom, Quotient) else dividend.plus(Spread.of(-(steady * divisor)))
+            return dividend.divided(self.b, divisor)[isinstance(atom, ir.Remainder)]
+        return Spread.of(steady) if isinstance(atom, ir.Quotient) else dividend.plus(Spread.of(-(steady * divisor)))
 
-    def _needs(self, value: Value) -> Iterable[Value]:
+    def _needs(self, value: ir.Value) -> Iterable[ir.Value]:
         """The operands to work out first. A condition comes before the rest, since it may make them needless."""
         if value in self.given:
             return ()
         if _compares_indices(value):
             return [operand for operand in value.operands if not _is_modest_index(operand)]
-        if isinstance(value, Load) and value.mask:
+        if isinstance(value, ir.Load) and value.mask:
             mask = self.registers.get(value.mask)
             return [value.mask] if mask is None or mask.name == "false" else value.operands
-        if not (isinstance(value, Apply) and value.op == "where"):
+        if not (isinstance(value, ir.Apply) and value.op == "where"):
             return value.operands
         condition = self.registers.get(value.args[0])
         if condition is None:
@@ -130,27 +116,27 @@ class Point:
             return [value.args[1 if condition.name == "true" else 2]]
         return [need for arm in (1, 2) for need in self.optional.get((value, arm), [value.args[arm]])]
 
-    def _compute(self, value: Value) -> Register:
+    def _compute(self, value: ir.Value) -> Register:
         if value in self.given:
             return self.given[value](self)
         match value:
-            case Constant():
+            case ir.Constant():
                 return primitives.constant(self.b, value.value, value.dtype)
-            case FloatInput():
+            case ir.FloatInput():
                 return self.b.number(value.symbol)
-            case Position():
+            case ir.Position():
                 return self.index(value.index).value(self.b)
-            case Load():
+            case ir.Load():
                 return self._load(value)
-            case Apply(op="where"):
+            case ir.Apply(op="where"):
                 return self._where(value)
-            case Apply() if _compares_indices(value):
+            case ir.Apply() if _compares_indices(value):
                 return self._compare_indices(value)
-            case Apply():
+            case ir.Apply():
                 return self._apply(value)
         raise TypeError(f"{type(value).__name__} has no meaning at this point of the kernel")
 
-    def _load(self, load: Load) -> Register:
+    def _load(self, load: ir.Load) -> Register:
         mask = self.registers[load.mask] if load.mask else None
         if mask is not None and mask.name == "false":
             return primitives.constant(self.b, 0, load.dtype)
@@ -164,20 +150,22 @@ class Point:
             stored = lanes.load(self.b, element, pointer, spread, mask, pure=True)
         return self.from_memory(stored, load.dtype)
 
-    def _follows_position(self, index: Index) -> bool:
+    def _follows_position(self, index: ir.Index) -> bool:
         """Whether its lanes differ by a lookup with a stride of 1 that is worked out from positions, not from data."""
         varying = [(atom, factor) for atom, factor in index.terms if not self._atom(atom).is_uniform]
         atom, factor = varying[0]
-        if len(varying) > 1 or factor != 1 or not isinstance(atom, Lookup):
+        if len(varying) > 1 or factor != 1 or not isinstance(atom, ir.Lookup):
             return False
-        return not any(isinstance(value, Load) or value.dtype.is_floating_point for value in all_values([atom.value]))
+        return not any(
+            isinstance(value, ir.Load) or value.dtype.is_floating_point for value in ir.all_values([atom.value])
+        )
 
-    def _compare_indices(self, comparison: Apply) -> Register:
+    def _compare_indices(self, comparison: ir.Apply) -> Register:
         """As the sign of their difference, which is mostly known at compile time or the same for every lane."""
         spreads = []
         for value in comparison.args:
             if _is_modest_index(value):
-                spreads.append(self.index(value.index) if isinstance(value, Position) else Spread.of(value.value))  # type: ignore[attr-defined]
+                spreads.append(self.index(value.index) if isinstance(value, ir.Position) else Spread.of(value.value))  # type: ignore[attr-defined]
             elif self.registers[value].type.lanes == 1:
                 spreads.append(Spread.of(self.b.maximum(self.b.minimum(self.registers[value], _MODEST), -_MODEST)))
             else:
@@ -185,13 +173,13 @@ class Point:
                 return primitives.apply(comparison.op, operands, torch.int64, torch.bool)
         return lanes.compare_with_zero(self.b, comparison.op, spreads[0].plus(spreads[1].times(self.b, -1)))
 
-    def _where(self, where: Apply) -> Register:
+    def _where(self, where: ir.Apply) -> Register:
         condition = self.registers[where.args[0]]
         if condition.name in ("true", "false"):
             return self.registers[where.args[1 if condition.name == "true" else 2]]
         return self.b.select(condition, self._arm(where, 1), self._arm(where, 2))
 
-    def _arm(self, where: Apply, arm: int) -> Register:
+    def _arm(self, where: ir.Apply, arm: int) -> Register:
         value, condition = where.args[arm], self.registers[where.args[0]]
         if value in self.registers:
             return self.registers[value]
@@ -200,7 +188,7 @@ class Point:
             result = self.b.variable(computed)
         return self.b.emit(computed.type, f"freeze {result.value}")  # it is undefined if the arm was skipped
 
-    def _apply(self, value: Apply) -> Register:
+    def _apply(self, value: ir.Apply) -> Register:
         operands = [self.registers[operand] for operand in value.args]
         if value.dtype == torch.bool and (folded := primitives.fold_logic(value.op, operands)) is not None:
             return folded
@@ -209,16 +197,16 @@ class Point:
         return primitives.apply(value.op, operands, value.args[-1].dtype, value.dtype)
 
 
-def _compares_indices(value: Value) -> bool:
-    if not isinstance(value, Apply) or value.op not in ("eq", "ne", "lt", "le"):
+def _compares_indices(value: ir.Value) -> bool:
+    if not isinstance(value, ir.Apply) or value.op not in ("eq", "ne", "lt", "le"):
         return False
-    return any(isinstance(operand, Position) and _is_modest_index(operand) for operand in value.args)
+    return any(isinstance(operand, ir.Position) and _is_modest_index(operand) for operand in value.args)
 
 
-def _is_modest_index(value: Value) -> bool:
-    if isinstance(value, Constant):
+def _is_modest_index(value: ir.Value) -> bool:
+    if isinstance(value, ir.Constant):
         return value.dtype == torch.int64 and abs(value.value) < _MODEST
-    if not isinstance(value, Position) or value.operands:
+    if not isinstance(value, ir.Position) or value.operands:
         return False
     # A bare symbol may be a number of the user's, which can be anything.
     return abs(value.index.offset) < _MODEST if isinstance(value.index.offset, int) else bool(value.axes)

@@ -1,4 +1,4 @@
-"""A primitive of the loop IR and its operands' registers in; the instructions that compute it out.
+"""Generates the instructions for each primitive of the loop IR.
 
 In a register a bool is one bit, and a half-precision number is its 16 bits.
 """

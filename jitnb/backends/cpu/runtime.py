@@ -1,4 +1,4 @@
-"""A run and the addresses of its steps in; a built-in function that executes it, and its clocks, out."""
+"""Loads the launcher, and wraps each run as a Python built-in function with a clock for each step."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""A kernel, a machine and the likely sizes in; a `Schedule` out: plain data that says how its loops are laid out.
+"""Chooses a kernel's `Schedule`: the order of its loops, its vector axis, and how threads share it.
+
+For `x.sum(0)`, vectors run along the columns and each lane sums one column. For `x.sum(1)`, they run along a row, and
+the lanes are added at its end. We estimate the cost of each choice (see `tuning.py`), and take the cheapest.
 
 A schedule decides speed and the order in which reductions round. It never changes what a kernel means.
 """
@@ -12,25 +15,14 @@ from dataclasses import dataclass, field
 
 import torch
 
+from jitnb.backends.cpu import tuning
 from jitnb.backends.cpu.costs import access_cost, divisions_of, operation_cost, slope
 from jitnb.backends.cpu.lanes import longest_shuffled_step
-from jitnb.backends.cpu.machine import Machine
+from jitnb.backends.cpu.machine import Processor
 from jitnb.backends.cpu.skipping import OptionalArms, optional_arms
 from jitnb.loops.ir import Axis, Kernel, Load, Position, Product, Reduce, Store, Value, values_in
 from jitnb.loops.passes import passes_of, reachable
 from jitnb.loops.sizes import Hints, estimate
-
-# Costs are in instructions, of which a core does about eight in a nanosecond.
-THREADS_PAY_FROM = 40_000
-_ENOUGH_ITEMS = 64  # for the threads to share evenly
-_WORTH_SHARING_ROW = 512
-_MOST_LANES = 64  # a mask is made from one word
-_MANY_ROWS = 1024
-_UNROLLED_SIZE = 1500
-_TRANSPOSING = 20  # one vector of a tile
-_THROUGH_MEMORY = 20  # writing a vector that will have left the nearest caches when it is read
-_WORTH_KEEPING = 6
-_KEPT_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -73,12 +65,12 @@ class Schedule:
 
 
 def choose_schedule(
-    kernel: Kernel, machine: Machine, hints: Hints, may_stage: bool = True, may_split: bool = True
+    kernel: Kernel, machine: Processor, hints: Hints, may_stage: bool = True, may_split: bool = True
 ) -> Schedule:
     return _Chooser(kernel, machine, hints, may_stage).choose(may_split)
 
 
-def choose_tile_schedule(kernel: Kernel, machine: Machine, hints: Hints, has_whole_rows: bool) -> Schedule:
+def choose_tile_schedule(kernel: Kernel, machine: Processor, hints: Hints, has_whole_rows: bool) -> Schedule:
     """For an epilogue: its routine has already chosen the tile, the thread and the layout."""
     chooser, column = _Chooser(kernel, machine, hints, may_stage=False), kernel.axes[1]
     lanes = chooser.register_lanes(column) * chooser.registers_per_value(column, (), chooser.cost(column))
@@ -87,7 +79,7 @@ def choose_tile_schedule(kernel: Kernel, machine: Machine, hints: Hints, has_who
 
 
 class _Chooser:
-    def __init__(self, kernel: Kernel, machine: Machine, hints: Hints, may_stage: bool) -> None:
+    def __init__(self, kernel: Kernel, machine: Processor, hints: Hints, may_stage: bool) -> None:
         self.kernel, self.machine, self.hints, self.may_stage = kernel, machine, hints, may_stage
         self.values = values_in(kernel)
         self.passes = passes_of(kernel)[0]
@@ -112,7 +104,7 @@ class _Chooser:
             loops = (*(axis for axis in loops if axis not in (across, vector)), across, vector)
         lanes = self.register_lanes(vector) * (1 if across else self.registers_per_value(vector, unrolled, cost))
         is_static = all(isinstance(axis.extent, int) for axis in self.extent)
-        is_big = cost >= THREADS_PAY_FROM
+        is_big = cost >= tuning.THREADS_PAY_FROM
         steps = {axis: lanes for axis in (vector, across) if axis}
         return Schedule(
             loops=loops,
@@ -135,17 +127,18 @@ class _Chooser:
     # The vector axis
 
     def cost(self, vector: Axis | None) -> float:
-        """Instructions in all."""
+        """The instructions that the whole kernel takes with this vector axis."""
         count, lanes = self._counter(vector), self.register_lanes(vector)
         nest = [axis for loops in self._nest(vector, self._unrolled(vector)) for axis in loops]
         total: float = sum(cost * count(axes) for axes, cost in self.arithmetic.items())
-        total += 2 * count(frozenset(nest)) + 6 * count(frozenset(nest[:-1]))  # the loops themselves
+        total += tuning.LOOP_TURN * count(frozenset(nest)) + tuning.LOOP_START * count(frozenset(nest[:-1]))
         transposed, staging = self._tiling(vector)[1], self._staging(vector)
         for access in self.accesses:
-            each = _TRANSPOSING if access in transposed else access_cost(access, vector, lanes, self.hints)
+            each = tuning.TRANSPOSING if access in transposed else access_cost(access, vector, lanes, self.hints)
             total += staging[access] if access in staging else count(access.axes) * each  # type: ignore[index]
         if vector in self.kernel.reduction_axes:  # each result is folded across the lanes while the next pass waits
-            total += sum((30 if self.passes[1:] else 14) * count(reduce.axes) for reduce in self.reduces)
+            fold = tuning.AWAITED_FOLD if self.passes[1:] else tuning.FOLD
+            total += sum(fold * count(reduce.axes) for reduce in self.reduces)
         return total
 
     def _counter(self, vector: Axis | None) -> Callable[[frozenset[Axis]], int]:
@@ -167,9 +160,8 @@ class _Chooser:
         if vector is None:
             return 1
         data = [value for value in self.values if value.dtype.is_floating_point or isinstance(value, Load | Product)]
-        dtypes = [value.dtype for value in data if vector in value.axes] + [
-            store.buffer.dtype for store in self.kernel.stores
-        ]
+        dtypes = [value.dtype for value in data if vector in value.axes]
+        dtypes += [store.buffer.dtype for store in self.kernel.stores]
         floats = [dtype for dtype in dtypes if dtype.is_floating_point]
         width = max((dtype.itemsize for dtype in floats or dtypes), default=4)
         varying = (value for value in self.values if vector in value.axes and not isinstance(value, Position))
@@ -181,28 +173,32 @@ class _Chooser:
         return lanes
 
     def registers_per_value(self, vector: Axis | None, unrolled: tuple[Axis, ...], cost: float) -> int:
-        """A reduction's steps wait for each other, and so do a polynomial's: give the processor several at once."""
+        """Each step of a reduction or a polynomial waits for the last. Wider vectors overlap several such chains."""
         lanes = self.register_lanes(vector)
-        if vector is None or cost < THREADS_PAY_FROM:
+        if vector is None or cost < tuning.THREADS_PAY_FROM:
             return 1
-        if any(
-            access_cost(access, vector, lanes, self.hints) > 2 for access in self.accesses if self._is_inner(access)
-        ):
+        inner = filter(self._is_inner, self.accesses)
+        if any(access_cost(access, vector, lanes, self.hints) > tuning.PLAIN_ACCESS for access in inner):
             return 1
         if any(vector in index.axes for index, _ in divisions_of(self.values, self.kernel.stores)):
             return 1
         copies = math.prod(self.extent[axis] for axis in unrolled)
         size, accumulators = self.size * copies, len(self.reduces) * copies
-        if not self.reduces and self.extent[vector] <= 4 * lanes and size < 200:
-            most = 4  # with no loop left along it, what depends on it alone is worked out only once
-        elif not self.reduces:
-            most = 1 if not 20 < size < 200 else 4 if size < 80 and cost > 20 * THREADS_PAY_FROM else 2
+        if size >= tuning.WIDE_BELOW:
+            return 1
+        if self.reduces:
+            most = 4 if size < tuning.REDUCTION_WIDEST_BELOW and (vector in self.kernel.axes or lanes < 16) else 2
+        elif self.extent[vector] <= 4 * lanes:
+            most = 4  # with no loop left along it, what depends on it alone is computed only once
+        elif size > tuning.POINTWISE_WIDE_ABOVE:
+            most = 4 if size < tuning.POINTWISE_WIDEST_BELOW and cost > tuning.POINTWISE_WIDEST_FROM else 2
         else:
-            most = 4 if size < 30 and (vector in self.kernel.axes or lanes < 16) else 2 if size < 200 else 1
-        most = min(most, _MOST_LANES // lanes)
+            return 1
+        most = min(most, tuning.MOST_LANES // lanes)
         while most > 1:
             wasted = -self.extent[vector] % (lanes * most) - -self.extent[vector] % lanes
-            if wasted * 16 <= self.extent[vector] and max(accumulators, 3) * most <= self.machine.registers // 2:
+            fits = max(accumulators, 3) * most <= self.machine.registers // 2
+            if fits and wasted * tuning.WASTED_LANES <= self.extent[vector]:
                 break
             most //= 2
         return most
@@ -219,7 +215,8 @@ class _Chooser:
         if len(self.extent) > 1 and any(store.buffer in loaded for store in self.kernel.stores):
             return False
         has_inner_loop = bool(self.kernel.reduction_axes) and vector in self.kernel.axes
-        return self.machine.has_avx512 and (self.size > 24 or has_inner_loop) and not self._shuffles(vector)
+        is_long = self.size > tuning.MASKED_ABOVE or has_inner_loop
+        return self.machine.has_avx512 and is_long and not self._shuffles(vector)
 
     def _shuffles(self, vector: Axis | None) -> bool:
         """Whether a long loop has an access with a small stride, whose masks would have to be shuffled too."""
@@ -237,20 +234,20 @@ class _Chooser:
         for axis in reversed(self.extent):
             if axis is vector or axis in self.colliding or not isinstance(axis.extent, int):
                 continue
-            if axis.extent > 4 and not self._interleaves(axis, vector):
+            if axis.extent > tuning.UNROLLED_EXTENT and not self._interleaves(axis, vector):
                 continue
             is_inner = axis in self.kernel.reduction_axes or axis is self.kernel.axes[-1]
             shared_work = sum(cost for axes, cost in self.arithmetic.items() if axes and axis not in axes)
             is_compared = any(value.dtype == torch.bool and value.axes == {axis} for value in self.values)
-            fits = copies * axis.extent <= 16 and copies * axis.extent * self.size <= _UNROLLED_SIZE
-            if fits and (is_inner or is_compared or shared_work > max(self.size / 2, 8)):
+            fits = copies * axis.extent <= min(tuning.UNROLLED_COPIES, tuning.UNROLLED_SIZE // max(self.size, 1))
+            if fits and (is_inner or is_compared or shared_work > max(self.size / 2, tuning.WORTH_SHARING_WORK)):
                 chosen.append(axis)
                 copies *= axis.extent
         return tuple(reversed(chosen))
 
     def _interleaves(self, axis: Axis, vector: Axis | None) -> bool:
         """Whether vectors run across so many short rows along `axis` that writing a row out repays compiling it."""
-        if vector is None or self.extent[vector] < _MANY_ROWS:
+        if vector is None or self.extent[vector] < tuning.MANY_ROWS:
             return False
         if self.extent[axis] > longest_shuffled_step(self.register_lanes(vector)):
             return False
@@ -262,7 +259,8 @@ class _Chooser:
 
         def ordered(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
             loops = [axis for axis in axes if axis not in unrolled]
-            if vector in loops and math.prod(self.extent[axis] for axis in loops[loops.index(vector) + 1 :]) > 32:
+            inside = loops[loops.index(vector) + 1 :] if vector in loops else []
+            if math.prod(self.extent[axis] for axis in inside) > tuning.CACHED_INNER_POINTS:
                 loops.sort(key=lambda axis: axis is vector)
             return tuple(loops)
 
@@ -274,7 +272,7 @@ class _Chooser:
         """The axis that forms tiles with `vector` for the most accesses, and those accesses."""
         if vector is None or self.kernel.reduction_axes or self.colliding:
             return None, ()
-        strided = self._strided(vector, least_cost=4 * self.register_lanes(vector))
+        strided = self._strided(vector, least_cost=tuning.STRIDED_LANE * self.register_lanes(vector))
         options = [(axis, tuple(x for x in strided if self._forms_tiles(x, vector, axis))) for axis in self.kernel.axes]
         return max([(None, ()), *options], key=lambda option: len(option[1]))
 
@@ -284,13 +282,13 @@ class _Chooser:
             return {}
         lanes, count, found = self.register_lanes(vector), self._counter(vector), {}
         transposed = self._tiling(vector)[1]
-        for load in self._strided(vector, least_cost=3):
+        for load in self._strided(vector, least_cost=tuning.PLAIN_ACCESS + 1):
             if isinstance(load, Load) and load not in transposed:
                 direct = access_cost(load, vector, lanes, self.hints)
                 forms_tiles = any(self._forms_tiles(load, vector, axis) for axis in load.axes)
-                each = (_TRANSPOSING if forms_tiles else direct) + _THROUGH_MEMORY
+                each = (tuning.TRANSPOSING if forms_tiles else direct) + tuning.THROUGH_MEMORY
                 copying = each * math.prod(self._turns(vector, lanes)[axis] for axis in load.axes)
-                cost = copying + 2 * count(load.axes) + THREADS_PAY_FROM  # it is also one more loop to compile
+                cost = copying + 2 * count(load.axes) + tuning.THREADS_PAY_FROM  # it is also one more loop to compile
                 if cost < direct * count(load.axes):
                     found[load] = cost
         return found
@@ -319,8 +317,8 @@ class _Chooser:
         for axis in loops:
             is_one_step = isinstance(axis.extent, int) and axis.extent <= steps.get(axis, 1)
             # Inside a scatter's loop, each piece would go through all the indices for the sake of a few elements.
-            is_short = axis is loops[-1] and bool(self.colliding) and self.extent[axis] < _WORTH_SHARING_ROW
-            if items < _ENOUGH_ITEMS and axis not in self.colliding and not is_one_step and not is_short:
+            is_short = axis is loops[-1] and bool(self.colliding) and self.extent[axis] < tuning.WORTH_SHARING_ROW
+            if items < tuning.ENOUGH_ITEMS and axis not in self.colliding and not is_one_step and not is_short:
                 shared.append(axis)
                 items *= -(-self.extent[axis] // steps.get(axis, 1))
         return tuple(shared)
@@ -339,22 +337,20 @@ class _Chooser:
         walks_columns = vector in loops and any(
             {vector, *reduction_loops} <= access.index.axes for access in self.accesses
         )
-        is_one_pass = len(self.passes) == 1
-        if length < 128 or not (rows < 8 or (walks_columns and (is_one_pass or length > 1024))):
+        is_long = len(self.passes) == 1 or length > tuning.SPLIT_PASSES_FROM
+        if length < tuning.SPLIT_FROM or not (rows < tuning.FEW_RESULTS or (walks_columns and is_long)):
             return None
-        count = min(length // 32, 64)
-        cut = next((axis for axis in reduction_loops if turns[axis] >= 8), max(reduction_loops, key=turns.__getitem__))
+        count = min(length // tuning.CHUNK_TURNS, tuning.MOST_CHUNKS)
+        long_axes = (axis for axis in reduction_loops if turns[axis] >= tuning.CUT_AXIS_TURNS)
+        cut = next(long_axes, max(reduction_loops, key=turns.__getitem__))
         return Axis("chunk", min(count, max(turns[cut], 2))), cut
 
     def _fetching_pass(self, loops: tuple[Axis, ...], vector: Axis | None) -> int | None:
-        """Without one, a row's first and last passes only wait for memory, and its middle one only computes."""
+        """The pass that prefetches. Without one, the outer passes only wait for memory while the middle computes."""
         row = 4 * math.prod(self.extent[axis] for axis in self.kernel.reduction_axes)
         whole = row * math.prod(self.extent[axis] for axis in loops)
-        if (
-            len(self.passes) < 2
-            or vector not in self.kernel.reduction_axes
-            or not row * 16 < self.machine.l2_bytes < 8 * whole
-        ):
+        suits_cache = row * tuning.PREFETCHED_ROWS < self.machine.l2_bytes < whole * tuning.PREFETCHED_SHARE
+        if len(self.passes) < 2 or vector not in self.kernel.reduction_axes or not suits_cache:
             return None
         is_fixed = lambda value: vector not in value.axes
         costs = [sum(map(operation_cost, reachable(work.roots, is_fixed))) for work in self.passes]
@@ -370,7 +366,7 @@ class _Chooser:
         if not reduction_loops:
             return ()
         row = math.prod(self.extent[axis] for axis in {*self.kernel.reduction_axes, *unrolled})
-        room = _KEPT_BYTES // (8 * row * (lanes if vector in self.kernel.axes else 1))
+        room = tuning.KEPT_BYTES // (8 * row * (lanes if vector in self.kernel.axes else 1))
         needed_axes = {reduction_loops[-1], vector or reduction_loops[-1]}
         kept: list[Value] = []
         seen: set[Value] = set()
@@ -384,7 +380,7 @@ class _Chooser:
 
         def keeps(value: Value) -> bool:
             can_be = value in seen and value.dtype.is_floating_point and needed_axes <= value.axes and len(kept) < room
-            if can_be and sum(cost(x) for x in reachable([value], is_free) if not is_free(x)) >= _WORTH_KEEPING:
+            if can_be and sum(cost(x) for x in reachable([value], is_free) if not is_free(x)) >= tuning.WORTH_KEEPING:
                 kept.append(value)
             return is_free(value)
 

@@ -1,4 +1,4 @@
-"""A kernel in; the arms of its `where`s that are worth a branch, to skip them when no lane needs them, out."""
+"""Finds the arms of a kernel's `where`s that are costly enough to skip, by a branch, when no lane needs them."""
 
 from __future__ import annotations
 
@@ -6,11 +6,9 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import TypeAlias
 
+from jitnb.backends.cpu import tuning
 from jitnb.backends.cpu.costs import operation_cost
 from jitnb.loops.ir import Apply, Kernel, Load, Product, Reduce, Value, roots_of, values_in
-
-_WORTH_SKIPPING = 12  # instructions
-_LARGEST_ARM = 500  # values
 
 # (a `where`, the position of its arm) -> the values that the arm shares with others, and so cannot skip
 OptionalArms: TypeAlias = Mapping[tuple[Value, int], tuple[Value, ...]]
@@ -29,7 +27,7 @@ def optional_arms(kernel: Kernel) -> OptionalArms:
         if isinstance(value, Apply) and value.op == "where" and value.args[0] not in reads_memory:
             for arm in (1, 2):
                 own, shared = _used_only_by(value.args[arm], uses)
-                if sum(map(operation_cost, own)) >= _WORTH_SKIPPING and len(own) < _LARGEST_ARM:
+                if sum(map(operation_cost, own)) >= tuning.WORTH_SKIPPING and len(own) < tuning.LARGEST_ARM:
                     found[value, arm] = shared
     return found
 
@@ -39,7 +37,7 @@ def _used_only_by(root: Value, uses: Counter[Value]) -> tuple[list[Value], tuple
     own: list[Value] = []
     dropped: Counter[Value] = Counter()
     pending = [root]
-    while pending and len(own) < _LARGEST_ARM:
+    while pending and len(own) < tuning.LARGEST_ARM:
         dropped[value := pending.pop()] += 1
         if dropped[value] == uses[value] and not isinstance(value, Reduce):
             own.append(value)

@@ -1,4 +1,4 @@
-"""The builder for one step of a run: a kernel or a routine in; an LLVM module with one function, `step`, out.
+"""Builds the LLVM module of one kernel or routine. The module has one entry point, `step`.
 
 `step(frame)` finds all that it needs in `frame`, an array of 8-byte words: the calling thread's `StepContext`, and then
 the arguments in the order of their first use. The text holds no names, so steps that differ only in their buffers
@@ -17,7 +17,7 @@ import sympy
 import torch
 
 from jitnb.backends.cpu.builder import F32, F64, I8, I16, I32, I64, PTR, VOID, Integer, IrBuilder, Register, Type
-from jitnb.backends.cpu.machine import Machine
+from jitnb.backends.cpu.machine import Processor
 from jitnb.loops.ir import Buffer, BufferView, Size
 from jitnb.loops.sizes import Hints, estimate, evaluate
 
@@ -50,7 +50,7 @@ POLL_EVERY = 1 << 22  # instructions: about a millisecond, or a tenth of a secon
 _LEAVES_BETWEEN_POLLS = 16
 
 
-class Shared(NamedTuple):
+class SharedFunction(NamedTuple):
     """A function that serves every size, so that it is compiled once for all programs.
 
     `emit(builder, *settings, *parameters)` writes its body. It has no buffers, symbols or threads.
@@ -60,18 +60,18 @@ class Shared(NamedTuple):
     settings: tuple[Any, ...]  # plain data whose `repr` says all about it
     parameters: tuple[Type, ...]  # after the frame
 
-    def text(self, machine: Machine) -> str:
+    def text(self, machine: Processor) -> str:
         builder = StepBuilder(machine, {})
         with builder.function("step", [builder.frame, *self.parameters], exported=True) as (_, *parameters):
             self.emit(builder, *self.settings, *parameters)
         return builder.text()
 
 
-Argument: TypeAlias = "Buffer | sympy.Symbol | Shared"
+Argument: TypeAlias = "Buffer | sympy.Symbol | SharedFunction"
 
 
 class StepBuilder(IrBuilder):
-    def __init__(self, machine: Machine, hints: Hints) -> None:
+    def __init__(self, machine: Processor, hints: Hints) -> None:
         super().__init__(machine)
         self.hints = hints
         self.arguments: dict[Argument, int] = {}  # -> its word of the frame
@@ -102,7 +102,7 @@ class StepBuilder(IrBuilder):
             return self.offset(self.pointer(place.buffer), STORED_TYPES[place.buffer.dtype], self.size(place.offset))
         return self._argument(place, PTR)
 
-    def shared(self, function: Shared) -> Register:
+    def shared(self, function: SharedFunction) -> Register:
         """Its address, to call as `b.call(address, VOID, b.frame, *arguments)` or to hand to another function."""
         return self._argument(function, PTR)
 

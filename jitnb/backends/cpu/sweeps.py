@@ -1,4 +1,4 @@
-"""Axes and their ranges in; loops over them out. Each generator gives a `Point` for every copy of the body."""
+"""Generates the loops over one axis. Each generator yields a `LoopPoint` for every copy of the loop body."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jitnb.backends.cpu.builder import Integer, Register
 from jitnb.backends.cpu.costs import Division, is_slow, slope
 from jitnb.backends.cpu.lanes import Spread, floor_divide
-from jitnb.backends.cpu.points import Point
+from jitnb.backends.cpu.points import LoopPoint
 from jitnb.backends.cpu.schedule import Schedule
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.ir import Axis, lookups_in
@@ -25,8 +25,8 @@ class AxisRange(NamedTuple):
 
 
 def sweep_axis(
-    point: Point, axis: Axis, span: AxisRange, schedule: Schedule, divisions: Sequence[Division]
-) -> Iterator[Point]:
+    point: LoopPoint, axis: Axis, span: AxisRange, schedule: Schedule, divisions: Sequence[Division]
+) -> Iterator[LoopPoint]:
     """`divisions` are those in the body's indices."""
     if axis in schedule.unrolled:
         for position in range(axis.extent):
@@ -42,11 +42,11 @@ def sweep_axis(
         yield from sweep_vectors(point, axis, span, schedule)
 
 
-def sweep_vectors(point: Point, axis: Axis, span: AxisRange, schedule: Schedule) -> Iterator[Point]:
+def sweep_vectors(point: LoopPoint, axis: Axis, span: AxisRange, schedule: Schedule) -> Iterator[LoopPoint]:
     b, lanes = point.b, schedule.lanes
     start, stop = span.start, span.stop
 
-    def at(first: Integer, live: Register | None = None) -> Point:
+    def at(first: Integer, live: Register | None = None) -> LoopPoint:
         position = Spread.of(first, lanes if span.is_aligned else 1).plus(Spread((), tuple(range(lanes))))
         return point.at(axis, position, live)
 
@@ -67,14 +67,14 @@ def sweep_vectors(point: Point, axis: Axis, span: AxisRange, schedule: Schedule)
 
 
 @contextmanager
-def polled_loop(point: Point, axis: Axis, span: AxisRange, step: int, schedule: Schedule) -> Iterator[Register]:
+def polled_loop(point: LoopPoint, axis: Axis, span: AxisRange, step: int, schedule: Schedule) -> Iterator[Register]:
     """A loop along `axis`, inside the loops that `point` has, which lets Ctrl-C in if it is long."""
     with _strips(point, axis, span, step, schedule) as (start, stop), point.b.loop(start, stop, step) as counter:
         yield counter
 
 
 def _strips(
-    point: Point, axis: Axis, span: AxisRange, step: int, schedule: Schedule
+    point: LoopPoint, axis: Axis, span: AxisRange, step: int, schedule: Schedule
 ) -> AbstractContextManager[Sequence[Integer]]:
     b, turns = point.b, None
     if not span.is_short and schedule.point_cost:  # an epilogue has no cost of its own: its routine polls
@@ -88,7 +88,7 @@ def cost_of(b: StepBuilder, axes: Sequence[Axis], schedule: Schedule, times: int
     return product([math.ceil(schedule.point_cost * times), *(b.size(axis.extent) for axis in axes)])
 
 
-def _slow_divisions(point: Point, axis: Axis, divisions: Sequence[Division]) -> list[Division]:
+def _slow_divisions(point: LoopPoint, axis: Axis, divisions: Sequence[Division]) -> list[Division]:
     return [
         division
         for division in divisions
@@ -99,8 +99,8 @@ def _slow_divisions(point: Point, axis: Axis, divisions: Sequence[Division]) -> 
 
 
 def _stretches(
-    point: Point, axis: Axis, span: AxisRange, divisions: list[Division]
-) -> Iterator[tuple[Point, AxisRange]]:
+    point: LoopPoint, axis: Axis, span: AxisRange, divisions: list[Division]
+) -> Iterator[tuple[LoopPoint, AxisRange]]:
     """Cut a range wherever a quotient changes. In between, a rolled or reshaped index is a plain strided one."""
     b = point.b
     reached = b.variable(span.start)

@@ -1,4 +1,4 @@
-"""The runs of a program in; a native function for each out."""
+"""The CPU target, which compiles each run of a program to a native function."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from torch import fx
 
 from jitnb.autograd.writes import Draw
 from jitnb.backends.cpu.cache import source_hash
-from jitnb.backends.cpu.machine import Machine, host_machine
+from jitnb.backends.cpu.machine import Processor, host_machine
 from jitnb.backends.cpu.native import Compilation, Library, assembly
 from jitnb.backends.cpu.nest import emit_kernel
 from jitnb.backends.cpu.openmp import NO_POOL, is_outnumbered
 from jitnb.backends.cpu.parts import Parts
 from jitnb.backends.cpu.routines import emit_routine, verdicts
 from jitnb.backends.cpu.runtime import NativeStep, load_runtime, make_launch, release_memory
-from jitnb.backends.cpu.step import Argument, Shared, StepBuilder
+from jitnb.backends.cpu.step import Argument, SharedFunction, StepBuilder
 from jitnb.backends.cpu.twister import faster_bernoulli
 from jitnb.errors import Unsupported
 from jitnb.journal.graphs import GraphRecord
@@ -34,7 +34,7 @@ _BERNOULLI = Draw(torch.ops.aten.bernoulli_.float)
 # ATen gives a thread at least 32,768 elements. From this many, several of them outrun one thread's fused kernel.
 _MOST_POINTS_ALONE = 1 << 18
 # The address of each shared function, and what keeps it in memory. There are only so many, so they stay.
-_LOADED: dict[tuple[Shared, Machine], tuple[int, Library]] = {}
+_LOADED: dict[tuple[SharedFunction, Processor], tuple[int, Library]] = {}
 
 
 class StepModule(NamedTuple):
@@ -47,7 +47,7 @@ class StepModule(NamedTuple):
 class CpuTarget(Target):
     name = "cpu"
 
-    def __init__(self, options: Options, machine: Machine | None = None) -> None:
+    def __init__(self, options: Options, machine: Processor | None = None) -> None:
         self._machine = machine or host_machine()
 
     def handles(self, device: torch.device) -> bool:
@@ -76,13 +76,13 @@ class CpuTarget(Target):
         machine = self._machine
         modules: dict[Step, StepModule] = {}
         names: dict[Step, str] = {}
-        new_shared: dict[Shared, str] = {}
+        new_shared: dict[SharedFunction, str] = {}
         with Compilation(machine) as compilation:
             for step in dict.fromkeys(step for run in runs for step in run.steps):
                 module = modules[step] = step_module(step, machine, hints)
                 names[step] = compilation.add(module.text)
                 for key in module.arguments:
-                    if isinstance(key, Shared) and key not in new_shared and (key, machine) not in _LOADED:
+                    if isinstance(key, SharedFunction) and key not in new_shared and (key, machine) not in _LOADED:
                         new_shared[key] = compilation.add(_identity(key, machine), functools.partial(key.text, machine))
             load_runtime()
             library = compilation.load(names.values())
@@ -102,7 +102,9 @@ class CpuTarget(Target):
         return [built(run) for run in runs]
 
     def _native(self, module: StepModule, address: int) -> NativeStep:
-        arguments = [_LOADED[key, self._machine][0] if isinstance(key, Shared) else key for key in module.arguments]
+        arguments = [
+            _LOADED[key, self._machine][0] if isinstance(key, SharedFunction) else key for key in module.arguments
+        ]
         return NativeStep(address, arguments, module.may_use_threads)
 
     def _listings(self, module: StepModule) -> dict[str, Callable[[], str]]:
@@ -110,7 +112,7 @@ class CpuTarget(Target):
         return {"llvm": lambda: heading + text, "assembly": functools.partial(assembly, text, self._machine)}
 
 
-def step_module(step: Kernel | Routine, machine: Machine, hints: Hints) -> StepModule:
+def step_module(step: Kernel | Routine, machine: Processor, hints: Hints) -> StepModule:
     b, heading = StepBuilder(machine, hints), ""
     with b.entry():
         if isinstance(step, Kernel):
@@ -126,7 +128,7 @@ def _is_big_kernel(step: Kernel | Routine, hints: Hints) -> bool:
     return isinstance(step, Kernel) and estimate(points_of(step.axes + step.reduction_axes), hints) > _MOST_POINTS_ALONE
 
 
-def _identity(function: Shared, machine: Machine) -> str:
+def _identity(function: SharedFunction, machine: Processor) -> str:
     """What determines its text, so that a hit in the disk cache saves writing the text too."""
     name = f"{function.emit.__module__}.{function.emit.__qualname__}"
     return f"{source_hash()} {name} {function.settings} {function.parameters} {machine.l1_bytes} {machine.l2_bytes}"

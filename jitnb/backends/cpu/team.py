@@ -1,4 +1,4 @@
-"""The native code behind `StepBuilder.parallel`: a task and a count in; its ranges, run on PyTorch's OpenMP threads.
+"""Generates the native code behind `StepBuilder.parallel`, which runs a task's ranges on PyTorch's OpenMP threads.
 
 Entering and leaving an OpenMP region costs microseconds, so a run enters one only once, at its first parallel task,
 and stays in it to the end. In between, the workers wait for pieces of work. Each thread is dealt the same part of

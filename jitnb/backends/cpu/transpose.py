@@ -1,4 +1,4 @@
-"""A tile of memory in; its transpose out. So buffers that disagree on the inner axis are still read in vectors."""
+"""Transposes square tiles in registers, so that buffers with different inner axes can all be read as vectors."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ Strided = tuple[Register, Integer]  # a first element, and the distance between 
 
 
 def transpose(b: StepBuilder, tile: Type, source: Strided, target: Strided, rows: Integer, columns: Integer) -> None:
-    """By a call, so that a kernel has the code once however many buffers need it."""
+    """Transpose in a subroutine, so that a kernel has the code once however many buffers need it."""
 
     def emit(of: Register, down: Register, to: Register, across: Register, rows: Register, columns: Register) -> None:
         transpose_here(b, tile, (of, down), (to, across), rows, columns)

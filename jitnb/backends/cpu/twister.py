@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from jitnb.backends.cpu.builder import BOOL, I8, I32, I64, PTR, VOID, IrBuilder, Register
-from jitnb.backends.cpu.machine import Machine, host_machine
+from jitnb.backends.cpu.machine import Processor, host_machine
 from jitnb.backends.cpu.native import Compilation
 
 _WORDS, _LAG = 624, 397  # word k + 624 follows from words k, k + 1 and k + 397
@@ -27,7 +27,7 @@ _LEFT, _NEXT, _FIRST_WORD = 1, 2, 3
 _FEWEST_ELEMENTS = 2048  # below this, moving the state costs more than is saved
 
 
-def twister_text(machine: Machine) -> str:
+def twister_text(machine: Processor) -> str:
     """A module that exports `jitnb_bernoulli(state, mask, count, threshold)`."""
     b, words = IrBuilder(machine), I32.vector(_LANES)
     with b.function("jitnb_bernoulli", [PTR, PTR, I64, I64], exported=True) as (state, mask, count, threshold):

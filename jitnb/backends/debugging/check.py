@@ -1,4 +1,4 @@
-"""An ATen graph in; out, an interpreter that compares each result's dtype, shape and strides with the prediction."""
+"""Interprets an ATen graph, and compares each result's dtype, shape and strides with what tracing predicted."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from jitnb.graphs.listing import operator_name
 from jitnb.graphs.notes import origin_of
 
 
-def checked(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+def checked(graph: fx.GraphModule, inputs: Sequence[object]) -> Callable[..., Any]:
     def run(*arguments: Any) -> Any:
         values = dict(zip(nodes.placeholders(graph.graph), arguments, strict=True))
         symbols = _bind_symbols(values)

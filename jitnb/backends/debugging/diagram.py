@@ -1,4 +1,4 @@
-"""Boxes and what each reads in, an SVG picture out. Data flows downwards, and no edge passes behind a box.
+"""Lays out a graph of boxes, and draws it as SVG. Data flows downwards, and no edge passes behind a box.
 
 The `draw` back end and the steppers both draw with it.
 """

@@ -1,4 +1,4 @@
-"""A graph's node records in, an SVG picture out."""
+"""Draws the node records of a graph as an SVG picture."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A graph on which a compiler fails, and real inputs, in; out, the fewest of its operators on which it still fails."""
+"""Shrinks a graph on which a compiler fails, to the fewest operators on which it still fails."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Judge:
 class Minifier:
     """Any part of a graph can run alone, once the values that it reads from the rest are made its inputs."""
 
-    def __init__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    def __init__(self, graph: fx.GraphModule, inputs: Sequence[object]) -> None:
         self._graph = graph
         self._values = dict(zip(nodes.placeholders(graph.graph), inputs))
         calls = [node for node in graph.graph.nodes if node.op == "call_function"]
@@ -108,7 +108,7 @@ class Minifier:
         return Case(nodes.as_module(graph), inputs)
 
 
-def _fake_like(real: Any, mode: FakeTensorMode) -> Any:
+def _fake_like(real: object, mode: FakeTensorMode) -> Any:
     return mode.from_tensor(real.detach(), static_shapes=True) if isinstance(real, torch.Tensor) else real
 
 

@@ -1,4 +1,4 @@
-"""An ATen graph in; out, a Python script that runs it, and beside it a JSON description of its inputs."""
+"""Writes an ATen graph as a Python script that runs it, with a JSON description of its inputs."""
 
 from __future__ import annotations
 
@@ -135,7 +135,7 @@ class _ScriptPrinter:
         self.imports.add(f"import {module}")
         return f"{module}.{target.__name__}"
 
-    def text(self, item: Any) -> str:
+    def text(self, item: object) -> str:
         if isinstance(item, fx.Node):
             return self.name(item)
         if isinstance(item, list):

@@ -1,4 +1,4 @@
-"""An ATen graph in, a TorchScript function out."""
+"""Converts an ATen graph to a TorchScript function."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from jitnb.errors import Unsupported
 from jitnb.torch_private import OpOverload, unset_fake_temporarily
 
 
-def scripted(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+def scripted(graph: fx.GraphModule, inputs: Sequence[object]) -> Callable[..., Any]:
     if not hasattr(torch.jit, "script"):
         raise Unsupported("this release of PyTorch has no TorchScript")
     plain = fx.Graph()

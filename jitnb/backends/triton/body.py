@@ -1,4 +1,4 @@
-"""Values, stores and checks of the loop IR -> the statements of one Triton function.
+"""Writes the values, stores and checks of a kernel as the statements of one Triton function.
 
 A value is a block with a lane for each point of the block dimensions along which it varies, and one lane along the
 others; or a scalar, if it varies along none. Triton's broadcasting does the rest.
@@ -6,7 +6,7 @@ others; or a scalar, if it varies along none. Triton's broadcasting does the res
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import sympy
@@ -15,26 +15,9 @@ import torch
 from jitnb.backends.triton import primitives
 from jitnb.backends.triton.source import FAILED
 from jitnb.backends.triton.tiling import GridLayout
-from jitnb.loops.ir import (
-    Apply,
-    Atom,
-    Axis,
-    Buffer,
-    Constant,
-    FloatInput,
-    Index,
-    Kernel,
-    Load,
-    Lookup,
-    Position,
-    Quotient,
-    Reduce,
-    Size,
-    Store,
-    Value,
-)
+from jitnb.loops import ir
 from jitnb.loops.passes import Pass
-from jitnb.loops.sizes import points_of
+from jitnb.loops.sizes import points_of, tidy
 from jitnb.loops.values import identity
 from jitnb.writing import FunctionWriter
 
@@ -42,7 +25,7 @@ from jitnb.writing import FunctionWriter
 class TritonBody(FunctionWriter):
     """The statements written so far, the variables in scope, and the parameters that they mention."""
 
-    def __init__(self, kernel: Kernel, layout: GridLayout, buffer_names: dict[Buffer, str]) -> None:
+    def __init__(self, kernel: ir.Kernel, layout: GridLayout, buffer_names: dict[ir.Buffer, str]) -> None:
         super().__init__()
         self.layout = layout
         groups = {"y": layout.y, "x": layout.x, "r": kernel.reduction_axes, "s": layout.serial}
@@ -50,10 +33,10 @@ class TritonBody(FunctionWriter):
         self.dimensions = [name for name in self.groups if name != "s"]  # of a block; `s` is a scalar
         self.index_type = "tl.int64" if layout.wide else "tl.int32"
         self.buffer_names = buffer_names
-        self.pointers: dict[Buffer, str] = {}
+        self.pointers: dict[ir.Buffer, str] = {}
         self.integers: dict[sympy.Symbol, str] = {}
         self.floats: dict[sympy.Symbol, str] = {}
-        self.names: dict[Value, str] = {}
+        self.names: dict[ir.Value, str] = {}
         self._axis_lines: dict[str, set[str]] = {}  # for each group, the definitions of the axes that are in use
         self._group_ends: list[tuple[int, str, set[str]]] = []  # where those go: (position, indent, lines)
         self._variables = 0
@@ -92,19 +75,19 @@ class TritonBody(FunctionWriter):
     def extent(self, group: str) -> str:
         return self.size(points_of(self.groups[group]))
 
-    def dimensions_of(self, axes: frozenset[Axis]) -> list[str]:
+    def dimensions_of(self, axes: frozenset[ir.Axis]) -> list[str]:
         return [name for name in self.dimensions if not axes.isdisjoint(self.groups[name])]
 
     def shape(self, dimensions: Sequence[str]) -> str:
         return f"[{', '.join(f'{name.upper()}_BLOCK' if name in dimensions else '1' for name in self.dimensions)}]"
 
-    def mask(self, axes: frozenset[Axis], condition: Value | None = None) -> str:
+    def mask(self, axes: frozenset[ir.Axis], condition: ir.Value | None = None) -> str:
         masks = [f"{name}_mask" for name in self.dimensions_of(axes)]
         return " & ".join([*masks, *([self.names[condition]] if condition else [])])
 
     # Sizes and indices
 
-    def size(self, size: Size) -> str:
+    def size(self, size: ir.Size) -> str:
         """Text that binds at least as tightly as a product does."""
         if isinstance(size, int) or size.is_Integer:
             return str(size)
@@ -115,11 +98,11 @@ class TritonBody(FunctionWriter):
         parts = [self.size(part) for part in size.args]
         return f"({_sum(parts)})" if size.is_Add else " * ".join(parts)
 
-    def _divisor(self, size: Size) -> str:
+    def _divisor(self, size: ir.Size) -> str:
         text = self.size(size)
         return f"({text})" if " " in text and not sympy.sympify(size).is_Add else text
 
-    def _axis(self, axis: Axis) -> str:
+    def _axis(self, axis: ir.Axis) -> str:
         group, axes = next(item for item in self.groups.items() if axis in item[1])
         if len(axes) == 1:
             return group
@@ -129,32 +112,32 @@ class TritonBody(FunctionWriter):
         self._axis_lines[group].add(f"{group}{place} = {text}")
         return f"{group}{place}"
 
-    def _atom(self, atom: Atom) -> str:
-        if isinstance(atom, Axis):
+    def _atom(self, atom: ir.Atom) -> str:
+        if isinstance(atom, ir.Axis):
             return self._axis(atom)
-        if isinstance(atom, Lookup):
+        if isinstance(atom, ir.Lookup):
             return self.names[atom.value]
-        operator = "//" if isinstance(atom, Quotient) else "%"
+        operator = "//" if isinstance(atom, ir.Quotient) else "%"
         return f"({_grouped(self.index(atom.index))} {operator} {self._divisor(atom.divisor)})"
 
-    def index(self, index: Index) -> str:
+    def index(self, index: ir.Index) -> str:
         remaining = dict(index.terms)
-        terms: list[tuple[str, Size]] = []
+        terms: list[tuple[str, ir.Size]] = []
         for group, axes in self.groups.items():
             # Where memory is laid out as the group is, the flat position serves, and nothing needs dividing.
             step = remaining.get(axes[-1])
             strides = [points_of(axes[place + 1 :]) for place in range(len(axes))]
-            if step is not None and all(_equal(remaining.get(a, 0), step * s) for a, s in zip(axes, strides)):
+            if step is not None and all(remaining.get(a, 0) == tidy(step * s) for a, s in zip(axes, strides)):
                 terms.append((group, step))
                 remaining = {atom: coefficient for atom, coefficient in remaining.items() if atom not in axes}
         terms += [(self._atom(atom), coefficient) for atom, coefficient in remaining.items()]
         parts = [name if k == 1 else f"-{name}" if k == -1 else f"{self.size(k)} * {name}" for name, k in terms]
         return _sum([*parts, *([self.size(index.offset)] if index.offset != 0 or not parts else [])])
 
-    def pointer(self, buffer: Buffer) -> str:
+    def pointer(self, buffer: ir.Buffer) -> str:
         return self.pointers.setdefault(buffer, self.buffer_names[buffer])
 
-    def _address(self, buffer: Buffer, index: Index, axes: frozenset[Axis]) -> str:
+    def _address(self, buffer: ir.Buffer, index: ir.Index, axes: frozenset[ir.Axis]) -> str:
         """A pointer for each point of `axes`: Triton broadcasts values and masks to pointers, not the other way."""
         offset = self.index(index)
         text = self.pointer(buffer) + ("" if offset == "0" else f" + {_grouped(offset)}")
@@ -163,53 +146,40 @@ class TritonBody(FunctionWriter):
 
     # Values
 
-    def unknown(self, roots: Iterable[Value]) -> list[Value]:
-        """What `roots` need that is not in scope, each value after its operands."""
-        order: dict[Value, None] = {}
-        stack = list(roots)[::-1]
-        while stack:
-            value = stack[-1]
-            waiting = [operand for operand in value.operands if operand not in self.names and operand not in order]
-            if value in self.names or not waiting:
-                order[stack.pop()] = None
-            else:
-                stack += reversed(waiting)
-        return [value for value in order if value not in self.names]
-
-    def compute(self, roots: Iterable[Value]) -> None:
-        for value in self.unknown(roots):
-            if isinstance(value, Constant):
+    def compute(self, roots: Sequence[ir.Value]) -> None:
+        for value in ir.all_values(roots, self.names):
+            if isinstance(value, ir.Constant):
                 self.names[value] = primitives.typed(value.value, value.dtype)
-            elif isinstance(value, FloatInput):
+            elif isinstance(value, ir.FloatInput):
                 self.names[value] = self.floats.setdefault(value.symbol, f"f{len(self.floats)}")
             else:
                 self.names[value] = self.assign("v", self._expression(value))
 
-    def _expression(self, value: Value) -> str:
+    def _expression(self, value: ir.Value) -> str:
         match value:
-            case Apply():
+            case ir.Apply():
                 return primitives.applied(value, [self.names[arg] for arg in value.args])
-            case Position():
+            case ir.Position():
                 return f"tl.cast({self.index(value.index)}, tl.int64)"
-            case Load():
+            case ir.Load():
                 address = self._address(value.buffer, value.index, value.axes)
                 other = f"other={'0.0' if value.dtype.is_floating_point else '0'}" if value.mask else ""
                 return _call("tl.load", address, self.mask(value.axes, value.mask), other)
-            case Reduce():  # of a row that is all in the block
+            case ir.Reduce():  # of a row that is all in the block
                 return self.reduce_lanes(value, self.assign("v", self.masked_operand(value)))
         raise TypeError(f"Triton kernels cannot compute a {type(value).__name__}")
 
-    def masked_operand(self, reduction: Reduce) -> str:
+    def masked_operand(self, reduction: ir.Reduce) -> str:
         neutral = primitives.typed(identity(reduction.op, reduction.dtype), reduction.dtype)
         return f"tl.where(r_mask, {self.names[reduction.value]}, {neutral})"
 
-    def reduce_lanes(self, reduction: Reduce, block: str) -> str:
+    def reduce_lanes(self, reduction: ir.Reduce, block: str) -> str:
         axis = len(self.dimensions) - 1 if self.dimensions_of(reduction.axes) else None
         return primitives.reduced(reduction.op, reduction.dtype, block, axis)
 
     # Effects
 
-    def perform(self, work: Pass, read: set[Buffer]) -> None:
+    def perform(self, work: Pass, read: set[ir.Buffer]) -> None:
         """Compute all that `work` needs, and only then do its checks and stores."""
         self.compute(work.roots)
         for check in work.checks:
@@ -225,7 +195,7 @@ class TritonBody(FunctionWriter):
         for store in work.stores:
             self._store(store)
 
-    def _store(self, store: Store) -> None:
+    def _store(self, store: ir.Store) -> None:
         axes = store.axes
         address, mask = self._address(store.buffer, store.index, axes), self.mask(axes, store.mask)
         value = self.names[store.value]
@@ -243,10 +213,6 @@ class TritonBody(FunctionWriter):
         """Triton would take a literal between 2**31 and 2**32 for unsigned."""
         extent = self.extent(group)
         return primitives.typed(int(extent), torch.int64) if self.layout.wide and extent.isdigit() else extent
-
-
-def _equal(a: Size, b: Size) -> bool:
-    return a == b if isinstance(a, int) and isinstance(b, int) else sympy.expand(a - b) == 0
 
 
 def _sum(parts: list[str]) -> str:

@@ -1,4 +1,4 @@
-"""Triton text -> a kernel compiled for one GPU architecture. Compiling needs no GPU.
+"""Compiles Triton text for one GPU architecture. Compiling needs no GPU.
 
 Run as a script, this is the process that `offline.py` asks for PTX: requests on standard input, answers on standard
 output, both as JSON. It imports neither jitnb nor torch, so that it starts quickly.

@@ -1,4 +1,4 @@
-"""The callable of a whole graph -> one that replays all its launches, library calls included, as one CUDA graph.
+"""Records all the launches of a compiled graph, library calls included, and replays them as one CUDA graph.
 
 A CUDA graph has its addresses built in. Rather than copy inputs to fixed places, there is a recording for each set of
 addresses that comes twice: parameters stay put, and in a loop PyTorch's allocator soon repeats itself. Results are
@@ -89,7 +89,7 @@ class _CudaGraph:
         # A tensor that is returned twice is one tensor in a replay too.
         self.firsts = [next(n for n, other in enumerate(results) if other is result) for result in results]
 
-    def _describe(self, result: Any, inputs: Sequence[Any]) -> Any:
+    def _describe(self, result: object, inputs: Sequence[Any]) -> Any:
         """Nothing here may keep an input alive."""
         if not isinstance(result, torch.Tensor):
             return result
@@ -123,7 +123,7 @@ class _CudaGraph:
         return [results[first] for first in self.firsts]
 
 
-def _rebuild(result: Any, inputs: Sequence[Any], copies: list[torch.UntypedStorage]) -> Any:
+def _rebuild(result: object, inputs: Sequence[Any], copies: list[torch.UntypedStorage]) -> Any:
     if isinstance(result, _ReturnedInput):
         return inputs[result.position]
     if not isinstance(result, _Placed):
@@ -155,7 +155,7 @@ class Replayer:
                     return recording.replay(inputs)
             return self._call(*inputs)
 
-    def _record(self, key: tuple[Any, ...], inputs: Sequence[Any]) -> _CudaGraph | None:
+    def _record(self, key: tuple[object, ...], inputs: Sequence[Any]) -> _CudaGraph | None:
         """The first call with a key is run as usual, which also compiles and warms up whatever it needs."""
         if key not in self._seen or not self._allowance:
             if len(self._seen) >= KEYS_REMEMBERED:
@@ -177,5 +177,5 @@ class Replayer:
         return recording
 
 
-def _key_of(value: Any) -> Any:
+def _key_of(value: object) -> Any:
     return (value.data_ptr(), value.shape, value.stride()) if isinstance(value, torch.Tensor) else repr(value)

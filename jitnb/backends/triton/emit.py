@@ -1,4 +1,4 @@
-"""A kernel and its layout -> a module of Triton source. Triton itself is not needed for this.
+"""Writes a kernel as a module of Triton source. Triton itself is not needed for this.
 
 This file gives each function its outline: which program takes which block, and the loops. `body.py` fills it in.
 """
@@ -13,8 +13,8 @@ from jitnb.backends.triton import primitives
 from jitnb.backends.triton.body import TritonBody
 from jitnb.backends.triton.source import BLOCK_FIELDS, FAILED, Function, KernelSource
 from jitnb.backends.triton.tiling import GridLayout
-from jitnb.loops.ir import Buffer, Kernel, Load, Reduce, values_in
-from jitnb.loops.passes import Pass, passes_of
+from jitnb.loops.ir import Buffer, Kernel, Load, Reduce, all_values, values_in
+from jitnb.loops.passes import Pass, passes_of, reachable
 from jitnb.loops.sizes import points_of
 from jitnb.loops.values import identity
 
@@ -96,7 +96,7 @@ class _Module:
     def _walk(self, body: TritonBody, work: Pass, first: str, step: str) -> dict[Reduce, str]:
         """One loop along the row. Each lane has an accumulator of its own, which also keeps long sums accurate."""
         along = frozenset(self.kernel.reduction_axes)
-        body.compute([value for value in body.unknown(work.roots) if value.axes.isdisjoint(along)])
+        body.compute([value for value in all_values(work.roots, body.names) if value.axes.isdisjoint(along)])
         accumulators = {}
         for reduction in work.reduces:
             start = primitives.number(identity(reduction.op, reduction.dtype), reduction.dtype)
@@ -121,16 +121,8 @@ class _Module:
 
     def _gather_partials(self, body: TritonBody, work: Pass) -> None:
         """Finish the earlier passes' reductions that `work` needs. Every program does, which saves a launch."""
-        needed, seen, stack = [], set(), work.roots
-        while stack:
-            value = stack.pop()
-            if value not in seen:
-                seen.add(value)
-                if isinstance(value, Reduce):
-                    needed.append(value)
-                else:
-                    stack += value.operands
-        for reduction in reversed(needed):
+        needed = reachable(work.roots, lambda value: isinstance(value, Reduce))
+        for reduction in (value for value in needed if isinstance(value, Reduce)):
             address, mask = self._partial(body, reduction, body.lanes("r", "SPLITS"))
             body.names[reduction] = body.assign(
                 "v", body.reduce_lanes(reduction, body.assign("v", f"tl.load({address}{mask})"))

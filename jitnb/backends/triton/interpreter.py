@@ -1,7 +1,7 @@
 """Runs generated Triton functions on CPU memory, through Triton's own interpreter.
 
 `TRITON_INTERPRET=1` would change every Triton kernel of the process for good, the user's included. So the interpreter
-is entered here for one launch at a time, with what it lacks made up (docs/gpu.md has the list).
+is entered here for one launch at a time, with what it lacks made up (docs/internals/triton.md has the list).
 """
 
 from __future__ import annotations
@@ -63,20 +63,20 @@ def _interpreting() -> Iterator[None]:
         yield
 
 
-def _call_as_python(function: Any, *args: Any, **kwargs: Any) -> Any:
+def _call_as_python(function: JITFunction, *args: object, **kwargs: object) -> Any:
     return function.fn(*args, **kwargs)
 
 
-def _as_int(scalar: Any) -> int:
+def _as_int(scalar: tl.tensor) -> int:
     """For `range`. Triton 3.6 converts in a way that newer NumPy refuses."""
     return int(scalar.handle.data.item())
 
 
-def _block(data: numpy.ndarray, dtype: Any, shape: Sequence[int] = ()) -> Any:
+def _block(data: numpy.ndarray, dtype: tl.dtype, shape: Sequence[int] = ()) -> Any:
     return tl.tensor(engine.TensorHandle(data, dtype), tl.block_type(dtype, list(shape)) if shape else dtype)
 
 
-def _cast(source: Any, target: Any) -> Any:
+def _cast(source: engine.TensorHandle, target: tl.dtype) -> Any:
     """The interpreter's own casts cut a float32 down to bfloat16, where a GPU rounds to the nearest."""
     if source.dtype.scalar == tl.bfloat16 and target.scalar == tl.float32:
         return engine.TensorHandle((source.data.astype(numpy.uint32) << 16).view(numpy.float32), tl.float32)
@@ -89,13 +89,13 @@ def _cast(source: Any, target: Any) -> Any:
     return engine.InterpreterBuilder.cast_impl(engine.interpreter_builder, source, target)
 
 
-def _splat(block_type: Any, scalar: Any) -> Any:
+def _splat(block_type: tl.block_type, scalar: engine.TensorHandle) -> Any:
     """The interpreter labels a comparison with its operands' type, and would broadcast it as that."""
     dtype = tl.int1 if scalar.data.dtype == bool else scalar.dtype.scalar
     return engine.TensorHandle(numpy.full(block_type.shape, scalar.data.flat[0], scalar.data.dtype), dtype)
 
 
-def _reduce_by_halves(reduction: Any, operands: Sequence[Any]) -> list[Any]:
+def _reduce_by_halves(reduction: engine.ReduceOps, operands: Sequence[tl.tensor]) -> list[Any]:
     """`tl.reduce` as a tree, as on a GPU. The interpreter's own calls the combining function once for each element."""
     (operand,) = operands
     data = operand.handle.data.ravel() if reduction.axis is None else operand.handle.data
@@ -107,7 +107,7 @@ def _reduce_by_halves(reduction: Any, operands: Sequence[Any]) -> list[Any]:
 
 
 def _elementwise(function: Callable[..., numpy.ndarray]) -> Callable[..., Any]:
-    def apply(*operands: Any) -> Any:
+    def apply(*operands: tl.tensor) -> Any:
         data = function(*(operand.handle.data for operand in operands))
         return _block(data, operands[0].dtype, data.shape if any(operand.shape for operand in operands) else ())
 

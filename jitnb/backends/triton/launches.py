@@ -1,4 +1,4 @@
-"""A kernel, its sizes and a device -> the launches that perform it, ready to be given addresses."""
+"""Prepares the launches that perform a kernel at given sizes. Only the addresses are left to fill in."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Any kernel -> its Triton text, and its PTX and cubin, on a machine that need not have a GPU.
+"""Gives the Triton text, PTX and cubin of any kernel, on a machine that need not have a GPU.
 
 Triton compiles in a child process: a process that was started with `TRITON_INTERPRET=1` cannot compile at all.
 """

@@ -1,4 +1,4 @@
-"""The loop IR's types, constants, primitives and reductions -> Triton expressions, as text.
+"""Spells the loop IR's types, constants, primitives and reductions as Triton expressions.
 
 Triton's short spellings (`/`, `tl.exp`, `tl.sqrt`, `tl.max`) are approximate or drop NaN. The ones here round as
 eager's CUDA kernels do, which call the same `libdevice` functions.

@@ -19,7 +19,7 @@ from jitnb.backends.triton.source import FAILED, KernelSource
 from jitnb.backends.triton.tiling import GridLayout, choose_tiling
 from jitnb.backends.triton.tuning import tuned
 from jitnb.errors import KernelError
-from jitnb.loops.ir import Kernel
+from jitnb.loops.ir import Buffer, Kernel
 from jitnb.loops.sizes import Hints, estimate
 from jitnb.loops.target import MOST_POINTS, TOO_LARGE, Run
 
@@ -79,7 +79,7 @@ class CompiledRun:
             plan = self._plans[key] = self._make_plan(*key)
         return plan
 
-    def _make_plan(self, integers: tuple[int, ...], misaligned: tuple[Any, ...], deterministic: bool) -> LaunchPlan:
+    def _make_plan(self, integers: tuple[int, ...], misaligned: tuple[Buffer, ...], deterministic: bool) -> LaunchPlan:
         run, device = self._run, self._device
         sizes: Hints = dict(zip(run.integers, integers))
         if sizes.items() <= self._hints.items():

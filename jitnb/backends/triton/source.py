@@ -1,4 +1,4 @@
-"""What the emitter makes of one kernel: Triton text, and how to call each function in it."""
+"""The Triton text of one kernel, and how to call each function in it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Runs of loop-IR kernels -> Triton kernels: on the GPU for CUDA tensors, and in the interpreter for CPU tensors."""
+"""The Triton target. It runs kernels on the GPU for CUDA tensors, and in Triton's interpreter for CPU tensors."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Autotuning: a kernel's heuristic tiling -> the fastest of its neighbours on this GPU, remembered on disk.
+"""Autotuning: times the tilings near the heuristic's choice on this GPU, and keeps the fastest on disk.
 
 Each choice is a file `triton-tuning/<key>.json` in the cache directory. One that cannot be read is measured again.
 """

@@ -6,7 +6,6 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -15,6 +14,8 @@ from jitnb.loops.builder import Builder
 from jitnb.loops.formulas import (
     Decline,
     Formula,
+    Operand,
+    Scalar,
     apply,
     copysign,
     cos,
@@ -221,7 +222,7 @@ def _whole_power(x: Formula, exponent: int) -> Formula:
 
 
 @rule("pow")
-def _pow(b: Builder, x: Any, exponent: Any) -> Formula:
+def _pow(b: Builder, x: Operand, exponent: Operand) -> Formula:
     if b.dtype == torch.bfloat16 and isinstance(exponent, float) and exponent == -0.5:
         raise Decline  # eager rounds the root in some elements and not in others
     is_stepwise = b.dtype == torch.bfloat16 and not isinstance(exponent, Formula) and exponent in (3, -2)
@@ -266,7 +267,7 @@ def _float_floor_division(x: Formula, y: Formula) -> Formula:
 
 
 @rule("div.Tensor_mode div.Scalar_mode floor_divide", can_raise=True)
-def divide(b: Builder, x: Any, y: Any, rounding_mode: str | None = "floor") -> Formula:
+def divide(b: Builder, x: Operand, y: Operand, rounding_mode: str | None = "floor") -> Formula:
     if rounding_mode and b.dtype in values.HALVES:
         raise Decline  # eager rounds the intermediate quotient for some operands and not for others
     x, y = (promoted(b, operand, b.dtype, exact_numbers=True) for operand in (x, y))
@@ -277,29 +278,29 @@ def divide(b: Builder, x: Any, y: Any, rounding_mode: str | None = "floor") -> F
 
 
 @rule("fmod", can_raise=True)
-def fmod(b: Builder, x: Any, y: Any) -> Formula:
+def fmod(b: Builder, x: Operand, y: Operand) -> Formula:
     x, y = promoted(b, x, b.dtype), promoted(b, y, b.dtype)
     return apply("fmod", x, y) if b.dtype.is_floating_point else _integer_division(b, x, y)[1]
 
 
 @rule("remainder", can_raise=True)
-def remainder(b: Builder, x: Any, y: Any) -> Formula:
+def remainder(b: Builder, x: Operand, y: Operand) -> Formula:
     rest, y = fmod(b, x, y), promoted(b, y, b.dtype)
     return where(_has_wrong_sign(rest, y), rest + y, rest)
 
 
 @rule("where.self")
-def select(b: Builder, condition: Formula, x: Formula, y: Formula) -> Formula:
+def select(b: Builder, condition: Formula, x: Operand, y: Operand) -> Formula:
     return where(promoted(b, condition, torch.bool), promoted(b, x, b.dtype), promoted(b, y, b.dtype))
 
 
 @rule("masked_fill")
-def masked_fill(b: Builder, x: Formula, mask: Formula, value: Any) -> Formula:
+def masked_fill(b: Builder, x: Formula, mask: Formula, value: Scalar) -> Formula:
     return select(b, mask, value, x)
 
 
 @rule("nan_to_num")
-def nan_to_num(b: Builder, x: Formula, nan: Any, high: Any, low: Any) -> Formula:
+def nan_to_num(b: Builder, x: Formula, nan: Scalar | None, high: Scalar | None, low: Scalar | None) -> Formula:
     if not b.dtype.is_floating_point:
         return x
     x, limits = x.widened(), torch.finfo(b.dtype)

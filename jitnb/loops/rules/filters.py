@@ -16,7 +16,7 @@ from jitnb.loops.rules.views import flip
 
 _FEW_CHANNELS = 4  # in a group
 _ENOUGH_GROUPS = 8  # to fill the lanes of a depthwise routine
-_SHORTEST_ROW = 12
+_SHORTEST_ROW = 12  # pixels, to fill the lanes of a kernel
 
 
 class FilterWindow(NamedTuple):

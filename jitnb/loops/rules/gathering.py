@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -73,7 +72,7 @@ def subscripted(b: Builder, x: Formula, subscripts: Sequence[Formula | None]) ->
 
 
 @rule("embedding", can_raise=True)
-def embedding(b: Builder, table: Formula, ids: Formula, *_: Any) -> Formula:
+def embedding(b: Builder, table: Formula, ids: Formula, *_: object) -> Formula:
     return _gathered(b, table, along(b, table, 0, ids, b.shape))
 
 
@@ -102,7 +101,7 @@ def index(b: Builder, x: Formula, subscripts: Sequence[Formula | None]) -> Formu
 
 
 @rule("bucketize.Tensor")
-def bucketize(b: Builder, x: Formula, boundaries: Formula, right: bool, **_: Any) -> Formula:
+def bucketize(b: Builder, x: Formula, boundaries: Formula, right: bool, **_: object) -> Formula:
     """Eager's binary search, written out, which gives its answer even for NaNs and for boundaries out of order."""
     count = boundaries.numel
     if boundaries.ndim != 1 or not isinstance(count, int) or x.dtype != boundaries.dtype:
@@ -118,7 +117,9 @@ def bucketize(b: Builder, x: Formula, boundaries: Formula, right: bool, **_: Any
 
 
 @rule("searchsorted.Tensor")
-def searchsorted(b: Builder, boundaries: Formula, x: Formula, right: bool, side: Any, sorter: Any, **_: Any) -> Formula:
+def searchsorted(
+    b: Builder, boundaries: Formula, x: Formula, right: bool, side: object, sorter: Formula | None, **_: object
+) -> Formula:
     if sorter is not None or side is not None:
         raise Decline
     return bucketize(b, x, boundaries, right)

@@ -9,12 +9,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from jitnb.loops import indexing, values
 from jitnb.loops.builder import CHEAP, Builder
 from jitnb.loops.formulas import Formula, Shape, indices_for, read, scalar, where
-from jitnb.loops.ir import Index, Size, Value
+from jitnb.loops.ir import BufferView, Index, Size, Value
 from jitnb.loops.rules.table import rule
 from jitnb.loops.rules.views import slice_start, wrapped
 from jitnb.loops.sizes import dense_strides, tidy
@@ -53,7 +52,7 @@ def placed(b: Builder, base: Formula, piece: Formula, dim: int, start: Size, ste
     return overlaid(b.shape, base, b.reusable(piece), indices, inside)
 
 
-def _region(whole: Any, shape: Shape, dim: int, start: Size, step: Size = 1) -> Any:
+def _region(whole: BufferView, shape: Shape, dim: int, start: Size, step: Size = 1) -> BufferView:
     strides = list(whole.strides)
     strides[dim] = tidy(strides[dim] * step)
     return replace(whole, shape=shape, strides=tuple(strides), offset=tidy(start * whole.strides[dim]))
@@ -89,7 +88,9 @@ def stack(b: Builder, pieces: Sequence[Formula], dim: int) -> Formula:
 
 
 @rule("slice_scatter")
-def slice_scatter(b: Builder, base: Formula, piece: Formula, dim: int, start: Any, end: Any, step: Size) -> Formula:
+def slice_scatter(
+    b: Builder, base: Formula, piece: Formula, dim: int, start: Size | None, end: Size | None, step: Size
+) -> Formula:
     return placed(b, base, piece, dim, slice_start(b, start, b.shape[dim]), step)
 
 
@@ -99,12 +100,14 @@ def select_scatter(b: Builder, base: Formula, piece: Formula, dim: int, place: S
 
 
 @rule("slice_backward")
-def slice_backward(b: Builder, g: Formula, _: Any, dim: int, start: Any, end: Any, step: Size) -> Formula:
+def slice_backward(
+    b: Builder, g: Formula, _: object, dim: int, start: Size | None, end: Size | None, step: Size
+) -> Formula:
     return slice_scatter(b, scalar(0, b.dtype), g, dim, start, end, step)
 
 
 @rule("select_backward")
-def select_backward(b: Builder, g: Formula, _: Any, dim: int, place: Size) -> Formula:
+def select_backward(b: Builder, g: Formula, _: object, dim: int, place: Size) -> Formula:
     return select_scatter(b, scalar(0, b.dtype), g, dim, place)
 
 
@@ -123,5 +126,5 @@ def diag_embed(b: Builder, x: Formula, offset: int, first: int, second: int) -> 
 
 
 @rule("diagonal_backward")
-def diagonal_backward(b: Builder, g: Formula, _: Any, offset: int, first: int, second: int) -> Formula:
+def diagonal_backward(b: Builder, g: Formula, _: object, offset: int, first: int, second: int) -> Formula:
     return diag_embed(b, g, offset, first, second)

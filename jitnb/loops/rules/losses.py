@@ -8,7 +8,19 @@ from typing import Any
 import torch
 
 from jitnb.loops.builder import Builder
-from jitnb.loops.formulas import Formula, exp, indices_for, log, log1p, maximum, minimum, positions, scalar, where
+from jitnb.loops.formulas import (
+    Formula,
+    Scalar,
+    exp,
+    indices_for,
+    log,
+    log1p,
+    maximum,
+    minimum,
+    positions,
+    scalar,
+    where,
+)
 from jitnb.loops.rules.activations import sigmoid
 from jitnb.loops.rules.gathering import checked
 from jitnb.loops.rules.table import rule
@@ -36,16 +48,16 @@ def _pairwise_loss(name: str, loss: Callable[..., Formula], slope: Callable[...,
         return _spread(g, slope(x.to(b.dtype).widened(), target.to(b.dtype).widened(), *rest), reduction)
 
 
-def _smooth_l1(x: Formula, y: Formula, beta: Any) -> Formula:
+def _smooth_l1(x: Formula, y: Formula, beta: Scalar) -> Formula:
     gap = abs(x - y)
     return where(gap < beta, 0.5 * gap * gap / beta, gap - 0.5 * scalar(beta, x.dtype))
 
 
-def _smooth_l1_slope(x: Formula, y: Formula, beta: Any) -> Formula:
+def _smooth_l1_slope(x: Formula, y: Formula, beta: Scalar) -> Formula:
     return where(y - x >= beta, -1, where(x - y >= beta, 1, (x - y) / beta))
 
 
-def _huber(x: Formula, y: Formula, delta: Any) -> Formula:
+def _huber(x: Formula, y: Formula, delta: Scalar) -> Formula:
     gap = abs(x - y)
     return where(gap < delta, 0.5 * gap * gap, (gap - 0.5 * scalar(delta, x.dtype)) * delta)
 
@@ -68,13 +80,17 @@ def binary_cross_entropy(b: Builder, x: Formula, y: Formula, weight: Formula | N
 
 
 @rule("binary_cross_entropy_backward")
-def binary_cross_entropy_backward(b: Builder, g: Formula, x: Formula, y: Formula, weight: Any, reduction: int) -> Any:
+def binary_cross_entropy_backward(
+    b: Builder, g: Formula, x: Formula, y: Formula, weight: Formula | None, reduction: int
+) -> Any:
     x, y = x.widened(), y.widened().reshape(x.shape)
     return _spread(g, _weighted((x - y) / maximum((1 - x) * x, 1e-12), weight), reduction)
 
 
 @rule("binary_cross_entropy_with_logits")
-def logistic_loss(b: Builder, x: Formula, y: Formula, weight: Any, positive: Any, reduction: int) -> Formula:
+def logistic_loss(
+    b: Builder, x: Formula, y: Formula, weight: Formula | None, positive: Formula | None, reduction: int
+) -> Formula:
     x = b.reusable(x).widened()
     y, log_chance = y.to(x.dtype), minimum(x, 0) - log1p(exp(-abs(x)))
     if positive is not None:
@@ -82,7 +98,7 @@ def logistic_loss(b: Builder, x: Formula, y: Formula, weight: Any, positive: Any
     return _reduced(b, _weighted((1 - y) * x - log_chance, weight), reduction)
 
 
-def _labels(b: Builder, x: Formula, target: Formula, weight: Formula | None, ignored: Any) -> tuple[Formula, ...]:
+def _labels(b: Builder, x: Formula, target: Formula, weight: Formula | None, ignored: Scalar) -> tuple[Formula, ...]:
     """Whether each label counts, its class and its weight, with a dimension of size 1 where `x` has its classes."""
     dim = min(1, x.ndim - 1)
     target = target.reshape((*x.shape[:dim], 1, *x.shape[dim + 1 :])).to(torch.int64)
@@ -93,7 +109,7 @@ def _labels(b: Builder, x: Formula, target: Formula, weight: Formula | None, ign
 
 
 @rule("nll_loss_forward nll_loss2d_forward", can_raise=True)
-def nll_loss(b: Builder, x: Formula, target: Formula, weight: Any, reduction: int, ignored: Any) -> Any:
+def nll_loss(b: Builder, x: Formula, target: Formula, weight: Formula | None, reduction: int, ignored: Scalar) -> Any:
     counts, classes, weights = _labels(b, x, target, weight, ignored)
     indices = indices_for(classes.shape)
     indices[min(1, x.ndim - 1)] = lookup(classes.value)
@@ -106,7 +122,14 @@ def nll_loss(b: Builder, x: Formula, target: Formula, weight: Any, reduction: in
 
 @rule("nll_loss_backward nll_loss2d_backward", unread=1)
 def nll_loss_backward(
-    b: Builder, g: Formula, x: Formula, target: Formula, weight: Any, reduction: int, ignored: Any, total: Formula
+    b: Builder,
+    g: Formula,
+    x: Formula,
+    target: Formula,
+    weight: Formula | None,
+    reduction: int,
+    ignored: Scalar,
+    total: Formula,
 ) -> Formula:
     counts, classes, weights = _labels(b, x, target, weight, ignored)
     g = (g.reshape(classes.shape) if g.ndim else g).widened()

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from jitnb.loops.builder import Builder
-from jitnb.loops.formulas import Decline, Formula, read, scalar, sqrt
+from jitnb.loops.formulas import Decline, Formula, Scalar, read, scalar, sqrt
 from jitnb.loops.ir import Size
 from jitnb.loops.rules.table import rule
 from jitnb.loops.sizes import dense_strides, exact_quotient, product
@@ -40,7 +40,7 @@ def _input_gradient(b: Builder, g: Formula, unit: Formula, rstd: Formula, mean_o
 
 
 @rule("native_layer_norm")
-def layer_norm(b: Builder, x: Formula, shape: Any, weight: Parameter, bias: Parameter, eps: float) -> Any:
+def layer_norm(b: Builder, x: Formula, shape: Sequence[Size], weight: Parameter, bias: Parameter, eps: float) -> Any:
     x = b.store(x).widened()
     mean, variance = _statistics(b, x, _mean_over(range(x.ndim - len(shape), x.ndim)))
     rstd = b.store(1 / sqrt(variance + eps))
@@ -49,7 +49,14 @@ def layer_norm(b: Builder, x: Formula, shape: Any, weight: Parameter, bias: Para
 
 @rule("native_layer_norm_backward")
 def layer_norm_backward(
-    b: Builder, g: Formula, x: Formula, shape: Any, mean: Formula, rstd: Formula, weight: Parameter, *_: Any
+    b: Builder,
+    g: Formula,
+    x: Formula,
+    shape: Sequence[Size],
+    mean: Formula,
+    rstd: Formula,
+    weight: Parameter,
+    *_: object,
 ) -> Any:
     g, x, rows = b.reusable(g).widened(), b.reusable(x).widened(), x.ndim - len(shape)
     rstd = rstd.to(x.dtype)
@@ -69,7 +76,15 @@ def _all_but_channels(x: Formula) -> list[int]:
 
 @rule("_native_batch_norm_legit_functional")
 def batch_norm(
-    b: Builder, x: Formula, weight: Any, bias: Any, means: Any, variances: Any, training: bool, rate: Any, eps: Any
+    b: Builder,
+    x: Formula,
+    weight: Formula | None,
+    bias: Formula | None,
+    means: Formula | None,
+    variances: Formula | None,
+    training: bool,
+    rate: Scalar,
+    eps: Scalar,
 ) -> Any:
     """Also gives the new running statistics."""
     x = (b.reusable(x) if training else x).widened()
@@ -85,17 +100,33 @@ def batch_norm(
 
 
 @rule("_native_batch_norm_legit_no_training")
-def frozen_batch_norm(b: Builder, x: Formula, weight: Any, bias: Any, means: Any, variances: Any, *rest: Any) -> Any:
+def frozen_batch_norm(
+    b: Builder,
+    x: Formula,
+    weight: Formula | None,
+    bias: Formula | None,
+    means: Formula | None,
+    variances: Formula | None,
+    *rest: Any,
+) -> Any:
     return batch_norm(b, x, weight, bias, means, variances, False, *rest)[:3]
 
 
 @rule("_native_batch_norm_legit.no_stats")
-def untracked_batch_norm(b: Builder, x: Formula, weight: Any, bias: Any, *rest: Any) -> Any:
+def untracked_batch_norm(b: Builder, x: Formula, weight: Formula | None, bias: Formula | None, *rest: Any) -> Any:
     return batch_norm(b, x, weight, bias, None, None, *rest)[:3]
 
 
 @rule("native_batch_norm")
-def plain_batch_norm(b: Builder, x: Formula, weight: Any, bias: Any, means: Any, variances: Any, *rest: Any) -> Any:
+def plain_batch_norm(
+    b: Builder,
+    x: Formula,
+    weight: Formula | None,
+    bias: Formula | None,
+    means: Formula | None,
+    variances: Formula | None,
+    *rest: Any,
+) -> Any:
     if means and rest[0]:
         raise Decline  # it writes to the running statistics, though its schema does not say so
     return batch_norm(b, x, weight, bias, means, variances, *rest)[:3]

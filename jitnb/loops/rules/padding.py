@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 from jitnb.loops import indexing, values
 from jitnb.loops.builder import Builder
-from jitnb.loops.formulas import Decline, Formula, indices_for, positions, resized, scalar, where
+from jitnb.loops.formulas import Decline, Formula, Scalar, indices_for, positions, resized, scalar, where
 from jitnb.loops.ir import Index, Size
 from jitnb.loops.rules.joining import all_of, overlaid, within
 from jitnb.loops.rules.promotion import number_as
@@ -36,7 +35,7 @@ def padded(x: Formula, margins: Margins, filling: Formula | None = None) -> Form
 
 
 @rule("constant_pad_nd")
-def pad_with_constant(b: Builder, x: Formula, padding: Sequence[Size], value: Any) -> Formula:
+def pad_with_constant(b: Builder, x: Formula, padding: Sequence[Size], value: Scalar) -> Formula:
     return padded(x, _margins(padding), number_as(b, value, b.dtype))
 
 
@@ -50,7 +49,9 @@ def _clamped(index: Index, size: Size) -> Index:
     return values.lookup(values.apply("minimum", low, values.position(indexing.index_of(size - 1))))
 
 
-def _pad_from_inside(source: Callable[[Index, Size], Index], b: Builder, x: Formula, padding: Any) -> Formula:
+def _pad_from_inside(
+    source: Callable[[Index, Size], Index], b: Builder, x: Formula, padding: Sequence[Size]
+) -> Formula:
     indices = indices_for(b.shape)
     for back, before in enumerate(padding[::2], 1):
         indices[-back] = source(indexing.shifted(indices[-back], -before), x.shape[-back])
@@ -76,7 +77,7 @@ def _add_to_edges(b: Builder, inner: Formula, g: Formula, dim: int, before: int,
     return inner
 
 
-def _fold_margins(add: Callable[..., Formula], b: Builder, g: Formula, _: Formula, padding: Any) -> Formula:
+def _fold_margins(add: Callable[..., Formula], b: Builder, g: Formula, _: Formula, padding: Sequence[Size]) -> Formula:
     if not all(isinstance(margin, int) and margin >= 0 for margin in padding):
         raise Decline
     g, margins = g.widened(), _margins(padding)

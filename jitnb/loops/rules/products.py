@@ -3,24 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from jitnb.loops import routines
 from jitnb.loops.builder import Builder
-from jitnb.loops.formulas import Decline, Formula, Shape, read, scalar, where
-from jitnb.loops.ir import BufferView
-from jitnb.loops.routines import (
-    Attention,
-    AttentionGradient,
-    Convolution,
-    ConvolutionImageGradient,
-    ConvolutionWeightGradient,
-    Matmul,
-    Window,
-)
+from jitnb.loops.formulas import Decline, Formula, Scalar, Shape, read, scalar, where
+from jitnb.loops.ir import BufferView, Size
 from jitnb.loops.rules import filters
 from jitnb.loops.rules.promotion import number_as
 from jitnb.loops.rules.table import rule
@@ -44,7 +37,7 @@ def matmul(b: Builder, left: Formula, right: Formula) -> Formula:
         return b.sum(products, [-2]).reshape(shape)
     batch = () if left.ndim == 3 else (1,)
     out = b.allocate((*batch, *shape), left.dtype)
-    b.offer(Matmul(b.view(left.reshape(batch + left.shape)), b.view(right.reshape(batch + right.shape)), out))
+    b.offer(routines.Matmul(b.view(left.reshape(batch + left.shape)), b.view(right.reshape(batch + right.shape)), out))
     return read(out).reshape(shape)
 
 
@@ -65,7 +58,7 @@ def cross(b: Builder, x: Formula, y: Formula, dim: int) -> Formula:
     return (x1 * y2).to(b.dtype).widened() - (x2 * y1).to(b.dtype).widened()  # eager rounds each product
 
 
-def _scaled_sum(b: Builder, bias: Formula, product: Formula, beta: Any, alpha: Any) -> Formula:
+def _scaled_sum(b: Builder, bias: Formula, product: Formula, beta: Scalar, alpha: Scalar) -> Formula:
     product = product.widened()
     product = product * number_as(b, alpha, product.dtype)
     if beta == 0:  # the bias is ignored, NaNs included; a beta that is an input may be 0 on any call
@@ -75,36 +68,45 @@ def _scaled_sum(b: Builder, bias: Formula, product: Formula, beta: Any, alpha: A
     return where(factor.eq(0), product, total)
 
 
-def _require_product(alpha: Any) -> None:
+def _require_product(alpha: Scalar) -> None:
     """With an alpha of 0, ATen ignores the product's NaNs for some types and sizes, and not for others."""
     if alpha == 0 or not isinstance(alpha, int | float):
         raise Decline
 
 
 @rule("addmm.default baddbmm.default", needs_memory=True)
-def add_matmul(b: Builder, bias: Formula, left: Formula, right: Formula, beta: Any, alpha: Any) -> Formula:
+def add_matmul(b: Builder, bias: Formula, left: Formula, right: Formula, beta: Scalar, alpha: Scalar) -> Formula:
     _require_product(alpha)
     return _scaled_sum(b, bias, matmul(b, left, right), beta, alpha)
 
 
 @rule("addmv", needs_memory=True)
-def add_matrix_vector(b: Builder, bias: Formula, matrix: Formula, vector: Formula, beta: Any, alpha: Any) -> Formula:
+def add_matrix_vector(
+    b: Builder, bias: Formula, matrix: Formula, vector: Formula, beta: Scalar, alpha: Scalar
+) -> Formula:
     _require_product(alpha)
     return _scaled_sum(b, bias, matrix_vector(b, matrix, vector), beta, alpha)
 
 
 @rule("addr")
-def add_outer(b: Builder, bias: Formula, x: Formula, y: Formula, beta: Any, alpha: Any) -> Formula:
+def add_outer(b: Builder, bias: Formula, x: Formula, y: Formula, beta: Scalar, alpha: Scalar) -> Formula:
     return _scaled_sum(b, bias, x.to(b.dtype).widened().unsqueeze(1) * y.to(b.dtype).widened(), beta, alpha)
 
 
-def _window(x: Formula, stride: Any, padding: Any, dilation: Any, extra: Any, groups: Any) -> Window:
+def _window(
+    x: Formula,
+    stride: Sequence[Size],
+    padding: Sequence[Size],
+    dilation: Sequence[Size],
+    extra: Sequence[Size],
+    groups: Size,
+) -> routines.Window:
     """A 1-d convolution is a 2-d one over an image of height 1."""
     is_static = all(isinstance(n, int) for n in (*stride, *padding, *dilation, *extra, groups))
     if x.ndim > 4 or not is_static or max(extra) >= min(stride):
         raise Decline
     pair = lambda given, neutral: (neutral, given[0]) if x.ndim == 3 else (given[0], given[-1])
-    return Window(pair(stride, 1), pair(padding, 0), pair(dilation, 1), groups)
+    return routines.Window(pair(stride, 1), pair(padding, 0), pair(dilation, 1), groups)
 
 
 def _planar(shape: Shape) -> Shape:
@@ -115,17 +117,19 @@ def _image(b: Builder, x: Formula) -> BufferView:
     return b.view(x.reshape(_planar(x.shape)), CHANNELS_LAST)
 
 
-def _convolved(b: Builder, x: Formula, weight: Formula, shape: Shape, window: Window, transposed: bool) -> Formula:
+def _convolved(
+    b: Builder, x: Formula, weight: Formula, shape: Shape, window: routines.Window, transposed: bool
+) -> Formula:
     """A convolution and a transposed one are each other's gradient."""
     out = b.allocate(_planar(shape), x.dtype, dense_strides(_planar(shape), CHANNELS_LAST))
-    routine = ConvolutionImageGradient if transposed else Convolution
+    routine = routines.ConvolutionImageGradient if transposed else routines.Convolution
     b.offer(routine(_image(b, x), b.view(weight.reshape(_planar(weight.shape))), out, window))
     return read(out).reshape(shape)
 
 
-def _correlated(b: Builder, small: Formula, large: Formula, shape: Shape, window: Window) -> Formula:
+def _correlated(b: Builder, small: Formula, large: Formula, shape: Shape, window: routines.Window) -> Formula:
     out = b.allocate(_planar(shape), small.dtype)
-    b.offer(ConvolutionWeightGradient(_image(b, small), _image(b, large), out, window))
+    b.offer(routines.ConvolutionWeightGradient(_image(b, small), _image(b, large), out, window))
     return read(out).reshape(shape)
 
 
@@ -140,7 +144,7 @@ def convolution(b: Builder, x: Formula, weight: Formula, bias: Formula | None, *
 
 
 @rule("convolution_backward", needs_memory=True)
-def convolution_backward(b: Builder, g: Formula, x: Formula, weight: Formula, _: Any, *settings: Any) -> Any:
+def convolution_backward(b: Builder, g: Formula, x: Formula, weight: Formula, _: object, *settings: Any) -> Any:
     stride, padding, dilation, transposed, extra, groups, wanted = settings
     narrow = filters.as_filter(b, x, weight, g.shape, settings[:-1])
     window = partial(_window, x, stride, padding, dilation, extra, groups)
@@ -170,7 +174,9 @@ def _new_heads(b: Builder, like: Formula) -> BufferView:
     return b.allocate(like.shape, like.dtype, dense_strides(like.shape, (0, 2, 1, 3)))
 
 
-def _attention(b: Builder, qkv: list[Formula], results: list[BufferView], settings: tuple[Any, ...]) -> Attention:
+def _attention(
+    b: Builder, qkv: list[Formula], results: list[BufferView], settings: tuple[Any, ...]
+) -> routines.Attention:
     dropout, is_causal, mask, scale = settings
     query, key, _ = qkv
     if dropout != 0 or not isinstance(query.shape[-1], int) or not isinstance(scale, int | float | None):
@@ -180,11 +186,13 @@ def _attention(b: Builder, qkv: list[Formula], results: list[BufferView], settin
     bias = mask and b.view(mask.expand((*query.shape[:3], key.shape[2])))
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else float(scale)
     q, k, v = (_rows(b, x) for x in qkv)
-    return Attention(q, k, v, bias, results[0], results[1], scale, is_causal)
+    return routines.Attention(q, k, v, bias, results[0], results[1], scale, is_causal)
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu", needs_memory=True)
-def attention(b: Builder, q: Formula, k: Formula, v: Formula, *settings: Any, attn_mask: Any, scale: Any) -> Any:
+def attention(
+    b: Builder, q: Formula, k: Formula, v: Formula, *settings: Any, attn_mask: Formula | None, scale: Scalar | None
+) -> Any:
     sums = q.shape[:3]
     results = [_new_heads(b, q), b.allocate(sums, q.dtype, dense_strides(sums, (0, 2, 1)))]
     b.offer(_attention(b, [q, k, v], results, (*settings, attn_mask, scale)))
@@ -192,9 +200,9 @@ def attention(b: Builder, q: Formula, k: Formula, v: Formula, *settings: Any, at
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu_backward", needs_memory=True)
-def attention_backward(b: Builder, g: Formula, *rest: Any, attn_mask: Any, scale: Any) -> Any:
+def attention_backward(b: Builder, g: Formula, *rest: Any, attn_mask: Formula | None, scale: Scalar | None) -> Any:
     *qkv, out, sums, dropout, is_causal = rest
     forward = _attention(b, qkv, [_rows(b, out), b.view(sums)], (dropout, is_causal, attn_mask, scale))
     gradients = [_new_heads(b, x) for x in qkv]
-    b.offer(AttentionGradient(forward, _rows(b, g), *gradients))
+    b.offer(routines.AttentionGradient(forward, _rows(b, g), *gradients))
     return [read(view) for view in gradients]

@@ -10,7 +10,7 @@ import sympy
 import torch
 
 from jitnb.loops.builder import Builder
-from jitnb.loops.formulas import Decline, Formula, scalar
+from jitnb.loops.formulas import Decline, Formula, Operand, Scalar, scalar
 from jitnb.loops.ir import Constant
 from jitnb.loops.rules.table import Function, rule
 from jitnb.loops.values import HALVES, INTEGERS
@@ -25,14 +25,14 @@ def _category(dtype: torch.dtype) -> int:
     return 2 if dtype.is_floating_point else 0 if dtype == torch.bool else 1
 
 
-def _dtype_of_number(number: Any) -> torch.dtype:
+def _dtype_of_number(number: Scalar) -> torch.dtype:
     if isinstance(number, bool):
         return torch.bool
     is_integer = isinstance(number, int) or (isinstance(number, sympy.Expr) and number.is_integer)
     return torch.int64 if is_integer else torch.get_default_dtype()
 
 
-def common_dtype(operands: Sequence[Any]) -> torch.dtype:
+def common_dtype(operands: Sequence[Operand]) -> torch.dtype:
     """Tensors with dimensions decide. Those without, and then numbers, count only if they are of a higher category."""
     tensors = [operand for operand in operands if isinstance(operand, Formula)]
     ranks = [
@@ -44,7 +44,7 @@ def common_dtype(operands: Sequence[Any]) -> torch.dtype:
     return max(candidates, key=_category)
 
 
-def number_as(b: Builder, number: Any, dtype: torch.dtype) -> Formula:
+def number_as(b: Builder, number: Scalar, dtype: torch.dtype) -> Formula:
     """A number in `dtype`. One that does not fit is left to eager, which may wrap it or raise."""
     if dtype != torch.bool and dtype != torch.float64:
         limits = torch.iinfo(dtype) if dtype in INTEGERS else torch.finfo(dtype)
@@ -58,7 +58,7 @@ def number_as(b: Builder, number: Any, dtype: torch.dtype) -> Formula:
     return scalar(number, dtype)
 
 
-def promoted(b: Builder, operand: Any, dtype: torch.dtype, exact_numbers: bool = False) -> Any:
+def promoted(b: Builder, operand: Operand | str | None, dtype: torch.dtype, exact_numbers: bool = False) -> Any:
     """`operand` as eager's kernel sees it: rounded to `dtype`, and then widened for arithmetic."""
     if isinstance(operand, Formula):
         operand = b.broadcastable(operand, b.shape)
@@ -90,7 +90,7 @@ def predicate(names: str) -> Callable[[Function], Function]:
 
     def register(function: Function) -> Function:
         @rule(names)
-        def lower(b: Builder, *args: Any) -> Any:
+        def lower(b: Builder, *args: Operand) -> Any:
             return function(*[promoted(b, operand, common_dtype(args)) for operand in args])
 
         return function

@@ -14,6 +14,7 @@ from jitnb.loops.builder import Builder
 from jitnb.loops.formulas import (
     Decline,
     Formula,
+    Scalar,
     exp,
     indices_for,
     log,
@@ -29,14 +30,16 @@ from jitnb.loops.rules.arithmetic import is_inf, is_nan, power
 from jitnb.loops.rules.table import rule
 from jitnb.loops.sizes import product
 
+Dims = int | Sequence[int] | None
 
-def dims_of(x: Formula, dims: int | Sequence[int] | None) -> list[int]:
+
+def dims_of(x: Formula, dims: Dims) -> list[int]:
     """No dimensions given means all of them."""
     chosen = [dims] if isinstance(dims, int) else dims or range(x.ndim)
     return sorted(dim % x.ndim for dim in chosen) if x.ndim else []
 
 
-def _accumulate(op: str, b: Builder, x: Formula, dims: Any = None, keepdim: bool = False, **_: Any) -> Formula:
+def _accumulate(op: str, b: Builder, x: Formula, dims: Dims = None, keepdim: bool = False, **_: object) -> Formula:
     if b.dtype == torch.bool:
         op = {"sum": "max", "prod": "min"}.get(op, op)
     return b.reduce(op, x.to(b.dtype), dims_of(x, dims))
@@ -48,7 +51,7 @@ rule("amax max.default")(partial(_accumulate, "max"))
 rule("amin min.default")(partial(_accumulate, "min"))
 
 
-def _truth(op: str, b: Builder, x: Formula, dims: Any = None, keepdim: bool = False) -> Formula:
+def _truth(op: str, b: Builder, x: Formula, dims: Dims = None, keepdim: bool = False) -> Formula:
     return b.reduce(op, x.to(torch.bool), [] if dims == [] else dims_of(x, dims))
 
 
@@ -57,17 +60,17 @@ rule("all.default all.dim all.dims")(partial(_truth, "min"))
 
 
 @rule("mean.default mean.dim")
-def mean(b: Builder, x: Formula, dims: Any = None, keepdim: bool = False, **_: Any) -> Formula:
+def mean(b: Builder, x: Formula, dims: Dims = None, keepdim: bool = False, **_: object) -> Formula:
     return b.mean(x.to(b.dtype), dims_of(x, dims))
 
 
 @rule("nansum")
-def nansum(b: Builder, x: Formula, dims: Any, keepdim: bool, **_: Any) -> Formula:
+def nansum(b: Builder, x: Formula, dims: Dims, keepdim: bool, **_: object) -> Formula:
     return _accumulate("sum", b, where(is_nan(x.widened()), 0, x), dims)
 
 
 @rule("count_nonzero")
-def count_nonzero(b: Builder, x: Formula, dims: Any) -> Formula:
+def count_nonzero(b: Builder, x: Formula, dims: Dims) -> Formula:
     return _accumulate("sum", b, x.to(torch.bool), dims)
 
 
@@ -100,7 +103,7 @@ rule("argmax")(lambda *args: _extreme("max", *args)[1])
 rule("argmin")(lambda *args: _extreme("min", *args)[1])
 
 
-def _variance(b: Builder, x: Formula, dims: Any, correction: Any, keepdim: bool) -> tuple[Formula, Formula]:
+def _variance(b: Builder, x: Formula, dims: Dims, correction: Scalar | None, keepdim: bool) -> tuple[Formula, Formula]:
     """In float64, as in eager: the square of a float32 need not be one."""
     average = b.centre if x.dtype == torch.float64 else b.mean  # equal numbers of a narrower type sum exactly
     dims, x = dims_of(x, dims), b.reusable(x).to(torch.float64)
@@ -124,7 +127,7 @@ rule("std.correction")(lambda *args, **kwargs: _deviation(*args, **kwargs)[0])
 
 
 @rule("linalg_vector_norm")
-def vector_norm(b: Builder, x: Formula, order: Any, dims: Any, keepdim: bool, **_: Any) -> Formula:
+def vector_norm(b: Builder, x: Formula, order: Scalar, dims: Dims, keepdim: bool, **_: object) -> Formula:
     dims, size = dims_of(x, dims), abs(x.to(b.dtype).widened())
     if not isinstance(order, int | float):
         raise Decline
@@ -136,24 +139,24 @@ def vector_norm(b: Builder, x: Formula, order: Any, dims: Any, keepdim: bool, **
 
 
 @rule("norm.Scalar norm.ScalarOpt_dim")
-def norm(b: Builder, x: Formula, order: Any, dims: Any = None, keepdim: bool = False) -> Formula:
+def norm(b: Builder, x: Formula, order: Scalar | None, dims: Dims = None, keepdim: bool = False) -> Formula:
     return vector_norm(b, x, 2 if order is None else order, dims, keepdim)
 
 
 @rule("dist")
-def distance(b: Builder, x: Formula, y: Formula, order: Any) -> Formula:
+def distance(b: Builder, x: Formula, y: Formula, order: Scalar) -> Formula:
     return vector_norm(b, x.to(b.dtype).widened() - y.to(b.dtype).widened(), order, None, False)
 
 
 @rule("_cdist_forward")
-def pairwise_distances(b: Builder, x: Formula, y: Formula, order: Any, mode: Any) -> Formula:
+def pairwise_distances(b: Builder, x: Formula, y: Formula, order: Scalar, mode: object) -> Formula:
     if order == 2 or x.dtype not in (torch.float32, torch.float64):  # eager may expand the squares, and round otherwise
         raise Decline
     return vector_norm(b, b.store(x).unsqueeze(-2) - b.store(y).unsqueeze(-3), order, [-1], False).reshape(b.shape)
 
 
 @rule("logsumexp.default")
-def logsumexp(b: Builder, x: Formula, dims: Any, keepdim: bool) -> Formula:
+def logsumexp(b: Builder, x: Formula, dims: Dims, keepdim: bool) -> Formula:
     dims, x = dims_of(x, dims), b.reusable(x).to(b.dtype).widened()
     top = b.reduce("max", x, dims)
     top = where(is_inf(top), 0, top)
@@ -177,7 +180,7 @@ def softmax(b: Builder, x: Formula, dim: int, half_to_float: bool) -> Formula:
 
 
 @rule("_safe_softmax")
-def safe_softmax(b: Builder, x: Formula, dim: int, dtype: Any) -> Formula:
+def safe_softmax(b: Builder, x: Formula, dim: int, dtype: object) -> Formula:
     shifted, top = _shifted(b, x.to(b.dtype), dim)
     return where(top.eq(-math.inf), 0, _normalised(b, shifted, dim))
 
@@ -189,13 +192,13 @@ def log_softmax(b: Builder, x: Formula, dim: int, half_to_float: bool) -> Formul
 
 
 @rule("_softmax_backward_data")
-def softmax_backward(b: Builder, g: Formula, y: Formula, dim: int, dtype: Any) -> Formula:
+def softmax_backward(b: Builder, g: Formula, y: Formula, dim: int, dtype: object) -> Formula:
     g, y = b.reusable(g).widened(), b.reusable(y).widened()
     return y * (g - b.sum(g * y, [dim]))
 
 
 @rule("_log_softmax_backward_data")
-def log_softmax_backward(b: Builder, g: Formula, y: Formula, dim: int, dtype: Any) -> Formula:
+def log_softmax_backward(b: Builder, g: Formula, y: Formula, dim: int, dtype: object) -> Formula:
     g = b.reusable(g).widened()
     return g - exp(y.widened()) * (_one_hot_total(g, dim) or b.sum(g, [dim]))
 

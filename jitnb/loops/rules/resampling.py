@@ -20,6 +20,7 @@ from jitnb.loops.builder import Builder
 from jitnb.loops.formulas import (
     Decline,
     Formula,
+    Scalar,
     Shape,
     apply,
     floor,
@@ -124,7 +125,7 @@ def repeated_in_blocks(b: Builder, x: Formula, shape: Shape, inner: list[int]) -
 
 
 def _window(places: Formula, size: Size, count: Size) -> tuple[Formula, Formula]:
-    """Where each starts and stops."""
+    """Where each pooling window starts and stops."""
     if not isinstance(size, int) or not isinstance(count, int):
         raise Decline
     return _floor_of_ratio(places, size, 0, count), _floor_of_ratio(places, size, size + count - 1, count)
@@ -139,12 +140,12 @@ def _window_taps(dtype: torch.dtype, places: Formula, size: Size, count: Size) -
 
 
 def _per_element(rank: int, pooled: Formula, whole: Shape) -> Formula:
-    """Each element over the size of its window. Taps of weight 1/n would not add up to exactly 1."""
+    """Divide each element by the size of its window. Taps of weight 1/n would not add up to exactly 1."""
     windows = (_window(positions(pooled.shape, dim), whole[dim], pooled.shape[dim]) for dim in range(-rank, 0))
     return pooled / reduce(operator.mul, ((stop - start).to(pooled.dtype) for start, stop in windows))
 
 
-def _adaptive_average_pool(rank: int, b: Builder, x: Formula, _: Any) -> Formula:
+def _adaptive_average_pool(rank: int, b: Builder, x: Formula, _: object) -> Formula:
     if blocks := blocks_of(rank, x.shape, b.shape):
         return _block_sums(b, x, *blocks) / exact_quotient(x.numel, product(b.shape))
     return _per_element(rank, _resampled(b, x, [partial(_window_taps, x.widened().dtype)] * rank), x.shape)
@@ -160,7 +161,7 @@ def _adaptive_average_pool_backward(rank: int, b: Builder, g: Formula, _: Formul
 # Nearest-neighbour interpolation
 
 
-def _require_exact_places(is_centred: bool, size: Size, count: Size, scale: Any) -> None:
+def _require_exact_places(is_centred: bool, size: Size, count: Size, scale: Scalar | None) -> None:
     """Eager finds the nearest element in floating point, of either width. That must give what integers do."""
     factor = exact_quotient(count, size)
     if isinstance(factor, int) and factor.bit_count() == 1 and scale in (None, factor):
@@ -212,7 +213,9 @@ def multiply_add(x: Formula, y: Formula, addend: Formula | float) -> Formula:
     return apply("fma", x, y, addend) if _eager_rounds_once() else x * y + addend
 
 
-def _linear_taps(dtype: torch.dtype, aligns_corners: bool, scale: Any, places: Formula, *sizes: Size) -> list[Tap]:
+def _linear_taps(
+    dtype: torch.dtype, aligns_corners: bool, scale: Scalar | None, places: Formula, *sizes: Size
+) -> list[Tap]:
     size, count = (scalar(size, dtype) for size in sizes)
     if aligns_corners:
         source = places.to(dtype) * ((size - 1) / maximum(count - 1, 1))

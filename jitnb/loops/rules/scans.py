@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -14,11 +13,11 @@ from jitnb.loops.routines import Scan
 from jitnb.loops.rules.table import rule
 from jitnb.loops.sizes import dense_strides, product
 
-_SHORT = 8
-_FEWEST_COLUMNS = 8
+_SHORT = 8  # a scan written as a kernel takes quadratic time
+_FEWEST_COLUMNS = 8  # to fill the lanes of the routine
 
 
-def _scan(op: str, b: Builder, x: Formula, dim: int, **_: Any) -> Formula:
+def _scan(op: str, b: Builder, x: Formula, dim: int, **_: object) -> Formula:
     x = x.to(b.dtype)
     length = x.shape[dim] if x.ndim else 1
     if b.dtype == torch.bool:

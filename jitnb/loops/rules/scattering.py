@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 
 from jitnb.loops.builder import Builder
-from jitnb.loops.formulas import Decline, Formula, indices_for, read, resized, scalar, where
+from jitnb.loops.formulas import Decline, Formula, Operand, Scalar, indices_for, read, resized, scalar, where
 from jitnb.loops.ir import Index, Load, Size, all_values
 from jitnb.loops.rules.gathering import along, elementwise, subscripted
 from jitnb.loops.rules.promotion import number_as
@@ -30,11 +29,11 @@ def scattered(
     return read(result)
 
 
-def _source(b: Builder, source: Any) -> Formula:
+def _source(b: Builder, source: Operand) -> Formula:
     return source if isinstance(source, Formula) else number_as(b, source, b.dtype)
 
 
-def _scatter(add: bool, b: Builder, x: Formula, dim: int, places: Formula, source: Any) -> Formula:
+def _scatter(add: bool, b: Builder, x: Formula, dim: int, places: Formula, source: Operand) -> Formula:
     indices, source = elementwise(b, x, dim, places), _source(b, source)
     corner = source.at(indices_for(places.shape)) if source.ndim else source.value
     return scattered(b, x, indices, Formula(places.shape, corner), add)
@@ -44,7 +43,9 @@ rule("scatter.src scatter.value", can_raise=True)(partial(_scatter, False))
 rule("scatter_add.default", can_raise=True)(partial(_scatter, True))
 
 
-def _write_slices(b: Builder, x: Formula, dim: int, places: Formula, source: Any, add: bool, wraps: bool) -> Formula:
+def _write_slices(
+    b: Builder, x: Formula, dim: int, places: Formula, source: Operand, add: bool, wraps: bool
+) -> Formula:
     if not x.ndim:
         raise Decline
     shape = resized(x.shape, dim, places.numel)
@@ -57,7 +58,7 @@ rule("index_fill.int_Scalar index_fill.int_Tensor", can_raise=True)(partial(_wri
 
 
 @rule("index_add.default", can_raise=True)
-def index_add(b: Builder, x: Formula, dim: int, places: Formula, source: Formula, alpha: Any) -> Formula:
+def index_add(b: Builder, x: Formula, dim: int, places: Formula, source: Formula, alpha: Scalar) -> Formula:
     return _write_slices(b, x, dim, places, source * number_as(b, alpha, b.dtype), add=True, wraps=False)
 
 

@@ -2,7 +2,7 @@
 
 A rule takes the `Builder` and the operator's arguments, with defaults filled in and each tensor as a `Formula`, and
 returns a formula for each result. The caller casts and broadcasts those to the recorded type, and drops the dimensions
-that a reduction kept. A rule may raise `Decline` at any point.
+that a reduction kept. A rule may raise `Decline` at any point. docs/internals/operators.md shows how to add one.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ def rule(names: str, **traits: Any) -> Callable[[Function], Function]:
     return register
 
 
-def rule_for(target: Any) -> Rule | None:
+def rule_for(target: object) -> Rule | None:
     if not isinstance(target, OpOverload) or target.namespace != "aten":
         return None
     return RULES.get(target.__name__) or RULES.get(target.overloadpacket.__name__)

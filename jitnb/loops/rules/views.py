@@ -32,7 +32,7 @@ def slice_start(b: Builder, start: Size | None, size: Size) -> Size:
 
 @rule("alias detach lift_fresh", is_view=True)
 @rule("clone _to_copy lift_fresh_copy alias_copy detach_copy")
-def identity(b: Builder, x: Formula, **_: Any) -> Formula:
+def identity(b: Builder, x: Formula, **_: object) -> Formula:
     return x
 
 
@@ -48,12 +48,12 @@ def _view(names: str) -> Any:
 
 
 @_view("view.default _unsafe_view squeeze unsqueeze _reshape_alias")
-def reshape(b: Builder, x: Formula, *_: Any) -> Formula:
+def reshape(b: Builder, x: Formula, *_: object) -> Formula:
     return x.reshape(b.shape)
 
 
 @_view("expand")
-def expand(b: Builder, x: Formula, *_: Any, **__: Any) -> Formula:
+def expand(b: Builder, x: Formula, *_: object, **__: object) -> Formula:
     return x.expand(b.shape)
 
 

@@ -14,7 +14,7 @@ import torch
 from jitnb.loops import indexing, values
 from jitnb.loops.builder import Builder
 from jitnb.loops.formulas import Decline, Formula, Shape, indices_for, maximum, scalar, where
-from jitnb.loops.ir import Index, Value
+from jitnb.loops.ir import Index, Size, Value
 from jitnb.loops.rules.arithmetic import is_nan
 from jitnb.loops.rules.joining import all_of, overlaid, within
 from jitnb.loops.rules.padding import padded
@@ -22,7 +22,7 @@ from jitnb.loops.rules.resampling import blocks_of, repeated_in_blocks
 from jitnb.loops.rules.table import rule
 from jitnb.loops.sizes import tidy
 
-_FEW_TAPS, _MOST_TAPS = 9, 27
+_FEW_TAPS, _MOST_TAPS = 9, 27  # a window is written out whole up to the first, and never past the second
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,9 @@ class Sweep:
     dilation: int = 1
 
 
-def _sweeps(rank: int, size: Any, stride: Any, padding: Any, dilation: Any = (1,)) -> list[Sweep]:
+def _sweeps(
+    rank: int, size: Sequence[Size], stride: Sequence[Size], padding: Sequence[Size], dilation: Sequence[Size] = (1,)
+) -> list[Sweep]:
     columns = [list(column) * (rank // len(column)) for column in (size, stride or size, padding, dilation)]
     if not all(isinstance(n, int) for column in columns for n in column) or max(columns[0]) > _MOST_TAPS:
         raise Decline
@@ -104,7 +106,7 @@ def _max_pool(rank: int, b: Builder, x: Formula, *window: Any) -> tuple[Formula,
     return _best_in_windows(b.shape, x, places, last[1])
 
 
-def _adaptive_max_pool(rank: int, b: Builder, x: Formula, _: Any) -> tuple[Formula, Formula]:
+def _adaptive_max_pool(rank: int, b: Builder, x: Formula, _: object) -> tuple[Formula, Formula]:
     """Where the windows are whole blocks."""
     if not (blocks := blocks_of(rank, x.shape, b.shape)):
         raise Decline
@@ -165,7 +167,14 @@ def _average_pool_backward(rank: int, b: Builder, g: Formula, x: Formula, *windo
 
 
 @rule("im2col")
-def patches_as_columns(b: Builder, x: Formula, size: Any, dilation: Any, padding: Any, stride: Any) -> Formula:
+def patches_as_columns(
+    b: Builder,
+    x: Formula,
+    size: Sequence[Size],
+    dilation: Sequence[Size],
+    padding: Sequence[Size],
+    stride: Sequence[Size],
+) -> Formula:
     sweeps = _sweeps(2, size, stride, padding, dilation)
     if not all(isinstance(extent, int) for extent in x.shape[-2:]):
         raise Decline

@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from jitnb.backends.cpu import CpuTarget
-from jitnb.backends.cpu.machine import host_machine, narrowed
+from jitnb.backends.cpu.machine import Processor, host_machine, narrowed
 from jitnb.loops.ir import Apply, Axis, Buffer, Index, Kernel, Load, Store
 from jitnb.loops.target import Run
 from jitnb.options import Options
+
+AARCH64 = Processor("aarch64-unknown-linux-gnu", "generic", frozenset(["neon"]))  # any host can compile for it
 
 HOST = host_machine()
 NARROWER = {level: narrowed(HOST, level) for level in ("avx2", "sse2") if level in HOST.features}

@@ -7,13 +7,12 @@ import torch
 import torch.nn.functional as F
 
 from jitnb.backends.cpu import CpuTarget
-from jitnb.backends.cpu.machine import aarch64_machine
 from jitnb.backends.cpu.native import assembly
 from jitnb.backends.cpu.target import step_module
 from jitnb.loops.ir import Apply, Axis, Kernel, Load, Store
 from jitnb.options import Options
 from tests.backends.cpu import random_kernels
-from tests.backends.cpu.by_hand import HOST, NARROWER, buffer_for, index, on_every_machine
+from tests.backends.cpu.by_hand import AARCH64, HOST, NARROWER, buffer_for, index, on_every_machine
 from tests.backends.cpu.test_maths import BINARY, UNARY
 from tests.comparing import assert_same_with_strides
 from tests.loops.tracing import build
@@ -148,7 +147,7 @@ def test_narrower_machines_get_narrower_code(level):
 
 
 def test_kernels_compile_for_arm():
-    arm, i = aarch64_machine(), Axis("i", 1001)
+    arm, i = AARCH64, Axis("i", 1001)
     for dtype in (torch.float32, torch.float64):
         x, place = Load(buffer_for(torch.empty(1001, dtype=dtype)), index((i, 1)), None), index((i, 1))
         values = [Apply(name, (x,) * (1 + (name in BINARY)), dtype) for name in UNARY + BINARY]

@@ -11,12 +11,11 @@ import torch
 
 import jitnb
 from jitnb.backends.cpu.launcher import launcher_text
-from jitnb.backends.cpu.machine import aarch64_machine
 from jitnb.backends.cpu.native import Library, assembly
 from jitnb.backends.cpu.runtime import arena_bytes
 from jitnb.errors import KernelError
 from jitnb.loops.ir import Apply, Axis, Buffer, Constant, FloatInput, Kernel, Load, Store
-from tests.backends.cpu.by_hand import build, index
+from tests.backends.cpu.by_hand import AARCH64, build, index
 
 N, SCALE = sympy.Symbol("n", integer=True), sympy.Symbol("scale")
 
@@ -131,7 +130,7 @@ def test_machine_code_and_the_arena_go_with_the_launcher():
 
 
 def test_the_launcher_compiles_for_arm():
-    assert "CNTVCT_EL0" in assembly(launcher_text(aarch64_machine(), "gnu"), aarch64_machine())
+    assert "CNTVCT_EL0" in assembly(launcher_text(AARCH64, "gnu"), AARCH64)
 
 
 FORKS_AND_RUNS_WITHOUT_OPENMP = """

@@ -1,4 +1,4 @@
-"""A matmul, convolution, attention or scan step in; code that computes it near the processor's limit out."""
+"""Hand-scheduled code for matmul, convolution, attention and scans. `operands.py` explains drivers and leaves."""
 
 from __future__ import annotations
 
@@ -11,28 +11,19 @@ from jitnb.backends.cpu.routines.emptiness import unless_empty
 from jitnb.backends.cpu.routines.matmul import emit_matmul
 from jitnb.backends.cpu.routines.scan import emit_scan
 from jitnb.backends.cpu.step import StepBuilder
-from jitnb.loops.routines import (
-    Attention,
-    AttentionGradient,
-    Convolution,
-    ConvolutionImageGradient,
-    ConvolutionWeightGradient,
-    Matmul,
-    Routine,
-    Scan,
-)
+from jitnb.loops import routines
 
-_DRIVERS: dict[type[Routine], Callable[[StepBuilder, Any], None]] = {
-    Matmul: emit_matmul,
-    Convolution: emit_convolution,
-    ConvolutionImageGradient: emit_convolution,
-    ConvolutionWeightGradient: emit_convolution,
-    Attention: emit_attention,
-    AttentionGradient: emit_attention_gradient,
-    Scan: emit_scan,
+_DRIVERS: dict[type[routines.Routine], Callable[[StepBuilder, Any], None]] = {
+    routines.Matmul: emit_matmul,
+    routines.Convolution: emit_convolution,
+    routines.ConvolutionImageGradient: emit_convolution,
+    routines.ConvolutionWeightGradient: emit_convolution,
+    routines.Attention: emit_attention,
+    routines.AttentionGradient: emit_attention_gradient,
+    routines.Scan: emit_scan,
 }
 
 
-def emit_routine(b: StepBuilder, routine: Routine) -> None:
+def emit_routine(b: StepBuilder, routine: routines.Routine) -> None:
     with unless_empty(b, routine):
         _DRIVERS[type(routine)](b, routine)

@@ -1,4 +1,4 @@
-"""An `Attention` or `AttentionGradient` step in; its driver out.
+"""The drivers of attention and of its gradient.
 
 Scores exist only a block at a time: some keys by a panel of queries. The forward pass keeps a running maximum and sum
 for each query, and the backward pass makes the block again from the saved logsumexp. With a causal mask, keys after a
@@ -11,12 +11,12 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from jitnb.backends.cpu import tuning
 from jitnb.backends.cpu.builder import Integer, Register
 from jitnb.backends.cpu.routines import lookahead, softmax
 from jitnb.backends.cpu.routines.copies import copy
 from jitnb.backends.cpu.routines.dots import multiply_by_dots
 from jitnb.backends.cpu.routines.operands import (
-    THREADED_WORK,
     Matrix,
     Scratch,
     blocks,
@@ -37,9 +37,6 @@ from jitnb.loops.ir import BufferView
 from jitnb.loops.routines import Attention, AttentionGradient
 from jitnb.loops.sizes import ceil_div
 
-_KEY_BLOCK = 128
-
-
 _Place = tuple[Integer, Integer, Integer, Integer]  # of a panel: batch, head, first query, number of queries
 
 
@@ -53,10 +50,16 @@ class _Heads:
         self.group = 1 if step.key.shape[1] == step.query.shape[1] else self.heads // self.key_heads
         self.panel = self._panel()
         self.layout = softmax.ScoreLayout(self.element, self.panel, step.bias is not None, step.is_causal)
-        self.block_size = _KEY_BLOCK * self.panel
+        self.block_size = tuning.KEY_BLOCK * self.panel
         self.bias_size = self.block_size if step.bias else 0
-        work = self.batches * self.heads * round_up(self.queries, self.panel) * self.keys * (self.features + 8)
-        self.is_threaded = work >= THREADED_WORK
+        work = (
+            self.batches
+            * self.heads
+            * round_up(self.queries, self.panel)
+            * self.keys
+            * (self.features + tuning.SCORE_OVERHEAD)
+        )
+        self.is_threaded = work >= tuning.THREADED_WORK
 
     def _panel(self) -> int:
         lanes, width = self.b.lanes(self.element), panel_width(self.b, self.element)
@@ -94,7 +97,7 @@ class _Heads:
         is_last = query + queries >= self.queries
         wraps = is_last & (head + 1 >= self.heads)
         batch, head = batch + choose(wraps, 1, 0), choose(wraps, 0, head + choose(is_last, 1, 0))
-        keys = b.minimum(self.keys, _KEY_BLOCK)
+        keys = b.minimum(self.keys, tuning.KEY_BLOCK)
         advances = 2 * stretches_in(b, self.element, (keys, self.panel, self.features))
         for view in of_queries:
             rows = matrix_of(b, view, batch, head).at(choose(is_last, 0, query + queries))
@@ -111,7 +114,7 @@ class _Heads:
         """For each block of keys that a panel sees: the first, their number, and a softmax leaf's arguments."""
         b, step, (batch, head, query, queries) = self.b, self.step, place
         visible = b.minimum(self.keys, query + queries) if step.is_causal else self.keys
-        with blocks(b, 0, visible, _KEY_BLOCK) as (key, keys):
+        with blocks(b, 0, visible, tuning.KEY_BLOCK) as (key, keys):
             key_rows = matrix_of(b, step.key, batch, head // self.group).at(key)
             multiply(b, self.dense(products), key_rows, query_lanes, (keys, self.panel, self.features), ahead=ahead)
             if step.bias:
@@ -175,7 +178,7 @@ def _attend_with_one_query(heads: _Heads) -> None:
         results = heads.logsumexps(batch, head, 0).pointer, reciprocal.pointer
         scores = weights.pointer, bias.pointer, b.constant(step.scale, element), keys
         call_leaf(b, softmax.exponentiate_row, (element, step.bias is not None), *scores, *results)
-        with blocks(b, 0, keys, _KEY_BLOCK) as (key, count):
+        with blocks(b, 0, keys, tuning.KEY_BLOCK) as (key, count):
             multiply(b, out, weights.at(0, key), values.at(key), (1, features, count), accumulate=key > 0)
         scale_rows(b, out, 1, features, reciprocal.pointer)
 

@@ -1,8 +1,9 @@
-"""Any of the three convolution steps in; the choice of a method for it, and that method's driver, out."""
+"""Chooses the method for a convolution or one of its gradients."""
 
 from __future__ import annotations
 
-from jitnb.backends.cpu.machine import Machine
+from jitnb.backends.cpu import tuning
+from jitnb.backends.cpu.machine import Processor
 from jitnb.backends.cpu.routines import depthwise, lines, patches
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, stencil_of, tensors_of
 from jitnb.backends.cpu.routines.matmul import emit_matmul
@@ -32,12 +33,16 @@ def emit_convolution(b: StepBuilder, step: AnyConvolution) -> None:
         by_patches(b, step)
 
 
-def _suits_lines(step: Convolution, hints: Hints, machine: Machine) -> bool:
+def _suits_lines(step: Convolution, hints: Hints, machine: Processor) -> bool:
     """Each line of the result reads all the weights, so they must be in cache and the line not short."""
     stencil = stencil_of(step)
     weight_bytes = stencil.taps * stencil.inputs * stencil.outputs * bytes_of(stencil.element)
     is_plain = stencil.window.groups == stencil.window.dilation[1] == 1
-    return is_plain and weight_bytes <= machine.l2_bytes // 2 and estimate(step.out.shape[3], hints) >= 6
+    return (
+        is_plain
+        and weight_bytes <= machine.l2_bytes // 2
+        and estimate(step.out.shape[3], hints) >= tuning.SHORTEST_LINE
+    )
 
 
 def _as_matmul(step: AnyConvolution) -> Matmul:

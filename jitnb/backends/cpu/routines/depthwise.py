@@ -1,4 +1,4 @@
-"""A convolution with one channel in each group, or a gradient of one, in; its driver out.
+"""The drivers of a depthwise convolution, which has one channel in each group, and of its gradients.
 
 There is no product of matrices here. The lanes of a vector are channels, and each leaf does one line of pixels, a few
 at a time, so that a pixel that is loaded once serves every tap that sees it.
@@ -11,11 +11,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from jitnb.backends.cpu import tuning
 from jitnb.backends.cpu.builder import Integer, Register, Truth, Type
 from jitnb.backends.cpu.routines.epilogues import Epilogue
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, Images, Stencil, operands_in, stencil_of
 from jitnb.backends.cpu.routines.operands import (
-    THREADED_COPY,
     Matrix,
     Scratch,
     call_leaf,
@@ -77,7 +77,7 @@ def emit_filter(b: StepBuilder, step: AnyConvolution) -> None:
     stride = round_up(channels, b.lanes(stencil.element))
     (taps,) = Scratch(b, stencil.element, [stencil.taps * stride], []).shared()
     weight.copy_to(b, taps, output=1, input=0, tap=stride)
-    with each_task(b, target.count * target.height, _is_threaded(target, stencil)) as (line, _):
+    with each_task(b, target.batch * target.height, _is_threaded(target, stencil)) as (line, _):
         call_leaf(b, _filter_line, (layout,), *_line_arguments(source, target, line), taps)
         b.count_leaf()
         epilogue.run(target.pixels.at(line * target.width), line * target.width, target.width, 0, channels)
@@ -86,7 +86,7 @@ def emit_filter(b: StepBuilder, step: AnyConvolution) -> None:
 def emit_weight_gradient(b: StepBuilder, step: AnyConvolution) -> None:
     """The lines are cut into shares, each with sums of its own."""
     (image, weight, result), stencil = operands_in(b, step), stencil_of(step)
-    element, lines, layout = stencil.element, result.count * result.height, _layout(b, stencil, result, False)
+    element, lines, layout = stencil.element, result.batch * result.height, _layout(b, stencil, result, False)
     stride, share_lines = round_up(step.window.groups, b.lanes(element)), share_of(b, lines, 4, 4 * planned_threads())
     shares, size = ceil_div(lines, share_lines), stencil.taps * stride
     sums = Matrix(Scratch(b, element, [shares * size], []).shared()[0], element, size)
@@ -101,7 +101,7 @@ def emit_weight_gradient(b: StepBuilder, step: AnyConvolution) -> None:
 
 
 def _is_threaded(images: Images, stencil: Stencil) -> Truth:
-    return images.count * images.area * max(stencil.window.groups, 16) >= THREADED_COPY
+    return images.batch * images.area * max(stencil.window.groups, 16) >= tuning.THREADED_COPY
 
 
 def _line_arguments(source: Images, target: Images, line: Integer) -> list[Integer]:

@@ -1,4 +1,4 @@
-"""Drivers divide by their sizes and take at least one step, but a symbolic size such as `n - 3` can be 0."""
+"""Handles a routine whose symbolic size, such as `n - 3`, is 0 at run time. Drivers assume positive sizes."""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ from jitnb.backends.cpu import lanes
 from jitnb.backends.cpu.builder import Integer, Register
 from jitnb.backends.cpu.lanes import Spread
 from jitnb.backends.cpu.nest import Nest
-from jitnb.backends.cpu.points import Point
+from jitnb.backends.cpu.points import LoopPoint
 from jitnb.backends.cpu.routines import lookahead
 from jitnb.backends.cpu.routines.operands import Matrix
 from jitnb.backends.cpu.schedule import choose_tile_schedule
@@ -64,12 +64,12 @@ def _call(b: StepBuilder, kernel: Kernel, tile: Register, stride: Integer, rows:
         schedule = choose_tile_schedule(kernel, b.machine, b.hints, is_whole)
         corner = Spread.of(-(top * stride + left))
 
-        def load(product: Value, point: Point) -> Register:
+        def load(product: Value, point: LoopPoint) -> Register:
             position = corner.plus(point.axes[row].times(b, stride)).plus(point.axes[column])
             return lanes.load(b, STORED_TYPES[product.dtype], tile, position, point.live, pure=True)
 
         products = [value for value in values_in(kernel) if isinstance(value, Product)]
-        origin = Point(b, b.pointer, schedule.optional, {product: partial(load, product) for product in products})
+        origin = LoopPoint(b, b.pointer, schedule.optional, {product: partial(load, product) for product in products})
         ranges = {
             row: AxisRange(top, bottom),
             column: columns if is_whole else AxisRange(left, right, is_aligned=False),

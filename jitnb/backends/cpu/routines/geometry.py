@@ -1,12 +1,13 @@
-"""Any of the three convolution steps in; one description of its tensors out, for the drivers to share."""
+"""Describes the tensors of a convolution or of its gradients in one way, which all the drivers share."""
 
 from __future__ import annotations
 
 from typing import NamedTuple, TypeAlias
 
+from jitnb.backends.cpu import tuning
 from jitnb.backends.cpu.builder import Integer, Register, Type
 from jitnb.backends.cpu.routines.copies import Dimension, rearrange
-from jitnb.backends.cpu.routines.operands import THREADED_COPY, Matrix, each_task, element_of, round_up, unravel
+from jitnb.backends.cpu.routines.operands import Matrix, each_task, element_of, round_up, unravel
 from jitnb.backends.cpu.routines.tiles import panel_width
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.ir import BufferView
@@ -49,7 +50,7 @@ class Images(NamedTuple):
     """A dense channels-last tensor."""
 
     pixels: Matrix  # a row for each
-    count: Integer
+    batch: Integer
     height: Integer
     width: Integer
 
@@ -91,7 +92,7 @@ class PackedWeight:
     def pack(self, memory: Register) -> Matrix:
         b, stencil, width = self._builder, self._stencil, self.width
         packed = Matrix(memory, stencil.element, width)
-        with each_task(b, stencil.window.groups * self.panels, self.size >= THREADED_COPY) as (task, _):
+        with each_task(b, stencil.window.groups * self.panels, self.size >= tuning.THREADED_COPY) as (task, _):
             group, panel = unravel(task, self.panels)
             columns = b.minimum(stencil.outputs - panel * width, width)
             part = self._weight.part(0, group * stencil.outputs + panel * width, columns)

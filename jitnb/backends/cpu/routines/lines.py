@@ -1,4 +1,4 @@
-"""A convolution with one group and no gaps along its rows of taps in; a driver that needs no patches out.
+"""Computes a convolution straight from the image, if it has one group and no dilation along its rows.
 
 What a pixel sees through one row of taps is a run of consecutive elements of the image, and its neighbour's run starts
 a stride later. So one line of the result is a product whose left side is the image itself, as overlapping rows.
@@ -6,17 +6,17 @@ a stride later. So one line of the result is a product whose left side is the im
 
 from __future__ import annotations
 
+from jitnb.backends.cpu import tuning
 from jitnb.backends.cpu.builder import Integer
 from jitnb.backends.cpu.routines.copies import copy
 from jitnb.backends.cpu.routines.epilogues import Epilogue
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, PackedWeight, operands_in, stencil_of
-from jitnb.backends.cpu.routines.operands import THREADED_WORK, Matrix, Scratch, blocks, each_task, unravel
+from jitnb.backends.cpu.routines.operands import Matrix, Scratch, blocks, each_task, unravel
 from jitnb.backends.cpu.routines.rows import fill
 from jitnb.backends.cpu.routines.tiles import multiply
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.sizes import ceil_div
 
-_BAND_LINES = 8  # of the result, in one task
 _MOST_PIXELS = 1536  # in one product, so that a long signal does not keep Ctrl-C waiting
 
 
@@ -29,10 +29,10 @@ def emit_forward(b: StepBuilder, step: AnyConvolution) -> None:
         return (result_lines - 1) * window.stride[0] + (taps_down - 1) * window.dilation[0] + 1
 
     line_length, is_padded = (image.width + 2 * left) * inputs, top > 0 or left > 0
-    scratch = Scratch(b, element, [weights.size], [lines_seen_by(_BAND_LINES) * line_length if is_padded else 0])
-    packed, bands = weights.pack(scratch.shared()[0]), ceil_div(result.height, _BAND_LINES)
-    is_threaded = result.count * result.area * length * (outputs + 16) >= THREADED_WORK
-    with each_task(b, result.count * bands, is_threaded) as (task, thread):
+    scratch = Scratch(b, element, [weights.size], [lines_seen_by(tuning.BAND_LINES) * line_length if is_padded else 0])
+    packed, bands = weights.pack(scratch.shared()[0]), ceil_div(result.height, tuning.BAND_LINES)
+    is_threaded = result.batch * result.area * length * (outputs + tuning.PIXEL_OVERHEAD) >= tuning.THREADED_WORK
+    with each_task(b, result.batch * bands, is_threaded) as (task, thread):
         index, band = unravel(task, bands)
         y, stop_y = band * result.height // bands, (band + 1) * result.height // bands
         image_lines = image.pixels.at(index * image.area)._replace(row_stride=image.width * inputs)

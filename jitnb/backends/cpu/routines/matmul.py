@@ -1,4 +1,4 @@
-"""A `Matmul` step in; its driver out: who multiplies which block, and what is copied on the way.
+"""The matmul driver. It decides which thread multiplies which block, and what is copied first.
 
 The usual method *packs* a block of `right` into panels, which stay in the L2 cache while the rows of `left` pass by.
 The copy is made anew on every call, since a weight can change without notice. With few rows it would be a large part of
@@ -18,14 +18,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from jitnb.backends.cpu.builder import Integer, Truth
+from jitnb.backends.cpu import tuning
+from jitnb.backends.cpu.builder import Integer, Register, Truth
 from jitnb.backends.cpu.routines import lookahead
 from jitnb.backends.cpu.routines.copies import copy, pack_panels
 from jitnb.backends.cpu.routines.dots import multiply_by_dots
 from jitnb.backends.cpu.routines.epilogues import Epilogue
 from jitnb.backends.cpu.routines.operands import (
     LINE_BYTES,
-    THREADED_WORK,
     Matrix,
     Scratch,
     blocks,
@@ -42,19 +42,10 @@ from jitnb.backends.cpu.routines.operands import (
     round_up,
     unravel,
 )
-from jitnb.backends.cpu.routines.tiles import SHORT, TALL, multiply, panel_width, stretches_in
+from jitnb.backends.cpu.routines.tiles import SHORT, multiply, panel_width, stretches_in
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.routines import Matmul
 from jitnb.loops.sizes import ceil_div
-
-_CHUNK_ROWS = 8 * TALL  # rows that are finished together, and then handed to the epilogue
-_FEW_ROWS = 8  # so few that the time goes to reading `right`, and a copy of it would double that
-_STREAMS = 8  # rows that are read side by side, which the processor then fetches ahead by itself
-# Fetching an element of `right` costs as much as multiplying it by so many rows; of `left`, by so many columns. That
-# is dearer, since the step before has usually left its rows in the caches of different cores.
-_RIGHT_COST, _LEFT_COST = 12, 40
-_SCRATCH_SHARE = 16  # the operands and the result are so many times larger than the packed blocks
-_CLASHING_STRIDE = 2048  # in bytes; lines a multiple of this apart compete for a few sets of each cache
 
 
 class _Task(NamedTuple):
@@ -83,8 +74,8 @@ class _MatmulDriver:
         self.width = panel_width(b, self.element)
         self.has_wide_panels = self.width * bytes_of(self.element) > LINE_BYTES
         # Reading an element of `right` takes about as long as multiplying it by a few rows.
-        work = self.batches * (self.rows + _FEW_ROWS) * round_up(self.columns, b.lanes(self.element)) * self.depth
-        self.is_threaded = work >= THREADED_WORK * 2
+        work = self.batches * (self.rows + tuning.FEW_ROWS) * round_up(self.columns, b.lanes(self.element)) * self.depth
+        self.is_threaded = work >= tuning.THREADED_WORK * 2
 
     def emit(self) -> None:
         """Take the first method that suits the sizes. Where they are symbolic, that is decided on each call."""
@@ -94,25 +85,28 @@ class _MatmulDriver:
         choices: list[tuple[Truth, Callable[[], None]]] = []
         if right.has_dense_rows:
             # Panels one line wide, or one row's few sums, cannot hide the wait for lines that are read down a column.
-            is_thin = rows < SHORT if self.has_wide_panels else rows <= _FEW_ROWS
+            is_thin = rows < SHORT if self.has_wide_panels else rows <= tuning.FEW_ROWS
             choices.append((is_thin & (columns > 4 * self.width), self._streamed))
             is_small = depth * right.row_stride * size <= machine.l1_bytes
             lies_well = (right.row_stride % lanes < 1) & (
-                self.has_wide_panels | (right.row_stride * size % _CLASHING_STRIDE > 0)
+                self.has_wide_panels | (right.row_stride * size % tuning.CLASHING_STRIDE > 0)
             )
-            choices.append((is_small | (rows <= _FEW_ROWS) | lies_well & (rows <= 4 * _CHUNK_ROWS), self._in_place))
+            choices.append(
+                (is_small | (rows <= tuning.FEW_ROWS) | lies_well & (rows <= tuning.IN_PLACE_ROWS), self._in_place)
+            )
         elif left.has_dense_rows and right.transposed.has_dense_rows:
             stays_cached = rows * depth * size <= machine.l2_bytes // 2
             is_large = isinstance(columns, int) and isinstance(depth, int) and columns * depth * size > machine.l2_bytes
             if is_large and depth >= 4 * lanes and is_constant(self.batches, 1):
                 fills_lanes = round_up(rows, lanes) * 7 <= rows * 8
-                choices.append((stays_cached & fills_lanes & (rows * 24 <= columns), self._swapped))
+                choices.append((stays_cached & fills_lanes & (rows * tuning.SWAPPED_RATIO <= columns), self._swapped))
+            is_deep = rows * tuning.DOTS_RATIO <= depth
             # Summing a vector's lanes costs more the shorter the depth is, and transposing the fewer the rows are.
-            choices.append(((rows <= 4) | (rows * 8 <= depth) & stays_cached, self._by_dots))
+            choices.append(((rows <= tuning.DOTS_ROWS) | is_deep & stays_cached, self._by_dots))
         first_that_holds(self.b, choices, self._packed)
 
     def _by_dots(self) -> None:
-        with self._tasks(4 * self.width, splits_rows=False) as task:
+        with self._tasks(tuning.DOTS_PANELS * self.width, splits_rows=False) as task:
             left, right, out = self._blocks(task)
             multiply_by_dots(self.b, out, left, right, (task.rows, task.columns, self.depth))
             self._finish(task, out, 0, task.rows)
@@ -122,14 +116,14 @@ class _MatmulDriver:
         left, right, out = self._operands(0)
         lanes = b.lanes(element)
         width = b.minimum(round_up(rows, lanes), self.width)
-        scratch = Scratch(b, element, [round_up(rows, width) * depth], [_CHUNK_ROWS * round_up(rows, lanes)])
+        scratch = Scratch(b, element, [round_up(rows, width) * depth], [tuning.CHUNK_ROWS * round_up(rows, lanes)])
         packed = Matrix(scratch.shared()[0], element, width)
         with (
             each_block(b, depth, 4 * lanes, self.is_threaded) as (along, length, _),
             blocks(b, 0, rows, width) as (row, count),
         ):
             copy(b, packed.moved(row * depth).at(along), left.at(row, along).transposed, length, count)
-        with each_block(b, self.columns, _CHUNK_ROWS, self.is_threaded) as (column, columns, thread):
+        with each_block(b, self.columns, tuning.CHUNK_ROWS, self.is_threaded) as (column, columns, thread):
             turned = Matrix(scratch.private(thread)[0], element, round_up(rows, lanes))
             shape, following = (columns, rows, depth), column + columns
             next_block = right.at(0, following), depth, b.minimum(columns, self.columns - following)
@@ -139,30 +133,30 @@ class _MatmulDriver:
             self.epilogue.run(out.at(0, column), 0, rows, column, columns)
 
     def _streamed(self) -> None:
-        with self._tasks(64 * self.width, splits_rows=False) as task:
+        with self._tasks(tuning.STREAMED_PANELS * self.width, splits_rows=False) as task:
             left, right, out = self._blocks(task)
-            with blocks(self.b, 0, self.depth, _STREAMS) as (along, depth):
+            with blocks(self.b, 0, self.depth, tuning.STREAMS) as (along, depth):
                 operands, shape = (out, left.at(0, along), right.at(along)), (task.rows, task.columns, depth)
                 multiply(self.b, *operands, shape, accumulate=along > 0, last_width=self.columns)
             self._finish(task, out, 0, task.rows)
 
     def _in_place(self) -> None:
-        self._by_blocks(128, self.b.machine.l2_bytes // 8, packs=False)
+        self._by_blocks(tuning.SHALLOW, self.b.machine.l2_bytes // 8, packs=False)
 
     def _packed(self) -> None:
         """The copies take a small share of the memory that the operands and the result do."""
         b, size = self.b, bytes_of(self.element)
         elements = sum(math.prod(map(b.hint, view.shape)) for view in (self.step.left, self.step.right, self.step.out))
-        block_bytes = min(elements * size // (_SCRATCH_SHARE * planned_threads()), b.machine.l2_bytes // 4)
-        deepest = min(max(block_bytes // (self.width * size), 128), 512)
+        block_bytes = min(elements * size // (tuning.SCRATCH_SHARE * planned_threads()), b.machine.l2_bytes // 4)
+        deepest: Integer = min(max(block_bytes // (self.width * size), tuning.SHALLOW), tuning.DEEP)
         left = self._operands(0)[0]
         is_read_down = is_constant(left.row_stride, 1) and not left.has_dense_rows
         packs_left = is_read_down and self._repays_packing(left.column_stride * size)
         # `left` is packed once for each block of `right`, so those are made wide. Or else each step reads a new line of
         # it, and narrow panels come back for those lines so often that they must stay in the L1 cache.
         if packs_left or (is_read_down and not self.has_wide_panels):
-            deepest = 128
-        deepest = choose(self.rows <= 2 * _CHUNK_ROWS, min(deepest, 256), deepest)
+            deepest = tuning.SHALLOW
+        deepest = choose(self.rows <= 2 * tuning.CHUNK_ROWS, min(deepest, tuning.MEDIUM), deepest)
         self._by_blocks(deepest, block_bytes, packs=True, packs_left=packs_left)
 
     def _repays_packing(self, stride: Integer) -> bool:
@@ -170,10 +164,12 @@ class _MatmulDriver:
         if not isinstance(stride, int):
             return False
         if self.has_wide_panels:
-            return stride % _CLASHING_STRIDE == 0
+            return stride % tuning.CLASHING_STRIDE == 0
         # Narrow panels read `left` four times as often, so lesser clashes count too, unless there are few panels.
         has_few_panels = isinstance(self.columns, int) and self.columns <= 2 * self.width
-        return stride % (_CLASHING_STRIDE // 4) == 0 and stride > _CLASHING_STRIDE // 2 and not has_few_panels
+        return (
+            stride % (tuning.CLASHING_STRIDE // 4) == 0 and stride > tuning.CLASHING_STRIDE // 2 and not has_few_panels
+        )
 
     def _by_blocks(self, deepest: Integer, block_bytes: int, packs: bool, packs_left: bool = False) -> None:
         """The L2 cache holds a block of `right`, the next as it arrives, and the rows that pass by."""
@@ -185,7 +181,7 @@ class _MatmulDriver:
         )
         copies = [
             depth_block * b.minimum(widest, round_up(self.columns, self.width)),
-            depth_block * _CHUNK_ROWS * packs_left,
+            depth_block * tuning.CHUNK_ROWS * packs_left,
         ]
         scratch = Scratch(b, self.element, [], copies) if packs else None
         with (
@@ -200,10 +196,10 @@ class _MatmulDriver:
                 right_memory, left_memory = scratch.private(task.thread)
                 block, panel_stride = pack_panels(b, right_memory, block, depth, task.columns)
             ahead = self._aim_at_next_block(task, right, along, depth, is_last)
-            with blocks(b, 0, task.rows, _CHUNK_ROWS) as (row, rows):
+            with blocks(b, 0, task.rows, tuning.CHUNK_ROWS) as (row, rows):
                 chunk = left.at(row, along)
                 if packs_left:
-                    dense = Matrix(left_memory, self.element, _CHUNK_ROWS)
+                    dense = Matrix(left_memory, self.element, tuning.CHUNK_ROWS)
                     copy(b, dense, chunk.transposed, depth, rows)
                     chunk = dense.transposed
                 shape, chain = (rows, task.columns, depth), ahead
@@ -217,8 +213,10 @@ class _MatmulDriver:
                 with b.when(is_last):
                     self._finish(task, out, row, rows)
 
-    def _aim_at_next_block(self, task: _Task, right: Matrix, along: Integer, depth: Integer, is_last: Truth) -> Integer:
-        """That is further along the depth, or else the first block of the next columns."""
+    def _aim_at_next_block(
+        self, task: _Task, right: Matrix, along: Integer, depth: Integer, is_last: Truth
+    ) -> Register | None:
+        """Prefetch the next block of `right`: further along the depth, or else the first of the next columns."""
         b = self.b
         is_small = self.columns * self.depth * bytes_of(self.element) <= b.machine.l1_bytes
         if is_small is True or not (right.has_dense_rows or right.transposed.has_dense_rows):
@@ -238,15 +236,15 @@ class _MatmulDriver:
         parts = b.minimum(round_up(ceil_div(panels, widest // self.width), sharers), panels)
         with each_task(b, self.batches * bands * parts, self.is_threaded) as (index, thread):
             batch, band, part = unravel(index, bands, parts)
-            row, rows = 0, self.rows
+            task = _Task(batch, 0, self.rows, 0, self.columns, thread)
             if not is_constant(bands, 1):
                 row = band * band_rows
-                rows = b.minimum(band_rows, self.rows - row)
-            column, columns = 0, self.columns
+                task = task._replace(row=row, rows=b.minimum(band_rows, self.rows - row))
             if not is_constant(parts, 1):
                 column = part * panels // parts * self.width
-                columns = b.minimum((part + 1) * panels // parts * self.width, self.columns) - column
-            yield _Task(batch, row, rows, column, columns, thread)
+                stop = b.minimum((part + 1) * panels // parts * self.width, self.columns)
+                task = task._replace(column=column, columns=stop - column)
+            yield task
 
     def _grid(self, splits_rows: bool) -> tuple[Integer, Integer]:
         """How many threads share one matrix's rows, and how many its columns, so that the busiest finishes soonest."""
@@ -257,7 +255,7 @@ class _MatmulDriver:
             rounds = ceil_div(self.batches * bands * sharers, threads)
             # Each band reads all of its columns of `right`, and each sharer all of its rows of `left`.
             columns = self.b.minimum(ceil_div(panels, sharers) * self.width, self.columns)
-            cost = rounds * (ceil_div(self.rows, bands) + _RIGHT_COST) * (columns + _LEFT_COST)
+            cost = rounds * (ceil_div(self.rows, bands) + tuning.RIGHT_COST) * (columns + tuning.LEFT_COST)
             is_better = self.is_threaded & (cost < best[0]) if best else True
             best = tuple(choose(is_better, new, old) for new, old in zip((cost, bands, sharers), best or (0, 0, 0)))
         return best[1], best[2]
@@ -273,7 +271,7 @@ class _MatmulDriver:
         return left.at(task.row), right.at(0, task.column), out.at(task.row, task.column)
 
     def _first_row(self, task: _Task) -> Integer:
-        """As the epilogue counts rows."""
+        """The task's first row, counted over all batches as the epilogue counts."""
         return task.batch * self.rows + task.row
 
     def _finish(self, task: _Task, out: Matrix, row: Integer, rows: Integer) -> None:

@@ -13,14 +13,11 @@ from typing import Any, NamedTuple
 import torch
 
 from jitnb.backends.cpu.builder import I64, VOID, Integer, Register, Truth, Type
-from jitnb.backends.cpu.step import STORED_TYPES, Shared, StepBuilder
+from jitnb.backends.cpu.step import STORED_TYPES, SharedFunction, StepBuilder
 from jitnb.loops.ir import BufferView
 from jitnb.loops.sizes import ceil_div
 
 LINE_BYTES = 64
-# Below this many multiply-adds, waking other threads and sending them the operands costs more than they save.
-THREADED_WORK = 1 << 18
-THREADED_COPY = 1 << 14  # likewise, elements moved
 
 
 class Matrix(NamedTuple):
@@ -88,13 +85,13 @@ class Scratch:
         return [b.offset(self._start, self._element, start + sum(sizes[:part])) for part in range(len(sizes))]
 
 
-def leaf(b: StepBuilder, emit: Callable[..., None], settings: tuple[Any, ...], arguments: list[Integer]) -> Register:
+def leaf(b: StepBuilder, emit: Callable[..., None], settings: tuple[object, ...], arguments: list[Integer]) -> Register:
     """The address of the leaf that `emit(builder, *settings, *parameters)` writes, for arguments like these."""
     types = tuple(argument.type if isinstance(argument, Register) else I64 for argument in arguments)
-    return b.shared(Shared(emit, settings, types))
+    return b.shared(SharedFunction(emit, settings, types))
 
 
-def call_leaf(b: StepBuilder, emit: Callable[..., None], settings: tuple[Any, ...], *arguments: Integer) -> None:
+def call_leaf(b: StepBuilder, emit: Callable[..., None], settings: tuple[object, ...], *arguments: Integer) -> None:
     b.call(leaf(b, emit, settings, list(arguments)), VOID, b.frame, *arguments)
 
 
@@ -171,11 +168,11 @@ def is_constant(value: Integer, constant: int) -> bool:
     return isinstance(value, int) and value == constant
 
 
-def round_up(value: Integer, multiple: Integer) -> Integer:
+def round_up(value: Integer, multiple: Integer) -> Any:
     return ceil_div(value, multiple) * multiple
 
 
-def even_block(extent: Integer, limit: Integer, multiple: Integer = 1) -> Integer:
+def even_block(extent: Integer, limit: Integer, multiple: Integer = 1) -> Any:
     """The size that cuts `extent` into the fewest blocks of about `limit` at most, all nearly alike."""
     return round_up(ceil_div(extent, ceil_div(extent, limit)), multiple)
 

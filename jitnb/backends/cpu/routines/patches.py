@@ -1,4 +1,4 @@
-"""Any convolution, or a gradient of one, as products with its *patches*; its driver out.
+"""Computes any convolution, or a gradient of one, as matrix products with its *patches* (the im2col method).
 
 A patch is all that one pixel of the result sees, laid out as a row, (tap, channel), with zeros for padding. Patches
 are made for a few pixels at a time, and never leave the cache.
@@ -8,12 +8,11 @@ are made for a few pixels at a time, and never leave the cache.
 
 from __future__ import annotations
 
+from jitnb.backends.cpu import tuning
 from jitnb.backends.cpu.builder import I32, I64, Integer, Register
 from jitnb.backends.cpu.routines.epilogues import Epilogue
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, PackedWeight, Stencil, operands_in, stencil_of
 from jitnb.backends.cpu.routines.operands import (
-    THREADED_COPY,
-    THREADED_WORK,
     Matrix,
     Scratch,
     blocks,
@@ -33,11 +32,6 @@ from jitnb.backends.cpu.routines.tiles import TALL, cost_per_step, multiply
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.sizes import ceil_div
 
-_SUMMED_PIXELS = 64  # in the weight gradient, where pixels are the depth
-_COPIED_OUTPUTS = 16  # channels of the weight that one task copies
-_LONGEST_PATCH = 768  # a longer one is made some rows of taps at a time
-
-
 _Span = tuple[Integer, Integer]
 
 
@@ -46,14 +40,16 @@ class _PatchMaker:
         self.b, self.stencil = b, stencil_of(step)
         self.image, self.weight, self.result = operands_in(b, step)
         self.element, self.inputs, self.outputs, (self.height, width), window = self.stencil
-        self.groups, self.pixels = window.groups, self.result.count * self.result.area
+        self.groups, self.pixels = window.groups, self.result.batch * self.result.area
         self.row_length, self.length = width * self.inputs, self.stencil.taps * self.inputs
-        self.rows_at_once = even_block(self.height, max(_LONGEST_PATCH // self.row_length, 1))
+        self.rows_at_once = even_block(self.height, max(tuning.LONGEST_PATCH // self.row_length, 1))
         self.stride = spread(self.element, self.rows_at_once * self.row_length + b.lanes(self.element))
         # As many pixels as keep their patches in the L1 cache, within reason.
         fitting = b.machine.l1_bytes // 2 // (self.stride * bytes_of(self.element))
         self.chunk = min(max(fitting // TALL, 8), 24) * TALL
-        self.is_threaded = self.pixels * self.groups * self.length * (self.outputs + 16) >= THREADED_WORK
+        self.is_threaded = (
+            self.pixels * self.groups * self.length * (self.outputs + tuning.PIXEL_OVERHEAD) >= tuning.THREADED_WORK
+        )
 
     def in_memory(self, memory: Register) -> Matrix:
         return Matrix(memory, self.element, self.stride)
@@ -105,11 +101,11 @@ def emit_image_gradient(b: StepBuilder, step: AnyConvolution) -> None:
     stride, window = spread(element, patches.length), step.window
     scratch = Scratch(b, element, [patches.groups * outputs * stride], [patches.chunk * patches.stride])
     packed = Matrix(scratch.shared()[0], element, stride)
-    with each_block(b, patches.groups * outputs, _COPIED_OUTPUTS, patches.is_threaded) as (first, count, _):
+    with each_block(b, patches.groups * outputs, tuning.COPIED_OUTPUTS, patches.is_threaded) as (first, count, _):
         patches.weight.part(0, first, count).copy_to(b, packed.at(first).pointer, output=stride, input=1, tap=inputs)
-    bands = b.minimum(ceil_div(planned_threads(), patches.groups * image.count), image.height)
-    with each_task(b, patches.groups * image.count * bands, patches.is_threaded) as (task, thread):
-        group, index, band = unravel(task, image.count, bands)
+    bands = b.minimum(ceil_div(planned_threads(), patches.groups * image.batch), image.height)
+    with each_task(b, patches.groups * image.batch * bands, patches.is_threaded) as (task, thread):
+        group, index, band = unravel(task, image.batch, bands)
         (memory,), result = scratch.private(thread), patches.result
         top, bottom = band * image.height // bands, (band + 1) * image.height // bands
         owned = image.pixels.at(index * image.area + top * image.width, group * inputs)
@@ -133,9 +129,9 @@ def emit_weight_gradient(b: StepBuilder, step: AnyConvolution) -> None:
     """The pixels are cut into shares, each with a sum of its own, so the result does not depend on who runs which."""
     patches = _PatchMaker(b, step)
     element, length, outputs, groups = patches.element, patches.length, patches.outputs, patches.groups
-    share_pixels = share_of(b, patches.pixels, _SUMMED_PIXELS, ceil_div(planned_threads(), groups))
+    share_pixels = share_of(b, patches.pixels, tuning.SUMMED_PIXELS, ceil_div(planned_threads(), groups))
     shares, size = ceil_div(patches.pixels, share_pixels), groups * length * outputs
-    scratch = Scratch(b, element, [shares * size], [_SUMMED_PIXELS * patches.stride])
+    scratch = Scratch(b, element, [shares * size], [tuning.SUMMED_PIXELS * patches.stride])
     (memory,) = scratch.shared()
     # Vectors run along the outputs, or along the patch if that leaves fewer lanes idle.
     is_by_output = cost_per_step(b, element, length, outputs) <= cost_per_step(b, element, outputs, length)
@@ -145,7 +141,7 @@ def emit_weight_gradient(b: StepBuilder, step: AnyConvolution) -> None:
         (memory,), first = scratch.private(thread), share * share_pixels
         with (
             blocks(b, 0, patches.height, patches.rows_at_once) as (row, rows),
-            blocks(b, first, b.minimum(first + share_pixels, patches.pixels), _SUMMED_PIXELS) as (pixel, pixels),
+            blocks(b, first, b.minimum(first + share_pixels, patches.pixels), tuning.SUMMED_PIXELS) as (pixel, pixels),
         ):
             patches.exchange(memory, group, (pixel, pixels), (row, rows))
             out, taps = sums.moved(task * length * outputs).at(row * patches.row_length), rows * patches.row_length
@@ -156,14 +152,14 @@ def emit_weight_gradient(b: StepBuilder, step: AnyConvolution) -> None:
                 multiply(
                     b, out.transposed, gradients.transposed, seen, (outputs, taps, pixels), accumulate=pixel > first
                 )
-    with each_block(b, size, 4096, size >= THREADED_COPY) as (first, count, _):
+    with each_block(b, size, 4096, size >= tuning.THREADED_COPY) as (first, count, _):
         add_rows(b, Matrix(sums.pointer, element, size).at(0, first), shares, count)
-    parts = ceil_div(outputs, _COPIED_OUTPUTS)
-    with each_task(b, groups * parts, size >= THREADED_COPY) as (task, _):
+    parts = ceil_div(outputs, tuning.COPIED_OUTPUTS)
+    with each_task(b, groups * parts, size >= tuning.THREADED_COPY) as (task, _):
         group, index = unravel(task, parts)
-        first, source = index * _COPIED_OUTPUTS, sums.moved(group * length * outputs)
-        part = patches.weight.part(0, group * outputs + first, b.minimum(outputs - first, _COPIED_OUTPUTS))
-        strides = sums.column_stride, sums.row_stride, patches.inputs * sums.row_stride
+        first, source = index * tuning.COPIED_OUTPUTS, sums.moved(group * length * outputs)
+        part = patches.weight.part(0, group * outputs + first, b.minimum(outputs - first, tuning.COPIED_OUTPUTS))
+        strides = (1, outputs, patches.inputs * outputs) if is_by_output else (length, 1, patches.inputs)
         part.copy_from(b, source.at(0, first).pointer, *strides)
 
 

@@ -1,10 +1,10 @@
-"""A `Scan` step in; its driver out. Lanes are independent columns, so each is summed in the order that eager has."""
+"""The driver of a `Scan`. Lanes are independent columns, so each column is summed in eager's order."""
 
 from __future__ import annotations
 
+from jitnb.backends.cpu import tuning
 from jitnb.backends.cpu.builder import F64, Register, Type
 from jitnb.backends.cpu.routines.operands import (
-    THREADED_COPY,
     call_leaf,
     each_task,
     element_of,
@@ -27,7 +27,7 @@ def emit_scan(b: StepBuilder, step: Scan) -> None:
     shares = ceil_div(planned_threads(), batches)
     width = even_block(columns, b.minimum(ceil_div(columns, shares), _WIDEST), _LANES)
     parts = ceil_div(columns, width)
-    with each_task(b, batches * parts, batches * rows * columns >= THREADED_COPY) as (task, _):
+    with each_task(b, batches * parts, batches * rows * columns >= tuning.THREADED_COPY) as (task, _):
         batch, part = unravel(task, parts)
         source, out = (matrix_of(b, view, batch).at(0, part * width).pointer for view in (step.source, step.out))
         sizes = rows, b.minimum(columns - part * width, width), columns

@@ -1,4 +1,4 @@
-"""A routine in; a *trial* out: a like routine of modest size on made-up tensors, and the ATen call that does the same.
+"""Makes a *trial* for timing a routine: a similar, smaller one on made-up tensors, and the equivalent ATen call.
 
 Sizes are rounded, so that one trial stands for many routines.
 """
@@ -8,28 +8,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, tensors_of
+from jitnb.loops import routines
 from jitnb.loops.ir import Buffer, BufferView
-from jitnb.loops.routines import (
-    Attention,
-    AttentionGradient,
-    Convolution,
-    ConvolutionImageGradient,
-    ConvolutionWeightGradient,
-    Matmul,
-    Routine,
-    Window,
-)
 from jitnb.loops.sizes import Hints, dense_strides, estimate
 
-_MOST_EFFORT = 1 << 30
+_MOST_EFFORT = 1 << 30  # multiply-adds, so that one round of a race takes milliseconds
 _CHANNELS_LAST, _HEADS_INSIDE = (0, 2, 3, 1), (0, 2, 1, 3)
 
-Contest: TypeAlias = tuple[Routine, Callable[[], object]]
+Contest: TypeAlias = tuple[routines.Routine, Callable[[], object]]
 
 
 class TrialTensors(dict[Buffer, torch.Tensor]):
@@ -65,7 +56,7 @@ class MatmulTrial:
             tensors.new((batches, *shape), (0, 2, 1) if is_transposed else None)
             for shape, is_transposed in zip([(rows, depth), (depth, columns)], self.transposed)
         )
-        step = Matmul(left, right, tensors.new((batches, rows, columns)))
+        step = routines.Matmul(left, right, tensors.new((batches, rows, columns)))
         x, y, out = (tensor.squeeze(0) for tensor in tensors.values())
         return step, lambda: torch.matmul(x, y, out=out)
 
@@ -75,7 +66,7 @@ class ConvolutionTrial:
     sizes: tuple[int, ...]  # of the result: images, height, width
     kind: type[AnyConvolution]
     weight: tuple[int, ...]
-    window: Window
+    window: routines.Window
 
     @property
     def work(self) -> int:
@@ -101,13 +92,13 @@ class ConvolutionTrial:
         weight, (*spacing, groups) = tensors.new(self.weight), astuple(self.window)
         x, g, w = (tensor.contiguous() for tensor in tensors.values())
         settings = None, *spacing, False, (0, 0), groups
-        if self.kind is Convolution:
-            return Convolution(image, weight, result, self.window), lambda: torch.convolution(x, w, *settings)
-        of_image = self.kind is ConvolutionImageGradient
-        step: Routine = (
-            ConvolutionImageGradient(result, weight, image, self.window)
+        if self.kind is routines.Convolution:
+            return routines.Convolution(image, weight, result, self.window), lambda: torch.convolution(x, w, *settings)
+        of_image = self.kind is routines.ConvolutionImageGradient
+        step: routines.Routine = (
+            routines.ConvolutionImageGradient(result, weight, image, self.window)
             if of_image
-            else ConvolutionWeightGradient(result, image, weight, self.window)
+            else routines.ConvolutionWeightGradient(result, image, weight, self.window)
         )
         return step, lambda: torch.ops.aten.convolution_backward(g, x, w, *settings, [of_image, not of_image, False])
 
@@ -136,11 +127,11 @@ class AttentionTrial:
 
         query, key, value, out = of_heads(queries, keys, keys, queries)
         sums = tensors.new((1, heads, queries), (0, 2, 1))
-        forward = Attention(query, key, value, None, out, sums, self.features**-0.5, self.is_causal)
+        forward = routines.Attention(query, key, value, None, out, sums, self.features**-0.5, self.is_causal)
         operands, settings = list(tensors.values()), (0.0, self.is_causal)
         if not self.is_gradient:
             return forward, lambda: aten._scaled_dot_product_flash_attention_for_cpu(*operands[:3], *settings)
-        step = AttentionGradient(forward, *of_heads(queries, queries, keys, keys))
+        step = routines.AttentionGradient(forward, *of_heads(queries, queries, keys, keys))
         operands.insert(0, tensors[step.gradient.buffer])
         return step, lambda: aten._scaled_dot_product_flash_attention_for_cpu_backward(*operands, *settings)
 
@@ -149,28 +140,28 @@ Trial: TypeAlias = MatmulTrial | ConvolutionTrial | AttentionTrial
 
 
 def effort(trial: Trial) -> int:
-    """In multiply-adds, of which a great many take as long as fetching an element from memory does."""
+    """Its time in multiply-adds. Fetching one element from memory counts as 64 of them."""
     return max(trial.work, 64 * trial.elements)
 
 
-def trial_for(routine: Routine, hints: Hints) -> Trial:
+def trial_for(routine: routines.Routine, hints: Hints) -> Trial:
     def shape(view: BufferView) -> list[int]:
         return [max(estimate(size, hints), 1) for size in view.shape]
 
-    if isinstance(routine, Matmul):
+    if isinstance(routine, routines.Matmul):
         transposed = tuple(view.strides[2] != 1 for view in (routine.left, routine.right))
         return _modest(MatmulTrial, [*shape(routine.left), shape(routine.out)[2]], transposed)
     if isinstance(routine, AnyConvolution):
         _, weight, (count, _, height, width) = map(shape, tensors_of(routine))
         return _modest(ConvolutionTrial, [count, height, width], type(routine), tuple(weight), routine.window)
-    forward = routine.forward if isinstance(routine, AttentionGradient) else routine
-    assert isinstance(forward, Attention)
+    forward = routine.forward if isinstance(routine, routines.AttentionGradient) else routine
+    assert isinstance(forward, routines.Attention)
     batches, heads, queries, features = shape(forward.query)
     sizes = [batches * heads, queries, shape(forward.key)[2]]
     return _modest(AttentionTrial, sizes, features, forward.is_causal, forward is not routine)
 
 
-def _modest(kind: Callable[..., Trial], sizes: list[int], *settings: Any) -> Trial:
+def _modest(kind: Callable[..., Trial], sizes: list[int], *settings: object) -> Trial:
     """With each size rounded down to its two leading bits, and the largest halved while the trial would take long."""
     sizes = [size >> (spare := max(size.bit_length() - 2, 0)) << spare for size in sizes]
     while True:

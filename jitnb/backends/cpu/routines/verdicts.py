@@ -1,4 +1,4 @@
-"""A routine in; whether it is ours to compute or ATen's, out.
+"""Decides whether a routine is computed by our code or by ATen.
 
 The two race in a trial (`trials.py`), once on each machine: the verdict is kept in the disk cache. Ours wins unless
 ATen is clearly ahead, since only ours takes an epilogue and runs without a return to Python.
@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import torch
 
+from jitnb.backends.cpu import tuning
 from jitnb.backends.cpu.cache import DiskCache, source_hash
 from jitnb.backends.cpu.machine import host_machine
 from jitnb.backends.cpu.openmp import is_outnumbered
@@ -30,7 +31,7 @@ from jitnb.loops.target import Run, Target
 from jitnb.options import cache_directory
 
 _LEAST_EFFORT = 1 << 23  # below this, ATen could gain little more than it costs to call
-_CALL_SECONDS = 10e-6
+_CALL_SECONDS = 10e-6  # what leaving the run and calling ATen from Python would add
 _MARGIN = 1.05  # how many times faster ATen must be
 _ORDINARY_PRODUCT, _FAR_BEHIND = MatmulTrial((1, 384, 384, 384), (False, True)), 0.6
 _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 12
@@ -73,7 +74,7 @@ def _fits(step: AnyConvolution) -> bool:
     if not all(isinstance(size, int) for size in (*weight.shape, *weight.strides)):
         return False
     stencil = stencil_of(step)
-    return not (stencil.inputs == stencil.outputs == 1 and stencil.size[1] > 32)
+    return not (stencil.inputs == stencil.outputs == 1 and stencil.size[1] > tuning.WIDEST_DEPTHWISE)
 
 
 def _may_race() -> bool:
@@ -128,7 +129,7 @@ def _compare(ours: Callable[[], object], atens: Callable[[], object], margin: fl
         # The first round is one of page faults and set-up, most of all for ATen.
         if number >= _FEWEST_ROUNDS and best[0] <= best[1] * margin + _CALL_SECONDS:
             return _Outcome(is_ours=True, is_sure=True)
-    # Ours suffers more from a core that is taken, so a loss on a busy machine says little.
+    # Our code slows down more when other programs take a core, so a loss on a busy machine says little.
     return _Outcome(is_ours=False, is_sure=_interruptions() - before <= _MOST_ROUNDS)
 
 

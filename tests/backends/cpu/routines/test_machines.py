@@ -1,9 +1,9 @@
 import pytest
 
-from jitnb.backends.cpu.machine import aarch64_machine
 from jitnb.backends.cpu.native import assembly
-from jitnb.backends.cpu.step import Shared
+from jitnb.backends.cpu.step import SharedFunction
 from jitnb.backends.cpu.target import step_module
+from tests.backends.cpu.by_hand import AARCH64
 from tests.backends.cpu.routines.cases import attention, convolution, matmul
 from tests.backends.cpu.routines.checking import check, narrower_machine, new_case
 
@@ -27,8 +27,8 @@ def test_narrower_x86(level):
 
 
 def test_everything_compiles_for_neon():
-    machine = aarch64_machine()
+    machine = AARCH64
     modules = [step_module(make(new_case(), *arguments).step, machine, {}) for make, *arguments in CASES]
-    leaves = {argument for module in modules for argument in module.arguments if isinstance(argument, Shared)}
+    leaves = {argument for module in modules for argument in module.arguments if isinstance(argument, SharedFunction)}
     texts = [module.text for module in modules] + [leaf.text(machine) for leaf in leaves]
     assert "fmla" in "".join(assembly(text, machine) for text in texts)

@@ -1,0 +1,86 @@
+"""The numbers that steer the CPU back end, each with its reason. They affect speed, and the order in which sums round.
+
+Costs are in instructions, of which a core executes about eight in a nanosecond. The *size* of a kernel is the cost of
+its loop body. docs/internals/routines.md says on which processors the block sizes were measured.
+"""
+
+# The cost model (`costs.py`, `schedule.py`)
+
+INSTRUCTIONS = {  # of each primitive that takes more than one
+    **{"maximum": 2, "minimum": 2, "div": 5, "sqrt": 8, "truncdiv": 12, "rem": 14, "fmod": 18},
+    **{"exp": 14, "expm1": 20, "tanh": 24, "erf": 34, "log": 32, "log1p": 34, "pow": 180},
+    **{"sin": 26, "cos": 26, "atan2": 34},
+}
+PLAIN_ACCESS = 2  # a load or store of consecutive elements
+SHUFFLED_LOAD, SHUFFLED_STORE = 3, 6  # for each of the vectors that a small stride spreads over
+REPEATING_ACCESS = 8  # one load and a fixed shuffle, as in upsampling
+GATHERED_LANE, STRIDED_LANE, SCATTERED_LANE = 3, 4, 10  # for each lane; a long stride touches a new cache line in each
+LOOP_TURN, LOOP_START = 2, 6
+FOLD, AWAITED_FOLD = 14, 30  # combining the lanes of a result; the latter if the next pass waits for it
+TRANSPOSING = 20  # one vector of a tile
+THROUGH_MEMORY = 20  # writing a vector that will have left the nearest caches when it is read
+
+# Vectors that fill several registers, so that dependent instructions overlap
+
+MOST_LANES = 64  # a mask is made from one word
+WIDE_BELOW = 200  # size; a larger body has enough independent work, and widening it would only slow compiling
+POINTWISE_WIDE_ABOVE = 20  # size; a smaller body waits for memory, not for arithmetic
+POINTWISE_WIDEST_BELOW, REDUCTION_WIDEST_BELOW = 80, 30  # sizes that get four registers instead of two
+POINTWISE_WIDEST_FROM = 800_000  # total cost, from which four copies of the body repay compiling them
+WASTED_LANES = 16  # widening may leave one lane in so many idle
+MASKED_ABOVE = 24  # size; making a mask on every turn would slow a smaller body
+
+# Loops
+
+UNROLLED_EXTENT, UNROLLED_COPIES, UNROLLED_SIZE = 4, 16, 1500  # limits that keep compiling quick
+WORTH_SHARING_WORK = 8  # cost of the work that the copies of an unrolled body have in common
+MANY_ROWS = 1024  # from so many, unrolling a short row repays compiling it
+CACHED_INNER_POINTS = 32  # loops inside the vector axis with so few points keep their data in the cache
+SHORTEST_STRETCH = 6  # elements between two wraps of a remainder, below which cutting the loop there does not pay
+WORTH_SKIPPING = 12  # cost of an arm of `where`, from which a branch around it pays
+LARGEST_ARM = 500  # values; searching a larger arm would slow compiling
+WORTH_KEEPING = 6  # cost of a value, from which a later pass reads it back instead of computing it again
+KEPT_BYTES = 256 << 10  # of those values, so that they stay in the L2 cache
+PREFETCHED_ROWS, PREFETCHED_SHARE = 16, 8  # prefetch if so many rows fit L2, and the data exceeds this part of it
+
+# Threads
+
+THREADS_PAY_FROM = 40_000  # total cost; waking the threads takes a few microseconds
+ENOUGH_ITEMS = 64  # for the threads to share evenly
+WORTH_SHARING_ROW = 512  # elements of a scatter's row; every piece of a row goes through all the indices
+FEW_RESULTS = 8  # a reduction with fewer leaves threads idle unless it is split into chunks
+SPLIT_FROM, SPLIT_PASSES_FROM = 128, 1024  # turns of a reduction; several passes cost more to split, so the latter
+CHUNK_TURNS, MOST_CHUNKS = 32, 64  # each chunk leaves a partial result that must be stored and combined
+CUT_AXIS_TURNS = 8  # an axis with fewer gives too few chunks
+
+# All routines
+
+THREADED_WORK = 1 << 18  # multiply-adds, below which waking threads and sending them the operands does not pay
+THREADED_COPY = 1 << 14  # the same, in elements moved
+PIXEL_OVERHEAD, SCORE_OVERHEAD = 16, 8  # copying a convolution's input, and a softmax, counted as multiply-adds
+
+# Matmul
+
+CHUNK_ROWS = 48  # eight tall tiles, which are finished together and then handed to the epilogue
+FEW_ROWS = 8  # so few that the time goes to reading `right`, and a copy of it would double that
+STREAMS = 8  # rows that are read side by side, which the processor then fetches ahead by itself
+# Fetching an element of `right` costs as much as multiplying it by so many rows; of `left`, by so many columns. That
+# is dearer, since the step before has usually left its rows in the caches of different cores.
+RIGHT_COST, LEFT_COST = 12, 40
+SCRATCH_SHARE = 16  # the operands and the result are so many times larger than the packed blocks
+CLASHING_STRIDE = 2048  # in bytes; lines a multiple of this apart compete for a few sets of each cache
+SHALLOW, MEDIUM, DEEP = 128, 256, 512  # depths of a block: deeper ones store `out` less often, but take more cache
+IN_PLACE_ROWS = 4 * CHUNK_ROWS  # with more rows, packing `right` repays its cost
+SWAPPED_RATIO = 24  # columns for each row, from which transposing `left` and `out` costs little
+DOTS_ROWS, DOTS_RATIO = 4, 8  # dot products win with so few rows, or with so much depth for each row
+DOTS_PANELS, STREAMED_PANELS = 4, 64  # in one task
+
+# Convolution and attention
+
+SHORTEST_LINE = 6  # pixels; every line reads all the weights, so shorter ones are done as patches
+WIDEST_DEPTHWISE = 32  # taps in a row, all of which are unrolled
+BAND_LINES = 8  # lines of the result in one task; neighbouring bands copy some of the same padded lines
+SUMMED_PIXELS = 64  # the depth of one product in the weight gradient
+COPIED_OUTPUTS = 16  # channels of the weight that one task copies
+LONGEST_PATCH = 768  # a longer one is made some rows of taps at a time, to stay in the L1 cache
+KEY_BLOCK = 128  # keys whose scores exist at once, to stay in the L1 cache
