@@ -3,9 +3,9 @@
 It is straight-line source, so a call has no loops or lookups. For `(x * 2).exp().sum(1)` it is:
 
     def inference(x):
-        buf1 = _new_float32_((8,), (1,))
-        _run_(x, buf1)  # mul_exp_sum_0
-        return (buf1,)
+        buf2 = _new_float32_((8,), (1,))
+        _run_(x, buf2)  # mul_exp_sum_0
+        return (buf2,)
 """
 
 from __future__ import annotations

@@ -6,5 +6,5 @@ The three operators of `(x * 2).exp().sum(1)`, for an `x` of shape (8, 100), bec
         sum1 = Sum()
         for r0 in range(100):
             sum1.include(exp(x[100*i0 + r0] * 2))
-        buf1[i0] = sum1
+        buf2[i0] = sum1
 """
