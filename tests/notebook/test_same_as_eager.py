@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import IPython
 import pytest
 
 CORPUS = re.findall(
@@ -20,7 +21,10 @@ def run(kernel, cell):
 
 def cell_lines(outcome):
     """Each frame of the cell in the traceback: its line and function, and the text that its arrow points to."""
-    return re.findall(rf"Cell In\[{outcome.count}\], (line [^(\n]*).*\n(?:.*\n)*?(-+> .*)", outcome.traceback)
+    heading = rf"Cell In\[{outcome.count}\], (line [^(\n]*)"
+    if IPython.version_info < (8,):  # it gives a cell's file name, and has its own name for <module>
+        heading = r"(?:ipykernel_\d+/\d+\.py|<ipython-input-\S+) in (?:<|([^(\n]*))"
+    return re.findall(heading + r".*\n(?:.*\n)*?(-+> .*)", outcome.traceback)
 
 
 @pytest.mark.parametrize(("compiles", "body"), [case[1:] for case in CORPUS], ids=[case[0] for case in CORPUS])

@@ -14,7 +14,7 @@ from tests.backends.cpu import random_kernels
 from tests.backends.cpu.by_hand import HOST
 from tests.backends.cpu.routines.checking import check, new_case
 from tests.backends.cpu.routines.test_machines import CASES
-from tests.platforms.test_threads import roll_call
+from tests.platforms.test_threads import another_launcher, roll_call
 
 TRIPLE = "arm64-apple-darwin23.0.0"
 
@@ -37,12 +37,12 @@ def apple(monkeypatch):
 
     for name in ("bzero", "memcpy", "memmove", "memset"):
         provide_symbol(name, ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value)
+    runtime.load_runtime()  # the one that later tests use is made for the real host
     machine = dataclasses.replace(HOST, triple=TRIPLE)
     monkeypatch.setattr(runtime, "provide_symbol", provide_symbol)
     monkeypatch.setattr(runtime, "host_machine", lambda: machine)
-    loaded = runtime.load_runtime.__wrapped__()
-    monkeypatch.setattr(runtime, "load_runtime", lambda: loaded)
-    return machine
+    with another_launcher(monkeypatch):
+        yield machine
 
 
 def test_the_launcher_kernels_and_routines_run(apple):

@@ -1,5 +1,7 @@
 """Kernels run on torch's own threads. Where those are out of reach, big work is ATen's, and the report says why."""
 
+from contextlib import contextmanager
+
 import pytest
 import torch
 
@@ -54,12 +56,24 @@ def test_the_launcher_compiles_for_intels_interface():
     assert "__kmpc_fork_call" in assembly(launcher_text(HOST, "intel"), HOST)
 
 
+@contextmanager
+def another_launcher(monkeypatch):
+    """A thread's workspace points into the launcher that made it, so none may pass from one launcher to the other."""
+    loaded = runtime.load_runtime.__wrapped__()
+    monkeypatch.setattr(runtime, "load_runtime", lambda: loaded)
+    runtime.release_memory()
+    yield
+    jitnb.reset()
+    runtime.release_memory()
+
+
 @pytest.fixture
 def no_pool(monkeypatch):
+    runtime.load_runtime()  # the one that later tests use is made with the real pool
     monkeypatch.setattr(openmp, "find_pool", lambda: None)
     monkeypatch.setattr(runtime, "find_pool", lambda: None)
-    lone = runtime.load_runtime.__wrapped__()
-    monkeypatch.setattr(runtime, "load_runtime", lambda: lone)
+    with another_launcher(monkeypatch):
+        yield
 
 
 def checked_facts(function, *arguments):

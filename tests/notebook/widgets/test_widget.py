@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import ipywidgets
 import pytest
+from ipykernel.kernelbase import Kernel
 
 import jitnb
 from jitnb.notebook.widgets import widget as widget_module
@@ -31,7 +32,8 @@ def live(subscribers):
     units, sent = [ten_line_model()], []
     report = Report(lambda: units)
     board = jitnb.dashboard(report)
-    board._send = lambda data, buffers=None: sent.append(data)
+    board.comm.kernel = Kernel()  # without one, ipywidgets 7 sends nothing
+    board.comm.send = lambda data, buffers=None: sent.append(data)
     yield SimpleNamespace(units=units, report=report, board=board, sent=sent, tick=subscribers[0])
     board.close()
 
