@@ -9,8 +9,9 @@ from __future__ import annotations
 import enum
 import re
 import types
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
@@ -32,6 +33,15 @@ _LITERALS = {
 
 class Value:
     """A stand-in for a value that is not a constant."""
+
+
+Immutable: TypeAlias = (
+    int | float | complex | str | bytes | range | frozenset[object] | types.CodeType | Sentinel | None
+)
+Permanent: TypeAlias = type | Callable[..., object] | types.ModuleType | enum.Enum
+Recorded: TypeAlias = FakeTensor | torch.SymInt | torch.SymFloat | torch.SymBool
+# A value during a trace. Code must find out which of these it has before it uses an attribute of one.
+Traced: TypeAlias = Value | Immutable | Permanent | Recorded | slice | tuple["Traced", ...]
 
 
 @dataclass(eq=False, repr=False)
