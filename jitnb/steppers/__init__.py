@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from jitnb.journal.timesheet import unwatched
 from jitnb.steppers.capture import step_capture
 from jitnb.steppers.cuts import step_cuts
 from jitnb.steppers.joint import step_joint
@@ -34,4 +35,5 @@ def step_through(stage: str, fn_or_module: Any, /, *args: Any, **kwargs: Any) ->
         raise ValueError(f"there is no stage {stage!r} to step through: choose from {', '.join(_STAGES)}")
     if isinstance(fn_or_module, type) or not callable(fn_or_module):
         raise TypeError(f"step_through takes a function or an nn.Module, then its arguments, not {fn_or_module!r}")
-    return _STAGES[stage](fn_or_module, args, kwargs)
+    with unwatched():  # under %%compile too, the tape is eager's
+        return _STAGES[stage](fn_or_module, args, kwargs)
