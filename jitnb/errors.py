@@ -26,7 +26,7 @@ class FailedAfterWrite(RuntimeError):
 def as_users_code(function: Callable[..., Any]) -> Callable[..., Any]:
     """For a part of the compiler that the user supplies. What it raises reaches the user, and is no bug of ours."""
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         try:
             return function(*args, **kwargs)
         except Exception as error:

@@ -18,7 +18,7 @@ from jitnb.options import Options
 from jitnb.torch_private import FakeTensor, TracingContext
 
 
-def compile_for_dynamo(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+def compile_for_dynamo(graph: fx.GraphModule, example_inputs: Sequence[object]) -> Callable[..., Any]:
     unit = Unit("torch.compile", Origin("<torch.compile>", 0))
     record = GraphRecord(unit.name, sum(node.op.startswith("call") for node in graph.graph.nodes))
     api.JOURNAL.add(unit)
@@ -29,7 +29,7 @@ def compile_for_dynamo(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> 
         return graph.forward
     unit.add_variant(VariantRecord(unit.origin, graph=record))
 
-    def run(*inputs: Any) -> Any:
+    def run(*inputs: object) -> Any:
         unit.calls += 1
         try:
             return compiled(*inputs)
@@ -39,7 +39,7 @@ def compile_for_dynamo(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> 
     return run
 
 
-def _fakes(inputs: Sequence[Any]) -> list[Any]:
+def _fakes(inputs: Sequence[object]) -> list[Any]:
     """The inputs as they were before the graph ran, with the sizes that the peer chose to make symbolic."""
     context = TracingContext.get()
     return [

@@ -8,7 +8,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
 
 
 @functools.cache
@@ -16,11 +19,11 @@ def _say_once(problem: str) -> None:
     print(f"{problem}. Everything runs eagerly. Upgrade jitnb, or install a torch that it supports.", file=sys.stderr)
 
 
-def _unchanged(function: Any = None, **options: Any) -> Any:
+def _unchanged(function: object = None, **options: object) -> Any:
     return _unchanged if function is None else function
 
 
-def _nothing(*args: Any, **kwargs: Any) -> None:
+def _nothing(*args: object, **kwargs: object) -> None:
     pass
 
 
@@ -36,17 +39,17 @@ _HARMLESS = {
 def stand_in(name: str, problem: str) -> Any:
     """What `jitnb.<name>` is. Those that have no meaning without the compiler raise when they are called."""
 
-    def compile(fn_or_module: Any = None, **options: Any) -> Any:
+    def compile(fn_or_module: object = None, **options: object) -> Any:
         _say_once(problem)
         return _unchanged(fn_or_module)
 
-    def refuse(*args: Any, **kwargs: Any) -> None:
+    def refuse(*args: object, **kwargs: object) -> None:
         raise RuntimeError(f"jitnb.{name} is not available. {problem}")
 
     return compile if name == "compile" else _HARMLESS.get(name, refuse)
 
 
-def register(shell: Any, problem: str) -> None:
+def register(shell: InteractiveShell, problem: str) -> None:
     """Make a `%%compile` cell run as if that line were not there, and `%jitnb` say why."""
 
     def drop_magic(lines: list[str]) -> list[str]:

@@ -43,7 +43,7 @@ class Cell:
     """What the blocks of one cell share."""
 
     file: str
-    namespace: dict[str, Any]
+    namespace: dict[str, object]
     to_code: Callable[[ast.mod, str, str], types.CodeType]
     compile: Callable[[Any, int | None], Any]  # given the line to report it at, where its code does not say
     is_compiled: Callable[[object], object]

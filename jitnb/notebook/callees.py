@@ -11,7 +11,7 @@ import itertools
 import re
 import sys
 import types
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch.distributions import Distribution
@@ -20,8 +20,10 @@ from torch.utils import checkpoint
 from jitnb.capture.ownership import is_built_on_torch, is_library_file
 from jitnb.capture.twins import original_of
 
+T = TypeVar("T")
 
-def is_a(value: Any, kinds: Any) -> bool:
+
+def is_a(value: object, kinds: type[T] | tuple[type[T], ...]) -> TypeGuard[T]:
     """`isinstance`, without reading a `__class__` property."""
     return issubclass(type(value), kinds)
 
@@ -43,7 +45,7 @@ def is_users(callee: object) -> bool:
     return function is not None and not is_library_file(function.__code__.co_filename)
 
 
-def is_worth_tracing(callee: Any, is_given_work: bool) -> bool:
+def is_worth_tracing(callee: object, is_given_work: bool) -> bool:
     """Whether code that meets tensors is likely to spend its time on them. Work is a tensor or a model."""
     if is_a(callee, type):
         return issubclass(callee, Distribution)
@@ -57,7 +59,7 @@ def is_worth_tracing(callee: Any, is_given_work: bool) -> bool:
     return not _uses_other_libraries(function) or (is_given_work and _returns_a_value(function))
 
 
-def values_named_by(callee: Any, owner: Any) -> list[Any]:
+def values_named_by(callee: object, owner: object) -> list[Any]:
     """The globals that the user's function mentions, and the attributes of `owner` that it does."""
     function = _function_of(callee)
     if function is None or not is_users(function):
@@ -70,7 +72,7 @@ def _globals_named_by(function: types.FunctionType) -> list[Any]:
     return [function.__globals__.get(name) for name in function.__code__.co_names]
 
 
-def _function_of(callee: Any) -> types.FunctionType | None:
+def _function_of(callee: object) -> types.FunctionType | None:
     """The Python function that a call runs, under any decorators."""
     callee = original_of(callee.__func__ if is_a(callee, types.MethodType) else callee)
     if not is_a(callee, (types.FunctionType, type)):
@@ -92,7 +94,7 @@ def _returns_a_value(function: types.FunctionType) -> bool:
         return True
 
 
-def _package(module_name: Any) -> str:
+def _package(module_name: object) -> str:
     return module_name.partition(".")[0] if isinstance(module_name, str) else ""
 
 

@@ -8,6 +8,8 @@ import threading
 import time
 from typing import Any
 
+from IPython.core.interactiveshell import InteractiveShell
+
 from jitnb.journal.book import Journal
 from jitnb.journal.units import Unit
 from jitnb.journal.versions import current
@@ -28,7 +30,7 @@ _NOTHING_TO_COMPILE = "This cell has no function, module or tensor statement to 
 class Card:
     """The report under one `%%compile` cell."""
 
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: InteractiveShell) -> None:
         self.units: list[Unit] = []
         self.lost: dict[Unit, str] = {}  # why it shows some of them no more
         self.waiting: list[Unit] = []  # those not yet called when it was last drawn
@@ -66,7 +68,7 @@ class Card:
 class Board:
     """Every card of a shell. News of a unit whose cell is not running also goes to the one that is, as a notice."""
 
-    def __init__(self, shell: Any, journal: Journal) -> None:
+    def __init__(self, shell: InteractiveShell, journal: Journal) -> None:
         self._shell = shell
         self._journal = journal
         self.owners = Owners(shell)

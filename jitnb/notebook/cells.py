@@ -10,6 +10,8 @@ import tokenize
 import types
 from typing import Any
 
+from IPython.core.interactiveshell import InteractiveShell
+
 import jitnb
 from jitnb.notebook.blocks import awaits
 from jitnb.reporting.places import label_of, note_cell
@@ -18,7 +20,7 @@ _MAGIC_CALL = "get_ipython().run_cell_magic('compile',"
 _OWN_FILES = (os.path.dirname(__file__) + os.sep, "<jitnb ")  # the magics, and generated code
 
 
-def parse(shell: Any, body: str) -> tuple[list[ast.stmt], str]:
+def parse(shell: InteractiveShell, body: str) -> tuple[list[ast.stmt], str]:
     """The cell's statements, and the file name under which tracebacks and `inspect` find their source."""
     running = shell.displayhook.exec_result
     number = running.execution_count if running else shell.execution_count
@@ -29,7 +31,7 @@ def parse(shell: Any, body: str) -> tuple[list[ast.stmt], str]:
     return with_displays(statements, "none" if _ends_in_semicolon(source) else shell.ast_node_interactivity), file
 
 
-def to_code(shell: Any, tree: ast.mod, file: str, mode: str) -> types.CodeType:
+def to_code(shell: InteractiveShell, tree: ast.mod, file: str, mode: str) -> types.CodeType:
     """Python's `compile`, as IPython applies it to a cell: with earlier `__future__` imports, and `await` allowed."""
     with shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT):
         return shell.compile(tree, file, mode)
@@ -97,7 +99,7 @@ def lift_magic_over_comments(lines: list[str]) -> list[str]:
 class CallRewriter:
     """An input transformer for what a magic cannot do from inside: `await`, and a syntax error with no traceback."""
 
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: InteractiveShell) -> None:
         self._shell = shell
 
     def __call__(self, lines: list[str]) -> list[str]:
@@ -115,7 +117,7 @@ class CallRewriter:
         return ["await " + lines[0]] if awaits(tree) else lines
 
 
-def show_plainly(shell: Any, error: BaseException, file: str) -> None:
+def show_plainly(shell: InteractiveShell, error: BaseException, file: str) -> None:
     """Has IPython show `error` without the frames that running as a magic adds."""
     frames = _users_frames(error.__traceback__, file)
     is_refusal = isinstance(error, jitnb.GraphBreakError)  # its message, and no frame, names the user's line

@@ -7,7 +7,7 @@ import difflib
 import keyword
 import re
 import shlex
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from IPython.core.error import UsageError
 
@@ -79,7 +79,7 @@ def split(magic: str, line: str) -> list[str]:
         raise UsageError(f"{magic}: {str(error).lower()}") from None
 
 
-def parse_flags(line: str, namespace: dict[str, Any]) -> argparse.Namespace:
+def parse_flags(line: str, namespace: dict[str, object]) -> argparse.Namespace:
     flags, rest = _PARSER.parse_known_args(split("%%compile", line))
     if rest:
         _PARSER.error(unknown("flag", rest[0], FLAGS))

@@ -10,6 +10,7 @@ from typing import Any
 
 from IPython.core import magic
 from IPython.core.error import TryNext, UsageError
+from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 
 import jitnb
@@ -35,7 +36,7 @@ _TABLES = {
 
 @magic.magics_class
 class CompileMagics(magic.Magics):
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: InteractiveShell) -> None:
         super().__init__(shell)
         self._replays = Replays()
         shell.events.register("post_execute", self._replays.run)  # before the ticker, which shows what they find
@@ -114,14 +115,14 @@ def _save(words: list[str]) -> None:
         raise UsageError(f"%jitnb save: {error}") from None
 
 
-def _complete(_shell: Any, event: Any) -> list[str]:
+def _complete(_shell: InteractiveShell, event: Any) -> list[str]:
     found = flags.completions(event.text_until_cursor.rpartition("\n")[2].lstrip())
     if found is None:
         raise TryNext
     return found
 
 
-def register(shell: Any) -> None:
+def register(shell: InteractiveShell) -> None:
     if CompileMagics.__name__ in shell.magics_manager.registry:  # `%reload_ext` must not double the cards
         return
     shell.register_magics(CompileMagics)

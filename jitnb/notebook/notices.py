@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 import weakref
-from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
 
 from jitnb.journal.units import FallbackRecord, RecompileRecord, Unit
 from jitnb.journal.versions import current
@@ -19,7 +20,7 @@ Newest = tuple[RecompileRecord | None, FallbackRecord | None]
 
 
 class Notices:
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: InteractiveShell) -> None:
         self._shell = shell
         self._output: Output | None = None  # that of the running cell
         self._lines: list[tuple[str, Finding]] = []

@@ -5,6 +5,8 @@ from __future__ import annotations
 import uuid
 from typing import Any
 
+from IPython.core.interactiveshell import InteractiveShell
+
 from jitnb.reporting.card import notice
 from jitnb.reporting.findings import Finding
 
@@ -12,7 +14,7 @@ from jitnb.reporting.findings import Finding
 class Output:
     """One display, made in the running cell when it is first shown."""
 
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: InteractiveShell) -> None:
         self._publisher = shell.display_pub
         self._id = uuid.uuid4().hex
         self.is_shown = False

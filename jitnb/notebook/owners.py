@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
+
+from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell
 
 from jitnb.journal.units import Unit
 from jitnb.journal.versions import restart, succeed
@@ -12,13 +13,13 @@ from jitnb.journal.versions import restart, succeed
 class Owners:
     """A cell is known by the id that its front end sends, or failing that by its text."""
 
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: InteractiveShell) -> None:
         self._cells: weakref.WeakKeyDictionary[Unit, str] = weakref.WeakKeyDictionary()
         self._running = ""
         self._retired: list[Unit] = []  # by the cell that is running
         shell.events.register("pre_run_cell", self._begin)  # also of a cell whose `%%compile` has been deleted
 
-    def _begin(self, info: Any) -> None:
+    def _begin(self, info: ExecutionInfo) -> None:
         self._running, self._retired = info.cell_id or info.raw_cell, []
         self._retire([unit for unit, cell in self._cells.items() if cell == self._running])
 

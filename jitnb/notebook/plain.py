@@ -22,7 +22,8 @@ _DEPTH = 4  # of containers in containers, and of functions that call functions
 
 def is_plain(statement: ast.stmt, namespace: dict[str, object]) -> bool:
     """Whether each name that it mentions holds a plain value, or is to get its value from the statement itself."""
-    names, attributes, assigned, local = set(), set(), set(), set()
+    names, attributes, assigned = set(), set(), set()
+    local: set[str] = set()
     for node in ast.walk(statement):
         match node:
             case ast.Name(name, context):

@@ -52,7 +52,7 @@ class Observer:
     bench: bool
 
     def __call__(self, graph: Runnable, compiled: Runnable, record: GraphRecord) -> Runnable:
-        def observed(*inputs: Any) -> Sequence[Any]:
+        def observed(*inputs: object) -> Sequence[Any]:
             if record.comparison is None:  # as it is again whenever the cell is run
                 if all(map(_can_copy, _tensors(inputs))):
                     self.replays.waiting.append(Replay(graph, compiled, inputs, record, self))
@@ -66,7 +66,7 @@ class Observer:
 
 class Replay:
     def __init__(
-        self, eager: Runnable, compiled: Runnable, inputs: Sequence[Any], record: GraphRecord, flags: Observer
+        self, eager: Runnable, compiled: Runnable, inputs: Sequence[object], record: GraphRecord, flags: Observer
     ) -> None:
         self._eager, self._compiled, self.record, self._flags = eager, compiled, record, flags
         self._inputs = _copies(inputs)
@@ -156,15 +156,15 @@ class _Alias(torch.autograd.Function):
     """The same memory, as a tensor that is neither a leaf nor a view."""
 
     @staticmethod
-    def forward(_context: Any, leaf: torch.Tensor) -> torch.Tensor:
+    def forward(_context: object, leaf: torch.Tensor) -> torch.Tensor:
         return leaf.data
 
     @staticmethod
-    def backward(_context: Any, gradient: torch.Tensor) -> torch.Tensor:
+    def backward(_context: object, gradient: torch.Tensor) -> torch.Tensor:
         return gradient
 
 
-def _tensors(values: Sequence[Any]) -> list[torch.Tensor]:
+def _tensors(values: Sequence[object]) -> list[torch.Tensor]:
     return [value for value in values if isinstance(value, torch.Tensor)]
 
 
@@ -173,7 +173,7 @@ def _can_copy(tensor: torch.Tensor) -> bool:
     return is_plain and not (tensor.is_meta or tensor.is_quantized)
 
 
-def _copies(values: Sequence[Any]) -> list[Any]:
+def _copies(values: Sequence[object]) -> list[Any]:
     """Copies with the same strides, which share memory with each other as the originals do."""
     storages: dict[int, Any] = {}
 

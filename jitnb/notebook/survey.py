@@ -105,7 +105,7 @@ class Signs:
 class Survey:
     """Follows consecutive statements, remembering what each would assign."""
 
-    def __init__(self, namespace: dict[str, Any], is_compiled: Callable[[object], object]) -> None:
+    def __init__(self, namespace: dict[str, object], is_compiled: Callable[[object], object]) -> None:
         self._namespace = namespace
         self._is_compiled = is_compiled
         self._assigned: dict[str, Any] = {}
@@ -156,7 +156,7 @@ class Survey:
     def _is_mode_switch(self, node: ast.expr) -> bool:
         return isinstance(node, ast.Call) and _is_among(self._value(node.func), *_MODE_SWITCHES)
 
-    def _assign(self, target: ast.expr, value: Any) -> None:
+    def _assign(self, target: ast.expr, value: object) -> None:
         if isinstance(target, ast.Name):
             self._assigned[target.id] = value
         elif isinstance(target, ast.Tuple | ast.List):
@@ -264,7 +264,7 @@ class Survey:
         signs.calls_out = True
         return _Guess.OTHER
 
-    def _builtin(self, callee: Any, arguments: list[Any]) -> Any:
+    def _builtin(self, callee: object, arguments: list[Any]) -> Any:
         """The result of a builtin that capture can trace; None for any other callee."""
         has_tensors = any(map(_holds_tensors, arguments))
         if _is_among(callee, float, int, bool):
@@ -288,7 +288,7 @@ class Survey:
         self._signs.works |= has_tensors and name not in _HANDLING
         return _Guess.TENSOR
 
-    def _method(self, owner: Any, name: str) -> _Guess | None:
+    def _method(self, owner: object, name: str) -> _Guess | None:
         """The result of a method that training loops are known to call; None for any other."""
         if is_a(owner, (torch.optim.Optimizer, nn.Module)) and name == "zero_grad":
             return _Guess.OTHER
@@ -304,7 +304,7 @@ class Survey:
         return _Guess.OTHER if type(owner) is list and name == "append" else None
 
 
-def _is_among(value: Any, *others: Any) -> bool:
+def _is_among(value: object, *others: object) -> bool:
     """`in`, without calling an `__eq__`."""
     return any(value is other for other in others)
 
@@ -318,31 +318,31 @@ def _operands(node: ast.expr) -> list[ast.expr]:
     return [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
 
 
-def _is_tensor(value: Any) -> bool:
+def _is_tensor(value: object) -> bool:
     return value is _Guess.TENSOR or value is _Guess.MEMBER or is_a(value, torch.Tensor)
 
 
 def _first_items(value: Any) -> Iterable[Any]:
     if is_a(value, UserDict):
         value = vars(value).get("data")
-    for kind, items in ((dict, dict.values), (list, list.__iter__), (tuple, tuple.__iter__)):
-        if is_a(value, kind):
-            return itertools.islice(items(value), 4)  # type: ignore[operator]
+    for kind in (dict, list, tuple):  # their own methods, since a subclass's may do anything
+        if issubclass(type(value), kind):
+            return itertools.islice(vars(kind)["values" if kind is dict else "__iter__"](value), 4)
     return ()
 
 
-def _holds_tensors(value: Any, depth: int = 2) -> bool:
+def _holds_tensors(value: object, depth: int = 2) -> bool:
     return _is_tensor(value) or (depth > 0 and any(_holds_tensors(item, depth - 1) for item in _first_items(value)))
 
 
-def _derived_from(values: list[Any]) -> _Guess:
+def _derived_from(values: list[object]) -> _Guess:
     return _Guess.TENSOR if any(map(_holds_tensors, values)) else _Guess.OTHER
 
 
-def _is_member_list(value: Any) -> bool:
+def _is_member_list(value: object) -> bool:
     if value is _Guess.MEMBERS or is_a(value, _LAYER_LISTS):
         return True
-    if type(value) not in (list, tuple) or not value:
+    if not (type(value) is list or type(value) is tuple) or not value:
         return False
     first = value[0]
     return is_a(first, (nn.Module, nn.Parameter)) or (
@@ -350,7 +350,7 @@ def _is_member_list(value: Any) -> bool:
     )
 
 
-def _attribute(owner: Any, name: str) -> Any:
+def _attribute(owner: object, name: str) -> Any:
     """An attribute as it is stored: no property runs, and a method stays unbound."""
     if _is_tensor(owner):
         return _Guess.OTHER if name in _METADATA else _Guess.TENSOR
@@ -361,13 +361,13 @@ def _attribute(owner: Any, name: str) -> Any:
             if name in vars(owner).get(table, ()):
                 return vars(owner)[table][name]
     found = inspect.getattr_static(owner, name, _Guess.OTHER)
-    if is_a(found, (staticmethod, classmethod)):
+    if type(found) is staticmethod or type(found) is classmethod:
         return found.__func__
     # A field of a named tuple, or of a model's output.
     return _derived_from([owner]) if inspect.isdatadescriptor(found) or found is _Guess.OTHER else found
 
 
-def _item(container: Any, index: Any) -> Any:
+def _item(container: Any, index: object) -> Any:
     if is_a(container, (*_LAYER_LISTS, nn.ModuleDict)):
         return _Guess.MEMBER
     if type(container) is dict and type(index) in (str, int):

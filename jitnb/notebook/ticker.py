@@ -10,14 +10,15 @@ import contextvars
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
 
 _SHORTEST_PAUSE = 1.0
 _PAUSE_PER_SECOND_OF_WORK = 100  # subscribers hold the interpreter's lock, so they get one part in a hundred
 
 
 class Ticker:
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: InteractiveShell) -> None:
         self._subscribers: list[Callable[[], None]] = []
         self._cell_ended = threading.Event()
         self._thread: threading.Thread | None = None
@@ -63,7 +64,7 @@ class Ticker:
             callback()
 
 
-def ticker_of(shell: Any) -> Ticker:
+def ticker_of(shell: InteractiveShell) -> Ticker:
     """The shell's one ticker."""
     if "jitnb_ticker" not in shell.meta:  # `meta` is where IPython lets extensions keep their state
         shell.meta["jitnb_ticker"] = Ticker(shell)

@@ -28,7 +28,7 @@ class Sgd:
     is_first: bool  # the first step sets the momentum to the gradient
     nesterov: bool
 
-    def __call__(self, param: Any, grad: Any, *rest: Any) -> None:
+    def __call__(self, param: torch.Tensor, grad: torch.Tensor, *rest: Any) -> None:
         *buffers, lr, weight_decay, momentum, gain = rest
         grad = -grad if self.maximize else grad
         grad = grad.add(param, alpha=weight_decay) if self.decays else grad
@@ -44,7 +44,9 @@ class Adam:
     maximize: bool
     decay: str  # "none", "coupled" or "decoupled"
 
-    def __call__(self, param: Any, grad: Any, mean: Any, square: Any, *rest: Any) -> None:
+    def __call__(
+        self, param: torch.Tensor, grad: torch.Tensor, mean: torch.Tensor, square: torch.Tensor, *rest: Any
+    ) -> None:
         *peaks, step_size, decay, gain1, beta2, gain2, unbias, eps = rest
         grad = -grad if self.maximize else grad
         if self.decay == "coupled":

@@ -39,7 +39,7 @@ class FusedSteps:
         # Each line that steps has kernels of its own, so that their times and places are that line's.
         self._kernels: weakref.WeakKeyDictionary[BreakRecord, dict[Any, _Kernel]] = weakref.WeakKeyDictionary()
 
-    def may_fuse(self, optimizer: Any, options: Options) -> bool:
+    def may_fuse(self, optimizer: torch.optim.Optimizer, options: Options) -> bool:
         """All that can be told before the gradients are there."""
         rule = RULES.get(type(optimizer))
         if rule is None or not _generates_code(options) or not _has_plain_step(optimizer):
@@ -47,7 +47,7 @@ class FusedSteps:
         groups = optimizer.param_groups
         return any(map(rule.is_worth_fusing, groups)) and not any(map(_has_tensor_settings, groups))
 
-    def __call__(self, optimizer: Any, options: Options, unit: Unit, boundary: BreakRecord) -> bool:
+    def __call__(self, optimizer: torch.optim.Optimizer, options: Options, unit: Unit, boundary: BreakRecord) -> bool:
         """Do what `optimizer.step()` does, or do nothing and return False."""
         if not self.may_fuse(optimizer, options):
             return False
@@ -86,7 +86,13 @@ class FusedSteps:
         return True
 
     def _new_kernel(
-        self, optimizer: Any, update: Update, param: torch.Tensor, options: Options, unit: Unit, origin: Origin
+        self,
+        optimizer: torch.optim.Optimizer,
+        update: Update,
+        param: torch.Tensor,
+        options: Options,
+        unit: Unit,
+        origin: Origin,
     ) -> _Kernel:
         record = GraphRecord(f"{type(optimizer).__name__}.step", origin=origin, is_update=True)
         source = "# No Python is generated here: step() calls the graph once for each parameter."
@@ -117,7 +123,7 @@ class FusedSteps:
 
 
 def _capture(update: Update, param: torch.Tensor, record: GraphRecord) -> CapturedGraph:
-    def step(*inputs: Any) -> torch.Tensor:
+    def step(*inputs: object) -> torch.Tensor:
         update.arithmetic(*inputs)
         return inputs[0]
 
@@ -138,7 +144,7 @@ def _generates_code(options: Options) -> bool:
     return options.backend in ("auto", "cpu", "triton", "reference")
 
 
-def _has_plain_step(optimizer: Any) -> bool:
+def _has_plain_step(optimizer: torch.optim.Optimizer) -> bool:
     step = vars(optimizer).get("step")
     if step is not None and not getattr(step, "_wrapped_by_lr_sched", False):
         return False
@@ -157,7 +163,7 @@ def _has_tensor_settings(group: Group) -> bool:
     return any(isinstance(setting, torch.Tensor) for setting in settings)
 
 
-def _is_plain(param: Any, grad: Any, state: dict[str, Any]) -> bool:
+def _is_plain(param: torch.Tensor, grad: torch.Tensor, state: dict[str, Any]) -> bool:
     """Whether the kernel may be trusted with these tensors. If not, torch's own step works or says what is wrong."""
     dtype, shape, device = param.dtype, param.shape, param.device
     if dtype not in _DTYPES or type(param) not in (torch.nn.Parameter, torch.Tensor) or param.layout != torch.strided:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jitnb.reporting.schema import Facts, Row
 from jitnb.reporting.views import saved_totals
 from jitnb.reporting.wording import shorten, size
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _BARS = 15
 _KERNEL_STYLES = {"generated": ("tab:blue", "o", ""), "library": ("tab:orange", "s", "//")}  # colour, marker, hatch
@@ -17,7 +20,7 @@ def _label(name: str, where: str) -> str:
     return f"{shorten(name, 36)}  {where}".replace("$", r"\$")  # a pair of dollars would be read as mathematics
 
 
-def _rank(axes: Any, labels: list[str]) -> None:
+def _rank(axes: Axes, labels: list[str]) -> None:
     axes.set_yticks(range(len(labels)), labels)
     axes.set_ylim(len(labels) - 0.4, -0.6)
 
@@ -28,7 +31,7 @@ def _needed(rows: list[Row], absence: str) -> list[Row]:
     return rows
 
 
-def kernels(facts: Facts, axes: Any) -> None:
+def kernels(facts: Facts, axes: Axes) -> None:
     rows = _needed([row for row in facts["kernels"] if row["calls"]], "no kernel has run yet")
     rows = sorted(rows, key=lambda row: -row["seconds"])[:_BARS]
     for kind, (colour, _, hatch) in _KERNEL_STYLES.items():
@@ -45,7 +48,7 @@ def kernels(facts: Facts, axes: Any) -> None:
     axes.legend(frameon=False)
 
 
-def roofline(facts: Facts, axes: Any) -> None:
+def roofline(facts: Facts, axes: Axes) -> None:
     """The roof is drawn through the best bandwidth and the best arithmetic rate that these kernels reached."""
     timed = [row for row in facts["kernels"] if row["bytes"] and row["gflop_per_second"]]
     rows = _needed(timed, "no kernel that does arithmetic has run yet")
@@ -62,7 +65,7 @@ def roofline(facts: Facts, axes: Any) -> None:
     axes.legend(frameon=False)
 
 
-def memory(facts: Facts, axes: Any) -> None:
+def memory(facts: Facts, axes: Axes) -> None:
     largest = {row["id"] for row in facts["graphs"] if row["copies"]}
     saved = [row for row in facts["saved"] if row["graph"] in largest and not row["is_input"]]
     _needed(saved, "nothing is saved for backward but inputs")
@@ -73,7 +76,7 @@ def memory(facts: Facts, axes: Any) -> None:
     axes.set(title=f"Kept for backward: {size(ours)} (eager: {size(eager)})", xlabel="MB")
 
 
-def compile_phases(facts: Facts, axes: Any) -> None:
+def compile_phases(facts: Facts, axes: Axes) -> None:
     rows = _needed(facts["graphs"], "nothing has been compiled")
     rows = sorted(rows, key=lambda row: -row["compile_seconds"])[:_BARS]
     ends = [0.0] * len(rows)
@@ -94,7 +97,7 @@ PLOTS: dict[str, Callable[[Facts, Any], None]] = {
 }
 
 
-def plot(facts: Facts, kind: str, axes: Any = None) -> Any:
+def plot(facts: Facts, kind: str, axes: Axes | None = None) -> Any:
     if kind not in PLOTS:
         raise ValueError(f"there is no plot {kind!r}: choose from {', '.join(PLOTS)}")
     if axes is not None:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jitnb.journal.units import Change, Unit
 from jitnb.journal.versions import current
@@ -17,6 +17,9 @@ from jitnb.reporting.facts import collect, kernel_listing
 from jitnb.reporting.schema import Facts
 from jitnb.reporting.text import overview
 from jitnb.reporting.wording import count
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 class Report:
@@ -44,7 +47,7 @@ class Report:
             raise LookupError(f"this report keeps no version from {count(edits, 'edit')} ago")
         return Report(lambda: versions)
 
-    def would_recompile(self, /, *args: Any, **kwargs: Any) -> list[dict[str, str]]:
+    def would_recompile(self, /, *args: object, **kwargs: object) -> list[dict[str, str]]:
         """What would differ (`name`, `old`, `new`) in a call with these arguments; empty if nothing. Runs nothing."""
         if self._would_recompile is None:
             raise ValueError("would_recompile needs the report of one compiled function: jitnb.report(function)")
@@ -58,7 +61,7 @@ class Report:
         """Write JSON (`.json`) or one self-contained page (`.html`). `jitnb.load_report` reads either."""
         return files.write(self.to_dict(), path)
 
-    def plot(self, kind: str = "kernels", ax: Any = None) -> Any:
+    def plot(self, kind: str = "kernels", ax: Axes | None = None) -> Any:
         """Draw "kernels", "roofline", "memory" or "compile" with matplotlib, and return the axes."""
         return plots.plot(self._brief(), kind, ax)
 
@@ -74,7 +77,9 @@ class Report:
     def _repr_html_(self) -> str:
         return card(self._brief())
 
-    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> tuple[dict[str, str], dict[str, Any]]:
+    def _repr_mimebundle_(
+        self, include: object = None, exclude: object = None
+    ) -> tuple[dict[str, str], dict[str, Any]]:
         return bundle(self._brief())
 
 

@@ -22,7 +22,7 @@ _STAGES: dict[str, Callable[..., Stepper]] = {
 }
 
 
-def step_through(stage: str, fn_or_module: Any, /, *args: Any, **kwargs: Any) -> Stepper:
+def step_through(stage: str, fn_or_module: Any, /, *args: object, **kwargs: object) -> Stepper:
     """Watch one stage of the work on the call `fn_or_module(*args, **kwargs)`. Display the result for a slider.
 
     Args:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,7 +67,7 @@ class Watch:
         return [f"{each.name} {each.text}" for each in steps if isinstance(each, Guard) and not each.is_routine]
 
 
-def step_capture(target: Any, args: Any, kwargs: dict[str, Any]) -> Stepper:
+def step_capture(target: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> Stepper:
     steps: list[Step] = []
     places: list[Moment | None] = []
     watches: list[Watch] = []  # a trace that starts again leaves one that is of no interest
@@ -77,7 +78,7 @@ def step_capture(target: Any, args: Any, kwargs: dict[str, Any]) -> Stepper:
             watches.append(Watch(tracer))
         return watches[-1]
 
-    def keep_graph(graph: CapturedGraph, *_: Any) -> Any:
+    def keep_graph(graph: CapturedGraph, *_: object) -> Any:
         graphs.append(graph)
         return graph.module.forward
 

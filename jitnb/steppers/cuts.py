@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -18,7 +19,7 @@ _SETTINGS = (("save_all", 1.0), *(("min_cut", budget) for budget in (1.0, 0.75, 
 _ROUNDS = 7
 
 
-def step_cuts(target: Any, args: Any, kwargs: dict[str, Any]) -> Stepper:
+def step_cuts(target: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> Stepper:
     journal = Journal()
     functions = [
         compile_whole(target, Options(partitioner=name, memory_budget=budget), journal) for name, budget in _SETTINGS

@@ -7,7 +7,7 @@ backward graph, and autograd adds up their shares. So which value is the gradien
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -66,7 +66,7 @@ class Evaluator:
         """The node whose result this is, if a graph returned it."""
         return next((value for each, value in self._results if memory_of(each) == memory_of(tensor)), None)
 
-    def _run(self, phase: str, graph: fx.Graph, *inputs: Any) -> Any:
+    def _run(self, phase: str, graph: fx.Graph, *inputs: object) -> Any:
         real = dict(zip(nodes.placeholders(graph), inputs))
         values: dict[fx.Node, Value] = {}
         for node in (node for node in graph.nodes if node.op != "output"):
@@ -91,7 +91,7 @@ class Evaluator:
         return fx.node.map_arg(results, real.__getitem__)
 
 
-def step_joint(target: Any, args: Any, kwargs: dict[str, Any]) -> Stepper:
+def step_joint(target: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> Stepper:
     evaluator, journal = Evaluator(), Journal()
     forward, backward = evaluator.compiler("forward"), evaluator.compiler("backward")
     compilers: Any = Compilers(forward, backward, forward)

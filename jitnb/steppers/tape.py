@@ -7,7 +7,7 @@ be overwritten, but each of those values has an edge, and so a gradient, of its 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -66,7 +66,7 @@ class Watcher(TorchFunctionMode):
                 self.nodes |= dict.fromkeys(found)
                 self.values[edge] = value_text(tensor)
 
-    def learn_names(self, variables: dict[str, Any]) -> None:
+    def learn_names(self, variables: dict[str, object]) -> None:
         for name, value in variables.items():
             if isinstance(value, torch.nn.Module):
                 self.learn_names(dict(value.named_parameters(name)))
@@ -174,7 +174,7 @@ class Tape:
         )
 
 
-def step_tape(target: Any, args: Any, kwargs: dict[str, Any]) -> Stepper:
+def step_tape(target: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> Stepper:
     watcher = Watcher()
     if isinstance(target, torch.nn.Module):
         watcher.learn_names(dict(target.named_parameters()))

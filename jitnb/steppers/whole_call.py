@@ -32,7 +32,7 @@ def compile_whole(target: Any, options: Options, journal: Journal) -> Callable[.
     compiler = Compiler(api.compile_graph, journal, tool=Tool(inlines_regions=True, on_stop=_require_one_graph))
     compiled = compiler.compile(target, replace(options, fullgraph=True, dynamic=False))
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         try:
             return compiled(*args, **kwargs)
         except _Refusal as refusal:

@@ -92,7 +92,7 @@ class Dashboard(AnyWidget):
         else:
             self._stop_following()
 
-    def _send_listing(self, _widget: Any, request: dict[str, str], _buffers: Any) -> None:
+    def _send_listing(self, _widget: object, request: dict[str, str], _buffers: object) -> None:
         kernel, language = request["kernel"], request["language"]
         try:
             text = self._report.listing(kernel, language)
