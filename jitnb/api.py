@@ -46,9 +46,9 @@ COMPILER = Compiler(compile_graph, JOURNAL, step_optimizer=FusedSteps(compile_gr
 
 
 def compile(
-    fn_or_module: Any = None,
+    fn_or_module: Callable[..., object] | None = None,
     *,
-    backend: str | Callable[..., Any] = "auto",
+    backend: str | Callable[..., object] = "auto",
     fullgraph: bool = False,
     dynamic: bool | None = None,
     recompile_limit: int = 8,
@@ -90,7 +90,7 @@ def compile(
     return decorate if fn_or_module is None else decorate(fn_or_module)
 
 
-def report(target: Any = None) -> Report:
+def report(target: object = None) -> Report:
     """What the compiler did with one compiled function or module, or with all: text in print, HTML on display."""
     if target is None:
         return Report(JOURNAL.reported)
@@ -121,7 +121,7 @@ def assert_no_recompiles() -> Iterator[None]:
         raise AssertionError("\n".join(["jitnb recompiled:", *findings]))
 
 
-def _unit_of(target: Any) -> Unit:
+def _unit_of(target: object) -> Unit:
     unit = COMPILER.unit_of(target)
     if unit is None:
         name = getattr(target, "__name__", type(target).__name__)

@@ -13,11 +13,11 @@ import platformdirs
 
 @dataclass(frozen=True)
 class Options:
-    backend: str | Callable[..., Any] = "auto"
+    backend: object = "auto"  # a name, a user's function of captured graphs, or autograd's `Compilers`
     fullgraph: bool = False  # raise at the first graph break
     dynamic: bool | None = None  # None: a size or number is a constant until it is seen to change
     recompile_limit: int = 8  # variants kept at one resume point
-    partitioner: str = "min_cut"  # or "save_all"
+    partitioner: str | Callable[..., Any] = "min_cut"  # or "save_all"
     memory_budget: float = 1.0  # share of the min cut's saved bytes that may be kept; the rest is recomputed
     rng: str = "eager"  # "philox" draws inside the kernels, and so gives other numbers than eager
     autotune: bool = False  # time several block sizes of each GPU kernel

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import jitnb
 from jitnb import forks
-from jitnb.autograd.tracer import Tracer
+from jitnb.autograd.tracer import AtenTracer
 from jitnb.compiling import compile_in_progress
 from jitnb.torch_private import current_autograd_node
 
@@ -70,7 +70,7 @@ def test_an_interrupt_in_the_collection_that_ends_a_compile_is_not_lost(interrup
 
 
 def test_an_interrupt_lands_before_a_backward_pass_has_been_traced_to_its_end(interruptible, monkeypatch):
-    dispatch, operators = Tracer.__torch_dispatch__, []
+    dispatch, operators = AtenTracer.__torch_dispatch__, []
 
     def pressing(tracer, op, *rest, **named):
         if current_autograd_node() and op.namespace == "aten":
@@ -79,7 +79,7 @@ def test_an_interrupt_lands_before_a_backward_pass_has_been_traced_to_its_end(in
                 signal.raise_signal(signal.SIGINT)
         return dispatch(tracer, op, *rest, **named)
 
-    monkeypatch.setattr(Tracer, "__torch_dispatch__", pressing)
+    monkeypatch.setattr(AtenTracer, "__torch_dispatch__", pressing)
     function = lambda x: x.sin().cos().sin().cos().sum()
     compiled, x = jitnb.compile(function), X.clone().requires_grad_()
     with pytest.raises(KeyboardInterrupt):

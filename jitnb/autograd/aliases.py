@@ -1,6 +1,6 @@
-"""Fake tensors and writes to them in; a graph without writes out.
+"""Builds a graph without writes from operators that write to fake tensors and their views.
 
-Each piece of memory is a `Buffer` whose content is a graph node, and each tensor is an `Alias` of a buffer. A write
+Each piece of memory is a `Allocation` whose content is a graph node, and each tensor is an `Alias` of a buffer. A write
 gives the buffer a new node, and an alias that is read afterwards replays its views on that node.
 """
 
@@ -9,7 +9,7 @@ from __future__ import annotations
 import bisect
 import operator
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,7 +24,9 @@ from jitnb.errors import Unsupported
 from jitnb.graphs.notes import Notes, annotate, fill_in, origin_of, set_backward, set_value
 from jitnb.torch_private import (
     SYMBOLIC,
+    Arguments,
     FakeTensor,
+    Keywords,
     current_autograd_node,
     next_sequence_number,
     sequence_number_of,
@@ -32,7 +34,7 @@ from jitnb.torch_private import (
 
 
 @dataclass(eq=False)
-class Buffer:
+class Allocation:
     version: int = 0
     input: fx.Node | None = None
     written: bool = False  # through one of its own aliases
@@ -42,7 +44,7 @@ class Buffer:
 @dataclass(eq=False)
 class Alias:
     tensor: torch.Tensor
-    buffer: Buffer
+    buffer: Allocation
     node: fx.Node  # its value, as of `version`
     version: int = 0
     parent: Alias | None = None
@@ -81,7 +83,7 @@ class PureGraph:
 
     # --- tensors and their nodes
 
-    def add_input(self, name: str, fake: Any) -> fx.Node:
+    def add_input(self, name: str, fake: object) -> fx.Node:
         last = self._last_input
         with self.graph.inserting_after(last) if last else self.graph.inserting_before(None):
             node = self._last_input = self.graph.create_node("placeholder", name, name=name)
@@ -89,7 +91,7 @@ class PureGraph:
         fill_in(node, fake, self.notes)
         set_backward(node, self.in_backward)
         if isinstance(fake, torch.Tensor):
-            self.aliases[id(fake)] = Alias(fake, Buffer(input=node), node)
+            self.aliases[id(fake)] = Alias(fake, Allocation(input=node), node)
         return node
 
     def alias(self, tensor: torch.Tensor) -> Alias:
@@ -116,7 +118,7 @@ class PureGraph:
             alias.node, alias.version = node, alias.buffer.version
         return alias.node
 
-    def argument(self, item: Any) -> Any:
+    def argument(self, item: object) -> Any:
         """`item`, with nodes in place of its tensors and symbolic numbers."""
         if isinstance(item, torch.Tensor):
             return self.read(self.alias(item))
@@ -125,7 +127,7 @@ class PureGraph:
             return parts if isinstance(item, list) else tuple(parts)
         return self.sizes.argument(item) if isinstance(item, SYMBOLIC) else item
 
-    def emit(self, target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], result: Any) -> fx.Node:
+    def emit(self, target: Callable[..., object], args: Arguments, kwargs: Keywords, result: object) -> fx.Node:
         args, kwargs = self.argument(args), {name: self.argument(item) for name, item in kwargs.items()}
         name = getattr(target, "overloadpacket", target).__name__.strip("_")
         node = self.graph.create_node("call_function", target, args, kwargs, name)
@@ -138,14 +140,14 @@ class PureGraph:
             self._forward_nodes.append(node)
         return node
 
-    def emit_effect(self, target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], result: Any) -> fx.Node:
+    def emit_effect(self, target: Callable[..., object], args: Arguments, kwargs: Keywords, result: object) -> fx.Node:
         node = self.emit(target, args, kwargs, result)
         annotate(node, is_effect=True)
         if self.in_backward:
             self.backward_effects[node] = current_autograd_node()
         return node
 
-    def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    def call(self, op: Callable[..., object], *args: object, **kwargs: object) -> fx.Node:
         """Append an operator that the program did not call. Its arguments may be nodes or tensors."""
         return self.emit(op, args, kwargs, op(*fx.node.map_arg(args, value), **kwargs))
 
@@ -158,12 +160,12 @@ class PureGraph:
         if isinstance(running, BackwardCFunction):
             self.in_custom_backward.add(node)
 
-    def track(self, result: Any, node: fx.Node) -> Any:
+    def track(self, result: object, node: fx.Node) -> Any:
         """Note that the new tensors in `result` are computed by `node`."""
         if isinstance(result, torch.Tensor):
             if result.layout != torch.strided:
                 raise Unsupported(f"{node.target} gives a tensor of layout {result.layout}")
-            self.aliases[id(result)] = Alias(result, Buffer(), node)
+            self.aliases[id(result)] = Alias(result, Allocation(), node)
         elif isinstance(result, (tuple, list)):
             for index, part in enumerate(result):
                 if part is not None:
@@ -201,12 +203,12 @@ class PureGraph:
         owner.buffer.version += 1
         owner.node, owner.version = node, owner.buffer.version
 
-    def _laid_out_like(self, tensor: torch.Tensor, source: Any) -> fx.Node:
+    def _laid_out_like(self, tensor: torch.Tensor, source: torch.Tensor | fx.Node) -> fx.Node:
         layout = layout_of(tensor)
         blank = self.call(aten.empty_strided.default, layout.pop("size"), layout.pop("stride"), **layout)
         return self.emit(aten.copy.default, (blank, source), {}, fresh_like(tensor))
 
-    def cast_for(self, tensor: torch.Tensor, source: Any) -> fx.Node:
+    def cast_for(self, tensor: torch.Tensor, source: torch.Tensor | fx.Node) -> fx.Node:
         """`source` in the shape and dtype of `tensor`. A view's strides may have gaps, and need not be kept."""
         like = torch.empty_like(tensor) if self.alias(tensor).parent else tensor
         fake = value(source) if isinstance(source, fx.Node) else source
@@ -225,7 +227,7 @@ class PureGraph:
         args = (owner.node, new, list(tensor.stride()), tensor.storage_offset() - start)
         return self.emit(views.write_strided, args, {}, fresh_like(owner.tensor))
 
-    def check_strided_view(self, view: views.ViewCall, buffer: Buffer) -> None:
+    def check_strided_view(self, view: views.ViewCall, buffer: Allocation) -> None:
         if view.op is aten.as_strided.default and buffer.input is not None:
             raise Unsupported("as_strided may reach outside an input that is written to")
 

@@ -1,4 +1,4 @@
-"""The tensors that outlive a traced forward in; out, how to rebuild each from the inputs and the pure results.
+"""Works out how the wrapper rebuilds each tensor that outlives the forward, from the inputs and the pure results.
 
 A pure graph cannot promise that two results share memory and history. So it returns the memory's owner, and the
 wrapper takes the same views of it that the program took.
@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from torch.autograd.function import BackwardCFunction
 
-from jitnb.autograd.aliases import Alias, Buffer
+from jitnb.autograd.aliases import Alias, Allocation
 from jitnb.autograd.nodes import is_view
-from jitnb.autograd.plan import Detached, Input, Literal, Result, Value, View
-from jitnb.autograd.tracer import Tracer
+from jitnb.autograd.plan import Detached, InputNow, Literal, Result, RetakenView, Value
+from jitnb.autograd.tracer import AtenTracer
 from jitnb.autograd.views import IDENTITIES, ViewCall
 from jitnb.graphs.notes import Role, value_of
 from jitnb.torch_private import SYMBOLIC, is_view_tensor
@@ -45,21 +46,21 @@ def _anchor(alias: Alias) -> Alias:
 
 
 class Escapes:
-    def __init__(self, tracer: Tracer, inputs: list[fx.Node], returned: list[Any]) -> None:
+    def __init__(self, tracer: AtenTracer, inputs: list[fx.Node], returned: Sequence[object]) -> None:
         self.results: list[Any] = []  # the first outputs of the joint graph
         self.roles: list[Role] = []
         self.views: dict[Alias, Value] = {}  # their history follows from their parent's
         self.anchors: dict[Alias, Value] = {}  # these need a stage to give them theirs
         self._tracer = tracer
-        self._inputs = {node: Input(index) for index, node in enumerate(inputs)}
+        self._inputs = {node: InputNow(index) for index, node in enumerate(inputs)}
         self._calls: dict[ViewCall, ViewCall] = {}
-        self._returned: dict[Buffer, dict[Alias, int]] = defaultdict(dict)
+        self._returned: dict[Allocation, dict[Alias, int]] = defaultdict(dict)
         for position, item in enumerate(returned):
             if isinstance(item, torch.Tensor):
                 self._returned[tracer.alias(item).buffer].setdefault(tracer.alias(item), position)
         self.outputs = [self._output(item, str(position)) for position, item in enumerate(returned)]
 
-    def result(self, node: Any, role: Role) -> Result:
+    def result(self, node: fx.Node, role: Role) -> Result:
         if node not in self.results:
             self.results.append(node)
             self.roles.append(role)
@@ -67,20 +68,20 @@ class Escapes:
 
     def tensor_result(self, alias: Alias, role: Role) -> Value:
         node = self._tracer.read(alias)
-        # Autograd forbids writing to a view that was made inside a function, so the tie is cut.
+        # Autograd forbids writing to a view that was made inside a function, so the result is detached from its base.
         needs_cut = is_view(node) and alias.tensor.requires_grad
         return Detached(self.result(node, role)) if needs_cut else self.result(node, role)
 
-    def sizes(self, item: Any) -> Any:
+    def sizes(self, item: object) -> Any:
         """`item`, with a result of the graph in place of each symbolic size."""
 
-        def convert(size: Any) -> Any:
+        def convert(size: object) -> Any:
             size = self._tracer.argument(size) if isinstance(size, SYMBOLIC) else size
             return self.result(size, Role("size", str(value_of(size)))) if isinstance(size, fx.Node) else size
 
         return fx.node.map_aggregate(item, convert)
 
-    def _output(self, item: Any, name: str) -> Value:
+    def _output(self, item: object, name: str) -> Value:
         if isinstance(item, torch.Tensor):
             return self._tensor(self._tracer.alias(item))
         number = self._tracer.argument(item) if isinstance(item, SYMBOLIC) else item
@@ -124,12 +125,12 @@ class Escapes:
             return Literal(self._tracer.constants[node])
         return self._inputs[node] if node else self.result(self._tracer.read(alias), self._role(alias))
 
-    def _view_of(self, parent: Value, alias: Alias) -> View:
+    def _view_of(self, parent: Value, alias: Alias) -> RetakenView:
         call = alias.view
         assert call is not None
         if call not in self._calls:
             self._calls[call] = dataclasses.replace(call, args=self.sizes(call.args), kwargs=self.sizes(call.kwargs))
-        return View(parent, self._calls[call], alias.piece)
+        return RetakenView(parent, self._calls[call], alias.piece)
 
     def _role(self, alias: Alias) -> Role:
         position = self._returned[alias.buffer].get(alias)

@@ -67,7 +67,7 @@ def _users_name(node: fx.Node) -> str:
 
 
 def following_sizes(
-    run: Callable[..., Any],
+    run: Callable[..., object],
     joint: Joint,
     kept_by_eager: Collection[fx.Node],
     labels: Mapping[str, str],

@@ -1,4 +1,4 @@
-"""A captured graph in, a `Joint` out: the forward is run once on fake tensors, and then autograd's own backward."""
+"""Traces the joint graph: runs the captured graph once on fake tensors, and then torch's own backward pass."""
 
 from __future__ import annotations
 
@@ -7,30 +7,32 @@ import graphlib
 import re
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch.autograd.function import FunctionCtx
 
 from jitnb.ambient import AutocastState, is_autocast_on
 from jitnb.autograd import nodes
 from jitnb.autograd.escapes import Escapes
 from jitnb.autograd.plan import (
+    Decompositions,
     Detached,
-    Input,
     InputBefore,
+    InputNow,
     Joint,
     Place,
     Result,
+    RetakenView,
     Stage,
     StandIn,
     Value,
-    View,
     Write,
 )
 from jitnb.autograd.stages import Edge, Group, differentiate, edge_of, find_groups
-from jitnb.autograd.tracer import Tracer
+from jitnb.autograd.tracer import AtenTracer
 from jitnb.errors import Unsupported
 from jitnb.graphs.notes import Notes, Role, annotate, notes, origin_of, role_of, set_backward
 from jitnb.torch_private import (
@@ -67,9 +69,9 @@ _NEEDS_DATA = (
 
 def trace_joint(
     captured: fx.GraphModule,
-    example_inputs: Sequence[Any],
-    decompositions: Mapping[Any, Callable[..., Any]] | None = None,
-    tracer: Tracer | None = None,
+    example_inputs: Sequence[object],
+    decompositions: Decompositions | None = None,
+    tracer: AtenTracer | None = None,
 ) -> Joint:
     """Trace in the current grad and autocast modes. Without a differentiable result there is no backward.
 
@@ -78,7 +80,7 @@ def trace_joint(
     """
     grad_enabled, autocast = torch.is_grad_enabled(), is_autocast_on()
     with _tracing_state(captured, example_inputs):
-        trace = _Trace(captured, example_inputs, tracer or Tracer(decompositions or {}))
+        trace = _Trace(captured, example_inputs, tracer or AtenTracer(decompositions or {}))
         try:
             trace.forward()
         except _NEEDS_DATA as error:
@@ -87,7 +89,7 @@ def trace_joint(
         return trace.finish(grad_enabled, autocast)
 
 
-def fake_mode_of(values: Sequence[Any]) -> FakeTensorMode:
+def fake_mode_of(values: Sequence[object]) -> FakeTensorMode:
     fakes = (item for item in values if isinstance(item, FakeTensor))
     if (fake := next(fakes, None)) is not None:
         return fake.fake_mode
@@ -96,7 +98,7 @@ def fake_mode_of(values: Sequence[Any]) -> FakeTensorMode:
 
 
 @contextlib.contextmanager
-def _tracing_state(captured: fx.GraphModule, example_inputs: Sequence[Any]) -> Iterator[None]:
+def _tracing_state(captured: fx.GraphModule, example_inputs: Sequence[object]) -> Iterator[None]:
     grad_enabled = torch.is_grad_enabled()
     with contextlib.ExitStack() as stack:
         stack.enter_context(fake_mode_of([*example_inputs, *(nodes.value(node) for node in captured.graph.nodes)]))
@@ -119,7 +121,7 @@ def _is_our_bug(error: Exception) -> bool:
     return frame.f_globals.get("__name__", "").startswith("jitnb.") and frame.f_code is not edge_of.__code__
 
 
-def _is_symbolic(item: Any) -> bool:
+def _is_symbolic(item: object) -> bool:
     return has_symbolic_sizes(item) if isinstance(item, FakeTensor) else isinstance(item, torch.SymInt)
 
 
@@ -134,12 +136,12 @@ def _first_line(error: Exception) -> str:
 
 class _NotALeaf(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: FunctionCtx, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach()
 
 
-def _twin(example: Any) -> Any:
-    """A fake like `example`, whose history the trace is free to change."""
+def _twin(example: object) -> Any:
+    """A fake like `example`, whose autograd history (its `grad_fn`) the trace is free to change."""
     if not isinstance(example, torch.Tensor):
         return example
     if type(example) is not FakeTensor or example.layout != torch.strided:
@@ -156,7 +158,7 @@ def _twin(example: Any) -> Any:
 
 
 class _Trace:
-    def __init__(self, captured: fx.GraphModule, examples: Sequence[Any], tracer: Tracer) -> None:
+    def __init__(self, captured: fx.GraphModule, examples: Sequence[object], tracer: AtenTracer) -> None:
         self.captured, self.tracer = captured, tracer
         self.fakes = [_twin(example) for example in examples]
         self.inputs = [self._add_input(*pair) for pair in zip(nodes.placeholders(captured.graph), self.fakes)]
@@ -167,20 +169,18 @@ class _Trace:
         self.edges = {index: edge_of(fake) for index, fake in self.tensors.items()}
         self.places: dict[Edge, Place] = {}
         self.writes: list[Write] = []
-        self.unchecked: list[Input | Result] = []
-        self.differentiated: set[Any] = (
-            set()
-        )  # the autograd nodes that `torch.autograd.grad` in the forward runs through
+        self.unchecked: list[InputNow | Result] = []
+        self.differentiated: set[object] = set()  # the nodes that `autograd.grad` in the forward runs through
         self.stages: list[Stage] = []
         self.gradients: list[tuple[Any, Role]] = []
         self.tangents: list[list[fx.Node]] = []
 
-    def _add_input(self, placeholder: fx.Node, fake: Any) -> fx.Node:
+    def _add_input(self, placeholder: fx.Node, fake: object) -> fx.Node:
         node = self.tracer.add_input(placeholder.name, fake)
         annotate(node, role=role_of(placeholder), origin=origin_of(placeholder))
         return node
 
-    def _link_overlapping(self, examples: Sequence[Any]) -> frozenset[int]:
+    def _link_overlapping(self, examples: Sequence[torch.Tensor]) -> frozenset[int]:
         by_storage = defaultdict(list)
         for index in self.tensors:
             by_storage[storage_id(examples[index])].append(index)
@@ -207,7 +207,7 @@ class _Trace:
         self.tracer.notes = Notes(self.tracer.notes.origin)
         self.returned = list(fx.node.map_arg(nodes.outputs(self.captured.graph), values.__getitem__))
 
-    def _run(self, step: fx.Node, values: dict[fx.Node, Any]) -> Any:
+    def _run(self, step: fx.Node, values: Mapping[fx.Node, object]) -> Any:
         about, origin = notes(step), origin_of(step)
         self.tracer.notes = Notes(origin, checkpoint=about.checkpoint)
         self.tracer.readings.extend(about.readings)
@@ -226,14 +226,16 @@ class _Trace:
                 annotate(node, variable=origin.variable)
         return result
 
-    def _without_autograd(self, step: fx.Node, values: dict[fx.Node, Any]) -> contextlib.AbstractContextManager[Any]:
-        """It is autograd's dispatch key that expands a composite operator before the tracer can see it."""
+    def _without_autograd(
+        self, step: fx.Node, values: Mapping[fx.Node, object]
+    ) -> contextlib.AbstractContextManager[Any]:
+        """Skip autograd's dispatch key, which would expand a composite operator before the tracer sees it."""
         operands = pytree.tree_leaves([values[source] for source in step.all_input_nodes]) if self.tracer.kept else []
         if not operands or (torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in operands)):
             return contextlib.nullcontext()
         return BelowAutograd()
 
-    def _note_places(self, step: fx.Node, sources: list[fx.Node], values: dict[fx.Node, Any]) -> None:
+    def _note_places(self, step: fx.Node, sources: list[fx.Node], values: Mapping[fx.Node, object]) -> None:
         """Note where each edge of the autograd graph first appears, so that a replay can find it."""
         for source in sources:
             if isinstance(tensor := values[source], torch.Tensor) and tensor.requires_grad:
@@ -272,7 +274,7 @@ class _Trace:
             made[edge] = StandIn(self.escapes.sizes(tuple(expected.shape)), expected.dtype, expected.device)
             self.layouts[edge] = torch.empty(expected.shape, dtype=expected.dtype, device=expected.device)
         # The stages that read an input's new value are linked to the input itself, once it is written.
-        rewritten = {write.new: Input(write.index) for write in self.writes if write.tracked}
+        rewritten = {write.new: InputNow(write.index) for write in self.writes if write.tracked}
         links = {edge: rewritten.get(value, value) for edge, value in made.items()} | outside
         kept = self._kept_on_contexts(groups)
         self._trace_stages(_in_forward_order(groups, made, links, rewritten), made, links)
@@ -295,7 +297,7 @@ class _Trace:
         if kept:
             others = filter(nodes.is_backward, set(self.tracer.graph.nodes) - self.tracer.in_custom_backward)
             kept -= {nodes.storage_owner(source) for node in others for source in node.all_input_nodes}
-            self.unchecked += [Input(i) for i, node in enumerate(self.inputs) if node in kept]
+            self.unchecked += [InputNow(i) for i, node in enumerate(self.inputs) if node in kept]
             results = enumerate(self.escapes.results)
             self.unchecked += [Result(i) for i, node in results if nodes.storage_owner(node) in kept]
 
@@ -312,12 +314,12 @@ class _Trace:
             raise Unsupported(f"a returned view has no valid history: {_first_line(error)}") from error
 
     def _boundaries(self) -> tuple[dict[Edge, Value], dict[Edge, tuple[Value, torch.Tensor]]]:
-        """The edges that have their history without a stage, and those that a stage must make."""
+        """The autograd edges at which the stages stop (inputs and views), and those at which they start (results)."""
         outside: dict[Edge, Value] = {}
         heads: dict[Edge, tuple[Value, torch.Tensor]] = {}
         for index, fake in self.tensors.items():
             alias, tracked = self.tracer.alias(fake), edge_of(fake) != self.edges[index]
-            outside[self.edges[index]] = InputBefore(index) if tracked else Input(index)
+            outside[self.edges[index]] = InputBefore(index) if tracked else InputNow(index)
             if tracked and alias.overlapping():
                 raise Unsupported("a differentiable write to an input that shares memory with another input")
             if fake.is_leaf and version_of(fake) != self.versions[index] and self._has_stale_view(index):
@@ -391,7 +393,7 @@ class _Trace:
             annotate(node, variable=name)
 
     def _name(self, value: Value, edge: Edge) -> str:
-        if isinstance(value, (Input, InputBefore)):
+        if isinstance(value, (InputNow, InputBefore)):
             return role_of(self.inputs[value.index]).name
         if (place := self.places.get(edge)) is None:
             return "intermediate"
@@ -428,7 +430,7 @@ class _Trace:
         )
 
 
-def _saves_its_result(node: Any) -> bool:
+def _saves_its_result(node: torch.autograd.graph.Node) -> bool:
     return any(name.startswith("_saved_result") for name in dir(node))
 
 
@@ -437,7 +439,7 @@ def _gradient_name(name: str) -> str:
 
 
 def _in_forward_order(
-    groups: list[Group], made: dict[Edge, Value], links: dict[Edge, Value], rewritten: dict[Value, Input]
+    groups: list[Group], made: dict[Edge, Value], links: dict[Edge, Value], rewritten: dict[Value, InputNow]
 ) -> list[Group]:
     makers: dict[Value, Group] = {made[edge]: group for group in groups for edge in group.entries}
     makers |= {written: makers[new] for new, written in rewritten.items()}
@@ -445,7 +447,7 @@ def _in_forward_order(
     def feeders(group: Group) -> Iterator[Group]:
         for edge in group.exits:
             value = links[edge]
-            while value not in makers and isinstance(value, View):
+            while value not in makers and isinstance(value, RetakenView):
                 value = value.parent
             if value in makers:
                 yield makers[value]

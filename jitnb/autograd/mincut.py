@@ -1,4 +1,4 @@
-"""Weighted edges in, the sink's side of a minimum cut out: Dinic's algorithm, without recursion."""
+"""Finds a minimum cut of a weighted graph, by Dinic's algorithm without recursion."""
 
 from __future__ import annotations
 

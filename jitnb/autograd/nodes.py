@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -70,21 +70,21 @@ def storage_owner(node: fx.Node) -> fx.Node:
     return node
 
 
-def hint(size: Any) -> int:
+def hint(size: int | torch.SymInt) -> int:
     """A size's value at the call being compiled. Reading it adds no guard."""
     return size.node.hint if isinstance(size, SYMBOLIC) else size
 
 
-def byte_count(fake: Any) -> int:
+def byte_count(fake: object) -> int:
     if isinstance(fake, (tuple, list)):
         return sum(map(byte_count, fake))
     return math.prod(map(hint, fake.shape)) * fake.element_size() if isinstance(fake, torch.Tensor) else 0
 
 
-def surely_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
+def surely_equal(first: Sequence[int | torch.SymInt], second: Sequence[int | torch.SymInt]) -> bool:
     """Whether two lists of sizes are equal for every value of their symbols. Asking adds no guard."""
 
-    def expressions(sizes: Sequence[Any]) -> list[Any]:
+    def expressions(sizes: Sequence[int | torch.SymInt]) -> list[Any]:
         return [size.node.expr if isinstance(size, torch.SymInt) else size for size in sizes]
 
     return expressions(first) == expressions(second)
@@ -99,7 +99,7 @@ def outputs(graph: fx.Graph) -> list[Any]:
 
 
 def ancestors(
-    roots: Iterable[Any], sources: Callable[[fx.Node], Iterable[fx.Node]] = lambda node: node.all_input_nodes
+    roots: Iterable[object], sources: Callable[[fx.Node], Iterable[fx.Node]] = lambda node: node.all_input_nodes
 ) -> set[fx.Node]:
     """The nodes among `roots`, and all that they read."""
     pending = [root for root in roots if isinstance(root, fx.Node)]
@@ -116,7 +116,7 @@ def as_module(graph: fx.Graph) -> fx.GraphModule:
     return LazyGraphModule(torch.nn.Module(), graph)
 
 
-def run_node(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+def run_node(node: fx.Node, values: Mapping[fx.Node, object]) -> Any:
     """Run one node that is neither input nor output on the `values` of its arguments."""
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
     if node.op == "call_function":

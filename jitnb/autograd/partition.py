@@ -1,4 +1,4 @@
-"""A joint graph in; out, the forward tensors to save. The backward recomputes whatever else it reads.
+"""Chooses the forward tensors to save. The backward recomputes whatever else it reads.
 
 A value that the backward needs is either saved, at the price of its bytes, or recomputed from its arguments, at a
 price that stands for the time. The cheapest choice is a minimum cut. Eager's own choice is one of the cuts and
@@ -16,19 +16,17 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import fx
 
-from jitnb.autograd import mincut, nodes, recompute
+from jitnb.autograd import mincut, nodes, recompute, tuning
 from jitnb.autograd.nodes import aten, byte_count, storage_owner, value
 from jitnb.autograd.plan import Joint
 from jitnb.autograd.split import saved_new_values
 from jitnb.errors import as_users_code
 from jitnb.graphs.notes import Notes, fill_in, notes, origin_of, role_of
-
-_LIBRARY_PRICE = 64.0  # of recomputing an operator that does not fuse, which is done only under a memory budget
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,7 @@ def _own_bytes(node: _Choice) -> int:
 
 
 def find_needs(joint: Joint, is_on_a_budget: bool) -> Needs:
-    """A memory budget leaves no room for copies. It reads the parameters again, as a checkpoint does."""
+    """Under a memory budget nothing is copied: the backward reads the parameters again, as a checkpoint does."""
     results = nodes.outputs(joint.graph)
     backward = [node for node in joint.graph.nodes if nodes.is_backward(node)]
     sources = [source for node in backward for source in node.all_input_nodes] + results[joint.result_count :]
@@ -115,7 +113,7 @@ def save_all(needs: Needs) -> set[_Choice]:
 
 
 def min_cut(needs: Needs, memory_budget: float) -> set[_Choice]:
-    """Recompute what is cheap. Under a budget, make time cheaper and cheaper until the saved bytes fit."""
+    """Recompute what is cheap. Under a budget, scale the price of time down, by bisection, until the bytes fit."""
     saved = _cut(needs, lambda node: recompute.price(node, math.inf))
     if memory_budget >= 1:
         return saved
@@ -125,11 +123,11 @@ def min_cut(needs: Needs, memory_budget: float) -> set[_Choice]:
     lateness = {node: 1 + position / len(everything) for position, node in enumerate(everything)}
 
     def cut_at(exponent: float) -> set[_Choice]:
-        return _cut(needs, lambda node: recompute.price(node, _LIBRARY_PRICE) * lateness[node] * 2**exponent)
+        return _cut(needs, lambda node: recompute.price(node, tuning.LIBRARY_PRICE) * lateness[node] * 2**exponent)
 
-    dear, cheap = 0.0, -40.0
+    dear, cheap = 0.0, tuning.LOWEST_PRICE_EXPONENT
     saved = cut_at(cheap)
-    for _ in range(12):
+    for _ in range(tuning.BUDGET_SEARCH_STEPS):
         middle = (dear + cheap) / 2
         candidate = cut_at(middle)
         if sum(map(_own_bytes, candidate)) <= allowed:
@@ -139,7 +137,7 @@ def min_cut(needs: Needs, memory_budget: float) -> set[_Choice]:
     return saved
 
 
-def choose_saved(joint: Joint, needs: Needs, partitioner: str | Callable[..., Any], budget: float) -> set[fx.Node]:
+def choose_saved(joint: Joint, needs: Needs, partitioner: str | Callable[..., object], budget: float) -> set[fx.Node]:
     if callable(partitioner):
         return _complete(needs, set(as_users_code(partitioner)(nodes.as_module(joint.graph))), joint.graph)
     chosen = save_all(needs) if partitioner == "save_all" else min_cut(needs, budget)

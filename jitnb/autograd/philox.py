@@ -7,7 +7,7 @@ position (Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1,
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ def philox(left: torch.Tensor, right: torch.Tensor, key: torch.Tensor) -> tuple[
     return left, right & _WORD
 
 
-def _words(shape: Sequence[Any], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+def _words(shape: torch.Size, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     key = torch.randint(_WORD + 1, (2,), device=device)
     position = torch.arange(math.prod(shape), device=device).view(shape)
     return philox(position & _WORD, aten.bitwise_right_shift(position, 32) + key[1], key[0])
@@ -59,7 +59,7 @@ def _dropout(x: torch.Tensor, rate: float, training: bool | None) -> Any:
 
 
 def _filling(fill: Callable[..., torch.Tensor]) -> Callable[..., Any]:
-    def rule(x: torch.Tensor, *args: Any, generator: torch.Generator | None = None) -> Any:
+    def rule(x: torch.Tensor, *args: float, generator: torch.Generator | None = None) -> Any:
         return fill(x, *args) if generator is None and x.is_floating_point() else NotImplemented
 
     return rule

@@ -1,4 +1,4 @@
-"""A captured graph in, a differentiable callable out: trace, partition, split, compile, wrap."""
+"""The steps of this stage, in order: trace, partition, split, compile and wrap."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from jitnb.autograd.footprint import eager_peak, following_sizes, saved_tensors
 from jitnb.autograd.joint import trace_joint
 from jitnb.autograd.partition import choose_saved, find_needs
 from jitnb.autograd.plan import Decompositions, Joint
-from jitnb.autograd.replay import Replay
+from jitnb.autograd.replay import EagerReplay
 from jitnb.autograd.runtime import StageRunner
 from jitnb.autograd.split import Split, split
 from jitnb.autograd.wrapper import build_wrapper
@@ -102,7 +102,7 @@ def compile_joint(
 
     replay, runners = None, []
     if joint.stages:
-        replay = Replay(joint, note_fallback)
+        replay = EagerReplay(joint, note_fallback)
         contracts = _backward_contracts(parts, forward, compilers.takes_over_saved, peak)
         for stage, backward, contract in zip(joint.stages, parts.backwards, contracts):
             graph = AtenGraph(backward.graph, "backward", contract, record.name, captured.labels)

@@ -1,4 +1,4 @@
-"""Plain data: the joint graph, and the plan by which its pure results become what eager would have returned."""
+"""The joint graph, and the instructions by which the wrapper turns its pure results into what eager would return."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Decompositions = Mapping[object, Callable[..., Any]]  # from an ATen operator to
 
 
 @dataclass(frozen=True)
-class Input:
+class InputNow:
     index: int
 
 
@@ -38,7 +38,7 @@ class Result:
 
 
 @dataclass(frozen=True, eq=False)
-class View:
+class RetakenView:
     """A view that is taken outside the graph, so that it shares memory and history as it does in eager mode."""
 
     parent: Value
@@ -66,7 +66,7 @@ class Literal:
     value: Any
 
 
-Value = Input | InputBefore | Result | View | Detached | StandIn | Literal
+Value = InputNow | InputBefore | Result | RetakenView | Detached | StandIn | Literal
 
 
 # --- what the wrapper does with them
@@ -124,7 +124,7 @@ class Joint:
     stages: list[Stage]  # each after those that feed it
     overlapping: frozenset[int]  # inputs that share their storage with another
     # What custom functions keep as attributes of `ctx` and nothing saves. Eager lets the caller overwrite these.
-    unchecked: list[Input | Result]
+    unchecked: list[InputNow | Result]
     grad_enabled: bool  # the modes in which the graph is called
     autocast: bool
     decompositions: Decompositions

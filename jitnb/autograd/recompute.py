@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from jitnb.autograd import nodes
+from jitnb.autograd import nodes, tuning
 from jitnb.autograd.nodes import aten, byte_count, storage_owner, value
 from jitnb.graphs.notes import fill_in, notes
+from jitnb.torch_private import OpOverload
 
 # Operators that the loops stage fuses, with the price of recomputing them for each byte that they touch.
-_POINTWISE_PRICE = 1 / 16
 _FUSED = {
     **dict.fromkeys(
         [
@@ -23,12 +23,16 @@ _FUSED = {
             *(aten.gelu, aten.silu, aten.elu, aten.mish, aten.softplus, aten.leaky_relu, aten.hardtanh),
             *(aten.hardswish, aten.hardsigmoid, aten.flip, aten.roll, aten.repeat, aten.constant_pad_nd),
         ],
-        _POINTWISE_PRICE,
+        tuning.POINTWISE_PRICE,
     ),
-    **dict.fromkeys([aten.cat, aten.stack, aten.slice_scatter, aten.select_scatter], 1 / 4),
-    **dict.fromkeys([aten.sum, aten.mean, aten.amax, aten.amin, aten.var, aten.linalg_vector_norm], 1 / 4),
-    **dict.fromkeys([aten._softmax, aten._log_softmax, aten._safe_softmax, aten.max_pool2d_with_indices], 1 / 4),
-    **dict.fromkeys([aten.native_layer_norm, aten.native_group_norm, aten.native_batch_norm], 1 / 4),
+    **dict.fromkeys([aten.cat, aten.stack, aten.slice_scatter, aten.select_scatter], tuning.REDUCTION_PRICE),
+    **dict.fromkeys(
+        [aten.sum, aten.mean, aten.amax, aten.amin, aten.var, aten.linalg_vector_norm], tuning.REDUCTION_PRICE
+    ),
+    **dict.fromkeys(
+        [aten._softmax, aten._log_softmax, aten._safe_softmax, aten.max_pool2d_with_indices], tuning.REDUCTION_PRICE
+    ),
+    **dict.fromkeys([aten.native_layer_norm, aten.native_group_norm, aten.native_batch_norm], tuning.REDUCTION_PRICE),
 }
 
 
@@ -42,7 +46,7 @@ def price(node: fx.Node, library_price: float) -> float:
 def _fused_rate(node: fx.Node) -> float | None:
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) and "special" not in node.target.__name__
     if is_pointwise or is_normalised(node):
-        return _POINTWISE_PRICE
+        return tuning.POINTWISE_PRICE
     return _FUSED.get(getattr(node.target, "overloadpacket", None))
 
 
@@ -83,7 +87,7 @@ def sources(node: fx.Node) -> list[fx.Node]:
 
 
 def normalise_again(graph: fx.Graph, node: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node:
-    def call(op: Any, *args: Any) -> fx.Node:
+    def call(op: OpOverload, *args: object) -> fx.Node:
         step = graph.create_node("call_function", op, args, name=f"{node.name}_{op.overloadpacket.__name__}")
         fake = op(*fx.node.map_arg(args, lambda source: value(source).detach()))
         return fill_in(step, fake, notes(node)._replace(is_recomputed=True, forward_node=node))

@@ -1,4 +1,4 @@
-"""The slow path of a backward: run the captured graph again under eager autograd, and differentiate that.
+"""A replay is the backward's slow path: it runs the captured graph again under eager autograd, and differentiates that.
 
 It serves `create_graph=True`, whose gradients must themselves have a history, which compiled kernels cannot give.
 """
@@ -13,16 +13,20 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
 from jitnb.ambient import AutocastState, RandomState
-from jitnb.autograd import nodes
+from jitnb.autograd import nodes, tuning
 from jitnb.autograd.checkpoints import CheckpointedCall
-from jitnb.autograd.plan import Joint, Place, Stage, StandIn
+from jitnb.autograd.plan import Decompositions, Joint, Place, Stage, StandIn
 from jitnb.autograd.views import copy_with_strides
 from jitnb.graphs.notes import role_of
 from jitnb.torch_private import (
+    Arguments,
     DisableAutocast,
+    Keywords,
+    OpOverload,
     TorchDispatchMode,
     base_of,
     is_cudnn_enabled,
@@ -32,9 +36,6 @@ from jitnb.torch_private import (
     set_onednn_enabled,
     version_of,
 )
-
-_PATIENCE = 3  # calls in a row that are replayed, after which running the compiled forward first is a waste
-_RETRY = 64  # then one call in so many is compiled, to see whether that is still so
 
 # How to read and how to set each switch that chooses an operator's kernel or type. Only some kernels have a second
 # derivative, so a program may set these around its forward pass alone.
@@ -51,7 +52,7 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
 
 @dataclass
 class Past:
-    """One call's inputs, which no backward holds to their versions unless it takes the slow path."""
+    """What a replay needs of the forward call. The inputs' versions are checked only if a replay happens."""
 
     inputs: list[Any]
     versions: list[int]
@@ -73,7 +74,7 @@ _unsafe_view = torch.ops.aten._unsafe_view.default
 
 @dataclass
 class _Shared:
-    """What the grafts of one replay have in common."""
+    """The state that all the `_Graft` nodes of one replay share."""
 
     is_running: bool = True
     diverted: dict[int, torch.Tensor] = field(default_factory=dict)  # gradients, by the number of the stage's output
@@ -82,12 +83,12 @@ class _Shared:
         """From now on a gradient that reaches `edge` goes to this output, by way of the next graft to run."""
         slot = edge.output_nr
 
-        def take(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+        def take(gradients: tuple[torch.Tensor | None, ...]) -> tuple[Any, ...]:
             if gradients[slot] is not None:
                 self.diverted[number] = gradients[slot].reshape(shape)
             return (*gradients[:slot], None, *gradients[slot + 1 :])
 
-        def silence(results: tuple[Any, ...], gradients: tuple[Any, ...]) -> tuple[None, ...] | None:
+        def silence(results: Sequence[object], gradients: tuple[torch.Tensor | None, ...]) -> tuple[None, ...] | None:
             """A custom function would read the gradient that was taken as zeros, of which it can make anything."""
             return (None,) * len(results) if all(each is None for each in gradients) else None
 
@@ -104,7 +105,7 @@ class _Graft(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, tensor: torch.Tensor, history: torch.Tensor, shared: _Shared, *results: torch.Tensor
+        ctx: FunctionCtx, tensor: torch.Tensor, history: torch.Tensor, shared: _Shared, *results: torch.Tensor
     ) -> torch.Tensor:
         ctx.shared, ctx.numbers = shared, [result.output_nr for result in results]
         ctx.set_materialize_grads(False)
@@ -114,7 +115,7 @@ class _Graft(torch.autograd.Function):
         return tensor
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+    def backward(ctx: FunctionCtx, gradient: torch.Tensor) -> tuple[Any, ...]:
         diverted = [ctx.shared.diverted.pop(number, None) for number in ctx.numbers]
         return (gradient, None, None, *diverted) if ctx.shared.is_running else (None, gradient, None, *diverted)
 
@@ -122,19 +123,21 @@ class _Graft(torch.autograd.Function):
 class _Decomposing(TorchDispatchMode):
     """Replaces the operators that the trace replaced. Philox's draws, for one, are not ATen's."""
 
-    def __init__(self, table: Mapping[Any, Callable[..., Any]]) -> None:
+    def __init__(self, table: Decompositions) -> None:
         super().__init__()
         self._table = table
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> Any:
         with self:
             result = self._table[op](*args, **(kwargs or {})) if op in self._table else NotImplemented
         return op(*args, **(kwargs or {})) if result is NotImplemented else result
 
 
-class Replay:
+class EagerReplay:
     def __init__(self, joint: Joint, note_fallback: Callable[[str], None]) -> None:
-        self.streak = 0  # of calls that were replayed; the first that is not ends it
+        self.streak = 0  # how many calls in a row have been replayed
         self._skipped, self._note_fallback = 0, note_fallback
         self._captured, self._graph, self._constants = joint.captured, joint.graph, joint.constants
         self._grad_enabled = joint.grad_enabled
@@ -164,7 +167,7 @@ class Replay:
 
     def skips_kernels(self) -> bool:
         """Whether this call should run the captured graph under eager autograd, and so need no replay."""
-        if self.streak < _PATIENCE or self._captured is None or self._written or self._decompositions:
+        if self.streak < tuning.REPLAYS_BEFORE_EAGER or self._captured is None or self._written or self._decompositions:
             return False
         if CheckpointedCall.in_progress():  # which would have to keep all that eager saves
             return False
@@ -173,7 +176,7 @@ class Replay:
             self._note_fallback(
                 "every call is differentiated with create_graph=True, so the forward runs uncompiled too"
             )
-        return self._skipped % _RETRY != 0
+        return self._skipped % tuning.CALLS_PER_RETRY != 0
 
     def remember(self, *inputs: Any) -> Past:
         kept = list(inputs)
@@ -185,7 +188,7 @@ class Replay:
         random_state = RandomState.save(self._devices) if self._devices else None
         return Past(kept, versions, random_state, [read() for read, _ in _SWITCHES])
 
-    def _copy(self, inputs: list[Any], indices: Collection[int]) -> None:
+    def _copy(self, inputs: list[torch.Tensor], indices: Collection[int]) -> None:
         tensors = [inputs[index].detach() for index in indices]
         # Deep copies share their memory as the originals do.
         for index, tensor in zip(
@@ -273,8 +276,8 @@ class Replay:
     def _run(
         self,
         graph: fx.Graph,
-        starts: dict[int, Any],
-        ends: dict[int, Any],
+        starts: dict[int, Place | None],
+        ends: dict[int, Place | None],
         past: Past,
         histories: Sequence[torch.Tensor],
         for_grafts: tuple[object, ...],
@@ -314,13 +317,14 @@ def _only_updates(user: fx.Node, source: fx.Node) -> bool:
     return user.target is nodes.aten._native_batch_norm_legit_functional.default and source in user.args[3:5]
 
 
-def _find(place: Place, values: dict[fx.Node, Any]) -> torch.Tensor:
+def _find(place: Place, values: Mapping[fx.Node, torch.Tensor]) -> torch.Tensor:
     tensor = values[place.node]
     return base_of(tensor) if place.base and is_view_tensor(tensor) else tensor
 
 
-def _by_step(places: dict[int, Place]) -> dict[fx.Node, list[tuple[int, Place]]]:
+def _by_step(places: Mapping[int, Place | None]) -> dict[fx.Node, list[tuple[int, Place]]]:
     found: dict[fx.Node, list[tuple[int, Place]]] = {}
     for index, place in places.items():
+        assert place is not None
         found.setdefault(place.step, []).append((index, place))
     return found

@@ -1,4 +1,4 @@
-"""What runs inside torch's autograd: one node for each stage, whose backward is compiled when first called."""
+"""The code that runs inside torch's autograd engine: one node for each stage, compiled on its first backward pass."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd.function import FunctionCtx
 
 from jitnb.ambient import is_autocast_on
 from jitnb.autograd import nodes
 from jitnb.autograd.checkpoints import CheckpointedCall
 from jitnb.autograd.plan import Stage
-from jitnb.autograd.replay import Past, Replay
+from jitnb.autograd.replay import EagerReplay, Past
 from jitnb.autograd.split import Backward
 from jitnb.autograd.views import copy_with_strides
 from jitnb.graphs.contracts import CompiledGraph
@@ -28,10 +29,10 @@ from jitnb.torch_private import (
 
 
 class _Attach(torch.autograd.Function):
-    """Gives a history to tensors that the forward graph has already computed."""
+    """Gives a `grad_fn` to tensors that the forward graph has already computed."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, ...], *inputs: torch.Tensor) -> Any:
+    def forward(ctx: FunctionCtx, call: tuple[Any, ...], *inputs: torch.Tensor) -> Any:
         ctx.stage, outputs, saved, ctx.numbers, ctx.shapes, ctx.past, ctx.histories = call
         unchecked = ctx.stage.unchecked
         ctx.unchecked = [(i, saved[i]) for i in unchecked]
@@ -48,7 +49,7 @@ class _Attach(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, *tangents: Any) -> Any:
+    def backward(ctx: FunctionCtx, *tangents: torch.Tensor | None) -> Any:
         if not FOLLOWED:
             return (None, *ctx.stage.backward(ctx, tangents))
         with doing(Activity()):
@@ -69,7 +70,7 @@ class StageRunner:
         stage: Stage,
         backward: Backward,
         compile_backward: Callable[[], CompiledGraph],
-        replay: Replay,
+        replay: EagerReplay,
         note_fallback: Callable[[str], None],
     ) -> None:
         self._stage, self._graph, self._replay = stage, backward.graph, replay
@@ -82,7 +83,7 @@ class StageRunner:
         self._tangents = [nodes.value(node) for node in nodes.placeholders(backward.graph.graph)[-len(stage.outputs) :]]
         self._conformers = [_conformer(fake) for fake in self._tangents]
 
-    def backward(self, ctx: Any, tangents: Sequence[Any]) -> Sequence[Any]:
+    def backward(self, ctx: FunctionCtx, tangents: Sequence[Any]) -> Sequence[Any]:
         # This raises as eager does if one is freed or overwritten. A node that saves nothing can run again.
         saved = list(ctx.saved_tensors) if self._saved else []
         for i, tensor in ctx.unchecked:
@@ -141,7 +142,9 @@ def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
-def _restored(tensor: torch.Tensor, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def _restored(
+    tensor: torch.Tensor, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
     if tensor.shape != shape:
         raise RuntimeError(f"a tensor saved for backward had the shape {list(shape)}, and now has {list(tensor.shape)}")
     return copy_with_strides(tensor.to(device, dtype), strides)

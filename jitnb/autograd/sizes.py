@@ -1,4 +1,4 @@
-"""Symbolic numbers in, graph nodes out: the arithmetic that computes a size from the graph's inputs."""
+"""Adds the graph nodes that compute a symbolic size, such as `n // 2`, from the graph's inputs."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
 from jitnb.autograd.nodes import aten, value
 from jitnb.errors import Unsupported
 from jitnb.graphs.notes import annotate, set_value
-from jitnb.torch_private import SYMBOLIC
+from jitnb.torch_private import SYMBOLIC, Arguments
 
 # By the name of the sympy class. Operators of two arguments are folded over as many as the expression has.
 OPERATORS: dict[str, Callable[..., Any]] = {
@@ -68,30 +69,30 @@ class Sizes:
                         if isinstance(size, torch.SymInt) and self._is_new_symbol(size):
                             self._bind(self._emit(read, (node, dim), size))
 
-    def argument(self, number: Any) -> Any:
+    def argument(self, number: torch.SymInt | torch.SymFloat) -> Any:
         """The node or constant that stands for a symbolic number."""
         return self._build(number.node.expr)
 
-    def _is_new_symbol(self, number: Any) -> bool:
+    def _is_new_symbol(self, number: torch.SymInt | torch.SymFloat) -> bool:
         return number.node.expr.is_Symbol and number.node.expr not in self._nodes
 
     def _bind(self, node: fx.Node) -> None:
         annotate(node, is_symbol=True)
         self._nodes[value(node).node.expr] = node
 
-    def _emit(self, function: Callable[..., Any], args: tuple[Any, ...], result: Any) -> fx.Node:
+    def _emit(self, function: Callable[..., object], args: Arguments, result: object) -> fx.Node:
         node = self._graph.create_node("call_function", function, args, name="number")
         set_value(node, result)
         return node
 
-    def _apply(self, function: Callable[..., Any], *args: Any) -> Any:
+    def _apply(self, function: Callable[..., object], *args: object) -> Any:
         # A derivative formula divides in C++, where 0 gives infinity. Comparing adds a guard, since Python would raise.
         if function is operator.truediv and _is_size(args[1]) and value(args[1]) == 0:
             raise Unsupported("a derivative divides by a size that is 0")
         result = function(*fx.node.map_arg(args, value))
         return self._emit(function, args, result) if isinstance(result, SYMBOLIC) else result
 
-    def _build(self, expression: Any) -> Any:
+    def _build(self, expression: sympy.Basic) -> Any:
         if not expression.free_symbols:
             kind = int if expression.is_Integer else float if expression.is_number else bool
             return kind(expression)
@@ -105,6 +106,6 @@ class Sizes:
         return self._nodes[expression]
 
 
-def _is_size(item: Any) -> bool:
+def _is_size(item: object) -> bool:
     """Whether it is a node computed from sizes alone, and from no float."""
     return isinstance(item, fx.Node) and all(symbol.is_integer for symbol in value(item).node.expr.free_symbols)

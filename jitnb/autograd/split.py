@@ -1,4 +1,4 @@
-"""A joint graph and the tensors to save in; out, one forward graph and a backward graph for each stage."""
+"""Splits a joint graph into one forward graph and a backward graph for each stage, given the tensors to save."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import fx
 
 from jitnb.autograd import nodes, recompute
 from jitnb.autograd.nodes import aten, value
-from jitnb.autograd.plan import Input, Joint, Result, Write
+from jitnb.autograd.plan import InputNow, Joint, Result, Write
 from jitnb.graphs.notes import Notes, Role, annotate, copy_node, fill_in, notes, origin_of, role_of
 
 
@@ -97,7 +97,7 @@ def _backwards(joint: Joint, saved: Collection[fx.Node]) -> Iterator[Backward]:
     symbols = [node for node in order if notes(node).is_symbol]
     effects = [node for node in order if notes(node).stage is not None]
     unchecked = {
-        inputs[each.index] if isinstance(each, Input) else nodes.storage_owner(results[each.position])
+        inputs[each.index] if isinstance(each, InputNow) else nodes.storage_owner(results[each.position])
         for each in joint.unchecked
     }
     for index, stage in enumerate(joint.stages):
@@ -139,7 +139,7 @@ def _copy_with_sources(graph: fx.Graph, root: fx.Node, copies: dict[fx.Node, fx.
             annotate(copies[node], is_recomputed=True, forward_node=node)
 
 
-def _unshared(graph: fx.Graph, gradients: list[Any]) -> tuple[Any, ...]:
+def _unshared(graph: fx.Graph, gradients: list[fx.Node | None]) -> tuple[Any, ...]:
     """The gradients, with a copy in place of each that views the memory of another.
 
     A leaf adopts as its `.grad` any tensor that nobody else holds, so two leaves could end up sharing one.

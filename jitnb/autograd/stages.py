@@ -1,4 +1,4 @@
-"""Eager's autograd graph in; out, the groups of its nodes that can each run as one node, and their gradients.
+"""Divides eager's autograd graph into stages: groups of nodes that can each run as one node of the engine.
 
 With one node for a whole graph, `backward()` on one output would free what another needs, an unused output would
 add zeros or NaNs to the gradients, and a hook on a returned intermediate would miss what flows through it. So
@@ -10,13 +10,13 @@ from __future__ import annotations
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, Node
 
 # Where a tensor's gradient goes: (grad_fn, output number), or (None, the tensor's id) for a leaf.
 Edge = tuple[Any, int]
@@ -27,7 +27,7 @@ def edge_of(tensor: torch.Tensor) -> Edge:
     return (None, id(tensor)) if grad_fn is None else (grad_fn, tensor.output_nr)
 
 
-def _next_edges(node: Any) -> Iterator[tuple[int, Edge, GradientEdge]]:
+def _next_edges(node: Node) -> Iterator[tuple[int, Edge, GradientEdge]]:
     for slot, (target, number) in enumerate(node.next_functions):
         if target is not None:
             is_leaf = type(target).__name__ == "AccumulateGrad"
@@ -54,7 +54,7 @@ def find_groups(heads: list[Edge], outside: Collection[Edge]) -> list[Group]:
     edges: dict[Any, list[tuple[int, Edge, GradientEdge]]] = {}
     waiting: Counter[Any] = Counter()
 
-    def inner_targets(node: Any) -> list[Any]:
+    def inner_targets(node: Node) -> list[Any]:
         return [edge[0] for _, edge, _ in edges[node] if edge[0] is not None and edge not in outside]
 
     pending = list(bits)
@@ -96,8 +96,10 @@ def differentiate(groups: list[Group], tangent: Callable[[Edge], torch.Tensor]) 
     """Each group's own gradients at its exits. One run of torch's engine serves all, with the exits cut by hooks."""
     gradients: list[dict[Edge, torch.Tensor]] = [{} for _ in groups]
 
-    def cut(found: dict[Edge, torch.Tensor], slots: list[tuple[int, Edge]], results: Any, _: Any) -> tuple[Any, ...]:
-        results = list(results)
+    def cut(
+        found: dict[Edge, torch.Tensor], slots: list[tuple[int, Edge]], incoming: Sequence[torch.Tensor], _: object
+    ) -> tuple[Any, ...]:
+        results = list(incoming)
         for slot, edge in slots:
             if results[slot] is not None:
                 found[edge] = found[edge] + results[slot] if edge in found else results[slot]

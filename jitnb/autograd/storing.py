@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-from typing import Any
 
 import sympy
 import torch
@@ -90,7 +89,7 @@ class _ValueWriter:
                 if isinstance(number, SYMBOLIC) and number.node.expr.is_Symbol:
                     self.value(number)
 
-    def value(self, fake: Any) -> object:
+    def value(self, fake: object) -> object:
         if isinstance(fake, list | tuple):
             return [self.value(part) for part in fake]
         if isinstance(fake, torch.Tensor):
@@ -139,7 +138,7 @@ class _ValueReader:
             create = env.create_symbol if kind == "size" else env.create_unspecified_symbol
             self._symbols.append(create(hint, NamedSource(f"symbol{number}"), DimDynamic.DYNAMIC))
 
-    def value(self, data: Any) -> object:
+    def value(self, data: object) -> object:
         if isinstance(data, list):
             return [self.value(part) for part in data]
         if isinstance(data, dict) and "storage" in data:
@@ -154,7 +153,8 @@ class _ValueReader:
         return self.env.create_symboolnode(expression)
 
     def _tensor(self, data: Json) -> torch.Tensor:
-        dtype, device, *layout = self.value([data[key] for key in ("dtype", "device", "shape", "strides", "offset")])  # type: ignore[misc]
+        dtype, device = decode_value(data["dtype"], {}), decode_value(data["device"], {})
+        layout = [self.value(data[key]) for key in ("shape", "strides", "offset")]
         if data["storage"] not in self._storages:
             self._storages[data["storage"]] = torch.empty(_AMPLE, dtype=torch.uint8, device=device)
         fake = self._storages[data["storage"]].view(dtype).as_strided(*layout)

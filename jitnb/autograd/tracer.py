@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -17,13 +17,16 @@ from torch import fx
 from jitnb.autograd import views, writes
 from jitnb.autograd.aliases import Alias, PureGraph, fresh_like, layout_of, placement_of
 from jitnb.autograd.nodes import aten, surely_equal, value
+from jitnb.autograd.plan import Decompositions
 from jitnb.errors import Unsupported
 from jitnb.graphs.notes import annotate
 from jitnb.graphs.operators import HIDDEN_WRITES, by_name, is_random
 from jitnb.graphs.readings import WITHOUT_MASKS, Reading, is_mask
 from jitnb.torch_private import (
     SYMBOLIC,
+    Arguments,
     FakeTensor,
+    Keywords,
     OpOverload,
     TorchDispatchMode,
     has_kernel,
@@ -35,8 +38,8 @@ _DEVICE_QUERY = torch.ops.prim.device.default
 _QUERIES = {aten.is_contiguous, aten.numel, aten.dim, aten.storage_offset}
 
 
-class Tracer(PureGraph, TorchDispatchMode):
-    def __init__(self, decompositions: Mapping[Any, Callable[..., Any]], kept: Collection[Any] = ()) -> None:
+class AtenTracer(PureGraph, TorchDispatchMode):
+    def __init__(self, decompositions: Decompositions, kept: Collection[object] = ()) -> None:
         super().__init__()
         self.in_python = False  # whether torch's Python versions of composite operators are in use
         self.decompositions = decompositions
@@ -48,7 +51,9 @@ class Tracer(PureGraph, TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # or torch would import Dynamo in order to hide this class from it
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> Any:
         if op is _DEVICE_QUERY:
             return args[0].fake_device
         if (self.readings or self._positions) and (
@@ -62,7 +67,7 @@ class Tracer(PureGraph, TorchDispatchMode):
                 return result
         return _handler(op)(self, op, args, kwargs or {})
 
-    def _on_data(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _on_data(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         """Make a reading, with the symbol that recording gave it. The backward reuses the forward's count of a mask."""
         if self.readings and self.readings[0].op is op:
             return self.read_data(self.readings.popleft(), args, kwargs)
@@ -76,7 +81,7 @@ class Tracer(PureGraph, TorchDispatchMode):
         with self:
             return WITHOUT_MASKS[op](*args, **kwargs)
 
-    def read_data(self, reading: Reading, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def read_data(self, reading: Reading, args: Arguments, kwargs: Keywords) -> Any:
         result = reading.result(args, kwargs)
         node = self.emit_effect(reading.op, args, kwargs, result)
         self.track(result, node)
@@ -85,7 +90,7 @@ class Tracer(PureGraph, TorchDispatchMode):
             self._positions[self.argument(args[0])] = node
         return result
 
-    def _pure(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _pure(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         result = op(*self._fakes(args), **kwargs)
         if isinstance(result, SYMBOLIC) or _has_unknown_size(op, result):
             raise Unsupported(f"the result of {op} depends on a tensor's data")
@@ -96,12 +101,12 @@ class Tracer(PureGraph, TorchDispatchMode):
         )
         return self.track(result, node)
 
-    def _fakes(self, args: Any) -> Any:
+    def _fakes(self, args: Arguments) -> Any:
         """The arguments, with a fake in place of each real tensor that a custom function holds."""
         real = any(type(arg) is torch.Tensor for arg in args)
         return [self.alias(arg).tensor if type(arg) is torch.Tensor else arg for arg in args] if real else args
 
-    def _constant_like(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _constant_like(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         """`zeros_like(x)` reads nothing of `x`, so the backward can redo it without having `x` saved."""
         result = op(*self._fakes(args), **kwargs)
         if not result.is_contiguous() or result.layout != torch.strided:
@@ -111,17 +116,17 @@ class Tracer(PureGraph, TorchDispatchMode):
             result, self.emit(aten.full.default, (list(result.shape), number), placement_of(result), result)
         )
 
-    def _query(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _query(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         return op(*args, **kwargs)
 
-    def _composite(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _composite(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         may_alias = op.is_view or schema_of(op).is_mutable or torch.Tag.maybe_aliasing_or_mutating in op.tags
         if op.overloadpacket in self.kept and not may_alias:
             return self._pure(op, args, kwargs)
         with self:
             return op.decompose(*args, **kwargs)
 
-    def _literal(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _literal(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         """`torch.tensor(...)`: every call makes a new tensor."""
         (data,), result = args, op(*args)
         if isinstance(data, FakeTensor):
@@ -131,7 +136,7 @@ class Tracer(PureGraph, TorchDispatchMode):
             return self.track(result, self.emit(aten.full.default, ([], result.item()), where, result))
         return self.track(result, self.emit(aten.clone.default, (data,), {}, result))
 
-    def _view(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _view(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         if isinstance(args[0], complex):  # the gradient of `x * 1j` conjugates the number
             args = (self._pure(aten.full.default, ([], args[0]), {"dtype": torch.complex128}), *args[1:])
         parent = self.alias(args[0])
@@ -149,7 +154,7 @@ class Tracer(PureGraph, TorchDispatchMode):
                 self.aliases[id(part)] = Alias(part, buffer, item, buffer.version, parent, view, piece)
         return result
 
-    def _restride(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _restride(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         tensor, twin = args[0], writes.pure_twin(op)
         if twin is None or not twin.is_view:
             raise Unsupported(f"{op} changes which memory a tensor uses")
@@ -158,7 +163,7 @@ class Tracer(PureGraph, TorchDispatchMode):
         self.aliases[id(tensor)] = alias
         return tensor
 
-    def _resize(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _resize(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         tensor, size = args[:2]
         if surely_equal(tensor.shape, size) and not kwargs.get("memory_format"):
             return tensor
@@ -169,16 +174,16 @@ class Tracer(PureGraph, TorchDispatchMode):
             tensor, self.call(aten.empty_strided.default, layout.pop("size"), layout.pop("stride"), **layout)
         )
 
-    def _copy(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _copy(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         self.write(args[0], self.cast_for(args[0], args[1]))
         return _forget_constant(args[0])
 
-    def _fill(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _fill(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         tensor, number = args[0], args[1] if len(args) > 1 else 0
         self.write(tensor, self.call(aten.full.default, list(tensor.shape), number, **placement_of(tensor)))
         return _forget_constant(tensor)
 
-    def _draw(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _draw(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         tensor = args[0]
         layout = layout_of(tensor)
         if op.overloadpacket is aten.bernoulli_:
@@ -187,7 +192,7 @@ class Tracer(PureGraph, TorchDispatchMode):
         self.write(tensor, self.emit_effect(writes.Draw(op), (*layout.values(), *args[1:]), kwargs, fake))
         return _forget_constant(tensor)
 
-    def _dropout(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _dropout(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         """The Python version of `dropout` calls this, which on a CPU draws another mask than eager's `dropout`."""
         x, rate = args[:2]
         if not self.in_python or x.device.type != "cpu" or rate in (0, 1) or args[2] is False:
@@ -196,7 +201,7 @@ class Tracer(PureGraph, TorchDispatchMode):
             mask = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - rate)
             return x * (mask.to(x.dtype) / (1 - rate)), mask
 
-    def _batch_norm(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _batch_norm(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         running, training = args[3:5], args[5]
         if not training or all(statistic is None for statistic in running):
             return self._pure(aten.native_batch_norm.default if schema_of(op).is_mutable else op, args, kwargs)
@@ -207,11 +212,11 @@ class Tracer(PureGraph, TorchDispatchMode):
             self.write(statistic, self.argument(new))
         return tuple(results[:3])
 
-    def _batch_norm_backward(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _batch_norm_backward(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         training = args[7]  # then the running statistics, which the forward has overwritten, are not read
         return self._pure(op, (*args[:3], None, None, *args[5:]) if training else args, kwargs)
 
-    def _in_place(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _in_place(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         twin = writes.pure_twin(op)
         targets = writes.written_tensors(op, by_name(op, args, kwargs))
         outs = writes.written_names(op)
@@ -226,7 +231,7 @@ class Tracer(PureGraph, TorchDispatchMode):
             self.write(_forget_constant(target), new)
         return None if not schema_of(op).returns else targets[0] if len(schema_of(op).returns) == 1 else tuple(targets)
 
-    def _on_copies(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _on_copies(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         targets = writes.written_tensors(op, by_name(op, args, kwargs))
         copies = [fresh_like(target) for target in targets]
         result = op(*args, **kwargs)
@@ -245,20 +250,20 @@ def _renamed(twin: OpOverload, keep: int | None = None) -> Callable[..., Any]:
 
 
 _HANDLERS: dict[Any, Callable[..., Any]] = {
-    aten.lift_fresh.default: Tracer._literal,
-    aten.copy_.default: Tracer._copy,
-    aten.fill_.Tensor: Tracer._copy,
-    aten.fill_.Scalar: Tracer._fill,
-    aten.zero_.default: Tracer._fill,
-    aten.resize_.default: Tracer._resize,
+    aten.lift_fresh.default: AtenTracer._literal,
+    aten.copy_.default: AtenTracer._copy,
+    aten.fill_.Tensor: AtenTracer._copy,
+    aten.fill_.Scalar: AtenTracer._fill,
+    aten.zero_.default: AtenTracer._fill,
+    aten.resize_.default: AtenTracer._resize,
     **{
-        getattr(aten, name).default: Tracer._constant_like
+        getattr(aten, name).default: AtenTracer._constant_like
         for name in ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
     },
-    aten.native_dropout.default: Tracer._dropout,
-    aten._native_batch_norm_legit.default: Tracer._batch_norm,
-    **{packet.default: Tracer._batch_norm for packet in HIDDEN_WRITES},
-    aten.native_batch_norm_backward.default: Tracer._batch_norm_backward,
+    aten.native_dropout.default: AtenTracer._dropout,
+    aten._native_batch_norm_legit.default: AtenTracer._batch_norm,
+    **{packet.default: AtenTracer._batch_norm for packet in HIDDEN_WRITES},
+    aten.native_batch_norm_backward.default: AtenTracer._batch_norm_backward,
     aten._index_put_impl_.default: _renamed(aten.index_put_.default, 4),
     aten._efficientzerotensor.default: _renamed(aten.zeros.default),  # which has no memory for a kernel to read
     aten.detach_.default: lambda tracer, op, args, kwargs: args[0],
@@ -271,22 +276,22 @@ def _handler(op: OpOverload) -> Callable[..., Any]:
         return _HANDLERS[op]
     schema = schema_of(op)
     if not is_dispatched(op.name()) or op.overloadpacket in _QUERIES or op.__name__.startswith("sym_"):
-        return Tracer._query
+        return AtenTracer._query
     if has_kernel(op.name(), "CompositeImplicitAutograd") and not has_kernel(op.name(), "CPU"):
-        return Tracer._composite  # autograd expands these, unless the call comes from below it
+        return AtenTracer._composite  # autograd expands these, unless the call comes from below it
     if op.is_view:
-        return Tracer._view
+        return AtenTracer._view
     if not schema.is_mutable:
-        return Tracer._pure
+        return AtenTracer._pure
     if torch.Tag.inplace_view in op.tags:
-        return Tracer._restride
+        return AtenTracer._restride
     if is_random(op):
         fills = op.namespace == "aten" and writes.written_names(op) == ("self",)
-        return Tracer._draw if fills else Tracer._on_copies
-    return Tracer._in_place if writes.pure_twin(op) else Tracer._on_copies
+        return AtenTracer._draw if fills else AtenTracer._on_copies
+    return AtenTracer._in_place if writes.pure_twin(op) else AtenTracer._on_copies
 
 
-def _forget_constant(tensor: Any) -> torch.Tensor:
+def _forget_constant(tensor: FakeTensor) -> torch.Tensor:
     """A fake made from a literal knows its data, which is out of date once it has been written to."""
     if tensor.constant is not None:
         tensor.fake_mode.fake_tensor_converter.invalidate_constant_aliases(tensor.constant)

@@ -12,7 +12,7 @@ from torch import fx
 from jitnb.autograd.nodes import aten, value
 from jitnb.graphs.operators import by_name, defaults_of
 from jitnb.strides import span
-from jitnb.torch_private import OpOverload
+from jitnb.torch_private import Arguments, Keywords, OpOverload
 
 Call = Callable[..., fx.Node]  # appends `operator(*args)` to the graph
 
@@ -22,8 +22,8 @@ class ViewCall:
     """One call of a view operator, less its first argument."""
 
     op: OpOverload
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: Arguments
+    kwargs: Keywords
     grad_enabled: bool
 
     def named(self) -> dict[str, Any]:

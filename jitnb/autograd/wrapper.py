@@ -1,4 +1,4 @@
-"""A plan in, Python source out: the function that calls the forward graph and makes its results eager's.
+"""Generates the Python function that calls the forward graph and makes its results behave as eager's would.
 
 It writes new values to inputs, takes the views that the program returned, and gives each stage its autograd node.
 """
@@ -11,8 +11,20 @@ from typing import Any
 import torch
 
 from jitnb.autograd import nodes
-from jitnb.autograd.plan import Detached, Input, InputBefore, Joint, Literal, Result, Stage, StandIn, Value, View, Write
-from jitnb.autograd.replay import Replay, keep_history
+from jitnb.autograd.plan import (
+    Detached,
+    InputBefore,
+    InputNow,
+    Joint,
+    Literal,
+    Result,
+    RetakenView,
+    Stage,
+    StandIn,
+    Value,
+    Write,
+)
+from jitnb.autograd.replay import EagerReplay, keep_history
 from jitnb.autograd.runtime import StageRunner, attach_function
 from jitnb.autograd.split import Backward, Split
 from jitnb.autograd.views import ViewCall
@@ -22,7 +34,11 @@ from jitnb.writing import FunctionWriter, tuple_text
 
 
 def build_wrapper(
-    joint: Joint, split: Split, forward: Callable[..., Any], runners: Sequence[StageRunner], replay: Replay | None
+    joint: Joint,
+    split: Split,
+    forward: Callable[..., object],
+    runners: Sequence[StageRunner],
+    replay: EagerReplay | None,
 ) -> tuple[Callable[..., Any], str]:
     """The function and its source. Where there is nothing to do, that is `forward` itself and no source."""
     writer = _Writer(joint, split)
@@ -49,7 +65,7 @@ class _Writer(FunctionWriter):
         pauses_a_mode = joint.autocast or joint.grad_enabled and self.differentiable
         return in_order and not (pauses_a_mode or joint.stages or joint.writes or joint.constants)
 
-    def write(self, forward: Callable[..., Any], runners: Sequence[StageRunner], replay: Replay | None) -> str:
+    def write(self, forward: Callable[..., object], runners: Sequence[StageRunner], replay: EagerReplay | None) -> str:
         joint, inputs = self.joint, self.split.inputs
         self.globals.update({inputs[position].name: tensor for position, tensor in joint.constants.items()})
         parameters = [node.name for position, node in enumerate(inputs) if position not in joint.constants]
@@ -83,7 +99,7 @@ class _Writer(FunctionWriter):
             self.lines = ["try:", *(f"    {line}" for line in self.lines), "finally:", restore]
         return self.source("run", parameters)
 
-    def call_forward(self, forward: Callable[..., Any]) -> None:
+    def call_forward(self, forward: Callable[..., object]) -> None:
         if self.differentiable:
             self.set_grad(False)
         call = f"{self.share('forward', forward)}({', '.join(node.name for node in self.split.inputs)})"
@@ -94,7 +110,7 @@ class _Writer(FunctionWriter):
             self.lines.append(line)
 
     def write_back(self, write: Write) -> None:
-        target, new = self.name(Input(write.index)), self.name(write.new)
+        target, new = self.name(InputNow(write.index)), self.name(write.new)
         if self.differentiable:
             self.set_grad(write.tracked)
         self.lines.append(f"{target}{'' if write.counted else '.data'}.copy_({new})")
@@ -124,15 +140,15 @@ class _Writer(FunctionWriter):
         self.lines.append(f"{attach}({tuple_text(call)}, {', '.join(inputs)})")
 
     def is_steady(self, value: Value) -> bool:
-        """Whether nothing will give this value another history."""
-        is_parameter = isinstance(value, Input) and role_of(self.split.inputs[value.index]).kind == "parameter"
+        """Whether no later in-place write can change this value's `grad_fn`."""
+        is_parameter = isinstance(value, InputNow) and role_of(self.split.inputs[value.index]).kind == "parameter"
         return is_parameter or isinstance(value, (StandIn, InputBefore))
 
     # --- names
 
     def name(self, value: Value) -> str:
         """The variable that holds `value`, which is computed here if it has not been."""
-        if isinstance(value, Input):
+        if isinstance(value, InputNow):
             return self.split.inputs[value.index].name
         if isinstance(value, Result):
             return self.results[value.position].name
@@ -144,7 +160,7 @@ class _Writer(FunctionWriter):
         if isinstance(value, Literal):
             return self.text(value.value)
         if isinstance(value, InputBefore):
-            now = self.name(Input(value.index))
+            now = self.name(InputNow(value.index))
             return self.assign(f"{now}_before", f"{self.share('keep_history', keep_history)}({now})")
         if isinstance(value, Detached):
             suffix = ".requires_grad_()" if value.requires_grad else ""
@@ -152,7 +168,7 @@ class _Writer(FunctionWriter):
         if isinstance(value, StandIn):
             blank = self.share("blank", torch.zeros((), dtype=value.dtype, device=value.device))
             return self.assign("stand_in", f"{blank}.expand({self.text(list(value.shape))}).detach()")
-        assert isinstance(value, View)
+        assert isinstance(value, RetakenView)
         parent, call = self.name(value.parent), value.call
         if (parent, call) not in self.calls:
             if self.differentiable or self.joint.stages:
@@ -162,10 +178,10 @@ class _Writer(FunctionWriter):
             self.calls[parent, call] = self.assign("alias", f"{op}({', '.join(args)})")
         return self.calls[parent, call] + ("" if value.piece is None else f"[{value.piece}]")
 
-    def text(self, item: Any) -> str:
+    def text(self, item: object) -> str:
         if isinstance(item, Result):
             return self.name(item)
-        if type(item) in (list, tuple, torch.fx.immutable_collections.immutable_list):
+        if isinstance(item, list) or type(item) is tuple:
             return f"[{', '.join(map(self.text, item))}]"
         return repr(item) if item is None or type(item) in (int, bool) else self.share("literal", item)
 

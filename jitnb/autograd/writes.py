@@ -11,14 +11,14 @@ import torch
 from jitnb.autograd.nodes import aten
 from jitnb.autograd.views import copy_with_strides
 from jitnb.graphs.operators import by_name, declared_writes, hidden_writes
-from jitnb.torch_private import OpOverload, pytree, schema_of
+from jitnb.torch_private import Keywords, OpOverload, pytree, schema_of
 
 
 def written_names(op: OpOverload) -> tuple[str, ...]:
     return declared_writes(op) or hidden_writes(op)
 
 
-def written_tensors(op: OpOverload, named: dict[str, Any]) -> list[torch.Tensor]:
+def written_tensors(op: OpOverload, named: Keywords) -> list[torch.Tensor]:
     return [t for t in pytree.tree_leaves([named.get(name) for name in written_names(op)]) if t is not None]
 
 
@@ -48,7 +48,7 @@ class OnCopies:
     def __name__(self) -> str:
         return f"{self.op.overloadpacket.__name__.strip('_')}_on_copies"
 
-    def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def __call__(self, *args: object, **kwargs: object) -> tuple[Any, ...]:
         named = by_name(self.op, args, kwargs)
         for name in named.keys() & set(written_names(self.op)):
             named[name] = pytree.tree_map_only(torch.Tensor, copy_with_strides, named[name])
@@ -56,7 +56,7 @@ class OnCopies:
         return (*copies, *new_results(self.op(**named), copies))
 
 
-def new_results(results: Any, written: list[torch.Tensor]) -> list[Any]:
+def new_results(results: object, written: list[torch.Tensor]) -> list[Any]:
     return [r for r in pytree.tree_leaves(results) if r is not None and not any(r is t for t in written)]
 
 
@@ -75,6 +75,13 @@ class Draw:
         return f"draw_{self.op.overloadpacket.__name__.strip('_')}"
 
     def __call__(
-        self, size: list[int], stride: list[int], dtype: torch.dtype, device: torch.device, /, *args: Any, **kwargs: Any
+        self,
+        size: list[int],
+        stride: list[int],
+        dtype: torch.dtype,
+        device: torch.device,
+        /,
+        *args: object,
+        **kwargs: object,
     ) -> torch.Tensor:
         return self.op(torch.empty_strided(size, stride, dtype=dtype, device=device), *args, **kwargs)

@@ -1,4 +1,4 @@
-"""From the `backend` option to the compilers that turn ATen graphs into callables."""
+"""Finds the compilers of ATen graphs that the `backend` option names."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def backend_names() -> list[str]:
     return [*_GENERATORS, CAPTURE_ONLY, *GRAPH_COMPILERS]
 
 
-def resolve(backend: Any) -> Any:
+def resolve(backend: object) -> Any:
     """The back end that `backend` stands for: a known name, a callable or a `Compilers`."""
     origin = "backend"
     if backend == "auto":

@@ -13,7 +13,7 @@ from torch import fx
 from jitnb.autograd import nodes
 from jitnb.autograd.joint import trace_joint
 from jitnb.autograd.plan import Result
-from jitnb.autograd.tracer import Tracer
+from jitnb.autograd.tracer import AtenTracer
 from jitnb.errors import Unsupported
 from jitnb.exporting.capturing import Capture
 from jitnb.graphs.notes import Role, annotate, fill_in, notes, role_of, set_value
@@ -51,7 +51,7 @@ def purify(capture: Capture, loss: int | None, kept: Collection[Any]) -> Pure:
             results += [graph.call_function(operator.getitem, (whole, i)) for i in range(len(wanting))]
         graph.output_node().args = (tuple(graph.call_function(_detached_copy, (node,)) for node in results),)
     try:
-        joint = trace_joint(capture.graph, [*capture.fakes, *symbols], tracer=Tracer({}, kept))
+        joint = trace_joint(capture.graph, [*capture.fakes, *symbols], tracer=AtenTracer({}, kept))
     except Unsupported as error:
         raise ValueError(f"cannot export this call: {error}") from None
     if tracked := [write for write in joint.writes if write.tracked]:

@@ -28,7 +28,7 @@ _SYNONYMS: dict[Any, str] = {
 }
 
 
-def name_of(function: Any) -> str | None:
+def name_of(function: object) -> str | None:
     return _SYNONYMS.get(function) or next((name for name, known in FUNCTIONS.items() if known is function), None)
 
 

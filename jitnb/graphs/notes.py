@@ -110,7 +110,7 @@ def set_backward(node: fx.Node, is_in_backward: bool = True) -> None:
     node.meta["backward"] = is_in_backward
 
 
-def copy_node(graph: fx.Graph, node: fx.Node, copies: dict[fx.Node, Any]) -> fx.Node:
+def copy_node(graph: fx.Graph, node: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node:
     """A copy of `node` in `graph`, which reads the `copies` of its arguments. It is quicker than fx's `node_copy`."""
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
     copy = graph.create_node(node.op, node.target, args, kwargs, node.name)

@@ -1,4 +1,4 @@
-"""A pure ATen graph in, a `Program` of unfused steps out.
+"""Translates a pure ATen graph into a `Program` whose steps are not yet fused.
 
 Each node becomes a formula by its rule, or else a library call. A formula is stored only when someone needs it in
 memory, or when it is read several times and is not cheap to compute again.
@@ -79,7 +79,9 @@ class _Translator:
 
     # Tensors that come from outside
 
-    def _foreign_tensor(self, value: Any, name: str = "", strides: Any = None) -> BufferView | Handle:
+    def _foreign_tensor(
+        self, value: Any, name: str = "", strides: tuple[Size, ...] | None = None
+    ) -> BufferView | Handle:
         builder = self.builder
         if is_plain(value, self.symbols):
             builder.device = value.device
@@ -91,7 +93,7 @@ class _Translator:
         self.foreign.add(found.buffer)
         return found
 
-    def _define(self, node: fx.Node, found: Any) -> None:
+    def _define(self, node: fx.Node, found: object) -> None:
         if isinstance(found, BufferView):
             self.homes[node] = found
         self.values[node] = read(found) if isinstance(found, BufferView) else found
@@ -183,7 +185,7 @@ class _Translator:
             args[0] = [piece for piece in args[0] if 0 not in self.symbols.shape(value_of(piece))]
         return args, kwargs
 
-    def _operand(self, argument: Any) -> Any:
+    def _operand(self, argument: object) -> Any:
         if not isinstance(argument, fx.Node):
             return self.symbols.number(argument)
         if is_scalar(argument):
@@ -197,7 +199,7 @@ class _Translator:
             raise Decline  # whether this size is empty or broadcasts is not known
         return formula
 
-    def _conformed(self, formula: Formula | None, recorded: Any) -> Formula | Handle | None:
+    def _conformed(self, formula: Formula | None, recorded: torch.Tensor | None) -> Formula | Handle | None:
         if recorded is None:
             return None
         if not is_plain(recorded, self.symbols):
@@ -262,7 +264,7 @@ class _Translator:
         offset = found.offset if found and found.buffer is home.buffer else symbols.size(offset_within(node, owner))
         return BufferView(home.buffer, symbols.shape(value), symbols.strides(value), offset)
 
-    def _exported(self, argument: Any) -> Any:
+    def _exported(self, argument: object) -> Any:
         if not isinstance(argument, fx.Node) or is_scalar(argument):
             return self._operand(argument)
         value = self.values[argument]
@@ -284,7 +286,7 @@ class _Translator:
         self.builder.emit(LibraryCall(node.target, args, dict(kwargs), results, is_effect(node), may_raise))
         self._define(node, results)
 
-    def _give_outputs(self, results: list[Any]) -> None:
+    def _give_outputs(self, results: list[fx.Node]) -> None:
         views: dict[int, BufferView] = {}
         for position, node in enumerate(results):
             is_free = position in self.free_outputs and isinstance(self.values.get(node), Formula)

@@ -19,7 +19,7 @@ from jitnb.recording import rules
 from jitnb.recording.inputs import TensorInput
 from jitnb.recording.refusal import Refusal
 from jitnb.recording.symbols import Symbols, example, expression
-from jitnb.torch_private import SYMBOLIC, FakeTensor, rename_node
+from jitnb.torch_private import SYMBOLIC, Arguments, FakeTensor, Keywords, rename_node
 
 _LITERALS = frozenset(
     {
@@ -39,7 +39,7 @@ _LITERALS = frozenset(
 _DTYPES: dict[Any, torch.dtype] = {float: torch.float64, int: torch.int64, bool: torch.bool, complex: torch.complex128}
 
 
-def plain_arguments(value: Any, leaves: list[Any]) -> Any:
+def plain_arguments(value: Any, leaves: list[object]) -> Any:
     """`value` in the few types that a graph can hold. Its fakes and symbols are appended to `leaves`."""
     cls = type(value)
     if cls in _LITERALS:
@@ -92,21 +92,23 @@ class GraphBuilder:
         self.checkpoint: int | None = None  # noted on every new node
         self.ops = 0
 
-    def holds(self, fake: Any) -> bool:
+    def holds(self, fake: FakeTensor) -> bool:
         return id(fake) in self._tensors
 
     def add_input(self, source: TensorInput) -> None:
         info = Role(source.kind, source.name)
         self._tensors[id(source.fake)] = self._placeholder(source, source.fake, info, source.origin)
 
-    def _placeholder(self, source: Any, value: Any, info: Role, origin: Origin | None) -> fx.Node:
+    def _placeholder(
+        self, source: TensorInput | torch.SymInt | torch.SymFloat, value: object, info: Role, origin: Origin | None
+    ) -> fx.Node:
         node = self._graph.placeholder(_identifier(info.name))
         node.target = node.name
         fill_in(node, value, Notes(origin, role=info))
         self._placeholders[node] = source
         return node
 
-    def _number_node(self, number: Any) -> fx.Node:
+    def _number_node(self, number: torch.SymInt | torch.SymFloat) -> fx.Node:
         expr = expression(number)
         if expr not in self._numbers:
             variable = self._symbols.variables.get(expr)
@@ -115,12 +117,14 @@ class GraphBuilder:
             self._numbers[expr] = self._placeholder(number, number, info, variable.origin if variable else None)
         return self._numbers[expr]
 
-    def _to_node(self, value: Any) -> Any:
+    def _to_node(self, value: object) -> Any:
         if isinstance(value, FakeTensor):
             return self._tensors[id(value)]
         return self._number_node(value) if isinstance(value, SYMBOLIC) else value
 
-    def add_node(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], value: Any, origin: Any) -> fx.Node:
+    def add_node(
+        self, function: Callable[..., object], args: Arguments, kwargs: Keywords, value: object, origin: Origin | None
+    ) -> fx.Node:
         method = rules.method_name(function) if args and isinstance(args[0], FakeTensor) else None
         node_args, node_kwargs = fx.node.map_aggregate((tuple(args), kwargs), self._to_node)
         node = self._graph.create_node(
@@ -128,13 +132,17 @@ class GraphBuilder:
         )
         return fill_in(node, value, Notes(origin, checkpoint=self.checkpoint))
 
-    def add_operator(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any, origin: Origin) -> fx.Node:
+    def add_operator(
+        self, function: Callable[..., object], args: Arguments, kwargs: Keywords, result: object, origin: Origin
+    ) -> fx.Node:
         self.ops += 1
         node = self.add_node(function, args, kwargs, result, origin)
         self._bind(node, result, origin)
         return node
 
-    def add_query(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any, origin: Origin | None) -> None:
+    def add_query(
+        self, function: Callable[..., object], args: Arguments, kwargs: Keywords, result: object, origin: Origin | None
+    ) -> None:
         """A call that gives sizes. It gets a node only if one of them has none yet."""
         numbers = result if isinstance(result, tuple) else (result,)
         if any(isinstance(n, torch.SymInt) and expression(n) not in self._numbers for n in numbers):
@@ -142,7 +150,7 @@ class GraphBuilder:
             self._optional.add(node)
             self._bind(node, result, origin)
 
-    def _bind(self, node: fx.Node, result: Any, origin: Origin | None) -> None:
+    def _bind(self, node: fx.Node, result: object, origin: Origin | None) -> None:
         if isinstance(result, FakeTensor):
             self._tensors[id(result)] = node
         elif isinstance(result, torch.SymInt):
@@ -154,26 +162,26 @@ class GraphBuilder:
                     self._optional.add(child)
                     self._bind(child, item, origin)
 
-    def keep_old_value(self, fake: Any, old: Any) -> None:
+    def keep_old_value(self, fake: FakeTensor, old: FakeTensor) -> None:
         """`fake` has had its shape changed in place; the nodes made so far must go on showing the old one."""
         self._retired.append(fake)
         for node in self._graph.nodes:
             if value_of(node) is fake:
                 set_value(node, old)
 
-    def is_uninitialised(self, fake: Any) -> bool:
+    def is_uninitialised(self, fake: FakeTensor) -> bool:
         node = self._tensors[id(fake)]
         name = node.target if node.op == "call_method" else rules.display_name(node.target)
         return node.op != "placeholder" and name in rules.ALLOCATIONS and self._optional.issuperset(node.users)
 
-    def name_result(self, fake: Any, variable: str) -> None:
+    def name_result(self, fake: FakeTensor, variable: str) -> None:
         node = self._tensors.get(id(fake))
         origin = node and node.op != "placeholder" and origin_of(node)
         if node and origin and not origin.variable:
             annotate(node, origin=dataclasses.replace(origin, variable=variable))
             rename_node(node, _identifier(variable))
 
-    def add_parameter(self, fake: Any, name: str) -> fx.Node:
+    def add_parameter(self, fake: FakeTensor, name: str) -> fx.Node:
         """An input of a region that is to be cut out, and none of this graph."""
         node = self._tensors[id(fake)] = self._graph.placeholder(name)
         set_value(node, fake)
@@ -188,7 +196,7 @@ class GraphBuilder:
         inside = set(nodes)
         return nodes, list(dict.fromkeys(arg for node in nodes for arg in node.all_input_nodes if arg not in inside))
 
-    def cut(self, mark: Mark, outputs: Sequence[Any]) -> tuple[fx.GraphModule, list[Any]]:
+    def cut(self, mark: Mark, outputs: Sequence[object]) -> tuple[fx.GraphModule, list[Any]]:
         """Move the nodes since `mark` to a graph of their own, and say which outer values it takes.
 
         It takes those first, then its parameters, and returns `outputs`.
@@ -213,7 +221,7 @@ class GraphBuilder:
         return fx.GraphModule(torch.nn.Module(), inner), [value_of(node) for node in free]
 
     def finish(
-        self, outputs: Sequence[Any], pristine: Callable[[TensorInput], Any]
+        self, outputs: Sequence[object], pristine: Callable[[TensorInput], FakeTensor]
     ) -> tuple[fx.GraphModule, list[Any]]:
         """The graph, and what each of its inputs is: a `TensorInput` or a symbolic number."""
         set_value(self._graph.output(tuple(map(self._to_node, outputs))), tuple(outputs))

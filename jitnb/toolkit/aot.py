@@ -1,4 +1,4 @@
-"""A function or module in; out, one that runs its pure forward and backward graphs through the user's compilers."""
+"""Runs a function's pure forward and backward graphs through compilers that the user supplies."""
 
 from __future__ import annotations
 
@@ -9,24 +9,26 @@ import torch
 
 from jitnb import api
 from jitnb.autograd import Compilers
+from jitnb.autograd.plan import Decompositions
 from jitnb.backends.debugging import GRAPH_COMPILERS
 from jitnb.errors import as_users_code
 from jitnb.graphs.contracts import AtenCompiler, GraphCompiler, without_contract
 from jitnb.options import Options
 from jitnb.torch_private import OpOverload, OpOverloadPacket, get_decompositions
 
-Decompositions = Mapping[Any, Callable[..., Any]] | Iterable[Any]
+Replacements = Mapping[object, Callable[..., object]] | Iterable[object]  # see `aot_function`'s decompositions
+Partitioner = str | Callable[[torch.fx.GraphModule], Iterable[torch.fx.Node]]
 
 
 def aot_function(
-    fn: Callable[..., Any],
+    fn: Callable[..., object],
     fw_compiler: str | GraphCompiler = "aot_eager",
     bw_compiler: str | GraphCompiler | None = None,
     *,
     inference_compiler: str | GraphCompiler | None = None,
-    partitioner: Any = "save_all",
+    partitioner: Partitioner = "save_all",
     memory_budget: float = 1.0,
-    decompositions: Decompositions | None = None,
+    decompositions: Replacements | None = None,
     keep_input_writes: bool = False,
     fullgraph: bool = False,
     dynamic: bool | None = None,
@@ -48,7 +50,7 @@ def aot_function(
     An exception in one of the user's compilers, or in what it returns, is raised as it is.
     """
     forward, backward, inference = graph_compilers(fw_compiler, bw_compiler, inference_compiler)
-    compilers: Any = Compilers(forward, backward, inference, keep_input_writes, decomposition_table(decompositions))
+    compilers = Compilers(forward, backward, inference, keep_input_writes, decomposition_table(decompositions))
     options = Options(
         backend=compilers, fullgraph=fullgraph, dynamic=dynamic, partitioner=partitioner, memory_budget=memory_budget
     )
@@ -62,7 +64,7 @@ def aot_module(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
     return aot_function(module, *args, **kwargs)
 
 
-def memory_efficient_fusion(fn_or_module: Any, **overrides: Any) -> Any:
+def memory_efficient_fusion(fn_or_module: Callable[..., object], **overrides: Any) -> Any:
     """Save little for the backward pass, and recompute the rest inside fused kernels.
 
     Takes the keywords of `jitnb.compile`, such as `memory_budget`, or with `fw_compiler` those of `aot_function`.
@@ -71,18 +73,18 @@ def memory_efficient_fusion(fn_or_module: Any, **overrides: Any) -> Any:
     return entry(fn_or_module, **{"partitioner": "min_cut", **overrides})
 
 
-def graph_compilers(first: Any, *others: Any) -> list[AtenCompiler]:
+def graph_compilers(first: str | GraphCompiler, *others: str | GraphCompiler | None) -> list[AtenCompiler]:
     """Each compiler as a callable. One that is None is the same as the first."""
     return [_graph_compiler(first if choice is None else choice) for choice in (first, *others)]
 
 
-def _graph_compiler(choice: Any) -> AtenCompiler:
+def _graph_compiler(choice: str | GraphCompiler) -> AtenCompiler:
     if isinstance(choice, str) and choice in GRAPH_COMPILERS:
         return GRAPH_COMPILERS[choice]
     if not callable(choice):
         raise ValueError(f"a graph compiler must be a callable or one of {', '.join(GRAPH_COMPILERS)}, not {choice!r}")
 
-    def compile_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    def compile_graph(graph: torch.fx.GraphModule, inputs: list[object]) -> Callable[..., Any]:
         compiled = choice(graph, inputs)
         if not callable(compiled):
             raise TypeError(f"a graph compiler must return a callable, such as the graph, not {compiled!r}")
@@ -93,7 +95,7 @@ def _graph_compiler(choice: Any) -> AtenCompiler:
     return without_contract(as_users_code(compile_graph))
 
 
-def decomposition_table(choice: Decompositions | None) -> dict[Any, Callable[..., Any]]:
+def decomposition_table(choice: Replacements | None) -> Decompositions:
     table = {}
     for op in choice or ():
         if not isinstance(op, (OpOverload, OpOverloadPacket)):

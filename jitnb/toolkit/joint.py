@@ -1,4 +1,4 @@
-"""A function and example arguments in; out, its joint graph, which can be edited and then compiled."""
+"""Gives the user the joint graph of one call, to edit and then compile."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from jitnb import api
 from jitnb.autograd import Compilers, nodes
 from jitnb.autograd.joint import fake_mode_of, trace_joint
 from jitnb.autograd.pipeline import compile_joint
-from jitnb.autograd.plan import Joint
+from jitnb.autograd.plan import Decompositions, Joint
 from jitnb.backends import registry
 from jitnb.capture import Compiler
 from jitnb.capture.breaks import KINDS
@@ -27,7 +27,8 @@ from jitnb.graphs.notes import Role, notes, role_of, set_backward, set_value
 from jitnb.journal.book import Journal
 from jitnb.journal.graphs import GraphRecord
 from jitnb.options import Options
-from jitnb.toolkit.aot import Decompositions, decomposition_table, graph_compilers
+from jitnb.toolkit.aot import Partitioner, Replacements, decomposition_table, graph_compilers
+from jitnb.torch_private import Keywords
 
 # Past the recompile limit capture would run the original code, which lacks the edits.
 _ONE_STATIC_GRAPH = Options(fullgraph=True, dynamic=False, recompile_limit=1 << 30)
@@ -47,11 +48,11 @@ _WHOLE_CALL = Tool(inlines_regions=True, on_stop=_require_whole_call)
 
 
 def joint_graph(
-    fn_or_module: Any,
-    args: Sequence[Any] = (),
-    kwargs: dict[str, Any] | None = None,
+    fn_or_module: Callable[..., object],
+    args: Sequence[object] = (),
+    kwargs: Keywords | None = None,
     *,
-    decompositions: Decompositions | None = None,
+    decompositions: Replacements | None = None,
 ) -> JointGraph:
     """The forward and backward of one call as a single pure ATen graph. Nothing is run, and a graph break raises."""
     if not isinstance(args, (tuple, list)):
@@ -79,7 +80,7 @@ class JointGraph:
     `inputs` and `outputs` give each position's role, which has a `kind` and a `name`.
     """
 
-    def __init__(self, target: Any, joint: Joint, decompositions: dict[Any, Any]) -> None:
+    def __init__(self, target: Callable[..., object], joint: Joint, decompositions: Decompositions) -> None:
         self.graph = nodes.as_module(joint.graph)
         self.inputs: tuple[Role, ...] = tuple(role_of(node) for node in nodes.placeholders(joint.graph))
         self.outputs: tuple[Role, ...] = tuple(joint.output_roles)
@@ -96,7 +97,7 @@ class JointGraph:
         fw_compiler: str | GraphCompiler | None = None,
         bw_compiler: str | GraphCompiler | None = None,
         *,
-        partitioner: Any = "min_cut",
+        partitioner: Partitioner = "min_cut",
         memory_budget: float = 1.0,
     ) -> Callable[..., Any]:
         """A function that is called as the original is, and runs the graph as it stands now.
@@ -104,7 +105,7 @@ class JointGraph:
         Without `fw_compiler` the graph becomes fused kernels. A call that would have another graph raises.
         """
         edited = self._checked_copy()
-        backend: Any = "auto"
+        backend: str | Compilers = "auto"
         if fw_compiler is not None:
             forward, backward = graph_compilers(fw_compiler, bw_compiler)
             backend = Compilers(forward, backward, forward)
@@ -132,7 +133,7 @@ class JointGraph:
         compiled = Compiler(use_edited, api.JOURNAL, tool=_WHOLE_CALL).compile(self._target, options)
 
         @functools.wraps(self._target, updated=())
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: object, **kwargs: object) -> Any:
             try:
                 return compiled(*args, **kwargs)
             except _Stop as stopped:
@@ -178,10 +179,10 @@ def _fingerprint(joint: Joint) -> Any:
     ], layouts
 
 
-def _never_redone(run: Callable[..., Any]) -> Callable[..., Any]:
+def _never_redone(run: Callable[..., object]) -> Callable[..., Any]:
     """Capture would answer an error by running the original code, which lacks the edits."""
 
-    def guarded(*inputs: Any) -> Any:
+    def guarded(*inputs: object) -> Any:
         try:
             return run(*inputs)
         except Exception as error:

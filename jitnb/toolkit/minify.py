@@ -1,8 +1,9 @@
-"""A function in; out, one that holds a back end to account on every graph, and shrinks the first that fails."""
+"""Compares a back end with ATen on every graph of a function, and shrinks a graph on which it fails."""
 
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,7 +20,13 @@ from jitnb.options import Options
 from jitnb.toolkit.aot import graph_compilers
 
 
-def minify(fn_or_module: Any, backend: str | GraphCompiler = "auto", *, rtol: float = 1e-3, atol: float = 1e-4) -> Any:
+def minify(
+    fn_or_module: Callable[..., object],
+    backend: str | GraphCompiler = "auto",
+    *,
+    rtol: float = 1e-3,
+    atol: float = 1e-4,
+) -> Any:
     """A stand-in for `fn_or_module` that looks for a fault in `backend`. Run it as usual, backward pass included.
 
     On its first call each graph is compiled, and its results are compared with those of ATen. One that raises or
@@ -40,7 +47,7 @@ def minify(fn_or_module: Any, backend: str | GraphCompiler = "auto", *, rtol: fl
     def watch(graph: AtenGraph) -> CompiledGraph:
         judged = False
 
-        def run(*inputs: Any) -> Any:
+        def run(*inputs: object) -> Any:
             nonlocal judged
             if judged:
                 return graph.module(*inputs)
@@ -54,7 +61,7 @@ def minify(fn_or_module: Any, backend: str | GraphCompiler = "auto", *, rtol: fl
 
         return CompiledGraph(run)
 
-    watchers: Any = Compilers(forward=watch, backward=watch, inference=watch)
+    watchers = Compilers(forward=watch, backward=watch, inference=watch)
     return api.COMPILER.compile(fn_or_module, Options(backend=watchers))
 
 

@@ -7,7 +7,7 @@ from torch import fx, nn
 
 import jitnb
 from jitnb.autograd.joint import trace_joint
-from jitnb.autograd.tracer import Tracer
+from jitnb.autograd.tracer import AtenTracer
 from tests.autograd import random_programs
 from tests.autograd.harness import agree, graphs, leaf
 
@@ -169,7 +169,7 @@ def test_chosen_composite_operators_stay_whole(dynamic):
     kept = {aten.linear, aten.layer_norm, aten.scaled_dot_product_attention}
 
     def tracing(graph, inputs):
-        traced.append(trace_joint(graph, inputs, tracer=Tracer({}, kept)).graph)
+        traced.append(trace_joint(graph, inputs, tracer=AtenTracer({}, kept)).graph)
         return fx.GraphModule(nn.Module(), traced[0])
 
     def f(x, w):
