@@ -2,10 +2,26 @@
 
 from __future__ import annotations
 
+import enum
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
 
 from jitnb.capture.markers import RegionSettings
+
+
+class Hint(enum.StrEnum):
+    """Advice for one cause of a break, where that of its kind would be beside the point."""
+
+    LIBRARY = "The cause is inside a library, so nothing need be done. The code around it is still compiled."
+    LIBRARY_IN_ONE_GRAPH = "The cause is inside a library, so only code that leaves this call out can be one graph."
+    VALIDATION = "Call torch.distributions.Distribution.set_default_validate_args(False) first."
+    DEFINE_OUTSIDE = "Move the statement above the compiled code."
+    USE_TORCH = "Use tensors and torch's operators in place of NumPy's."
+    USE_A_TENSOR = "Keep the items in a tensor."
+    REMOVE_CACHE = "Remove the cache from the function, and it is traced like any other."
+    NOT_REENTRANT = "Pass use_reentrant=False."
+    PLAIN_CHECKPOINT = "Leave out context_fn, debug and preserve_rng_state."
+    PLAIN_FUNCTION = "Pass every argument by position, and return new tensors, alone or in a plain tuple."
 
 
 @dataclass(frozen=True)
@@ -29,9 +45,9 @@ KINDS = {
         "Test a CPU tensor itself, with no item(), and it joins the graph unless it keeps failing.",
     ),
     "library_check": Kind(
-        "`Normal(mean, scale)` on a GPU, where its check cannot join the graph",
+        "A solver that tests whether it has converged",
         "{} branches on a tensor's values inside its library",
-        "Turn its checks off if it allows that (validate_args=False), or call it outside the compiled code.",
+        Hint.LIBRARY,
     ),
     "tensor_value": Kind(
         "`x.item()`, `x.tolist()`",
@@ -84,7 +100,7 @@ KINDS = {
     "native_call": Kind(
         "`random.choice(...)`, `time.time()`, a `class` statement",
         "{} runs in Python",
-        "Call it outside the compiled code, and pass the result in.",
+        "Move it out of the compiled code, and pass in any result that is needed.",
     ),
     "outside_iterator": Kind(
         "`for batch in loader:`",
@@ -119,7 +135,7 @@ KINDS = {
     "checkpoint": Kind(
         "A checkpointed function with side effects",
         "{}",
-        "Pass use_reentrant=False, and keep side effects out of the checkpointed function.",
+        "Keep side effects out of the checkpointed function.",
     ),
     "disabled": Kind(
         "`jitnb.disable`, `torch.compiler.disable`",
@@ -190,19 +206,38 @@ UNWATCHED = frozenset({"disabled", "raises", "backward", "checkpoint", "lazy_mod
 class Break(Exception):
     """The call that is being traced must run natively."""
 
-    def __init__(self, kind: str, subject: str = "") -> None:
+    def __init__(self, kind: str, subject: str = "", why: str = "", hint: str = "") -> None:
         self.kind = kind
         self.subject = subject  # the tracer names the callee if this is empty
+        self.why = why  # finishes the sentence "... runs in Python because it", if the kind does not say enough
+        self.hint = hint or KINDS[kind].hint
 
     @property
     def reason(self) -> str:
-        return KINDS[self.kind].reason.format(self.subject)
+        subject = self.subject or "the call"
+        return (
+            f"{subject} runs in Python because it {self.why}" if self.why else KINDS[self.kind].reason.format(subject)
+        )
+
+    def advice(self, needs_one_graph: bool) -> str:
+        return str(Hint.LIBRARY_IN_ONE_GRAPH if needs_one_graph and self.hint is Hint.LIBRARY else self.hint)
+
+    def of_outer_call(self) -> Break:
+        """The break of a library call that runs natively as a whole, because this one is inside it."""
+        if self.kind != "native_call":
+            return self
+        return Break(self.kind, "", f"reaches {self.subject}, which {self.why}", self.hint)
+
+
+def native(why: str, hint: str = "", subject: str = "") -> Break:
+    """A break at Python that cannot be traced. `why` finishes the sentence "... runs in Python because it"."""
+    return Break("native_call", subject, why, hint)
 
 
 class RegionBreak(Break):
     """The call goes to the compiled code of a region, which other calls share."""
 
-    def __init__(self, name: str, settings: RegionSettings, site: Any, is_one_of_many: bool, module: str) -> None:
+    def __init__(self, name: str, settings: RegionSettings, site: Hashable, is_one_of_many: bool, module: str) -> None:
         super().__init__("region", name)
         self.settings = settings
         self.site = site

@@ -21,6 +21,7 @@ HEAP_TYPE, IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LIBRARIES = (_OURS, _TORCH, sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _DESCRIPTORS = (
     types.MethodDescriptorType,
     types.WrapperDescriptorType,
@@ -38,6 +39,15 @@ def is_torch_file(file: str) -> bool:
     return file.startswith(_TORCH)
 
 
+def is_distributions_file(file: str) -> bool:
+    return file.startswith(os.path.join(_TORCH, "distributions", ""))
+
+
+def is_third_party_file(file: str) -> bool:
+    """Whether it is of an installed package other than torch and jitnb."""
+    return not _PACKAGE_FOLDERS.isdisjoint(file.split(os.sep)) and not file.startswith((_OURS, _TORCH))
+
+
 def is_transform(code: types.CodeType) -> bool:
     """Whether it is part of `torch.func.vmap`, `grad` or their like."""
     return code.co_filename.startswith(
@@ -47,7 +57,7 @@ def is_transform(code: types.CodeType) -> bool:
 
 @cache
 def is_library_file(file: str) -> bool:
-    return file.startswith(_LIBRARIES) or not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+    return file.startswith(_LIBRARIES) or is_third_party_file(file)
 
 
 def is_built_on_torch(callee: object) -> bool:

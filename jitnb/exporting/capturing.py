@@ -129,12 +129,12 @@ def capture(target: object, args: Arguments, kwargs: Keywords, scope: contextlib
 
 def _break_error(cause: Break | None, tracer: Tracer) -> GraphBreakError:
     cause, origin = cause or Break("limit", "a loop is too long to unroll"), origin_of(tracer.frames) or _HOME
-    kind = KINDS[cause.kind]
-    advice = "Leave it out of the exported code." if kind.is_boundary else kind.hint
+    advice = "Leave it out of the exported code." if KINDS[cause.kind].is_boundary else cause.advice(True)
     if cause.kind == "raises":
         advice = tracer.recorder.last_error or "See whether the example call raises."
-    reason = kind.reason.format(cause.subject or "the call")
-    return GraphBreakError(f"Cannot export as one graph, at {origin.file}, line {origin.line}: {reason}. {advice}")
+    return GraphBreakError(
+        f"Cannot export as one graph, at {origin.file}, line {origin.line}: {cause.reason}. {advice}"
+    )
 
 
 def _finish(tracer: Tracer, watch: _Watch, traced: object, state: tuple[object, ...]) -> Capture:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from jitnb.capture.breaks import Break
+from jitnb.capture.breaks import Break, native
 from jitnb.capture.bytecode.instructions import EMPTY, Sentinel, content_key
 from jitnb.capture.ownership import count_own_ancestors, is_our_file, is_permanent
 from jitnb.capture.running.helpers import same_value
@@ -170,7 +170,7 @@ class Outside:
             parts = (self.read(getattr(real, part), f"{{0}}.{part}", source) for part in ("__thisclass__", "__self__"))
             return Super(*map(self.resolve, parts))
         if kind in weakref.ProxyTypes:
-            raise Break("native_call", "a use of a weak proxy")
+            raise native("uses a weak proxy")
         if kind in (types.BuiltinMethodType, types.MethodWrapperType) and (
             method := self._builtin_method(real, source)
         ):
@@ -374,10 +374,10 @@ class Outside:
             return tuple(map(self.key, value))
         if type(value) is Object:
             if value.kind.__eq__ is not object.__eq__ or value.kind.__hash__ is None:
-                raise Break("native_call", f"hashing {with_article(value.kind)}")
+                raise native(f"hashes {with_article(value.kind)}, which has its own __eq__")
             self.note_compared(value)
         elif isinstance(value, Value):
-            raise Break("native_call", "hashing this object")
+            raise native("hashes a method, a view or a generator")
         elif self.tool.on_key and is_tensor(value):
             self.tool.on_key(value)
         return value

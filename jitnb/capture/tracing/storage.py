@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from jitnb.capture import limits
-from jitnb.capture.breaks import Break
+from jitnb.capture.breaks import Break, Hint, native
 from jitnb.capture.bytecode.instructions import EMPTY
 from jitnb.capture.running.helpers import get_field
 from jitnb.capture.tracing.sources import Source, describe
@@ -25,7 +25,7 @@ _EMPTYING = (("clear",), ("__delitem__", slice(None)))
 
 def refuse_if_long(values: Sized) -> None:
     if len(values) > limits.ITEMS_READ:
-        raise Break("native_call")
+        raise native(f"reads more than {limits.ITEMS_READ:,} items", Hint.USE_A_TENSOR)
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ class Table:
         elif found := self.outside.origin_of(key):
             real_key, key_source = found
         elif isinstance(key, tuple):
-            raise Break("native_call", "a lookup by a tuple of objects")
+            raise native("looks up a tuple of objects")
         else:
             return EMPTY  # an object made in the trace is in no outside table
         sources = self.source, key_source
@@ -243,11 +243,11 @@ class Items:
         """The values as a loop meets them. The order of a set depends on its history, which a copy does not share."""
         values = self.all()
         if self.base is set and len(values) > 1 and any(map(self.outside.origin_of, values)):
-            raise Break("native_call", "a walk over a set of objects")  # their addresses decide the order
+            raise native("walks a set of objects, whose addresses decide the order")
         if self.base is not set or self.source is None:
             return tuple(values)
         if self.writes:
-            raise Break("native_call", "a walk over a set that has been changed")
+            raise native("walks a set that has been changed")
         return tuple(set.__iter__(self.real))
 
     def change(self, method: str, *args: Any) -> Any:
@@ -290,7 +290,7 @@ class Items:
             source = checklist.derive(f"tuple({self.base.__name__}.__iter__({{0}}))", (source,), "{0}")
         if self.base is set:
             if not is_literal(real):
-                raise Break("native_call", "a walk over a set of objects")
+                raise native("walks a set of objects, whose addresses decide the order")
             checklist.guard_value(source, real)
             return set.copy(self.real)
         values = self.outside.read_sequence(real, source)
