@@ -28,7 +28,7 @@ from jitnb.journal.clock import clock_stopped
 from jitnb.journal.origin import Origin
 from jitnb.journal.timesheet import Activity, Timesheet, Watcher, switch
 from jitnb.notebook.plain import is_plain
-from jitnb.notebook.survey import Role, Survey
+from jitnb.notebook.survey import StatementRole, Survey
 from jitnb.reporting.wording import shorten
 
 Step = Callable[..., Any]
@@ -84,9 +84,9 @@ class Block:
         # A run starts with work and ends with the last work before a statement that must run as usual.
         length = 0
         for index, role in enumerate(roles):
-            if role is Role.NATIVE or (role is Role.PASSIVE and not length):
+            if role is StatementRole.NATIVE or (role is StatementRole.PASSIVE and not length):
                 break
-            if role is Role.WORK:
+            if role is StatementRole.WORK:
                 length = index + 1
         taken = self._unplanned[: length or 1]
         step = _compiled_step(taken, self._cell) if length else _native_step(taken[0], self._cell)

@@ -29,7 +29,7 @@ from jitnb.notebook import callees
 from jitnb.notebook.callees import is_a
 
 
-class Role(enum.IntEnum):
+class StatementRole(enum.IntEnum):
     """In rising order: a group of statements has the highest role among them."""
 
     PASSIVE = 0  # can be compiled, but gains nothing alone: `b, t = x.shape`, or a call of compiled code
@@ -96,10 +96,10 @@ class Signs:
     functions: list[ast.expr] = field(default_factory=list)  # the user's, that are to be called on tensors
 
     @property
-    def role(self) -> Role:
+    def role(self) -> StatementRole:
         if self.is_native or (not self.works and (self.reads_out or self.calls_out)):
-            return Role.NATIVE
-        return Role.WORK if self.works else Role.PASSIVE
+            return StatementRole.NATIVE
+        return StatementRole.WORK if self.works else StatementRole.PASSIVE
 
 
 class Survey:
@@ -123,7 +123,7 @@ class Survey:
         signs = self.signs(statement.value)
         return signs.hands_over or (signs.works and not signs.is_foreign)
 
-    def role(self, statement: ast.stmt) -> Role:
+    def role(self, statement: ast.stmt) -> StatementRole:
         signs = self._signs = Signs()
         match statement:
             case ast.Expr(value):
@@ -146,12 +146,12 @@ class Survey:
                 self._assign(target, _Guess.MEMBER)
                 return self._whole(body, over_members and not signs.is_native)
             case _:
-                return Role.NATIVE
+                return StatementRole.NATIVE
         return signs.role
 
-    def _whole(self, body: list[ast.stmt], may_compile: bool) -> Role:
+    def _whole(self, body: list[ast.stmt], may_compile: bool) -> StatementRole:
         """A compound statement is compiled whole, or else runs in Python with its parts surveyed later."""
-        return max(map(self.role, body)) if may_compile else Role.NATIVE
+        return max(map(self.role, body)) if may_compile else StatementRole.NATIVE
 
     def _is_mode_switch(self, node: ast.expr) -> bool:
         return isinstance(node, ast.Call) and _is_among(self._value(node.func), *_MODE_SWITCHES)

@@ -185,6 +185,7 @@ def test_the_printers_show_the_contract():
 
 
 def test_one_file_touches_the_meta_of_nodes():
-    sources = Path(jitnb.__file__).parent.rglob("*.py")
-    touching = {path.name for path in sources if re.search(r"(?<!shell)\.meta\b", path.read_text(encoding="utf-8"))}
-    assert touching == {"notes.py"}
+    """The notebook's code holds no graphs, and IPython's shell has a `meta` of its own."""
+    package = Path(jitnb.__file__).parent
+    sources = set(package.rglob("*.py")) - set(package.glob("notebook/*.py"))
+    assert {path.name for path in sources if re.search(r"\.meta\b", path.read_text(encoding="utf-8"))} == {"notes.py"}
