@@ -49,6 +49,7 @@ class VariantRecord:
     hits: int = 0
     last_call: int = 0  # of the function, in which it ran up to a break
     family: object = field(default_factory=object)  # shared by the variants of one piece of code, for other inputs
+    home: Origin | None = None  # the unit's origin when it was added, which stands in for a line that is not known
     has_effects: bool = False  # it changes something other than the notebook's variables
     modules: dict[str, str] = field(default_factory=dict)  # the class of each module of its model, by path
 
@@ -153,6 +154,7 @@ class Unit:
         vars(self).update(vars(Unit(self.name, self.origin, bench=self.bench, detour=self.bench)))
 
     def add_variant(self, variant: VariantRecord) -> None:
+        variant.home = self.origin
         _keep(self.variants, variant)
         if variant.graph:
             self.graphs_compiled += 1

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from jitnb.journal.comparison import Trial
 from jitnb.journal.graphs import GraphRecord
-from jitnb.journal.units import Count, History, Unit, VariantRecord
+from jitnb.journal.units import BreakRecord, Count, History, Unit, VariantRecord
 
 _VERSIONS_KEPT = 8  # earlier ones, for the report
 _STALE_KEPT = 64  # records of each sort that an undone edit may bring back
@@ -32,7 +32,8 @@ def current(unit: Unit) -> Unit:
         kernels = [replace(each, clock=_Stopped(since(each))) for each in graph.kernels if each in counts]
         return replace(graph, kernels=kernels, listings=dict(graph.listings), is_reused=graph in history.start)
 
-    used = {each for each in (*unit.variants, *unit.breaks) if each in counts and history.is_used(each)}
+    # Another thread may be compiling, so a record can be newer than the counts.
+    used = {each for each in counts if isinstance(each, VariantRecord | BreakRecord) and history.is_used(each)}
     variants = [each for each in unit.variants if each in used]
     graphs = {each.graph: copy(each.graph) for each in variants if each.graph}
     calls, seconds = since(unit)

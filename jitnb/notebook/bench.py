@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -65,7 +65,7 @@ class Bench:
             is_enough = not unit.trial.takes_turns or done >= _TURNS.stop or sum(unit.trial.eager) > _SECONDS
             unit.detour = None if done >= _TURNS.start and is_enough else self
 
-    def _repeat(self, calls: list[Callable[[], Any]], before: dict[str, Any], random_state: RandomState) -> None:
+    def _repeat(self, calls: Sequence[Callable[[], Any]], before: dict[str, Any], random_state: RandomState) -> None:
         after = dict(self._namespace)
         changed = [name for name in before | after if before.get(name, _ABSENT) is not after.get(name, _ABSENT)]
 

@@ -37,7 +37,7 @@ def fingerprint(units: Sequence[Unit]) -> tuple[tuple[object, ...], ...]:
         (
             *(id(unit), unit.trial, unit.origin, unit.version, unit.calls, unit.call_number),
             *(unit.is_inlined, unit.graphs_compiled, len(unit.trial.eager), len(unit.trial.compiled)),
-            *map(len, (unit.variants, unit.breaks, unit.recompiles, unit.fallbacks)),
+            *(len(unit.variants), len(unit.breaks), len(unit.recompiles), len(unit.fallbacks)),
             # The last kernel of a graph is of its backward, which is compiled and run outside any call.
             *((graph.comparison, graph.kernels[-1].clock()[0] if graph.kernels else 0) for graph in list(unit.graphs)),
         )
@@ -83,7 +83,9 @@ class _UnitRows:
         self.facts, self.unit, self.id = facts, unit, unit_id
         self.with_sources, self.with_nodes = with_sources, with_nodes
         self.owner = {"function": unit.name, "function_id": unit_id}
-        self.place = functools.cache(place)
+        # Code that an edit has left alone, such as a region's, still names the function's earlier definition.
+        homes = {(each.home.file, each.home.line) for each in unit.variants if each.home}
+        self.place = functools.cache(lambda at: place(unit.origin if at and (at.file, at.line) in homes else at))
         self.rows: dict[str, list[Row]] = {table: [] for table in TABLES}
         self.kernel_seconds: dict[str, float] = defaultdict(float)  # by the kind of boundary that they ran within
         self.folding = Folding({path: kind for each in unit.variants for path, kind in each.modules.items()})

@@ -54,10 +54,10 @@ def source(facts: Facts, function: Row) -> View:
 
 
 def breaks(facts: Facts, function: Row) -> View:
-    view = View("Breaks", {"line": "code", "code": "code", "times": "number", "cost": "number", "why": "text"})
+    view = View("Breaks", {"cost": "number", "times": "number", "line": "code", "code": "code", "why": "text"})
     ranked = sorted(rows_of(facts, "breaks", function), key=lambda row: -row["seconds"])
     for row in ranked:
-        view.rows.append([row["where"], row["code"], f"{row['count']:,}", duration(row["seconds"]), why_it_breaks(row)])
+        view.rows.append([duration(row["seconds"]), f"{row['count']:,}", row["where"], row["code"], why_it_breaks(row)])
     if boundaries := rows_of(facts, "boundaries", function):
         view.note = "Native by design, and no fault: " + ", ".join(dict.fromkeys(row["code"] for row in boundaries))
     return view
@@ -111,7 +111,7 @@ def guards(facts: Facts, function: Row) -> View:
 
 def modules(facts: Facts, function: Row) -> View:
     numbers = dict.fromkeys(("time", "backward", "in Python", "kept for backward"), "number")
-    view = View("Modules", {"module": "code", "share": "share", **numbers, "class": "text", "uncompiled": "text"})
+    view = View("Modules", {"share": "share", "module": "code", **numbers, "class": "text", "uncompiled": "text"})
     rows = rows_of(facts, "modules", function)
     dearest = {row["module"] for row in sorted(rows, key=lambda row: -row["seconds"])[:_DEAREST_SHOWN]}
     for row in (row for row in rows if row["module"] in dearest and len(rows) > 1):
@@ -119,7 +119,7 @@ def modules(facts: Facts, function: Row) -> View:
         uncompiled = ", ".join(count(row[noun + "s"], noun) for noun in ("break", "fallback") if row[noun + "s"])
         kind = row["kind"] + (f" x{row['repeats']}" if row["repeats"] > 1 else "")
         memory = size(row["saved_bytes"]) if row["saved_bytes"] else ""
-        view.rows.append([row["module"] or function["name"], row["share"], *times, memory, kind, uncompiled])
+        view.rows.append([row["share"], row["module"] or function["name"], *times, memory, kind, uncompiled])
     if len(rows) > len(dearest):
         view.note = f"{count(len(rows) - len(dearest), 'cheaper module')} in %jitnb dashboard."
     return view

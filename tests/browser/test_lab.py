@@ -1,10 +1,12 @@
 """A notebook in a real JupyterLab, with a real kernel and the real compiler."""
 
+import json
 import re
 
 import nbformat
 import pytest
 
+from tests.browser.lab import ROOT
 from tests.ten_line_model import TEN_LINE_MODEL
 
 expect = pytest.importorskip("playwright.sync_api", reason="browser tests need Playwright").expect
@@ -30,6 +32,14 @@ with contextlib.redirect_stdout(io.StringIO()):
         net(x, 1)
         time.sleep(0.001)""",
     "save": 'jitnb.report().save("net.jitnb.json");',
+    "loop": """\
+%%compile --backend eager
+import helpers
+for i in range(30):
+    y = x.sin()
+    if y.sum() > 0: y = y + 1
+    z = helpers.act(y)""",
+    "twin": "if False:\n    if y.sum() > 0: y = y + 1",
 }
 AT = {name: index for index, name in enumerate(CELLS)}
 
@@ -38,6 +48,7 @@ AT = {name: index for index, name in enumerate(CELLS)}
 def first_run(running_lab):
     lab, _ = running_lab
     lab.server.write_notebook("net.ipynb", CELLS.values())
+    (lab.server.files / "helpers.py").write_text("def act(t):\n    t.tolist()\n    return t * 2\n")
     lab.open_notebook("net.ipynb")
     lab.run(AT["setup"], AT["model"], AT["call"], AT["dashboard"])
 
@@ -56,6 +67,7 @@ def test_the_card_and_every_view(notebook):
         "Breaks": 'In[2]:8 print("shape", h.shape)',
         "Recompiles": "first compile",
         "Guards": "float32",
+        "Modules": "Linear",
         "Autograd": "gradient",
         "Verdict": "Compiled in",
         "Kernels": "generated",
@@ -74,6 +86,19 @@ def test_arrows_stay_in_the_dashboard(notebook):
     notebook.page.keyboard.press("ArrowDown")
     expect(board.locator('.jitnb-line[data-lit="true"]')).to_contain_text("print")
     expect(board).to_have_class(re.compile("jp-mod-active"))
+
+
+def test_ctrl_s_saves_and_escape_leaves_the_dashboard(notebook):
+    page, board = notebook.page, notebook.cell(AT["dashboard"])
+    board.get_by_role("tab", name="Source").click()
+    page.keyboard.press("a")  # in the notebook, this would add a cell
+    assert page.evaluate("jupyterapp.shell.currentWidget.context.model.dirty")
+    page.keyboard.press("Control+s")
+    page.wait_for_function("!jupyterapp.shell.currentWidget.context.model.dirty")
+    assert len(nbformat.read(notebook.server.files / "net.ipynb", 4).cells) == len(CELLS)
+    page.keyboard.press("Escape")
+    page.keyboard.press("ArrowDown")
+    expect(notebook.cell(AT["dashboard"] + 1)).to_have_class(re.compile("jp-mod-active"))
 
 
 def test_a_recompile_from_another_cell_arrives(notebook):
@@ -146,13 +171,56 @@ def test_the_viewer_opens_saved_reports_and_refuses_others(notebook):
     expect(notebook.page.locator(".jitnb-viewer").get_by_role("alert")).to_contain_text("not a report")
 
 
+def test_after_a_fix_the_card_the_marks_the_panel_and_the_dashboard_agree(notebook):
+    page, loop, board = notebook.page, notebook.cell(AT["loop"]), notebook.cell(AT["dashboard"])
+    underlines, findings = loop.locator(".jitnb-underline-break"), page.locator(".jitnb-finding")
+    page.evaluate("jupyterapp.shell.activateById('jitnb-panel')")
+    notebook.run(AT["twin"], AT["loop"])
+    expect(underlines).to_have_text(["if y.sum() > 0: y = y + 1", "z = helpers.act(y)"])
+    expect(findings.filter(has_text="helpers.act(y)")).to_contain_text("helpers.py:2 t.tolist()")
+
+    notebook.set_source(AT["loop"], CELLS["loop"].replace("    if y.sum() > 0: y = y + 1\n", ""))
+    expect(findings.filter(has_text="line since edited")).to_have_count(1)
+    expect(notebook.cell(AT["twin"]).locator(".jitnb-mark")).to_have_count(0)
+    notebook.run(AT["loop"])
+    expect(findings.filter(has_text="y.sum()")).to_have_count(0)
+    expect(underlines).to_have_text(["z = helpers.act(y)"])
+    gain = re.compile("version 2 against 1: .* 1 break, was 2")
+    expect(loop.locator(".jitnb-card")).to_contain_text(gain)
+    expect(board.locator(".jitnb-news")).to_contain_text(gain)
+    for view in ("Breaks", "Source"):
+        board.get_by_role("tab", name=view).click()
+        expect(board.get_by_role("tabpanel")).to_contain_text("t.tolist()")
+        expect(board.get_by_role("tabpanel")).not_to_contain_text("y.sum()")
+    board.get_by_role("tab", name="Verdict").click()
+    board.get_by_text("Earlier versions (1)").click()
+    expect(board.get_by_role("table", name="Versions").locator("td:first-child")).to_have_text(
+        ["2, current", "1, earlier"]
+    )
+
+
 def test_a_saved_notebook_needs_no_kernel(notebook):
     notebook.command("docmanager:save")
     saved = nbformat.read(notebook.server.files / "net.ipynb", 4)
     del saved.cells[AT["dashboard"] :]  # no widget outlives its kernel
+    stored = json.loads((ROOT / "tests/reporting/sample-v1.card.json").read_text())
+    old = nbformat.v4.new_output("display_data", {"text/plain": "a card"}, metadata=stored)
+    saved.cells.append(nbformat.v4.new_code_cell(TEN_LINE_MODEL, execution_count=3, outputs=[old]))
     nbformat.write(saved, notebook.server.files / "copy.ipynb")
     notebook.command("docmanager:open", path="copy.ipynb", kernelPreference={"shouldStart": False, "canStart": False})
     model = notebook.cell(AT["model"])
     expect(model.locator(".jitnb-card")).to_contain_text("2 breaks")
     expect(model.locator(".jitnb-gutter .jitnb-mark-break")).to_have_count(2)
+    notebook.cell(AT["dashboard"]).scroll_into_view_if_needed()
+    expect(notebook.cell(AT["dashboard"]).locator(".jitnb-gutter .jitnb-mark-break")).to_have_count(2)
     assert notebook.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.session") is None
+
+
+def test_a_dashboard_whose_kernel_has_gone_says_so(notebook):
+    board = notebook.cell(AT["dashboard"])
+    board.get_by_role("tab", name="Kernels").click()
+    board.locator("tr", has_text="generated").first.get_by_role("button").first.click()
+    notebook.page.evaluate("async () => { await jupyterapp.shell.currentWidget.sessionContext.shutdown() }")
+    expect(board.get_by_role("status")).to_contain_text("The kernel has stopped")
+    board.get_by_role("button", name="llvm").click()
+    expect(board.locator(".jitnb-detail")).to_contain_text("There is no kernel to make the llvm")

@@ -76,7 +76,7 @@ def test_memory_stops_growing_and_a_deleted_model_is_freed(kernel):
         "    return len(ours), len(homes)"
     )
     (ours, everything), (ours_later, everything_later) = kernel.value("(edit(range(150)), edit(range(150, 200)))")
-    assert sum(kernel.facts("functions", "calls")) >= 100_000
+    assert kernel.facts("functions", "version", "calls")[0] == (200, 500)
     assert ours_later <= ours
     # A few objects stay for each edit: in IPython, in torch's cache of fake results, and in the decoder's bounded one.
     assert everything_later - everything < 50 * 40

@@ -66,6 +66,15 @@ def test_a_deleted_line_and_a_renamed_variable_leave_every_table(notebook):
     assert not notebook.facts()["functions"]
 
 
+def test_a_region_that_an_edit_leaves_alone_brings_no_old_source_along(notebook):
+    notebook.run("act", "act = jitnb.region(lambda t: t.sin())")
+    for number in (1, 2):
+        outcome = notebook.run("f", f"%%compile --backend eager\ndef f(t):\n    return act(t) + {number}\nf(x);")
+    facts = notebook.facts()
+    assert columns(facts["graphs"], "reused") == [(True,), (False,)] and facts["regions"]
+    assert [row["where"] for row in facts["lines"] if "def f" in row["code"]] == [f"In[{outcome.count}]:2"]
+
+
 def test_a_fixed_fallback_loses_its_mark_and_a_standing_one_is_told_once(notebook):
     cell = "%%compile --backend eager\ndef f(t):\n    return {}\nparts = [x * n for n in range(100)]\nf(x);"
     for _ in range(2):

@@ -43,9 +43,10 @@ export function Table<Row>({ label, rows, rankBy, isLit, onHover, ...props }: Pr
   if (sorter) kept.sort((a, b) => compare(sorter.value(a), sorter.value(b)) * (order.descending ? -1 : 1));
   // A link may lead to rows beyond the page.
   const shown = kept.slice(0, Math.max(limit, isLit ? kept.map(isLit).lastIndexOf(true) + 1 : 0));
-  // The column that the rows are ranked by stays in view, however narrow the table's frame.
+  // The column that the rows are ranked by, or else summed by, stays in view however narrow the table's frame.
+  const pinned = sorter ?? columns.find((column) => column.numeric && column.footer);
   const align = (column: Column<Row>) =>
-    column.numeric ? `jitnb-number${column === sorter ? " jitnb-rank" : ""}` : undefined;
+    column.numeric ? `jitnb-number${column === pinned ? " jitnb-rank" : ""}` : undefined;
   const sortBy = (column: Column<Row>) =>
     setOrder({ title: column.title, descending: column === sorter ? !order.descending : column.numeric === true });
 

@@ -43,7 +43,9 @@ export function RecompilesView() {
           {
             title: "What changed",
             value: (row) => [...row.changes.flatMap((change) => Object.values(change)), row.outcome].join(" "),
-            cell: (row) => <Explained text={row.changes.map(drawChange)} note={row.outcome} />,
+            cell: (row) => (
+              <Explained text={row.changes.map(row.cause === "edit" ? drawEdit : drawChange)} note={row.outcome} />
+            ),
           },
           lineColumn(),
           { title: "Called from", value: (row) => row.caller },
@@ -111,6 +113,15 @@ function drawChange(change: RecompileRow["changes"][number]) {
   return (
     <div class="jitnb-change">
       <code>{change.name}</code> <del>{change.old}</del> → <ins>{change.new}</ins>
+    </div>
+  );
+}
+
+/** The old and the new value of an edit are digests of code, which tell a reader nothing. */
+function drawEdit(change: RecompileRow["changes"][number]) {
+  return (
+    <div>
+      <code>{change.name}</code>
     </div>
   );
 }
