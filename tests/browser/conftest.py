@@ -10,6 +10,8 @@ from tests.browser.lab import Lab, Server
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 # Jupyter Notebook 7.7 throws this from its own code on every start, with or without the extension.
 NOTEBOOK_7_FAULT = re.compile(r"TypeError: .*\(reading 'schema'\)\s+at \S+/static/notebook/notebook_core")
+# And ipywidgets this one, soon after any notebook is opened with no kernel.
+IPYWIDGETS_FAULT = re.compile(r"TypeError: .*\(reading 'kernel'\)\s+at .*/@jupyter-widgets/jupyterlab-manager/")
 
 
 @pytest.fixture(scope="package")
@@ -40,7 +42,7 @@ class Witness:
     def watching(self):
         yield self.page
         faults, self.faults = self.faults, []
-        assert [fault for fault in faults if not NOTEBOOK_7_FAULT.match(fault)] == []
+        assert [fault for fault in faults if not (NOTEBOOK_7_FAULT.match(fault) or IPYWIDGETS_FAULT.match(fault))] == []
 
 
 @pytest.fixture

@@ -95,7 +95,9 @@ class Lab:
         )
 
     def cell(self, index):
-        return self.page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-Cell").nth(index)
+        """Of the notebook in front. Those behind it keep their cells in the page."""
+        notebook = self.page.evaluate("jupyterapp.shell.currentWidget.id")
+        return self.page.locator(f'[id="{notebook}"] .jp-Cell').nth(index)
 
     def activate(self, index):
         self.page.evaluate("i => { jupyterapp.shell.currentWidget.content.activeCellIndex = i }", index)

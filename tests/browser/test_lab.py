@@ -205,14 +205,15 @@ def test_a_saved_notebook_needs_no_kernel(notebook):
     del saved.cells[AT["dashboard"] :]  # no widget outlives its kernel
     stored = json.loads((ROOT / "tests/reporting/sample-v1.card.json").read_text())
     old = nbformat.v4.new_output("display_data", {"text/plain": "a card"}, metadata=stored)
-    saved.cells.append(nbformat.v4.new_code_cell(TEN_LINE_MODEL, execution_count=3, outputs=[old]))
+    saved.cells[0] = nbformat.v4.new_code_cell(TEN_LINE_MODEL, execution_count=3, outputs=[old])
     nbformat.write(saved, notebook.server.files / "copy.ipynb")
     notebook.command("docmanager:open", path="copy.ipynb", kernelPreference={"shouldStart": False, "canStart": False})
+    expect(notebook.cell(0)).to_contain_text("a card")
+    expect(notebook.cell(0).locator(".jitnb-gutter .jitnb-mark-break")).to_have_count(2)
     model = notebook.cell(AT["model"])
+    model.scroll_into_view_if_needed()
     expect(model.locator(".jitnb-card")).to_contain_text("2 breaks")
     expect(model.locator(".jitnb-gutter .jitnb-mark-break")).to_have_count(2)
-    notebook.cell(AT["dashboard"]).scroll_into_view_if_needed()
-    expect(notebook.cell(AT["dashboard"]).locator(".jitnb-gutter .jitnb-mark-break")).to_have_count(2)
     assert notebook.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.session") is None
 
 

@@ -108,7 +108,7 @@ def test_the_column_that_ranks_a_table_is_in_view(board, width):
         turn_to(board, view)
         heading = board.locator('th[aria-sort="descending"]')
         expect(heading).to_have_text(title)
-        box, frame = heading.bounding_box(), board.locator(".jitnb-table").bounding_box()
+        box, frame = heading.bounding_box(), board.locator(".jitnb-table").first.bounding_box()
         assert frame["x"] <= box["x"] and box["x"] + box["width"] <= frame["x"] + frame["width"] <= width
 
 
