@@ -79,7 +79,7 @@ def test_it_is_a_backend_of_torch_compile():
 
 def test_a_break_that_was_edited_away_leaves_the_report():
     namespace = {}
-    for body, breaks in (("x * x.sum().item()", 1), ("x * x.sum()", 0)):
+    for body, breaks in (("x * x.sum().tolist()", 1), ("x * x.sum()", 0)):
         exec(f"def scale(x): return {body}", namespace)
         compiled = jitnb.compile(namespace["scale"])
         compiled(torch.ones(2))

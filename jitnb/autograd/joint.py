@@ -44,6 +44,7 @@ from jitnb.torch_private import (
     FakeTensor,
     FakeTensorMode,
     GuardOnDataDependentSymNode,
+    OpOverload,
     UnsupportedOperatorException,
     autograd_history,
     base_of,
@@ -210,6 +211,8 @@ class _Trace:
     def _run(self, step: fx.Node, values: Mapping[fx.Node, object]) -> Any:
         about, origin = notes(step), origin_of(step)
         self.tracer.notes = Notes(origin, checkpoint=about.checkpoint)
+        if about.readings and about.readings[0].op is step.target and not isinstance(step.target, OpOverload):
+            return self.tracer.read_data(about.readings[0], fx.node.map_arg(step.args, values.__getitem__), {})
         self.tracer.readings.extend(about.readings)
         if step.target is torch.autograd.grad:
             operands = pytree.tree_leaves([values[source] for source in step.all_input_nodes])

@@ -57,7 +57,7 @@ def has_effect(node: fx.Node) -> bool:
 
 def cannot_raise(node: fx.Node) -> bool:
     if node.target is operator.getitem or is_view(node) or isinstance(value(node), torch.SymInt):
-        return True
+        return not has_effect(node)
     if torch.Tag.pointwise in getattr(node.target, "tags", ()) and is_tensor(node):
         return value(node).is_floating_point()
     return getattr(node.target, "overloadpacket", None) in _FILLS

@@ -21,7 +21,7 @@ from jitnb.autograd.plan import Decompositions
 from jitnb.errors import Unsupported
 from jitnb.graphs.notes import annotate
 from jitnb.graphs.operators import HIDDEN_WRITES, by_name, is_random
-from jitnb.graphs.readings import WITHOUT_MASKS, Reading, is_mask
+from jitnb.graphs.readings import WITHOUT_MASKS, Reading, checked_size, is_mask
 from jitnb.torch_private import (
     SYMBOLIC,
     Arguments,
@@ -85,9 +85,14 @@ class AtenTracer(PureGraph, TorchDispatchMode):
         result = reading.result(args, kwargs)
         node = self.emit_effect(reading.op, args, kwargs, result)
         self.track(result, node)
-        annotate(self.argument(result[0]) if isinstance(result, tuple) else node, readings=(reading,))
+        first = self.argument(result[0]) if isinstance(result, tuple) else node
+        annotate(first, readings=(reading,))
         if reading.op is aten.nonzero.default:
             self._positions[self.argument(args[0])] = node
+        if reading.failure:
+            node = self.emit_effect(checked_size, (first, reading.dim, reading.failure), {}, reading.symbol)
+        if isinstance(value(node), SYMBOLIC):
+            self.sizes.bind([node])
         return result
 
     def _pure(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:

@@ -100,6 +100,8 @@ class _DriverWriter(FunctionWriter):
         self.globals |= {"_now": time.perf_counter, "_conform": _conform, "math": math, "torch": torch}
         self.allocators: dict[tuple[torch.dtype, torch.device], str] = {}
         self.symbols: set[sympy.Symbol] = set()  # those that the function uses
+        self.found_at: dict[sympy.Symbol, int] = {}  # how many lines come before a call has given each its value
+        self.unchecked: list[BufferView] = []  # results of calls, whose sizes the next call finds
         calls = [stage for stage in stages if isinstance(stage, LibraryCall)]
         outputs = [item for item in program.outputs if isinstance(item, ProgramOutput)]
         # The Python variable named after a buffer holds a tensor with this layout.
@@ -118,7 +120,8 @@ class _DriverWriter(FunctionWriter):
 
     def finish(self, name: str) -> str:
         self.line(f"return {tuple_text([self._output(item) for item in self.program.outputs])}")
-        self.lines[:0] = self._symbol_lines()
+        for position, line in sorted(self._symbol_lines(), key=lambda pair: pair[0])[::-1]:
+            self.lines.insert(position, line)
         if self.program.handed_over is None:
             return self.source(name, self.parameters)
         self.lines[:0] = [f"[{', '.join(self.parameters)}] = _inputs", "_inputs.clear()"]
@@ -134,9 +137,13 @@ class _DriverWriter(FunctionWriter):
 
     def call(self, call: LibraryCall, device_clock: DeviceClock | None) -> Callable[[], tuple[int, float]]:
         arguments = [*map(self._tree, call.args), *(f"{key}={self._tree(arg)}" for key, arg in call.kwargs.items())]
+        if call.finds_symbol and call.results in self.found_at:  # two sizes are taken to be equal
+            arguments.append(f"expected={call.results}")
         function = self._constant(call.function, function_name(call.function).rpartition(".")[2].strip("<>"))
         expression = f"{function}({', '.join(arguments)})"
         assignment = f"{self._pattern(call.results)} = " if tensors_in(call.results) else ""
+        if call.finds_symbol:
+            assignment = f"{call.results} = "
         if device_clock:
             self.line(f"{assignment}{self._constant(device_clock.run, 'timed')}(lambda: {expression})")
             clock = device_clock.read
@@ -147,8 +154,15 @@ class _DriverWriter(FunctionWriter):
             self.line(assignment + expression)
             self.line(f"{timer}[1] += _now() - _start; {timer}[0] += 1")
             clock = lambda: (int(counters[0]), counters[1])
-        for view in tensors_in(call.results):
-            if isinstance(view, BufferView) and view.buffer in self.addressed:
+        if call.finds_symbol:
+            self.found_at.setdefault(call.results, len(self.lines))
+        results = [view for view in tensors_in(call.results) if isinstance(view, BufferView)]
+        waiting, self.unchecked = self.unchecked + [view for view in results if view.buffer in self.addressed], []
+        missing = self.program.symbols.found - self.found_at.keys()
+        for view in waiting:
+            if missing and any(not isinstance(size, int) and size.free_symbols & missing for size in view.shape):
+                self.unchecked.append(view)
+            else:
                 self._check_layout(view)
         return clock
 
@@ -184,20 +198,23 @@ class _DriverWriter(FunctionWriter):
     def _sizes(self, sizes: Sequence[Size]) -> str:
         return tuple_text([self._size(size) for size in sizes])
 
-    def _symbol_lines(self) -> list[str]:
+    def _symbol_lines(self) -> list[tuple[int, str]]:
+        """The assignment of each symbol that is used, with the number of lines that must come before it."""
         symbols, lines = self.program.symbols, []
         for expression, symbol in reversed(symbols.derived.items()):
             if symbol in self.symbols:
                 self.symbols |= expression.free_symbols
-                lines.append(f"{symbol} = {PythonPrinter().doprint(expression)}")
         for symbol, binding in symbols.bound.items():
             if symbol in self.symbols:
                 reading = self.parameters[binding.position] + binding.reading
-                is_direct = (binding.factor, binding.offset) == (1, 0)
-                lines.append(
-                    f"{symbol} = {reading if is_direct else f'({reading} - {binding.offset}) // {binding.factor}'}"
-                )
-        return lines[::-1]
+                if (binding.factor, binding.offset) != (1, 0):
+                    reading = f"({reading} - {binding.offset}) // {binding.factor}"
+                lines.append((0, f"{symbol} = {reading}"))
+        for expression, symbol in symbols.derived.items():
+            if symbol in self.symbols:
+                self.found_at[symbol] = max(self.found_at.get(each, 0) for each in expression.free_symbols)
+                lines.append((self.found_at[symbol], f"{symbol} = {PythonPrinter().doprint(expression)}"))
+        return lines
 
     def _view(self, view: BufferView) -> str:
         name, offset = view.buffer.name, self._size(view.offset)

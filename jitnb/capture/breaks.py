@@ -50,12 +50,12 @@ KINDS = {
         Hint.LIBRARY,
     ),
     "tensor_value": Kind(
-        "`x.item()`, `x.tolist()`",
+        "`losses.append(x.item())`, `x.tolist()`",
         "{} needs a tensor's value in Python",
         "Keep it a tensor, and read it after the call.",
     ),
     "data_dependent_shape": Kind(
-        "`x[x > 0]`, `x.nonzero()`",
+        "`if len(x[x > 0]):`, `x.nonzero()[:5]`",
         "the shape of {} depends on a tensor's values",
         "Keep the shape fixed with a mask and torch.where.",
     ),

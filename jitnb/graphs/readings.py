@@ -26,16 +26,25 @@ Subscripts = Sequence[Tensor | None]
 
 @dataclass(frozen=True, eq=False)
 class Reading:
-    op: Callable[..., object]
+    op: Callable[..., object]  # an ATen operator, or Python's arithmetic on numbers that were read earlier
     symbol: torch.SymInt | torch.SymFloat
     dim: int | None  # where the symbol is in the shape of the first result; None if it is the result itself
     origin: Origin | None
+    failure: str = ""  # unless empty, the graph checks the size with `checked_size`, and this is the error's message
 
     def result(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
         """What the operator returns on fake tensors. Call it under their fake mode."""
         if self.dim is not None:
             return SIZED_BY_DATA[self.op](self.symbol, *args, **kwargs)
         return self.symbol != 0 if getattr(args[0], "dtype", None) is torch.bool else self.symbol
+
+
+def checked_size(tensor: Tensor, dim: int, failure: str, expected: int | None = None) -> int:
+    """A size that an operator has just found. Kernels take it to be at least 2, and maybe equal to an earlier one."""
+    size = tensor.shape[dim]
+    if size < 2 or (expected is not None and size != expected):
+        raise RuntimeError(failure)
+    return size
 
 
 def _unique(count: int, x: Tensor, dim: int | None = None) -> tuple[Tensor, ...]:

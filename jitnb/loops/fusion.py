@@ -70,8 +70,9 @@ class _Fuser:
         writers: dict[Buffer, list[_FusedGroup]] = defaultdict(list)
         risky: list[_FusedGroup] = []
         last_effect: list[_FusedGroup] = []
+        last_finding: list[_FusedGroup] = []
         for position, group in enumerate(self.groups):
-            before = [writer for buffer in group.reads for writer in writers[buffer]]
+            before = [writer for buffer in group.reads for writer in writers[buffer]] + last_finding
             for buffer in group.writes:
                 before += self.readers[buffer] + ([] if buffer in self.memory.pieced else writers[buffer])
             is_library = isinstance(group.step, LibraryCall)
@@ -81,6 +82,7 @@ class _Fuser:
                 risky.append(group)
             if isinstance(group.step, LibraryCall) and group.step.is_ordered:
                 before, last_effect = before + last_effect, [group]
+                last_finding = [group] if group.step.finds_symbol else last_finding
             for other in before:
                 group.needs[other] = other.needed_by[group] = None
             for buffer in group.reads:

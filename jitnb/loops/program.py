@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import sympy
 import torch
 
 from jitnb.loops.ir import Buffer, BufferView, Kernel, Step, loads_in
@@ -31,6 +32,11 @@ class LibraryCall(Step):
     results: Any  # shaped as the function's result is
     is_ordered: bool  # it draws random numbers, or has some other effect
     is_needed: bool  # it runs even if nothing reads its results
+
+    @property
+    def finds_symbol(self) -> bool:
+        """Whether its result is a size or number that later steps use, so that none may move ahead of it."""
+        return isinstance(self.results, sympy.Symbol)
 
 
 @dataclass(frozen=True)

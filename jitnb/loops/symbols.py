@@ -34,6 +34,13 @@ class Symbols:
     bound: dict[sympy.Symbol, Binding] = field(default_factory=dict)
     derived: dict[sympy.Expr, sympy.Symbol] = field(default_factory=dict)  # each after those that it needs
     hints: dict[sympy.Symbol, int] = field(default_factory=dict)
+    found: set[sympy.Symbol] = field(default_factory=set)  # see `expect`
+
+    def expect(self, number: torch.SymInt | torch.SymFloat) -> None:
+        """A library call will give this symbol its value, such as the length of the result of `nonzero`."""
+        self.found.add(number.node.expr)
+        if isinstance(number, torch.SymInt):
+            self.hints[number.node.expr] = int(number.node.hint)
 
     def bind_input(self, position: int, example: object) -> None:
         readings = {"": example}
@@ -80,7 +87,7 @@ class Symbols:
         expression = number.node.expr
         if not expression.free_symbols:
             return float(expression) if isinstance(number, torch.SymFloat) else bool(expression)
-        if expression in self.bound:
+        if expression in self.bound or expression in self.found:
             return expression
         self._require_bound(expression)
         return self.derived.setdefault(expression, sympy.Symbol(f"f{len(self.derived)}", real=True))
@@ -105,7 +112,9 @@ class Symbols:
         return self.derived[expression]
 
     def _require_bound(self, expression: sympy.Expr) -> None:
-        if any(symbol not in self.bound and symbol not in self.hints for symbol in expression.free_symbols):
+        if any(
+            symbol not in self.bound and symbol not in self.hints for symbol in expression.free_symbols - self.found
+        ):
             raise Unsupported(f"the size {expression} cannot be worked out from the graph's inputs")
 
     def estimate(self, size: Size) -> int:

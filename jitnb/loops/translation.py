@@ -30,7 +30,7 @@ from jitnb.loops.rules.table import Rule, rule_for
 from jitnb.loops.sizes import buffer_length, dense_strides, same_layout
 from jitnb.loops.symbols import Symbols
 from jitnb.loops.target import Target
-from jitnb.torch_private import OpOverload, schema_of, unset_fake_temporarily
+from jitnb.torch_private import SYMBOLIC, OpOverload, schema_of, unset_fake_temporarily
 
 _LARGEST_FORMULA = 200  # values. Past this a formula is stored, which bounds the time that a kernel takes to build.
 _OUR_NAMES = re.compile(r"_.*|(buf|[a-z]{1,2})\d+")  # of buffers, symbols and axes: an input must not shadow one
@@ -60,6 +60,9 @@ class _Translator:
         nodes = list(self.module.graph.nodes)
         for position, node in enumerate(node for node in nodes if node.op == "placeholder"):
             self.symbols.bind_input(position, value_of(node))
+        for node in nodes:
+            if is_effect(node) and isinstance(value_of(node), SYMBOLIC):
+                self.symbols.expect(value_of(node))
         for node in nodes:
             if node.op == "placeholder":
                 self.program.inputs.append(self._take_input(node))
@@ -280,11 +283,16 @@ class _Translator:
             # No later step could tell that the result is part of an input that is about to change.
             whole = self.builder.copy(read(BufferView(args[0].buffer, (args[0].buffer.length,), (1,))))
             args = (replace(args[0], buffer=whole.buffer), *args[1:])
-        results = fx.node.map_aggregate(value_of(node), lambda v: v if v is None else self._foreign_tensor(v))
+        results = fx.node.map_aggregate(value_of(node), self._library_result)
         may_raise = rule.can_raise if rule else not aliases
         self.builder.sources, self.sources[node] = {node.name: origin_of(node)}, {}
         self.builder.emit(LibraryCall(node.target, args, dict(kwargs), results, is_effect(node), may_raise))
         self._define(node, results)
+
+    def _library_result(self, value: object) -> object:
+        if isinstance(value, SYMBOLIC):
+            return self.symbols.number(value)
+        return value if value is None else self._foreign_tensor(value)
 
     def _give_outputs(self, results: list[fx.Node]) -> None:
         views: dict[int, BufferView] = {}

@@ -3,6 +3,7 @@
 The bytecode interpreter drives one `Recorder` for each segment that it traces. Nothing here knows about bytecode.
 """
 
+from jitnb.recording.findings import Site
 from jitnb.recording.guards import Guards
 from jitnb.recording.inputs import is_traceable
 from jitnb.recording.policy import History, mark_dynamic, mark_static
@@ -18,6 +19,7 @@ __all__ = [
     "Recorder",
     "Recording",
     "Refusal",
+    "Site",
     "TracedFunction",
     "is_handled",
     "is_traceable",

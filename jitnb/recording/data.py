@@ -1,11 +1,13 @@
 """The fake mode that gives a symbol to each size or number that depends on data: see `graphs/readings.py`.
 
 A symbol needs an example value, its *hint*, by which PyTorch's shape rules choose between their cases. Export takes the
-hint from the example call, and asserts in the graph whatever is then assumed of the symbol.
+hint from the example call, and asserts in the graph whatever is then assumed of the symbol. `jitnb.compile` makes a
+hint up, and lets almost nothing be assumed: see `findings.py`.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -17,8 +19,9 @@ from jitnb.journal.origin import Origin
 from jitnb.recording import oblivious
 from jitnb.recording.example import Example
 from jitnb.recording.fakes import RecordingMode
+from jitnb.recording.findings import Findings, Site
 from jitnb.recording.policy import INT64_MAX, can_be_symbol
-from jitnb.recording.symbols import Symbols
+from jitnb.recording.symbols import Symbols, example
 from jitnb.torch_private import Arguments, Keywords, OpOverload, pytree, schema_of, storage_id
 
 
@@ -28,7 +31,8 @@ class DataMode(RecordingMode):
         super().__init__(symbols.env, guards_overflow=export_scope is None)
         self.example = Example() if export_scope else None
         self.origin: Origin | None = None  # of the call that is being recorded
-        self.may_read = export_scope is not None  # whether that call may look at data
+        self.site: Site | None = None  # of that call, if it may look at data outside an export
+        self.findings = Findings(symbols)
         self.readings: list[Reading] = []
         self._symbols, self._export_scope = symbols, export_scope
         self._may_be_small: set[sympy.Symbol] = set()  # the symbols that may be 0 or 1
@@ -45,11 +49,11 @@ class DataMode(RecordingMode):
         return symbol
 
     def dispatch(self, func: OpOverload, types: object, args: Arguments = (), kwargs: Keywords | None = None) -> object:
-        is_ordinary = not (self.may_read or self._masks)
+        is_ordinary = not (self.example or self.site or self._masks)
         if is_ordinary or self._is_nested or not isinstance(func, OpOverload) or func.namespace == "prim":
             return super().dispatch(func, types, args, kwargs)
         kwargs = kwargs or {}
-        may_read = self.may_read and self.observer is not None  # later stages are given the readings
+        may_read = bool(self.observer and (self.example or self.site))  # later stages are given the readings
         if may_read and func in WITHOUT_MASKS:
             with self:
                 if (result := WITHOUT_MASKS[func](*args, **kwargs)) is not NotImplemented:
@@ -72,14 +76,14 @@ class DataMode(RecordingMode):
 
     def _reading(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Reading | None:
         if op is READ:
-            return self._number(args) if args[0].constant is None else None
+            return self._number(args) if self.example and args[0].constant is None else None
         if op not in SIZED_BY_DATA or kwargs.get("output_size") is not None:
             return None
         is_mask = op is torch.ops.aten.nonzero.default and args[0].dtype is torch.bool
         if is_mask and id(args[0]) in self._masks:
             return self._masks[id(args[0])][1]
         reading = self._count(op, args, kwargs)
-        if is_mask:
+        if is_mask and reading:
             self._masks[id(args[0])] = args[0], reading
         return reading
 
@@ -89,9 +93,16 @@ class DataMode(RecordingMode):
         hint = int(real) if type(real) is bool else real
         return Reading(READ, self._new_reading_symbol(hint), None, self.origin) if can_be_symbol(hint) else None
 
-    def _count(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Reading:
-        assert self.example
+    def _count(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Reading | None:
         dim = counted_dim(op, args)
+        if self.site:
+            elements = math.prod(map(example, args[0].shape))
+            if elements < 2 or not args[0].is_cpu:  # a GPU would have to wait for the size in the middle of a graph
+                return None
+            return Reading(
+                op, self.findings.new_size(self.site, elements // 2, self.origin), dim, self.origin, self.site.failure
+            )
+        assert self.example
         count = self._new_reading_symbol(pytree.tree_leaves(self.example.result_of(op, args, kwargs))[0].shape[dim])
         self.shape_env.constrain_symbol_range(count.node.expr, 0, INT64_MAX - 1)
         return Reading(op, count, dim, self.origin)

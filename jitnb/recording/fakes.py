@@ -14,12 +14,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import sympy
 import torch
 
 from jitnb.recording.policy import INT64_MAX
 from jitnb.recording.refusal import NEEDS_VALUES, Refusal
 from jitnb.recording.rewrites import RESAMPLERS
-from jitnb.recording.symbols import example, specialize
+from jitnb.recording.symbols import example, expression, specialize
 from jitnb.recording.trials import Call, Layout, Trial, as_sequence, may_be_tried, try_any_size, try_call
 from jitnb.torch_private import (
     FakeTensor,
@@ -79,6 +80,7 @@ class RecordingMode(FakeTensorMode):
     def __init__(self, shape_env: ShapeEnv, guards_overflow: bool = True) -> None:
         super().__init__(shape_env=shape_env, allow_fallback_kernels=False, static_shapes=True)
         self.guards_overflow = guards_overflow  # whether a symbol may be assumed to fit the dtype it is converted to
+        self.read_from: dict[sympy.Basic, torch.dtype] = {}  # for the result of `item()`: its tensor's dtype
         self.observer: Observer | None = None
         self._is_nested = False
         self._bug: Exception | None = None
@@ -175,7 +177,10 @@ class RecordingMode(FakeTensorMode):
         """Whether a number is too large for the result's dtype. It is then made a constant, for the trial to judge."""
         given = [args[i] if i < len(args) else kwargs.get(name) for i, name in _scalar_parameters(op)]
         kinds = (int, float, torch.SymInt, torch.SymFloat) if self.guards_overflow else (int, float)
-        return bool([specialize(number) for number in given if type(number) in kinds and not _holds(dtype, number)])
+        numbers = [number for number in given if type(number) in kinds]
+        if self.read_from:
+            numbers = [number for number in numbers if self.read_from.get(expression(number)) is not dtype]
+        return bool([specialize(number) for number in numbers if not _holds(dtype, number)])
 
     def like(self, shape: Sequence[Any], real: Layout) -> Any:
         """A dense fake whose dimensions lie in memory in the same order as those of `real`."""

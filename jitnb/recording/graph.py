@@ -153,7 +153,7 @@ class GraphBuilder:
     def _bind(self, node: fx.Node, result: object, origin: Origin | None) -> None:
         if isinstance(result, FakeTensor):
             self._tensors[id(result)] = node
-        elif isinstance(result, torch.SymInt):
+        elif isinstance(result, torch.SymInt | torch.SymFloat):
             self._numbers.setdefault(expression(result), node)
         elif isinstance(result, tuple | list):
             for index, item in enumerate(result):

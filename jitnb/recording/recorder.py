@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +15,12 @@ from torch import fx
 
 from jitnb.graphs.contracts import CapturedGraph
 from jitnb.graphs.notes import annotate, value_of
+from jitnb.graphs.readings import READ, Reading, checked_size
 from jitnb.journal.origin import Origin
 from jitnb.recording import modes, operator_warnings, rewrites, rules
 from jitnb.recording.data import DataMode
 from jitnb.recording.effects import Effects
+from jitnb.recording.findings import Findings, Site, float_arithmetic
 from jitnb.recording.gradients import check_gradient_call
 from jitnb.recording.graph import GraphBuilder, plain_arguments
 from jitnb.recording.guards import Bind, Guards, GuardWriter, Number, Spell, Speller
@@ -26,8 +29,8 @@ from jitnb.recording.patches import Patches
 from jitnb.recording.policy import History, Policy
 from jitnb.recording.refusal import NEEDS_VALUES, Refusal, is_from_torch, refusal_for
 from jitnb.recording.regions import Region
-from jitnb.recording.symbols import Symbols, evaluate, example, specialize
-from jitnb.recording.value_reads import ValueReads
+from jitnb.recording.symbols import Scalar, Symbols, evaluate, example, expression, specialize
+from jitnb.recording.value_reads import CONVERSIONS, ValueReads
 from jitnb.torch_private import (
     SYMBOLIC,
     Arguments,
@@ -39,6 +42,7 @@ from jitnb.torch_private import (
     storage_id,
 )
 
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _TAKE_A_TENSOR = (torch.Tensor.requires_grad_, torch.Tensor.type)
 
 
@@ -52,6 +56,7 @@ class Recording:
     has_parameters: bool
     written: list[int]  # the positions of the inputs whose memory is written
     labels: dict[str, str]  # for each size symbol
+    findings: Findings
 
     def captured(self, is_repeated: bool = False) -> CapturedGraph:
         assert self.graph is not None
@@ -79,6 +84,7 @@ class Recorder:
         self.symbols = Symbols()
         self._mode = DataMode(self.symbols, export and export.scope)
         self.readings = self._mode.readings
+        self.findings = self._mode.findings
         self.last_error = ""  # of the latest call that PyTorch rejected
         self._modes = modes.Modes()
         self.patches = Patches()
@@ -158,9 +164,48 @@ class Recorder:
             raise Refusal("tensor_value", rules.display_name(function)) from None
         except Refusal as refusal:
             self.last_error = refusal.detail if refusal.kind == "raises" else ""
+            if refusal.kind in ("raises", "unsupported_operator"):  # perhaps only for the made-up hints
+                self.findings.note_need(pytree.tree_leaves((args, kwargs)))
             raise
         self._export.on_call(function, args, kwargs, result)
         return result
+
+    def call_on_data(self, function: object, args: Arguments, kwargs: Keywords, origin: Origin, site: Site) -> object:
+        """Try again a call that was refused because it looks at data, with symbols for what it finds there."""
+        if function not in CONVERSIONS:
+            self._mode.site = site
+            try:
+                return self.call(function, args, kwargs, origin)
+            finally:
+                self._mode.site = None
+        tensor = args[0]
+        is_float = tensor.is_floating_point()
+        is_plain = tensor.is_cpu and (is_float or tensor.dtype in _INTEGERS) and tensor.numel() == 1
+        if not is_plain or (function is not torch.Tensor.item and tensor.requires_grad):  # which warns
+            raise Refusal("tensor_value", rules.display_name(function))
+        number = self.findings.new_number(site, is_float, origin)
+        self._mode.read_from[expression(number)] = tensor.dtype
+        self._add_finding(torch.Tensor.item, (tensor,), number, Reading(READ, number, None, origin))
+        return self.compute(convert, number) if (convert := CONVERSIONS[function]) else number
+
+    def _add_finding(self, function: object, args: Arguments, symbol: Scalar, *readings: Reading) -> None:
+        annotate(self._graph.add_operator(function, args, {}, symbol, self._mode.origin), readings=readings)
+        self._effects.append(Effects(self._inputs, [], can_raise=True))
+
+    def _check_sizes(self, readings: list[Reading], tensors: list[FakeTensor]) -> None:
+        """Python may have relied on a size being at least 2, so the captured graph checks that too."""
+        for reading in readings:
+            size = reading.symbol.node.expr
+            places = [
+                (x, dim)
+                for x in tensors
+                for dim, n in enumerate(x.shape)
+                if isinstance(n, torch.SymInt) and n.node.expr == size
+            ]
+            if places:
+                self._add_finding(checked_size, (*places[0], reading.failure), reading.symbol)
+            elif self.findings.sites_of(tensors) & self.findings.sites_of([reading.symbol]):
+                self.findings.note_need([reading.symbol])
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], origin: Origin) -> Any:
         if function in rules.REFUSED:
@@ -213,11 +258,14 @@ class Recorder:
             raise Refusal("active_mode", self._modes.foreign)
 
     def _record(self, function: Any, args: Any, kwargs: dict[str, Any], operands: list[Any], origin: Origin) -> Any:
+        self.findings.note_conditions()
         self._check_call(function, args, kwargs, operands)
         effects, earlier = Effects(self._inputs, operands), len(self.readings)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             result = self._run(function, args, kwargs, effects)
+        self.findings.note_conditions(of_an_operator=True)
+        self.findings.note_use(operands)
         leaves = pytree.tree_leaves(result) if isinstance(result, tuple | list) else [result]
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         self._check_result(function, leaves, tensors, effects)
@@ -241,6 +289,9 @@ class Recorder:
         node = self._graph.add_operator(rules.graph_target(function), args, kwargs, result, origin)
         in_python = self._needs_python_dispatcher(function, operands)
         annotate(node, python_dispatcher=in_python, readings=tuple(self.readings[earlier:]))
+        if self._mode.site:
+            effects.can_raise = True
+            self._check_sizes(self.readings[earlier:], tensors)
         return result
 
     def _needs_python_dispatcher(self, function: Any, operands: list[Any]) -> bool:
@@ -362,6 +413,9 @@ class Recorder:
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
         """Python's arithmetic (`operator`, `math`, `int`, `min`, ...) on numbers of which some are symbolic."""
+        if (result := self.compute_on_findings(function, operands)) is not None:
+            return result
+        self.findings.note_need(operands)
         result = evaluate(function, operands)
         if not any(isinstance(operand, SYMBOLIC) for operand in operands):
             return result
@@ -379,12 +433,40 @@ class Recorder:
         self._graph.add_query(exact, operands, {}, result, None)
         return result
 
+    def compute_on_findings(self, function: object, operands: tuple[Scalar, ...]) -> object:
+        """The result, if an operand depends on data and the graph can do the arithmetic. Otherwise None."""
+        if not self.findings.sites_of(operands):
+            return None
+        kind = type(example(operands[0]))
+        if len(operands) == 1 and function in (kind, operator.pos, operator.index if kind is int else float):
+            return operands[0]
+        if (
+            function in (operator.eq, operator.ne)
+            and kind is int
+            and expression(operands[0]) == expression(operands[1])
+        ):
+            return function is operator.eq
+        if exact := self.symbols.exact_form(function, operands):
+            if not isinstance(result := exact(*operands), torch.SymInt):
+                return None
+            self._graph.add_query(exact, operands, {}, result, None)
+            return result
+        if arithmetic := float_arithmetic(function, operands):
+            with suppress(Refusal):
+                if type(hint := evaluate(arithmetic, operands)) is float and math.isfinite(hint):
+                    result = self.findings.new_result(hint, operands, self._mode.origin)
+                    self._add_finding(arithmetic, operands, result, Reading(arithmetic, result, None, None))
+                    return result
+        return None
+
     def specialize(self, number: Any) -> Any:
         """The present value of a SymInt, SymFloat or SymBool, guarded. Anything else is returned as it is."""
+        self.findings.note_need([number])
         return specialize(number)
 
     def example(self, number: Any) -> Any:
         """The present value of a symbolic number, unguarded."""
+        self.findings.note_need([number])
         return example(number)
 
     def source(self, number: Any, spell: Spell, bind: Bind) -> str:
@@ -396,7 +478,7 @@ class Recorder:
     def finish(self, outputs: Sequence[Any]) -> Recording:
         """Close the graph, with these fakes as its results."""
         if not self.ops:
-            return Recording(None, [], 0, False, False, False, [], {})
+            return Recording(None, [], 0, False, False, False, [], {}, self.findings)
         self._switch_modes({}, None)
         graph, self.arguments = self._graph.finish(outputs, self._pristine)
         example_inputs = [value_of(node) for node in graph.graph.find_nodes(op="placeholder")]
@@ -405,7 +487,9 @@ class Recorder:
         written = [i for i, each in enumerate(self.arguments) if type(each) is TensorInput and each.memory.is_written]
         labels = {str(symbol): variable.label for symbol, variable in self.symbols.variables.items()}
         has_parameters = any(each.kind == "parameter" for each in self._inputs.tensors)
-        return Recording(graph, example_inputs, self.ops, draws_random, can_raise, has_parameters, written, labels)
+        return Recording(
+            graph, example_inputs, self.ops, draws_random, can_raise, has_parameters, written, labels, self.findings
+        )
 
     def _pristine(self, source: TensorInput) -> Any:
         return self._inputs.make_fake(source) if source.memory.is_written else source.fake

@@ -20,6 +20,8 @@ from jitnb.recording.policy import Range, can_be_symbol
 from jitnb.recording.refusal import Refusal
 from jitnb.torch_private import SYMBOLIC, DimDynamic, NamedSource, PythonPrinter, ShapeEnv, original_expression
 
+Scalar = int | float | torch.SymInt | torch.SymFloat | torch.SymBool
+
 _SIZE_LETTERS = "nmkpqr"
 
 _EXACT_ON_INTS: dict[Any, Any] = {
@@ -75,6 +77,7 @@ class Symbols:
     def __init__(self) -> None:
         self.env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
         self.variables: dict[sympy.Symbol, Variable] = {}
+        self._findings: set[sympy.Symbol] = set()
         self._derived: dict[Hashable, Any] = {}
 
     def new_size(
@@ -92,6 +95,19 @@ class Symbols:
         wrap = self.env.create_symintnode if type(number) is int else self.env.create_symfloatnode
         value = wrap(symbol, hint=number)
         self.variables[symbol] = Variable(value, name, name, origin, **provenance)
+        return value
+
+    def new_finding(self, hint: float, origin: Origin | None, is_size: bool = False) -> Scalar:
+        """A symbol that the graph computes from data, and that no guard can see. A size is at least 2."""
+        name = f"u{len(self._findings)}"
+        if is_size:
+            value = self.env.create_symintnode(
+                self.env.create_symbol(hint, self._source(), DimDynamic.DYNAMIC), hint=hint
+            )
+            self.variables[value.node.expr] = Variable(value, name, name, origin)
+        else:
+            value = self.new_number(hint, name, origin)
+        self._findings.add(value.node.expr)
         return value
 
     def _source(self) -> NamedSource:
@@ -124,8 +140,8 @@ class Symbols:
         return self._derived[signature]
 
     def conditions(self) -> Iterator[sympy.Basic]:
-        """All that has been assumed of the symbols, apart from the ranges that they were made with."""
-        yield from dict.fromkeys(guard.expr for guard in self.env.guards)
+        """All that has been assumed of the symbols, but for findings and the ranges that the symbols were made with."""
+        yield from dict.fromkeys(g.expr for g in self.env.guards if self._findings.isdisjoint(g.expr.free_symbols))
 
     def pinned_since(self, conditions: int) -> Iterator[str]:
         """The names of the inputs whose exact values have been assumed since there were so many conditions."""

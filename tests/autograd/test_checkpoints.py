@@ -22,7 +22,7 @@ def block(x):
 
 def in_pieces(x):
     y = block(x)
-    return block(y * y[y > 0].square().mean())
+    return block(y * y[y > 0][:99].square().mean())
 
 
 def nested(x):

@@ -50,7 +50,7 @@ THREE_BREAKS = """
 def f(x):
     x = x.sin()
     if x.sum() > 0:
-        x = x * x.max().item()
+        x = x * x.max().tolist()
     jitnb.graph_break()
     return x + torch.rand(3)
 """

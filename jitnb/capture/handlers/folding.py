@@ -109,6 +109,8 @@ def compute(t: Tracer, function: Any, values: list[Any], template: str = "") -> 
         operands = [t.outside.operand(each) for each in values]
         if any(type(each) is range for each in operands):
             return evaluate(t, function, *[t.concrete(each) for each in operands])
+        if (result := t.recorder.compute_on_findings(function, tuple(operands))) is not None:
+            return result
         evaluate(t, function, *[t.recorder.example(each) for each in operands])
         return t.recorder.compute(function, *operands)
     if all(type(each) not in (Number, Lazy) for each in values):

@@ -14,6 +14,7 @@ from jitnb.capture.handlers.table import DECLINE, handles
 from jitnb.capture.markers import RegionSettings
 from jitnb.capture.tracing.values import Lazy, Object
 from jitnb.journal.units import INLINED, RegionRecord
+from jitnb.recording.symbols import example
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -64,7 +65,7 @@ def share_repeated_block(t: Tracer, module: Object, args: tuple[Any, ...], path:
     if module.real is None or hasattr(module.kind.forward, "__jitnb_region__"):  # type: ignore[attr-defined]
         return
     inputs = (each.real if type(each) is Lazy else each for each in args)
-    sizes = [t.recorder.example(size) for size in next((e.shape for e in inputs if isinstance(e, torch.Tensor)), ())]
+    sizes = [example(size) for size in next((e.shape for e in inputs if isinstance(e, torch.Tensor)), ())]
     # Each weight is used once for each place in the input: each token, or each pixel of a batch of images.
     places = math.prod(sizes[:1] + sizes[2:] if len(sizes) > 3 else sizes[:-1])
     weights = sum(each.numel() for each in module.real.parameters() if not torch.nn.parameter.is_lazy(each))

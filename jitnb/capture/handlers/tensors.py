@@ -19,14 +19,16 @@ from jitnb.capture.ownership import is_library_file
 from jitnb.capture.tracing.frames import TracedFrame
 from jitnb.capture.tracing.sources import describe
 from jitnb.capture.tracing.values import Method, Object, Value
-from jitnb.recording import Refusal
+from jitnb.recording import Refusal, Site
 from jitnb.recording.rules import VIEW_ATTRIBUTES
+from jitnb.recording.value_reads import CONVERSIONS
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
 
 CHECK_AT_LINE = "the check at line"  # how the message of a graph's assertion starts
 _CLEARED = "its gradient is cleared"  # in the tracer's memo, with the id of an input's fake
+_BACKENDS_THAT_FIND_SIZES = ("auto", "cpu", "reference", "eager", "aot_eager")  # others may expect fixed shapes
 _METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
@@ -58,13 +60,32 @@ def record(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, An
             return result
         raise _break_for(problem.value) from None
     try:
-        return _value(t, t.recorder.call(function, operands, keywords, t.origin))
+        return _value(t, _call(t, function, operands, keywords))
     except Refusal as refusal:
         if refusal.kind == "tensor_value" and getattr(function, "__module__", "") == "torch.nn.functional":
             return DECLINE  # it may only be checking its arguments, which the graph can do
         if refusal.kind == "native_call" and type(function) is types.FunctionType:
             return DECLINE  # it calls something that the user has patched in
         raise Break(refusal.kind) from None
+
+
+def _call(t: Tracer, function: object, operands: list[object], keywords: dict[str, object]) -> object:
+    try:
+        return t.recorder.call(function, operands, keywords, t.origin)
+    except Refusal as refusal:
+        is_number = refusal.kind == "tensor_value" and function in CONVERSIONS and len(operands) == 1
+        site = (is_number or refusal.kind == "data_dependent_shape") and _site_for_data(t)
+        if not site:
+            raise
+    return t.recorder.call_on_data(function, operands, keywords, t.origin, site)
+
+
+def _site_for_data(t: Tracer) -> Site | None:
+    """Where the graph may find a size or number in a tensor's data, unless this call has to be a break."""
+    failure = f"{CHECK_AT_LINE} {t.origin.line} has failed"
+    can_compile = t.options.dynamic is not False and t.options.backend in _BACKENDS_THAT_FIND_SIZES
+    has_failed = t.lessons.failed_checks[failure] >= limits.FAILURES_OF_A_CHECK or t.place in t.lessons.data_breaks
+    return Site(t.place, failure) if can_compile and not has_failed and not t.is_in_handler else None
 
 
 def _break_for(value: Any) -> Break:

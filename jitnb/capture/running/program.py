@@ -303,6 +303,9 @@ class Program:
         try:
             with warnings.catch_warnings(action="ignore"):  # the segment repeats those that eager would give
                 compiled = self.compile_graph(recording.captured(self.is_repeated), self.options, record)
+            recording.findings.note_conditions(of_an_operator=True)
+            if recording.findings.needed_in_python():
+                raise Unsupported("the compiled code would hold for only some values of a size that depends on data")
         except Unsupported as error:
             self._fall_back("unsupported", screened(str(error)), record.origin, rests_on=(variant,))
             compiled = recording.graph.forward

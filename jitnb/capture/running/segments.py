@@ -85,6 +85,8 @@ class Draft:
         self.last_line = self._spell_ending(stop)
         state = values_of(tracer.frames, self.shape)
         self.varying = [index for index, each in enumerate(state) if tracer.outside.is_varying(each)]
+        tracer.recorder.findings.note_need(rebuilder.symbols.values())
+        tracer.leave_inspected_data()
         tracer.outside.guard_distinctness()
         self.steps = tracer.outside.checklist.steps
         self.recording = tracer.recorder.finish(list(rebuilder.outputs.values()))

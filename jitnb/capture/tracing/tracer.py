@@ -51,6 +51,7 @@ class Lessons:
     native_code: dict[bytes, Break] = field(default_factory=dict)
     native_places: dict[Place, Break] = field(default_factory=dict)
     inlined_regions: set[Any] = field(default_factory=set)  # the places and laps of calls that found no room
+    data_breaks: set[object] = field(default_factory=set)  # the places whose look at data Python needs the result of
     failed_checks: Counter[str] = field(default_factory=Counter)  # by the message of the graph's assertion
 
 
@@ -118,6 +119,7 @@ class Tracer(Machine):
             stop = Stop(self.run())
         except Stop as caught:
             stop = replace(caught)  # with no traceback, which would hold the state
+        self.leave_inspected_data(with_unused=True)
         self._stopped_by = stop.cause
         self._leave_inspected_draw()
         for check in self.before_stop:
@@ -250,6 +252,7 @@ class Tracer(Machine):
         if self._resumable is not None:
             return calls.dispatch(self, function, args, kwargs)
         self._leave_inspected_draw()
+        self.leave_inspected_data()
         self.step += 1
         call = function, args, kwargs
         if self.step == self.plan.step:
@@ -263,6 +266,7 @@ class Tracer(Machine):
                 self._give_way(call, known)
             return self._dispatch_noting_pins(call)
         except Break as caught:
+            self.leave_inspected_data()
             cause, caught.__context__ = caught.with_traceback(None), None
         except Raised as raised:
             first = raised.error.memo.setdefault("step", self.step) if type(raised.error) is Object else self.step
@@ -313,6 +317,12 @@ class Tracer(Machine):
         """A guard on a random number would fail at random, so the draw is a break after all."""
         if step := self.outside.checklist.inspected_draw:
             raise Restart(step, Break("native_call"))
+
+    def leave_inspected_data(self, with_unused: bool = False) -> None:
+        """Python needs a size or number that the graph was to find in data, so finding it is a break after all."""
+        if self.recorder.findings and (places := self.recorder.findings.needed_in_python(with_unused)):
+            self.lessons.data_breaks |= places
+            raise Restart
 
     def _library_call_around(self, cause: Break) -> TracedFrame | None:
         """The outermost frame of a library that is better called natively than resumed in its middle."""
@@ -399,6 +409,7 @@ class Tracer(Machine):
         loop.passes += 1
         if loop.is_over_layers:
             return
+        self.leave_inspected_data(with_unused=loop.passes > 1)
         if key in self.lessons.cut_loops and self._resumable is None and (self.step or loop.passes > 1):
             raise Stop(cause=self.lessons.cut_loops[key], is_at_loop=True)
         if loop.passes > limits.PASSES_ALWAYS_UNROLLED:
@@ -417,6 +428,7 @@ class Tracer(Machine):
         self._give_up(frame, Break("limit", f"{name} has a loop that is too long to unroll, so it runs in Python"))
 
     def _give_up(self, frame: TracedFrame, cause: Break) -> None:
+        self.leave_inspected_data(with_unused=True)
         if self._resumable is not None and frame in self.frames[self._resumable :]:
             raise Restart(self.step, cause)
         if frame.born is None:
