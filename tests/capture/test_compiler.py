@@ -169,7 +169,7 @@ def test_only_functions_and_modules_can_be_compiled(capture, target):
 
 
 def test_threads_share_compiled_code(capture):
-    compiled, results = capture(lambda x: x * x.sum().item()), []
+    compiled, results = capture(lambda x: x * x.sum().tolist()), []
     threads = [threading.Thread(target=lambda: results.extend(compiled(X) for _ in range(50))) for _ in range(4)]
     for action in ("start", "join"):
         for thread in threads:

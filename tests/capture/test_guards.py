@@ -165,7 +165,7 @@ def test_compiled_code_keeps_none_of_the_users_objects_alive(capture):
     class Model(nn.Linear):
         def forward(self, x):
             y = super().forward(x)
-            return y * y.sum().item()
+            return y * y.sum().tolist()
 
     model, x = Model(3, 3), torch.ones(3)
     compiled = capture(lambda model, x: model(x))

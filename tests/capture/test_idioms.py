@@ -222,7 +222,7 @@ def test_changes_are_told_in_the_users_names(capture):
         for row in rows:
             x = x + row.sum()
             jitnb.graph_break()
-        return x[x > 4].sum()
+        return x[x > 4][:99].sum()
 
     compiled = capture(f)
     compiled(X, [X[:1], X[:1].double()])
@@ -292,14 +292,14 @@ def test_an_update_written_by_hand_has_no_break():
     assert_same(run(jitnb.compile(step, fullgraph=True, backend="aot_eager")), run(step))
 
 
-def test_an_assignment_of_many_values_under_a_mask_is_said_to_depend_on_data(capture):
+def test_an_assignment_of_many_values_under_a_mask_is_no_break(capture):
     def f(x):
         y = torch.zeros(3)
         y[x > 1] = x[:2]
         return y
 
     assert_same(capture(f)(X), f(X))
-    assert capture.kinds == ["data_dependent_shape"]
+    assert not capture.kinds and len(capture.graphs) == 1
 
 
 def test_an_assignment_of_data_does_not_rely_on_inputs_that_happen_to_share_memory(capture):

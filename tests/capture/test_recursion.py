@@ -50,7 +50,7 @@ def test_modules_that_hold_their_like_are_no_recursion(capture):
             self.inner = Nest(depth - 1) if depth else None
 
         def forward(self, x):
-            return self.inner(x + 1) if self.inner else x * x.sum().item()
+            return self.inner(x + 1) if self.inner else x * x.sum().tolist()
 
     model = Nest(2 * limits.RECURSION_WITH_BREAKS)
     assert_same(capture(model)(torch.ones(3)), model(torch.ones(3)))

@@ -116,6 +116,19 @@ def test_counts_that_must_be_equal_are_checked():
         compiled(x, torch.ones(5))
 
 
+@pytest.mark.parametrize("values", [lambda x: x[:3], lambda x: x[x < 0]])
+def test_values_that_do_not_fit_a_mask_raise(values):
+    def function(x):
+        y = x.sin()
+        y[x > 0] = values(x)
+        return y + 1
+
+    compiled, x = jitnb.compile(function), torch.tensor([1.0, 2, 3, -1, -2, -3])
+    torch.testing.assert_close(compiled(x), function(x))
+    with pytest.raises(RuntimeError, match="shape mismatch"):
+        compiled(torch.tensor([1.0, 2, 3, 4, -2, -3]))
+
+
 @pytest.mark.breaks("data_dependent_shape")
 def test_a_mask_that_is_often_empty_becomes_a_break(seen):
     compiled = jitnb.compile(lambda x: x[x > 0].sum() + 1)
