@@ -82,7 +82,7 @@ class Recorder:
         self._policy = Policy(history, dynamic)
         self._export = export
         self.symbols = Symbols()
-        self._mode = DataMode(self.symbols, export and export.scope)
+        self._mode = DataMode(self.symbols, export.scope if export else None)
         self.readings = self._mode.readings
         self.findings = self._mode.findings
         self.last_error = ""  # of the latest call that PyTorch rejected
@@ -188,7 +188,10 @@ class Recorder:
         self._add_finding(torch.Tensor.item, (tensor,), number, Reading(READ, number, None, origin))
         return self.compute(convert, number) if (convert := CONVERSIONS[function]) else number
 
-    def _add_finding(self, function: object, args: Arguments, symbol: Scalar, *readings: Reading) -> None:
+    def _add_finding(
+        self, function: Callable[..., object], args: Arguments, symbol: Scalar, *readings: Reading
+    ) -> None:
+        assert self._mode.origin
         annotate(self._graph.add_operator(function, args, {}, symbol, self._mode.origin), readings=readings)
         self._effects.append(Effects(self._inputs, [], can_raise=True))
 

@@ -10,7 +10,7 @@ import operator
 import re
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 import torch
@@ -20,7 +20,7 @@ from jitnb.recording.policy import Range, can_be_symbol
 from jitnb.recording.refusal import Refusal
 from jitnb.torch_private import SYMBOLIC, DimDynamic, NamedSource, PythonPrinter, ShapeEnv, original_expression
 
-Scalar = int | float | torch.SymInt | torch.SymFloat | torch.SymBool
+Scalar: TypeAlias = int | float | torch.SymInt | torch.SymFloat | torch.SymBool
 
 _SIZE_LETTERS = "nmkpqr"
 

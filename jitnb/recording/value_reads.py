@@ -95,8 +95,13 @@ class ValueReads:
             return tuple(map(self._subscript, index))
         if type(index) is slice:
             return slice(*map(self._subscript, (index.start, index.stop, index.step)))
-        is_number = type(index) is FakeTensor and not index.dim() and index.dtype in (torch.int32, torch.int64)
-        return self._read(index) if is_number and index.constant is None else index
+        is_number = (
+            isinstance(index, FakeTensor)
+            and not index.dim()
+            and index.constant is None
+            and index.dtype in (torch.int32, torch.int64)
+        )
+        return self._read(index) if is_number else index
 
     def _as_list(self, tensor: FakeTensor) -> object:
         if not tensor.dim():

@@ -105,7 +105,7 @@ class Rebuilder:
         return self._made[id(value)][0]
 
     def _frozen(self, value: object) -> object:
-        if type(value) is torch.Size:  # which cannot hold what stands for a symbol
+        if isinstance(value, torch.Size):  # which cannot hold what stands for a symbol
             return tuple(value)
         if type(value) is Text or (isinstance(value, Lazy | Number) and type(value.real) in (int, float)):
             return self.tracer.concrete(value)
