@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo lab test lint bench operators fuzz course matrix frontend check-frontend
+.PHONY: demo lab test lint bench operators fuzz course matrix platforms frontend check-frontend
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -44,6 +44,9 @@ course: $(VENV)/has-test
 
 matrix: $(VENV)/has-matrix
 	UV=$(BIN)/uv bash .ci/matrix $(ARGS)
+
+platforms: $(VENV)/has-matrix
+	UV=$(BIN)/uv TORCH="$(TORCH)" bash .ci/platforms $(ARGS)
 
 frontend:
 	cd extension && npm ci && npm run build

@@ -76,25 +76,26 @@ def no_pool(monkeypatch):
         yield
 
 
-def checked_facts(function, *arguments):
-    torch.testing.assert_close(jitnb.compile(function)(*arguments), function(*arguments))
+def checked_facts(function, side):
+    x = torch.randint(-4, 5, (side, side)).float()  # their sums are exact in any order
+    torch.testing.assert_close(jitnb.compile(function)(x), function(x))
     return jitnb.report().to_dict()
 
 
 @pytest.mark.no_kernels
 @pytest.mark.falls_back("unsupported")
 def test_without_a_pool_big_tensors_are_atens(no_pool):
-    (fallback,) = checked_facts(lambda x: x.sin() + 1, torch.rand(600, 600))["fallbacks"]
+    (fallback,) = checked_facts(lambda x: x.sin() + 1, 520)["fallbacks"]
     assert openmp.NO_POOL in fallback["reason"] and not kernels_run("generated")
 
 
 def test_without_a_pool_a_big_product_is_atens_and_small_work_is_compiled(no_pool):
-    (graph,) = checked_facts(lambda x: (x @ x).relu(), torch.rand(300, 300))["graphs"]
+    (graph,) = checked_facts(lambda x: (x @ x).relu(), 300)["graphs"]
     assert kernels_run("library") and kernels_run("generated")
     assert openmp.NO_POOL in graph["notes"][0]
 
 
 def test_nothing_is_left_to_an_aten_that_has_one_thread_too(no_pool):
     torch.set_num_threads(1)
-    (graph,) = checked_facts(lambda x: (x @ x).relu(), torch.rand(600, 600))["graphs"]
+    (graph,) = checked_facts(lambda x: (x @ x).relu(), 520)["graphs"]
     assert kernels_run("generated") and not kernels_run("library") and not graph["notes"]
