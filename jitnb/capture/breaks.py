@@ -21,6 +21,7 @@ class Hint(enum.StrEnum):
     REMOVE_CACHE = "Remove the cache from the function, and it is traced like any other."
     NOT_REENTRANT = "Pass use_reentrant=False."
     PLAIN_CHECKPOINT = "Leave out context_fn, debug and preserve_rng_state."
+    MATERIALIZE = "Remove the call of ctx.set_materialize_grads."
     PLAIN_FUNCTION = "Pass every argument by position, and return new tensors, alone or in a plain tuple."
 
 
@@ -129,12 +130,12 @@ KINDS = {
     ),
     "custom_function": Kind(
         "An `autograd.Function` with side effects",
-        "{}",
+        "{} runs in Python",
         "Keep forward and backward free of side effects, and pass all that backward needs through ctx.",
     ),
     "checkpoint": Kind(
         "A checkpointed function with side effects",
-        "{}",
+        "{} runs in Python",
         "Keep side effects out of the checkpointed function.",
     ),
     "disabled": Kind(
@@ -226,7 +227,8 @@ class Break(Exception):
         """The break of a library call that runs natively as a whole, because this one is inside it."""
         if self.kind != "native_call":
             return self
-        return Break(self.kind, "", f"reaches {self.subject}, which {self.why}", self.hint)
+        is_innermost = not self.why.startswith("reaches ")
+        return native(f"reaches {self.subject}, which {self.why}" if is_innermost else self.why, self.hint)
 
 
 def native(why: str, hint: str = "", subject: str = "") -> Break:

@@ -15,7 +15,7 @@ def graph_break() -> None:
     """End the current graph here. Outside compiled code it does nothing."""
 
 
-def disable(function: Callable[..., Any] | None = None) -> Callable[..., Any]:
+def disable(function: Callable[..., object] | None = None) -> Callable[..., Any]:
     """Make compiled code call `function`, and all that it calls, as ordinary Python. Also a decorator."""
     if function is None:
         return disable
@@ -28,9 +28,9 @@ def disable(function: Callable[..., Any] | None = None) -> Callable[..., Any]:
     return twin_of(function, _disabled)
 
 
-def _disabled(function: Callable[..., Any]) -> Callable[..., Any]:
+def _disabled(function: Callable[..., object]) -> Callable[..., Any]:
     @functools.wraps(function, updated=())
-    def disabled(*args: Any, **kwargs: Any) -> Any:
+    def disabled(*args: object, **kwargs: object) -> Any:
         with unwatched():
             return function(*args, **kwargs)
 
@@ -49,7 +49,7 @@ class RegionSettings:
 
 
 def region(
-    function: Callable[..., Any] | None = None,
+    function: Callable[..., object] | None = None,
     *,
     max_reuse_entries: int = 8,
     reuse_hash_fn: Callable[..., int] | None = None,
@@ -81,12 +81,12 @@ def region(
     return functools.partial(_marked, settings) if function is None else _marked(settings, function)
 
 
-def _marked(settings: RegionSettings, function: Callable[..., Any]) -> Callable[..., Any]:
+def _marked(settings: RegionSettings, function: Callable[..., object]) -> Callable[..., Any]:
     if not isinstance(function, (FunctionType, MethodType)):
         raise TypeError(f"jitnb.region takes a function or a module's `forward`, not {function!r}")
 
     @functools.wraps(function)
-    def marked(*args: Any, **kwargs: Any) -> Any:
+    def marked(*args: object, **kwargs: object) -> Any:
         return function(*args, **kwargs)
 
     marked.__jitnb_region__ = settings  # type: ignore[attr-defined]

@@ -115,7 +115,7 @@ class _Proxy:
     def _of_copy(self, duplicate: object) -> Any:
         return self if duplicate is self._jitnb_original else twin_of(duplicate, self._jitnb_wrap)
 
-    def __reduce_ex__(self, protocol: Any) -> str | tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> str | tuple[Any, ...]:
         """A function is pickled by its name, which a decorator or a cell has given to a twin."""
         original = self._jitnb_original
         if _stores_functions_itself(sys._getframe(1)):
@@ -178,7 +178,7 @@ class _Instance:
     def __init_subclass__(cls) -> None:
         """The original's may register the class, or require keywords."""
 
-    def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, /, *args: object, **kwargs: object) -> Any:
         return _original_class(cls)(*args, **kwargs)  # a slice of a Sequential is not this module
 
     def _adopt(self, original: Any, wrap: Wrap) -> Any:
@@ -213,7 +213,7 @@ class _Instance:
         object.__setattr__(twin, "_jitnb_has_hooks", self._jitnb_has_hooks)
         return twin
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return _pickled_as(self._jitnb_original)
 
 
@@ -246,7 +246,7 @@ def _subclass_of(cls: type) -> type:
 
 def _noting_hooks(cls: type, name: str) -> Callable[..., Any]:
     @functools.wraps(getattr(cls, name))
-    def register(twin: _Instance, /, *args: Any, **kwargs: Any) -> Any:
+    def register(twin: _Instance, /, *args: object, **kwargs: object) -> Any:
         handle = getattr(twin._jitnb_original, name)(*args, **kwargs)
         object.__setattr__(twin, "_jitnb_has_hooks", True)
         return handle

@@ -71,7 +71,7 @@ class _Pure(torch.autograd.Function):
 
 
 class _Logged(_Pure):
-    forward = staticmethod(lambda ctx, x: print(end="") or x * 2)
+    forward = staticmethod(lambda ctx, x: _SEEN.append(1) or x * 2)
 
 
 _WEIGHT, _SEEN = torch.ones(3, requires_grad=True), []
@@ -102,7 +102,7 @@ HINTS = {
     "live_generator": (lambda x: (x * k for k in (1, 2)), lambda x: [x * k for k in (1, 2)]),
     "unsupported_code": (lambda x: _evaluates(x), _plus_one),
     "backward_hook": (lambda x: _HOOKED(x), lambda x: _UNHOOKED(x)),
-    "custom_function": (lambda x: _Logged.apply(x.sin()), lambda x: _Pure.apply(x.sin())),
+    "custom_function": (lambda x: _Logged.apply(x * _WEIGHT), lambda x: _Pure.apply(x * _WEIGHT)),
     "checkpoint": (
         lambda x: checkpoint(lambda y: [_SEEN.append(1), y.sin()][1], x * _WEIGHT, use_reentrant=False),
         lambda x: checkpoint(torch.sin, x * _WEIGHT, use_reentrant=False),

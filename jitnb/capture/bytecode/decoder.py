@@ -59,7 +59,7 @@ def _reader_of_variables(code: CodeType) -> str:
     return "names a variable in a query" if has_expression and is_local else ""
 
 
-def _apply(function: Callable[..., Any], operands: int, *constants: Any) -> Step:
+def _apply(function: Callable[..., object], operands: int, *constants: object) -> Step:
     return Op.APPLY, (function, operands, constants)
 
 

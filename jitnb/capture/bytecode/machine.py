@@ -27,11 +27,11 @@ class Frame:
     def instruction(self) -> Instruction:
         return self.decoded.instructions[self.position]
 
-    def receive(self, result: Any) -> None:
+    def receive(self, result: object) -> None:
         self.stack.append(result)
         self.position += 1
 
-    def enter_handler(self, handler: Handler, error: Any) -> None:
+    def enter_handler(self, handler: Handler, error: object) -> None:
         self.stack[handler.depth :] = [None] * handler.pushes_position + [error]
         self.position = handler.target
 
@@ -39,8 +39,8 @@ class Frame:
 class Raised(Exception):
     """The interpreted program raised `error`."""
 
-    def __init__(self, error: Any) -> None:
-        self.error = error
+    def __init__(self, error: object) -> None:
+        self.error: Any = error  # a real exception or a traced one, by the kind of machine
 
 
 class Machine:
@@ -68,7 +68,7 @@ class Machine:
     def reach_loop(self, frame: Any) -> None:
         """Called at the head of each pass."""
 
-    def leave(self, frame: Any, error: Any) -> None:
+    def leave(self, frame: Any, error: object) -> None:
         """Called when an exception passes out of a frame."""
 
     def run(self, floor: int = 0) -> Any:
@@ -80,7 +80,7 @@ class Machine:
                 error = caught.error
             self.unwind(error, floor)
 
-    def unwind(self, error: Any, floor: int = 0) -> None:
+    def unwind(self, error: object, floor: int = 0) -> None:
         """Move to the nearest handler, or raise if there is none down to depth `floor`."""
         while len(self.frames) > floor:
             frame = self.frames[-1]

@@ -6,9 +6,9 @@ Natively they are simply called. In a trace, each has a handler or is interprete
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container, Generator, Iterable, Mapping, MutableMapping
 from functools import cache
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
 from jitnb.capture.bytecode.instructions import EMPTY, MISSING
@@ -16,24 +16,24 @@ from jitnb.capture.bytecode.instructions import EMPTY, MISSING
 # --- variables
 
 
-def load_global(function: Any, name: str) -> Any:
-    for namespace in (function.__globals__, function.__builtins__):
+def load_global(function: FunctionType, name: str) -> Any:
+    for namespace in (function.__globals__, function.__builtins__):  # type: ignore[attr-defined]
         if name in namespace:
             return namespace[name]
     raise NameError(f"name {name!r} is not defined", name=name)
 
 
-def store_global(value: Any, function: Any, name: str) -> None:
+def store_global(value: object, function: FunctionType, name: str) -> None:
     function.__globals__[name] = value
 
 
-def delete_global(function: Any, name: str) -> None:
+def delete_global(function: FunctionType, name: str) -> None:
     if name not in function.__globals__:
         raise NameError(f"name {name!r} is not defined", name=name)
     del function.__globals__[name]
 
 
-def make_cell(value: Any) -> CellType:
+def make_cell(value: object) -> CellType:
     return CellType() if value is EMPTY else CellType(value)
 
 
@@ -45,7 +45,7 @@ def load_cell(cell: CellType, name: str, is_free: bool) -> Any:
     unbound(name, is_free)
 
 
-def store_cell(value: Any, cell: CellType) -> None:
+def store_cell(value: object, cell: CellType) -> None:
     if value is EMPTY:
         del cell.cell_contents
     else:
@@ -59,11 +59,11 @@ def unbound(name: str, is_free: bool = False) -> NoReturn:
     raise UnboundLocalError(f"cannot access local {problem}")
 
 
-def import_name(level: int, names: Any, function: Any, module: str) -> Any:
+def import_name(level: int, names: tuple[str, ...], function: FunctionType, module: str) -> Any:
     return __import__(module, function.__globals__, None, names, level)
 
 
-def import_from(module: Any, name: str) -> Any:
+def import_from(module: ModuleType, name: str) -> Any:
     found = getattr(module, name, MISSING)
     if found is MISSING:
         found = sys.modules.get(f"{module.__name__}.{name}", MISSING)
@@ -76,19 +76,19 @@ def import_from(module: Any, name: str) -> Any:
 # --- attributes and items, with operands in the order of CPython's stack
 
 
-def store_attribute(value: Any, owner: Any, name: str) -> None:
+def store_attribute(value: object, owner: object, name: str) -> None:
     setattr(owner, name, value)
 
 
-def store_item(value: Any, container: Any, key: Any) -> None:
+def store_item(value: object, container: MutableMapping[object, object], key: object) -> None:
     container[key] = value
 
 
-def contains(item: Any, container: Any) -> bool:
+def contains(item: object, container: Container[object]) -> bool:
     return item in container
 
 
-def special_method(manager: Any, name: str) -> Any:
+def special_method(manager: object, name: str) -> Any:
     """`__enter__` or `__exit__`, looked up on the class and bound."""
     for cls in type(manager).__mro__:
         if name in vars(cls):
@@ -100,19 +100,19 @@ def special_method(manager: Any, name: str) -> Any:
 # --- displays
 
 
-def build_tuple(*items: Any) -> tuple[Any, ...]:
+def build_tuple(*items: object) -> tuple[Any, ...]:
     return items
 
 
-def build_list(*items: Any) -> list[Any]:
+def build_list(*items: object) -> list[Any]:
     return list(items)
 
 
-def build_set(*items: Any) -> set[Any]:
+def build_set(*items: object) -> set[Any]:
     return set(items)
 
 
-def build_dict(*keys_and_values: Any) -> dict[Any, Any]:
+def build_dict(*keys_and_values: object) -> dict[Any, Any]:
     return dict(zip(keys_and_values[::2], keys_and_values[1::2]))
 
 
@@ -124,22 +124,22 @@ def build_string(*parts: str) -> str:
     return "".join(parts)
 
 
-def add_entry(key: Any, value: Any, target: dict[Any, Any]) -> None:
+def add_entry(key: object, value: object, target: dict[object, object]) -> None:
     target[key] = value
 
 
-def add_entries(target: dict[Any, Any], mapping: Any) -> None:
+def add_entries(target: dict[object, object], mapping: Mapping[object, object]) -> None:
     target.update({**mapping})
 
 
-def add_keywords(target: dict[str, Any], mapping: Any) -> None:
+def add_keywords(target: dict[str, object], mapping: Mapping[str, object]) -> None:
     for key, value in {**mapping}.items():
         if key in target:
             raise TypeError(f"got multiple values for keyword argument {key!r}")
         target[key] = value
 
 
-def unpack(values: Any, before: int, after: int | None) -> tuple[Any, ...]:
+def unpack(values: Iterable[object], before: int, after: int | None) -> tuple[Any, ...]:
     """The targets of an assignment. `after` counts those that follow a starred one, if there is one."""
     return _unpacker(before, after)(values)
 
@@ -157,11 +157,11 @@ def _unpacker(before: int, after: int | None) -> Callable[[Any], tuple[Any, ...]
 # --- functions
 
 
-def make_function(code: CodeType, parent: Any) -> Any:
+def make_function(code: CodeType, parent: FunctionType) -> Any:
     return FunctionType(code, parent.__globals__, closure=tuple(CellType() for _ in code.co_freevars))
 
 
-def with_attribute(value: Any, function: Any, name: str) -> Any:
+def with_attribute(value: Any, function: FunctionType, name: str) -> Any:
     """Finish a new function. Its closure, which cannot be assigned, always comes first."""
     if name == "__closure__":
         return FunctionType(function.__code__, function.__globals__, closure=value)
@@ -169,13 +169,15 @@ def with_attribute(value: Any, function: Any, name: str) -> Any:
     return function
 
 
-def call_spread(first: Any, second: Any, args: Any, kwargs: Any) -> Any:
+def call_spread(
+    first: Callable[..., object], second: Callable[..., object], args: Iterable[object], kwargs: Mapping[str, object]
+) -> Any:
     """`f(*args, **kwargs)`. One of the first two operands is the callee and the other its NULL."""
     callee = second if first is EMPTY else first
     return callee(*args) if kwargs is EMPTY else callee(*args, **kwargs)
 
 
-def send(receiver: Any, value: Any) -> tuple[bool, Any]:
+def send(receiver: Generator[object, object, object], value: object) -> tuple[bool, Any]:
     """One step of `yield from`: whether the receiver has finished, and what it gave."""
     try:
         return False, next(receiver) if value is None else receiver.send(value)
@@ -186,7 +188,7 @@ def send(receiver: Any, value: Any) -> tuple[bool, Any]:
 # --- exceptions
 
 
-def throw(error: Any, cause: Any = EMPTY) -> NoReturn:
+def throw(error: BaseException, cause: Any = EMPTY) -> NoReturn:
     if cause is EMPTY:
         raise error
     raise error from cause
@@ -202,14 +204,14 @@ def throw_again(error: BaseException | None) -> NoReturn:
         error.__context__ = context
 
 
-def exception_matches(error: BaseException, classes: Any) -> bool:
+def exception_matches(error: BaseException, classes: type | tuple[type, ...]) -> bool:
     for cls in classes if isinstance(classes, tuple) else (classes,):
         if not (isinstance(cls, type) and issubclass(cls, BaseException)):
             raise TypeError("catching classes that do not inherit from BaseException is not allowed")
     return isinstance(error, classes)
 
 
-def exit_with(leave: Any, error: BaseException) -> Any:
+def exit_with(leave: Callable[..., object], error: BaseException) -> Any:
     return leave(type(error), error, error.__traceback__)
 
 
@@ -218,11 +220,11 @@ def exit_with(leave: Any, error: BaseException) -> Any:
 SEQUENCE_FLAG, MAPPING_FLAG, MATCHES_SELF_FLAG = 1 << 5, 1 << 6, 1 << 22
 
 
-def has_flag(subject: Any, flag: int) -> bool:
+def has_flag(subject: object, flag: int) -> bool:
     return bool(type(subject).__flags__ & flag)
 
 
-def match_keys(subject: Any, keys: tuple[Any, ...]) -> tuple[Any, ...] | None:
+def match_keys(subject: Mapping[object, object], keys: tuple[object, ...]) -> tuple[Any, ...] | None:
     values = []
     for key in keys:
         values.append(subject.get(key, MISSING))
@@ -231,7 +233,7 @@ def match_keys(subject: Any, keys: tuple[Any, ...]) -> tuple[Any, ...] | None:
     return tuple(values)
 
 
-def match_class(subject: Any, cls: type, keywords: tuple[str, ...], positional: int) -> tuple[Any, ...] | None:
+def match_class(subject: object, cls: type, keywords: tuple[str, ...], positional: int) -> tuple[Any, ...] | None:
     if not isinstance(subject, cls):
         return None
     names = getattr(cls, "__match_args__", None) if positional else ()

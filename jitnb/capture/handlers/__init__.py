@@ -1,27 +1,9 @@
-"""What each callable does during a trace. Importing a module here enters its handlers in the table."""
+"""What each callable does during a trace.
 
-from jitnb.capture.handlers import (  # noqa: F401
-    arrays,
-    attributes,
-    builtin_functions,
-    caches,
-    calls,
-    control_flow,
-    custom_functions,
-    dictionaries,
-    draws,
-    iteration,
-    layers,
-    modules,
-    objects,
-    operators,
-    regions,
-    sequences,
-    sets,
-    standard_library,
-    subclasses,
-    tensors,
-    text,
-    triton_launches,
-    variables,
-)
+`table` maps a callable to its handler, and `calls` looks it up. Take `len(xs) * x`, for an outside list `xs`:
+
+    len(xs)    `operators` calls `list.__len__`, whose handler in `sequences` gives a number read from `xs`
+    ... * x    `operators` sees a tensor, and `tensors` has the recorder add a multiplication to the graph
+
+A module imports only those below it. To reach one above, it makes a traced call, with `t.call` or `t.invoke`.
+"""

@@ -15,21 +15,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from jitnb.capture.breaks import Break
+from jitnb.capture.breaks import Break, Hint, native
 from jitnb.capture.handlers import folding
-from jitnb.capture.handlers.table import DECLINE, handles, handles_each
+from jitnb.capture.handlers.table import DECLINE, Callee, handles, handles_each
 from jitnb.capture.handlers.world import iterate, new_list
 from jitnb.capture.tracing.sources import Source
-from jitnb.capture.tracing.values import SYMBOLS, Object, is_constant, is_tensor
+from jitnb.capture.tracing.values import SYMBOLS, Object, Traced, is_constant, is_tensor
 from jitnb.recording.inputs import address_span, intersect
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
 
 
-def _words(text: str) -> list[str]:
-    return text.split()
-
+_words = str.split
 
 # Pure when given no more than this many positional arguments; the next one is, or may be, `out`.
 _REDUCTIONS = _words("sum prod mean std var min max argmin argmax all any cumsum cumprod")
@@ -57,7 +55,7 @@ _CONVERSIONS = (torch.from_numpy, torch.as_tensor, torch.tensor, torch.asarray, 
 _NUMPY = (np.ndarray, np.generic)
 
 
-def is_numpy(value: Any) -> bool:
+def is_numpy(value: Traced) -> bool:
     return type(value) is Object and issubclass(value.kind, _NUMPY) and value.kind.__module__ == "numpy"
 
 
@@ -68,7 +66,7 @@ class _Spelling:
         self.t = t
         self.sources: list[Source] = []
 
-    def spell(self, value: Any) -> tuple[Any, str]:
+    def spell(self, value: Traced) -> tuple[Any, str]:
         t = self.t
         value = t.resolve(value)
         if type(value) is tuple or (type(value) is Object and value.kind is list):
@@ -81,9 +79,9 @@ class _Spelling:
         elif is_constant(real := t.concrete(value) if type(value) in (*SYMBOLS, slice, torch.Size) else value):
             source = t.outside.checklist.literal(real)
         else:
-            raise Break("native_call")
+            raise native("is given something other than arrays, numbers and constants", Hint.USE_TORCH)
         if isinstance(real, np.ndarray) and real.dtype == object:  # its items could run any code
-            raise Break("native_call")
+            raise native("is given an array of objects", Hint.USE_TORCH)
         if isinstance(real, np.ndarray):
             _guard_unwritten(t, real, source)
         self.sources.append(source)
@@ -104,7 +102,7 @@ def _guard_unwritten(t: Tracer, array: np.ndarray, source: Source) -> None:
     name = f"the memory of {source.name}"
     checklist.guard("identity", f"{call} is {is_shared}", sources, f"is {old}", old, name=name, show=show)
     if is_shared:
-        raise Break("native_call")
+        raise native("reads an array whose memory the graph has written", Hint.USE_TORCH)
 
 
 def shares_memory(array: np.ndarray, *tensors: torch.Tensor) -> bool:
@@ -113,9 +111,9 @@ def shares_memory(array: np.ndarray, *tensors: torch.Tensor) -> bool:
     return any(intersect(span, address_span(tensor.untyped_storage())) for tensor in tensors)
 
 
-def _compute(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _compute(t: Tracer, function: Callee, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
     if "out" in kwargs:
-        raise Break("native_call")
+        raise native("writes to an array", Hint.USE_TORCH)
     spelling = _Spelling(t)
     spelling.sources.append(t.outside.checklist.constant(function, function.__name__))
     positional, named = [spelling.spell(each) for each in args], {k: spelling.spell(v) for k, v in kwargs.items()}
@@ -134,7 +132,7 @@ def _compute(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, 
     return t.outside.read(real, template, *spelling.sources, label=call)
 
 
-def call(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call(t: Tracer, function: Callee, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
     """A method of an array or scalar, or a pure builtin such as `math.sqrt` given a scalar; else DECLINE."""
     if not any(is_numpy(t.resolve(each)) for each in args):
         return DECLINE
@@ -145,26 +143,24 @@ def call(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 @handles_each(*_PURE)
-def _call_function(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_function(t: Tracer, function: Callee, /, *args: Traced, **kwargs: Traced) -> Any:
     if len(args) > (function.nin if isinstance(function, np.ufunc) else _PURE[function]):
-        raise Break("native_call")
+        raise native("may write to an array", Hint.USE_TORCH)
     return _compute(t, function, args, kwargs)
 
 
 @handles(np.ufunc.__call__, type(np.sum).__call__)
-def _call_object(t: Tracer, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_object(t: Tracer, callee: Traced, /, *args: Traced, **kwargs: Traced) -> Any:
     """Most of NumPy's functions are instances of a class, so they arrive here as objects."""
     callee = t.resolve(callee)
     function = callee.real
-    if function not in _PURE and getattr(np, function.__name__, None) is not function:
-        raise Break("native_call")
-    if function not in _PURE and not isinstance(function, np.ufunc):
-        raise Break("native_call")
+    if function not in _PURE and not (isinstance(function, np.ufunc) and vars(np).get(function.__name__) is function):
+        raise native("is not known to be free of side effects", Hint.USE_TORCH)
     t.outside.guard_identity(callee.source, function)
     return _call_function(t, function, *args, **kwargs)
 
 
-def _holds_numpy(t: Tracer, value: Any) -> bool:
+def _holds_numpy(t: Tracer, value: Traced) -> bool:
     value = t.resolve(value)
     if type(value) is tuple or (type(value) is Object and value.kind is list):
         return any(_holds_numpy(t, each) for each in iterate(t, value))
@@ -172,11 +168,11 @@ def _holds_numpy(t: Tracer, value: Any) -> bool:
 
 
 @handles_each(*_CONVERSIONS)
-def _convert(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _convert(t: Tracer, function: Callee, /, *args: Traced, **kwargs: Traced) -> Any:
     return _compute(t, function, args, kwargs) if args and _holds_numpy(t, args[0]) else DECLINE
 
 
-def as_operand(t: Tracer, function: Any, value: Any) -> Any:
+def as_operand(t: Tracer, function: object, value: Traced) -> Any:
     """What a torch operator makes of NumPy arguments: a scalar is a number, and an index array is a tensor."""
     value = t.resolve(value)
     if type(value) is tuple:
@@ -191,4 +187,4 @@ def as_operand(t: Tracer, function: Any, value: Any) -> Any:
         return _compute(t, float if issubclass(value.kind, np.floating) else int, (value,), {})
     if function in (operator.getitem, torch.Tensor.__getitem__) and value.kind is np.ndarray:
         return _compute(t, torch.as_tensor, (value,), {})
-    raise Break("native_call", "an operator on a NumPy array")
+    raise native("mixes a tensor with a NumPy array", Hint.USE_TORCH)

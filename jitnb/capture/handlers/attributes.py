@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from jitnb.capture.breaks import Break
+from jitnb.capture.breaks import Break, native
 from jitnb.capture.bytecode import primitives
 from jitnb.capture.bytecode.instructions import EMPTY
 from jitnb.capture.bytecode.machine import Raised
 from jitnb.capture.handlers import stand_ins, subclasses, tensors
-from jitnb.capture.handlers.table import handles, handles_each
+from jitnb.capture.handlers.table import Callee, handles, handles_each
 from jitnb.capture.handlers.world import (
     ancestors,
     as_object,
@@ -32,7 +32,17 @@ from jitnb.capture.handlers.world import (
     new_object,
     real_class,
 )
-from jitnb.capture.tracing.values import Method, Object, Super, Text, Value, is_constant, is_literal, is_tensor
+from jitnb.capture.tracing.values import (
+    Method,
+    Object,
+    Super,
+    Text,
+    Traced,
+    Value,
+    is_constant,
+    is_literal,
+    is_tensor,
+)
 from jitnb.journal.quoting import as_name
 from jitnb.torch_private import TensorBase
 
@@ -57,14 +67,14 @@ _ORDINARY_SETTERS = {cls.__setattr__ for cls in _ORDINARY}
 _ORDINARY_DELETERS = {cls.__delattr__ for cls in _ORDINARY}
 
 
-def _name(t: Tracer, name: Any) -> str:
+def _name(t: Tracer, name: Traced) -> str:
     name = t.concrete(name)
     if not isinstance(name, str):
         raise Break("raises")
     return str.__str__(name)
 
 
-def _missing(t: Tracer, owner: Any, name: str) -> Raised:
+def _missing(t: Tracer, owner: Traced, name: str) -> Raised:
     owner = t.resolve(owner)
     subject = f"{kind_of(t, owner).__name__!r} object"
     if is_class(owner) or type(owner) is types.ModuleType:
@@ -76,7 +86,7 @@ def _missing(t: Tracer, owner: Any, name: str) -> Raised:
 
 
 @handles(getattr)
-def get_attribute(t: Tracer, owner: Any, name: Any, *default: Any) -> Any:
+def get_attribute(t: Tracer, owner: Traced, name: Traced, *default: Traced) -> Any:
     name = _name(t, name)
     if type(owner) is Text and type(method := vars(str).get(name)) is types.MethodDescriptorType:
         return Method(method, owner)
@@ -96,29 +106,29 @@ def get_attribute(t: Tracer, owner: Any, name: Any, *default: Any) -> Any:
 
 
 @handles(hasattr)
-def _has_attribute(t: Tracer, owner: Any, name: Any) -> bool:
+def _has_attribute(t: Tracer, owner: Traced, name: Traced) -> bool:
     return get_attribute(t, owner, name, EMPTY) is not EMPTY
 
 
-def find(t: Tracer, owner: Any, name: str) -> Any:
+def find(t: Tracer, owner: Traced, name: str) -> Any:
     """An attribute of a resolved value, or EMPTY."""
     kind = type(owner)
     if is_tensor(owner):
         return tensors.find_attribute(t, owner, name)
     if is_class(owner):
         return _find_in_class(t, owner, name)
-    if kind is Object:
+    if type(owner) is Object:
         return _find_in_instance(t, owner, name)
     if issubclass(kind, types.ModuleType):
         is_plain = kind is types.ModuleType and "__getattr__" not in vars(owner) and not hasattr(kind, name)
         if is_plain or name in vars(owner):
             return attributes_of(t, as_object(t, owner)).get(name)
         return _read_natively(t, owner, name)
-    if kind is Super:
+    if type(owner) is Super:
         cls = owner.owner if is_class(owner.owner) and _derives(t, owner.owner, owner.cls) else class_of(t, owner.owner)
         found = lookup(t, cls, name, after=owner.cls)
         return found if found is EMPTY else bind(t, found, EMPTY if cls is owner.owner else owner.owner, cls, name)
-    if kind is Method:
+    if type(owner) is Method:
         if name in ("__self__", "__func__"):
             return owner.owner if name == "__self__" else owner.function
         return class_of(t, owner) if name == "__class__" else find(t, t.resolve(owner.function), name)
@@ -127,11 +137,11 @@ def find(t: Tracer, owner: Any, name: str) -> Any:
     return _find_in_builtin(t, owner, name)
 
 
-def _derives(t: Tracer, cls: Any, base: Any) -> bool:
+def _derives(t: Tracer, cls: Traced, base: Traced) -> bool:
     return any(each is base for each in ancestors(t, cls))
 
 
-def _find_in_builtin(t: Tracer, owner: Any, name: str) -> Any:
+def _find_in_builtin(t: Tracer, owner: Traced, name: str) -> Any:
     """An attribute of a number, string, tuple, generator or other value that has no `Object`."""
     kind = kind_of(t, owner)
     if name == "__class__":
@@ -145,13 +155,13 @@ def _find_in_builtin(t: Tracer, owner: Any, name: str) -> Any:
         return EMPTY
     owner = t.concrete(owner)
     if not is_constant(owner):
-        raise Break("native_call")
+        raise native(f"reads an attribute that C code works out for {kind.__name__}")
     if is_literal(owner) and is_literal(found := getattr(owner, name, EMPTY)):
         return found
     return _read_natively(t, owner, name)
 
 
-def _read_natively(t: Tracer, owner: Any, name: str) -> Any:
+def _read_natively(t: Tracer, owner: Traced, name: str) -> Any:
     """An attribute of a constant that works its attributes out. The segment asks for it again on every call."""
     source = as_object(t, owner).source
     assert source
@@ -176,7 +186,7 @@ def _find_in_instance(t: Tracer, owner: Object, name: str) -> Any:
         if getter not in _ORDINARY_GETTERS and not hasattr(owner.kind, name):
             if hasattr(owner.kind, "__get__") or owner.kind.__module__ in ("builtins", "numpy", "types", "_io"):
                 return _find_ordinarily(t, owner, name)
-            raise Break("native_call")
+            raise native(f"reads an attribute that C code works out for {owner.kind.__name__}")
         if (found := _find_ordinarily(t, owner, name)) is not EMPTY:
             return found
     except Raised as raised:
@@ -187,7 +197,7 @@ def _find_in_instance(t: Tracer, owner: Object, name: str) -> Any:
 
 
 @handles(*_ORDINARY_GETTERS)
-def _get_ordinarily(t: Tracer, owner: Any, name: Any) -> Any:
+def _get_ordinarily(t: Tracer, owner: Traced, name: Traced) -> Any:
     owner, name = t.resolve(owner), _name(t, name)
     found = _find_ordinarily(t, owner, name) if type(owner) is Object else find(t, owner, name)
     if found is EMPTY:
@@ -195,7 +205,7 @@ def _get_ordinarily(t: Tracer, owner: Any, name: Any) -> Any:
     return found
 
 
-def _find_ordinarily(t: Tracer, owner: Any, name: str) -> Any:
+def _find_ordinarily(t: Tracer, owner: Traced, name: str) -> Any:
     """What `object.__getattribute__` does."""
     holder = as_object(t, owner)
     if name == "__class__" and not any(name in vars(each) for each in holder.kind.__mro__[:-1]):
@@ -220,11 +230,11 @@ def dictionary_of(t: Tracer, holder: Object) -> Object:
     return holder.memo["__dict__"]
 
 
-def _is_data_descriptor(t: Tracer, member: Any) -> bool:
+def _is_data_descriptor(t: Tracer, member: Traced) -> bool:
     return any(lookup(t, class_of(t, member), name) is not EMPTY for name in ("__set__", "__delete__"))
 
 
-def _find_in_class(t: Tracer, cls: Any, name: str) -> Any:
+def _find_in_class(t: Tracer, cls: Traced, name: str) -> Any:
     holder = as_object(t, cls)
     if name == "__dict__":
         return dictionary_of(t, holder)
@@ -245,7 +255,7 @@ def _find_in_class(t: Tracer, cls: Any, name: str) -> Any:
     return EMPTY if fallback is EMPTY else t.invoke(fallback, cls, name)
 
 
-def bind(t: Tracer, member: Any, owner: Any, cls: Any, name: str) -> Any:
+def bind(t: Tracer, member: Traced, owner: Traced, cls: Traced, name: str) -> Any:
     """Apply a class attribute's `__get__`. `owner` is EMPTY if it was reached through the class."""
     kind, resolved = kind_of(t, member), t.resolve(member)
     if lookup(t, class_of(t, member), "__get__") is EMPTY or kind is types.MethodType:
@@ -265,7 +275,7 @@ def bind(t: Tracer, member: Any, owner: Any, cls: Any, name: str) -> Any:
         return Method(resolved, owner)
     if getter is property.__get__:
         return t.invoke(fields_of(t, resolved).get("fget"), owner)
-    if kind is _TUPLE_FIELD:
+    if kind is _TUPLE_FIELD and type(owner) is Object:
         index = t.outside.read(resolved.real.__reduce__()[1][0], "{0}.__reduce__()[1][0]", resolved.source, label="{0}")
         return t.resolve(owner.content)[t.concrete(index)]
     if kind in _FIELDS and subclasses.is_instance(owner) and resolved.__objclass__ is TensorBase:
@@ -274,12 +284,12 @@ def bind(t: Tracer, member: Any, owner: Any, cls: Any, name: str) -> Any:
         holder = as_object(t, owner)
         found = fields_of(t, holder).get(name)
         if found is EMPTY and holder.source is None and issubclass(holder.kind, (BaseException, types.FunctionType)):
-            raise Break("native_call")  # a member that C code would have filled in
+            raise native("reads a member that C code fills in")
         return found
-    raise Break("native_call")
+    raise native(f"goes through a descriptor written in C, {kind.__name__}")
 
 
-def special(t: Tracer, owner: Any, name: str) -> Any:
+def special(t: Tracer, owner: Traced, name: str) -> Any:
     """A special method, looked up on the class as operators do, and bound; or EMPTY."""
     cls = class_of(t, owner)
     member = lookup(t, cls, name)
@@ -287,14 +297,14 @@ def special(t: Tracer, owner: Any, name: str) -> Any:
 
 
 @handles(primitives.special_method)
-def _special_method(t: Tracer, owner: Any, name: str) -> Any:
+def _special_method(t: Tracer, owner: Traced, name: str) -> Any:
     if (method := special(t, owner, name)) is EMPTY:
         raise Break("raises")
     return method
 
 
 @handles(super)
-def _super(t: Tracer, cls: Any, owner: Any) -> Super:
+def _super(t: Tracer, cls: Traced, owner: Traced) -> Super:
     cls, owner = t.resolve(cls), t.resolve(owner)
     if not (_derives(t, class_of(t, owner), cls) or (is_class(owner) and _derives(t, owner, cls))):
         raise Break("raises")
@@ -302,7 +312,7 @@ def _super(t: Tracer, cls: Any, owner: Any) -> Super:
 
 
 @handles(vars)
-def _vars(t: Tracer, owner: Any) -> Any:
+def _vars(t: Tracer, owner: Traced) -> Any:
     return get_attribute(t, owner, "__dict__")
 
 
@@ -310,40 +320,40 @@ def _vars(t: Tracer, owner: Any) -> Any:
 
 
 @handles(primitives.store_attribute)
-def _store_attribute(t: Tracer, value: Any, owner: Any, name: str) -> Any:
+def _store_attribute(t: Tracer, value: Traced, owner: Traced, name: str) -> Any:
     return _set_attribute(t, owner, name, value)
 
 
 @handles(delattr)
-def _delete_attribute(t: Tracer, owner: Any, name: Any) -> Any:
+def _delete_attribute(t: Tracer, owner: Traced, name: Traced) -> Any:
     return _set_attribute(t, owner, name, EMPTY)
 
 
 @handles(setattr)
-def _set_attribute(t: Tracer, owner: Any, name: Any, value: Any) -> None:
+def _set_attribute(t: Tracer, owner: Traced, name: Traced, value: Traced) -> None:
     owner, name = t.resolve(owner), _name(t, name)
     if is_tensor(owner):
         return tensors.set_attribute(t, owner, name, value)
     if type(owner) is not Object and type(owner) is not types.ModuleType:
-        raise Break("native_call")
+        raise native(f"sets an attribute of a built-in {kind_of(t, owner).__name__}")
     method = special(t, owner, "__delattr__" if value is EMPTY else "__setattr__")
     t.invoke(method, name, *([] if value is EMPTY else [value]))
 
 
 @handles_each(*_ORDINARY_DELETERS, type.__delattr__, types.ModuleType.__delattr__)
-def _delete_ordinarily(t: Tracer, deleter: Any, owner: Any, name: Any) -> None:
+def _delete_ordinarily(t: Tracer, deleter: Callee, owner: Traced, name: Traced) -> None:
     _set_ordinarily(t, owner, name, EMPTY)
 
 
 @handles(*_ORDINARY_SETTERS, type.__setattr__, types.ModuleType.__setattr__)
-def _set_ordinarily(t: Tracer, owner: Any, name: Any, value: Any) -> None:
+def _set_ordinarily(t: Tracer, owner: Traced, name: Traced, value: Traced) -> None:
     owner, name = t.resolve(owner), _name(t, name)
     if (
         is_tensor(owner)
         or (isinstance(owner, Value) and type(owner) is not Object)
         or name in ("__class__", "__dict__")
     ):
-        raise Break("native_call")
+        raise native("replaces an object's class or __dict__, or bypasses its __setattr__")
     holder = as_object(t, owner)
     member = lookup(t, holder.cls, name)
     if member is not EMPTY and _is_data_descriptor(t, member):
@@ -356,7 +366,7 @@ def _set_ordinarily(t: Tracer, owner: Any, name: Any, value: Any) -> None:
             t.invoke(special(t, member, setter.__name__), owner, *operands)
             return
         if not _is_writable(holder, kind, name):
-            raise Break("native_call")
+            raise native("sets an attribute that C code checks")
         table = fields_of(t, holder)
     elif has_attributes(holder.kind) and not (is_class(owner) and type(owner) is not Object):
         table = attributes_of(t, holder)

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode.instructions import EMPTY, MISSING
 from jitnb.capture.handlers import attributes, folding, stand_ins, tensors
-from jitnb.capture.handlers.table import DECLINE, handles, handles_each, stands_in
+from jitnb.capture.handlers.table import DECLINE, Callee, handles, handles_each, stands_in
 from jitnb.capture.handlers.world import iterate, kind_of
-from jitnb.capture.tracing.values import Object, is_constant, is_tensor
+from jitnb.capture.tracing.values import Object, Traced, is_constant, is_tensor
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -25,7 +25,7 @@ stands_in(functools.reduce, stand_ins.reduce)
 
 
 @handles(sum)
-def _sum(t: Tracer, iterable: Any, /, start: Any = 0) -> Any:
+def _sum(t: Tracer, iterable: Traced, /, start: Traced = 0) -> Any:
     # Each item is added before the next is made, since making it may write to the last. Numbers alone can wait.
     items, values = iterate(t, iterable), [t.resolve(start)]
     while folding.is_numeric(values[-1]) and (item := next(items, EMPTY)) is not EMPTY:
@@ -40,7 +40,7 @@ def _sum_of_floats(start: float, *values: float) -> float:
 
 
 @handles_each(min, max)
-def _extreme(t: Tracer, function: Any, /, *args: Any, key: Any = None, default: Any = EMPTY) -> Any:
+def _extreme(t: Tracer, function: Callee, /, *args: Traced, key: Traced = None, default: Traced = EMPTY) -> Any:
     items = args[0] if len(args) == 1 else args
     if t.resolve(key) is None:
         items = tuple(iterate(t, items))
@@ -54,7 +54,7 @@ def _extreme(t: Tracer, function: Any, /, *args: Any, key: Any = None, default: 
 
 
 @handles_each(int, float, complex, round, operator.index, math.floor, math.ceil, hash)
-def _convert(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _convert(t: Tracer, function: Callee, /, *args: Traced, **kwargs: Traced) -> Any:
     value = t.resolve(args[0]) if args else None
     if is_tensor(value):
         if function in (int, float):
@@ -68,19 +68,19 @@ def _convert(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @handles(divmod)
-def _divmod(t: Tracer, first: Any, second: Any) -> Any:
+def _divmod(t: Tracer, first: Traced, second: Traced) -> Any:
     if not all(folding.is_numeric(t.resolve(each)) for each in (first, second)):
         return DECLINE
     return t.invoke(operator.floordiv, first, second), t.invoke(operator.mod, first, second)
 
 
 @handles(pow)
-def _power(t: Tracer, *args: Any) -> Any:
+def _power(t: Tracer, *args: Traced) -> Any:
     return t.call(operator.pow, *args) if len(args) == 2 else DECLINE
 
 
 @handles(id)
-def _id(t: Tracer, value: Any) -> Any:
+def _id(t: Tracer, value: Traced) -> Any:
     value = t.resolve(value)
     if found := t.outside.origin_of(value):
         return t.outside.read(id(found[0]), "id({0})", found[1])

@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from jitnb.capture.breaks import Break
+from jitnb.capture.breaks import Break, Hint, native
 from jitnb.capture.bytecode.instructions import EMPTY
 from jitnb.capture.bytecode.machine import Raised
 from jitnb.capture.handlers import folding
-from jitnb.capture.handlers.table import DECLINE, handles
+from jitnb.capture.handlers.table import DECLINE, Callee, handles
 from jitnb.capture.handlers.world import attributes_of
 from jitnb.capture.ownership import is_permanent
 from jitnb.capture.tracing.sources import call_template
 from jitnb.capture.tracing.storage import FUNCTION, Table
-from jitnb.capture.tracing.values import SYMBOLS, Lazy, Object, is_constant, is_literal
+from jitnb.capture.tracing.values import SYMBOLS, Lazy, Object, Traced, is_constant, is_literal
 from jitnb.journal.quoting import is_public
 
 if TYPE_CHECKING:
@@ -31,18 +31,22 @@ _CACHED = type(functools.cache(len))
 
 
 @handles(_CACHED.__call__)
-def _call_cached(t: Tracer, cached: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_cached(t: Tracer, cached: Traced, /, *args: Traced, **kwargs: Traced) -> Any:
     if not all(name.isidentifier() and is_public(name) for name in kwargs):  # they are spelt out in the segment
-        raise Break("native_call")
+        raise native("passes a cached function a keyword that is not a plain name", Hint.REMOVE_CACHE)
     cached = t.resolve(cached)
     wrapped = t.resolve(attributes_of(t, cached).get("__wrapped__"))
     call = _call_librarys if type(wrapped) is types.FunctionType else _call_users
     return call(t, cached, wrapped, args, kwargs)
 
 
-def _call_librarys(t: Tracer, cached: Object, wrapped: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_librarys(
+    t: Tracer, cached: Object, wrapped: Callee, args: tuple[Traced, ...], kwargs: dict[str, Traced]
+) -> Any:
     assert cached.source
     values = [t.resolve(each) for each in (*args, *kwargs.values())]
+    if _varies(t, tuple(values)) and (sizes := _work_out_sizes(t, wrapped, args, kwargs)) is not DECLINE:
+        return sizes
     held = [type(each) is Object and each.source is not None and each.source.is_routine for each in values]
     reals = [each.real if is_held else folding.to_real(t, each) for each, is_held in zip(values, held)]
     if any(each is DECLINE for each in reals):
@@ -59,7 +63,31 @@ def _call_librarys(t: Tracer, cached: Object, wrapped: Any, args: tuple[Any, ...
     return found
 
 
-def _call_users(t: Tracer, cached: Object, wrapped: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _varies(t: Tracer, argument: Traced) -> bool:
+    value = t.resolve(argument)
+    if isinstance(value, tuple):
+        return any(_varies(t, each) for each in value)
+    return type(value) in SYMBOLS or t.outside.is_varying(value)
+
+
+def _work_out_sizes(t: Tracer, function: Traced, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
+    """Trace past the cache if the function only does arithmetic, since a key would fix the sizes. Else DECLINE."""
+    region, ops = t.recorder.region(), t.recorder.ops
+    with t.watching_effects() as has_effects:
+        try:
+            result = t.resolve(t.invoke(function, *args, **kwargs))
+        except (Break, Raised):
+            result = DECLINE
+        if has_effects() or region.draws_random or region.writes_outside:
+            raise native("is cached, has side effects, and is given a number that keeps changing", Hint.LIBRARY)
+    if t.recorder.ops > ops:
+        region.cut([])  # the real function makes the tensors
+        return DECLINE
+    # A list or an object that is the whole result may be state that its callers share.
+    return result if isinstance(result, tuple) or folding.is_numeric(result) else DECLINE
+
+
+def _call_users(t: Tracer, cached: Object, wrapped: Traced, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
     assert cached.source
     keys = [_key(t, each) for each in (*args, *kwargs.values())]
     signature = tuple(kwargs), *((type(each), each) for each in keys)
@@ -69,31 +97,30 @@ def _call_users(t: Tracer, cached: Object, wrapped: Any, args: tuple[Any, ...], 
         calls.add(signature)
     room = cached.real.cache_info().maxsize
     if room is not None and len(calls) > room:  # the segment makes equal calls once, so none may be evicted
-        raise Break("native_call")
+        raise native("makes more calls than its cache has room for", Hint.REMOVE_CACHE)
     reals = [each.real if type(each) is Object else each for each in keys]
     sources: Any = [each.source if type(each) is Object else t.outside.checklist.literal(each) for each in keys]
     result = folding.evaluate(t, cached.real, *reals[: len(args)], **dict(zip(kwargs, reals[len(args) :])))
     return t.outside.read(result, call_template(len(keys), list(kwargs)), cached.source, *sources)
 
 
-def _key(t: Tracer, argument: Any) -> Any:
+def _key(t: Tracer, argument: Traced) -> Any:
     """A constant, or an outside object. A number that keeps changing is cheaper as a break than as a guard."""
     value = t.resolve(argument)
-    parts = map(t.resolve, value) if isinstance(value, tuple) else (value,)
-    if any(type(each) in SYMBOLS or t.outside.is_varying(each) for each in parts) and not t.options.fullgraph:
-        raise Break("native_call")
+    if _varies(t, value) and not t.options.fullgraph:
+        raise native("is cached, and is given a number that keeps changing", Hint.REMOVE_CACHE)
     key = t.outside.key(value)
     if not (is_constant(key) or (type(key) is Object and key.source)):
-        raise Break("native_call")
+        raise native("is cached, and is given a tensor or a new object", Hint.REMOVE_CACHE)
     return key
 
 
-def _require_purity(t: Tracer, function: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
-    def check(table: Table, key: Any) -> None:
+def _require_purity(t: Tracer, function: Traced, args: list[Traced], kwargs: dict[str, Traced]) -> None:
+    def check(table: Table, key: object) -> None:
         entry = table.entries.get(key, EMPTY)
         is_fixed = entry is EMPTY or table.access is FUNCTION or (type(entry) is Lazy and _is_fixed(entry.real))
         if any(key == written for written, _ in table.writes) or not (is_fixed or not t.frames[-1].is_users):
-            raise Break("native_call")
+            raise native("is cached, and reads a variable that may change", Hint.REMOVE_CACHE)
 
     region, earlier, t.outside.on_read = t.recorder.region(), t.outside.on_read, check
     grad_mode_uses = t.recorder.grad_mode_uses
@@ -106,11 +133,12 @@ def _require_purity(t: Tracer, function: Any, args: list[Any], kwargs: dict[str,
     finally:
         t.outside.on_read = earlier
     if not is_pure or t.recorder.has_switched_autocast:
-        raise Break("native_call")
+        raise native("is cached, and has side effects or reads a variable that may change", Hint.REMOVE_CACHE)
+    # Among the guards it would see the mode that the segment starts in.
     if t.recorder.grad_mode_uses > grad_mode_uses and t.invoke(torch.is_grad_enabled) != torch.is_grad_enabled():
-        raise Break("native_call")  # among the guards it would see the mode that the segment starts in
+        raise native("is cached, and depends on the grad mode", Hint.REMOVE_CACHE)
     region.cut([])  # the real function makes the tensors
 
 
-def _is_fixed(real: Any) -> bool:
+def _is_fixed(real: object) -> bool:
     return is_literal(real) or is_permanent(real) or issubclass(type(real), (types.FunctionType, type, _CACHED))

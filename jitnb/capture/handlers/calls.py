@@ -1,4 +1,8 @@
-"""A callee and its arguments in; a result, or a frame in which to interpret the callee, out."""
+"""Decides what a call does during a trace. It gives the call's result, or a frame in which to interpret the callee.
+
+The first of these that applies is used: a handler from the table, the recorder (for a torch operator), the interpreter
+(for a Python function), and Python itself (for a pure function of constants). If none does, the graph breaks.
+"""
 
 from __future__ import annotations
 
@@ -8,19 +12,42 @@ import sys
 import types
 from typing import TYPE_CHECKING, Any
 
-from jitnb.capture import limits
-from jitnb.capture.breaks import Break
+from jitnb.capture import advice, limits
+from jitnb.capture.breaks import Break, Hint, native
 from jitnb.capture.bytecode import primitives
 from jitnb.capture.bytecode.decoder import Undecodable, decode
 from jitnb.capture.bytecode.instructions import EMPTY
-from jitnb.capture.handlers import arrays, attributes, folding, objects, tensors
-from jitnb.capture.handlers.table import DECLINE, HANDLERS, handles
-from jitnb.capture.handlers.world import as_object, attributes_of, fields_of, iterate, new_dict
+from jitnb.capture.handlers import (  # noqa: F401 - importing a module enters its handlers in the table
+    arrays,
+    attributes,
+    builtin_functions,
+    caches,
+    control_flow,
+    custom_functions,
+    dictionaries,
+    draws,
+    folding,
+    iteration,
+    modules,
+    objects,
+    operators,
+    regions,
+    sequences,
+    sets,
+    standard_library,
+    subclasses,
+    tensors,
+    text,
+    triton_launches,
+    variables,
+)
+from jitnb.capture.handlers.table import DECLINE, HANDLERS, Callee, handles
+from jitnb.capture.handlers.world import as_object, attributes_of, closure_of, code_of, fields_of, iterate, new_dict
 from jitnb.capture.markers import DISABLED_CODE
 from jitnb.capture.ownership import is_library_file, is_our_file, is_torch_file
 from jitnb.capture.tracing.frames import TracedFrame, publish_source
 from jitnb.capture.tracing.sources import describe
-from jitnb.capture.tracing.values import Generator, Lazy, Method, Object, is_constant
+from jitnb.capture.tracing.values import Generator, Lazy, Method, Object, Traced, is_constant
 from jitnb.journal.quoting import as_name
 from jitnb.recording import is_handled
 
@@ -31,7 +58,7 @@ _PATH = re.compile(r"[\w.]+")
 _SPELLINGS = {"bool": "the test", "getitem": "indexing", "store_item": "assignment to an item", "unpack": "unpacking"}
 
 
-def dispatch(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def dispatch(t: Tracer, function: Traced, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
     function = t.resolve(function)
     kind = type(function)
     if kind is Method:
@@ -50,7 +77,19 @@ def dispatch(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, 
     raise Break("raises")
 
 
-def _call_constant(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def dispatch_within_step(t: Tracer, function: Traced, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
+    """For a frame that cannot be resumed, such as a property's. Its break is reported at the step that ran it."""
+    try:
+        return dispatch(t, function, args, kwargs)
+    except Break as cause:
+        files = [each.decoded.code.co_filename for each in t.frames]
+        if cause.kind != "native_call" or is_our_file(files[-1]):
+            raise advice.fitted(cause, files) from None
+        cause.subject = cause.subject or name_of(t, function, args, kwargs)
+        raise advice.fitted(cause, files).of_outer_call() from None
+
+
+def _call_constant(t: Tracer, function: Callee, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
     is_python = type(function) is types.FunctionType
     is_named = is_python and "<locals>" not in function.__code__.co_qualname  # a closure's handler is called later
     handler = HANDLERS.get(function) or (is_named and HANDLERS.get(_full_name(function)))
@@ -66,10 +105,10 @@ def _call_constant(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict
         return result
     if isinstance(function, type):
         return objects.call_class(t, function, args, kwargs)
-    raise Break("native_call")
+    raise native("is not written in Python, and jitnb has no rule for it")
 
 
-def _apply(t: Tracer, handler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _apply(t: Tracer, handler: Callee, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
     try:
         return handler(t, *args, **kwargs)
     except TypeError as error:
@@ -81,26 +120,15 @@ def _apply(t: Tracer, handler: Any, args: tuple[Any, ...], kwargs: dict[str, Any
         raise
 
 
-def _full_name(function: Any) -> str:
+def _full_name(function: Callee) -> str:
     return f"{function.__globals__.get('__name__')}.{function.__code__.co_qualname}"
 
 
-def code_of(t: Tracer, function: Any) -> types.CodeType:
-    """The code of a Python function. The user's is guarded by what it does, and not by which object it is."""
-    if type(function) is not Object:
-        return function.__code__
-    code = fields_of(t, function).get("__code__")
-    if type(code) is not Lazy:
-        return code
-    t.outside.guard_code(code.source, code.real, function.source)
-    return code.real
-
-
-def _call_python(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_python(t: Tracer, function: Traced, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
     code = code_of(t, function)
     if code is DISABLED_CODE:
         raise Break("disabled")
-    real = function.real if type(function) is Object else function
+    real: Any = function.real if type(function) is Object else function
     if real is not None:
         if type(function) is Object and is_library_file(code.co_filename):
             handler = HANDLERS.get(_full_name(real))  # a library's closure, which the handler is given first
@@ -111,10 +139,11 @@ def _call_python(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[s
     try:
         decoded = decode(code)
     except Undecodable as error:
-        raise Break("unsupported_code", f"{code.co_name} {error}") from None
+        hint = Hint.LIBRARY if is_library_file(code.co_filename) else ""
+        raise Break("unsupported_code", f"{code.co_name} {error}", hint=hint) from None
     publish_source(decoded)
     if cause := t.lessons.native_code.get(decoded.key):
-        raise Break(cause.kind, cause.subject)
+        raise Break(cause.kind, cause.subject, cause.why, cause.hint)
     if len(t.frames) > limits.INLINING_DEPTH:
         raise Break("limit", f"calls are nested over {limits.INLINING_DEPTH} deep")
     slots = _bind(t, function, code, args, kwargs)
@@ -129,7 +158,7 @@ def _call_python(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[s
     return frame
 
 
-def _obey_marks(t: Tracer, function: Any, real: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _obey_marks(t: Tracer, function: Traced, real: Callee, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
     """Honour `torch.compiler.disable` and `assume_constant_result`, except where torch has marked its own code."""
     if real.__dict__.get("_torchdynamo_disable"):
         original = inspect.unwrap(real)
@@ -141,21 +170,9 @@ def _obey_marks(t: Tracer, function: Any, real: Any, args: tuple[Any, ...], kwar
     return DECLINE
 
 
-def closure_of(t: Tracer, function: Any, code: types.CodeType) -> list[Any]:
-    if not code.co_freevars:
-        return []
-    closure = fields_of(t, as_object(t, function)).get("__closure__")
-    if type(closure) is not Lazy:
-        return list(closure)
-    # The code fixes the length of the closure, and the type of what is in it.
-    cells = [
-        t.outside.read(cell, f"{{0}}[{index}]", closure.source, label=name)
-        for index, (name, cell) in enumerate(zip(code.co_freevars, closure.real))
-    ]
-    return cells
-
-
-def _bind(t: Tracer, function: Any, code: types.CodeType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+def _bind(
+    t: Tracer, function: Traced, code: types.CodeType, args: tuple[Traced, ...], kwargs: dict[str, Traced]
+) -> list[Any]:
     """The slots of the parameters. If the arguments do not fit, Python makes the call and words the error."""
     positional, named = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
     names = code.co_varnames
@@ -171,8 +188,11 @@ def _bind(t: Tracer, function: Any, code: types.CodeType, args: tuple[Any, ...],
     for index, value in enumerate(slots):
         if value is EMPTY:
             slots[index] = value = _default(t, function, names[index], index - positional)
-        is_unnamed = type(value) is Lazy and value.source.name.startswith(("args[", "kwargs["))
-        if is_unnamed and not is_our_file(code.co_filename):
+        if (
+            type(value) is Lazy
+            and value.source.name.startswith(("args[", "kwargs["))
+            and not is_our_file(code.co_filename)
+        ):
             value.source.name = names[index]
     if code.co_flags & inspect.CO_VARARGS:
         slots.append(args[positional:])
@@ -185,14 +205,14 @@ def _bind(t: Tracer, function: Any, code: types.CodeType, args: tuple[Any, ...],
     return slots
 
 
-def _default(t: Tracer, function: Any, name: str, from_end: int) -> Any:
+def _default(t: Tracer, function: Traced, name: str, from_end: int) -> Any:
     """A parameter's default. `from_end` is negative for a positional one."""
-    if type(function) is not Object:
+    if type(function) is types.FunctionType:
         real: Any = function.__defaults__ or () if from_end < 0 else function.__kwdefaults__ or {}
         if (-from_end > len(real)) if from_end < 0 else (name not in real):
             raise Break("raises")
         return t.outside.constant(real[from_end if from_end < 0 else name], name)
-    defaults = fields_of(t, function).get("__defaults__" if from_end < 0 else "__kwdefaults__")
+    defaults = fields_of(t, as_object(t, function)).get("__defaults__" if from_end < 0 else "__kwdefaults__")
     if type(defaults) is Lazy and from_end < 0 and -from_end <= len(defaults.real or ()):
         return t.outside.read(defaults.real[from_end], f"{{0}}[{from_end}]", defaults.source, label=name)
     defaults = t.resolve(defaults)
@@ -204,7 +224,7 @@ def _default(t: Tracer, function: Any, name: str, from_end: int) -> Any:
 
 
 @handles(primitives.call_spread)
-def _call_spread(t: Tracer, first: Any, second: Any, args: Any, kwargs: Any) -> Any:
+def _call_spread(t: Tracer, first: Traced, second: Traced, args: Traced, kwargs: Traced) -> Any:
     keywords = {}
     if kwargs is not EMPTY:
         keywords = t.resolve(kwargs).table.all()
@@ -214,7 +234,7 @@ def _call_spread(t: Tracer, first: Any, second: Any, args: Any, kwargs: Any) -> 
 
 
 @handles("jitnb.capture.compiler._entry.<locals>.compiled")
-def _call_compiled(t: Tracer, compiled: Object, /, *args: Any, **kwargs: Any) -> Any:
+def _call_compiled(t: Tracer, compiled: Object, /, *args: Traced, **kwargs: Traced) -> Any:
     """A compiled function that is called from another is part of it."""
     code = code_of(t, compiled)
     cell = closure_of(t, compiled, code)[code.co_freevars.index("target")]
@@ -222,13 +242,13 @@ def _call_compiled(t: Tracer, compiled: Object, /, *args: Any, **kwargs: Any) ->
     return dispatch(t, t.invoke(primitives.load_cell, cell, "target", True), args, kwargs)
 
 
-def _callee(function: Any, args: tuple[Any, ...]) -> Any:
+def _callee(function: object, args: tuple[object, ...]) -> Any:
     if function is primitives.call_spread:
         return args[1] if args[0] is EMPTY else args[0]
     return function
 
 
-def guard_callee(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def guard_callee(t: Tracer, function: Traced, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> None:
     """Tie a decision to call something natively to that thing, so that an edit of it is traced afresh."""
     callee = t.resolve(_callee(function, args))
     if type(callee) is Method:
@@ -237,7 +257,7 @@ def guard_callee(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[s
         code_of(t, callee)
 
 
-def name_of(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+def name_of(t: Tracer, function: Traced, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> str:
     """What to call an operation in the report."""
     callee = _callee(function, args)
     if callee in (getattr, primitives.store_attribute) if is_constant(callee) else False:

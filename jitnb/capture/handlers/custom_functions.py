@@ -9,20 +9,22 @@ from __future__ import annotations
 import types
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.autograd.function import once_differentiable
 
-from jitnb.capture.breaks import Break, RegionBreak
+from jitnb.capture.breaks import KINDS, Break, Hint, RegionBreak
 from jitnb.capture.bytecode.instructions import EMPTY
 from jitnb.capture.bytecode.machine import Raised
-from jitnb.capture.handlers import attributes, calls, tensors
+from jitnb.capture.handlers import attributes, tensors
+from jitnb.capture.handlers.operands import refusals_as_breaks
 from jitnb.capture.handlers.table import handles
-from jitnb.capture.handlers.world import attributes_of, real_class
+from jitnb.capture.handlers.world import attributes_of, code_of, real_class
 from jitnb.capture.ownership import is_library_file
 from jitnb.capture.tracing import storage
-from jitnb.capture.tracing.values import Lazy, Object, is_tensor
+from jitnb.capture.tracing.values import Lazy, Object, Traced, is_tensor
 from jitnb.recording import TracedFunction
 from jitnb.torch_private import set_grad_enabled
 
@@ -42,42 +44,45 @@ class Context:
         self.dirty_tensors: tuple[Any, ...] = ()
         self.materialize_grads = True
 
-    def save_for_backward(self, *saved: Any) -> None:
+    def save_for_backward(self, *saved: object) -> None:
         self.saved_tensors = saved
 
-    def save_for_forward(self, *saved: Any) -> None:
+    def save_for_forward(self, *saved: object) -> None:
         """Only forward-mode differentiation reads these, and nothing is traced under it."""
 
-    def mark_non_differentiable(self, *results: Any) -> None:
+    def mark_non_differentiable(self, *results: object) -> None:
         self.non_differentiable = results
 
-    def mark_dirty(self, *written: Any) -> None:
+    def mark_dirty(self, *written: object) -> None:
         self.dirty_tensors = written
 
     def set_materialize_grads(self, value: bool) -> None:
         self.materialize_grads = value
 
 
+@dataclass
 class _Untraceable(Exception):
-    """Its message finishes the sentence "... runs in Python because it"."""
+    why: str  # finishes the sentence "... runs in Python because it"
+    hint: str = ""
 
 
 @contextmanager
 def _or_natively(kind: str, name: str) -> Iterator[None]:
     try:
-        with tensors.refusals_as_breaks():
+        with refusals_as_breaks():
             yield
     except _Untraceable as problem:
-        raise Break(kind, f"{name} runs in Python because it {problem}") from None
+        raise Break(kind, name, problem.why, problem.hint) from None
     except Raised:
-        raise Break(kind, f"{name} runs in Python because it raises an exception") from None
+        raise Break(kind, name, "raises an exception") from None
     except RegionBreak:  # the region's body is then this whole call
         raise
     except Break as cause:
         if cause.kind == "custom_operator":  # a boundary, with all that is around it
             raise
         cause.subject = cause.subject or "a call in it"
-        raise Break(kind, f"{name} runs in Python because {cause.reason}") from None
+        hint = "" if KINDS[cause.kind].is_boundary else cause.hint
+        raise Break(kind, name, f"has a break inside: {cause.reason}", hint) from None
 
 
 def _is_grad_enabled(t: Tracer) -> bool:
@@ -89,11 +94,11 @@ _ONCE_DIFFERENTIABLE = once_differentiable(print).__code__
 
 
 @handles(getattr(_APPLY, "__func__", _APPLY))
-def _apply(t: Tracer, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _apply(t: Tracer, cls: Traced, /, *args: Traced, **kwargs: Traced) -> Any:
     cls = t.resolve(cls)
     with _or_natively("custom_function", f"{real_class(cls).__name__}.apply"):
         if kwargs:
-            raise _Untraceable("is passed keyword arguments")
+            raise _Untraceable("is passed keyword arguments", Hint.PLAIN_FUNCTION)
         args = tuple(map(t.resolve, args))
         if any(type(each) is Object and issubclass(each.kind, torch.Tensor) for each in args):
             raise Break("unsupported_tensor")
@@ -107,45 +112,45 @@ def _apply(t: Tracer, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         result, _ = _forward(t, cls, args, needs_grad)
         tensors.record(t, set_grad_enabled, (was_enabled,), {})
 
-        def finish(value: Any) -> Any:
+        def finish(value: Traced) -> Any:
             is_old = is_tensor(value) and (any(value is each for each in args) or (was_enabled and value.requires_grad))
             return tensors.record(t, torch.Tensor.detach, (value,), {}) if is_old else value
 
         return tuple(map(finish, result)) if type(result) is tuple else finish(result)
 
 
-def _forward(t: Tracer, cls: Any, args: tuple[Any, ...], needs_grad: tuple[bool, ...]) -> tuple[Any, Object]:
+def _forward(t: Tracer, cls: Traced, args: tuple[Traced, ...], needs_grad: tuple[bool, ...]) -> tuple[Any, Object]:
     context = t.invoke(Context, needs_grad)
     forward, set_up = (t.resolve(attributes.get_attribute(t, cls, name)) for name in ("forward", "setup_context"))
     if set_up is torch.autograd.Function.setup_context:
         result = t.invoke(forward, context, *args)
     else:
         if getattr(getattr(forward, "real", forward), "__defaults__", None) and (
-            calls.code_of(t, forward).co_argcount != len(args)
+            code_of(t, forward).co_argcount != len(args)
         ):
-            raise _Untraceable("leaves an argument to its default")
+            raise _Untraceable("leaves an argument to its default", Hint.PLAIN_FUNCTION)
         result = t.invoke(forward, *args)
         t.invoke(set_up, context, args, result)
     if attributes_of(t, context).get("dirty_tensors"):
-        raise _Untraceable("writes to its arguments")
+        raise _Untraceable("writes to its arguments", Hint.PLAIN_FUNCTION)
     result = t.resolve(result)
     return tuple(map(t.resolve, result)) if type(result) is tuple else result, context
 
 
-def _apply_with_history(t: Tracer, cls: Any, args: tuple[Any, ...], needs_grad: tuple[bool, ...]) -> Any:
+def _apply_with_history(t: Tracer, cls: Traced, args: tuple[Traced, ...], needs_grad: tuple[bool, ...]) -> Any:
     with t.watching_effects() as has_effects:
         region = t.recorder.region()
         with t.recorder.function_body(is_backward=False):
             result, context = _forward(t, cls, args, needs_grad)
         results = result if type(result) is tuple else (result,)
         if any(type(each) is Object and issubclass(each.kind, (torch.Tensor, tuple)) for each in results):
-            raise _Untraceable("returns an object of a class of its own")
+            raise _Untraceable("returns an object of a class of its own", Hint.PLAIN_FUNCTION)
         if not all(map(is_tensor, results)) and any(type(each) in (Object, tuple) for each in results):
-            raise _Untraceable("returns a container")
+            raise _Untraceable("returns a container", Hint.PLAIN_FUNCTION)
         state = dict(attributes_of(t, context).all())
         outputs = list(filter(is_tensor, results))
         if len(outputs) > 1 and not t.concrete(state["materialize_grads"]):
-            raise _Untraceable("asks to be told of missing gradients")
+            raise _Untraceable("asks to be told of missing gradients", Hint.MATERIALIZE)
         method = t.resolve(attributes.get_attribute(t, cls, "backward"))
         is_once = getattr(getattr(method, "real", method), "__code__", None) is _ONCE_DIFFERENTIABLE
         uses = t.recorder.grad_mode_uses
@@ -174,7 +179,13 @@ def _apply_with_history(t: Tracer, cls: Any, args: tuple[Any, ...], needs_grad: 
 
 
 def _trace_backward(
-    t: Tracer, backward: Any, context: Object, args: tuple[Any, ...], results: tuple[Any, ...], *, with_grad: bool
+    t: Tracer,
+    backward: Traced,
+    context: Object,
+    args: tuple[Traced, ...],
+    results: tuple[Traced, ...],
+    *,
+    with_grad: bool,
 ) -> tuple[torch.fx.GraphModule, list[Any]]:
     """The graph of `backward`, and the values from the forward pass that it reads."""
     region = t.recorder.region()
@@ -196,7 +207,7 @@ def _trace_backward(
     return region.cut([gradient for gradient, argument in zip(gradients, args) if is_tensor(argument)])
 
 
-def _fits(gradient: Any, argument: Any) -> bool:
+def _fits(gradient: Traced, argument: Traced) -> bool:
     """Autograd sums a gradient down to its argument's shape."""
     if gradient is None:
         return True
@@ -210,7 +221,7 @@ def _fits(gradient: Any, argument: Any) -> bool:
 def _reading_no_state(t: Tracer) -> Iterator[None]:
     """Guards run before the forward pass, so they cannot vouch for data that the backward pass reads."""
 
-    def check(table: storage.Table, key: Any) -> None:
+    def check(table: storage.Table, key: object) -> None:
         entry = table.entries.get(key, EMPTY)
         kind = type(entry.real) if type(entry) is Lazy else getattr(entry, "kind", type(entry))
         if entry is not EMPTY and not issubclass(kind, _CODE) and not _is_settled(t, table):
@@ -233,15 +244,17 @@ def _is_settled(t: Tracer, table: storage.Table) -> bool:
 
 
 @handles("torch.utils.checkpoint.checkpoint")
-def _checkpoint(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _checkpoint(t: Tracer, function: Traced, /, *args: Traced, **kwargs: Traced) -> Any:
     """The function is inlined, and the partitioner is asked to recompute it."""
     options = {name: t.concrete(kwargs.pop(name)) for name in _CHECKPOINT_OPTIONS if name in kwargs}
     with _or_natively("checkpoint", "checkpoint"):
         is_reentrant = options.get("use_reentrant")
-        if is_reentrant is None or "context_fn" in options or options.get("debug") or (is_reentrant and kwargs):
-            raise _Untraceable("is given other options than use_reentrant and preserve_rng_state, or not the first")
+        if is_reentrant is None or (is_reentrant and kwargs):
+            raise _Untraceable("is not given use_reentrant, or is reentrant with keywords", Hint.NOT_REENTRANT)
+        if "context_fn" in options or options.get("debug"):
+            raise _Untraceable("is given context_fn or debug", Hint.PLAIN_CHECKPOINT)
         if is_reentrant and not any(is_tensor(each) and each.requires_grad for each in map(t.resolve, args)):
-            raise _Untraceable("is reentrant, and no argument requires grad")
+            raise _Untraceable("is reentrant, and no argument requires grad", Hint.NOT_REENTRANT)
         if not _is_grad_enabled(t):
             return t.call(function, *args, **kwargs)
         region = t.recorder.region()
@@ -252,23 +265,25 @@ def _checkpoint(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
                 raise _Untraceable("has side effects, which eager repeats in the backward pass")
         if is_reentrant:
             if t.recorder.grad_mode_uses > uses:
-                raise _Untraceable("is reentrant, and so has another grad mode when it runs again")
+                raise _Untraceable("is reentrant, and so has another grad mode when it runs again", Hint.NOT_REENTRANT)
             _check_reentrant_result(t, result, args)
         if region.draws_random and not options.get("preserve_rng_state", True):
-            raise _Untraceable("draws new random numbers in the backward pass")
+            raise _Untraceable("draws new random numbers in the backward pass", Hint.PLAIN_CHECKPOINT)
         return result
 
 
-def _check_reentrant_result(t: Tracer, result: Any, args: tuple[Any, ...]) -> None:
+def _check_reentrant_result(t: Tracer, result: Traced, args: tuple[Traced, ...]) -> None:
     """It is a custom function's: each tensor at the top level gets a new history, and none inside a container does."""
     result = t.resolve(result)
     for each in map(t.resolve, result if type(result) is tuple else (result,)):
         if type(each) in (Object, tuple):
-            raise _Untraceable("is reentrant, and returns a container")
+            raise _Untraceable("is reentrant, and returns a container", Hint.NOT_REENTRANT)
         if not (is_tensor(each) and (each.is_floating_point() or each.is_complex())):
             continue
         if each.grad_fn is None or t.recorder.key_of(each) is not None or any(each is t.resolve(a) for a in args):
-            raise _Untraceable("is reentrant, and returns an argument or a tensor that has no history")
+            raise _Untraceable(
+                "is reentrant, and returns an argument or a tensor that has no history", Hint.NOT_REENTRANT
+            )
 
 
 _CHECKPOINT_OPTIONS = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")

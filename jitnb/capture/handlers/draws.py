@@ -10,11 +10,11 @@ from random import Random
 from typing import TYPE_CHECKING, Any
 
 from jitnb.capture import limits
-from jitnb.capture.breaks import Break
-from jitnb.capture.handlers.table import handles_each
+from jitnb.capture.breaks import Break, native
+from jitnb.capture.handlers.table import Callee, handles_each
 from jitnb.capture.handlers.world import attributes_of, kind_of
 from jitnb.capture.tracing.sources import Source, call_template
-from jitnb.capture.tracing.values import Lazy, Number
+from jitnb.capture.tracing.values import Lazy, Number, Traced
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -35,12 +35,12 @@ def _gauss_with_spare(generator: Random, spare: float | None, *parameters: float
 
 
 @handles_each(*(getattr(Random, name) for name in _METHODS))
-def _draw(t: Tracer, method: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Number:
+def _draw(t: Tracer, method: Callee, generator: Traced, /, *args: Traced, **kwargs: Traced) -> Number:
     outside, generator = t.outside, t.resolve(generator)
     operands = [each if type(each) is Number else t.concrete(each) for each in map(t.resolve, args)]
     is_plain = kind_of(t, generator) is Random and generator.source and not kwargs
     if not is_plain or outside.draws == limits.DRAWS or any(kind_of(t, each) not in (int, float) for each in operands):
-        raise Break("native_call")
+        raise native(f"is not one of the first {limits.DRAWS} draws with plain numbers from an existing random.Random")
     if "copy" not in generator.memo:
         outside.note_compared(generator)
         sources = generator.source, outside.checklist.constant(copy_generator)
@@ -50,7 +50,7 @@ def _draw(t: Tracer, method: Any, generator: Any, /, *args: Any, **kwargs: Any) 
         attributes = attributes_of(t, generator)
         spare = attributes.get("gauss_next")
         if type(spare) not in (Lazy, Number, float, type(None)):
-            raise Break("native_call")
+            raise native("uses a generator whose state has been replaced")
         pair, source = _foresee(t, _gauss_with_spare, [copy, spare, *operands])
         drawn, spare = (outside.read(each, f"{{0}}[{index}]", source) for index, each in enumerate(pair))
         real, source = drawn.real, drawn.source
@@ -64,7 +64,7 @@ def _draw(t: Tracer, method: Any, generator: Any, /, *args: Any, **kwargs: Any) 
     return Number(real, source, varies=True)
 
 
-def _foresee(t: Tracer, function: Any, operands: list[Any]) -> tuple[Any, Source]:
+def _foresee(t: Tracer, function: Callee, operands: list[Traced]) -> tuple[Any, Source]:
     """Draw from the copy, now and among the segment's guards."""
     reals = [getattr(each, "real", each) for each in operands]
     try:

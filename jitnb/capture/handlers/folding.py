@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from jitnb.capture.breaks import Break
+from jitnb.capture.breaks import Break, native
 from jitnb.capture.bytecode.machine import Raised
-from jitnb.capture.handlers.table import DECLINE
+from jitnb.capture.handlers.table import DECLINE, BuiltinMethod, Callee
 from jitnb.capture.handlers.world import error, iterate, new_dict, new_list
 from jitnb.capture.ownership import is_builtin_class, is_permanent
 from jitnb.capture.tracing.sources import call_template
@@ -22,6 +22,7 @@ from jitnb.capture.tracing.values import (
     Lazy,
     Number,
     Object,
+    Traced,
     View,
     is_constant,
     is_literal,
@@ -61,19 +62,19 @@ _PURE_CLASSES = (
 )
 
 
-def is_pure(function: Any) -> bool:
-    if type(function) in (types.MethodDescriptorType, types.WrapperDescriptorType):
+def is_pure(function: object) -> bool:
+    if isinstance(function, BuiltinMethod):
         return function.__objclass__ in _PURE_CLASSES
     is_builtin = type(function) is types.BuiltinFunctionType
     return (is_builtin and function.__module__ in ("math", "cmath")) or function in _PURE
 
 
-def is_numeric(value: Any) -> bool:
+def is_numeric(value: Traced) -> bool:
     """Whether a resolved value is a number of any kind, or a range."""
     return type(value) in (int, float, bool, range, Number) or type(value) in SYMBOLS
 
 
-def fold(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def fold(t: Tracer, function: Callee, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
     values = [t.resolve(each) for each in args]
     keeps_numbers = function in (abs, float, int, max, min, round) or getattr(function, "__module__", "") == "math"
     if keeps_numbers and not kwargs and values and all(map(is_numeric, values)):
@@ -89,7 +90,7 @@ def fold(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     return from_real(t, evaluate(t, function, *real_args, **dict(zip(kwargs, real_kwargs))))
 
 
-def evaluate(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def evaluate(t: Tracer, function: Callee, /, *args: Traced, **kwargs: Traced) -> Any:
     """Call a function for real. An exception becomes one of the traced program."""
     try:
         return function(*args, **kwargs)
@@ -103,7 +104,7 @@ def _as_raised(t: Tracer, caught: Exception) -> Raised | Break:
     return Break("raises")
 
 
-def compute(t: Tracer, function: Any, values: list[Any], template: str = "") -> Any:
+def compute(t: Tracer, function: Callee, values: list[Traced], template: str = "") -> Any:
     """Arithmetic on resolved numbers. If one comes from outside, the segment does it again, and nothing is guarded."""
     if any(type(each) in SYMBOLS for each in values):
         operands = [t.outside.operand(each) for each in values]
@@ -115,7 +116,7 @@ def compute(t: Tracer, function: Any, values: list[Any], template: str = "") -> 
         return t.recorder.compute(function, *operands)
     if all(type(each) not in (Number, Lazy) for each in values):
         return evaluate(t, function, *values)
-    reals = [each.real if type(each) in (Number, Lazy) else each for each in values]
+    reals = [each.real if isinstance(each, (Number, Lazy)) else each for each in values]
     try:
         real = function(*reals)
     except Exception as caught:
@@ -131,7 +132,7 @@ def compute(t: Tracer, function: Any, values: list[Any], template: str = "") -> 
     return result
 
 
-def to_real(t: Tracer, value: Any) -> Any:
+def to_real(t: Tracer, value: Traced) -> Any:
     """A guarded real copy of a value that holds only constants, or DECLINE."""
     value = t.concrete(value)
     if type(value) is tuple or (type(value) is Object and value.kind in (list, set)):
@@ -148,30 +149,30 @@ def to_real(t: Tracer, value: Any) -> Any:
     return value
 
 
-def from_real(t: Tracer, real: Any) -> Any:
+def from_real(t: Tracer, real: object) -> Any:
     """A value for an object that a pure function has just made."""
     if is_literal(real) or is_permanent(real):
         return real
     kind = type(real)
-    if kind is tuple:
+    if type(real) is tuple:
         return tuple(from_real(t, each) for each in real)
-    if kind is list:
+    if type(real) is list:
         return new_list(t, [from_real(t, each) for each in real])
-    if kind is dict and is_literal(tuple(real)):
+    if type(real) is dict and is_literal(tuple(real)):
         return new_dict(t, {key: from_real(t, each) for key, each in real.items()})
     if kind in (re.Match, types.UnionType, types.GenericAlias) or kind.__module__ == "typing":
         return real
-    raise Break("native_call")
+    raise native(f"returns a {kind.__name__}, which cannot be made during a trace")
 
 
-def assume_constant(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def assume_constant(t: Tracer, function: Callee, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
     """Call a function once, now, because its author has promised that the result does not change."""
 
-    def real(value: Any) -> Any:
+    def real(value: Traced) -> Any:
         if (found := t.outside.origin_of(t.resolve(value))) and type(t.resolve(value)) is not Number:
             return found[0]
         if (copy := to_real(t, value)) is DECLINE:
-            raise Break("native_call")
+            raise native("is assumed to be constant, but is given a value that the trace computes")
         return copy
 
     result = evaluate(t, function, *map(real, args), **{name: real(each) for name, each in kwargs.items()})

@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from jitnb.capture import limits
-from jitnb.capture.breaks import Break, Restart
+from jitnb.capture.breaks import Break, Hint, Restart, native
 from jitnb.capture.bytecode import primitives
 from jitnb.capture.bytecode.instructions import EMPTY, Op
 from jitnb.capture.bytecode.machine import Raised
 from jitnb.capture.handlers import dictionaries, folding, sequences, stand_ins, tensors
 from jitnb.capture.handlers.attributes import special
-from jitnb.capture.handlers.table import handles, handles_each, stands_in
+from jitnb.capture.handlers.table import Callee, handles, handles_each, stands_in
 from jitnb.capture.handlers.world import attributes_of, error, is_error, iterate, kind_of, new_object
 from jitnb.capture.tracing.lifetimes import is_held
 from jitnb.capture.tracing.storage import Items, Table
-from jitnb.capture.tracing.values import Generator, Lazy, Number, Object, View, is_tensor
+from jitnb.capture.tracing.values import Generator, Lazy, Number, Object, Traced, View, is_tensor
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -45,13 +45,13 @@ for _original, _stand_in in {
     stands_in(_original, _stand_in)  # type: ignore[arg-type]
 
 
-def _iterator(t: Tracer, cls: type, **state: Any) -> Object:
+def _iterator(t: Tracer, cls: type, **state: Traced) -> Object:
     made = new_object(t, cls)
     attributes_of(t, made).entries.update(state)
     return made
 
 
-def _walk(t: Tracer, sequence: Any, start: Any = 0, step: int = 1) -> Object:
+def _walk(t: Tracer, sequence: Traced, start: Traced = 0, step: int = 1) -> Object:
     return _iterator(t, stand_ins.SequenceIterator, sequence=sequence, index=start, step=step)
 
 
@@ -64,8 +64,8 @@ def _walk_dictionary(t: Tracer, mapping: Object, part: str, step: int = 1) -> Ob
 
 
 @handles(iter)
-def _iter(t: Tracer, iterable: Any) -> Any:
-    if sequences.unopened(t, iterable):
+def _iter(t: Tracer, iterable: Traced) -> Any:
+    if sequences.is_unopened(iterable, t):
         return _walk(t, iterable)
     value = t.resolve(iterable)
     kind = type(value)
@@ -91,7 +91,7 @@ def _iter(t: Tracer, iterable: Any) -> Any:
 
 
 @handles(torch.Tensor.__iter__)
-def _iter_tensor(t: Tracer, tensor: Any) -> Object:
+def _iter_tensor(t: Tracer, tensor: Traced) -> Object:
     length = tensors.record(t, len, (tensor,), {})
     if t.concrete(length) > limits.UNROLLED_PASSES:
         raise Break("limit", "the tensor has too many rows to unroll")
@@ -99,7 +99,7 @@ def _iter_tensor(t: Tracer, tensor: Any) -> Object:
 
 
 @handles(tuple.__iter__, list.__iter__)
-def _iter_sequence(t: Tracer, container: Any) -> Object:
+def _iter_sequence(t: Tracer, container: Traced) -> Object:
     value = t.resolve(container)
     if kind_of(t, value) is list:
         return _walk(t, value)  # the list itself, so that the loop sees what is added to it
@@ -107,12 +107,12 @@ def _iter_sequence(t: Tracer, container: Any) -> Object:
 
 
 @handles(deque.__iter__, set.__iter__)
-def _iter_snapshot(t: Tracer, container: Any) -> Object:
+def _iter_snapshot(t: Tracer, container: Traced) -> Object:
     """Walk a copy. Only the real iterator can tell what a change does to the walk, so if one may come, that is used."""
     items, step = sequences.items_of(t, container), t.step
     made = _walk(t, items.in_order())
 
-    def check(survivors: Sequence[Any] = ()) -> None:
+    def check(survivors: Sequence[object] = ()) -> None:
         is_finished = attributes_of(t, made).entries["sequence"] == ()
         if not is_finished and is_held(made, t.frames, survivors):
             raise Restart(step, Break("outside_iterator"))
@@ -123,12 +123,12 @@ def _iter_snapshot(t: Tracer, container: Any) -> Object:
 
 
 @handles_each(*dictionaries.methods("__iter__", "__reversed__"))
-def _iter_dictionary(t: Tracer, method: Any, mapping: Any) -> Object:
+def _iter_dictionary(t: Tracer, method: Callee, mapping: Traced) -> Object:
     return _walk_dictionary(t, t.resolve(mapping), "keys", 1 if method.__name__ == "__iter__" else -1)
 
 
 @handles(reversed)
-def _reversed(t: Tracer, sequence: Any) -> Any:
+def _reversed(t: Tracer, sequence: Traced) -> Any:
     value = t.resolve(sequence)
     if type(value) is View:
         return _walk_dictionary(t, value.owner, value.part, -1)
@@ -143,7 +143,7 @@ def _reversed(t: Tracer, sequence: Any) -> Any:
 
 
 @handles(range)
-def _range(t: Tracer, *bounds: Any) -> Any:
+def _range(t: Tracer, *bounds: Traced) -> Any:
     values = [t.resolve(each) for each in bounds]
     if any(type(each) is Number and each.varies for each in values) and all(type(e) in (int, Number) for e in values):
         return folding.compute(t, range, values)
@@ -151,18 +151,18 @@ def _range(t: Tracer, *bounds: Any) -> Any:
 
 
 @handles_each(itertools.product, itertools.permutations, itertools.combinations)
-def _arrange(t: Tracer, function: Any, *args: Any, **options: Any) -> Object:
+def _arrange(t: Tracer, function: Callee, *args: Traced, **options: Traced) -> Object:
     pools = len(args) if function is itertools.product else 1
     operands = [tuple(iterate(t, each)) for each in args[:pools]] + [t.concrete(each) for each in args[pools:]]
     made = folding.evaluate(t, function, *operands, **{name: t.concrete(each) for name, each in options.items()})
     values = tuple(itertools.islice(made, limits.UNROLLED_PASSES + 1))
     if len(values) > limits.UNROLLED_PASSES:
-        raise Break("native_call")
+        raise native(f"makes more than {limits.UNROLLED_PASSES:,} items", Hint.USE_A_TENSOR)
     return _walk(t, values)
 
 
 @handles(stand_ins.counter)
-def _counter(t: Tracer, number: Any) -> Any:
+def _counter(t: Tracer, number: Traced) -> Any:
     if type(number) is int:
         t.unrolled.add(t.place)
     elif type(number) is Lazy and not any(loop.is_over_layers for frame in t.frames for _, loop in frame.open_loops()):
@@ -171,7 +171,7 @@ def _counter(t: Tracer, number: Any) -> Any:
 
 
 @handles(next)
-def _next(t: Tracer, iterator: Any, *default: Any) -> Any:
+def _next(t: Tracer, iterator: Traced, *default: Traced) -> Any:
     iterator = t.resolve(iterator)
     try:
         if type(iterator) is Generator:
@@ -192,14 +192,14 @@ def _next(t: Tracer, iterator: Any, *default: Any) -> Any:
 _SHUFFLES = (Op.PEEK, Op.STORE, Op.COPY, Op.SWAP)
 
 
-def _generator(t: Tracer, value: Any) -> Generator:
+def _generator(t: Tracer, value: Traced) -> Generator:
     if type(value := t.resolve(value)) is not Generator:
         raise Break("outside_iterator")
     return value
 
 
 @handles(types.GeneratorType.send, types.GeneratorType.__next__)
-def _resume(t: Tracer, generator: Any, sent: Any = None) -> Any:
+def _resume(t: Tracer, generator: Traced, sent: Traced = None) -> Any:
     generator = _generator(t, generator)
     frame = generator.frame
     if generator.is_finished:
@@ -227,7 +227,7 @@ def _run(t: Tracer, generator: Generator) -> Any:
 
 
 @handles(types.GeneratorType.throw)
-def _throw(t: Tracer, generator: Any, exception: Any, *legacy: Any) -> Any:
+def _throw(t: Tracer, generator: Traced, exception: Traced, *legacy: Traced) -> Any:
     generator = _generator(t, generator)
     exception = t.resolve(legacy[0] if legacy else exception)
     if generator.is_finished or not generator.is_started or not issubclass(kind_of(t, exception), BaseException):
@@ -243,7 +243,7 @@ def _throw(t: Tracer, generator: Any, exception: Any, *legacy: Any) -> Any:
 
 
 @handles(types.GeneratorType.close)
-def _close(t: Tracer, generator: Any) -> None:
+def _close(t: Tracer, generator: Traced) -> None:
     generator = _generator(t, generator)
     if runs_code_when_closed(generator):
         raise t.restart_for(generator)
@@ -271,7 +271,7 @@ def runs_code_when_closed(generator: Generator) -> bool:
     return False
 
 
-def survey(iterator: Any) -> tuple[int | None, tuple[str, ...]]:
+def survey(iterator: Traced) -> tuple[int | None, tuple[str, ...]]:
     """How many passes a new loop will make, if that is plain, and the classes of any modules it walks. No guards."""
     if type(iterator) is not Object or not issubclass(iterator.kind, stand_ins.Iterator) or iterator.source:
         return None, ()
@@ -291,7 +291,7 @@ def survey(iterator: Any) -> tuple[int | None, tuple[str, ...]]:
     return len(values), tuple(each.__name__ for each in kinds if issubclass(each, torch.nn.Module))
 
 
-def _glimpse(value: Any) -> Any:
+def _glimpse(value: Traced) -> Any:
     if type(value) is Object and isinstance(value.content, (Items, Table)) and not value.source:
         return value.content.all()
-    return value.real if type(value) in (Lazy, Number, Object) else value
+    return value.real if isinstance(value, (Lazy, Number, Object)) else value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import re
 import sys
@@ -12,18 +13,19 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from jitnb.capture import markers
-from jitnb.capture.breaks import Break
+from jitnb.capture.breaks import Break, Hint, native
 from jitnb.capture.bytecode.instructions import EMPTY
 from jitnb.capture.handlers import attributes, regions, stand_ins, tensors
-from jitnb.capture.handlers.table import DECLINE, HANDLERS, handles
+from jitnb.capture.handlers.table import DECLINE, handles, handles_each
 from jitnb.capture.handlers.world import attributes_of, error
 from jitnb.capture.ownership import is_torch_file
 from jitnb.capture.tracing.frames import TracedFrame
 from jitnb.capture.tracing.storage import Table
-from jitnb.capture.tracing.values import Lazy, Object
-from jitnb.torch_private import call_module, get_tracing_state, log_api_usage_once
+from jitnb.capture.tracing.values import Lazy, Object, Traced
+from jitnb.torch_private import are_functorch_transforms_active, call_module, get_tracing_state, log_api_usage_once
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -36,7 +38,7 @@ _MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
 
 
 @handles(nn.Module.__call__)
-def _call_module(t: Tracer, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_module(t: Tracer, module: Traced, /, *args: Traced, **kwargs: Traced) -> Any:
     module = t.resolve(module)
     path = _path_of(t, module)
     if _has_no_hooks(t, module):
@@ -67,7 +69,7 @@ def _path_of(t: Tracer, module: Object) -> str:
     return _paths_in(t, module.real, path)[id(module.real)]
 
 
-def _paths_in(t: Tracer, owner: Any, prefix: str) -> dict[int, str]:
+def _paths_in(t: Tracer, owner: Traced, prefix: str) -> dict[int, str]:
     if (key := (_paths_in, id(owner), prefix)) not in t.memo:
         paths, found = {}, [(prefix, owner)]
         for path, each in found:
@@ -98,7 +100,7 @@ def _has_no_hooks(t: Tracer, module: Object) -> bool:
 
 
 @handles(nn.Module.__getattr__)
-def _find_member(t: Tracer, module: Any, name: Any) -> Any:
+def _find_member(t: Tracer, module: Traced, name: Traced) -> Any:
     module, name = t.resolve(module), t.concrete(name)
     own = attributes_of(t, module)
     if own.source and not own.writes:
@@ -118,7 +120,7 @@ def _members(t: Tracer, own: Table, name: str) -> Table:
         return t.outside.namespace(members.real, members.source, "")
     members = t.resolve(members)
     if not isinstance(members.content, Table):
-        raise Break("native_call")
+        raise native("looks into a module whose tables of members are not dictionaries")
     return members.table
 
 
@@ -127,7 +129,6 @@ def _members(t: Tracer, own: Table, name: str) -> Table:
 _DDP = "torch.nn.parallel.distributed.DistributedDataParallel"
 _NATIVE = {
     print: "print",
-    warnings.warn: "native_call",
     markers.graph_break: "requested",
     "torch._dynamo.decorators.graph_break": "requested",
     torch.Tensor.backward: "backward",
@@ -135,9 +136,6 @@ _NATIVE = {
     torch.Tensor.register_hook: "backward_hook",
     torch.Tensor.register_post_accumulate_grad_hook: "backward_hook",
     "torch.utils.data.dataloader.DataLoader.__iter__": "outside_iterator",
-    nn.Module.register_forward_hook: "native_call",  # each hook has a serial number, which a graph would be tied to
-    nn.Module.register_forward_pre_hook: "native_call",
-    "torch.utils.hooks.RemovableHandle.remove": "native_call",
     nn.Module.zero_grad: "optimizer",
     "torch.nn.utils.clip_grad._no_grad.<locals>._no_grad_wrapper": "optimizer",  # `clip_grad_norm_` and its like
     f"{_DDP}._pre_forward": "distributed",
@@ -148,18 +146,29 @@ _NATIVE = {
 }
 
 
-def _breaker(kind: str) -> Any:
-    def handler(t: Tracer, /, *args: Any, **kwargs: Any) -> None:
-        raise Break(kind)
-
-    return handler
+@handles_each(*_NATIVE)
+def _break(t: Tracer, callee: object, /, *args: Traced, **kwargs: Traced) -> None:
+    raise Break(_NATIVE[callee])
 
 
-HANDLERS.update({callee: _breaker(kind) for callee, kind in _NATIVE.items()})
+@handles(warnings.warn)
+def _warn(t: Tracer, /, *args: Traced, **kwargs: Traced) -> None:
+    raise native("shows a warning")
+
+
+@handles(nn.Module.register_forward_hook, nn.Module.register_forward_pre_hook, RemovableHandle.remove)
+def _change_hooks(t: Tracer, /, *args: Traced, **kwargs: Traced) -> None:
+    """Each hook has a serial number, which a graph would be tied to."""
+    raise native("adds or removes a hook")
+
+
+@handles(vars(builtins)["__build_class__"])
+def _build_class(t: Tracer, /, *args: Traced, **kwargs: Traced) -> None:
+    raise native("makes a class", Hint.DEFINE_OUTSIDE, "the class statement")
 
 
 @handles(torch.autograd.grad)
-def _differentiate(t: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+def _differentiate(t: Tracer, /, *args: Traced, **kwargs: Traced) -> Any:
     """Gradients that are to be differentiated again are part of the forward pass."""
     if "create_graph" in kwargs or len(args) > 4:
         with contextlib.suppress(Break):
@@ -169,12 +178,12 @@ def _differentiate(t: Tracer, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @handles(f"{_DDP}._run_ddp_forward")
-def _run_replica(t: Tracer, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _run_replica(t: Tracer, wrapper: Traced, /, *args: Traced, **kwargs: Traced) -> Any:
     return t.call(attributes.get_attribute(t, wrapper, "module"), *args, **kwargs)
 
 
 @handles(torch.profiler.record_function.__enter__, torch.profiler.record_function.__exit__)
-def _skip_profiler_range(t: Tracer, scope: Any, *exception: Any) -> Any:
+def _skip_profiler_range(t: Tracer, scope: Traced, *exception: Traced) -> Any:
     """Kernels are fused across such a range, so it has nothing to measure."""
     return None if exception else scope
 
@@ -186,12 +195,17 @@ _ANSWERS = {
     torch.jit.is_tracing: False,
     torch.compiler.is_exporting: False,
     "torch._jit_internal.is_scripting": False,
+    are_functorch_transforms_active: False,
     get_tracing_state: None,
     log_api_usage_once: None,
     # torch.compile, once used, adds a call of this to Module.__init__. Later releases rename its class.
     **dict.fromkeys(f"torch._dynamo.mutation_guard.{prefix}GenerationTracker.tag" for prefix in ("", "_")),
 }
-HANDLERS.update({callee: lambda t, *_, answer=answer: answer for callee, answer in _ANSWERS.items()})
+
+
+@handles_each(*_ANSWERS)
+def _answer(t: Tracer, callee: object, *args: Traced) -> bool | None:
+    return _ANSWERS[callee]
 
 
 @handles(torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, "torch._dynamo.external_utils.is_compiling")
@@ -202,11 +216,27 @@ def _is_compiling(t: Tracer) -> bool:
 
 
 @handles(typing.cast, torch.jit.annotate)
-def _cast(t: Tracer, annotation: Any, value: Any) -> Any:
+def _cast(t: Tracer, annotation: Traced, value: Traced) -> Any:
     return value
 
 
 @handles("torch._compile._disable_dynamo.<locals>.inner")
-def _call_past_torchs_mark(t: Tracer, marked: Object, /, *args: Any, **kwargs: Any) -> Any:
+def _call_past_torchs_mark(t: Tracer, marked: Object, /, *args: Traced, **kwargs: Traced) -> Any:
     wrapped = attributes_of(t, marked).get("__wrapped__")
     return DECLINE if wrapped is EMPTY else t.call(wrapped, *args, **kwargs)
+
+
+# --- torch's own layers, where they do something that no graph can hold
+
+
+@handles("torch.nn.modules.transformer._detect_is_causal_mask")
+def _detect_is_causal_mask(t: Tracer, mask: Traced, is_causal: Traced = None, size: Traced = None) -> bool:
+    """torch reads the mask to find out whether it may be left out. Applying it gives the same result."""
+    return t.resolve(is_causal) is True
+
+
+@handles("torch.nn.modules.lazy.LazyModuleMixin._infer_parameters")
+def _infer_parameters(t: Tracer, /, *args: Traced, **kwargs: Traced) -> None:
+    for frame in t.frames[-2:]:  # the module's `__call__` goes on to its `forward`, which is to be traced
+        frame.is_forward = True
+    raise Break("lazy_module")

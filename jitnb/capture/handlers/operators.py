@@ -6,12 +6,12 @@ import itertools
 import operator
 from typing import TYPE_CHECKING, Any
 
-from jitnb.capture.breaks import Break
+from jitnb.capture.breaks import Break, native
 from jitnb.capture.bytecode import primitives
 from jitnb.capture.bytecode.instructions import EMPTY, Sentinel
 from jitnb.capture.handlers import folding, sequences, subclasses, tensors, text
 from jitnb.capture.handlers.attributes import special
-from jitnb.capture.handlers.table import DECLINE, handles, handles_each
+from jitnb.capture.handlers.table import DECLINE, Callee, handles, handles_each
 from jitnb.capture.handlers.world import is_class, iterate, kind_of, new_list
 from jitnb.capture.ownership import is_permanent
 from jitnb.capture.tracing.sources import describe
@@ -21,6 +21,7 @@ from jitnb.capture.tracing.values import (
     Number,
     Object,
     Text,
+    Traced,
     Value,
     View,
     is_constant,
@@ -42,7 +43,7 @@ _BINARY: dict[Any, tuple[str, str, str, str]] = {
     **{getattr(operator, f"__i{n}__"): (s, f"__i{n}__", f"__{n}__", f"__r{n}__") for n, s in _ARITHMETIC.items()},
     **{getattr(operator, n): (s, "", f"__{n}__", f"__{mirror}__") for n, (s, mirror) in _COMPARISONS.items()},
 }
-_UNARY = {
+_UNARY: dict[Callee, str] = {
     operator.neg: "-{0}",
     operator.pos: "+{0}",
     operator.invert: "~{0}",
@@ -54,7 +55,7 @@ _KNOWN_BY_CONTENT = (*_SCALARS, tuple, frozenset, range, slice)  # their stand-i
 
 
 @handles_each(*_BINARY)
-def binary(t: Tracer, function: Any, first: Any, second: Any) -> Any:
+def binary(t: Tracer, function: Callee, first: Traced, second: Traced) -> Any:
     symbol, in_place, plain, reflected = _BINARY[function]
     if symbol in ("+", "*", "%") and (made := text.combine(t, getattr(operator, plain), first, second)) is not DECLINE:
         return made
@@ -87,23 +88,23 @@ def binary(t: Tracer, function: Any, first: Any, second: Any) -> Any:
     raise Break("raises")
 
 
-def _suits_a_tensor(value: Any) -> bool:
+def _suits_a_tensor(value: Traced) -> bool:
     return type(value) is not Object or value.kind is list or value.kind.__module__ == "numpy"
 
 
-def _required(result: Any) -> Any:
+def _required(result: object) -> Any:
     if result is DECLINE:
-        raise Break("native_call")
+        raise native("has an operand that is not a constant")
     return result
 
 
-def _try_method(t: Tracer, owner: Any, name: str, other: Any) -> Any:
+def _try_method(t: Tracer, owner: Traced, name: str, other: Traced) -> Any:
     if is_tensor(owner) and subclasses.overrides(other) and hasattr(kind_of(t, owner), name):
         return t.invoke(getattr(kind_of(t, owner), name), owner, other)
     is_scalar = folding.is_numeric(owner) or (is_literal(owner) and not isinstance(owner, (tuple, frozenset)))
     if (is_scalar or is_tensor(owner)) and not issubclass(kind_of(t, other), _SCALARS):
         if kind_of(t, other).__module__ == "numpy" or (is_tensor(other) and "mul" in name):
-            raise Break("native_call")
+            raise native("combines a tensor or a number with a sequence or a NumPy value")
         return NotImplemented
     if (method := special(t, owner, name)) is EMPTY:
         return NotImplemented
@@ -112,7 +113,7 @@ def _try_method(t: Tracer, owner: Any, name: str, other: Any) -> Any:
 
 
 @handles_each(*_UNARY)
-def _unary(t: Tracer, function: Any, value: Any) -> Any:
+def _unary(t: Tracer, function: Callee, value: Traced) -> Any:
     value = t.resolve(value)
     if is_tensor(value):
         return tensors.record(t, function, (value,), {})
@@ -121,7 +122,7 @@ def _unary(t: Tracer, function: Any, value: Any) -> Any:
     return call_special(t, value, f"__{function.__name__}__")
 
 
-def call_special(t: Tracer, owner: Any, name: str, *args: Any) -> Any:
+def call_special(t: Tracer, owner: Traced, name: str, *args: Traced) -> Any:
     if (method := special(t, owner, name)) is EMPTY:
         raise Break("raises")
     return t.call(method, *args)
@@ -131,7 +132,7 @@ def call_special(t: Tracer, owner: Any, name: str, *args: Any) -> Any:
 
 
 @handles(bool, operator.truth)
-def _truth(t: Tracer, value: Any = False) -> Any:
+def _truth(t: Tracer, value: Traced = False) -> Any:
     value = t.resolve(value)
     kind = type(value)
     if kind is bool or (kind in SYMBOLS and SYMBOLS[kind] is bool):
@@ -150,22 +151,22 @@ def _truth(t: Tracer, value: Any = False) -> Any:
     return method is EMPTY or _truth(t, t.invoke(method))
 
 
-def is_true(t: Tracer, value: Any) -> bool:
+def is_true(t: Tracer, value: Traced) -> bool:
     return t.concrete(_truth(t, value))
 
 
 @handles(operator.not_)
-def _not(t: Tracer, value: Any) -> bool:
+def _not(t: Tracer, value: Traced) -> bool:
     return not is_true(t, value)
 
 
 @handles(operator.is_not)
-def _is_not(t: Tracer, first: Any, second: Any) -> bool:
+def _is_not(t: Tracer, first: Traced, second: Traced) -> bool:
     return not is_identical(t, first, second)
 
 
 @handles(operator.is_)
-def is_identical(t: Tracer, first: Any, second: Any) -> bool:
+def is_identical(t: Tracer, first: Traced, second: Traced) -> bool:
     if first is second:
         return True
     checklist = t.outside.checklist
@@ -203,7 +204,7 @@ def is_identical(t: Tracer, first: Any, second: Any) -> bool:
     return False
 
 
-def are_equal(t: Tracer, first: Any, second: Any) -> bool:
+def are_equal(t: Tracer, first: Traced, second: Traced) -> bool:
     """As containers compare their items: identity first."""
     first, second = t.resolve(first), t.resolve(second)
     return first is second or is_true(t, binary(t, operator.eq, first, second))
@@ -213,9 +214,9 @@ def are_equal(t: Tracer, first: Any, second: Any) -> bool:
 
 
 @handles(len)
-def _length(t: Tracer, value: Any) -> Any:
-    if source := sequences.unopened(t, value):
-        return t.outside.measure(value.real, source)
+def _length(t: Tracer, value: Traced) -> Any:
+    if sequences.is_unopened(value, t):
+        return t.outside.measure(value.real, value.source)
     value = t.resolve(value)
     if is_tensor(value):
         return tensors.record(t, len, (value,), {})
@@ -229,8 +230,8 @@ def _length(t: Tracer, value: Any) -> Any:
 
 
 @handles(operator.getitem)
-def _get_item(t: Tracer, container: Any, key: Any) -> Any:
-    if (source := sequences.unopened(t, container)) and (found := sequences.read_item(t, container.real, source, key)):
+def _get_item(t: Tracer, container: Traced, key: Traced) -> Any:
+    if sequences.is_unopened(container, t) and (found := sequences.read_item(t, container.real, container.source, key)):
         return found
     container = t.resolve(container)
     if is_tensor(container):
@@ -242,34 +243,34 @@ def _get_item(t: Tracer, container: Any, key: Any) -> Any:
     if type(container) is Number or is_literal(container) or (is_class(container) and is_constant(container)):
         return _required(folding.fold(t, operator.getitem, (container, key), {}))
     if is_class(container):
-        raise Break("native_call")
+        raise native("subscripts a class")
     return call_special(t, container, "__getitem__", key)
 
 
 @handles(primitives.store_item)
-def _store_item(t: Tracer, value: Any, container: Any, key: Any) -> Any:
+def _store_item(t: Tracer, value: Traced, container: Traced, key: Traced) -> Any:
     return _set_item(t, container, key, value)
 
 
 @handles(operator.setitem)
-def _set_item(t: Tracer, container: Any, key: Any, value: Any) -> Any:
+def _set_item(t: Tracer, container: Traced, key: Traced, value: Traced) -> Any:
     if is_tensor(t.resolve(container)):
         return tensors.record(t, operator.setitem, (container, key, value), {})
     return call_special(t, container, "__setitem__", key, value)
 
 
 @handles(operator.delitem)
-def _delete_item(t: Tracer, container: Any, key: Any) -> Any:
+def _delete_item(t: Tracer, container: Traced, key: Traced) -> Any:
     return call_special(t, container, "__delitem__", key)
 
 
 @handles(operator.contains)
-def _has_item(t: Tracer, container: Any, item: Any) -> Any:
+def _has_item(t: Tracer, container: Traced, item: Traced) -> Any:
     return _contains(t, item, container)
 
 
 @handles(primitives.contains)
-def _contains(t: Tracer, item: Any, container: Any) -> Any:
+def _contains(t: Tracer, item: Traced, container: Traced) -> Any:
     container = t.resolve(container)
     if is_tensor(container):
         raise Break("tensor_value", "`in`")
@@ -287,7 +288,7 @@ def _contains(t: Tracer, item: Any, container: Any) -> Any:
 
 
 @handles(primitives.unpack)
-def _unpack(t: Tracer, values: Any, before: int, after: int | None) -> tuple[Any, ...]:
+def _unpack(t: Tracer, values: Traced, before: int, after: int | None) -> tuple[Any, ...]:
     is_sized = kind_of(t, values) in (tuple, list, dict)  # the error then says how many there are
     items = list(itertools.islice(iterate(t, values), None if is_sized or after is not None else before + 1))
     targets = folding.evaluate(t, primitives.unpack, items if is_sized else iter(items), before, after)

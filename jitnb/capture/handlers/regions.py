@@ -9,10 +9,10 @@ import torch
 
 from jitnb.capture import limits
 from jitnb.capture.breaks import RegionBreak
-from jitnb.capture.handlers import calls
 from jitnb.capture.handlers.table import DECLINE, handles
+from jitnb.capture.handlers.world import closure_of
 from jitnb.capture.markers import RegionSettings
-from jitnb.capture.tracing.values import Lazy, Object
+from jitnb.capture.tracing.values import Lazy, Object, Traced
 from jitnb.journal.units import INLINED, RegionRecord
 from jitnb.recording.symbols import example
 
@@ -40,19 +40,19 @@ def _leave_for_region(t: Tracer, name: str, settings: RegionSettings, path: str)
 
 
 @handles("jitnb.capture.markers._marked.<locals>.marked")
-def _call_marked(t: Tracer, marked: Object, /, *args: Any, **kwargs: Any) -> Any:
+def _call_marked(t: Tracer, marked: Object, /, *args: Traced, **kwargs: Traced) -> Any:
     if marked.source:  # one that the traced code has only just marked is inlined
         settings, checklist = marked.real.__jitnb_region__, t.outside.checklist
         sources, show = (marked.source, checklist.constant(settings)), lambda _: "other settings"
         condition, text = "{0}.__jitnb_region__ == {1}", "has the same settings"
         checklist.guard("code", condition, sources, text, "a region", show=show, is_routine=True)
         _leave_for_region(t, marked.real.__qualname__, settings, t.frames[-1].module)
-        (cell,) = calls.closure_of(t, marked, marked.real.__code__)
+        (cell,) = closure_of(t, marked, marked.real.__code__)
         cell.source.name = marked.real.__name__  # what guards call the function inside
     return DECLINE
 
 
-def share_repeated_block(t: Tracer, module: Object, args: tuple[Any, ...], path: str) -> None:
+def share_repeated_block(t: Tracer, module: Object, args: tuple[Traced, ...], path: str) -> None:
     """Make a region of a module that is one of many alike in a loop, if it is so large that the call costs nothing.
 
     This only chooses between two ways of getting the same result, so what it looks at needs no guard.

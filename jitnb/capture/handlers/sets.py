@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from jitnb.capture.breaks import Break
+from jitnb.capture.breaks import native
 from jitnb.capture.bytecode import primitives
 from jitnb.capture.handlers import folding
 from jitnb.capture.handlers.sequences import ORDERINGS, items_of, methods_of, values_of
-from jitnb.capture.handlers.table import handles, handles_each
+from jitnb.capture.handlers.table import Callee, handles, handles_each
 from jitnb.capture.handlers.world import iterate, kind_of, new_dict, new_object, new_set
 from jitnb.capture.tracing.storage import Items, as_members
-from jitnb.capture.tracing.values import SYMBOLS, Object, is_constant, is_literal
+from jitnb.capture.tracing.values import SYMBOLS, Object, Traced, is_constant, is_literal
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -26,13 +26,13 @@ _ALGEBRA += [f"__{side}{name}__" for side in ("", "r") for name in ("or", "and",
 _UPDATES = ["update", "intersection_update", "difference_update", "symmetric_difference_update"]
 
 
-def _keys(t: Tracer, iterable: Any) -> Any:
+def _keys(t: Tracer, iterable: Traced) -> Any:
     if issubclass(kind_of(t, iterable), (set, frozenset)):
         return values_of(t, iterable)
     return tuple(t.outside.key(each) for each in iterate(t, iterable))
 
 
-def operand(t: Tracer, iterable: Any) -> Any:
+def operand(t: Tracer, iterable: Traced) -> Any:
     """A value with these members that a set treats in the same way, and that no later step changes."""
     kind, value = kind_of(t, iterable), t.resolve(iterable)
     if kind is dict:
@@ -42,7 +42,7 @@ def operand(t: Tracer, iterable: Any) -> Any:
     if type(value) is frozenset:
         return value
     if kind is not set or (value.source and value.items.writes):
-        raise Break("native_call")
+        raise native("needs the order of a changed set, or of a subclass of set")
     if value.source:
         value.items.all()
         return value  # a segment makes its sets before it writes to any
@@ -61,28 +61,28 @@ def _redone(made: Object) -> set[Any]:
 
 
 @handles(primitives.build_set)
-def _build(t: Tracer, *values: Any) -> Object:
+def _build(t: Tracer, *values: Traced) -> Object:
     return new_set(t, [t.outside.key(each) for each in values])
 
 
 @handles(set.__init__)
-def _fill(t: Tracer, container: Any, iterable: Any = ()) -> None:
+def _fill(t: Tracer, container: Traced, iterable: Traced = ()) -> None:
     items = items_of(t, container)
     if items.source or items.values:
-        raise Break("native_call")
+        raise native("initializes an existing set again")
     items.change("update", operand(t, iterable))
 
 
 @handles(frozenset)
-def _freeze(t: Tracer, iterable: Any = ()) -> Any:
+def _freeze(t: Tracer, iterable: Traced = ()) -> Any:
     made = folding.evaluate(t, frozenset, as_members(operand(t, iterable)))
     if not is_literal(made):
-        raise Break("native_call")
+        raise native("makes a frozenset of objects")
     return made
 
 
 @handles(set.__contains__)
-def _has_member(t: Tracer, container: Any, item: Any) -> Any:
+def _has_member(t: Tracer, container: Traced, item: Traced) -> Any:
     items = items_of(t, container)
     if items.is_untouched and items.values is None and type(t.resolve(item)) not in SYMBOLS:
         assert items.source
@@ -92,19 +92,19 @@ def _has_member(t: Tracer, container: Any, item: Any) -> Any:
     return t.outside.key(item) in items.all()
 
 
-def _suits(t: Tracer, method: Any, others: tuple[Any, ...]) -> bool:
+def _suits(t: Tracer, method: Callee, others: tuple[Traced, ...]) -> bool:
     return not method.__name__.startswith("__") or issubclass(kind_of(t, others[0]), (set, frozenset))
 
 
 @handles_each(*methods_of(_TESTS, set, frozenset))
-def _test(t: Tracer, method: Any, container: Any, *others: Any) -> Any:
+def _test(t: Tracer, method: Callee, container: Traced, *others: Traced) -> Any:
     if not _suits(t, method, others):
         return NotImplemented
     return folding.evaluate(t, method, values_of(t, container), *[_keys(t, each) for each in others])
 
 
 @handles_each(*methods_of(_ALGEBRA, set, frozenset))
-def _combine(t: Tracer, method: Any, container: Any, *others: Any) -> Any:
+def _combine(t: Tracer, method: Callee, container: Traced, *others: Traced) -> Any:
     if not _suits(t, method, others):
         return NotImplemented
     operands = [operand(t, each) for each in (container, *others)]
@@ -112,17 +112,17 @@ def _combine(t: Tracer, method: Any, container: Any, *others: Any) -> Any:
     if type(result) is set:
         return new_object(t, set, Items(t.outside, set, result), (method, *operands))
     if not is_literal(result):
-        raise Break("native_call")
+        raise native("makes a frozenset of objects")
     return result
 
 
 @handles_each(*methods_of(_UPDATES, set))
-def _update(t: Tracer, method: Any, container: Any, *others: Any) -> None:
+def _update(t: Tracer, method: Callee, container: Traced, *others: Traced) -> None:
     items_of(t, container).change(method.__name__, *[operand(t, each) for each in others])
 
 
 @handles_each(set.__ior__, set.__iand__, set.__isub__, set.__ixor__)
-def _update_in_place(t: Tracer, method: Any, container: Any, other: Any) -> Any:
+def _update_in_place(t: Tracer, method: Callee, container: Traced, other: Traced) -> Any:
     name = _UPDATES[("__ior__", "__iand__", "__isub__", "__ixor__").index(method.__name__)]
     if not _suits(t, method, (other,)):
         return NotImplemented
@@ -131,13 +131,13 @@ def _update_in_place(t: Tracer, method: Any, container: Any, other: Any) -> Any:
 
 
 @handles_each(set.add, set.discard, set.remove)
-def _change(t: Tracer, method: Any, container: Any, item: Any) -> None:
+def _change(t: Tracer, method: Callee, container: Traced, item: Traced) -> None:
     items_of(t, container).change(method.__name__, t.outside.key(item))
 
 
 @handles(set.pop)
-def _pop(t: Tracer, container: Any) -> Any:
+def _pop(t: Tracer, container: Traced) -> Any:
     items = items_of(t, container)
     if items.source or not is_constant(tuple(items.values)):
-        raise Break("native_call")
+        raise native("takes an item that depends on the order of a set")
     return items.change("pop")

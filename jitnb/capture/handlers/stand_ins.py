@@ -7,12 +7,17 @@ index is a number like any other.
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
 
 from jitnb.capture.bytecode.instructions import DONE, MISSING
 
+T = TypeVar("T")
 
-def counter(number: Any) -> Any:
+
+def counter(number: T) -> T:
     """Marks a number that differs on each pass of a loop."""
     return number
 
@@ -23,7 +28,7 @@ class Iterator:
 
 
 class SequenceIterator(Iterator):
-    def __init__(self, sequence: Any, index: int = 0, step: int = 1) -> None:
+    def __init__(self, sequence: Sequence[object], index: int = 0, step: int = 1) -> None:
         self.sequence, self.index, self.step = sequence, index, step
 
     def __next__(self) -> Any:
@@ -36,7 +41,7 @@ class SequenceIterator(Iterator):
 
 
 class DictIterator(Iterator):
-    def __init__(self, mapping: Any, part: str, keys: SequenceIterator, size: int) -> None:
+    def __init__(self, mapping: dict[object, object], part: str, keys: SequenceIterator, size: int) -> None:
         self.mapping, self.part, self.keys, self.size = mapping, part, keys, size
 
     def __next__(self) -> Any:
@@ -50,7 +55,7 @@ class DictIterator(Iterator):
 
 
 class Enumerate(Iterator):
-    def __init__(self, iterable: Any, start: int = 0) -> None:
+    def __init__(self, iterable: Iterable[object], start: int = 0) -> None:
         self.inner, self.count = iter(iterable), start
 
     def __next__(self) -> tuple[int, Any]:
@@ -60,11 +65,11 @@ class Enumerate(Iterator):
 
 
 class Zip(Iterator):
-    def __init__(self, *iterables: Any, strict: bool = False) -> None:
+    def __init__(self, *iterables: Iterable[object], strict: bool = False) -> None:
         self.inners, self.strict = tuple([iter(each) for each in iterables]), strict
 
     def __next__(self) -> tuple[Any, ...]:
-        items: tuple[Any, ...] = ()
+        items: tuple[object, ...] = ()
         for inner in self.inners:
             item = next(inner, DONE)
             if item is DONE:
@@ -87,7 +92,7 @@ class Zip(Iterator):
 
 
 class Map(Iterator):
-    def __init__(self, function: Any, *iterables: Any) -> None:
+    def __init__(self, function: Callable[..., object], *iterables: Iterable[object]) -> None:
         self.function, self.inner = function, Zip(*iterables)
 
     def __next__(self) -> Any:
@@ -95,7 +100,7 @@ class Map(Iterator):
 
 
 class Filter(Iterator):
-    def __init__(self, function: Any, iterable: Any) -> None:
+    def __init__(self, function: Callable[..., object] | None, iterable: Iterable[object]) -> None:
         self.function, self.inner = bool if function is None else function, iter(iterable)
 
     def __next__(self) -> Any:
@@ -106,7 +111,7 @@ class Filter(Iterator):
 
 
 class Count(Iterator):
-    def __init__(self, start: Any = 0, step: Any = 1) -> None:
+    def __init__(self, start: float = 0, step: float = 1) -> None:
         self.count, self.step = start, step
 
     def __next__(self) -> Any:
@@ -116,7 +121,7 @@ class Count(Iterator):
 
 
 class Repeat(Iterator):
-    def __init__(self, object: Any, times: int | None = None) -> None:
+    def __init__(self, object: object, times: int | None = None) -> None:
         self.item, self.left = object, times
 
     def __next__(self) -> Any:
@@ -130,16 +135,16 @@ class Repeat(Iterator):
 # --- generators. One that is still alive when a trace stops is replaced by the real thing.
 
 
-def chain(*iterables: Any) -> Any:
+def chain(*iterables: Iterable[object]) -> Any:
     return chain_from(None, iterables)
 
 
-def chain_from(cls: Any, iterables: Any) -> Any:
+def chain_from(cls: object, iterables: Iterable[Iterable[object]]) -> Any:
     for iterable in iterables:
         yield from iterable
 
 
-def islice(iterable: Any, *bounds: Any) -> Any:
+def islice(iterable: Iterable[object], *bounds: int | None) -> Any:
     part, inner, index = slice(*bounds), iter(iterable), 0
     start, step = part.start or 0, part.step or 1
     while (part.stop is None or index < max(part.stop, start)) and (item := next(inner, DONE)) is not DONE:
@@ -148,7 +153,7 @@ def islice(iterable: Any, *bounds: Any) -> Any:
         index += 1
 
 
-def accumulate(iterable: Any, func: Any = None, *, initial: Any = None) -> Any:
+def accumulate(iterable: Iterable[Any], func: Callable[..., object] | None = None, *, initial: object = None) -> Any:
     total = MISSING if initial is None else initial
     if initial is not None:
         yield initial
@@ -157,12 +162,12 @@ def accumulate(iterable: Any, func: Any = None, *, initial: Any = None) -> Any:
         yield total
 
 
-def starmap(function: Any, iterable: Any) -> Any:
+def starmap(function: Callable[..., object], iterable: Iterable[Iterable[object]]) -> Any:
     for args in iterable:
         yield function(*args)
 
 
-def pairwise(iterable: Any) -> Any:
+def pairwise(iterable: Iterable[object]) -> Any:
     inner = iter(iterable)
     previous = next(inner, DONE)
     for item in inner:
@@ -170,7 +175,7 @@ def pairwise(iterable: Any) -> Any:
         previous = item
 
 
-def zip_longest(*iterables: Any, fillvalue: Any = None) -> Any:
+def zip_longest(*iterables: Iterable[object], fillvalue: object = None) -> Any:
     inners = [iter(each) for each in iterables]
     while True:
         items = [next(each, DONE) for each in inners]
@@ -179,7 +184,7 @@ def zip_longest(*iterables: Any, fillvalue: Any = None) -> Any:
         yield tuple([fillvalue if each is DONE else each for each in items])
 
 
-def walk_by_index(sequence: Any) -> Any:
+def walk_by_index(sequence: Sequence[object]) -> Any:
     """How Python iterates over an object that has only `__getitem__`."""
     for index in Count():
         try:
@@ -192,45 +197,46 @@ def walk_by_index(sequence: Any) -> Any:
 # --- functions
 
 
-def initialize(initializer: Any, made: Any, /, *args: Any, **kwargs: Any) -> Any:
+def initialize(initializer: Callable[..., object], made: object, /, *args: object, **kwargs: object) -> Any:
     initializer(made, *args, **kwargs)
     return made
 
 
-def make_partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+def make_partial(function: Callable[..., object], args: tuple[object, ...], keywords: dict[str, object]) -> Any:
     return functools.partial(function, *args, **keywords)
 
 
-def make_property(cls: Any, *parts: Any) -> Any:
+def make_property(cls: type[property], *parts: Any) -> Any:
     made = property.__new__(cls)
     property.__init__(made, *parts)
     return made
 
 
-def fill_in(template: str, args: tuple[Any, ...], keywords: tuple[tuple[str, Any], ...]) -> str:
+def fill_in(template: str, args: tuple[object, ...], keywords: tuple[tuple[str, object], ...]) -> str:
     return template.format(*args, **dict(keywords))
 
 
-def is_same(first: Any, second: Any) -> bool:
+def is_same(first: object, second: object) -> bool:
     return first is second
 
 
-def product(iterable: Any, /, *, start: Any = 1) -> Any:
+def product(iterable: Iterable[complex], /, *, start: complex = 1) -> Any:
     for item in iterable:
         start = start * item
     return start
 
 
-def any_true(iterable: Any, /) -> bool:
+def any_true(iterable: Iterable[object], /) -> bool:
     return next((True for item in iterable if item), False)
 
 
-def all_true(iterable: Any, /) -> bool:
+def all_true(iterable: Iterable[object], /) -> bool:
     return next((False for item in iterable if not item), True)
 
 
-def extreme(beats: Any, items: Any, key: Any) -> Any:
-    best, best_key = MISSING, None
+def extreme(beats: Callable[..., object], items: Iterable[object], key: Callable[..., object] | None) -> Any:
+    best: object = MISSING
+    best_key = None
     for item in items:
         item_key = item if key is None else key(item)
         if best is MISSING or beats(item_key, best_key):
@@ -238,7 +244,7 @@ def extreme(beats: Any, items: Any, key: Any) -> Any:
     return best
 
 
-def reduce(function: Any, iterable: Any, initial: Any = MISSING, /) -> Any:
+def reduce(function: Callable[..., object], iterable: Iterable[object], initial: object = MISSING, /) -> Any:
     for item in iterable:
         initial = item if initial is MISSING else function(initial, item)
     if initial is MISSING:
@@ -246,23 +252,23 @@ def reduce(function: Any, iterable: Any, initial: Any = MISSING, /) -> Any:
     return initial
 
 
-def compare_sequences(compare: Any, first: tuple[Any, ...], second: tuple[Any, ...]) -> Any:
+def compare_sequences(compare: Callable[..., object], first: tuple[object, ...], second: tuple[object, ...]) -> Any:
     for index in range(min(len(first), len(second))):
         if first[index] is not second[index] and not first[index] == second[index]:  # noqa: SIM201
             return compare(first[index], second[index])
     return compare(len(first), len(second))
 
 
-def get_items(keys: tuple[Any, ...], owner: Any) -> Any:
+def get_items(keys: tuple[object, ...], owner: Mapping[object, object]) -> Any:
     return owner[keys[0]] if len(keys) == 1 else tuple([owner[key] for key in keys])
 
 
-def get_attributes(paths: tuple[str, ...], owner: Any) -> Any:
+def get_attributes(paths: tuple[str, ...], owner: object) -> Any:
     found = tuple([reduce(getattr, path.split("."), owner) for path in paths])
     return found[0] if len(paths) == 1 else found
 
 
-def get_cached(descriptor: Any, owner: Any, cls: Any = None) -> Any:
+def get_cached(descriptor: Any, owner: object, cls: object = None) -> Any:
     if owner is None:
         return descriptor
     if descriptor.attrname not in owner.__dict__:
@@ -270,14 +276,14 @@ def get_cached(descriptor: Any, owner: Any, cls: Any = None) -> Any:
     return owner.__dict__[descriptor.attrname]
 
 
-def count_elements(counts: Any, items: Any) -> None:
+def count_elements(counts: dict[object, int], items: Iterable[object]) -> None:
     for item in items:
         counts[item] = counts.get(item, 0) + 1
 
 
-def step(optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def step(optimizer: torch.optim.Optimizer, /, *args: object, **kwargs: object) -> Any:
     return optimizer.step(*args, **kwargs)
 
 
-def zero_grad(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+def zero_grad(owner: torch.optim.Optimizer | torch.nn.Module, /, *args: object, **kwargs: object) -> Any:
     return owner.zero_grad(*args, **kwargs)

@@ -15,14 +15,15 @@ import weakref
 from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
-from jitnb.capture.breaks import Break
+from jitnb.capture.breaks import Break, native
 from jitnb.capture.bytecode.instructions import EMPTY
-from jitnb.capture.handlers import calls, folding, stand_ins
-from jitnb.capture.handlers.table import DECLINE, handles, handles_each, stands_in
+from jitnb.capture.handlers import folding, stand_ins
+from jitnb.capture.handlers.table import DECLINE, Callee, handles, handles_each, stands_in
 from jitnb.capture.handlers.world import (
     as_object,
     attributes_of,
     builtin_base,
+    code_of,
     fields_of,
     has_attributes,
     is_class,
@@ -32,7 +33,7 @@ from jitnb.capture.handlers.world import (
     new_object,
     new_set,
 )
-from jitnb.capture.tracing.values import Method, Object, is_constant
+from jitnb.capture.tracing.values import Method, Object, Traced, is_constant
 from jitnb.capture.twins import is_twin
 
 if TYPE_CHECKING:
@@ -40,33 +41,36 @@ if TYPE_CHECKING:
 
 # --- callables
 
-_GETTERS = {operator.itemgetter: stand_ins.get_items, operator.attrgetter: stand_ins.get_attributes}
+_GETTERS: dict[Callee, Callee] = {
+    operator.itemgetter: stand_ins.get_items,
+    operator.attrgetter: stand_ins.get_attributes,
+}
 
 
 @handles(operator.itemgetter.__call__, operator.attrgetter.__call__)
-def _call_getter(t: Tracer, getter: Any, owner: Any) -> Any:
+def _call_getter(t: Tracer, getter: Traced, owner: Traced) -> Any:
     getter = t.resolve(getter)
     keys = t.resolve(t.outside.read(getter.real.__reduce__()[1], "{0}.__reduce__()[1]", getter.source, label="{0}"))
     return t.call(_GETTERS[getter.kind], keys, owner)
 
 
 @handles_each(*_GETTERS)
-def _make_getter(t: Tracer, kind: Any, *keys: Any) -> Any:
+def _make_getter(t: Tracer, kind: Callee, *keys: Traced) -> Any:
     return t.call(functools.partial, _GETTERS[kind], keys)
 
 
 @handles(types.MethodType)
-def _make_method(t: Tracer, function: Any, owner: Any) -> Method:
+def _make_method(t: Tracer, function: Traced, owner: Traced) -> Method:
     return Method(function, owner)
 
 
 @handles(types.FunctionType.__get__)
-def _bind_function(t: Tracer, function: Any, owner: Any, cls: Any = None) -> Any:
+def _bind_function(t: Tracer, function: Traced, owner: Traced, cls: Traced = None) -> Any:
     return function if t.resolve(owner) is None else Method(function, owner)
 
 
 @handles("functools.singledispatch.<locals>.wrapper")
-def _call_by_class(t: Tracer, generic: Object, /, *args: Any, **kwargs: Any) -> Any:
+def _call_by_class(t: Tracer, generic: Object, /, *args: Traced, **kwargs: Traced) -> Any:
     """The segment asks for the implementation on every call, so it sees those that are registered later."""
     if not args or generic.source is None:
         raise Break("raises")
@@ -77,7 +81,7 @@ def _call_by_class(t: Tracer, generic: Object, /, *args: Any, **kwargs: Any) -> 
 
 
 @handles(inspect.signature)
-def _signature(t: Tracer, callee: Any, **options: Any) -> Any:
+def _signature(t: Tracer, callee: Traced, **options: Traced) -> Any:
     function = t.resolve(callee)
     is_bound = type(function) is Method
     function = t.resolve(function.function) if is_bound else function
@@ -93,7 +97,7 @@ def _signature(t: Tracer, callee: Any, **options: Any) -> Any:
         return _signature(t, Method(wrapped, None) if is_bound else wrapped)
     key = "signature", id(holder), is_bound
     if key not in t.memo:
-        calls.code_of(t, function)
+        code_of(t, function)
         if type(function) is Object:
             folding.to_real(t, tuple(fields_of(t, holder).get(each) for each in ("__defaults__", "__kwdefaults__")))
         real = types.MethodType(holder.real, object()) if is_bound else holder.real
@@ -102,16 +106,16 @@ def _signature(t: Tracer, callee: Any, **options: Any) -> Any:
 
 
 @handles(weakref.ref.__call__)
-def _follow_reference(t: Tracer, reference: Any) -> Any:
+def _follow_reference(t: Tracer, reference: Traced) -> Any:
     reference = t.resolve(reference)
     referent = weakref.ref.__call__(reference.real)
     if referent is not None and t.outside.lifetimes.is_dropped(referent, t.frames):
-        raise Break("native_call")  # it may be gone once the segment has ended
+        raise native("follows a weak reference to an object that may have been dropped")
     return t.outside.read(referent, "{0}()", reference.source)
 
 
 @handles(contextvars.ContextVar.get)
-def _read_context(t: Tracer, variable: Any, *default: Any) -> Any:
+def _read_context(t: Tracer, variable: Traced, *default: Traced) -> Any:
     variable, default = t.resolve(variable), folding.to_real(t, default)
     if default is DECLINE:
         return DECLINE
@@ -122,7 +126,7 @@ def _read_context(t: Tracer, variable: Any, *default: Any) -> Any:
 
 
 @handles(logging.Logger.isEnabledFor)
-def _is_logged(t: Tracer, logger: Any, level: Any) -> Any:
+def _is_logged(t: Tracer, logger: Traced, level: Traced) -> Any:
     logger, level = t.resolve(logger), t.concrete(level)
     operands = logger.source, t.outside.checklist.literal(level)
     return t.outside.read(logger.real.isEnabledFor(level), "{0}.isEnabledFor({1})", *operands)
@@ -133,7 +137,7 @@ stands_in(vars(collections)["_count_elements"], stand_ins.count_elements)
 
 
 @handles_each(re.compile, re.match, re.fullmatch, re.search, re.sub, re.split, re.findall, re.escape)
-def _use_pattern(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _use_pattern(t: Tracer, function: Callee, /, *args: Traced, **kwargs: Traced) -> Any:
     return folding.fold(t, function, args, kwargs)
 
 
@@ -144,18 +148,18 @@ _COPY_PROTOCOL += ("__getnewargs__", "__getnewargs_ex__", "__new__", "__slots__"
 
 
 @handles(copy.copy)
-def _copy(t: Tracer, value: Any) -> Any:
+def _copy(t: Tracer, value: Traced) -> Any:
     return _duplicate(t, value, None)
 
 
 @handles(copy.deepcopy)
-def _deep_copy(t: Tracer, value: Any, *memo: Any) -> Any:
+def _deep_copy(t: Tracer, value: Traced, *memo: Traced) -> Any:
     if memo:
-        raise Break("native_call")
+        raise native("is given a memo")
     return _duplicate(t, value, {})
 
 
-def _duplicate(t: Tracer, value: Any, copies: dict[Object, Object] | None) -> Any:
+def _duplicate(t: Tracer, value: Traced, copies: dict[Object, Object] | None) -> Any:
     """`copies` is None for a shallow copy."""
     value = t.resolve(value)
     part = (lambda each: each) if copies is None else lambda each: _duplicate(t, each, copies)
@@ -164,7 +168,7 @@ def _duplicate(t: Tracer, value: Any, copies: dict[Object, Object] | None) -> An
     if type(value) is tuple:
         return tuple(map(part, value))
     if type(value) is not Object:
-        raise Break("native_call")
+        raise native("copies a tensor, a method or a generator")
     if value.kind is types.FunctionType:
         return value
     if copies and value in copies:
@@ -178,7 +182,7 @@ def _duplicate(t: Tracer, value: Any, copies: dict[Object, Object] | None) -> An
     elif _is_plain(t, value):
         made = new_object(t, value.cls)
     else:
-        raise Break("native_call")
+        raise native(f"copies a {value.kind.__name__}, which has its own way of being copied")
     if copies is not None:
         t.outside.note_compared(value)
         copies[value] = made

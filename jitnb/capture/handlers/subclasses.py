@@ -9,15 +9,16 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 
 from jitnb.capture.breaks import Break
-from jitnb.capture.handlers import attributes, tensors
-from jitnb.capture.handlers.table import DECLINE, handles
+from jitnb.capture.bytecode import primitives
+from jitnb.capture.handlers import operands
+from jitnb.capture.handlers.table import DECLINE, Callee, handles
 from jitnb.capture.handlers.world import ancestors, iterate, new_dict, new_list, new_object, real_class
-from jitnb.capture.tracing.values import Object, is_tensor
+from jitnb.capture.tracing.values import Object, Traced, is_tensor
 from jitnb.recording import is_traceable
 from jitnb.torch_private import (
     DisableTorchFunctionSubclass,
@@ -32,22 +33,22 @@ if TYPE_CHECKING:
 _DISABLED = "subclasses are disabled"  # in the tracer's memo: how many blocks that disable them are open
 
 
-def is_instance(value: Any) -> bool:
+def is_instance(value: Traced) -> TypeGuard[Object]:
     """Whether a resolved value is an instance of a tensor subclass that has a `__torch_function__`."""
     return overrides(value) and issubclass(value.kind, torch.Tensor)
 
 
-def overrides(value: Any) -> bool:
+def overrides(value: Traced) -> TypeGuard[Object]:
     if type(value) is not Object or value.kind is torch.Tensor:
         return False
     return getattr(value.kind, "__torch_function__", disabled_torch_function) is not disabled_torch_function
 
 
 def _is_enabled(t: Tracer) -> bool:
-    return not t.memo.get(_DISABLED) and tensors.record(t, is_torch_function_enabled, (), {})
+    return not t.memo.get(_DISABLED) and operands.record(t, is_torch_function_enabled, (), {})
 
 
-def _overriders(t: Tracer, values: Iterable[Any]) -> list[Object]:
+def _overriders(t: Tracer, values: Iterable[Traced]) -> list[Object]:
     """The first instance of each overriding class, subclasses ahead of their bases."""
     found: list[Object] = []
     for value in map(t.resolve, values):
@@ -57,7 +58,7 @@ def _overriders(t: Tracer, values: Iterable[Any]) -> list[Object]:
     return found if not found or _is_enabled(t) else []
 
 
-def _flattened(t: Tracer, values: Iterable[Any]) -> Iterator[Any]:
+def _flattened(t: Tracer, values: Iterable[Traced]) -> Iterator[Any]:
     for value in map(t.resolve, values):
         if type(value) is tuple or (type(value) is Object and value.kind is list):
             yield from _flattened(t, iterate(t, value))
@@ -65,7 +66,7 @@ def _flattened(t: Tracer, values: Iterable[Any]) -> Iterator[Any]:
             yield value
 
 
-def call(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call(t: Tracer, function: Callee, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
     """Apply an operator written in C to arguments of which some may override it; DECLINE if none does."""
     leaves = list(_flattened(t, (*args, *kwargs.values())))
     if overriders := _overriders(t, leaves):
@@ -76,17 +77,18 @@ def call(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     if not instances:
         return DECLINE
     plain_kwargs = {name: _unwrapped(t, each) for name, each in kwargs.items()}
-    result = tensors.record(t, function, _unwrapped(t, args), plain_kwargs)
+    result = operands.record(t, function, _unwrapped(t, args), plain_kwargs)
     return next((each for each in instances if _plain(t, each) is result), result)  # in place, it returns its argument
 
 
-def _ask(t: Tracer, function: Any, overriders: list[Object], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _ask(
+    t: Tracer, function: Traced, overriders: list[Object], args: tuple[Traced, ...], kwargs: dict[str, Traced]
+) -> Any:
     classes = tuple(each.cls for each in overriders)
     keywords = (new_dict(t, dict(kwargs)),) if kwargs or type(function) is types.FunctionType else ()
     for each in overriders:
-        result = t.resolve(
-            t.invoke(attributes.special(t, each, "__torch_function__"), function, classes, args, *keywords)
-        )
+        override = t.invoke(primitives.special_method, each, "__torch_function__")
+        result = t.resolve(t.invoke(override, function, classes, args, *keywords))
         if result is not NotImplemented:
             return result
     raise Break("raises")
@@ -94,18 +96,18 @@ def _ask(t: Tracer, function: Any, overriders: list[Object], args: tuple[Any, ..
 
 class _Spy(torch.Tensor):
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: object, types: object, args: object = (), kwargs: object = None) -> Any:
         raise LookupError(func)
 
 
 @functools.cache
-def _as_overriders_see_it(function: Any) -> Any:
+def _as_overriders_see_it(function: Callee) -> Any:
     """`x + y` reaches `__torch_function__` as `Tensor.add`. Which special method goes by which name, torch is asked."""
     if not getattr(function, "__name__", "").startswith("__") or type(function) is types.FunctionType:
         return function
-    for operands in range(3):
+    for count in range(3):
         try:
-            function(torch.empty(1).as_subclass(_Spy), *[0] * operands)
+            function(torch.empty(1).as_subclass(_Spy), *[0] * count)
         except LookupError as caught:
             return caught.args[0]
         except TypeError:
@@ -113,7 +115,7 @@ def _as_overriders_see_it(function: Any) -> Any:
     return function
 
 
-def _unwrapped(t: Tracer, value: Any) -> Any:
+def _unwrapped(t: Tracer, value: Traced) -> Any:
     value = t.resolve(value)
     if type(value) is tuple:
         return tuple(_unwrapped(t, each) for each in value)
@@ -141,26 +143,26 @@ def plain_alias(tensor: torch.Tensor) -> torch.Tensor:
         return torch.Tensor.as_subclass(tensor, torch.Tensor)
 
 
-def read_attribute(t: Tracer, instance: Object, descriptor: Any) -> Any:
+def read_attribute(t: Tracer, instance: Object, descriptor: types.GetSetDescriptorType) -> Any:
     """`shape`, `T` and the like go through the protocol too, as `descriptor.__get__`."""
     if overriders := _overriders(t, [instance]):
         return _ask(t, descriptor.__get__, overriders, (instance,), {})
     if descriptor.__name__ in ("grad", "grad_fn", "is_leaf", "retains_grad"):  # the alias has its own
         raise Break("tensor_identity")
-    return tensors.find_attribute(t, _plain(t, instance), descriptor.__name__)
+    return t.invoke(getattr, _plain(t, instance), descriptor.__name__)
 
 
 @handles(torch.Tensor.as_subclass)
-def _as_subclass(t: Tracer, tensor: Any, cls: Any) -> Any:
+def _as_subclass(t: Tracer, tensor: Traced, cls: Traced) -> Any:
     fake, cls = _unwrapped(t, tensor), t.resolve(cls)
     kind = real_class(cls)
     if not (is_tensor(fake) and isinstance(kind, type) and issubclass(kind, torch.Tensor)):
         raise Break("unsupported_tensor")
-    alias = tensors.record(t, torch.ops.aten.alias.default, (fake,), {})
+    alias = operands.record(t, torch.ops.aten.alias.default, (fake,), {})
     return alias if cls is torch.Tensor else _wrapped(t, alias, cls)
 
 
-def _wrapped(t: Tracer, fake: Any, cls: Any) -> Object:
+def _wrapped(t: Tracer, fake: Traced, cls: Traced) -> Object:
     made = new_object(t, cls, recipe=(torch.Tensor.as_subclass, fake, cls))
     if not overrides(made) or made.kind.__torch_dispatch__ is not disabled_torch_dispatch:  # type: ignore[attr-defined]
         raise Break("unsupported_tensor")
@@ -169,7 +171,7 @@ def _wrapped(t: Tracer, fake: Any, cls: Any) -> Object:
 
 
 @handles(vars(torch.Tensor)["__torch_function__"].__func__)
-def _default(t: Tracer, cls: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+def _default(t: Tracer, cls: Traced, func: Traced, types: Traced, args: Traced = (), kwargs: Traced = None) -> Any:
     """Run the function on the plain tensors, and give its results the class."""
     cls, func, kwargs = t.resolve(cls), t.resolve(func), t.resolve(kwargs)
     if not all(t.resolve(each) in ancestors(t, cls) for each in iterate(t, types)):
@@ -186,7 +188,7 @@ def _default(t: Tracer, cls: Any, func: Any, types: Any, args: Any = (), kwargs:
     return _converted(t, result, cls)
 
 
-def _converted(t: Tracer, value: Any, cls: Any) -> Any:
+def _converted(t: Tracer, value: Traced, cls: Traced) -> Any:
     value = t.resolve(value)
     if is_tensor(value) or (is_instance(value) and cls not in ancestors(t, value.cls)):
         return _as_subclass(t, value, cls)
@@ -198,17 +200,19 @@ def _converted(t: Tracer, value: Any, cls: Any) -> Any:
 
 
 @handles(torch.overrides.has_torch_function_unary, torch.overrides.has_torch_function_variadic)
-def _has_torch_function(t: Tracer, *values: Any) -> Any:
-    return True if _overriders(t, values) else tensors.record(t, torch.overrides.has_torch_function_unary, (None,), {})
+def _has_torch_function(t: Tracer, *values: Traced) -> Any:
+    return True if _overriders(t, values) else operands.record(t, torch.overrides.has_torch_function_unary, (None,), {})
 
 
 @handles(torch.overrides.has_torch_function)
-def _any_has_torch_function(t: Tracer, values: Any) -> Any:
+def _any_has_torch_function(t: Tracer, values: Traced) -> Any:
     return _has_torch_function(t, *iterate(t, values))
 
 
 @handles(torch.overrides.handle_torch_function)
-def _handle_torch_function(t: Tracer, public_api: Any, relevant_args: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _handle_torch_function(
+    t: Tracer, public_api: Traced, relevant_args: Traced, /, *args: Traced, **kwargs: Traced
+) -> Any:
     return _ask(t, t.resolve(public_api), _overriders(t, iterate(t, relevant_args)), args, kwargs)
 
 
@@ -228,7 +232,7 @@ class Disabling:
     def __enter__(self) -> None:
         count_disabling(1)
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: object) -> None:
         count_disabling(-1)
 
 

@@ -6,19 +6,22 @@ A handler takes the tracer and the call's arguments. It returns a value, a frame
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from jitnb.capture.bytecode.instructions import Sentinel
 
-Handler = TypeVar("Handler", bound=Callable[..., Any])
+Handler = TypeVar("Handler", bound=Callable[..., object])
+Callee = Callable[..., object]  # a real function, method or class, which may be called during the trace
+BuiltinMethod = types.MethodDescriptorType | types.WrapperDescriptorType
 
 DECLINE = Sentinel("DECLINE")  # treat the call as if it had no handler
 
-HANDLERS: dict[Any, Callable[..., Any]] = {}
+HANDLERS: dict[object, Callable[..., object]] = {}
 
 
-def handles(*callables: Any) -> Callable[[Handler], Handler]:
+def handles(*callables: object) -> Callable[[Handler], Handler]:
     """Register a handler. A Python function that may not be imported yet is named by its "module.qualname"."""
 
     def register(handler: Handler) -> Handler:
@@ -28,7 +31,7 @@ def handles(*callables: Any) -> Callable[[Handler], Handler]:
     return register
 
 
-def handles_each(*callables: Any) -> Callable[[Handler], Handler]:
+def handles_each(*callables: object) -> Callable[[Handler], Handler]:
     """Register a handler that serves several callables, and takes the one that was called after the tracer."""
 
     def register(handler: Handler) -> Handler:
@@ -39,6 +42,6 @@ def handles_each(*callables: Any) -> Callable[[Handler], Handler]:
     return register
 
 
-def stands_in(original: Any, stand_in: Callable[..., Any]) -> None:
+def stands_in(original: object, stand_in: Callable[..., object]) -> None:
     """Trace calls of `original` by interpreting a Python function that does the same."""
     HANDLERS[original] = lambda t, /, *args, **kwargs: t.call(stand_in, *args, **kwargs)

@@ -7,23 +7,24 @@ import sys
 import types
 from typing import TYPE_CHECKING, Any
 
-from jitnb.capture.breaks import Break
+from jitnb.capture.breaks import Break, Hint, native
 from jitnb.capture.bytecode import primitives
 from jitnb.capture.bytecode.instructions import EMPTY, HANDLING
 from jitnb.capture.bytecode.machine import Raised
 from jitnb.capture.handlers.table import handles
 from jitnb.capture.handlers.world import error, fields_of, is_class, kind_of, new_dict, new_object
 from jitnb.capture.tracing.storage import Table
-from jitnb.capture.tracing.values import Lazy, Object
+from jitnb.capture.tracing.values import Lazy, Object, Traced
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
 
 
-def _globals_of(t: Tracer, function: Any) -> Table:
+def _globals_of(t: Tracer, function: Traced) -> Table:
     if type(function) is Lazy:  # the function of a resumed frame
         function = t.outside.object(function.real, function.source, is_type_known=True)
     if type(function) is not Object:
+        assert isinstance(function, types.FunctionType)
         namespace = function.__globals__
         return t.outside.namespace(namespace, t.outside.checklist.constant(namespace, function.__module__), "{0}.{key}")
     if function.source is None:
@@ -36,7 +37,7 @@ def _globals_of(t: Tracer, function: Any) -> Table:
 
 
 @handles(primitives.load_global)
-def _load_global(t: Tracer, function: Any, name: str) -> Any:
+def _load_global(t: Tracer, function: Traced, name: str) -> Any:
     table = _globals_of(t, function)
     builtins = table.real.get("__builtins__", sys.modules["builtins"])
     builtins = builtins if isinstance(builtins, dict) else vars(builtins)
@@ -52,39 +53,39 @@ def _load_global(t: Tracer, function: Any, name: str) -> Any:
 
 
 @handles(primitives.store_global)
-def _store_global(t: Tracer, value: Any, function: Any, name: str) -> None:
+def _store_global(t: Tracer, value: Traced, function: Traced, name: str) -> None:
     t.name(value, name)
     _globals_of(t, function).set(name, value)
 
 
 @handles(primitives.delete_global)
-def _delete_global(t: Tracer, function: Any, name: str) -> None:
+def _delete_global(t: Tracer, function: Traced, name: str) -> None:
     if _globals_of(t, function).get(name) is EMPTY:
         raise Break("raises")
     _globals_of(t, function).set(name, EMPTY)
 
 
-def _cell(t: Tracer, cell: Any) -> Table:
-    if type(cell) is Lazy:
+def _cell(t: Tracer, cell: Lazy | Object) -> Table:
+    if isinstance(cell, Lazy):
         cell = t.outside.object(cell.real, cell.source, is_type_known=True)
     return fields_of(t, cell)
 
 
 @handles(primitives.make_cell)
-def _make_cell(t: Tracer, value: Any) -> Object:
+def _make_cell(t: Tracer, value: Traced) -> Object:
     return new_object(
         t, types.CellType, None, (types.CellType,), **({} if value is EMPTY else {"cell_contents": value})
     )
 
 
 @handles(primitives.load_cell)
-def _load_cell(t: Tracer, cell: Any, name: str, is_free: bool) -> Any:
+def _load_cell(t: Tracer, cell: Lazy | Object, name: str, is_free: bool) -> Any:
     found = _cell(t, cell).get("cell_contents")
     return found if found is not EMPTY else t.call(primitives.unbound, name, is_free)
 
 
 @handles(primitives.store_cell)
-def _store_cell(t: Tracer, value: Any, cell: Any) -> None:
+def _store_cell(t: Tracer, value: Traced, cell: Lazy | Object) -> None:
     if value is not EMPTY or _cell(t, cell).get("cell_contents") is not EMPTY:
         _cell(t, cell).set("cell_contents", value)
 
@@ -98,7 +99,7 @@ def _unbound(t: Tracer, name: str, is_free: bool = False) -> None:
 
 
 @handles(primitives.import_name)
-def _import_name(t: Tracer, level: int, names: Any, function: Any, module: str) -> Any:
+def _import_name(t: Tracer, level: int, names: tuple[str, ...] | None, function: Traced, module: str) -> Any:
     if level:
         package = t.concrete(_globals_of(t, function).get("__package__"))
         if not isinstance(package, str) or not package:
@@ -108,7 +109,7 @@ def _import_name(t: Tracer, level: int, names: Any, function: Any, module: str) 
     if found is None or not all(name in vars(found) for name in names or ()):
         # The first import of a library has no effect that the program could see, and would cost a break for good.
         if t.frames[-1].is_users:
-            raise Break("native_call", f"importing {module}")
+            raise native("is the module's first import", Hint.DEFINE_OUTSIDE, f"importing {module}")
         try:
             found = __import__(module, fromlist=names or ("__name__",))
         except Exception:
@@ -117,7 +118,7 @@ def _import_name(t: Tracer, level: int, names: Any, function: Any, module: str) 
 
 
 @handles(primitives.make_function)
-def _make_function(t: Tracer, code: Any, parent: Any) -> Object:
+def _make_function(t: Tracer, code: types.CodeType, parent: Traced) -> Object:
     doc = code.co_consts[0] if code.co_consts and isinstance(code.co_consts[0], str) else None
     module = _globals_of(t, parent).real.get("__name__")
     made = new_object(t, types.FunctionType, None, (primitives.make_function,), __code__=code, __closure__=None)
@@ -131,16 +132,16 @@ def _make_function(t: Tracer, code: Any, parent: Any) -> Object:
 
 
 @handles(primitives.with_attribute)
-def _with_attribute(t: Tracer, value: Any, function: Object, name: str) -> Object:
+def _with_attribute(t: Tracer, value: Traced, function: Object, name: str) -> Object:
     if type(function) is not Object or type(value) is Lazy:
-        raise Break("native_call")  # a break has come in the middle of the definition
+        raise native("defines a function whose defaults or annotations have a break")
     if name == "__annotations__":
-        value = t.invoke(primitives.build_dict, *value)
+        value = t.invoke(primitives.build_dict, *t.resolve(value))
     fields_of(t, function).entries[name] = value
     return function
 
 
-def _as_exception(t: Tracer, value: Any) -> Object:
+def _as_exception(t: Tracer, value: Traced) -> Object:
     value = t.resolve(value)
     value = t.invoke(value) if is_class(value) else value
     if not issubclass(kind_of(t, value), BaseException) or value.source:
@@ -149,7 +150,7 @@ def _as_exception(t: Tracer, value: Any) -> Object:
 
 
 @handles(primitives.throw)
-def _throw(t: Tracer, value: Any, cause: Any = EMPTY) -> None:
+def _throw(t: Tracer, value: Traced, cause: Traced = EMPTY) -> None:
     exception = _as_exception(t, value)
     fields = fields_of(t, exception).entries
     if cause is not EMPTY:
@@ -163,7 +164,7 @@ def _throw(t: Tracer, value: Any, cause: Any = EMPTY) -> None:
 
 
 @handles(primitives.throw_again)
-def _throw_again(t: Tracer, value: Any) -> None:
+def _throw_again(t: Tracer, value: Traced) -> None:
     if t.resolve(value) is None:
         raise Break("raises")
     raise Raised(_as_exception(t, value))

@@ -5,32 +5,46 @@ from __future__ import annotations
 import types
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from jitnb.capture import limits
-from jitnb.capture.breaks import Break
+from jitnb.capture.breaks import Hint, native
 from jitnb.capture.bytecode.instructions import DONE, EMPTY
 from jitnb.capture.bytecode.machine import Raised
 from jitnb.capture.handlers import stand_ins
 from jitnb.capture.ownership import count_own_ancestors, is_builtin_class
 from jitnb.capture.tracing import storage
 from jitnb.capture.tracing.storage import Items, Table, refuse_if_long
-from jitnb.capture.tracing.values import SYMBOLS, Generator, Lazy, Method, Number, Object, Super, Text, View, is_tensor
+from jitnb.capture.tracing.values import (
+    SYMBOLS,
+    Generator,
+    Lazy,
+    Method,
+    Number,
+    Object,
+    Super,
+    Text,
+    Traced,
+    View,
+    is_tensor,
+)
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
+
+Key = TypeVar("Key")
 
 _PARTS_OF_AN_ITERATOR = {"sequence": "the items of {0}", **dict.fromkeys(("index", "count"), "the position in {0}")}
 
 # --- classes
 
 
-def is_unread_text(value: Any) -> bool:
+def is_unread_text(value: Traced) -> bool:
     """Whether it is a string whose characters have no guard yet."""
     return type(value) is Text or (type(value) is Lazy and not value.is_known and type(value.real) is str)
 
 
-def class_of(t: Tracer, value: Any) -> Any:
+def class_of(t: Tracer, value: Traced) -> Any:
     """`type(value)`, as a value."""
     if is_unread_text(value):  # such as a file name in a batch, which is other in each call
         if type(value) is Lazy:
@@ -53,15 +67,15 @@ def class_of(t: Tracer, value: Any) -> Any:
     return SYMBOLS.get(kind) or {Generator: types.GeneratorType, Super: super}.get(kind, kind)
 
 
-def real_class(cls: Any) -> Any:
+def real_class(cls: Traced) -> Any:
     return cls.real if type(cls) is Object else cls
 
 
-def kind_of(t: Tracer, value: Any) -> type:
+def kind_of(t: Tracer, value: Traced) -> type:
     return real_class(class_of(t, value))
 
 
-def is_class(value: Any) -> bool:
+def is_class(value: Traced) -> bool:
     return issubclass(value.kind if type(value) is Object else type(value), type)
 
 
@@ -72,10 +86,10 @@ def builtin_base(cls: type) -> Any:
     return cls
 
 
-def ancestors(t: Tracer, cls: Any) -> tuple[Any, ...]:
+def ancestors(t: Tracer, cls: Traced) -> tuple[Any, ...]:
     """The method resolution order, as values."""
     if type(cls) is not Object:
-        return cls.__mro__
+        return real_class(cls).__mro__
     if "mro" not in cls.memo:
         assert cls.source
         mro, own = cls.real.__mro__, count_own_ancestors(cls.real)
@@ -86,7 +100,7 @@ def ancestors(t: Tracer, cls: Any) -> tuple[Any, ...]:
     return cls.memo["mro"]
 
 
-def lookup(t: Tracer, cls: Any, name: str, after: Any = None) -> Any:
+def lookup(t: Tracer, cls: Traced, name: str, after: Traced = None) -> Any:
     """An attribute of a class or its ancestors (those beyond `after`), unbound; or EMPTY."""
     classes = ancestors(t, cls)
     if after is not None:
@@ -106,7 +120,7 @@ def lookup(t: Tracer, cls: Any, name: str, after: Any = None) -> Any:
 # --- namespaces
 
 
-def as_object(t: Tracer, value: Any) -> Object:
+def as_object(t: Tracer, value: Traced) -> Object:
     """A resolved value as an `Object`, through which the state of a library's class, module or function is read."""
     if type(value) is Object:
         return value
@@ -158,10 +172,37 @@ def fields_of(t: Tracer, owner: Object) -> Table:
     return owner.fields
 
 
+def code_of(t: Tracer, function: Traced) -> types.CodeType:
+    """The code of a Python function. The user's is guarded by what it does, and not by which object it is."""
+    if type(function) is not Object:
+        assert isinstance(function, types.FunctionType)
+        return function.__code__
+    code = fields_of(t, function).get("__code__")
+    if type(code) is not Lazy:
+        return code
+    t.outside.guard_code(code.source, code.real, function.source)
+    return code.real
+
+
+def closure_of(t: Tracer, function: Traced, code: types.CodeType) -> list[Any]:
+    if not code.co_freevars:
+        return []
+    closure = fields_of(t, as_object(t, function)).get("__closure__")
+    if type(closure) is not Lazy:
+        return list(closure)
+    # The code fixes the length of the closure, and the type of what is in it.
+    return [
+        t.outside.read(cell, f"{{0}}[{index}]", closure.source, label=name)
+        for index, (name, cell) in enumerate(zip(code.co_freevars, closure.real))
+    ]
+
+
 # --- new objects
 
 
-def new_object(t: Tracer, cls: Any, content: Any = None, recipe: tuple[Any, ...] = (), **fields: Any) -> Object:
+def new_object(
+    t: Tracer, cls: Traced, content: Traced = None, recipe: tuple[Traced, ...] = (), **fields: Traced
+) -> Object:
     kind = real_class(cls)
     made = Object(
         cls, kind, recipe=recipe or (builtin_base(kind).__new__, cls), content=content, born=t.outside.changes
@@ -171,17 +212,17 @@ def new_object(t: Tracer, cls: Any, content: Any = None, recipe: tuple[Any, ...]
     return made
 
 
-def new_list(t: Tracer, values: Iterable[Any]) -> Object:
+def new_list(t: Tracer, values: Iterable[Traced]) -> Object:
     return new_object(t, list, Items(t.outside, list, list(values)))
 
 
-def new_set(t: Tracer, keys: Iterable[Any]) -> Object:
+def new_set(t: Tracer, keys: Iterable[Traced]) -> Object:
     """The set that adding these one by one gives."""
     members = tuple(keys)
     return new_object(t, set, Items(t.outside, set, set(members)), (set, members))
 
 
-def new_dict(t: Tracer, entries: dict[Any, Any], cls: Any = dict) -> Object:
+def new_dict(t: Tracer, entries: dict[Key, Traced], cls: Traced = dict) -> Object:
     table = Table(t.outside)
     table.entries = entries
     return new_object(t, cls, table)
@@ -190,16 +231,16 @@ def new_dict(t: Tracer, entries: dict[Any, Any], cls: Any = dict) -> Object:
 # --- exceptions and iteration
 
 
-def error(t: Tracer, cls: type[BaseException], *args: Any) -> Raised:
+def error(t: Tracer, cls: type[BaseException], *args: Traced) -> Raised:
     """An exception of the traced program. If nothing catches it, Python raises the real one in its own words."""
     return Raised(t.invoke(cls, *args))
 
 
-def is_error(t: Tracer, raised: Raised, cls: Any) -> bool:
+def is_error(t: Tracer, raised: Raised, cls: Traced) -> bool:
     return any(each is cls for each in ancestors(t, class_of(t, raised.error)))
 
 
-def iterate(t: Tracer, iterable: Any) -> Iterator[Any]:
+def iterate(t: Tracer, iterable: Traced) -> Iterator[Any]:
     """The items of an iterable, each made only when it is asked for."""
     value = t.resolve(iterable)
     if isinstance(value, tuple):
@@ -224,7 +265,7 @@ def iterate(t: Tracer, iterable: Any) -> Iterator[Any]:
             if (item := t.invoke(next, iterator, DONE)) is DONE:
                 return
             yield item
-        raise Break("native_call")
+        raise native(f"reads more than {limits.ITEMS_READ:,} items", Hint.USE_A_TENSOR)
 
 
 def _has_numbers_as_keys(table: Table) -> bool:
