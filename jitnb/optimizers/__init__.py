@@ -1,4 +1,4 @@
-"""`optimizer.step()` in compiled code: SGD, Adam and AdamW update each parameter with one fused kernel."""
+"""`optimizer.step()` in compiled code: torch's elementwise optimizers update each parameter with one kernel."""
 
 from jitnb.optimizers.stepping import FusedSteps
 

@@ -5,12 +5,9 @@ from __future__ import annotations
 import linecache
 import os
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jitnb.journal.origin import Origin
-
-if TYPE_CHECKING:
-    from IPython.core.interactiveshell import InteractiveShell
 
 _MAGIC_CELLS: dict[str, int] = {}  # the file name of each `%%compile` cell -> its number
 
@@ -30,7 +27,7 @@ def label_of(file: str) -> str:
     return cell[1] if cell else os.path.basename(file)
 
 
-def _number_in_ipython_7(shell: InteractiveShell, file: str) -> int | None:
+def _number_in_ipython_7(shell: Any, file: str) -> int | None:
     """IPython 7, which Colab has, does not keep the number of a cell's file. So look for its text in the history."""
     if file in _MAGIC_CELLS or file not in getattr(linecache, "_ipython_cache", ()):
         return _MAGIC_CELLS.get(file)

@@ -29,7 +29,7 @@ def training(make_optimizer, prepare=lambda optimizer: None):
             return loss.detach()
 
         losses = []
-        for _ in range(5):
+        for _ in range(7):
             losses.append(step(torch.randn(4, 2, 3, 3, dtype=torch.float64)))
             scheduler.step()
         return losses, model.state_dict(), copy.deepcopy(optimizer.state_dict()["state"])
@@ -50,12 +50,21 @@ def fused(graphs):
         (partial(optim.SGD, momentum=0.9, nesterov=True, maximize=True), 2),
         (partial(optim.Adam, weight_decay=0.1, amsgrad=True), 1),
         (optim.AdamW, 1),
+        (lambda params, lr: optim.Adam(params, torch.tensor(lr)), 1),
+        (optim.Adadelta, 1),
+        (partial(optim.Adagrad, lr_decay=0.1), 1),
+        (optim.Adamax, 1),
+        (partial(optim.ASGD, t0=1), 2),  # it starts to average
+        (optim.NAdam, 1),
+        (partial(optim.RAdam, betas=(0.9, 0.99)), 2),  # it starts to rectify
+        (partial(optim.RMSprop, centered=True, momentum=0.5), 1),
+        (optim.Rprop, 1),
     ],
 )
 def test_update_is_one_kernel_whatever_the_scheduler_does(make_optimizer, variants):
     graphs = fused(agree(training(make_optimizer), "cpu", fullgraph=False))
     assert [[kernel.kind for kernel in graph.kernels] for graph in graphs] == [["generated"]] * variants
-    assert sum(graph.kernels[0].clock()[0] for graph in graphs) == 5 * 4
+    assert sum(graph.kernels[0].clock()[0] for graph in graphs) == 7 * 4
 
 
 def test_plain_sgd_has_nothing_to_fuse():
@@ -76,9 +85,8 @@ def halve_gradients(optimizer, args, kwargs):
 @pytest.mark.parametrize(
     "scenario",
     [
-        training(optim.RMSprop),
+        training(optim.Adafactor),
         training(Doubled),
-        training(lambda params, lr: optim.Adam(params, torch.tensor(lr))),
         training(optim.SGD, lambda optimizer: optimizer.register_step_pre_hook(halve_gradients)),
     ],
 )
