@@ -15,7 +15,7 @@ DEVICE_TYPES = tuple(dict.fromkeys(["cpu", "cuda", "xpu", "mps", _ACCELERATOR.ty
 
 
 def is_autocast_on() -> bool:
-    """On any type of device. PyTorch's own test leaves out MPS."""
+    """Whether it is on for any type of device. PyTorch's own test leaves out MPS."""
     return is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
 
 

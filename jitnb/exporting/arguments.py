@@ -1,4 +1,4 @@
-"""Example arguments and `dynamic_shapes` in; out, their tree, and copies in which whatever varies is marked."""
+"""Takes the example call apart into a tree, and copies its tensors with the sizes in `dynamic_shapes` marked."""
 
 from __future__ import annotations
 
@@ -13,12 +13,11 @@ from torch import nn
 from jitnb.capture.twins import original_of
 from jitnb.exporting.dimensions import NamedSize, Range, dims_of_tensor, is_within, part_of, read_dim
 from jitnb.exporting.fingerprints import fingerprints_of
-from jitnb.exporting.naming import Names
 from jitnb.exporting.program import ExportedProgram
-from jitnb.exporting.signature import Input
+from jitnb.exporting.signature import Input, NodeNames
 from jitnb.exporting.structures import CONSTANTS, Record, Tree, label_of, path_to, settings_of, take_apart, with_items
 from jitnb.recording import is_traceable, mark_dynamic
-from jitnb.torch_private import forward_hooks, forward_pre_hooks
+from jitnb.torch_private import Arguments, Keywords, forward_hooks, forward_pre_hooks
 
 
 class VaryingInt(int):
@@ -28,12 +27,12 @@ class VaryingInt(int):
 
 
 @dataclass
-class Arguments:
+class ExampleCall:
     """With `shrunk`, the names in it are cut down to the values given, and nothing is marked."""
 
     shrunk: Mapping[str, int] | None = None
     shared: Container[int] = ()  # the ids of the tensors that have one copy, however often they are passed
-    names: Names = field(default_factory=Names)
+    names: NodeNames = field(default_factory=NodeNames)
     inputs: list[tuple[Input, torch.Tensor]] = field(default_factory=list)
     copies: list[torch.Tensor] = field(default_factory=list)  # the inputs, less those of modules
     originals: dict[str, torch.Tensor] = field(default_factory=dict)  # the example's own, by the input's name
@@ -54,7 +53,7 @@ class Arguments:
                 found[name] = max(low or least, least), high
         return found
 
-    def take(self, value: Any, shapes: Any, path: str, is_copied: bool = True) -> tuple[Tree, Any]:
+    def take(self, value: object, shapes: object, path: str, is_copied: bool = True) -> tuple[Tree, Any]:
         if isinstance(value, torch.Tensor):
             return self._take_tensor(value, dims_of_tensor(shapes, value.dim(), path), path, is_copied)
         if type(value) is int and shapes is not None:
@@ -86,7 +85,9 @@ class Arguments:
         marked.size = size
         return Tree("number", str(size)), marked
 
-    def _take_tensor(self, tensor: torch.Tensor, dims: dict[int, Any], path: str, is_copied: bool) -> tuple[Tree, Any]:
+    def _take_tensor(
+        self, tensor: torch.Tensor, dims: dict[int, object], path: str, is_copied: bool
+    ) -> tuple[Tree, Any]:
         if not is_traceable(tensor):
             raise TypeError(f"{path} is sparse, nested, quantized or of a subclass. Pass a plain dense tensor")
         if dims and not is_copied:
@@ -113,7 +114,7 @@ class Arguments:
     def _shrink(self, size: NamedSize, example: int) -> int:
         return size.at(self.shrunk[size.name]) if self.shrunk and size.name in self.shrunk else example
 
-    def _note_size(self, dim: Any, example: int, place: str) -> NamedSize:
+    def _note_size(self, dim: object, example: int, place: str) -> NamedSize:
         size = self._note(dim, example, place)
         if example < 2:
             raise ValueError(f"{place} is {example} in the example. A size that varies must be at least 2 there")
@@ -122,7 +123,7 @@ class Arguments:
         self.sizes.append(size)
         return size
 
-    def _note(self, dim: Any, example: int, place: str) -> NamedSize:
+    def _note(self, dim: object, example: int, place: str) -> NamedSize:
         size, limits = read_dim(dim, place)
         name, (value, remainder) = size.name, divmod(example - size.offset, size.factor)
         if self.ranges.setdefault(name, limits) != limits:
@@ -143,14 +144,14 @@ def _parameters(target: Any, follow_wrapped: bool) -> list[inspect.Parameter]:
         return []
 
 
-def _positional_names(target: Any) -> Sequence[str]:
+def _positional_names(target: object) -> Sequence[str]:
     if isinstance(target, ExportedProgram):
         return target._interface.positional
     parameters = _parameters(target, follow_wrapped=True)
     return [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
 
 
-def takes_any_arguments(target: Any) -> bool:
+def takes_any_arguments(target: object) -> bool:
     """Whether something sees them before they are bound to names, as a decorator or a module's pre-hook does."""
     if isinstance(target, ExportedProgram):
         return target._interface.demands.by_position is not None
@@ -162,7 +163,7 @@ def takes_any_arguments(target: Any) -> bool:
     return hasattr(original_of(getattr(function, "__func__", function)), "__wrapped__")
 
 
-def defaults_of(target: Any) -> dict[str, Any]:
+def defaults_of(target: object) -> dict[str, Any]:
     """Not those behind a decorator, which can tell an argument that is left out from one that is given."""
     if isinstance(target, ExportedProgram):
         return target._interface.defaults
@@ -170,7 +171,7 @@ def defaults_of(target: Any) -> dict[str, Any]:
     return {each.name: each.default for each in parameters if type(each.default) in CONSTANTS}
 
 
-def by_name(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[str, ...], dict[str, Any]]:
+def by_name(target: object, args: Arguments, kwargs: Keywords) -> tuple[tuple[str, ...], dict[str, Any]]:
     """The names of the positional parameters, and the arguments by name."""
     named = _positional_names(target)
     positional = (*named, *(f"args[{i}]" for i in range(len(args) - len(named))))

@@ -1,20 +1,20 @@
-"""A pure graph in; out, the exported one, with its inputs told apart and named and its assumptions asserted."""
+"""Builds the exported graph from the pure one: it classifies and names the inputs, and asserts the assumptions."""
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx, nn
 
 from jitnb.autograd import nodes, views
-from jitnb.exporting.arguments import Arguments
+from jitnb.exporting.arguments import ExampleCall
 from jitnb.exporting.capturing import Capture, Placeholder
-from jitnb.exporting.naming import PREFIXES, Names
 from jitnb.exporting.program import ExportedProgram
 from jitnb.exporting.purifying import Pure
-from jitnb.exporting.signature import INPUT_KINDS, Input, Output, Signature
+from jitnb.exporting.signature import INPUT_KINDS, PREFIXES, Input, NodeNames, Output, Signature
 from jitnb.exporting.sizing import Sizing
 from jitnb.graphs.expressions import FUNCTIONS, Expression, names_in, text_of
 from jitnb.graphs.listing import operator_name, type_text
@@ -22,7 +22,7 @@ from jitnb.graphs.notes import annotate, notes, role_of
 from jitnb.graphs.readings import Reading
 from jitnb.recording.symbols import expression
 from jitnb.recording.value_reads import place_of
-from jitnb.torch_private import non_persistent_buffers
+from jitnb.torch_private import Arguments, non_persistent_buffers
 
 aten = torch.ops.aten
 
@@ -30,7 +30,9 @@ aten = torch.ops.aten
 class Tensors:
     """The tensors that the exported graph takes. State that the call does not use is left out."""
 
-    def __init__(self, owner: Any, arguments: Arguments, capture: Capture, pure: Pure, results: list[Any]) -> None:
+    def __init__(
+        self, owner: object, arguments: ExampleCall, capture: Capture, pure: Pure, results: list[object]
+    ) -> None:
         known = _state_of(owner)
         self._found: dict[int, tuple[Input, torch.Tensor]] = {}
         for spec, real in arguments.inputs:
@@ -60,7 +62,7 @@ class Tensors:
         return sorted(self._found.values(), key=lambda pair: INPUT_KINDS.index(pair[0].kind))
 
 
-def _state_of(owner: Any) -> dict[int, tuple[str, list[str]]]:
+def _state_of(owner: object) -> dict[int, tuple[str, list[str]]]:
     """By the id of each parameter and buffer: its kind, and all its names."""
     if isinstance(owner, ExportedProgram):
         specs = [spec for spec in owner.signature.inputs if spec.name in owner._state]
@@ -79,7 +81,7 @@ def _state_of(owner: Any) -> dict[int, tuple[str, list[str]]]:
 class _Numbers:
     """Computes each expression once, where it is first needed, and asserts each assumption as soon as it can be."""
 
-    def __init__(self, graph: fx.Graph, names: Names, sizing: Sizing, assumptions: list[Expression]) -> None:
+    def __init__(self, graph: fx.Graph, names: NodeNames, sizing: Sizing, assumptions: list[Expression]) -> None:
         self.inputs: list[Input] = []
         self._graph, self._names, self._sizing, self._assumptions = graph, names, sizing, assumptions
         self._nodes: dict[str, fx.Node] = {}
@@ -104,7 +106,7 @@ class _Numbers:
     def _computed(self, number: list[Any]) -> fx.Node:
         return self._call(FUNCTIONS[number[0]], tuple(map(self.node, number[1:])), number[0])
 
-    def _call(self, function: Any, args: tuple[Any, ...], name: str) -> fx.Node:
+    def _call(self, function: Callable[..., object], args: Arguments, name: str) -> fx.Node:
         return self._graph.create_node("call_function", function, args, name=self._names.new(name))
 
     def read(self, reading: Reading, source: fx.Node) -> None:
@@ -126,7 +128,7 @@ class _Numbers:
 
 
 def assemble(
-    pure: Pure, tensors: Tensors, results: list[Any], loss_index: int | None, sizing: Sizing, names: Names
+    pure: Pure, tensors: Tensors, results: list[object], loss_index: int | None, sizing: Sizing, names: NodeNames
 ) -> tuple[fx.Graph, Signature]:
     """A result is a placeholder for a tensor, an input that is returned as it is, or an expression for a number."""
     written = [tensors.of(pure.inputs[position]) for position in pure.written]
@@ -155,7 +157,7 @@ def assemble(
     computed = [copy_of(node) for node in nodes.outputs(pure.graph)]
     new_values = dict(zip((spec.name for spec in written), computed))
 
-    def returned(result: Any) -> Any:
+    def returned(result: object) -> Any:
         if isinstance(result, torch.Tensor):
             name = tensors.of(result).name
             return graph.call_function(aten.clone.default, (new_values.get(name, inputs[name]),))

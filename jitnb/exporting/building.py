@@ -13,7 +13,7 @@ import torch
 
 from jitnb.autograd import nodes
 from jitnb.capture import GraphBreakError
-from jitnb.exporting.arguments import Arguments, VaryingInt, by_name, defaults_of, takes_any_arguments
+from jitnb.exporting.arguments import ExampleCall, VaryingInt, by_name, defaults_of, takes_any_arguments
 from jitnb.exporting.assembling import Tensors, assemble
 from jitnb.exporting.capturing import Capture, Placeholder, capture
 from jitnb.exporting.dimensions import part_of
@@ -30,13 +30,13 @@ _Spelling = tuple[tuple[str, ...], tuple[str, ...]]  # the names of the argument
 
 
 def export(
-    module: Any,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any] | None = None,
+    module: object,
+    args: Sequence[object],
+    kwargs: Mapping[str, object] | None = None,
     *,
-    dynamic_shapes: Any = None,
+    dynamic_shapes: object = None,
     loss_index: int | None = None,
-    keep: Iterable[Any] = (),
+    keep: Iterable[object] = (),
 ) -> ExportedProgram:
     """One call of a module, a method of one, or a function, as a program that needs none of its source.
 
@@ -74,7 +74,7 @@ class _Request:
     dynamic_shapes: Any
     loss_index: int | None
     kept: list[Any]
-    shared: set[int] = dataclasses.field(default_factory=set)  # see `Arguments`
+    shared: set[int] = dataclasses.field(default_factory=set)  # see `ExampleCall`
 
     def sees_how_arguments_are_passed(self, built: Built) -> bool:
         """Code that takes `*args` or `**kwargs` may. It does if the same call, spelt otherwise, has another program."""
@@ -95,7 +95,7 @@ class _Request:
 
     def build(self, shrunk: Mapping[str, int] | None = None, spelling: _Spelling | None = None) -> Built:
         positional, given = by_name(self.target, self.args, self.kwargs)
-        arguments, trees = Arguments(shrunk, self.shared), []
+        arguments, trees = ExampleCall(shrunk, self.shared), []
         for name, value in given.items():
             tree, given[name] = arguments.take(value, part_of(self.dynamic_shapes, name, list(given), "the call"), name)
             trees.append(tree)
@@ -135,7 +135,7 @@ class _Request:
         state = {spec.name: real for spec, real in tensors.ordered() if spec.kind != "user"}
         return Built(graph, interface, state, arguments, given)
 
-    def _loss(self, captured: Capture, tensors: list[Any]) -> int | None:
+    def _loss(self, captured: Capture, tensors: list[object]) -> int | None:
         if self.loss_index is None:
             return None
         if type(self.loss_index) is not int or not 0 <= self.loss_index < len(tensors):
@@ -157,7 +157,7 @@ class _Leaves:
     tensors: list[Any] = dataclasses.field(default_factory=list)
     numbers: list[Any] = dataclasses.field(default_factory=list)
 
-    def add(self, value: Any) -> Tree | None:
+    def add(self, value: object) -> Tree | None:
         if not isinstance(value, Placeholder | torch.Tensor | VaryingInt):
             return None
         is_number = isinstance(value, VaryingInt) or (isinstance(value, Placeholder) and value.position is None)
@@ -172,7 +172,7 @@ class _Leaves:
         ]
 
 
-def _name_of(target: Any) -> str:
+def _name_of(target: object) -> str:
     name = getattr(target, "__qualname__", type(target).__name__)
     return name.rpartition("<locals>.")[2].removeprefix("exported ")
 

@@ -1,4 +1,4 @@
-"""A call's arguments in; its tensors by name and its sizes out, or a refusal that says what was expected and what came.
+"""Checks a call's arguments against a program's interface, and finds its tensors and sizes by name.
 
 An exported graph cannot be compiled again, so everything that it assumes is checked on each call.
 """
@@ -19,6 +19,7 @@ from jitnb.exporting.signature import Input, Interface
 from jitnb.exporting.structures import Tree, label_of, path_to, settings_of, take_apart
 from jitnb.graphs.expressions import evaluate, names_in, text_of
 from jitnb.recording.inputs import address_span, intersect
+from jitnb.torch_private import Arguments, Keywords
 
 # What may stand in for each kind of container. A process that loads a program may not have the model's classes.
 _ACCEPTED = {
@@ -31,7 +32,7 @@ _ACCEPTED = {
 }
 
 
-def _refusal(path: str, expected: Any, came: Any) -> ValueError:
+def _refusal(path: str, expected: object, came: object) -> ValueError:
     return ValueError(f"{path}: expected {expected}, got {came}")
 
 
@@ -39,7 +40,7 @@ def _a(name: str) -> str:
     return f"{'an' if name[:1] in tuple('AEIOUaeiou') else 'a'} {name}"
 
 
-def _is_same_constant(value: Any, constant: Any) -> bool:
+def _is_same_constant(value: object, constant: object) -> bool:
     """By their texts, since NaN must match NaN, and 0.0 must not match -0.0."""
     return type(value) is type(constant) and repr(value) == repr(constant)
 
@@ -54,7 +55,7 @@ class Checker:
         self.written_state = [name for name in self.inputs if name in written and name not in self.written]
         self.arguments = [name for name, spec in self.inputs.items() if spec.kind == "user"]
 
-    def accept(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, int]]:
+    def accept(self, args: Arguments, kwargs: Keywords) -> tuple[dict[str, Any], dict[str, int]]:
         positional, arguments = self.interface.positional, self.interface.arguments
         names, given = arguments.keys, dict(zip(positional, args))
         if len(args) > len(positional) or any(name in given for name in kwargs):
@@ -95,7 +96,9 @@ class Checker:
                     written, shared = self.inputs[name].targets[0], self.inputs[other].targets[0]
                     raise _refusal(written, "memory of its own, as it is written to", f"that of {shared}")
 
-    def _match(self, tree: Tree, value: Any, path: str, tensors: dict[str, Any], sizes: dict[str, int]) -> None:
+    def _match(
+        self, tree: Tree, value: object, path: str, tensors: dict[str, torch.Tensor], sizes: dict[str, int]
+    ) -> None:
         if tree.kind == "tensor":
             self._check_tensor(self.inputs[tree.value], value, path, sizes)
             if tensors.setdefault(tree.value, value) is not value:
@@ -114,7 +117,7 @@ class Checker:
             for key, child in zip(tree.keys, tree.children):
                 self._match(child, items[key], path_to(path, tree.kind, key), tensors, sizes)
 
-    def _check_tensor(self, expected: Input, tensor: Any, path: str, sizes: dict[str, int]) -> None:
+    def _check_tensor(self, expected: Input, tensor: object, path: str, sizes: dict[str, int]) -> None:
         if not isinstance(tensor, torch.Tensor):
             raise _refusal(path, "a tensor", _a(type(tensor).__name__))
         if tensor.layout is not torch.strided:
@@ -149,7 +152,7 @@ class Checker:
             raise _refusal(place, range_text(name, limits), f"{name} = {sizes[name]}")
 
 
-def _items(tree: Tree, value: Any, path: str) -> dict[Any, Any]:
+def _items(tree: Tree, value: object, path: str) -> dict[Any, Any]:
     parts = take_apart(value)
     has_code = isinstance(value, nn.Module) or (tree.kind == "object" and dataclasses.is_dataclass(value))
     if parts is None or parts[0] not in _ACCEPTED[tree.kind] or (has_code and label_of(value) != tree.value):
@@ -171,7 +174,7 @@ def _items(tree: Tree, value: Any, path: str) -> dict[Any, Any]:
 
 
 @disable
-def require_same_code(tree: Tree, value: Any, path: str) -> None:
+def require_same_code(tree: Tree, value: object, path: str) -> None:
     found = fingerprints_of(value)
     for what in (*tree.fingerprints, *found):
         if found.get(what) != tree.fingerprints.get(what):

@@ -1,4 +1,4 @@
-"""`Dim`s and the `dynamic_shapes` argument that attaches them to a call in; named sizes, as plain data, out."""
+"""`Dim`, which names a size that may vary, and the parsing of the `dynamic_shapes` argument."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class NamedSize:
             raise ValueError(f"{text!r} is not a named size")
         return NamedSize(found[2], int(found[1] or 1), int(found[3] or 0))
 
-    def at(self, value: Any) -> Any:
+    def at(self, value: int) -> Any:
         return self.factor * value + self.offset
 
 
@@ -64,7 +64,7 @@ class Dim:
             raise ValueError(f"Dim {name}: min={min} is above max={max}")
         self._size, self._range = NamedSize(name), (min, max)
 
-    def _derived(self, factor: Any, offset: Any) -> Dim:
+    def _derived(self, factor: int, offset: int) -> Dim:
         size = self._size
         if type(factor) is not int or type(offset) is not int or factor < 1:
             raise TypeError(f"a size that follows from {size.name} must be a positive int times it, plus an int")
@@ -87,7 +87,7 @@ class Dim:
         return str(self._size)
 
 
-def read_dim(dim: Any, place: str) -> tuple[NamedSize, Range]:
+def read_dim(dim: object, place: str) -> tuple[NamedSize, Range]:
     """A string stands for a `Dim` of that name."""
     if not isinstance(dim, Dim | str):
         raise ValueError(f"dynamic_shapes for {place} must be a Dim, a name or None, not {dim!r}")
@@ -95,7 +95,7 @@ def read_dim(dim: Any, place: str) -> tuple[NamedSize, Range]:
     return dim._size, dim._range
 
 
-def part_of(shapes: Any, key: Any, keys: Sequence[Any], path: str) -> Any:
+def part_of(shapes: object, key: object, keys: Sequence[object], path: str) -> Any:
     """What `shapes`, which mirrors a container with `keys`, says about one item."""
     if shapes is None:
         return None
@@ -108,7 +108,7 @@ def part_of(shapes: Any, key: Any, keys: Sequence[Any], path: str) -> Any:
     raise ValueError(f"dynamic_shapes for {path} must be a dict, or a tuple of {len(keys)} entries, not {shapes!r}")
 
 
-def dims_of_tensor(shapes: Any, rank: int, path: str) -> dict[int, Any]:
+def dims_of_tensor(shapes: object, rank: int, path: str) -> dict[int, Any]:
     """By dimension, from `{0: batch}` or `(batch, None)`."""
     if isinstance(shapes, list | tuple) and len(shapes) == rank:
         shapes = dict(enumerate(shapes))

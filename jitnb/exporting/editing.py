@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from jitnb.torch_private import OpOverload, OpOverloadPacket, pytree
 NodeTest = Callable[[fx.Node], Any]
 
 
-def operator_named(op: Any) -> OpOverloadPacket:
+def operator_named(op: str | OpOverload | OpOverloadPacket) -> OpOverloadPacket:
     if isinstance(op, OpOverload | OpOverloadPacket):
         return getattr(op, "overloadpacket", op)
     found = getattr(torch.ops.aten, op.removeprefix("aten."), None) if isinstance(op, str) else None
@@ -23,7 +23,7 @@ def operator_named(op: Any) -> OpOverloadPacket:
     return found
 
 
-def node_test(what: Any) -> NodeTest:
+def node_test(what: object) -> NodeTest:
     """From an operator, one overload of it, its name, a node, a function of a node, or a list of those."""
     if isinstance(what, list | tuple):
         tests = [*map(node_test, what)]
@@ -40,7 +40,7 @@ def node_test(what: Any) -> NodeTest:
     return what
 
 
-def replaced(module: fx.GraphModule, matches: NodeTest, function: Callable[..., Any]) -> fx.GraphModule:
+def replaced(module: fx.GraphModule, matches: NodeTest, function: Callable[..., object]) -> fx.GraphModule:
     graph, copies = fx.Graph(), dict[fx.Node, Any]()
     tracer = fx.proxy.GraphAppendingTracer(graph)
     for node in module.graph.nodes:
@@ -91,7 +91,7 @@ def inlined(module: fx.GraphModule) -> fx.GraphModule:
     return fx.GraphModule(nn.Module(), graph)
 
 
-def _copy_into(graph: fx.Graph, module: fx.GraphModule, arguments: Any) -> Any:
+def _copy_into(graph: fx.Graph, module: fx.GraphModule, arguments: Sequence[fx.Node] | None) -> Any:
     copies: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), arguments or ()))
     for node in module.graph.nodes:
         args = fx.map_arg(node.args, copies.__getitem__)

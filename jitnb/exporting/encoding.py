@@ -109,6 +109,6 @@ def _verify(interface: Interface) -> None:
     require(needed <= named == interface.ranges.keys(), "a named size is not defined")
 
 
-def _one_of(kind: Any, kinds: tuple[str, ...]) -> str:
+def _one_of(kind: str, kinds: tuple[str, ...]) -> str:
     require(kind in kinds, f"{kind!r:.80} is not one of the kinds {', '.join(kinds)}")
     return kind

@@ -16,9 +16,9 @@ import torch
 from torch import fx
 
 from jitnb import __version__, saving
-from jitnb.autograd.encoding import decode_graph, encode_graph, require
+from jitnb.autograd.encoding import Json, decode_graph, encode_graph, require
 from jitnb.exporting.encoding import decode_interface, encode_interface
-from jitnb.exporting.signature import STATE_KINDS, Demands, Interface
+from jitnb.exporting.signature import STATE_KINDS, Demands, Input, Interface
 
 FORMAT, VERSION = "jitnb.program", 2
 LARGEST_HEADER = 64 << 20  # bytes; about 200,000 operators
@@ -92,9 +92,10 @@ def _contents(metadata: Mapping[str, str]) -> Any:
     return data
 
 
-def _tensor(blob: torch.Tensor, spec: Any, layout: Mapping[str, Any]) -> torch.Tensor:
+def _tensor(blob: torch.Tensor, spec: Input, layout: Json) -> torch.Tensor:
     require(blob.dtype == torch.uint8 and _checksum(blob) == layout["crc32"], f"the data of {spec.name} is damaged")
-    require(spec.device.type != "cuda" or torch.cuda.is_available(), f"{spec.name} is on a GPU, and there is none here")
+    is_on_gpu = spec.device is not None and spec.device.type == "cuda"
+    require(not is_on_gpu or torch.cuda.is_available(), f"{spec.name} is on a GPU, and there is none here")
     order = layout["order"]
     require(sorted(order) == list(range(len(spec.shape))) and -1 not in spec.shape, f"{spec.name} has a bad layout")
     flat = blob.clone().view(spec.dtype) if blob.numel() else torch.empty(0, dtype=spec.dtype)

@@ -1,7 +1,7 @@
-"""A module or dataclass argument in; out, digests of all in it that becomes part of a program and is no input.
+"""Hashes all of a module or dataclass argument that becomes part of a program, so that a call can check it.
 
-That is the code of its classes, its hooks, and its attributes to any depth. A digest is the same in every process of
-one Python version.
+That is the code of its classes, its hooks, and its attributes to any depth. A hash is the same in every process of one
+Python version.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _MODULES_OWN = vars(nn.Module()).keys()
 _UNUSED_BY_A_CALL = ("__init__", "__post_init__", "__repr__", "extra_repr", "reset_parameters")
 
 
-def fingerprints_of(value: Any) -> dict[str, str]:
+def fingerprints_of(value: object) -> dict[str, str]:
     """By what is digested, in words that can follow the argument's name."""
     inputs = take_apart(value)
     known = {id(item): key for key, item in inputs[1].items() if isinstance(item, torch.Tensor)} if inputs else {}
@@ -47,11 +47,11 @@ def _settings(module: nn.Module) -> dict[str, Any]:
     return {name: item for name, item in vars(module).items() if name not in _MODULES_OWN}
 
 
-def _digest(value: Any, known: Mapping[int, Any]) -> str:
+def _digest(value: object, known: Mapping[int, object]) -> str:
     return hashlib.blake2b(_text(value, known, _DEEPEST).encode(errors="backslashreplace"), digest_size=8).hexdigest()
 
 
-def _text(value: Any, known: Mapping[int, Any], depth: int) -> str:
+def _text(value: object, known: Mapping[int, object], depth: int) -> str:
     """`known` has, by id, the names of objects that are checked elsewhere, or that lead to this one."""
     value = original_of(value)
     if type(value) in (*CONSTANTS, bytes, range, slice):
@@ -63,7 +63,7 @@ def _text(value: Any, known: Mapping[int, Any], depth: int) -> str:
     return f"{type(value).__name__}({', '.join(sorted(texts) if isinstance(value, set | frozenset) else texts)})"
 
 
-def _parts(value: Any) -> Any:
+def _parts(value: object) -> Any:
     match value:
         case list() | tuple() | set() | frozenset():
             return value
@@ -103,7 +103,7 @@ def _parts(value: Any) -> Any:
     return [re.sub(r"0x[0-9a-fA-F]+", "", repr(value))]
 
 
-def _digest_of_data(values: Any) -> bytes:
+def _digest_of_data(values: object) -> bytes:
     return hashlib.blake2b(repr(values).encode()).digest()
 
 
@@ -125,7 +125,7 @@ def _parts_of_class(cls: type) -> list[Any]:
     return [part for name in sorted(kept) for part in (name, vars(cls)[name])]
 
 
-def _is_handwritten(member: Any) -> bool:
+def _is_handwritten(member: object) -> bool:
     """Unlike the methods that `dataclasses` makes."""
     file = member.__code__.co_filename if isinstance(member, types.FunctionType) else "<string>"
     return file != "<string>" and not is_library_file(file)

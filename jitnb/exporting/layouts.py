@@ -1,4 +1,4 @@
-"""The calls of a trace in; out, whether its results could be other ones if its arguments had other strides.
+"""Finds out whether a traced call's results could change if its arguments had other strides.
 
 They could if the code reads strides. They also could if it calls something that gives a view or a copy as the strides
 allow, such as `reshape`, and then finds out which it was, by a write or with `is`.

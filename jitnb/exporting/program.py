@@ -15,6 +15,7 @@ from jitnb.exporting.checking import Checker
 from jitnb.exporting.signature import Interface, Signature
 from jitnb.exporting.structures import build_result, named_tuple_classes
 from jitnb.graphs.notes import notes
+from jitnb.torch_private import Arguments, Keywords
 
 
 class ExportedProgram:
@@ -41,7 +42,7 @@ class ExportedProgram:
         """What each of the graph's inputs and outputs means."""
         return self._interface.signature
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         tensors, outputs = self._run(args, kwargs)
         gradients, specs = {}, self._interface.signature.outputs
         with torch.no_grad():
@@ -53,7 +54,7 @@ class ExportedProgram:
         result = build_result(self._interface.result, outputs, self._classes)
         return (result, gradients) if any(spec.kind == "loss" for spec in specs) else result
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, torch.Tensor], Any]:
+    def _run(self, args: Arguments, kwargs: Keywords) -> tuple[dict[str, torch.Tensor], Any]:
         """The graph's tensor inputs by name, and its outputs. Nothing is written."""
         tensors, sizes = self._checker.accept(args, kwargs)
         tensors.update(self._state)
@@ -85,12 +86,12 @@ class ExportedProgram:
         """Write one file, atomically, that `jitnb.load` reads."""
         files.save(path, editing.inlined(self.graph).graph, self._interface, self._state)
 
-    def find(self, what: Any) -> list[fx.Node]:
+    def find(self, what: object) -> list[fx.Node]:
         """The nodes that call an operator, given as `"relu"` or `torch.ops.aten.relu`, or that pass a test."""
         matches = editing.node_test(what)
         return [node for node in editing.inlined(self.graph).graph.nodes if matches(node)]
 
-    def replace(self, what: Any, function: Callable[..., Any]) -> ExportedProgram:
+    def replace(self, what: object, function: Callable[..., object]) -> ExportedProgram:
         """A program in which `function`, traced on their arguments, stands for the nodes that `find` gives."""
         if not self.find(what):
             raise ValueError(
@@ -98,7 +99,7 @@ class ExportedProgram:
             )
         return self._with_graph(editing.replaced(editing.inlined(self.graph), editing.node_test(what), function))
 
-    def split(self, boundary: Any) -> ExportedProgram:
+    def split(self, boundary: object) -> ExportedProgram:
         """A program whose graph calls submodules in turn. Each node that `find(boundary)` gives starts one."""
         return self._with_graph(editing.split(editing.inlined(self.graph), editing.node_test(boundary)))
 

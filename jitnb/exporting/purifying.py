@@ -1,4 +1,4 @@
-"""A captured graph in, one pure ATen graph out: its outputs are new values of inputs, then results, then gradients."""
+"""Makes a captured graph pure. Its outputs are the new values of inputs, then the results, then the gradients."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Pure:
     differentiated: list[int]
 
 
-def purify(capture: Capture, loss: int | None, kept: Collection[Any]) -> Pure:
+def purify(capture: Capture, loss: int | None, kept: Collection[object]) -> Pure:
     """`loss` is a position among the captured graph's outputs."""
     graph = capture.graph.graph
     symbols = _add_inputs_for_symbols(capture)

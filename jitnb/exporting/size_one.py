@@ -1,7 +1,7 @@
-"""A program, and a way to trace it at other sizes, in; out, its interface with a size of 1 allowed where that is right.
+"""Decides which of a program's varying sizes may be 1.
 
-Tracing takes every varying size to be at least 2, and code may well do something else at 1. So 1 is allowed only if the
-graph, there, gives what a graph traced at size 1 gives.
+Tracing takes every varying size to be at least 2, and code may do something else at 1. So 1 is allowed only if the
+graph gives the same results there as a graph that is traced at size 1.
 """
 
 from __future__ import annotations
@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from jitnb.exporting.arguments import Arguments
+from jitnb.exporting.arguments import ExampleCall
 from jitnb.exporting.program import ExportedProgram
 from jitnb.exporting.signature import Interface
+from jitnb.torch_private import Keywords
 
 
 @dataclasses.dataclass
@@ -24,7 +25,7 @@ class Built:
     graph: fx.Graph
     interface: Interface
     state: dict[str, torch.Tensor]  # the model's own tensors
-    arguments: Arguments
+    arguments: ExampleCall
     call: dict[str, Any]  # the arguments that it was traced with, by name
 
 
@@ -57,7 +58,7 @@ def _with_any_size(built: Built) -> ExportedProgram:
 
 
 def _agrees(general: ExportedProgram, build: Build, shrunk: dict[str, int]) -> bool:
-    def compare(wanted: list[Any]) -> None:
+    def compare(wanted: list[object]) -> None:
         torch.testing.assert_close(_outputs(general, built.call), wanted, equal_nan=True, rtol=1e-3, atol=1e-4)
 
     try:
@@ -79,7 +80,7 @@ def _agrees(general: ExportedProgram, build: Build, shrunk: dict[str, int]) -> b
     return True
 
 
-def _outputs(program: ExportedProgram, call: dict[str, Any]) -> list[Any]:
+def _outputs(program: ExportedProgram, call: Keywords) -> list[Any]:
     """With nothing written. A number that one graph computes may be a constant in the other's result."""
     with torch.random.fork_rng():
         _, outputs = program._run((), call)

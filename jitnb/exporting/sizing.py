@@ -1,24 +1,23 @@
-"""The tracer's symbols in; out, expressions in the user's names, and in `u0`, `u1`, ... for what data decides."""
+"""Rewrites the tracer's symbols in the user's `Dim` names, and as `u0`, `u1`, ... where they depend on data."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 from collections.abc import Collection
-from typing import Any
 
 import sympy
 
 from jitnb.autograd.sizes import OPERATORS
-from jitnb.exporting.arguments import Arguments
+from jitnb.exporting.arguments import ExampleCall
 from jitnb.exporting.capturing import Capture
 from jitnb.exporting.dimensions import NamedSize
 from jitnb.graphs.expressions import Expression, name_of, names_in
-from jitnb.recording.symbols import expression
+from jitnb.recording.symbols import Scalar, expression
 
 
 class Sizing:
-    def __init__(self, capture: Capture, arguments: Arguments) -> None:
+    def __init__(self, capture: Capture, arguments: ExampleCall) -> None:
         self._symbols, self._sizes = capture.symbols, {size.name for size in arguments.sizes}
         self._named = {expression(symbol): self.term(size) for symbol, size in capture.ints}
         unused = (name for n in itertools.count() if (name := f"u{n}") not in arguments.ranges)
@@ -41,7 +40,7 @@ class Sizing:
     def labels(self) -> dict[str, str]:
         return {str(symbol): str(size).replace(" ", "") for symbol, size in self._named.items()}
 
-    def number(self, number: Any) -> Expression:
+    def number(self, number: Scalar) -> Expression:
         return self.expression(expression(number).xreplace(self._named))
 
     def conditions(self) -> tuple[list[Expression], list[Expression]]:
@@ -84,7 +83,7 @@ class Sizing:
                 raise ValueError(f"the code works only where {name} = {sympy.solve(difference)[0]}, so it cannot vary")
 
 
-def _known(function: Any, what: Any) -> str:
+def _known(function: object, what: object) -> str:
     if (name := name_of(function)) is None:
         raise ValueError(f"cannot export the arithmetic in {what}")
     return name

@@ -41,22 +41,22 @@ class Tree:
 class Record(Mapping[str, Any]):
     """A result that was a dataclass or another object. Its fields are read as attributes, by name or by position.
 
-    As in the outputs of `transformers`, a field that is None has no position and is not among the keys.
+    As in the output classes of model libraries, a field that is None has no position and is not among the keys.
     """
 
     _name: str
     _fields: dict[str, Any]
 
-    def __init__(self, name: str, fields: dict[str, Any]) -> None:
+    def __init__(self, name: str, fields: dict[str, object]) -> None:
         vars(self).update(fields, _name=name, _fields=fields)  # a field named `values` comes before the method
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: str | int) -> Any:
         if isinstance(key, str):
             return self._fields[key]
         return tuple(self._fields[name] for name in self)[key]
 
-    def __contains__(self, name: Any) -> bool:
-        return self._fields.get(name) is not None
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self._fields.get(name) is not None
 
     def __iter__(self) -> Iterator[str]:
         return (name for name in self._fields if name in self)
@@ -68,7 +68,7 @@ class Record(Mapping[str, Any]):
         return f"{self._name}({', '.join(f'{name}={value!r}' for name, value in self._fields.items())})"
 
 
-def take_apart(value: Any) -> tuple[str, dict[Any, Any]] | None:
+def take_apart(value: object) -> tuple[str, dict[Any, Any]] | None:
     """The kind of container that `value` is, and its items."""
     if isinstance(value, nn.Module):
         tensors = (*value.named_parameters(), *value.named_buffers(), *_tensor_attributes(value))
@@ -98,7 +98,7 @@ def _tensor_attributes(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
                 yield f"{path}.{name}" if path else name, value
 
 
-def label_of(value: Any) -> str:
+def label_of(value: object) -> str:
     """What a container is called. A module's code is part of the program, so another must have the same label."""
     name = value._name if isinstance(value, Record) else type(value).__name__
     return f"{name} in {'training' if value.training else 'eval'} mode" if isinstance(value, nn.Module) else name
@@ -116,14 +116,14 @@ def settings_of(module: nn.Module) -> dict[str, str]:
     return settings
 
 
-def _setting_text(value: Any) -> str | None:
+def _setting_text(value: object) -> str | None:
     if isinstance(value, types.FunctionType | types.BuiltinFunctionType):
         return value.__name__
-    parts = value if type(value) in (tuple, list) else (value,)
+    parts = value if type(value) is tuple or type(value) is list else (value,)
     return repr(value) if all(type(part) in CONSTANTS for part in parts) else None
 
 
-def with_order(tree: Tree, value: Any, walked: Container[int]) -> Tree:
+def with_order(tree: Tree, value: object, walked: Container[int]) -> Tree:
     """The tree of `value`, with the dicts marked whose ids are in `walked`."""
     if tree.kind in (*LEAF_KINDS, "module") or (parts := take_apart(value)) is None:
         return tree
@@ -133,7 +133,7 @@ def with_order(tree: Tree, value: Any, walked: Container[int]) -> Tree:
     return dataclasses.replace(tree, children=children, is_ordered=is_ordered)
 
 
-def with_items(value: Any, kind: str, items: dict[Any, Any]) -> Any:
+def with_items(value: Any, kind: str, items: dict[Any, object]) -> Any:
     """A container like `value`, which is left as it is."""
     if kind == "module":
         return value
@@ -150,11 +150,11 @@ def with_items(value: Any, kind: str, items: dict[Any, Any]) -> Any:
     return changed
 
 
-def path_to(path: str, kind: str, key: Any) -> str:
+def path_to(path: str, kind: str, key: object) -> str:
     return f"{path}.{key}" if kind in ("object", "module", "namedtuple") else f"{path}[{key!r}]"
 
 
-def describe_result(value: Any, leaf: Callable[[Any], Tree | None], path: str = "the result") -> Tree:
+def describe_result(value: object, leaf: Callable[[object], Tree | None], path: str = "the result") -> Tree:
     if found := leaf(value):
         return found
     if type(value) in CONSTANTS:
@@ -174,7 +174,7 @@ def named_tuple_classes(tree: Tree) -> dict[tuple[Any, ...], Any]:
     return {(name, keys): collections.namedtuple(name, keys, rename=True) for name, keys in shapes}
 
 
-def build_result(tree: Tree, outputs: Sequence[Any], classes: Mapping[Any, Any]) -> Any:
+def build_result(tree: Tree, outputs: Sequence[object], classes: Mapping[tuple[object, ...], type]) -> Any:
     if tree.kind in ("tensor", "number"):
         return outputs[tree.value]
     if tree.kind == "constant":

@@ -1,9 +1,9 @@
-"""What one call does besides giving a result, read off the ATen operators that it runs on the fakes."""
+"""Finds a call's side effects, such as writes and random draws, from the ATen operators that it runs on the fakes."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from jitnb.recording.inputs import Inputs, Memory, intersect
 from jitnb.recording.refusal import Refusal
 from jitnb.recording.symbols import example
 from jitnb.strides import span
-from jitnb.torch_private import OpOverload, pytree, storage_id
+from jitnb.torch_private import Arguments, Keywords, OpOverload, pytree, storage_id
 
 _CHECK_FLOAT_VALUES = ("linalg", "cholesky", "assert", "binary_cross_entropy", "hist", "quantile", "ctc")
 
@@ -38,7 +38,7 @@ def _traits(op: OpOverload) -> _Traits:
     return _Traits(tuple(written), may_draw, checks_floats, checks_integers=not op.is_view)
 
 
-def _written_tensors(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[torch.Tensor]:
+def _written_tensors(op: OpOverload, args: Arguments, kwargs: Keywords) -> Iterator[torch.Tensor]:
     if hidden_writes(op) and not args[5]:
         return
     for position, name in _traits(op).written:
@@ -46,7 +46,7 @@ def _written_tensors(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
         yield from (leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor))
 
 
-def _check_overlap(op: OpOverload, written: torch.Tensor, args: Sequence[Any]) -> None:
+def _check_overlap(op: OpOverload, written: torch.Tensor, args: Arguments) -> None:
     """Eager rejects `y[1:] += y[:-1]`, or gives a result that depends on its order of work; so let eager do it."""
 
     def placement(tensor: torch.Tensor) -> tuple[range, list[tuple[int, int]]]:
@@ -78,7 +78,7 @@ class Effects:
     written_storages: list[int] = field(default_factory=list)  # those of intermediates too
     reshaped: list[tuple[Any, Any, Any]] = field(default_factory=list)  # a fake, with its old sizes and strides
 
-    def observe(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def observe(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> None:
         traits = _traits(op)
         self.operators += 1
         self.draws_random |= traits.is_random

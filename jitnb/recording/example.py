@@ -1,4 +1,4 @@
-"""The ATen operators of a trace in; out, on request, the real values that its fakes have in the example call.
+"""Computes, on request, the real values that an export's fake tensors have in the example call.
 
 Nothing is run until a value is asked for, so an export that reads no data computes nothing.
 """
@@ -6,13 +6,22 @@ Nothing is run until a value is asked for, so an export that reads no data compu
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from jitnb.recording.symbols import example
-from jitnb.torch_private import DisableAutocast, FakeTensor, no_dispatch, pytree, schema_of
+from jitnb.torch_private import (
+    Arguments,
+    DisableAutocast,
+    FakeTensor,
+    Keywords,
+    OpOverload,
+    no_dispatch,
+    pytree,
+    schema_of,
+)
 
 
 class Example:
@@ -21,11 +30,11 @@ class Example:
         self._pending: deque[tuple[Any, ...]] = deque()
         self._reals: dict[int, tuple[Any, Any]] = {}  # by the id of a fake, which is kept alive beside it
 
-    def note(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+    def note(self, op: OpOverload, args: Arguments, kwargs: Keywords, result: object) -> None:
         if schema_of(op).is_mutable or isinstance(result, torch.Tensor | tuple | list):
             self._pending.append((op, args, kwargs, result))
 
-    def result_of(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def result_of(self, op: Callable[..., object], args: Arguments, kwargs: Keywords) -> Any:
         """What `op` gives for the values that these fakes have after the operators noted so far."""
         with no_dispatch(), torch.no_grad(), DisableAutocast(), torch.random.fork_rng():
             while self._pending:
@@ -35,11 +44,11 @@ class Example:
                         self._reals[id(fake)] = fake, real
             return self._run(op, args, kwargs)
 
-    def _run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _run(self, op: Callable[..., object], args: Arguments, kwargs: Keywords) -> Any:
         args, kwargs = pytree.tree_map(self._real, (args, kwargs))
         return op(*args, **kwargs)
 
-    def _real(self, value: Any) -> Any:
+    def _real(self, value: object) -> Any:
         if not isinstance(value, torch.Tensor):
             return example(value)
         if id(value) not in self._reals:  # a copy, since the call may write to it

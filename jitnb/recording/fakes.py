@@ -20,11 +20,13 @@ import torch
 from jitnb.recording.policy import INT64_MAX
 from jitnb.recording.refusal import NEEDS_VALUES, Refusal
 from jitnb.recording.rewrites import RESAMPLERS
-from jitnb.recording.symbols import example, expression, specialize
-from jitnb.recording.trials import Call, Layout, Trial, as_sequence, may_be_tried, try_any_size, try_call
+from jitnb.recording.symbols import Scalar, example, expression, specialize
+from jitnb.recording.trials import Call, Layout, TrialResult, as_sequence, may_be_tried, try_any_size, try_call
 from jitnb.torch_private import (
+    Arguments,
     FakeTensor,
     FakeTensorMode,
+    Keywords,
     OpOverload,
     ShapeEnv,
     UnsupportedOperatorException,
@@ -55,7 +57,7 @@ def _is_row_major(layout: Layout) -> bool:
     return list(layout.strides) == sorted(layout.strides, reverse=True)
 
 
-def _holds(dtype: torch.dtype, number: Any) -> bool:
+def _holds(dtype: torch.dtype, number: Scalar) -> bool:
     """Whether the dtype can hold a number. For a symbol the answer is guarded."""
     if dtype in (torch.bool, torch.float64, torch.complex128):
         return True
@@ -100,8 +102,8 @@ class RecordingMode(FakeTensorMode):
             if bug:
                 raise bug
 
-    def _run_ours(self, function: Callable[..., Any], *args: Any) -> Any:
-        """A failure of ours must pass through PyTorch, which may swallow it, and not be taken for the user's."""
+    def _run_ours(self, function: Callable[..., object], *args: object) -> Any:
+        """Keep any error of our own for later, since PyTorch may swallow it or make it look like the user's."""
         try:
             return function(*args)
         except Exception as error:
@@ -109,7 +111,7 @@ class RecordingMode(FakeTensorMode):
                 self._bug = error
             raise
 
-    def dispatch(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def dispatch(self, func: OpOverload, types: object, args: Arguments = (), kwargs: Keywords | None = None) -> Any:
         kwargs = kwargs or {}
         if self._is_nested or not isinstance(func, OpOverload) or _is_metadata_query(func):
             return super().dispatch(func, types, args, kwargs)
@@ -134,8 +136,8 @@ class RecordingMode(FakeTensorMode):
         finally:
             self._is_nested = False
 
-    def _from_trial(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """The results of an operator that has no fake version, for these very sizes; None if data could change them."""
+    def _from_trial(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+        """Fake results, from a trial, for an operator that has no fake version. None if their sizes depend on data."""
         if not may_be_tried(op) or torch.Tag.dynamic_output_shape in op.tags or schema_of(op).is_mutable:
             return None
         trial = try_call(Call.of(op, args, kwargs))
@@ -150,7 +152,7 @@ class RecordingMode(FakeTensorMode):
         fakes = tuple(self.like(real.shape, real) for real in reals)
         return fakes if len(fakes) > 1 else fakes[0]
 
-    def _corrected(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
+    def _corrected(self, op: OpOverload, args: Arguments, kwargs: Keywords, result: FakeTensor) -> Any:
         fakes = as_sequence(result)
         if not all(fake is None or (isinstance(fake, FakeTensor) and fake.layout is torch.strided) for fake in fakes):
             return result
@@ -173,7 +175,7 @@ class RecordingMode(FakeTensorMode):
         ]
         return fixed if isinstance(result, list) else tuple(fixed) if isinstance(result, tuple) else fixed[0]
 
-    def _overflows(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> bool:
+    def _overflows(self, op: OpOverload, args: Arguments, kwargs: Keywords, dtype: torch.dtype) -> bool:
         """Whether a number is too large for the result's dtype. It is then made a constant, for the trial to judge."""
         given = [args[i] if i < len(args) else kwargs.get(name) for i, name in _scalar_parameters(op)]
         kinds = (int, float, torch.SymInt, torch.SymFloat) if self.guards_overflow else (int, float)
@@ -182,7 +184,7 @@ class RecordingMode(FakeTensorMode):
             numbers = [number for number in numbers if self.read_from.get(expression(number)) is not dtype]
         return bool([specialize(number) for number in numbers if not _holds(dtype, number)])
 
-    def like(self, shape: Sequence[Any], real: Layout) -> Any:
+    def like(self, shape: Sequence[int], real: Layout) -> Any:
         """A dense fake whose dimensions lie in memory in the same order as those of `real`."""
         strides = real.strides_for(shape)
         with self:
@@ -193,7 +195,7 @@ def _needs_correcting(real: Layout, guess: Layout) -> bool:
     return real.is_dense and (real.dtype != guess.dtype or (real.extent > 0 and real.strides != guess.strides))
 
 
-def _report(op: OpOverload, trial: Trial, predicted: list[Layout | None]) -> None:
+def _report(op: OpOverload, trial: TrialResult, predicted: list[Layout | None]) -> None:
     if "index_put" in op.__name__ and "shape mismatch" in trial.error:  # with the dummy mask, which selects nothing
         raise Refusal("data_dependent_shape", str(op))
     if trial.error:
@@ -216,8 +218,8 @@ def _is_metadata_query(op: OpOverload) -> bool:
 # resamplers take no symbols. These rules take the layout from the present sizes, and guard only what the shape needs.
 
 
-def _with_example_sizes(mode: RecordingMode, op: OpOverload, args: Sequence[Any]) -> Any:
-    def static(value: Any) -> Any:
+def _with_example_sizes(mode: RecordingMode, op: OpOverload, args: Arguments) -> Any:
+    def static(value: object) -> Any:
         if isinstance(value, torch.Tensor):
             layout = Layout.of(value)
             return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=layout.device)

@@ -7,19 +7,18 @@ inputs, so the call is recorded only if nothing beyond them can have a say in it
 from __future__ import annotations
 
 import inspect
-from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
 
 from jitnb.recording.inputs import Inputs
 from jitnb.recording.refusal import Refusal
-from jitnb.torch_private import autograd_history, pytree
+from jitnb.torch_private import Arguments, Keywords, autograd_history, pytree
 
 _SIGNATURE = inspect.signature(torch.autograd.grad)
 
 
-def check_gradient_call(inputs: Inputs, args: Any, kwargs: dict[str, Any]) -> None:
+def check_gradient_call(inputs: Inputs, args: Arguments, kwargs: Keywords) -> None:
     """Raise `Refusal`, or note what must be guarded."""
     refusal = Refusal("tensor_identity", "grad")
     try:

@@ -6,7 +6,7 @@ it read, what the graph must switch, and what the segment leaves changed.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,7 @@ from torch.autograd import forward_ad
 from jitnb import torch_private as private
 from jitnb.ambient import DEVICE_TYPES, is_autocast_on, leave_autocast
 from jitnb.recording.refusal import Refusal
-from jitnb.torch_private import forward_ad_level
+from jitnb.torch_private import Arguments, forward_ad_level
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Setting:
     def read(self) -> Any:
         return self.getter(*self.arguments)
 
-    def write(self, value: Any) -> None:
+    def write(self, value: object) -> None:
         self.setter(*self.arguments, value)
 
 
@@ -126,7 +126,7 @@ NESTING = {torch.autocast_increment_nesting: 1, torch.autocast_decrement_nesting
 FUNCTIONS = {*GETTERS, *SETTERS, *NESTING, torch.clear_autocast_cache, private.is_any_autocast_enabled}
 
 
-def _setting(select: Callable[..., Setting], arguments: tuple[Any, ...]) -> Setting:
+def _setting(select: Callable[..., Setting], arguments: Arguments) -> Setting:
     try:
         setting = select(*arguments)
         setting.read()
@@ -157,7 +157,7 @@ class Modes:
         enabled = [device for device in devices if self.get(autocast_enabled(device))]
         return enabled + [device for device in DEVICE_TYPES if self.changed.get(autocast_enabled(device))]
 
-    def call(self, function: Any, args: tuple[Any, ...]) -> Any:
+    def call(self, function: object, args: Arguments) -> Any:
         """The effect of one of `FUNCTIONS`."""
         self.grad_mode_uses += function in (GRAD.getter, GRAD.setter)
         if function in GETTERS:
@@ -203,7 +203,7 @@ class Modes:
             for setting, value in before.items():
                 setting.write(value)
 
-    def switches(self, wanted: dict[Setting, Any]) -> list[tuple[Any, tuple[Any, ...]]]:
+    def switches(self, wanted: dict[Setting, object]) -> list[tuple[Any, tuple[Any, ...]]]:
         """The calls that bring the graph's modes to `wanted`; what that leaves out returns to how it started."""
         calls: list[tuple[Any, tuple[Any, ...]]] = []
         for setting in {**self._in_graph, **wanted}:
@@ -219,7 +219,7 @@ class Modes:
         return calls
 
     @contextmanager
-    def nested(self, settings: dict[Setting, Any]) -> Iterator[dict[Setting, Any]]:
+    def nested(self, settings: Mapping[Setting, object]) -> Iterator[dict[Setting, Any]]:
         """Trace a subgraph, which will be called in the present modes but for `settings`. Yields those modes."""
         outer = self.changed, self._in_graph
         start = {**self.changed, **settings}

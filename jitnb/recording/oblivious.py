@@ -1,19 +1,20 @@
-"""An operator on fakes whose sizes may be 0 or 1 in; its result out, with as little assumed of those sizes as is sound.
+"""Shape rules for an export whose sizes may be 0 or 1, since a mask may select nothing.
 
-A mask may well select nothing. So while such sizes are about, PyTorch's shape rules are told to take their general
-path, where they would otherwise assume that a size is not 0 or 1. Here are the cases in which that path is not enough.
+PyTorch's rules normally assume that a symbolic size is at least 2. While smaller ones are possible, they are told to
+take their general path. This file handles the operators for which that is not enough.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
 
 from jitnb.recording.policy import INT64_MAX
-from jitnb.torch_private import OpOverload, pytree, shape_settings, statically_known_true
+from jitnb.torch_private import Arguments, Keywords, OpOverload, pytree, shape_settings, statically_known_true
 
 aten = torch.ops.aten
 
@@ -23,7 +24,12 @@ def sizes_may_be_small(is_so: bool) -> contextlib.AbstractContextManager[Any]:
 
 
 def result(
-    free: set[Any], op: OpOverload, args: Sequence[Any], kwargs: Any, run: Callable[[], Any], apply: Callable[..., Any]
+    free: set[sympy.Symbol],
+    op: OpOverload,
+    args: Arguments,
+    kwargs: Keywords,
+    run: Callable[[], object],
+    apply: Callable[..., object],
 ) -> Any:
     """`free` holds the symbols that may be small. `run` applies PyTorch's rule, and `apply` one of ours."""
     is_general = op.overloadpacket is not aten.squeeze  # the rank of whose result depends on the sizes
@@ -40,12 +46,14 @@ def result(
         return run()
 
 
-def _slice(x: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> torch.Tensor:
+def _slice(
+    x: torch.Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> torch.Tensor:
     """Some releases of PyTorch give up on the size of the result, and make a symbol that has no example value."""
     sizes, strides = list(x.shape), list(x.stride())
     size = sizes[dim]
 
-    def clamped(index: Any) -> Any:
+    def clamped(index: int) -> Any:
         if index < 0:
             return _larger(index + size, 0)
         return size if statically_known_true(index >= INT64_MAX) else _smaller(index, size)
@@ -56,9 +64,9 @@ def _slice(x: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, st
     return x.as_strided(sizes, strides, offset)
 
 
-def _smaller(a: Any, b: Any) -> Any:
+def _smaller(a: int, b: int) -> Any:
     return a if statically_known_true(a <= b) else b if statically_known_true(b <= a) else torch.sym_min(a, b)
 
 
-def _larger(a: Any, b: Any) -> Any:
+def _larger(a: int, b: int) -> Any:
     return a if statically_known_true(a >= b) else b if statically_known_true(b >= a) else torch.sym_max(a, b)

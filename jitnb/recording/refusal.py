@@ -1,4 +1,4 @@
-"""The exception by which the recorder declines an operation, and the kinds of break that it may lead to."""
+"""`Refusal`, which the recorder raises when a call cannot join the graph. Capture turns it into a graph break."""
 
 import os
 import traceback

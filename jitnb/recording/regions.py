@@ -1,7 +1,7 @@
-"""The start of a stretch of the graph in; out, its effects, or a graph of its own. `jitnb.region` is another matter.
+"""Marks a stretch of the graph, so that its effects can be checked or it can be cut out as a graph of its own.
 
-Such a stretch is a checkpoint, or one half of a custom autograd function. It is recorded in line like any other code,
-and cut out afterwards. So whatever it reads from around it, from closures and modules too, is found from its nodes.
+Such a stretch is a checkpoint, or one half of a custom autograd function (`jitnb.region` is unrelated). It is recorded
+like any other code and cut out afterwards, so its nodes show all that it reads from closures and modules.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from torch import fx
 from jitnb.graphs.notes import value_of
 from jitnb.recording.effects import Effects
 from jitnb.recording.graph import GraphBuilder
-from jitnb.torch_private import storage_id
+from jitnb.torch_private import FakeTensor, storage_id
 
 
 class Region:
@@ -24,7 +24,7 @@ class Region:
         self._effects, self._first = effects, len(effects)
         self._parameters: list[Any] = []
 
-    def add_parameter(self, like: Any, name: str, requires_grad: bool) -> Any:
+    def add_parameter(self, like: FakeTensor, name: str, requires_grad: bool) -> Any:
         """A contiguous fake with the shape of `like`, which the region will be passed."""
         with like.fake_mode:
             fake = torch.empty(like.shape, dtype=like.dtype, device=like.device, requires_grad=requires_grad)
@@ -43,6 +43,6 @@ class Region:
         values = [value_of(node) for node in self._graph.since(self._mark)[1]] + self._parameters
         return any(isinstance(value, torch.Tensor) and storage_id(value) in written for value in values)
 
-    def cut(self, outputs: Sequence[Any]) -> tuple[fx.GraphModule, list[Any]]:
+    def cut(self, outputs: Sequence[FakeTensor | None]) -> tuple[fx.GraphModule, list[Any]]:
         """Its graph, and the outer fakes and symbols that the graph takes ahead of the parameters."""
         return self._graph.cut(self._mark, outputs)

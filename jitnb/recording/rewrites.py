@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -12,9 +12,19 @@ import torch
 import torch.nn.functional as F
 
 from jitnb.recording.refusal import Refusal
-from jitnb.recording.symbols import specialize
+from jitnb.recording.symbols import Scalar, specialize
 from jitnb.recording.whole_calls import call_whole
-from jitnb.torch_private import SYMBOLIC, has_symbolic_sizes, is_onednn_enabled, pytree, set_onednn_enabled
+from jitnb.torch_private import (
+    SYMBOLIC,
+    Arguments,
+    Keywords,
+    has_symbolic_sizes,
+    is_onednn_enabled,
+    pytree,
+    set_onednn_enabled,
+)
+
+Sizes = int | Sequence[int]
 
 MAX_UNROLLED_CELLS = 48  # steps times layers times directions; each costs about 40 operators in training
 
@@ -24,7 +34,9 @@ def one_hot(tensor: torch.Tensor, num_classes: int) -> torch.Tensor:
     return tensor.new_zeros((*tensor.shape, num_classes)).scatter(-1, tensor.unsqueeze(-1), 1)
 
 
-def tensor_of_numbers(data: Any, dtype: torch.dtype | None = None, device: Any = None) -> torch.Tensor:
+def tensor_of_numbers(
+    data: object, dtype: torch.dtype | None = None, device: torch.device | None = None
+) -> torch.Tensor:
     """`torch.tensor` of nested lists that hold run-time numbers or one-element tensors."""
     if dtype is None:
         dtypes = [_dtype_of(leaf) for leaf in pytree.tree_leaves(data)]
@@ -38,7 +50,7 @@ def tensor_of_numbers(data: Any, dtype: torch.dtype | None = None, device: Any =
     return torch.full((), data, dtype=dtype, device=device)
 
 
-def _dtype_of(leaf: Any) -> torch.dtype:
+def _dtype_of(leaf: object) -> torch.dtype:
     if isinstance(leaf, torch.Tensor):
         return leaf.dtype
     if isinstance(leaf, bool):
@@ -46,17 +58,17 @@ def _dtype_of(leaf: Any) -> torch.dtype:
     return torch.int64 if isinstance(leaf, int | torch.SymInt) else torch.get_default_dtype()
 
 
-def get_item(tensor: torch.Tensor, index: Any) -> torch.Tensor:
+def get_item(tensor: torch.Tensor, index: object) -> torch.Tensor:
     selected, rest = _select_symbols(tensor, index)
     return selected[rest] if rest else selected
 
 
-def set_item(tensor: torch.Tensor, index: Any, value: Any) -> None:
+def set_item(tensor: torch.Tensor, index: object, value: object) -> None:
     selected, rest = _select_symbols(tensor, index)
     selected[rest] = value
 
 
-def _select_symbols(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, tuple[Any, ...]]:
+def _select_symbols(tensor: torch.Tensor, index: object) -> tuple[torch.Tensor, tuple[Any, ...]]:
     """Apply the subscripts that are symbols, which PyTorch's indexing would turn into constants, and return the rest.
 
     Eager also applies ints before any tensor subscript, so the result's dimensions come in the same order.
@@ -73,7 +85,7 @@ def _select_symbols(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, tup
     return tensor, tuple(part for part in parts if not isinstance(part, torch.SymInt))
 
 
-def _dimensions_taken(part: Any) -> int:
+def _dimensions_taken(part: object) -> int:
     if isinstance(part, list | tuple):
         part = torch.as_tensor(part)
     if isinstance(part, torch.Tensor) and part.dtype in (torch.bool, torch.uint8):
@@ -81,9 +93,9 @@ def _dimensions_taken(part: Any) -> int:
     return 0 if part is None or part is ... or isinstance(part, bool) else 1
 
 
-def power(base: Any, exponent: Any) -> torch.Tensor:
+def power(base: torch.Tensor | Scalar, exponent: torch.Tensor | Scalar) -> torch.Tensor:
     """With the run-time number as a tensor, since the derivative of `pow` branches on a number's value."""
-    tensor = base if isinstance(base, torch.Tensor) else exponent
+    tensor: torch.Tensor = base if isinstance(base, torch.Tensor) else exponent
     if tensor.dtype not in (torch.float32, torch.float64):
         return torch.pow(specialize(base), specialize(exponent))
     return torch.pow(*(each if each is tensor else tensor.new_full((), each) for each in (base, exponent)))
@@ -100,8 +112,8 @@ RESAMPLERS = {
 
 def interpolate(
     input: torch.Tensor,
-    size: Any = None,
-    scale_factor: Any = None,
+    size: Sizes | None = None,
+    scale_factor: float | Sequence[float] | None = None,
     mode: str = "nearest",
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
@@ -118,13 +130,13 @@ def interpolate(
     return resample(input, per_axis(size), *corners, *([] if recompute_scale_factor else scales))
 
 
-def _scaled(size: Any, scale: float) -> Any:
+def _scaled(size: int, scale: float) -> Any:
     """`int(size * scale)`, without pinning the size. Where the product is exact, so is arithmetic on ints."""
     numerator, denominator = scale.as_integer_ratio()
     return size * numerator // denominator if numerator < 1 << 20 else torch.sym_int(torch.sym_float(size) * scale)
 
 
-def unrolled_lstm(*args: Any) -> Any:
+def unrolled_lstm(*args: object) -> Any:
     """oneDNN's fused layer hands its backward a workspace whose size no fake tensor knows."""
     was_enabled = is_onednn_enabled()
     set_onednn_enabled(False)
@@ -135,7 +147,9 @@ def unrolled_lstm(*args: Any) -> Any:
 
 
 def _whole_recurrent(name: str) -> Callable[..., Any]:
-    def recurrent(x: torch.Tensor, state: Any, weights: Any, *options: Any) -> tuple[torch.Tensor, ...]:
+    def recurrent(
+        x: torch.Tensor, state: torch.Tensor, weights: Sequence[torch.Tensor], *options: int
+    ) -> tuple[torch.Tensor, ...]:
         if torch.is_autocast_enabled("cpu"):
             raise Refusal("recurrent", "under autocast the result's dtype depends on the kernel")
         *others, is_batch_first = map(specialize, options)
@@ -148,7 +162,14 @@ def _whole_recurrent(name: str) -> Callable[..., Any]:
     return recurrent
 
 
-def _rewrite_recurrent(unrolled: Any, whole: Any, x: Any, state: Any, weights: Any, *options: Any) -> Any:
+def _rewrite_recurrent(
+    unrolled: Callable[..., object] | None,
+    whole: Callable[..., object],
+    x: torch.Tensor,
+    state: torch.Tensor,
+    weights: Sequence[torch.Tensor],
+    *options: int,
+) -> Any:
     """Unrolling a long sequence compiles slowly, and unrolling a varying one compiles again for every length."""
     if not isinstance(options[0], bool):  # the overload that takes batch sizes has its weights here
         raise Refusal("recurrent", "the sequences are packed")
@@ -166,8 +187,8 @@ _REDUCTIONS = ("none", "mean", "sum")  # ATen numbers them in this order
 def whole_ctc_loss(
     log_probs: torch.Tensor,
     targets: torch.Tensor,
-    input_lengths: Any,
-    target_lengths: Any,
+    input_lengths: torch.Tensor | Sequence[int],
+    target_lengths: torch.Tensor | Sequence[int],
     blank: int = 0,
     reduction: str = "mean",
     zero_infinity: bool = False,
@@ -179,31 +200,40 @@ def whole_ctc_loss(
     return call_whole("ctc_loss", [log_probs, targets, *lengths], options)[0]
 
 
-def _rewrite_ctc_loss(log_probs: Any, targets: Any, input_lengths: Any, target_lengths: Any, *_: Any, **__: Any) -> Any:
+def _rewrite_ctc_loss(
+    log_probs: torch.Tensor,
+    targets: torch.Tensor,
+    input_lengths: torch.Tensor | Sequence[int],
+    target_lengths: torch.Tensor | Sequence[int],
+    *_: object,
+    **__: object,
+) -> Any:
     kinds = {isinstance(lengths, torch.Tensor) for lengths in (input_lengths, target_lengths)}
     return whole_ctc_loss if log_probs.is_cpu and len(kinds) == 1 else None
 
 
-def lerp(start: torch.Tensor, end: torch.Tensor, weight: Any) -> torch.Tensor:
+def lerp(start: torch.Tensor, end: torch.Tensor, weight: torch.Tensor | Scalar) -> torch.Tensor:
     """With the run-time number as a tensor, since `lerp` picks its formula by a number's value."""
     return start.lerp(end, start.new_full((), weight))
 
 
-def lerp_(start: torch.Tensor, end: torch.Tensor, weight: Any) -> torch.Tensor:
+def lerp_(start: torch.Tensor, end: torch.Tensor, weight: torch.Tensor | Scalar) -> torch.Tensor:
     return start.lerp_(end, start.new_full((), weight))
 
 
-def _rewrite_lerp(replacement: Any, start: Any, end: Any, weight: Any) -> Any:
+def _rewrite_lerp(
+    replacement: Callable[..., object], start: torch.Tensor, end: torch.Tensor, weight: torch.Tensor | Scalar
+) -> Any:
     return replacement if isinstance(weight, SYMBOLIC) and start.dtype in (torch.float32, torch.float64) else None
 
 
-def normal(mean: Any, std: Any, size: Any = None) -> torch.Tensor:
+def normal(mean: Any, std: torch.Tensor | Scalar, size: Sizes | None = None) -> torch.Tensor:
     """The same draws, scaled afterwards, since `normal` takes its numbers as constants."""
     draws = torch.randn(size) if size is not None else torch.randn(mean.shape, dtype=mean.dtype, device=mean.device)
     return draws * std + mean
 
 
-def _rewrite_normal(mean: Any, std: Any, size: Any = None) -> Any:
+def _rewrite_normal(mean: torch.Tensor | Scalar, std: torch.Tensor | Scalar, size: Sizes | None = None) -> Any:
     if isinstance(mean, torch.Tensor):
         is_plain = size is None and mean.is_contiguous() and not mean.requires_grad
         dtype = mean.dtype
@@ -226,10 +256,10 @@ torch.library.register_fake("jitnb::dropped_out", lambda name, ones, p: torch.em
 def _dropout_rewrite(name: str) -> Callable[..., Any]:
     """ATen takes `p` as a constant. An operator of our own takes it at run time, and draws eager's mask."""
 
-    def dropout(input: torch.Tensor, p: Any, training: bool = True, inplace: bool = False) -> torch.Tensor:
+    def dropout(input: torch.Tensor, p: float, training: bool = True, inplace: bool = False) -> torch.Tensor:
         return input * torch.ops.jitnb.dropped_out(name, torch.ones_like(input), p)
 
-    def rewrite(input: Any, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    def rewrite(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
         is_plain = input.is_cpu and input.is_floating_point() and not inplace and input.numel() > 0
         return dropout if isinstance(p, torch.SymFloat) and training and is_plain and 0 < p <= 1 else None
 
@@ -237,23 +267,23 @@ def _dropout_rewrite(name: str) -> Callable[..., Any]:
     return rewrite
 
 
-def _rewrite_subscript(tensor: Any, index: Any, *value: Any) -> Any:
+def _rewrite_subscript(tensor: torch.Tensor, index: object, *value: object) -> Any:
     has_symbol = any(isinstance(part, torch.SymInt) for part in (index if isinstance(index, tuple) else (index,)))
     return (set_item if value else get_item) if has_symbol else None
 
 
-def _rewrite_power(base: Any, exponent: Any) -> Any:
+def _rewrite_power(base: torch.Tensor | Scalar, exponent: torch.Tensor | Scalar) -> Any:
     has_history = any(getattr(each, "requires_grad", False) for each in (base, exponent))
     return power if has_history and (isinstance(base, SYMBOLIC) or isinstance(exponent, SYMBOLIC)) else None
 
 
 def _rewrite_interpolate(
-    input: Any,
-    size: Any = None,
-    scale_factor: Any = None,
+    input: torch.Tensor,
+    size: Sizes | None = None,
+    scale_factor: float | Sequence[float] | None = None,
     mode: str = "nearest",
-    align_corners: Any = None,
-    recompute_scale_factor: Any = None,
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Any:
     varies = any(isinstance(each, SYMBOLIC) for each in pytree.tree_leaves((size, scale_factor)))
@@ -266,11 +296,11 @@ def _rewrite_interpolate(
     return interpolate if is_well_formed and (varies or has_symbolic_sizes(input)) else None
 
 
-def _rewrite_one_hot(tensor: Any, num_classes: Any = -1) -> Any:
+def _rewrite_one_hot(tensor: torch.Tensor, num_classes: int = -1) -> Any:
     return one_hot if tensor.dtype is torch.int64 and num_classes > 0 else None
 
 
-def _rewrite_tensor(data: Any, dtype: Any = None, device: Any = None) -> Any:
+def _rewrite_tensor(data: object, dtype: torch.dtype | None = None, device: torch.device | None = None) -> Any:
     leaves = pytree.tree_leaves(data)
     is_scalar = [
         leaf.numel() == 1 if isinstance(leaf, torch.Tensor) else isinstance(leaf, (int, float, *SYMBOLIC))
@@ -302,7 +332,7 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
 _signature = cache(inspect.signature)
 
 
-def rewritten(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def rewritten(function: Callable[..., object], args: Arguments, kwargs: Keywords) -> Any:
     if function not in _REWRITES:
         return function
     try:

@@ -10,7 +10,7 @@ import functools
 import operator
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from jitnb.recording.policy import mark_dynamic, mark_static
 from jitnb.torch_private import OpOverload, OpOverloadPacket, overload_of, qualified_name_of
 
 
-def _named(owner: Any, names: str) -> list[Any]:
+def _named(owner: object, names: str) -> list[Any]:
     """Names that this release of PyTorch lacks are left out."""
     return [getattr(owner, name) for name in names.split() if hasattr(owner, name)]
 
@@ -164,7 +164,7 @@ def _handled() -> dict[int, Any]:
     return {id(function): function for table in tables for function in table}
 
 
-def is_handled(function: Any) -> bool:
+def is_handled(function: object) -> bool:
     """Whether calls of `function` go to `Recorder.call`. Other Python functions of torch are to be inlined."""
     return id(function) in _handled() or issubclass(type(function), OpOverload | OpOverloadPacket | private.CustomOpDef)
 
@@ -184,29 +184,30 @@ _KNOWN_NAMESPACES = ("aten", "prim", "prims", "jitnb")
 _METHODS = {id(method): (name, method) for name in dir(Tensor) if callable(method := getattr(Tensor, name))}
 
 
-def method_name(function: Any) -> str | None:
+def method_name(function: object) -> str | None:
     """The name under which it is a method of `torch.Tensor`."""
     return _METHODS[id(function)][0] if id(function) in _METHODS else None
 
 
-def is_patched_over(function: Any) -> bool:
+def is_patched_over(function: object) -> bool:
     """A graph calls a method or a Python function by its name, which would now lead to another function."""
     if name := method_name(function):
         return getattr(Tensor, name, None) is not function
-    is_public = isinstance(function, types.FunctionType) and function.__module__ in OPERATOR_MODULES
-    return is_public and not is_torchs_own(getattr(sys.modules[function.__module__], function.__name__, function))
+    if not isinstance(function, types.FunctionType) or function.__module__ not in OPERATOR_MODULES:
+        return False
+    return not is_torchs_own(getattr(sys.modules[function.__module__], function.__name__, function))
 
 
-def display_name(function: Any) -> str:
+def display_name(function: object) -> str:
     return method_name(function) or getattr(function, "__name__", None) or str(function)
 
 
-def is_python_operator(function: Any) -> bool:
+def is_python_operator(function: object) -> bool:
     """Such as `x == None`, which may give a bool or `NotImplemented` without looking at the tensor."""
     return getattr(function, "__module__", "") == "_operator" or (method_name(function) or "").startswith("__")
 
 
-def graph_target(function: Any) -> Any:
+def graph_target(function: Callable[..., object]) -> Any:
     """fx prints a call by name, so the name must lead back to the same function."""
     if isinstance(function, private.CustomOpDef):
         return overload_of(function)

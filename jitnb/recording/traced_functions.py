@@ -1,4 +1,4 @@
-"""The graphs of a custom autograd function in; out, a function that a captured graph can call in its place."""
+"""Turns the traced forward and backward of a custom autograd function into a function that a graph can call."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.autograd.function import once_differentiable
+from torch.autograd.function import FunctionCtx, once_differentiable
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class TracedFunction:
         """`(outer values, *tensor arguments) -> results`"""
         traced = self
 
-        def forward(ctx: Any, outer: tuple[Any, ...], *arguments: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        def forward(ctx: FunctionCtx, outer: tuple[object, ...], *arguments: torch.Tensor) -> tuple[torch.Tensor, ...]:
             values = traced.forward(*outer)
             results, kept = values[: traced.results], list(zip(values[traced.results :], traced.is_saved))
             ctx.save_for_backward(*(value if is_saved else None for value, is_saved in kept))
@@ -36,7 +36,7 @@ class TracedFunction:
             ctx.mark_non_differentiable(*(results[index] for index in traced.non_differentiable))
             return results
 
-        def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        def backward(ctx: FunctionCtx, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
             kept = [other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.attribute_values)]
             graph, first = traced.backward, len(traced.backward.graph.find_nodes(op="placeholder")) - len(gradients)
             if traced.backward_with_grad and torch.is_grad_enabled():
@@ -49,13 +49,13 @@ class TracedFunction:
         methods = {"forward": staticmethod(forward), "backward": staticmethod(checked)}
         function: Any = type(self.name, (torch.autograd.Function,), methods)
 
-        def apply(*args: Any) -> Any:
+        def apply(*args: object) -> Any:
             return function.apply(*args)
 
         apply.__name__ = apply.__qualname__ = f"{self.name}_apply"
         return apply
 
 
-def _without_history(value: Any) -> Any:
+def _without_history(value: object) -> Any:
     """A result that is kept on the context would otherwise keep its own autograd node alive."""
     return value.detach() if isinstance(value, torch.Tensor) and not value.requires_grad else value

@@ -1,7 +1,7 @@
-"""An ATen operator and its fake arguments in; out, what eager's kernel does with dummy values of the same layouts.
+"""Runs an ATen operator once on dummy tensors, to see what eager's kernel does with those layouts: a *trial*.
 
-The answer is remembered for all later traces. A large call is first tried in miniature, which shows the errors of
-dtype and the order of the result's strides at no cost in memory.
+The answer is remembered for all later traces. A large call is first tried with small sizes, which shows dtype errors
+and the order of the result's strides without using much memory.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import torch
 from jitnb.graphs.operators import is_random
 from jitnb.recording.symbols import example
 from jitnb.strides import span
-from jitnb.torch_private import OpOverload, no_dispatch, schema_of
+from jitnb.torch_private import Arguments, Keywords, OpOverload, no_dispatch, schema_of
 
 _MAX_ELEMENTS = 1 << 23  # past this, the call is tried in miniature
 _MINIATURE_SIZE = 8
@@ -47,7 +47,7 @@ class Layout:
     def is_dense(self) -> bool:
         return self.extent == math.prod(self.shape)
 
-    def strides_for(self, shape: Sequence[Any]) -> list[Any]:
+    def strides_for(self, shape: Sequence[int]) -> list[Any]:
         """Dense strides for other sizes, in the same order. A dimension of size 1 keeps its place in that order."""
         strides: list[Any] = list(self.strides)
         extents: dict[int, Any] = {0: 0, 1: 1}  # a stride here -> the stride for `shape`
@@ -63,7 +63,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Trial:
+class TrialResult:
     results: tuple[Layout | None, ...] = ()
     error: str = ""
     warnings: tuple[tuple[str, type[Warning]], ...] = ()
@@ -73,6 +73,10 @@ class Trial:
 class _Constant:
     type: type  # tells 1 from 1.0 and True
     value: Any
+
+
+Leaf = Layout | _Constant
+Frozen = Leaf | tuple["Frozen", ...]
 
 
 @dataclass(frozen=True)
@@ -85,18 +89,18 @@ class Call:
     default_dtype: torch.dtype
 
     @staticmethod
-    def of(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+    def of(op: OpOverload, args: Arguments, kwargs: Keywords) -> Call:
         return Call(op, _freeze((*args, *kwargs.values())), tuple(kwargs), torch.get_default_dtype())
 
     @property
     def layouts(self) -> list[Layout]:
         return list(_layouts_in(self.values))
 
-    def with_leaves(self, change: Callable[[Any], Any]) -> Call:
+    def with_leaves(self, change: Callable[[Leaf], Leaf]) -> Call:
         return replace(self, values=_map_leaves(change, self.values))
 
 
-def _freeze(value: Any) -> Any:
+def _freeze(value: object) -> Any:
     if isinstance(value, torch.Tensor):
         return Layout.of(value)
     if isinstance(value, list | tuple):
@@ -105,7 +109,7 @@ def _freeze(value: Any) -> Any:
     return _Constant(type(value), value)
 
 
-def _layouts_in(frozen: Any) -> Iterator[Layout]:
+def _layouts_in(frozen: Frozen) -> Iterator[Layout]:
     if isinstance(frozen, Layout):
         yield frozen
     elif isinstance(frozen, tuple):
@@ -113,11 +117,11 @@ def _layouts_in(frozen: Any) -> Iterator[Layout]:
             yield from _layouts_in(item)
 
 
-def _map_leaves(change: Callable[[Any], Any], frozen: Any) -> Any:
+def _map_leaves(change: Callable[[Leaf], Leaf], frozen: Frozen) -> Any:
     return tuple(_map_leaves(change, item) for item in frozen) if isinstance(frozen, tuple) else change(frozen)
 
 
-def as_sequence(result: Any) -> Sequence[Any]:
+def as_sequence(result: object) -> Sequence[Any]:
     return result if isinstance(result, list | tuple) else (result,)
 
 
@@ -137,7 +141,7 @@ def may_be_tried(op: OpOverload) -> bool:
     )
 
 
-def try_any_size(call: Call, predicted: Sequence[Layout | None], wants_errors: bool) -> Trial:
+def try_any_size(call: Call, predicted: Sequence[Layout | None], wants_errors: bool) -> TrialResult:
     """Shrinking may itself break a rule, as of `groups`, so only a trial at full size can find fault with a call."""
     layouts = [*call.layouts, *filter(None, predicted)]
     if sum(layout.extent for layout in layouts) <= _MAX_ELEMENTS:
@@ -145,13 +149,13 @@ def try_any_size(call: Call, predicted: Sequence[Layout | None], wants_errors: b
     large = {size for layout in layouts for size in layout.shape if size > _MINIATURE_SIZE}
     small = try_call(call.with_leaves(functools.partial(_shrunk, large)))
     if small.error or small.warnings:
-        return try_call(call) if wants_errors else Trial()
+        return try_call(call) if wants_errors else TrialResult()
     if "convolution" in call.op.__name__:  # its kernel, and with that its layout, is chosen by size
-        return Trial()
-    return Trial(tuple(map(_regrown, small.results, predicted)))
+        return TrialResult()
+    return TrialResult(tuple(map(_regrown, small.results, predicted)))
 
 
-def _shrunk(large: set[int], leaf: Layout | _Constant) -> Layout | _Constant:
+def _shrunk(large: set[int], leaf: Leaf) -> Leaf:
     if isinstance(leaf, Layout):
         return leaf.resized(tuple(min(size, _MINIATURE_SIZE) for size in leaf.shape))
     return _Constant(int, _MINIATURE_SIZE) if leaf.type is int and leaf.value in large else leaf
@@ -163,21 +167,21 @@ def _regrown(small: Layout | None, guess: Layout | None) -> Layout | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def try_call(call: Call) -> Trial:
+def try_call(call: Call) -> TrialResult:
     """On an accelerator a bad index is a fatal assertion, so dummy indices are first put to the CPU's kernel."""
     has_indices = any(not (each.dtype.is_floating_point or each.dtype.is_complex) for each in call.layouts)
     is_on_cpu = all(each.device.type == "cpu" for each in call.layouts)
     may_assert = has_indices and not is_on_cpu and torch.Tag.pointwise not in call.op.tags
     if may_assert and (error := _run(call.with_leaves(_on_cpu)).error):
-        return Trial() if "'CPU' backend" in error else Trial(error=error)
+        return TrialResult() if "'CPU' backend" in error else TrialResult(error=error)
     return _run(call)
 
 
-def _on_cpu(leaf: Layout | _Constant) -> Layout | _Constant:
+def _on_cpu(leaf: Leaf) -> Leaf:
     return replace(leaf, device=torch.device("cpu")) if isinstance(leaf, Layout) else leaf
 
 
-def _dummy(frozen: Any, divides: bool) -> Any:
+def _dummy(frozen: Frozen, divides: bool) -> Any:
     if isinstance(frozen, _Constant):
         return frozen.value
     if isinstance(frozen, tuple):
@@ -187,7 +191,7 @@ def _dummy(frozen: Any, divides: bool) -> Any:
     return fill(frozen.extent, dtype=frozen.dtype, device=frozen.device).as_strided(frozen.shape, frozen.strides)
 
 
-def _run(call: Call) -> Trial:
+def _run(call: Call) -> TrialResult:
     divides = call.op.overloadpacket.__name__.rstrip("_").removeprefix("_foreach_") in _DIVISIONS
     with no_dispatch(), torch.no_grad(), warnings.catch_warnings(record=True, action="always") as caught:
         values, count = _dummy(call.values, divides), len(call.values) - len(call.keywords)
@@ -195,9 +199,9 @@ def _run(call: Call) -> Trial:
         try:
             result = call.op(*args, **kwargs)
         except Exception as error:
-            return Trial(error=f"{type(error).__name__}: {error}")
+            return TrialResult(error=f"{type(error).__name__}: {error}")
         layouts = [
             Layout.of(item) if isinstance(item, torch.Tensor) and item.layout is torch.strided else None
             for item in as_sequence(result)
         ]
-    return Trial(tuple(layouts), warnings=tuple((str(warning.message), warning.category) for warning in caught))
+    return TrialResult(tuple(layouts), warnings=tuple((str(warning.message), warning.category) for warning in caught))

@@ -1,4 +1,4 @@
-"""A launch of the user's own Triton kernel -> a node of the graph. Triton is not imported here.
+"""Records a launch of the user's own Triton kernel as a node of the graph. Triton is not imported here.
 
 The node is a pure operator: it runs the kernel on copies of the tensors that it writes, and returns those, which
 `copy_` nodes then put in place. So later stages treat it as any other library call.
@@ -10,7 +10,7 @@ import functools
 import inspect
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -19,15 +19,16 @@ import torch
 from jitnb.journal.origin import Origin
 from jitnb.recording.refusal import Refusal
 from jitnb.recording.triton_writes import written_parameters
-from jitnb.torch_private import SYMBOLIC, storage_id
+from jitnb.torch_private import SYMBOLIC, Arguments, Keywords, storage_id
 
 if TYPE_CHECKING:
     from jitnb.recording.recorder import Recorder
 
-Grid = Sequence[Any]  # one to three sizes
+Grid = Sequence[int]  # one to three sizes
+TritonKernel = Any  # a `JITFunction`, or an autotuner or heuristics around one
 
 
-def grids_of(kernel: Any, grid: Any, arguments: dict[str, Any]) -> list[Grid]:
+def grids_of(kernel: TritonKernel, grid: Grid | Callable[[Keywords], Grid], arguments: Keywords) -> list[Grid]:
     """The grid for each configuration, since an autotuner chooses among them only when it runs.
 
     Capture interprets this function, so the user's grid function is traced and guarded like any other code.
@@ -44,8 +45,8 @@ def grids_of(kernel: Any, grid: Any, arguments: dict[str, Any]) -> list[Grid]:
     return [grid({**defaults, **arguments})]
 
 
-def _launch(kernel: Any, grids: Sequence[Grid], arguments: dict[str, Any]) -> None:
-    def chosen(meta: dict[str, Any]) -> Grid:
+def _launch(kernel: TritonKernel, grids: Sequence[Grid], arguments: Keywords) -> None:
+    def chosen(meta: Keywords) -> Grid:
         choices = zip(_configurations(kernel), grids)
         return next(grid for settings, grid in choices if all(meta[name] == settings[name] for name in settings))
 
@@ -55,7 +56,7 @@ def _launch(kernel: Any, grids: Sequence[Grid], arguments: dict[str, Any]) -> No
     kernel[grids[0] if len(grids) == 1 else chosen](*map(arguments.get, positional), **keywords)
 
 
-def _configurations(kernel: Any) -> list[dict[str, Any]]:
+def _configurations(kernel: TritonKernel) -> list[dict[str, Any]]:
     if inspect.isfunction(kernel):
         return [{}]
     own = [config.kwargs for config in kernel.configs] if hasattr(kernel, "configs") else [{}]
@@ -66,7 +67,7 @@ def _configurations(kernel: Any) -> list[dict[str, Any]]:
 class _Site:
     """All that is constant about a launch. The operator's numbers are those named here, then the grids' sizes."""
 
-    kernel: Any
+    kernel: TritonKernel
     tensors: tuple[tuple[str, int], ...]  # parameter -> its place among the operator's tensors
     numbers: tuple[str, ...]
     constants: tuple[tuple[str, type, Any], ...]
@@ -79,7 +80,7 @@ class _Site:
 
 
 def record_launch(
-    recorder: Recorder, kernel: Any, grids: Sequence[Grid], arguments: dict[str, Any], origin: Origin
+    recorder: Recorder, kernel: TritonKernel, grids: Sequence[Grid], arguments: Keywords, origin: Origin
 ) -> None:
     function = _python_function(kernel)
     parameters = inspect.signature(function).parameters
@@ -117,7 +118,7 @@ def record_launch(
         recorder.call(torch.Tensor.copy_, (plain[place], result), {}, origin)
 
 
-def _python_function(kernel: Any) -> Any:
+def _python_function(kernel: TritonKernel) -> Any:
     while not inspect.isfunction(kernel):
         configs = getattr(kernel, "configs", ())
         hooks = [getattr(kernel, name, None) for name in ("pre_run_hooks", "user_defined_pre_hook", "reset_to_zero")]
@@ -140,7 +141,7 @@ def _check_memory(name: str, fakes: list[torch.Tensor], written: list[int]) -> N
 
 @functools.cache  # PyTorch never forgets an operator, so neither does this
 def _operator(site: _Site) -> Any:
-    def run(tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> list[torch.Tensor]:
+    def run(tensors: Sequence[torch.Tensor], numbers: Arguments) -> list[torch.Tensor]:
         tensors, values = list(tensors), iter(numbers)
         for place in site.written:
             copy = torch.empty_like if place in site.uninitialised else torch.clone

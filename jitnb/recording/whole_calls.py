@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import saved_tensors_hooks
 
 from jitnb.ambient import RandomState
@@ -20,7 +21,7 @@ from jitnb.torch_private import FakeTensor
 _TOKEN_BYTES = torch.get_rng_state().numel()
 
 
-def _run(name: str, tensors: Sequence[Tensor], options: Sequence[Any]) -> Sequence[Tensor]:
+def _run(name: str, tensors: Sequence[Tensor], options: Sequence[int]) -> Sequence[Tensor]:
     if name == "ctc_loss":
         return [torch.ctc_loss(*tensors, *options)]
     if name == "lstm":
@@ -28,7 +29,7 @@ def _run(name: str, tensors: Sequence[Tensor], options: Sequence[Any]) -> Sequen
     return getattr(torch, name)(tensors[0], tensors[1], tensors[2:], *options)
 
 
-def _result_shapes(name: str, tensors: Sequence[Tensor], options: Sequence[Any]) -> list[Sequence[Any]]:
+def _result_shapes(name: str, tensors: Sequence[Tensor], options: Sequence[int]) -> list[Sequence[Any]]:
     if name == "ctc_loss":
         _, reduction, _ = options
         return [() if reduction else tensors[0].shape[1:-1]]
@@ -37,14 +38,14 @@ def _result_shapes(name: str, tensors: Sequence[Tensor], options: Sequence[Any])
     return [(*x.shape[:2], states[0].shape[2] * (1 + is_bidirectional)), *(state.shape for state in states)]
 
 
-def _with_history(name: str, tensors: list[Tensor], options: list[Any], wanted: list[bool]) -> tuple[Any, Any]:
+def _with_history(name: str, tensors: list[Tensor], options: Sequence[int], wanted: list[bool]) -> tuple[Any, Any]:
     """On copies, since compiled code reuses the memory of a tensor that it has no further use for."""
     copies = [tensor.detach().clone().requires_grad_(is_wanted) for tensor, is_wanted in zip(tensors, wanted)]
     with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):  # not the user's hooks
         return _run(name, copies, options), copies
 
 
-def _forward(name: str, tensors: list[Tensor], options: list[Any], wanted: list[bool]) -> list[Tensor]:
+def _forward(name: str, tensors: list[Tensor], options: Sequence[int], wanted: list[bool]) -> list[Tensor]:
     token = torch.get_rng_state()
     if not any(wanted):
         return [*(result.contiguous() for result in _run(name, tensors, options)), token]
@@ -53,7 +54,7 @@ def _forward(name: str, tensors: list[Tensor], options: list[Any], wanted: list[
 
 
 def _backward(
-    name: str, tensors: list[Tensor], options: list[Any], wanted: list[bool], token: Tensor, gradients: list[Tensor]
+    name: str, tensors: list[Tensor], options: Sequence[int], wanted: list[bool], token: Tensor, gradients: list[Tensor]
 ) -> list[Tensor]:
     if (history := getattr(token, "history", None)) is None:  # as when the user's hooks have copied the token
         with RandomState(((token.device, token.clone()),)).in_force():
@@ -66,12 +67,14 @@ def _backward(
     return [each.clone(memory_format=torch.contiguous_format) for each in found]  # two biases may get the same tensor
 
 
-def _fake_forward(name: str, tensors: list[Tensor], options: list[Any], wanted: list[bool]) -> list[Tensor]:
+def _fake_forward(name: str, tensors: list[Tensor], options: Sequence[int], wanted: list[bool]) -> list[Tensor]:
     results = map(tensors[0].new_empty, _result_shapes(name, tensors, options))
     return [*results, torch.empty(_TOKEN_BYTES, dtype=torch.uint8, device="cpu")]
 
 
-def _fake_backward(name: str, tensors: list[Tensor], options: list[Any], wanted: list[bool], *_: Any) -> list[Tensor]:
+def _fake_backward(
+    name: str, tensors: list[Tensor], options: Sequence[int], wanted: list[bool], *_: object
+) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor, is_wanted in zip(tensors, wanted) if is_wanted]
 
 
@@ -89,20 +92,22 @@ for _name, _more, _tags, _real, _fake in [
 
 class _WholeCall(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, name: str, options: list[Any], wanted: list[bool], *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: FunctionCtx, name: str, options: Sequence[int], wanted: list[bool], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
         *results, token = torch.ops.jitnb.whole_call(name, tensors, options, wanted)
         ctx.save_for_backward(token, *tensors)
         ctx.call = name, options, wanted
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: FunctionCtx, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (token, *tensors), (name, options, wanted) = ctx.saved_tensors, ctx.call
         found = iter(torch.ops.jitnb.whole_call_backward(name, tensors, options, wanted, token, gradients))
         return None, None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
 
 
-def call_whole(name: str, tensors: Sequence[Tensor], options: Sequence[Any]) -> Sequence[Tensor]:
+def call_whole(name: str, tensors: Sequence[Tensor], options: Sequence[int]) -> Sequence[Tensor]:
     """`torch.<name>` on CPU tensors. Real ones go to PyTorch directly, which gives second derivatives."""
     if not isinstance(tensors[0], FakeTensor):
         return _run(name, tensors, options)

@@ -41,7 +41,7 @@ class Moment:
 
 
 @dataclass
-class Watch:
+class TraceLog:
     """What one trace has done."""
 
     tracer: Tracer
@@ -70,12 +70,12 @@ class Watch:
 def step_capture(target: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> Stepper:
     steps: list[Step] = []
     places: list[Moment | None] = []
-    watches: list[Watch] = []  # a trace that starts again leaves one that is of no interest
+    watches: list[TraceLog] = []  # a trace that starts again leaves one that is of no interest
     graphs: list[CapturedGraph] = []
 
-    def watch_of(tracer: Tracer) -> Watch:
+    def watch_of(tracer: Tracer) -> TraceLog:
         if not watches or watches[-1].tracer is not tracer:
-            watches.append(Watch(tracer))
+            watches.append(TraceLog(tracer))
         return watches[-1]
 
     def keep_graph(graph: CapturedGraph, *_: object) -> Any:
@@ -100,7 +100,7 @@ def step_capture(target: Callable[..., object], args: tuple[object, ...], kwargs
     return Stepper(steps, lambda index: _draw(steps, index, pictures[index]), _table)
 
 
-def _segment_steps(watch: Watch, graph: CapturedGraph | None, all_guards: list[str]) -> list[Step]:
+def _segment_steps(watch: TraceLog, graph: CapturedGraph | None, all_guards: list[str]) -> list[Step]:
     tracer = watch.tracer
     body = [node for node in graph.module.graph.nodes if node.op not in ("placeholder", "output")] if graph else []
     text = str(graph).partition("\n):\n")[2].splitlines() if graph else []
