@@ -150,7 +150,7 @@ KINDS = {
     ),
     "varying": Kind(
         "`torch.stack(outs)` on a list that keeps growing, `torch.linspace(0, 1, n)` with ever another `n`",
-        "{} keeps changing",
+        "{}",
         "Keep it the same from call to call: pad a sequence, or make a number a tensor.",
     ),
     "long_loop": Kind(

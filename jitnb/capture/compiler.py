@@ -138,11 +138,20 @@ def _entry(program: Program, target: Any) -> Any:
             __tracebackhide__ = True
             return unit.detour(_entry(program, target), target, args, kwargs)
         unit.calls += 1
+        program.calls_to_review -= 1
+        if program.calls_to_review < 0 and not program.resting:
+            program.review(target)
         outer = switch(Activity(unit)) if FOLLOWED else None
         start = running_time()
         try:
+            if resting := program.resting:
+                resting.calls += 1
+                if resting.calls >= resting.next_look:
+                    program.look_for_changes(target, args, kwargs)
             if top_saved_tensor_hooks(False):
                 result = run_under_hooks(program, target, args, kwargs)
+            elif program.resting:
+                result = program.eagerly.run(target, args, kwargs)
             else:
                 result = program.entry.run(target, args, kwargs)
             if type(result) is Jump:

@@ -1,4 +1,4 @@
-"""How far capture goes before it cuts a graph or leaves code to Python."""
+"""How far capture goes before it cuts a graph or leaves code to Python. `policy.py` decides with these numbers."""
 
 INLINING_DEPTH = 100  # frames
 RECURSION_WITH_BREAKS = 4  # frames of one function, since each further one needs resume points of its own
@@ -7,14 +7,14 @@ CALLS_PER_OPERATOR = 500  # and so many more for each tensor operator that they 
 ITEMS_READ = 5_000  # a call that needs all of a longer container runs natively
 OBJECTS_SEARCHED = 200  # for a finalizer, among all that a dropped value holds
 OPERATORS_PER_GRAPH = 20_000
+OPERANDS = 256  # tensors from outside in one list. Each costs a millisecond to trace, and guards on every call
 DRAWS = 16  # from Python's `random`, in one segment
 
 UNROLLED_OPERATORS = 2_000  # of one loop, over all its passes
 UNROLLED_PASSES = 2_000
 PASSES_ALWAYS_UNROLLED = 16
 UNROLLED_LAYERS = 256  # a loop over this many modules is unrolled whatever it holds
-OPERATORS_WORTH_A_SEGMENT = 6  # a long loop with fewer in each pass is faster in Python,
-SECONDS_WORTH_A_SEGMENT = 100e-6  # unless a pass takes this long anyway
+OPERATORS_WORTH_A_SEGMENT = 6  # a long loop with fewer in each pass is faster in Python
 
 OPERATORS_LEFT_TO_A_LIBRARY = 12  # a library call that breaks after fewer runs natively as a whole
 REPEATED_BLOCKS = 8  # so many modules of one class in a loop share their compiled code, if each does at least
@@ -25,3 +25,12 @@ FAILURES_OF_A_CHECK = 3  # then it leaves the graph, and is a break
 SPLITS_PER_POINT = 4  # breaks that may be put in for guards that keep failing
 SPLITS_WITHOUT_A_MODEL = 3  # a function that needs more is bookkeeping, and is left to Python
 SEGMENTS_KEPT = 64  # at one resume point, those of earlier edits included
+
+CALLS_BEFORE_REVIEW = 512  # stay compiled whatever they cost, so that a small example still shows its kernels
+PASSES_BEFORE_REVIEW = 2_000  # the same for a loop whose passes are segments
+CALLS_BETWEEN_LOOKS = 4_096  # at most, for a change to a function that does not pay. A look takes about a millisecond
+ELEMENTS_THAT_MATTER = 4_096  # a global tensor that grows past this is such a change
+
+# In microseconds of one thread, for each thing that `policy.Work` counts. Only their ratios matter.
+COSTS = {"segments": 2.0, "guards": 0.05, "native_calls": 8.0, "graphs": 4.0, "backward_graphs": 40.0}
+SAVINGS = {"python_steps": 0.05, "operators": 2.0, "backward_operators": 6.0, "elements": 0.0005}

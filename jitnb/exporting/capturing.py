@@ -14,18 +14,17 @@ from torch import fx, nn
 from jitnb.autograd import views
 from jitnb.autograd.writes import OnCopies
 from jitnb.capture import GraphBreakError
-from jitnb.capture.breaks import KINDS, Break
+from jitnb.capture.breaks import KINDS, Break, Restart
 from jitnb.capture.handlers import tensors
 from jitnb.capture.handlers.table import DECLINE
 from jitnb.capture.ownership import is_torch_file
 from jitnb.capture.running.rebuilding import Names, Rebuilder
 from jitnb.capture.running.segments import line_of
 from jitnb.capture.tracing.frames import entry_shape, origin_of
-from jitnb.capture.tracing.outside import Memory
-from jitnb.capture.tracing.sources import Source
+from jitnb.capture.tracing.lessons import Lessons
 from jitnb.capture.tracing.storage import Table
 from jitnb.capture.tracing.tools import Tool
-from jitnb.capture.tracing.tracer import Abandon, Lessons, Restart, Tracer
+from jitnb.capture.tracing.tracer import Tracer
 from jitnb.capture.tracing.values import Lazy, Object, is_tensor
 from jitnb.exporting.arguments import VaryingInt
 from jitnb.exporting.checking import require_same_code
@@ -35,8 +34,9 @@ from jitnb.exporting.layouts import LayoutWatch
 from jitnb.graphs.readings import Reading
 from jitnb.journal.origin import Origin
 from jitnb.options import Options
-from jitnb.recording import Export
+from jitnb.recording import Export, History
 from jitnb.recording.inputs import TensorInput
+from jitnb.recording.sources import Source
 from jitnb.recording.symbols import Symbols
 from jitnb.torch_private import Arguments, Keywords, storage_id
 
@@ -115,16 +115,16 @@ def capture(target: object, args: Arguments, kwargs: Keywords, scope: contextlib
     plan, lessons, state = Restart(), Lessons(), (target, args, kwargs)
     while True:
         watch = _Watch()
-        tracer = Tracer(Memory(), lessons, Options(fullgraph=True, dynamic=False), _HOME, plan, watch.as_tool(scope))
+        tracer = Tracer(History(), lessons, Options(fullgraph=True, dynamic=False), _HOME, plan, watch.as_tool(scope))
         try:
             stop = tracer.trace(entry_shape(), state, "self")
             if stop.cause or tracer.frames:
                 raise _break_error(stop.cause, tracer)
             return _finish(tracer, watch, stop.result, state)
-        except (Restart, Abandon) as problem:
-            if problem.cause or not isinstance(problem, Restart):
+        except Restart as problem:
+            if problem.cause:
                 raise _break_error(problem.cause, tracer) from None
-            plan = problem
+            plan, lessons = problem, tracer.lessons
 
 
 def _break_error(cause: Break | None, tracer: Tracer) -> GraphBreakError:

@@ -11,12 +11,13 @@ import torch
 from torch import nn
 
 from jitnb.capture.bytecode.instructions import EMPTY
-from jitnb.capture.running.helpers import get_field
+from jitnb.capture.tracing.helpers import get_field
 from jitnb.capture.tracing.outside import Outside
-from jitnb.capture.tracing.sources import Guard, Source
 from jitnb.capture.tracing.storage import Items, Table
 from jitnb.capture.tracing.values import Number, is_tensor
 from jitnb.exporting.structures import CONSTANTS
+from jitnb.recording.guards import Guard
+from jitnb.recording.sources import Source
 from jitnb.torch_private import own_buffers
 
 

@@ -4,12 +4,12 @@ The bytecode interpreter drives one `Recorder` for each segment that it traces. 
 """
 
 from jitnb.recording.findings import Site
-from jitnb.recording.guards import Guards
 from jitnb.recording.inputs import is_traceable
 from jitnb.recording.policy import History, mark_dynamic, mark_static
 from jitnb.recording.recorder import Export, Recorder, Recording
 from jitnb.recording.refusal import Refusal
 from jitnb.recording.rules import is_handled
+from jitnb.recording.tensor_guards import Guards
 from jitnb.recording.traced_functions import TracedFunction
 
 __all__ = [

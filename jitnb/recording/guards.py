@@ -1,377 +1,109 @@
-"""What a trace assumed of its tensors, numbers and modes, as Python conditions and as sentences for the report.
+"""Guards: the conditions under which compiled code may run, and which of them fail for a new call.
 
-The conditions are flat expressions over the segment's locals, since they run on every call. Each symbol is bound to
-a local on the way. Only after a miss are they evaluated one by one, to say what changed.
+A segment opens with a list of steps. A `Source` reads a value, and a `Guard` tests values that have been read:
+
+    k = args[1]                       Source("{0}[1]", (args,))
+    if not (k == 2): return MISS      Guard("value", "{0} == 2", (k,), ...)
+
+The tracer adds those on Python values (`capture/tracing/sources.py`), and `tensor_guards.py` those on tensors.
 """
 
 from __future__ import annotations
 
-import importlib
-import math
-import re
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-import sympy
-import torch
-
 from jitnb.journal.origin import Origin
-from jitnb.journal.quoting import is_public
-from jitnb.journal.units import Change, GuardRecord
-from jitnb.recording import modes
-from jitnb.recording.inputs import Inputs, TensorInput, address_span
-from jitnb.recording.operator_warnings import OperatorWarning, is_an_error
-from jitnb.recording.patches import Name
-from jitnb.recording.policy import INT64_MAX
-from jitnb.recording.symbols import Symbols, Variable, example, expression, spell_call, to_python
-from jitnb.torch_private import SYMBOLIC
+from jitnb.recording.sources import Path, Source
 
-Spell = Callable[[Hashable], str]  # an input's key -> the local variable that holds it in the generated segment
-Bind = Callable[[Any, str], str]  # (an object, a name to suggest) -> the global that holds it in the generated segment
-
-_SHARING = "sharing"  # in place of an input's key, for a condition on several
+Place = tuple[tuple[bytes, int], ...]  # an instruction: the code and position of each running frame
 
 
 @dataclass(frozen=True)
-class Number:
-    """An int or float from outside."""
+class GuardKind:
+    """What follows when a guard of this kind fails."""
 
-    key: Hashable
-    name: str
-    origin: Origin | None
-    value: Any  # a constant or a symbol
-
-
-@dataclass(frozen=True)
-class _Check:
-    condition: str
-    key: Hashable
-    name: str
-    old: str
-    new: str  # an expression for the present value
+    hides: bool = False  # the value is another thing now, so nothing more is read from it
+    is_far: bool = False  # the variant is a worse match than one that differs only in numbers or tensors
+    may_split: bool = False  # if it keeps failing, the operation that needs it may become a graph break
+    may_be_an_edit: bool = False  # it also fails when a function or class is defined again
+    explains: str = ""  # the kind whose failure on the same value is then no news
+    is_recorders: bool = False  # it is about what the graph takes, and not about the Python around the graph
 
 
-@dataclass
-class Guards:
-    conditions: list[str] = field(default_factory=list)  # to be tested in order; one that raises has failed
-    records: list[GuardRecord] = field(default_factory=list)
-    arguments: list[str] = field(default_factory=list)  # an expression for each input of the graph
-    epilogue: list[str] = field(default_factory=list)  # statements to run after the graph: modes, warnings
-    _checks: list[_Check] = field(default_factory=list)
-    _keys: dict[str, Hashable] = field(default_factory=dict)
-    _globals: dict[str, Any] = field(default_factory=dict)
+GUARD_KINDS = {
+    "value": GuardKind(hides=True, may_split=True),  # a literal is equal
+    "branch": GuardKind(may_split=True),  # a test on numbers has the same outcome
+    "length": GuardKind(hides=True, is_far=True),  # a container has the same length or keys
+    "type": GuardKind(hides=True, is_far=True, may_be_an_edit=True),
+    "identity": GuardKind(hides=True, is_far=True, may_split=True, may_be_an_edit=True),
+    "absence": GuardKind(is_far=True, may_split=True),  # an attribute, key or hook is still missing
+    "code": GuardKind(is_far=True, may_be_an_edit=True),  # a function or class has the same content
+    "finalizer": GuardKind(is_far=True),  # dropping an object runs no code
+    "mode": GuardKind(is_recorders=True),  # a global setting, such as autocast
+    "tensor": GuardKind(hides=True, is_far=True, is_recorders=True),  # it is a dense tensor of the same class
+    "property": GuardKind(is_recorders=True),  # one of a tensor's, such as its dtype
+    "rank": GuardKind(hides=True, is_recorders=True),
+    "shape": GuardKind(explains="stride", is_recorders=True),
+    "size": GuardKind(explains="stride", is_recorders=True),  # a symbolic size is within its range
+    "stride": GuardKind(is_recorders=True),
+    "number": GuardKind(is_recorders=True),  # a number that the graph takes, or a relation between symbols
+    "sharing": GuardKind(is_recorders=True),  # which tensors are one, or share memory
+}
 
-    def differences(self, read: Callable[[Hashable], Any]) -> list[tuple[Hashable, Change]]:
-        """After a miss: what changed, with the input's key (None for a mode). `read` gives an input's new value."""
-        scope = _Scope(self._keys, read)
-        found: dict[Hashable, tuple[Hashable, Change]] = {}
-        for check in self._checks:
-            if check.key in found and found[check.key][1].name.startswith("type("):
-                continue  # it is no such tensor, and reading its attributes could run any code
-            try:
-                if not eval(check.condition, self._globals, scope):
-                    change = Change(check.name, check.old, _show(eval(check.new, self._globals, scope)))
-                    # One difference an input is enough: with another shape come other strides.
-                    stands_alone = check.key is None or check.name.endswith(".requires_grad")
-                    found.setdefault(check.name if stands_alone else check.key, (check.key, change))
-            except Exception:  # it rests on an input that is gone, or whose difference has been noted
+
+@dataclass(eq=False)
+class Guard:
+    kind: str  # a key of GUARD_KINDS
+    condition: str  # Python with "{0}" for the first source. If it raises, the guard has failed
+    sources: tuple[Source, ...]
+    subject: Path  # what has changed if it fails
+    name: str  # the subject, in the user's words
+    old: str  # what the subject was, in the words of `show`
+    show: Callable[[Any], str]
+    reads: str = "{0}"  # Python for the value that `show` is given
+    text: str = ""  # finishes the sentence that `name` starts
+    origin: Origin | None = None
+    place: Place = ()  # the instruction that needed it
+    is_routine: bool = False
+    inputs: tuple[tuple[Source, str], ...] = ()  # of a computed subject: the outside values, and what they were
+
+    @property
+    def traits(self) -> GuardKind:
+        return GUARD_KINDS[self.kind]
+
+
+def failures(
+    steps: Iterable[Source | Guard], variable_of: Callable[[Source], str], scope: dict[str, object]
+) -> Iterator[tuple[Source | Guard, object]]:
+    """Each guard that fails, with the value that it found, and each source that cannot be read.
+
+    The steps are run one at a time in `scope`. What lies behind a failure is skipped, since reading it could run any
+    of the user's code: the failed value's variable is removed, so that each step which uses it meets a NameError.
+    """
+    explained: set[tuple[str, Path]] = set()
+    for step in steps:
+        variables = [variable_of(each) for each in (step.parents if isinstance(step, Source) else step.sources)]
+        try:
+            if isinstance(step, Source):
+                scope[variable_of(step)] = eval(step.template.format(*variables), scope)
                 continue
-        return list(found.values())
-
-
-class _Scope(dict[str, Any]):
-    def __init__(self, keys: dict[str, Hashable], read: Callable[[Hashable], Any]) -> None:
-        self._keys, self._read = keys, read
-
-    def __missing__(self, name: str) -> Any:
-        return self._read(self._keys[name])
-
-
-def _show(value: Any) -> str:
-    if isinstance(value, torch.Size):
-        return str(tuple(value))
-    if isinstance(value, torch.Tensor):
-        return "a tensor"
-    return value.__name__ if isinstance(value, type) else str(value).removeprefix("torch.")
-
-
-def _function_name(function: object) -> str:
-    return getattr(function, "__name__", None) or f"a {type(function).__name__}"
-
-
-def _tuple(items: Sequence[str]) -> str:
-    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
-
-
-def share_nothing(written: tuple[torch.Tensor, ...], others: tuple[torch.Tensor, ...]) -> bool:
-    """Whether each written tensor has its memory to itself."""
-    storages = set(map(torch.Tensor.untyped_storage, written))
-    rest = set(map(torch.Tensor.untyped_storage, others))
-    if len(storages) != len(written) or not storages.isdisjoint(rest):
-        return False
-    everything = storages | rest
-    if all(map(torch.UntypedStorage.resizable, everything)):
-        return True
-    # Memory that is lent by or to NumPy may be covered by another storage too.
-    spans = {storage: address_span(storage) for storage in everything}
-    end = written_end = 0
-    for storage, span in sorted(spans.items(), key=lambda item: item[1].start):
-        if span and span.start < (end if storage in storages else written_end):
-            return False
-        end, written_end = max(end, span.stop), max(written_end, span.stop * (storage in storages))
-    return True
-
-
-class Speller:
-    """Writes symbolic numbers and calls as Python source."""
-
-    def __init__(self, symbols: Symbols, bind: Bind) -> None:
-        self._bind = bind
-        self.locals = {symbol: f"symbol_{index}" for index, symbol in enumerate(symbols.variables)}
-
-    def number(self, number: Any) -> str:
-        if isinstance(number, (*SYMBOLIC, sympy.Basic)):
-            module_name = lambda name: self._bind(importlib.import_module(name), name)
-            return to_python(expression(number), self.locals.__getitem__, module_name)
-        return self.constant(number)
-
-    def constant(self, value: Any) -> str:
-        is_literal = type(value) in (int, bool, type(None)) or (type(value) is float and math.isfinite(value))
-        is_literal |= type(value) is str and is_public(value)
-        return repr(value) if is_literal else self._bind(value, _hint(value))
-
-    def call(self, function: Any, args: Sequence[Any]) -> str:
-        return spell_call(function, [self.number(arg) for arg in args], self.constant)
-
-
-def _hint(value: Any) -> str:
-    text = getattr(value, "__name__", None) or str(value).removeprefix("torch.")
-    return text.lstrip("_") if text.isidentifier() else "constant"
-
-
-class GuardWriter:
-    def __init__(self, symbols: Symbols, spell: Spell, bind: Bind) -> None:
-        self.guards = Guards()
-        self._symbols, self._spell, self._bind = symbols, spell, bind
-        self.speller = Speller(symbols, self._remember)
-        self._constant = self.speller.constant
-
-    def _remember(self, value: Any, hint: str) -> str:
-        name = self._bind(value, hint)
-        self.guards._globals[name] = value
-        return name
-
-    def local(self, key: Hashable) -> str:
-        name = self._spell(key)
-        self.guards._keys[name] = key
-        return name
-
-    def _check(self, condition: str, key: Hashable, name: str, old: Any, new: str) -> None:
-        self.guards.conditions.append(condition)
-        self.guards._checks.append(_Check(condition, key, name, _show(old), new))
-
-    def _check_value(self, code: str, value: Any, key: Hashable, name: str) -> None:
-        if type(value) is bool:
-            condition = code if value else f"not {code}"
-        else:
-            condition = (
-                f"{code} {'is' if isinstance(value, torch.dtype | torch.layout) else '=='} {self._constant(value)}"
-            )
-        self._check(condition, key, name, value, code)
-
-    def _record(self, name: str, text: str, origin: Origin | None = None, is_routine: bool = False) -> None:
-        self.guards.records.append(GuardRecord(name, text, origin, is_routine))
-
-    def add_modes(self, state: modes.Modes) -> None:
-        for setting, value in state.assumed.items():
-            self._check_value(self.speller.call(setting.getter, setting.arguments), value, None, setting.name)
-            shown = ("on" if value else "off") if type(value) is bool else _show(value)
-            self._record(setting.name, f"{setting.name} is {shown}", is_routine=True)
-        if not state.is_consulted:
-            return
-        active = f"{self._constant(modes.foreign_mode)}()"
-        if state.foreign or modes.DEFAULT_DEVICE in state.assumed:
-            condition = f"{active} == {state.foreign!r}"
-        else:  # the same without the Python call
-            tests = [self.speller.call(test, ()) for test in modes.FOREIGN_TESTS]
-            condition = f"not ({' or '.join(tests)} or {self._constant(torch.autograd.forward_ad)}._current_level >= 0)"
-        self._check(condition, None, "the active mode", state.foreign or "none", f"{active} or 'a default device'")
-
-    def add_names(self, names: dict[Name, object]) -> None:
-        for (owner, attribute), value in names.items():
-            name, show = f"{_function_name(owner)}.{attribute}", self._constant(_function_name)
-            code = f"{self._constant(owner)}.{attribute}"
-            self._check(f"{code} is {self._constant(value)}", None, name, _function_name(value), f"{show}({code})")
-
-    def add_warnings(self, given: list[OperatorWarning]) -> None:
-        for warning in dict.fromkeys(given):
-            condition = f"not {self._constant(is_an_error)}({self._remember(warning, 'warning')})"
-            self._check(condition, None, f"a {warning.category.__name__}", "a warning", "'an error'")
-
-    def add_tensors(self, inputs: Inputs) -> None:
-        by_key: dict[Hashable, list[Variable]] = {}
-        for variable in self._symbols.variables.values():
-            if variable.range:
-                by_key.setdefault(variable.key, []).append(variable)
-        may_save = any(tensor.requires_grad for tensor in inputs.tensors)
-        for tensor in inputs.tensors:
-            self._add_tensor(tensor, by_key.get(tensor.key, []), may_save)
-        self._add_identities(inputs.tensors)
-        self._add_overlap(inputs)
-
-    def _add_tensor(self, tensor: TensorInput, variables: list[Variable], may_save: bool) -> None:
-        key, name, code = tensor.key, tensor.name, self.local(tensor.key)
-        attribute = lambda text, value: self._check_value(f"{code}.{text}", value, key, f"{name}.{text}")
-        self._check(f"type({code}) is {self._constant(tensor.cls)}", key, f"type({name})", tensor.cls, f"type({code})")
-        attribute("dtype", tensor.dtype)
-        if tensor.device.type == "cpu":
-            self._check(f"{code}.is_cpu", key, f"{name}.device", "cpu", f"{code}.device")
-        else:
-            attribute("device", tensor.device)
-        attribute("requires_grad", tensor.requires_grad)
-        if tensor.kind != "parameter":  # a sparse parameter fails on its strides, and no one negates one lazily
-            attribute("layout", torch.strided)
-            attribute("is_neg()", False)
-        if tensor.dtype.is_complex:
-            attribute("is_conj()", False)
-        if tensor.memory.is_written or (may_save and not tensor.requires_grad):
-            attribute("is_inference()", tensor.is_inference)
-        if tensor.requires_grad and (tensor.is_leaf_read or tensor.memory.is_written):
-            attribute("is_leaf", tensor.is_leaf)
-        if tensor.must_have_no_hooks:
-            self._check(f"not {code}._backward_hooks", key, f"the hooks of {name}", "none", "'some'")
-
-        shape = _tuple([self._symbols.describe(size) for size in tensor.sizes])
-        if variables:
-            self._check(f"{code}.ndim == {len(tensor.sizes)}", key, f"{name}.shape", shape, f"{code}.shape")
-        bounds = [self._add_size(variable, code) for variable in variables]
-        for text, numbers in ((".shape", tensor.sizes), (".stride()", tensor.strides)):
-            condition = f"{code}{text} == {_tuple([self.speller.number(number) for number in numbers])}"
-            old = _tuple([self._symbols.describe(number) for number in numbers])
-            self._check(condition, key, name + text, old, code + text)
-
-        facts = [f"{name} is {_show(tensor.dtype)}", f"shape {shape}", *bounds]
-        if _is_contiguous(tensor):
-            facts += ["contiguous"] * bool(tensor.sizes)
-        else:
-            facts.append(f"strides {_tuple([self._symbols.describe(stride) for stride in tensor.strides])}")
-        facts += [f"on {tensor.device}"] * (tensor.device.type != "cpu") + ["requires grad"] * tensor.requires_grad
-        self._record(name, ", ".join(facts), tensor.origin, is_routine=tensor.kind in ("parameter", "buffer"))
-
-    def _add_size(self, variable: Variable, code: str) -> str:
-        assert variable.range
-        lower, upper = variable.range.lower, variable.range.upper
-        bounded = lambda text: f"{text} >= {lower}" if upper is None else f"{lower} <= {text} <= {upper}"
-        local = self.speller.number(variable.value)
-        sentence = bounded(variable.label)
-        self._check(bounded(f"({local} := {code}{variable.accessor})"), variable.key, variable.name, sentence, local)
-        return sentence
-
-    def _add_identities(self, tensors: list[TensorInput]) -> None:
-        """Code may ask whether two tensors are one, and the answer was read off the fakes."""
-        for tensor in tensors:
-            for key, name in tensor.duplicates:
-                same = f"{self.local(key)} is {self.local(tensor.key)}"
-                self._check(same, key, name, f"the same tensor as {tensor.name}", "'another tensor'")
-                self._record(name, f"{name} is the same tensor as {tensor.name}", tensor.origin)
-        codes = [self.local(tensor.key) for tensor in tensors]
-        if len(codes) > 1:
-            ids = ", ".join(f"id({code})" for code in codes)
-            condition = f"{codes[0]} is not {codes[1]}" if len(codes) == 2 else f"len({{{ids}}}) == {len(codes)}"
-            repeats = f"{self._constant(_first_repeat)}({_tuple(codes)}, {[tensor.name for tensor in tensors]!r})"
-            self._check(condition, _SHARING, "the tensors", "all different", repeats)
-
-    def _add_overlap(self, inputs: Inputs) -> None:
-        written = [memory for memory in inputs.memories.values() if memory.is_written]
-        if not written:
-            return
-        for first, *rest in (memory.tensors for memory in written):
-            for other in rest:
-                a, b = self.local(first.key), self.local(other.key)
-                distance = f"{b}.storage_offset() - {a}.storage_offset()"
-                if other.dtype.itemsize != first.dtype.itemsize:
-                    self._check_value(
-                        f"{a}.storage_offset()", first.offset, first.key, f"{first.name}.storage_offset()"
-                    )
-                shared = f"{a}.untyped_storage() is {b}.untyped_storage()"
-                name, old = f"the offset of {other.name} in {first.name}", other.offset - first.offset
-                self._check(
-                    f"{shared} and {distance} == {old}", other.key, name, old, f"{distance} if {shared} else None"
-                )
-                self._record(other.name, f"{other.name} shares memory with {first.name}, at offset {old}", other.origin)
-        others = [self.local(tensor.key) for tensor in inputs.tensors if not tensor.memory.is_written]
-        owners = [memory.tensors[0] for memory in written]
-        if len(owners) + len(others) > 1:
-            groups = f"{_tuple([self.local(owner.key) for owner in owners])}, {_tuple(others)}"
-            name = owners[0].name if len(owners) == 1 else "a written tensor"
-            condition = f"{self._constant(share_nothing)}({groups})"
-            self._check(condition, _SHARING, f"the memory of {name}", "its own", "'shared with another input'")
-            for owner in owners:
-                text = f"{owner.name} is written, and no other input shares its memory"
-                self._record(owner.name, text, owner.origin, is_routine=owner.kind != "user")
-
-    def add_numbers(self, numbers: list[Number]) -> None:
-        for number in numbers:
-            code, value = self.local(number.key), example(number.value)
-            if isinstance(number.value, SYMBOLIC):
-                condition = self._symbol_condition(number.value, code)
-                text = f"{number.name} is any {type(value).__name__}"
-            else:
-                condition = f"type({code}) is {type(value).__name__} and {self._equals(code, value)}"
-                text = f"{number.name} is {value!r}"
-            self._check(condition, number.key, number.name, repr(value), f"repr({code})")
-            self._record(number.name, text, number.origin)
-        for variable in self._symbols.variables.values():
-            if variable.function:
-                code = self.speller.call(variable.function, variable.operands)
-                condition = self._symbol_condition(variable.value, f"int({code})" if variable.is_truth else code)
-                self._check_derived(condition, expression(variable.value))
-
-    def _equals(self, code: str, value: float) -> str:
-        # `==` would confuse 0.0 with -0.0, and never match NaN.
-        by_text = type(value) is float and (value == 0 or value != value)
-        return f"repr({code}) == '{value!r}'" if by_text else f"{code} == {self._constant(value)}"
-
-    def _symbol_condition(self, symbol: Any, code: str) -> str:
-        local = self.speller.number(symbol)
-        if isinstance(symbol, torch.SymInt):
-            return f"type({local} := {code}) is int and -{INT64_MAX} <= {local} <= {INT64_MAX}"
-        return f"type({local} := {code}) is float and {local} - {local} == 0.0"  # false of NaN and the infinities
-
-    def add_relations(self) -> None:
-        """What the traced code and the operators found out about the symbols."""
-        for relation in self._symbols.conditions():
-            if not relation.free_symbols:
+            if eval(step.condition.format(*variables), scope):
                 continue
-            symbol, *others = (self._symbols.variables[symbol].value for symbol in relation.free_symbols)
-            if isinstance(relation, sympy.Eq) and isinstance(symbol, torch.SymFloat) and not others:
-                condition = self._equals(self.speller.number(symbol), example(symbol))
-            else:
-                condition = f"({self.speller.number(relation)})"
-            first = self._check_derived(condition, relation)
-            owner = re.sub(r"\.(shape\[\d+\]|stride\(\d+\))$", "", first.name)
-            self._record(owner, self._symbols.describe(relation), first.origin)
-
-    def _check_derived(self, condition: str, expr: sympy.Basic) -> Variable:
-        """Blame a failure on the inputs that `expr` comes from, and return the first of them."""
-        roots = self._symbols.roots(expr)
-        join = _tuple if len(roots) > 1 else "".join
-        old, new = [repr(example(root.value)) for root in roots], [self.speller.number(root.value) for root in roots]
-        self._check(condition, roots[0].key, ", ".join(root.name for root in roots), join(old), join(new))
-        return roots[0]
-
-
-def _is_contiguous(tensor: TensorInput) -> bool:
-    extent = 1
-    for size, stride in zip(map(example, reversed(tensor.sizes)), map(example, reversed(tensor.strides))):
-        if size > 1 and stride != extent:
-            return False
-        extent *= size
-    return True
-
-
-def _first_repeat(tensors: tuple[torch.Tensor, ...], names: list[str]) -> str:
-    seen: dict[int, str] = {}
-    repeats = [(name, seen.setdefault(id(tensor), name)) for tensor, name in zip(tensors, names)]
-    return next(f"{name} is {first}" for name, first in repeats if name != first)
+        except NameError:
+            continue
+        except Exception:
+            if isinstance(step, Source):
+                yield step, None
+                continue
+        assert isinstance(step, Guard)
+        try:
+            found = eval(step.reads.format(*variables), scope)
+        except Exception:  # the tensor has no such property any more
+            found = None
+        if (step.kind, step.subject.family) not in explained:
+            yield step, found
+        explained.add((step.traits.explains, step.subject.family))
+        if step.traits.hides:
+            scope.pop(variables[0], None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from jitnb import torch_private as private
 from jitnb.journal.origin import Origin
 from jitnb.recording.policy import Policy, Range
 from jitnb.recording.refusal import Refusal
+from jitnb.recording.sources import Path
 from jitnb.recording.symbols import Symbols
 from jitnb.torch_private import FakeTensor, FakeTensorMode, hooks_of, storage_id
 
@@ -159,7 +159,11 @@ class Inputs:
             if varying is None:
                 continue
             # Like items of a collection, such as the layers of a cache, share a symbol while they have always agreed.
-            family = (re.sub(r"\[\d+\]\.\w+", "[]", name), dim, sizes[dim], varying)
+            # A bare item of a list may be anything, so it must first have been seen to change along with the others.
+            path = Path.of(key)
+            member = path if len(varying.past) > 1 else path.parent
+            collection = member.collection if member and self._policy.dynamic is not False else None
+            family = (collection or path, dim, sizes[dim], varying)
             if family not in self._shared_sizes:
                 self._shared_sizes[family] = self._symbols.new_size(
                     sizes[dim], varying.range, f"{name}.shape[{dim}]", key, f".size({dim})", origin

@@ -81,6 +81,7 @@ class History:
     """The sizes and numbers that one resume point has seen, by input key. It only ever widens."""
 
     _seen: dict[Hashable, list[Hashable]] = field(default_factory=dict)
+    _changed: set[Hashable] = field(default_factory=set)
 
     def note(self, key: Hashable, value: Hashable) -> tuple[Hashable, ...]:
         """Add a value, and return all that have been seen under its key, oldest first."""
@@ -88,6 +89,16 @@ class History:
         if value not in seen:
             seen.append(value)
         return tuple(seen)
+
+    def expect_change(self, key: Hashable) -> None:
+        """Take a Python value for one that has changed, with no need to see it do so."""
+        self._changed.add(key)
+
+    def has_changed(self, key: Hashable) -> bool:
+        return key in self._changed
+
+    def has_seen(self, key: Hashable) -> bool:
+        return key in self._seen or key in self._changed
 
 
 @dataclass(frozen=True)

@@ -23,13 +23,13 @@ from jitnb.recording.effects import Effects
 from jitnb.recording.findings import Findings, Site, float_arithmetic
 from jitnb.recording.gradients import check_gradient_call
 from jitnb.recording.graph import GraphBuilder, plain_arguments
-from jitnb.recording.guards import Bind, Guards, GuardWriter, Number, Spell, Speller
 from jitnb.recording.inputs import Inputs, TensorInput
 from jitnb.recording.patches import Patches
 from jitnb.recording.policy import History, Policy
 from jitnb.recording.refusal import NEEDS_VALUES, Refusal, is_from_torch, refusal_for
 from jitnb.recording.regions import Region
 from jitnb.recording.symbols import Scalar, Symbols, evaluate, example, expression, specialize
+from jitnb.recording.tensor_guards import Bind, Guards, GuardWriter, NumberInput, Spell, Speller
 from jitnb.recording.value_reads import CONVERSIONS, ValueReads
 from jitnb.torch_private import (
     SYMBOLIC,
@@ -90,7 +90,7 @@ class Recorder:
         self.patches = Patches()
         self._inputs = Inputs(self._mode, self.symbols, self._policy)
         self._graph = GraphBuilder(self.symbols)
-        self._numbers: dict[Hashable, Number] = {}
+        self._numbers: dict[Hashable, NumberInput] = {}
         self.arguments: list[Any] = []
         self._warnings: list[operator_warnings.OperatorWarning] = []
         self._effects: list[Effects] = []  # of each recorded call
@@ -133,7 +133,7 @@ class Recorder:
         if key not in self._numbers:
             if self._policy.number_varies(key, value, varies):
                 value = self.symbols.new_number(value, name, origin, key=key)
-            self._numbers[key] = Number(key, name, origin, value)
+            self._numbers[key] = NumberInput(key, name, origin, value)
         return self._numbers[key].value
 
     def add_free_int(self, value: int, key: Hashable, name: str) -> object:

@@ -143,13 +143,13 @@ class Symbols:
         """All that has been assumed of the symbols, but for findings and the ranges that the symbols were made with."""
         yield from dict.fromkeys(g.expr for g in self.env.guards if self._findings.isdisjoint(g.expr.free_symbols))
 
-    def pinned_since(self, conditions: int) -> Iterator[str]:
-        """The names of the inputs whose exact values have been assumed since there were so many conditions."""
+    def pinned_since(self, conditions: int) -> Iterator[Variable]:
+        """The inputs whose exact values have been assumed since there were so many conditions."""
         for guard in self.env.guards[conditions:]:
             if isinstance(guard.expr, sympy.Eq) and len(guard.expr.free_symbols) == 1 and "Mod" not in str(guard.expr):
                 (symbol,) = guard.expr.free_symbols
                 if not self.variables[symbol].is_truth:
-                    yield ", ".join(root.name for root in self.roots(guard.expr))
+                    yield from self.roots(guard.expr)[:1]
 
     def roots(self, expr: sympy.Basic) -> list[Variable]:
         """The variables read from inputs that `expr` depends on, however many computed numbers lie between."""

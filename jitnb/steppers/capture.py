@@ -13,7 +13,7 @@ from torch import fx
 from jitnb.capture import Compiler
 from jitnb.capture.bytecode.instructions import EMPTY, Op, Sentinel
 from jitnb.capture.tracing.frames import TracedFrame
-from jitnb.capture.tracing.sources import Guard, describe
+from jitnb.capture.tracing.sources import describe
 from jitnb.capture.tracing.tools import Tool
 from jitnb.capture.tracing.tracer import Stop, Tracer
 from jitnb.capture.tracing.values import Method, Object, Value, is_tensor
@@ -23,6 +23,7 @@ from jitnb.graphs.notes import value_of
 from jitnb.journal.book import Journal
 from jitnb.journal.units import Unit
 from jitnb.options import Options
+from jitnb.recording.guards import Guard
 from jitnb.reporting.wording import count, sentence, shorten
 from jitnb.steppers.stepper import Step, Stepper, panels
 

@@ -385,9 +385,7 @@ def test_a_graph_that_raises_is_redone_with_the_same_random_numbers(capture):
     assert len(capture.graphs) == 1
 
 
-def test_a_long_loop_with_a_break_and_no_tensor_work_is_native_from_the_next_call(capture, monkeypatch):
-    monkeypatch.setattr(limits, "SECONDS_WORTH_A_SEGMENT", float("inf"))  # however slow this machine is
-
+def test_a_long_loop_with_a_break_and_no_tensor_work_is_native_from_the_next_call(capture):
     def f(x):
         total = 0
         for i in range(2 * limits.UNROLLED_PASSES):
@@ -400,7 +398,7 @@ def test_a_long_loop_with_a_break_and_no_tensor_work_is_native_from_the_next_cal
     assert_same(compiled(X), f(X))
     hits = sum(each.hits for each in capture.variants)
     assert_same(compiled(X), f(X))
-    assert sum(each.hits for each in capture.variants) == hits + 2 and capture.fallbacks[0].kind == "limit"
+    assert sum(each.hits for each in capture.variants) == hits and capture.fallbacks[0].kind == "limit"
 
 
 @pytest.mark.parametrize("f", [lambda x: x + sum(range(10**6)), lambda x: x + max([0] * 10**6)])

@@ -6,6 +6,7 @@ from torch.utils import _pytree as pytree
 
 from jitnb.journal.origin import Origin
 from jitnb.recording import History, Recorder, is_handled
+from jitnb.recording.guards import failures
 
 ORIGIN = Origin("cell", 1)
 
@@ -64,7 +65,9 @@ class Variant:
         return name
 
     def changes(self, *args):
-        return [(change.name, change.old, change.new) for _, change in self.guards.differences(args.__getitem__)]
+        scope = self.namespace | {f"arg{index}": arg for index, arg in enumerate(args)}
+        failed = failures(self.guards.checks, lambda source: source.template, scope)
+        return [(guard.name, guard.old, guard.show(found)) for guard, found in failed]
 
 
 class Traced:

@@ -19,9 +19,9 @@ from jitnb.capture.breaks import Break, Hint, native
 from jitnb.capture.handlers import folding
 from jitnb.capture.handlers.table import DECLINE, Callee, handles, handles_each
 from jitnb.capture.handlers.world import iterate, new_list
-from jitnb.capture.tracing.sources import Source
 from jitnb.capture.tracing.values import SYMBOLS, Object, Traced, is_constant, is_tensor
 from jitnb.recording.inputs import address_span, intersect
+from jitnb.recording.sources import Source
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer

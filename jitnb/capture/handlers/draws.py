@@ -13,8 +13,9 @@ from jitnb.capture import limits
 from jitnb.capture.breaks import Break, native
 from jitnb.capture.handlers.table import Callee, handles_each
 from jitnb.capture.handlers.world import attributes_of, kind_of
-from jitnb.capture.tracing.sources import Source, call_template
+from jitnb.capture.tracing.sources import call_template
 from jitnb.capture.tracing.values import Lazy, Number, Traced
+from jitnb.recording.sources import Source
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from jitnb.capture import limits
 from jitnb.capture.breaks import Break, native
 from jitnb.capture.handlers import arrays
 from jitnb.capture.handlers.table import DECLINE
@@ -88,7 +87,7 @@ def _site_for_data(t: Tracer) -> Site | None:
     """Where the graph may find a size or number in a tensor's data, unless this call has to be a break."""
     failure = f"{CHECK_AT_LINE} {t.origin.line} has failed"
     can_compile = t.options.dynamic is not False and t.options.backend in _BACKENDS_THAT_FIND_SIZES
-    has_failed = t.lessons.failed_checks[failure] >= limits.FAILURES_OF_A_CHECK or t.place in t.lessons.data_breaks
+    has_failed = failure in t.lessons.failed_checks or t.place in t.lessons.data_breaks
     return Site(t.place, failure) if can_compile and not has_failed and not t.is_in_handler else None
 
 

@@ -14,9 +14,9 @@ from jitnb.capture.bytecode import primitives
 from jitnb.capture.handlers import folding, stand_ins, tensors
 from jitnb.capture.handlers.table import DECLINE, BuiltinMethod, handles, handles_each
 from jitnb.capture.handlers.world import iterate, kind_of, new_list, new_object
-from jitnb.capture.tracing.sources import Source
 from jitnb.capture.tracing.storage import Items, refuse_if_long
 from jitnb.capture.tracing.values import Lazy, Number, Object, Traced, is_constant, is_tensor
+from jitnb.recording.sources import Source
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -67,7 +67,7 @@ def read_item(t: Tracer, real: Sequence[object], source: Source, key: Traced) ->
     if type(position) is not int or not -len(real) <= position < len(real):
         return None
     if type(key) is not Number:
-        return t.outside.read(real[key], f"{{0}}[{key}]", source)
+        return t.outside.lazy(real[key], t.outside.checklist.item(source, key))
     return t.outside.read(real[position], "{0}[{1}]", source, key.source)
 
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from jitnb.capture import limits
 from jitnb.capture.breaks import Break, native
 from jitnb.capture.bytecode.instructions import EMPTY, Op
 from jitnb.capture.handlers import operands, subclasses
@@ -55,7 +54,7 @@ def test(t: Tracer, tensor: FakeTensor) -> bool:
     if outcome is None or not tensor.is_cpu or t.outside.on_read or t.concrete(tensor.numel()) != 1:
         raise Break("tensor_branch")
     message = f"{CHECK_AT_LINE} {t.origin.line} has failed"
-    if t.lessons.failed_checks[message] >= limits.FAILURES_OF_A_CHECK:
+    if message in t.lessons.failed_checks:
         raise Break("tensor_branch")
     holds = tensor if outcome else record(t, torch.logical_not, (tensor,), {})
     record(t, torch.ops.aten._assert_async.msg, (holds, message), {})

@@ -16,7 +16,7 @@ def run_under_hooks(program: Program, *state: object) -> object:
     if outer := CheckpointedCall.in_progress():
         return _run(program, state, outer)
     if not (call := CheckpointedCall.start()):
-        return follow(Jump(program.entry, state))
+        return follow(Jump(program.eagerly if program.resting else program.entry, state))
     with call.collecting():
         result = _run(program, state, call)
     is_interrupted = type(result) is Jump and not isinstance(result.state[0], Exception)
@@ -26,7 +26,7 @@ def run_under_hooks(program: Program, *state: object) -> object:
 
 
 def _run(program: Program, state: tuple[object, ...], call: CheckpointedCall) -> object:
-    if call.must_be_eager:
+    if call.must_be_eager or program.resting:
         return follow(Jump(program.eagerly, state))
     before = _graph_runs(program)
     result = follow(Jump(program.entry, state))

@@ -8,9 +8,9 @@ from types import FunctionType, MappingProxyType
 from typing import Any
 
 from jitnb.capture.bytecode.instructions import content_key
-from jitnb.capture.running.helpers import same_value
 from jitnb.capture.running.misses import explain
 from jitnb.capture.running.segments import Segment
+from jitnb.capture.tracing.helpers import same_value
 from jitnb.capture.tracing.values import is_literal
 
 
@@ -24,7 +24,7 @@ def adopt_enumerations(segment: Segment, state: Sequence[Any]) -> bool:
             break  # both definitions are in use
         namespace.update({name: _swapped(each, *pair) for name, each in namespace.items()})
         miss = explain(segment, state)
-        if not miss.changes:
+        if not miss.differences:
             return True
     namespace.update(before)
     return False

@@ -1,20 +1,26 @@
-"""Segments and the values that they refused in; what changed, old -> new, out. This runs only after a miss."""
+"""Why a call found no segment: every difference between its values and those of the nearest segment.
+
+After a segment for a float32 `x` of shape (8, 16), a float64 one of shape (2, 16) gives
+
+    x.dtype: float32 -> float64      x.shape: (8, 16) -> (2, 16)
+
+All decisions are made on paths and kinds of guard. The words are only for the report. This runs only after a miss.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 
 from jitnb.capture.bytecode.instructions import DONE, content_key
 from jitnb.capture.running.segments import Segment
-from jitnb.capture.tracing.sources import A_LOOP, Guard, Source, describe
-from jitnb.capture.tracing.tracer import Place
+from jitnb.capture.tracing.sources import describe
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import Change, VariantRecord
+from jitnb.recording.guards import Guard, Place, failures
+from jitnb.recording.sources import Path, Source, Step
 
-_SEGMENTS_COMPARED = 8
 _IN_PLAIN_WORDS = {
     "len(args)": "the number of arguments",
     "kwargs": "the keywords",
@@ -22,123 +28,155 @@ _IN_PLAIN_WORDS = {
 }
 
 
+@dataclass(frozen=True)
+class Difference:
+    subject: Path
+    change: Change
+    value: Hashable = None  # the new one if it is a plain number, or a hash if it is a string
+
+    @property
+    def is_of_a_size(self) -> bool:
+        return self.subject.step is Step.SIZE
+
+
 @dataclass
 class Miss:
-    changes: list[Change] = field(default_factory=list)
-    guards: list[Guard] = field(default_factory=list)  # those that failed, the recorder's aside
-    cause: str = "input"  # or "mode", or "edit"
-    origin: Origin | None = None
+    differences: list[Difference] = field(default_factory=list)  # the first is the culprit
+    guards: list[Guard] = field(default_factory=list)  # those that failed
+    is_edit: bool = False
     variant: VariantRecord | None = None  # the one that has missed
     pin: Place = ()  # the step that serves only one value of the first size, length or number that changed
-    replacements: list[tuple[Any, Any]] = field(default_factory=list)  # a constant, and what stands in its place now
+    replacements: list[tuple[object, object]] = field(default_factory=list)  # a constant, and what is in its place now
+    is_about_an_end: bool = False  # the first guard that failed asks whether an iterator has run out
+
+    @property
+    def changes(self) -> list[Change]:
+        return list(dict.fromkeys(each.change for each in self.differences))
 
     @property
     def culprit(self) -> str:
-        return self.changes[0].name if self.changes else ""
+        return self.differences[0].change.name if self.differences else ""
 
     @property
-    def is_only_of_values(self) -> bool:
-        """So far. Another compile can make a value an input, so a length that has changed too is the real culprit."""
-        return all(each.kind == "value" for each in self.guards)
+    def python_guards(self) -> list[Guard]:
+        return [each for each in self.guards if not each.traits.is_recorders]
 
-    def blame(self, change: int, pin: Place) -> None:
-        self.changes.insert(0, self.changes.pop(change))
-        self.pin = pin
+    @property
+    def origin(self) -> Origin | None:
+        return next((each.origin for each in self.guards if each.origin), None)
+
+    @property
+    def cause(self) -> str:
+        if self.is_edit:
+            return "edit"
+        return "mode" if self.guards and all(each.kind == "mode" for each in self.guards) else "input"
 
     @property
     def is_a_turn_of_a_loop(self) -> bool:
         """Whether it only goes on where an earlier pass ended, or the reverse. That code is new, not compiled again."""
-        if not (self.guards and self.changes) or self.cause != "input":
+        if not self.python_guards or self.is_edit:
             return False
-        first = self.changes[0]
-        is_counted = self.guards[0].kind == "branch" and first.name.startswith(f"the position in {A_LOOP}")
-        return is_counted or self.guards[0].kind == "finalizer" or describe(DONE) in (first.old, first.new)
+        kind, subject = self.guards[0].kind, self.differences[0].subject
+        is_counted = kind == "branch" and subject.detail in ("index", "count") and subject.root.step is Step.LOOP
+        return is_counted or kind == "finalizer" or self.is_about_an_end
 
     @property
     def distance(self) -> tuple[bool, bool, int, int, bool]:
-        """Other code is furthest, and then another path through the same code.
+        """Other code is furthest, then another path through the same code, then values of another structure.
 
         In a tie, `requires_grad` is the worse reason: a region has a version for each value, and that is no change.
         """
         is_another_path = bool(self.guards) and self.guards[0].kind == "branch" and not self.pin
-        is_of_grad = self.culprit.endswith(".requires_grad")
-        return self.cause == "edit", is_another_path, len(self.guards), len(self.changes), is_of_grad
+        is_of_grad = any(each.subject.detail == "requires_grad" for each in self.differences[:1])
+        far = sum(each.traits.is_far for each in self.guards)
+        return self.is_edit, is_another_path, far, len(self.changes), is_of_grad
 
 
-def nearest_miss(segments: Sequence[Segment], state: Sequence[Any]) -> Miss:
-    """The difference from the segment that comes closest."""
+def nearest_miss(segments: Sequence[Segment], state: Sequence[object]) -> Miss:
     best = None
-    for segment in segments[:_SEGMENTS_COMPARED]:
+    for segment in segments:
         miss = explain(segment, state)
         if best is None or miss.distance < best.distance:
             best = miss
-        if best.distance <= (False, False, 0, 1, False):
+        if best.distance <= (False, False, 0, 1, False):  # none can be nearer
             break
     return best or Miss()
 
 
-def explain(segment: Segment, state: Sequence[Any]) -> Miss:
-    """Go down the checklist one step at a time, skipping whatever lies behind a step that has failed."""
+def explain(segment: Segment, state: Sequence[object]) -> Miss:
     names, miss = segment.names, Miss(variant=segment.record)
     scope = {**names.namespace, **dict(zip(segment.parameters, state))}
     scope["adopt"] = lambda name, code: content_key(names.namespace[name]) == content_key(code)
-    value_of = lambda source: eval(names.of(source), scope)
-    blocked: set[Source] = set()
-    for step in segment.steps:
+    for step, found in failures(segment.steps, names.of, scope):
         if isinstance(step, Source):
-            if not blocked.isdisjoint(step.parents):
-                blocked.add(step)
-                continue
-            try:
-                scope[names.of(step)] = eval(names.fill(step.template, step.parents), scope)
-            except Exception:
-                blocked.add(step)
-                if not miss.guards:  # or else it lies on a path that is no longer taken
-                    miss.changes.append(Change(step.name, "present", "absent"))
-        elif blocked.isdisjoint(step.sources) and not _holds(names.fill(step.condition, step.sources), scope):
-            is_length = step.kind == "length" or (step.kind == "branch" and step.place in segment.unrolled)
-            known, may_pin = len(miss.changes), miss.is_only_of_values
-            _note(miss, step, value_of)
-            if is_length and may_pin:
-                miss.blame(known, step.place)
-            if step.kind in ("type", "length", "identity", "value"):
-                blocked.add(step.sources[0])
-            if step.kind == "code":
-                break
-    if blocked.isdisjoint(segment.inputs.values()) and all(names.of(each) in scope for each in segment.inputs.values()):
-        differences = segment.tensor_guards.differences(lambda key: value_of(segment.inputs[key]))  # type: ignore[index]
-        if differences and not miss.changes and all(key is None for key, _ in differences):
-            miss.cause = "mode"
-        known = len(miss.changes)
-        miss.changes += [change for _, change in differences]
-        if differences and miss.is_only_of_values and (pin := segment.pins.get(miss.changes[known].name)):
-            miss.blame(known, pin)
-    miss.changes = list(dict.fromkeys(replace(each, name=_in_plain_words(each.name)) for each in miss.changes))
+            if not miss.guards:  # or else it lies on a path that is no longer taken
+                miss.differences.append(_difference(step.key, step.name, "present", "absent"))
+            continue
+        inputs = [(source, old, scope[names.of(source)]) for source, old in step.inputs if names.of(source) in scope]
+        changed = [
+            _difference(s.key, s.name, old, describe(now), now) for s, old, now in inputs if old != describe(now)
+        ]
+        differences = changed or [_difference(step.subject, step.name, step.old, _new_text(miss, step, found), found)]
+        # Another compile can make a value an input, so a length or pinned size that has changed too is the culprit.
+        pin = _pin_of(step, segment) if all(each.kind == "value" for each in miss.guards) else ()
+        miss.differences = differences + miss.differences if pin else miss.differences + differences
+        miss.pin = pin or miss.pin
+        if not miss.guards:
+            miss.is_about_an_end = found is DONE or any(each.constant is DONE for each in step.sources)
+        if step.condition == "{0} is {1}" and not step.sources[1].template:
+            miss.replacements.append((scope.get(names.of(step.sources[1])), found))
+        miss.guards.append(step)
+        if step.kind == "code":
+            break
     return miss
+
+
+def _pin_of(guard: Guard, segment: Segment) -> Place:
+    if guard.kind == "length" or (guard.kind == "branch" and guard.place in segment.unrolled):
+        return guard.place
+    return segment.pins.get(guard.subject, ()) if guard.traits.is_recorders else ()
+
+
+def _new_text(miss: Miss, guard: Guard, found: object) -> str:
+    """What a guard has found, in words. It also tells the miss if that is an edit."""
+    try:
+        new = guard.show(found)
+    except (AttributeError, TypeError):  # it is now of a type that `show` was not written for
+        new = describe(found)
+    # The same name for another thing: a function, class or enumeration has been defined again.
+    if guard.traits.may_be_an_edit and guard.old.partition(" (")[0] == new.partition(" (")[0]:
+        miss.is_edit = True
+        return new if new != guard.old else f"{new} (defined again)"
+    miss.is_edit |= guard.kind == "code" and "__mro__" in guard.condition
+    if guard.kind == "value" and new == guard.old:  # as of two strings that are not shown
+        return f"another {new.removeprefix('a ').removeprefix('an ')}"
+    return new
+
+
+def _difference(subject: Path, name: str, old: str, new: str, value: object = None) -> Difference:
+    kept = value if type(value) in (int, float) else (hash(value),) if type(value) in (str, bytes) else None
+    return Difference(subject, Change(_in_plain_words(name), old, new), kept)
 
 
 def outcome_of(miss: Miss, segment: Segment) -> str:
     """What the segment that was made after a miss will do about such changes."""
-    if any(name.startswith(each.name) for name in segment.pins for each in miss.changes):
+    if not {pin.family for pin in segment.pins}.isdisjoint(each.subject.family for each in miss.differences):
         return "An operation needs its exact value."
-    feeding = set(segment.inputs.values())
+    feeding = set(segment.inputs)
     for step in reversed(segment.steps):  # with the numbers that the inputs are computed from
-        if step in feeding:
-            feeding.update(step.parents)  # type: ignore[union-attr]
-    free = {source.name for source in feeding}
-    free -= {step.name for step in segment.steps if isinstance(step, Guard) and step.kind == "value"}
-    if miss.guards and (names := [each.name for each in miss.changes if each.name in free and _is_number(each.new)]):
+        if isinstance(step, Source) and step in feeding:
+            feeding.update(step.parents)
+    guards = [step for step in segment.steps if isinstance(step, Guard)]
+    free = {source.key for source in feeding} - {each.subject for each in guards if each.kind == "value"}
+    freed = [each for each in miss.differences if each.subject in free and type(each.value) in (int, float)]
+    if miss.python_guards and (names := list(dict.fromkeys(each.change.name for each in freed))):
         verb = "is now an input" if len(names) == 1 else "are now inputs"
         return f"{', '.join(names)} {verb}, so other values reuse this."
-    sizes = [each.new for each in miss.changes if "shape" in each.name]
-    if sizes and all(each in ("0", "1") for each in sizes):
+    sizes = [each.value for each in miss.differences if each.is_of_a_size]
+    if sizes and all(each in (0, 1) for each in sizes):
         return "Sizes 0 and 1 get code of their own."
-    is_symbolic = sizes and "symbol_" in segment.record.source
+    is_symbolic = sizes and any(each.kind == "size" for each in guards)
     return "Sizes that changed are now symbolic where they can be." if is_symbolic else ""
-
-
-def _is_number(description: str) -> bool:
-    return description.removeprefix("-")[:1].isdigit()
 
 
 def _in_plain_words(name: str) -> str:
@@ -147,32 +185,3 @@ def _in_plain_words(name: str) -> str:
     if match := re.fullmatch(r"(the .* line \d+)([.[].*)", name):
         return f"{'the ' + match[2][1:] if match[2][0] == '.' else 'item ' + match[2]} of {match[1]}"
     return _IN_PLAIN_WORDS.get(name, name)
-
-
-def _holds(condition: str, scope: dict[str, Any]) -> bool:
-    try:
-        return bool(eval(condition, scope))
-    except Exception:
-        return False
-
-
-def _note(miss: Miss, guard: Guard, value_of: Any) -> None:
-    subject = value_of(guard.sources[0])
-    try:
-        new = guard.show(subject)
-    except (AttributeError, TypeError):  # it is now of a type that `show` was not written for
-        new = describe(subject)
-    inputs = [Change(source.name, old, describe(value_of(source))) for source, old in guard.inputs]
-    changes = [each for each in inputs if each.old != each.new]
-    # The same name for another thing: a function, class or enumeration has been defined again.
-    if guard.kind in ("code", "identity", "type") and guard.old.partition(" (")[0] == new.partition(" (")[0]:
-        miss.cause, new = "edit", new if new != guard.old else f"{new} (defined again)"
-    elif guard.kind == "code" and "__mro__" in guard.condition:
-        miss.cause = "edit"
-    if guard.kind == "value" and new == guard.old:  # as of two strings that are not shown
-        new = f"another {new.removeprefix('a ').removeprefix('an ')}"
-    miss.changes += changes or [Change(guard.name, guard.old, new)]
-    if guard.condition == "{0} is {1}" and not guard.sources[1].template:
-        miss.replacements.append((value_of(guard.sources[1]), value_of(guard.sources[0])))
-    miss.guards.append(guard)
-    miss.origin = miss.origin or guard.origin

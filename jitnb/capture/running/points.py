@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -12,7 +11,7 @@ from torch.optim import Optimizer
 
 from jitnb.ambient import AutocastState, RandomState
 from jitnb.capture import limits
-from jitnb.capture.breaks import UNWATCHED, Break
+from jitnb.capture.breaks import UNWATCHED
 from jitnb.capture.bytecode.instructions import FUNCTION, HANDLING
 from jitnb.capture.handlers import stand_ins, tensors
 from jitnb.capture.ownership import is_our_file
@@ -23,12 +22,13 @@ from jitnb.capture.running.misses import Miss
 from jitnb.capture.running.segments import Segment
 from jitnb.capture.running.uncompiled import TIDY, Interpretation
 from jitnb.capture.tracing.frames import Shape, rebuild
-from jitnb.capture.tracing.outside import Memory
-from jitnb.capture.tracing.tracer import Place
 from jitnb.errors import FailedAfterWrite, KernelError, is_from_signal_handler, is_users
 from jitnb.journal.clock import running_time
 from jitnb.journal.units import BreakRecord, Unit, VariantRecord
 from jitnb.options import Options
+from jitnb.recording import History
+from jitnb.recording.guards import Place
+from jitnb.recording.sources import Path
 
 if TYPE_CHECKING:
     from jitnb.capture.running.program import Program
@@ -47,7 +47,7 @@ class Point:
     def __init__(self, program: Program, shape: Shape) -> None:
         self.program = program
         self.shape = shape
-        self.memory = Memory()
+        self.history = History()  # the one record of which values vary here
         self.segments: list[Segment] = []  # the last one to run comes first
         self.run: Any = self.search
         self.reached_by: BreakRecord | None = None  # it is charged with the time until this point's graph starts
@@ -56,7 +56,7 @@ class Point:
     def renew(self) -> None:
         self.spent = 0  # of the recompile budget
         self.splits = 0
-        self.culprits: Counter[str] = Counter()  # how often each value has been to blame for a miss
+        self.blamed: dict[Path, list[Hashable]] = {}  # for each value that has caused misses, what it was in each
         self.refusals = 0  # calls that have run eagerly since the budget was spent
         self.is_broken = False
 
@@ -91,26 +91,22 @@ class Point:
                 return result
         return self.program.extend(self, segments, state)
 
-    @property
-    def has_room(self) -> bool:
-        return self.spent < self.program.options.recompile_limit
+    def blame(self, miss: Miss) -> list[Hashable]:
+        """Count a miss, and return what its culprit was in each miss so far."""
+        latest = {each.subject.family: (each.value, each.change.new) for each in reversed(miss.differences)}
+        for family, value in latest.items():
+            self.blamed.setdefault(family, []).append(value)
+        return self.blamed[miss.differences[0].subject.family] if latest else []
 
     def place_to_split(self, miss: Miss) -> Place:
-        """Count a miss. If it is one of an endless series, give the step that had better be native."""
-        families = [each.name.partition("[")[0] if ".shape[" in each.name else each.name for each in miss.changes]
-        self.culprits.update(set(families))
-        misses = self.culprits[families[0]] if families else 0
-        # No compile can cover all lengths, or all values of a pinned symbol. One that varies makes others suspect.
-        is_endless = misses >= limits.LENGTHS_COMPILED or bool(self.program.lessons.native_places)
-        if miss.pin and (is_endless or not self.has_room):
+        """The step that needs the value which is to blame for a miss, if that step could be native."""
+        if miss.pin or not miss.python_guards:
             return miss.pin
-        if self.has_room or not miss.guards:
-            return ()
-        guard = miss.guards[0]
+        guard = miss.python_guards[0]
         if self is self.program.entry:  # where running eagerly is fast, and so is better than most breaks
-            is_number = bool(guard.inputs) or guard.sources[0].key in self.memory.numbers
+            is_number = bool(guard.inputs) or self.history.has_seen(guard.subject)
             return guard.place if is_number and guard.kind in ("branch", "value") else ()
-        return guard.place if guard.kind in ("branch", "value", "identity", "absence") else ()
+        return guard.place if guard.traits.may_split else ()
 
     def interrupt(self, error: BaseException, state: tuple[Any, ...]) -> Jump:
         return self.program.catch(rebuild(self.shape, state), native.hide_our_frames(error))
@@ -124,25 +120,16 @@ class LoopHead:
         self.record = record  # if it is the length of the loop that cuts it
         self.search, self.interrupt = point.search, point.interrupt
         self.passes = 0
-        self.mark = self._measure()
-
-    def _measure(self) -> tuple[int, float]:
-        """The operators that the function's graphs have run so far, and the time."""
-        program = self.point.program
-        ops = sum(each.hits * each.graph.ops for each in program.unit.variants if each.graph)
-        return ops, running_time()
+        self.mark = point.program.ledger.mark()
 
     def run(self, *state: Any) -> Any:
         self.passes += 1
         if self.record:
             self.record.count += 1
-        if not self.passes % limits.UNROLLED_PASSES:
-            before, self.mark = self.mark, self._measure()
-            ops, seconds = ((now - then) / limits.UNROLLED_PASSES for now, then in zip(self.mark, before))
-            if ops < limits.OPERATORS_WORTH_A_SEGMENT and seconds < limits.SECONDS_WORTH_A_SEGMENT:
-                decoded = self.point.shape[-1].decoded
-                reason = f"{decoded.code.co_name} has a long loop with little tensor work, so it runs in Python"
-                self.point.program.leave_to_python(decoded.key, Break("limit", reason))
+        if not self.passes % limits.PASSES_BEFORE_REVIEW:
+            program = self.point.program
+            program.review_loop(self.point, state, program.ledger.since(self.mark))
+            self.mark = program.ledger.mark()
         return self.point.run(*state)
 
 
@@ -242,10 +229,9 @@ class Redo:
             random_state.restore()
         program = self.point.program
         program.unit.eager_runs += 1
-        if (message := str(error)).startswith(tensors.CHECK_AT_LINE) and not program.options.fullgraph:
-            program.lessons.failed_checks[message] += 1
-            if program.lessons.failed_checks[message] >= limits.FAILURES_OF_A_CHECK:
-                self.point.drop(self.variant)
+        is_check = (message := str(error)).startswith(tensors.CHECK_AT_LINE) and not program.options.fullgraph
+        if is_check and program.keeps_failing(message):
+            self.point.drop(self.variant)
         is_about_data = isinstance(error, KernelError) or (
             self.can_raise and isinstance(error, (RuntimeError, IndexError)) and not is_users(error)
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import traceback
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,16 +14,19 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from jitnb import forks
-from jitnb.capture import limits
-from jitnb.capture.breaks import KINDS, Break, GraphBreakError, RegionBreak
+from jitnb.capture import limits, policy
+from jitnb.capture.breaks import KINDS, Break, GraphBreakError, RegionBreak, Restart
+from jitnb.capture.bytecode.instructions import FUNCTION
 from jitnb.capture.bytecode.machine import Frame
 from jitnb.capture.ownership import is_library_file
+from jitnb.capture.policy import Action, MissFacts, Work
 from jitnb.capture.running.concrete import Concrete
 from jitnb.capture.running.debuggers import line_watcher
 from jitnb.capture.running.diversions import Site
 from jitnb.capture.running.enumerations import adopt_enumerations
 from jitnb.capture.running.jumps import MISS, THROW, Jump
-from jitnb.capture.running.misses import Miss, nearest_miss, outcome_of
+from jitnb.capture.running.misses import Miss, explain, nearest_miss, outcome_of
+from jitnb.capture.running.payoff import Ledger, Resting, work_of
 from jitnb.capture.running.points import LoopHead, NativeCall, OptimizerSteps, Point, Redo, undoing_writes
 from jitnb.capture.running.recursion import room_to_compile
 from jitnb.capture.running.relocation import relocate
@@ -39,8 +43,10 @@ from jitnb.capture.tracing.frames import (
     shape_of,
     values_of,
 )
+from jitnb.capture.tracing.lessons import Lessons
+from jitnb.capture.tracing.sources import parameter
 from jitnb.capture.tracing.tools import Tool
-from jitnb.capture.tracing.tracer import Abandon, Lessons, Restart, Stop, Tracer
+from jitnb.capture.tracing.tracer import Stop, Tracer
 from jitnb.compiling import compile_in_progress
 from jitnb.errors import Unsupported, is_users
 from jitnb.journal.book import Journal
@@ -86,9 +92,16 @@ class Program:
         self.has_parameters = False  # whether any of its graphs takes a model's
         self.regions: Regions | None = None  # without them, every region is inlined
         self.subject = unit.name  # what guards call the function or module itself
+        self.root = self  # of a region's program: the compiled function's
+        self.ledger = Ledger(unit)
+        self._start()
+
+    def _start(self) -> None:
         self.lessons = Lessons()
+        self._failures: Counter[str] = Counter()  # of each of the graphs' assertions, by message
         self.entry = Point(self, entry_shape())
         self.points = {self.entry.shape: self.entry}
+        self._wake()
 
     @property
     def is_transparent(self) -> bool:
@@ -105,16 +118,16 @@ class Program:
         for point in self.points.values():
             point.renew()
             point.rewind()
+        if self.resting:
+            self.resting.look_soon()
         if self.regions:
             self.regions.renew()
 
     def reset(self) -> None:
         self.unit.clear()
-        self.lessons = Lessons()
         if self.regions:
             self.regions.reset()
-        self.entry = Point(self, entry_shape())
-        self.points = {self.entry.shape: self.entry}
+        self._start()
 
     def catch(self, frames: Sequence[Frame], error: BaseException) -> Jump:
         """Go on at the handler of an exception that a native call has raised."""
@@ -124,6 +137,51 @@ class Program:
     def jump_to(self, frames: Sequence[Frame]) -> Jump:
         shape = shape_of(frames)
         return Jump(self.point(shape), tuple(values_of(frames, shape)))
+
+    # --- whether it pays
+
+    def review(self, function: object) -> None:
+        """Judge the calls since the last review."""
+        work = self.ledger.since(self._reviewed)
+        self._wake()
+        if reason := self._why_it_loses(self.name, work):
+            self._rest(function, reason)
+
+    def review_loop(self, head: Point, state: Sequence[object], work: Work) -> None:
+        """Judge a loop's latest passes. Its frame is half run, so a change takes effect from the next call."""
+        decoded = head.shape[-1].decoded
+        is_outermost = len(head.shape) == 2 and self.root is self
+        if reason := self._why_it_loses(self.name if is_outermost else decoded.code.co_name, work):
+            if is_outermost:
+                self._rest(rebuild(head.shape, state)[-1].slots[FUNCTION], reason)
+            else:
+                self.leave_to_python(decoded.key, Break("limit", reason))
+
+    def _why_it_loses(self, name: str, work: Work) -> str:
+        is_demanded = self.options.fullgraph or callable(self.options.backend) or self.tool
+        # Running eagerly would also give up the fused optimizer step, and the modules that its native calls reach.
+        gains_elsewhere = self.unit.reached or any(each.is_update for each in self.unit.graphs)
+        return "" if is_demanded or gains_elsewhere else policy.for_work(name, work).reason
+
+    def _rest(self, function: object, reason: str) -> None:
+        if not self.resting:
+            holds = lambda *state: any(not explain(each, state).differences for each in self.entry.segments)
+            self.resting, self._why_resting = Resting(holds), reason
+            self._fall_back("limit", reason, self.unit.origin)
+        self.resting.note_surroundings(function)
+
+    def look_for_changes(self, *state: object) -> None:
+        """After an edit, or with other inputs, a function that was resting starts afresh."""
+        with clock_stopped():
+            if self.resting and self.resting.has_changed(*state):
+                self._wake()
+            else:
+                self._fall_back("limit", self._why_resting, self.unit.origin)  # for a cell that is run again
+
+    def _wake(self) -> None:
+        self.resting: Resting | None = None
+        self._why_resting = ""
+        self._reviewed, self.calls_to_review = self.ledger.mark(), limits.CALLS_BEFORE_REVIEW
 
     # --- a miss
 
@@ -170,7 +228,7 @@ class Program:
         miss = nearest_miss(point.segments, state) if point.segments else None
         if miss and miss.replacements and adopt_enumerations(point.segments[0], state):
             return point.segments[0]
-        if miss and miss.cause == "edit":
+        if miss and miss.is_edit:
             self._note_edit(point)
             point.renew()
         if not self.admits(point, miss):
@@ -181,10 +239,10 @@ class Program:
         try:
             segment = self._compile(point, state)
             outcome = "compiled"
-            if segment and miss and miss.variant and miss.cause != "edit":
+            if segment and miss and miss.variant and not miss.is_edit:
                 segment.record.family = miss.variant.family
             has_graphs = any(each.record.graph for each in (segment, *point.segments) if each)
-            if segment and miss and (has_graphs or (miss.cause == "edit" and self.unit.graphs)):
+            if segment and miss and (has_graphs or (miss.is_edit and self.unit.graphs)):
                 self.report_recompile(miss, segment, perf_counter() - start)
         finally:
             self.journal.announce(outcome, self.unit)
@@ -197,30 +255,43 @@ class Program:
         """Whether to compile. If a guard keeps failing, the new segment is to end at the operation that needs it."""
         if miss is None:
             return True
-        has_room, culprit = point.has_room, miss.culprit
-        place = point.place_to_split(miss)
-        may_split = point.splits < limits.SPLITS_PER_POINT and not self.options.fullgraph
-        if may_split and place[1:] and place not in self.lessons.native_places:
-            if len(self.lessons.native_places) >= limits.SPLITS_WITHOUT_A_MODEL and not self.has_parameters:
-                reason = f"{culprit} and other values keep changing, so {self.name} runs in Python"
-                self.leave_to_python(place[1][0], Break("limit", reason))
-                return False
-            self.lessons.native_places[place] = Break("varying", culprit)
+        values, place, known = point.blame(miss), point.place_to_split(miss), self.lessons.native_places
+        facts = MissFacts(
+            miss.culprit,
+            misses=len(values),
+            values=len(set(values)),
+            variants=point.spent,
+            limit=self.options.recompile_limit,
+            can_split=len(place) > 1 and place not in known and not self.options.fullgraph,
+            is_pinned=bool(miss.pin),
+            splits_here=point.splits,
+            splits=len(known),
+            has_parameters=self.has_parameters,
+            function=self.name,
+        )
+        decision = policy.after_miss(facts)
+        if decision.action is Action.SPLIT:
+            self.lessons = replace(self.lessons, native_places={**known, place: Break("varying", decision.reason)})
             point.splits += 1
             point.spent -= 1
-            return True
-        if has_room:
-            return True
-        point.refusals += 1
-        limit = self.options.recompile_limit
-        reason = f"{culprit or 'something'} keeps changing: after {limit} variants, new cases run eagerly"
-        self._fall_back("budget", reason, miss.origin or self.unit.origin, culprit)
-        return False
+        elif decision.action is Action.EAGER_FUNCTION:
+            self.leave_to_python(place[1][0], Break("limit", decision.reason))
+        elif decision.action is Action.EAGER_CALL:
+            self._fall_back("budget", decision.reason, miss.origin or self.unit.origin, miss.culprit)
+            point.refusals += 1
+        return decision.action in (Action.COMPILE, Action.SPLIT)
+
+    def keeps_failing(self, message: str) -> bool:
+        """Count a failure of an assertion in a graph. After a few, later traces leave the check to Python."""
+        self._failures[message] += 1
+        if self._failures[message] >= limits.FAILURES_OF_A_CHECK:
+            self.lessons = replace(self.lessons, failed_checks=self.lessons.failed_checks | {message})
+        return message in self.lessons.failed_checks
 
     def leave_to_python(self, code: bytes, cause: Break) -> None:
         """Call this code natively from now on. Frames of it that are running keep their points, and finish."""
         if code not in self.lessons.native_code:
-            self.lessons.native_code[code] = cause
+            self.lessons = replace(self.lessons, native_code={**self.lessons.native_code, code: cause})
             for point in self.points.values():
                 if all(frame.code != code for frame in point.shape):
                     point.forget()
@@ -228,20 +299,18 @@ class Program:
 
     def _compile(self, point: Point, state: Sequence[Any]) -> Segment | None:
         start = perf_counter()
-        try:
-            draft, stop = self._trace(point, state)
-        except Abandon as abandon:
-            self.leave_to_python(abandon.code, abandon.cause)
+        if not (traced := self._trace(point, state)):
             return None
+        draft, stop = traced
         try:
             return self._finish(point, draft, stop, perf_counter() - start)
         finally:
             draft.tracer.outside.release()
 
-    def _trace(self, point: Point, state: Sequence[Any]) -> tuple[Draft, Stop]:
+    def _trace(self, point: Point, state: Sequence[Any]) -> tuple[Draft, Stop] | None:
         plan = Restart()
         while True:
-            tracer = Tracer(point.memory, self.lessons, self.options, self.unit.origin, plan, self.tool)
+            tracer = Tracer(point.history, self.lessons, self.options, self.unit.origin, plan, self.tool)
             tracer.calls_regions = self.regions is not None and not (self.tool and self.tool.inlines_regions)
             tracer.outside.lifetimes.is_on = self.is_transparent
             if point is self.entry and self.is_transparent:
@@ -251,11 +320,12 @@ class Program:
                 if self.options.fullgraph and stop.cause and stop.cause.kind not in ("raises", "region"):
                     self.report_break(self._record_of(stop.cause, tracer.origin))  # before a later restart hides it
                 return Draft(tracer, stop), stop
-            except Abandon:
-                tracer.outside.release()
-                raise
             except Restart as restart:
                 tracer.outside.release()
+                self.lessons = tracer.lessons
+                if tracer.given_up and restart.cause:
+                    self.leave_to_python(tracer.given_up, restart.cause)
+                    return None
                 assert None in (restart.step, plan.step) or restart.step < plan.step, "the trace does not repeat"  # type: ignore[operator]
                 plan = Restart(restart.step, restart.cause)
 
@@ -271,7 +341,8 @@ class Program:
             self.report_break(cause)
         if draft.shape:
             after = self.point(after_call(draft.shape) if stop.call else draft.shape)
-            after.memory.expect_changes(draft.varying)
+            for position in draft.varying:
+                after.history.expect_change(parameter(position).key)
             is_watched = stop.is_at_loop and not self.options.fullgraph
             links["next_point"] = LoopHead(after, cause) if is_watched else after
         if stop.call and cause:
@@ -292,6 +363,7 @@ class Program:
         for region in draft.tracer.inlined_regions:
             self.unit.add_region(replace(region, variant=record))
         self.unit.add_variant(record)
+        self.ledger.enter(record, work_of(draft, len(segment.steps), bool(stop.call)))
         return segment
 
     def _graph_name(self) -> str:
@@ -352,7 +424,7 @@ class Program:
         outcome = outcome_of(miss, segment)
         made, call = segment.record, self.unit.call_number
         # The guard that an edit has failed is on a line of the earlier version.
-        origin = miss.origin if miss.origin and miss.cause != "edit" else made.origin
+        origin = miss.origin if miss.origin and not miss.is_edit else made.origin
         record = RecompileRecord(miss.cause, call, miss.changes, outcome, origin, _caller(self.unit), seconds)
         record.rests_on = (made, miss.variant or made)
         self.unit.add_recompile(record)

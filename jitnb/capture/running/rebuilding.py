@@ -11,8 +11,8 @@ import torch
 
 from jitnb.capture.bytecode import primitives
 from jitnb.capture.bytecode.instructions import EMPTY
-from jitnb.capture.running.helpers import NAMESPACE
-from jitnb.capture.tracing.sources import Source, can_be_spelt
+from jitnb.capture.tracing.helpers import NAMESPACE
+from jitnb.capture.tracing.sources import can_be_spelt
 from jitnb.capture.tracing.storage import Items, Table
 from jitnb.capture.tracing.tracer import Call, Tracer
 from jitnb.capture.tracing.values import (
@@ -29,6 +29,7 @@ from jitnb.capture.tracing.values import (
     is_constant,
     is_tensor,
 )
+from jitnb.recording.sources import Source
 
 
 class Names:

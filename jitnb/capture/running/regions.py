@@ -65,7 +65,8 @@ class Body(Program):
         )
         self.name = self.subject = name
         self.is_repeated = is_one_of_many or caller.is_repeated
-        self.regions = Regions(self)
+        self.regions, self.ledger, self.root = Regions(self), caller.ledger, caller.root
+        self.natively = self.eagerly  # a call that finds no room is inlined next time, so its layers need no code
         self.site: _CallSite | None = None  # the one that is compiling
         self.versions_by_call: Counter[int] = Counter()  # how many each call of the compiled function has added
         self.last_call = 0  # of the compiled function, in which this ran
@@ -126,7 +127,7 @@ class _CallSite:
     def _verify_hash(self, body: Body, state: tuple[Any, ...]) -> None:
         """A key holds for one call of the compiled function, and need say nothing of the tensors' shapes or flags."""
         is_repeated, body.last_call = body.last_call == body.unit.calls, body.unit.calls
-        if is_repeated and body.entry.segments and (miss := explain(body.entry.segments[0], state)).guards:
+        if is_repeated and body.entry.segments and (miss := explain(body.entry.segments[0], state)).python_guards:
             raise ValueError(f"{self.name}: {_collision(miss)}")
 
     def admits(self, body: Body, miss: Miss | None) -> bool:
@@ -140,7 +141,10 @@ class _CallSite:
             return True
         cause = f"max_reuse_entries={limit} is reached{changes and ' and ' + changes}"
         self.why_not_reused = f"{INLINED} {cause}. This one call ran eagerly"
-        self.regions.caller.lessons.inlined_regions.add(self.place)
+        caller = self.regions.caller
+        caller.lessons = dataclasses.replace(
+            caller.lessons, inlined_regions=caller.lessons.inlined_regions | {self.place}
+        )
         self.call.before.drop(self.call.variant)
         return False
 

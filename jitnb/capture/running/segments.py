@@ -13,12 +13,13 @@ from jitnb.capture.bytecode.instructions import EMPTY, content_key
 from jitnb.capture.running.jumps import MISS, RELEASE, Jump
 from jitnb.capture.running.rebuilding import Names, Rebuilder
 from jitnb.capture.tracing.frames import is_live, shape_of, values_of
-from jitnb.capture.tracing.sources import Guard, Source
 from jitnb.capture.tracing.storage import Table
 from jitnb.capture.tracing.tracer import Stop, Tracer
 from jitnb.journal.clock import running_time
 from jitnb.journal.units import GuardRecord, VariantRecord
 from jitnb.recording import Guards
+from jitnb.recording.guards import Guard
+from jitnb.recording.sources import Source
 
 
 class Segment:
@@ -27,10 +28,9 @@ class Segment:
     def __init__(self, draft: Draft, guards: Guards, record: VariantRecord, moved: Callable[..., None]) -> None:
         self.record = record
         self.names = draft.names
-        self.steps = draft.steps
+        self.steps = [*draft.steps, *guards.checks]
         self.parameters = [each.template for each in draft.tracer.parameters]
-        self.tensor_guards = guards
-        self.inputs = {key: value.source for key, value in draft.tracer.outside.inputs.items()}
+        self.inputs = [value.source for value in draft.tracer.outside.inputs.values()]
         self.pins, self.unrolled = draft.tracer.pins, draft.tracer.unrolled
         self._moved = moved
         self._replaced: dict[str, Any] = {}

@@ -14,9 +14,10 @@ from jitnb.capture.bytecode.decoder import IS_SUPPORTED, decode
 from jitnb.capture.bytecode.instructions import EMPTY, Decoded, Op
 from jitnb.capture.bytecode.machine import Frame
 from jitnb.capture.ownership import is_library_file, is_our_file
-from jitnb.capture.tracing.sources import A_LOOP, Source, parameter
+from jitnb.capture.tracing.sources import parameter
 from jitnb.journal import quoting
 from jitnb.journal.origin import Origin
+from jitnb.recording.sources import Source, Step
 
 
 def enter(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -129,11 +130,12 @@ def parameters_for(shape: Shape, state: Sequence[Any]) -> list[Source]:
             value, line = state[len(parameters)], instructions[each.position - 1].line
             if slot < len(names):
                 name = names[slot]
+                step = Step.ARGUMENTS if name in ("args", "kwargs") else Step.VARIABLE
             elif hasattr(type(value), "__next__"):
-                name = f"{A_LOOP} {for_lines.pop(0) if for_lines else line}"
+                name, step = f"the loop at line {for_lines.pop(0) if for_lines else line}", Step.LOOP
             else:
-                name = f"the {'test' if type(value) is bool else 'value'} at line {line}"
-            parameters.append(parameter(len(parameters), name))
+                name, step = f"the {'test' if type(value) is bool else 'value'} at line {line}", Step.VARIABLE
+            parameters.append(parameter(len(parameters), name, step))
             parameters[-1].is_unnamed = slot >= len(names)
     return parameters
 

@@ -20,8 +20,8 @@ from jitnb.capture import limits
 from jitnb.capture.bytecode.decoder import RELEASES_FIRST_SLOT_FIRST
 from jitnb.capture.bytecode.machine import Frame
 from jitnb.capture.ownership import is_our_file, is_torch_file
-from jitnb.capture.tracing.sources import Source
 from jitnb.capture.tracing.values import Generator, Lazy, Method, Object, Super, View
+from jitnb.recording.sources import Source
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.outside import Outside

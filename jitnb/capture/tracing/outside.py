@@ -9,18 +9,16 @@ import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from jitnb.capture.breaks import Break, native
-from jitnb.capture.bytecode.instructions import EMPTY, Sentinel, content_key
+from jitnb.capture.bytecode.instructions import Sentinel, content_key
 from jitnb.capture.ownership import count_own_ancestors, is_our_file, is_permanent
-from jitnb.capture.running.helpers import same_value
 from jitnb.capture.tracing import storage
 from jitnb.capture.tracing.lifetimes import Lifetimes
-from jitnb.capture.tracing.sources import Checklist, Source, describe, parameter, with_article
+from jitnb.capture.tracing.sources import Checklist, describe, with_article
 from jitnb.capture.tracing.storage import Effect, Items, Table, refuse_if_long
 from jitnb.capture.tracing.tools import Tool
 from jitnb.capture.tracing.values import (
@@ -38,40 +36,34 @@ from jitnb.capture.tracing.values import (
 from jitnb.journal.origin import Origin
 from jitnb.journal.quoting import publish
 from jitnb.recording import History, Recorder, Refusal, is_handled, is_traceable
+from jitnb.recording.guards import Place
+from jitnb.recording.sources import Path, Source
 
 _NUMBERS = (int, float, range)
 _PLAIN_DICTS = (dict, OrderedDict, types.MappingProxyType)
 
 
-@dataclass
-class Memory:
-    """What one resume point has seen in earlier traces."""
-
-    shapes: History = field(default_factory=History)
-    numbers: dict[int, Any] = field(default_factory=dict)  # by source: the one value seen, or EMPTY after a second
-
-    def expect_changes(self, positions: list[int]) -> None:
-        """These live values were varying numbers where they came from."""
-        self.numbers.update({parameter(index).key: EMPTY for index in positions})
-
-
 class Outside:
     def __init__(
-        self, memory: Memory, dynamic: bool | None, locate: Callable[[], tuple[Origin | None, Any]], tool: Tool | None
+        self,
+        history: History,
+        dynamic: bool | None,
+        locate: Callable[[], tuple[Origin | None, Place]],
+        tool: Tool | None,
     ) -> None:
-        self.memory = memory
+        self.history = history
         self.dynamic = dynamic
         self.locate = locate
         self.checklist = Checklist(locate)
         self.tool = tool or Tool()
-        self.recorder = Recorder(memory.shapes, dynamic, self.tool.export)
+        self.recorder = Recorder(history, dynamic, self.tool.export)
         self.lifetimes = Lifetimes(self)
         self.effects: list[Effect] = []
         self.storage: list[Table | Items] = []  # all that is outside
         self.draws = 0  # from Python's random generators
         self.changes = 0  # counts writes to any storage
         self.oldest_write = 0  # the least `born` of the storage written since this was last set; -1 for outside storage
-        self.inputs: dict[int, Lazy | Number] = {}  # by the key under which the recorder knows them
+        self.inputs: dict[Path, Lazy | Number] = {}  # by the key under which the recorder knows them
         self.compared: dict[int, Object] = {}  # outside objects whose identity mattered
         self.on_read: Callable[[Table, Any], None] | None = None  # if set, told of each key read from outside
         # If set, told before an outside entry is replaced. True means that it answers for that write.
@@ -120,7 +112,7 @@ class Outside:
         self.checklist.guard(
             "length", f"len({{0}}) == {size}", (source,), f"is {size}", str(size), name=name, show=show
         )
-        return [self.read(each, f"{{0}}[{index}]", source) for index, each in enumerate(real)]
+        return [self.lazy(each, self.checklist.item(source, index)) for index, each in enumerate(real)]
 
     # --- from an unguarded value to a guarded one
 
@@ -179,20 +171,22 @@ class Outside:
 
     def expect_change(self, source: Source) -> None:
         """Take the number at `source` as an input from the first, with no need to see it change."""
-        self.memory.numbers[source.key] = EMPTY
+        self.history.expect_change(source.key)
 
     def is_varying(self, value: Any) -> bool:
         if type(value) is Lazy:
-            return self.memory.numbers.get(value.source.key) is EMPTY
+            return self.history.has_changed(value.source.key)
         return type(value) is Number and value.varies
 
     def _varies(self, real: Any, source: Source) -> bool:
         if self.dynamic is False:
             return False
-        seen = self.memory.numbers.setdefault(source.key, real)
-        if seen is not EMPTY and not same_value(seen, real):
-            seen = self.memory.numbers[source.key] = EMPTY
-        return seen is EMPTY or bool(self.dynamic and not source.is_setting and not source.is_routine)
+        key = source.key
+        # By text, which tells 0.0 from -0.0 and takes NaN for itself. An int may be too long to have any.
+        bits = type(real), real if type(real) in (int, str) else repr(real)
+        if not self.history.has_changed(key) and len(self.history.note(key, bits)) > 1:
+            self.history.expect_change(key)
+        return self.history.has_changed(key) or bool(self.dynamic and not source.is_setting and not source.is_routine)
 
     def _tensor(self, lazy: Lazy) -> Any:
         source = lazy.source

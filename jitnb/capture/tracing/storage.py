@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 from jitnb.capture import limits
 from jitnb.capture.breaks import Break, Hint, native
 from jitnb.capture.bytecode.instructions import EMPTY
-from jitnb.capture.running.helpers import get_field
-from jitnb.capture.tracing.sources import Source, describe
+from jitnb.capture.tracing.helpers import get_field
+from jitnb.capture.tracing.sources import describe
 from jitnb.capture.tracing.values import Object, View, is_constant, is_literal
 from jitnb.journal.quoting import as_name
+from jitnb.recording.sources import Source, Step
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.outside import Outside
@@ -188,7 +189,8 @@ class Table:
             show = lambda table: "absent"
             checklist.guard("absence", self.access.has, sources, "is present", "present", name=name, show=show)
         template = f"{{0}}.{key}" if self.access is FUNCTION else self.access.get
-        return self.outside.lazy(real, checklist.derive(template, sources, label))
+        step, detail = Step.ATTRIBUTE if self.label else Step.ITEM, key if type(key) in (int, str) else None
+        return self.outside.lazy(real, checklist.derive(template, sources, label, step, detail))
 
 
 def _get_entry(table: Any, key: Any) -> Any:

@@ -7,19 +7,23 @@ is simply run again. A *step* is a call made by a frame that could be resumed, a
 from __future__ import annotations
 
 import itertools
+import types
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from jitnb.capture import limits
+import torch
+
+from jitnb.capture import limits, policy
 from jitnb.capture.breaks import KINDS, Break, RegionBreak, Restart
 from jitnb.capture.bytecode.instructions import DONE, EMPTY, FUNCTION, Op
 from jitnb.capture.bytecode.machine import Machine, Raised
 from jitnb.capture.handlers import calls, iteration
 from jitnb.capture.handlers.table import DECLINE
 from jitnb.capture.ownership import is_our_file, is_transform
+from jitnb.capture.policy import Action
 from jitnb.capture.tracing.frames import (
     Loop,
     Shape,
@@ -30,29 +34,20 @@ from jitnb.capture.tracing.frames import (
     parameters_for,
     rebuild,
 )
-from jitnb.capture.tracing.outside import Memory, Outside
-from jitnb.capture.tracing.sources import Source
+from jitnb.capture.tracing.lessons import Lessons
+from jitnb.capture.tracing.outside import Outside
 from jitnb.capture.tracing.storage import Table
 from jitnb.capture.tracing.tools import Tool
-from jitnb.capture.tracing.values import Generator, Lazy, Number, Object, is_tensor
+from jitnb.capture.tracing.values import Generator, Lazy, Number, Object, Traced, is_tensor
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import RegionRecord
 from jitnb.options import Options
+from jitnb.recording import History, is_handled
+from jitnb.recording.guards import Place
+from jitnb.recording.sources import Path, Source
+from jitnb.recording.tensor_guards import path_of
 
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
-Place = tuple[tuple[bytes, int], ...]  # the code and position of each frame
-
-
-@dataclass
-class Lessons:
-    """What earlier traces of one compiled function have learnt."""
-
-    cut_loops: dict[tuple[bytes, int], Break | None] = field(default_factory=dict)  # each pass is a segment, and why
-    native_code: dict[bytes, Break] = field(default_factory=dict)
-    native_places: dict[Place, Break] = field(default_factory=dict)
-    inlined_regions: set[Any] = field(default_factory=set)  # the places and laps of calls that found no room
-    data_breaks: set[object] = field(default_factory=set)  # the places whose look at data Python needs the result of
-    failed_checks: Counter[str] = field(default_factory=Counter)  # by the message of the graph's assertion
 
 
 @dataclass
@@ -71,26 +66,24 @@ class Stop(Exception):
         return [self.call[0], *self.call[1], *self.call[2].values()] if self.call else [self.result]
 
 
-@dataclass
-class Abandon(Exception):
-    """A frame that is already half run gains nothing from capture."""
-
-    code: bytes
-    cause: Break
-
-
 class Tracer(Machine):
     frames: list[TracedFrame]
 
     def __init__(
-        self, memory: Memory, lessons: Lessons, options: Options, home: Origin, plan: Restart, tool: Tool | None = None
+        self,
+        history: History,
+        lessons: Lessons,
+        options: Options,
+        home: Origin,
+        plan: Restart,
+        tool: Tool | None = None,
     ) -> None:
         self.lessons = lessons
         self.options = options
         self.home = home  # the origin of whatever has no line of its own
         self.plan = plan
         self.tool = tool
-        self.outside = Outside(memory, options.dynamic, lambda: (self.origin, self.place), tool)
+        self.outside = Outside(history, options.dynamic, lambda: (self.origin, self.place), tool)
         self.recorder = self.outside.recorder
         self.resolve, self.concrete = self.outside.resolve, self.outside.concrete
         self.frames = []
@@ -104,10 +97,13 @@ class Tracer(Machine):
         self.module_classes: dict[str, str] = {}  # for the report too, by path
         self.start: Origin | None = None  # the line at which the trace begins
         self.has_asked_if_compiled = False  # the user's own code has
-        self.pins: dict[str, Place] = {}  # for each varying size or number: where its exact value was needed
+        self.pins: dict[Path, Place] = {}  # for each varying size or number: where its exact value was needed
         self.unrolled: set[Place] = set()  # the steps that take an item at a constant index
         self.step = 0
-        self._calls = 0
+        self.calls = 0  # that have been interpreted, steps or not
+        self.given_up: bytes | None = (
+            None  # the code of a frame that was half run already, and is better left to Python
+        )
         self._stopped_by: Break | None = None
         self._resumable: int | None = None  # while a handler runs frames of its own: how many lie under those
         self._located: tuple[int, Origin, Place] | None = None
@@ -166,9 +162,9 @@ class Tracer(Machine):
         return self._resumable is not None
 
     def _locate(self) -> tuple[int, Origin, Place]:
-        if self._located is None or self._located[0] != self._calls:
+        if self._located is None or self._located[0] != self.calls:
             place = tuple((each.decoded.key, each.position) for each in self.frames[: self._resumable])
-            self._located = self._calls, origin_of(self.frames) or self.home, place
+            self._located = self.calls, origin_of(self.frames) or self.home, place
         return self._located
 
     # --- what handlers use
@@ -227,7 +223,7 @@ class Tracer(Machine):
 
     def restart_for(self, generator: Generator) -> Restart:
         if isinstance(self._stopped_by, RegionBreak):  # not worth a break
-            self.lessons.inlined_regions.add(self._stopped_by.site)
+            self.lessons = replace(self.lessons, inlined_regions=self.lessons.inlined_regions | {self._stopped_by.site})
             return Restart()
         frame = generator.frame
         cause = Break("live_generator", frame.decoded.code.co_name) if frame.is_users else Break("native_call")
@@ -236,19 +232,18 @@ class Tracer(Machine):
     # --- the machine's questions
 
     def perform(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        self._calls += 1
+        self.calls += 1
         if self.tool and (
             handler := self.tool.handler_for(callee := function.real if type(function) is Lazy else function)
         ):
             result = handler(self, callee, args, kwargs)
             if result is not DECLINE:
                 return result
-        if (
-            not self._calls % 1000
-            and self._calls > limits.CALLS_PER_TRACE + self.recorder.ops * limits.CALLS_PER_OPERATOR
-        ):
+        if not self.calls % 1000:
             frame = self.frames[min(1, len(self.frames) - 1)]
-            self._give_up(frame, Break("limit", f"{frame.decoded.code.co_name} is mostly Python, so it runs in Python"))
+            decision = policy.for_trace(frame.decoded.code.co_name, self.calls, self.recorder.ops)
+            if decision.action is Action.EAGER_FUNCTION:
+                raise self._give_up(frame, decision.reason)
         if self._resumable is not None:
             return calls.dispatch(self, function, args, kwargs)
         self._leave_inspected_draw()
@@ -260,8 +255,9 @@ class Tracer(Machine):
             raise self._stop(call, self.plan.cause)
         before = self.outside.changes, self.recorder.ops
         try:
-            if before[1] >= limits.OPERATORS_PER_GRAPH:
-                raise Stop(call=call, cause=Break("limit", f"the graph reached {before[1]:,} operators"))
+            decision = policy.for_operator(before[1], self._outside_operands(function, args))
+            if decision.action is Action.SPLIT:
+                raise Stop(call=call, cause=Break("limit", decision.reason))
             if self.lessons.native_places and (known := self.lessons.native_places.get(self.place)):
                 self._give_way(call, known)
             return self._dispatch_noting_pins(call)
@@ -295,6 +291,19 @@ class Tracer(Machine):
             raise Restart(self.step, cause)
         raise self._stop(call, cause)
 
+    def _outside_operands(self, function: Traced, args: Sequence[Traced]) -> int:
+        """The length of the outside list of tensors that an operator such as `torch.stack` is given."""
+        items = args[0].real if args and type(args[0]) in (Lazy, Object) else None  # type: ignore[union-attr]
+        if type(items) not in (list, tuple) or not items or not issubclass(type(items[0]), torch.Tensor):
+            return 0
+        callee = function.real if type(function) is Lazy else function
+        is_operator = type(callee) is types.BuiltinFunctionType and callee is not len and is_handled(callee)
+        return len(items) if is_operator and not (self.options.fullgraph or self.tool) else 0
+
+    def _cut_loops(self, heads: Sequence[tuple[bytes, int]], cause: Break | None) -> Restart:
+        self.lessons = replace(self.lessons, cut_loops={**self.lessons.cut_loops, **dict.fromkeys(heads, cause)})
+        return Restart()
+
     def _give_way(self, call: Call, cause: Break) -> None:
         """This step's guards keep failing, so it is to be native. If it advances a loop, the loop is cut instead."""
         frame = self.frames[-1]
@@ -302,15 +311,14 @@ class Tracer(Machine):
         if call[0] is not next or head not in frame.loops or frame.loops[head].is_over_layers:
             raise self._stop(call, cause)
         if (frame.decoded.key, head) not in self.lessons.cut_loops:
-            self.lessons.cut_loops[frame.decoded.key, head] = cause
-            raise Restart
+            raise self._cut_loops([(frame.decoded.key, head)], cause)
 
     def _dispatch_noting_pins(self, call: Call) -> Any:
         symbols = self.recorder.symbols
         conditions = len(symbols.env.guards)
         result = calls.dispatch(self, *call)
         if len(symbols.env.guards) > conditions:
-            self.pins.update(dict.fromkeys(symbols.pinned_since(conditions), self.place))
+            self.pins.update(dict.fromkeys(map(path_of, symbols.pinned_since(conditions)), self.place))
         return result
 
     def _leave_inspected_draw(self) -> None:
@@ -321,7 +329,7 @@ class Tracer(Machine):
     def leave_inspected_data(self, with_unused: bool = False) -> None:
         """Python needs a size or number that the graph was to find in data, so finding it is a break after all."""
         if self.recorder.findings and (places := self.recorder.findings.needed_in_python(with_unused)):
-            self.lessons.data_breaks |= places
+            self.lessons = replace(self.lessons, data_breaks=self.lessons.data_breaks | places)
             raise Restart
 
     def _library_call_around(self, cause: Break) -> TracedFrame | None:
@@ -366,8 +374,7 @@ class Tracer(Machine):
                 if not loop.is_over_layers and (frame.decoded.key, head) not in self.lessons.cut_loops
             ]
             if heads:  # or else the passes before and after the break would be unrolled into every segment
-                self.lessons.cut_loops.update(dict.fromkeys(heads))
-                raise Restart
+                raise self._cut_loops(heads, None)
         return Stop(call=call, cause=cause)
 
     def decide(self, condition: Any) -> bool:
@@ -417,23 +424,20 @@ class Tracer(Machine):
 
     def _check_unrolling(self, frame: TracedFrame, loop: Loop, key: tuple[bytes, int]) -> None:
         ops_per_pass = (self.recorder.ops - loop.ops_before) / (loop.passes - 1)
-        passes = max(loop.passes, loop.length or 0)
-        most = limits.OPERATORS_PER_GRAPH if self.options.fullgraph else limits.UNROLLED_OPERATORS
-        if passes * ops_per_pass <= most and passes <= max(most, limits.UNROLLED_PASSES):
-            return
-        if ops_per_pass >= limits.OPERATORS_WORTH_A_SEGMENT and self._resumable is None:
-            self.lessons.cut_loops[key] = Break("long_loop")
-            raise Restart
-        name = frame.decoded.code.co_name
-        self._give_up(frame, Break("limit", f"{name} has a loop that is too long to unroll, so it runs in Python"))
+        passes, name = max(loop.passes, loop.length or 0), frame.decoded.code.co_name
+        decision = policy.for_loop(name, passes, ops_per_pass, self._resumable is None, self.options.fullgraph)
+        if decision.action is Action.SPLIT:
+            raise self._cut_loops([key], Break("long_loop"))
+        if decision.action is Action.EAGER_FUNCTION:
+            raise self._give_up(frame, decision.reason)
 
-    def _give_up(self, frame: TracedFrame, cause: Break) -> None:
+    def _give_up(self, frame: TracedFrame, reason: str) -> Restart:
+        """Make the call that started the frame native."""
         self.leave_inspected_data(with_unused=True)
-        if self._resumable is not None and frame in self.frames[self._resumable :]:
-            raise Restart(self.step, cause)
-        if frame.born is None:
-            raise Abandon(frame.decoded.key, cause)
-        raise Restart(frame.born, cause)
+        is_in_handler = self._resumable is not None and frame in self.frames[self._resumable :]
+        if frame.born is None and not is_in_handler:
+            self.given_up = frame.decoded.key
+        return Restart(self.step if is_in_handler else frame.born, Break("limit", reason))
 
 
 def _kind_of_branch(frame: TracedFrame) -> str | None:

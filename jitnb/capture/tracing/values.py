@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 import torch
 
 from jitnb.capture.bytecode.instructions import Sentinel
-from jitnb.capture.tracing.sources import Source
+from jitnb.recording.sources import Source
 from jitnb.torch_private import FakeTensor
 
 if TYPE_CHECKING:

@@ -1,0 +1,147 @@
+"""The policy's decisions as a table, and what follows from them in compiled code."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import jitnb
+from jitnb.capture import limits, policy
+from jitnb.capture.policy import Action, MissFacts, Work
+from tests.capture.harness import run_cell
+from tests.comparing import assert_same
+
+PINNED = {"can_split": True, "is_pinned": True}
+TINY = Work(segments=1, guards=40, graphs=1, operators=1, elements=30)
+
+
+@pytest.mark.parametrize(
+    ("facts", "action", "reason"),
+    [
+        ({}, Action.COMPILE, ""),
+        ({"misses": 2, "values": 2, **PINNED}, Action.COMPILE, ""),
+        ({"misses": 3, "values": 3, **PINNED}, Action.SPLIT, "n keeps changing"),
+        ({"misses": 3, "values": 3, "can_split": True}, Action.COMPILE, ""),
+        ({"misses": 3, "values": 3, "is_pinned": True}, Action.COMPILE, ""),
+        ({"misses": 3, "values": 3, "splits_here": 4, **PINNED}, Action.COMPILE, ""),
+        ({"splits": 1, **PINNED}, Action.SPLIT, "n has changed"),
+        ({"splits": 3, "has_parameters": True, **PINNED}, Action.SPLIT, "n has changed"),
+        ({"splits": 3, **PINNED}, Action.EAGER_FUNCTION, "n has changed, like other values, so f runs in Python"),
+        ({"variants": 8, "values": 8, "can_split": True}, Action.SPLIT, "n keeps changing"),
+        ({"variants": 8, "values": 8}, Action.EAGER_CALL, "n keeps changing: after 8 variants, new cases run eagerly"),
+        ({"variants": 8, "misses": 5}, Action.EAGER_CALL, "n has changed: after 8 variants, new cases run eagerly"),
+    ],
+)
+def test_after_a_miss(facts, action, reason):
+    assert policy.after_miss(MissFacts("n", function="f", **facts)) == policy.Decision(action, reason)
+
+
+@pytest.mark.parametrize(
+    ("decide", "arguments", "action"),
+    [
+        (policy.for_loop, ("f", 100, 20, True, False), Action.COMPILE),
+        (policy.for_loop, ("f", 101, 20, True, False), Action.SPLIT),
+        (policy.for_loop, ("f", 101, 20, True, True), Action.COMPILE),
+        (policy.for_loop, ("f", 101, 20, False, False), Action.EAGER_FUNCTION),
+        (policy.for_loop, ("f", 1000, 5, True, False), Action.EAGER_FUNCTION),
+        (policy.for_trace, ("f", 101_000, 2), Action.COMPILE),
+        (policy.for_trace, ("f", 101_000, 1), Action.EAGER_FUNCTION),
+        (policy.for_operator, (19_999, 256), Action.COMPILE),
+        (policy.for_operator, (20_000, 0), Action.SPLIT),
+        (policy.for_operator, (0, 257), Action.SPLIT),
+        (policy.for_work, ("f", Work()), Action.COMPILE),
+        (policy.for_work, ("f", TINY), Action.EAGER_FUNCTION),
+        (policy.for_work, ("f", TINY.plus(Work(operators=1), 20)), Action.COMPILE),
+        (policy.for_work, ("f", TINY.plus(Work(elements=1e6), 1)), Action.COMPILE),
+        (policy.for_work, ("f", TINY.plus(Work(elements=math.inf), 1)), Action.COMPILE),
+        (policy.for_work, ("f", TINY.plus(Work(elements=math.inf), 0)), Action.EAGER_FUNCTION),
+    ],
+)
+def test_other_decisions(decide, arguments, action):
+    assert decide(*arguments).action is action
+
+
+@pytest.fixture
+def soon(monkeypatch):
+    monkeypatch.setattr(limits, "CALLS_BEFORE_REVIEW", 4)
+    monkeypatch.setattr(limits, "PASSES_BEFORE_REVIEW", 4)
+
+
+def hits(capture):
+    return sum(each.hits for each in capture.variants)
+
+
+def test_a_tiny_module_is_compiled_at_first_and_then_runs_eagerly(capture):
+    model, x = nn.Sequential(nn.Linear(2, 2)), torch.ones(2)
+    compiled = capture(model)
+    for _ in range(limits.CALLS_BEFORE_REVIEW + 50):
+        result = compiled(x)
+    assert_same(result, model(x))
+    assert hits(capture) == limits.CALLS_BEFORE_REVIEW and len(capture.graphs) == 1  # and none for its child
+    assert ["too little tensor work" in each.reason for each in capture.fallbacks] == [True]
+
+
+@pytest.mark.parametrize(("size", "options"), [(200_000, {}), (2, {"fullgraph": True})])
+def test_code_that_pays_or_must_be_a_graph_stays_compiled(capture, soon, size, options):
+    compiled = capture(lambda x: x.sin(), **options)
+    for _ in range(12):
+        compiled(torch.ones(size))
+    assert hits(capture) == 12 and not capture.fallbacks
+
+
+def test_larger_inputs_are_compiled_again(capture, soon):
+    compiled = capture(lambda x: x.sin())
+    for size in [2] * 5 + [200_000] * 20:
+        compiled(torch.ones(size))
+    assert capture.fallbacks and capture.variants[1].hits > 8
+
+
+CELL = """
+import torch
+data = torch.ones(2)
+def step(x): return x + data
+def f(x):
+    for _ in range(8):
+        print(end="")
+        y = step(x)
+    return y
+"""
+
+
+@pytest.mark.parametrize(
+    ("edit", "is_afresh"),
+    [
+        (CELL, False),
+        (CELL.replace("range(8)", "range(9)"), True),
+        ("def step(x): return x - data", True),
+        ("data = torch.ones(100_000, 2)", True),
+    ],
+)
+def test_only_an_edit_starts_a_light_loop_afresh(capture, soon, edit, is_afresh):
+    world, x = run_cell(CELL, {}), torch.ones(2)
+    capture(world["f"])(x)
+    before = hits(capture)
+    run_cell(edit, world)
+    assert_same(capture(world["f"])(x), world["f"](x))
+    assert capture.fallbacks and (hits(capture) > before) == is_afresh
+
+
+def test_a_checkpoint_recomputes_a_call_that_has_since_been_left_to_python(soon, seen):
+    layer, x = nn.Linear(2, 2), torch.ones(2, requires_grad=True)
+    gradients = []
+    for block in (layer, jitnb.compile(layer, backend="aot_eager")):
+        total = sum(checkpoint(lambda x, block=block: block(x).sin(), x * k, use_reentrant=False) for k in range(8))
+        gradients.append(torch.autograd.grad(total.sum(), [x, layer.weight]))
+    assert_same(*gradients)
+    assert seen.graphs and "too little" in seen.fallbacks["limit"]
+
+
+def test_an_operator_on_hundreds_of_outside_tensors_is_left_to_python(capture):
+    def f(samples):
+        return torch.stack(samples).sum(0) * len(samples)
+
+    samples = list(torch.randn(limits.OPERANDS + 1, 2))
+    assert_same(capture(f)(samples), f(samples))
+    assert [each.ops for each in capture.graphs] == [2] and "faster in Python" in capture.fallbacks[0].reason
