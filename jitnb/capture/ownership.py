@@ -39,8 +39,8 @@ def is_torch_file(file: str) -> bool:
     return file.startswith(_TORCH)
 
 
-def is_distributions_file(file: str) -> bool:
-    return file.startswith(os.path.join(_TORCH, "distributions", ""))
+def validates_distributions(file: str) -> bool:
+    return file == torch.distributions.distribution.__file__
 
 
 def is_third_party_file(file: str) -> bool:

@@ -1,4 +1,4 @@
-"""A callable in, its twin out: another object that passes for it and shares its state, but is called another way.
+"""Makes the twin of a callable: an object that looks like it and shares its state, but is called another way.
 
 Tools that take code apart (pickle, `inspect`, TorchScript, fx) find the original's class, name, code and globals on a
 twin, and so work on the original. A function or a builtin gets a proxy. A module, or any other instance of a Python
@@ -141,7 +141,7 @@ class _BindingProxy(_Proxy):
 # --- modules and other instances of Python classes
 
 
-class _Call:
+class _CallOfTwin:
     """A twin's `__call__`. The code that it runs is given the original as `self`, unless identity matters."""
 
     def __get__(self, twin: Any, owner: type) -> Any:
@@ -154,7 +154,7 @@ class _Call:
         return twin._jitnb_call
 
 
-class _Forward:
+class _ForwardOfTwin:
     """A twin's `forward`. It is looked up each time, since a class can be given another."""
 
     def __get__(self, twin: Any, owner: type) -> Any:
@@ -170,7 +170,7 @@ class _Instance:
     """
 
     __slots__ = ()
-    __call__ = _Call()
+    __call__ = _CallOfTwin()
     _jitnb_original: Any
     _jitnb_wrap: Wrap
     _jitnb_has_hooks: bool
@@ -236,7 +236,7 @@ def _subclass_of(cls: type) -> type:
     if hasattr(cls, "__del__"):  # what it would release is the original's
         members["__del__"] = lambda twin: None
     if issubclass(cls, nn.Module):
-        members["forward"] = _Forward()
+        members["forward"] = _ForwardOfTwin()
         members |= {name: _noting_hooks(cls, name) for name in _HOOK_REGISTRARS}
         members |= {name: _left_to_original(name) for name in METHODS_TIED_TO_IDENTITY if hasattr(cls, name)}
     else:

@@ -1,4 +1,4 @@
-"""A code object of CPython 3.11 to 3.14 in, our instructions out. No other module names an opcode or a version."""
+"""Turns code of CPython 3.11 to 3.14 into our instructions. No other module names an opcode or a version."""
 
 from __future__ import annotations
 

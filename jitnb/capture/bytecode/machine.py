@@ -1,4 +1,4 @@
-"""The stack machine: frames in, a result out. Frames are data, so a run can stop anywhere and go on later.
+"""The stack machine that runs our instructions. Frames are data, so a run can stop anywhere and go on later.
 
 It moves values without looking at them. Its subclasses say what a call does: the tracer on stand-in values, and the
 concrete interpreter on real ones.

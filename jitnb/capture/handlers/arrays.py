@@ -17,7 +17,7 @@ import torch
 
 from jitnb.capture.breaks import Break, Hint, native
 from jitnb.capture.handlers import folding
-from jitnb.capture.handlers.table import DECLINE, Callee, handles, handles_each
+from jitnb.capture.handlers.table import DECLINE, Args, Callee, Keywords, handles, handles_each
 from jitnb.capture.handlers.world import iterate, new_list
 from jitnb.capture.tracing.values import SYMBOLS, Object, Traced, is_constant, is_tensor
 from jitnb.recording.inputs import address_span, intersect
@@ -111,7 +111,7 @@ def shares_memory(array: np.ndarray, *tensors: torch.Tensor) -> bool:
     return any(intersect(span, address_span(tensor.untyped_storage())) for tensor in tensors)
 
 
-def _compute(t: Tracer, function: Callee, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
+def _compute(t: Tracer, function: Callee, args: Args, kwargs: Keywords) -> Any:
     if "out" in kwargs:
         raise native("writes to an array", Hint.USE_TORCH)
     spelling = _Spelling(t)
@@ -132,7 +132,7 @@ def _compute(t: Tracer, function: Callee, args: tuple[Traced, ...], kwargs: dict
     return t.outside.read(real, template, *spelling.sources, label=call)
 
 
-def call(t: Tracer, function: Callee, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
+def call(t: Tracer, function: Callee, args: Args, kwargs: Keywords) -> Any:
     """A method of an array or scalar, or a pure builtin such as `math.sqrt` given a scalar; else DECLINE."""
     if not any(is_numpy(t.resolve(each)) for each in args):
         return DECLINE

@@ -11,17 +11,12 @@ from typing import TYPE_CHECKING, Any
 from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode.instructions import EMPTY, MISSING
 from jitnb.capture.handlers import attributes, folding, stand_ins, tensors
-from jitnb.capture.handlers.table import DECLINE, Callee, handles, handles_each, stands_in
+from jitnb.capture.handlers.table import DECLINE, Callee, handles, handles_each
 from jitnb.capture.handlers.world import iterate, kind_of
 from jitnb.capture.tracing.values import Object, Traced, is_constant, is_tensor
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
-
-stands_in(any, stand_ins.any_true)
-stands_in(all, stand_ins.all_true)
-stands_in(math.prod, stand_ins.product)
-stands_in(functools.reduce, stand_ins.reduce)
 
 
 @handles(sum)

@@ -1,7 +1,8 @@
 """Functions under `functools.cache` or `lru_cache`.
 
-A cache may be cleared, so the segment calls the function among its guards. That is too early unless the call can
-neither see nor change anything. A library's is trusted in that, and the user's is traced to find out.
+A cache may be cleared, so compiled code calls the function again on every run, while it checks its guards. That is
+earlier than eager code would, which is only safe if the function is pure. A library's function is assumed to be pure,
+and the user's is traced to find out.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from jitnb.capture.breaks import Break, Hint, native
 from jitnb.capture.bytecode.instructions import EMPTY
 from jitnb.capture.bytecode.machine import Raised
 from jitnb.capture.handlers import folding
-from jitnb.capture.handlers.table import DECLINE, Callee, handles
+from jitnb.capture.handlers.table import DECLINE, Args, Callee, Keywords, handles
 from jitnb.capture.handlers.world import attributes_of
 from jitnb.capture.ownership import is_permanent
 from jitnb.capture.tracing.sources import call_template
@@ -40,9 +41,7 @@ def _call_cached(t: Tracer, cached: Traced, /, *args: Traced, **kwargs: Traced) 
     return call(t, cached, wrapped, args, kwargs)
 
 
-def _call_librarys(
-    t: Tracer, cached: Object, wrapped: Callee, args: tuple[Traced, ...], kwargs: dict[str, Traced]
-) -> Any:
+def _call_librarys(t: Tracer, cached: Object, wrapped: Callee, args: Args, kwargs: Keywords) -> Any:
     assert cached.source
     values = [t.resolve(each) for each in (*args, *kwargs.values())]
     if _varies(t, tuple(values)) and (sizes := _work_out_sizes(t, wrapped, args, kwargs)) is not DECLINE:
@@ -70,7 +69,7 @@ def _varies(t: Tracer, argument: Traced) -> bool:
     return type(value) in SYMBOLS or t.outside.is_varying(value)
 
 
-def _work_out_sizes(t: Tracer, function: Traced, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
+def _work_out_sizes(t: Tracer, function: Traced, args: Args, kwargs: Keywords) -> Any:
     """Trace past the cache if the function only does arithmetic, since a key would fix the sizes. Else DECLINE."""
     region, ops = t.recorder.region(), t.recorder.ops
     with t.watching_effects() as has_effects:
@@ -87,7 +86,7 @@ def _work_out_sizes(t: Tracer, function: Traced, args: tuple[Traced, ...], kwarg
     return result if isinstance(result, tuple) or folding.is_numeric(result) else DECLINE
 
 
-def _call_users(t: Tracer, cached: Object, wrapped: Traced, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
+def _call_users(t: Tracer, cached: Object, wrapped: Traced, args: Args, kwargs: Keywords) -> Any:
     assert cached.source
     keys = [_key(t, each) for each in (*args, *kwargs.values())]
     signature = tuple(kwargs), *((type(each), each) for each in keys)
@@ -115,7 +114,7 @@ def _key(t: Tracer, argument: Traced) -> Any:
     return key
 
 
-def _require_purity(t: Tracer, function: Traced, args: list[Traced], kwargs: dict[str, Traced]) -> None:
+def _require_purity(t: Tracer, function: Traced, args: list[Traced], kwargs: Keywords) -> None:
     def check(table: Table, key: object) -> None:
         entry = table.entries.get(key, EMPTY)
         is_fixed = entry is EMPTY or table.access is FUNCTION or (type(entry) is Lazy and _is_fixed(entry.real))

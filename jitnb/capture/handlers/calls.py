@@ -41,7 +41,7 @@ from jitnb.capture.handlers import (  # noqa: F401 - importing a module enters i
     triton_launches,
     variables,
 )
-from jitnb.capture.handlers.table import DECLINE, HANDLERS, Callee, handles
+from jitnb.capture.handlers.table import DECLINE, HANDLERS, Args, Callee, Keywords, handles
 from jitnb.capture.handlers.world import as_object, attributes_of, closure_of, code_of, fields_of, iterate, new_dict
 from jitnb.capture.markers import DISABLED_CODE
 from jitnb.capture.ownership import is_library_file, is_our_file, is_torch_file
@@ -58,7 +58,7 @@ _PATH = re.compile(r"[\w.]+")
 _SPELLINGS = {"bool": "the test", "getitem": "indexing", "store_item": "assignment to an item", "unpack": "unpacking"}
 
 
-def dispatch(t: Tracer, function: Traced, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
+def dispatch(t: Tracer, function: Traced, args: Args, kwargs: Keywords) -> Any:
     function = t.resolve(function)
     kind = type(function)
     if kind is Method:
@@ -77,7 +77,7 @@ def dispatch(t: Tracer, function: Traced, args: tuple[Traced, ...], kwargs: dict
     raise Break("raises")
 
 
-def dispatch_within_step(t: Tracer, function: Traced, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
+def dispatch_within_step(t: Tracer, function: Traced, args: Args, kwargs: Keywords) -> Any:
     """For a frame that cannot be resumed, such as a property's. Its break is reported at the step that ran it."""
     try:
         return dispatch(t, function, args, kwargs)
@@ -89,7 +89,7 @@ def dispatch_within_step(t: Tracer, function: Traced, args: tuple[Traced, ...], 
         raise advice.fitted(cause, files).of_outer_call() from None
 
 
-def _call_constant(t: Tracer, function: Callee, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
+def _call_constant(t: Tracer, function: Callee, args: Args, kwargs: Keywords) -> Any:
     is_python = type(function) is types.FunctionType
     is_named = is_python and "<locals>" not in function.__code__.co_qualname  # a closure's handler is called later
     handler = HANDLERS.get(function) or (is_named and HANDLERS.get(_full_name(function)))
@@ -105,10 +105,10 @@ def _call_constant(t: Tracer, function: Callee, args: tuple[Traced, ...], kwargs
         return result
     if isinstance(function, type):
         return objects.call_class(t, function, args, kwargs)
-    raise native("is not written in Python, and jitnb has no rule for it")
+    raise native("is not written in Python, and has no tracing rule")
 
 
-def _apply(t: Tracer, handler: Callee, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
+def _apply(t: Tracer, handler: Callee, args: Args, kwargs: Keywords) -> Any:
     try:
         return handler(t, *args, **kwargs)
     except TypeError as error:
@@ -124,7 +124,7 @@ def _full_name(function: Callee) -> str:
     return f"{function.__globals__.get('__name__')}.{function.__code__.co_qualname}"
 
 
-def _call_python(t: Tracer, function: Traced, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
+def _call_python(t: Tracer, function: Traced, args: Args, kwargs: Keywords) -> Any:
     code = code_of(t, function)
     if code is DISABLED_CODE:
         raise Break("disabled")
@@ -158,7 +158,7 @@ def _call_python(t: Tracer, function: Traced, args: tuple[Traced, ...], kwargs: 
     return frame
 
 
-def _obey_marks(t: Tracer, function: Traced, real: Callee, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
+def _obey_marks(t: Tracer, function: Traced, real: Callee, args: Args, kwargs: Keywords) -> Any:
     """Honour `torch.compiler.disable` and `assume_constant_result`, except where torch has marked its own code."""
     if real.__dict__.get("_torchdynamo_disable"):
         original = inspect.unwrap(real)
@@ -170,9 +170,7 @@ def _obey_marks(t: Tracer, function: Traced, real: Callee, args: tuple[Traced, .
     return DECLINE
 
 
-def _bind(
-    t: Tracer, function: Traced, code: types.CodeType, args: tuple[Traced, ...], kwargs: dict[str, Traced]
-) -> list[Any]:
+def _bind(t: Tracer, function: Traced, code: types.CodeType, args: Args, kwargs: Keywords) -> list[Any]:
     """The slots of the parameters. If the arguments do not fit, Python makes the call and words the error."""
     positional, named = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
     names = code.co_varnames
@@ -248,7 +246,7 @@ def _callee(function: object, args: tuple[object, ...]) -> Any:
     return function
 
 
-def guard_callee(t: Tracer, function: Traced, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> None:
+def guard_callee(t: Tracer, function: Traced, args: Args, kwargs: Keywords) -> None:
     """Tie a decision to call something natively to that thing, so that an edit of it is traced afresh."""
     callee = t.resolve(_callee(function, args))
     if type(callee) is Method:
@@ -257,7 +255,7 @@ def guard_callee(t: Tracer, function: Traced, args: tuple[Traced, ...], kwargs: 
         code_of(t, callee)
 
 
-def name_of(t: Tracer, function: Traced, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> str:
+def name_of(t: Tracer, function: Traced, args: Args, kwargs: Keywords) -> str:
     """What to call an operation in the report."""
     callee = _callee(function, args)
     if callee in (getattr, primitives.store_attribute) if is_constant(callee) else False:

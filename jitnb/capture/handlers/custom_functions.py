@@ -20,7 +20,7 @@ from jitnb.capture.bytecode.instructions import EMPTY
 from jitnb.capture.bytecode.machine import Raised
 from jitnb.capture.handlers import attributes, tensors
 from jitnb.capture.handlers.operands import refusals_as_breaks
-from jitnb.capture.handlers.table import handles
+from jitnb.capture.handlers.table import Args, handles
 from jitnb.capture.handlers.world import attributes_of, code_of, real_class
 from jitnb.capture.ownership import is_library_file
 from jitnb.capture.tracing import storage
@@ -119,7 +119,7 @@ def _apply(t: Tracer, cls: Traced, /, *args: Traced, **kwargs: Traced) -> Any:
         return tuple(map(finish, result)) if type(result) is tuple else finish(result)
 
 
-def _forward(t: Tracer, cls: Traced, args: tuple[Traced, ...], needs_grad: tuple[bool, ...]) -> tuple[Any, Object]:
+def _forward(t: Tracer, cls: Traced, args: Args, needs_grad: tuple[bool, ...]) -> tuple[Any, Object]:
     context = t.invoke(Context, needs_grad)
     forward, set_up = (t.resolve(attributes.get_attribute(t, cls, name)) for name in ("forward", "setup_context"))
     if set_up is torch.autograd.Function.setup_context:
@@ -137,7 +137,7 @@ def _forward(t: Tracer, cls: Traced, args: tuple[Traced, ...], needs_grad: tuple
     return tuple(map(t.resolve, result)) if type(result) is tuple else result, context
 
 
-def _apply_with_history(t: Tracer, cls: Traced, args: tuple[Traced, ...], needs_grad: tuple[bool, ...]) -> Any:
+def _apply_with_history(t: Tracer, cls: Traced, args: Args, needs_grad: tuple[bool, ...]) -> Any:
     with t.watching_effects() as has_effects:
         region = t.recorder.region()
         with t.recorder.function_body(is_backward=False):
@@ -182,8 +182,8 @@ def _trace_backward(
     t: Tracer,
     backward: Traced,
     context: Object,
-    args: tuple[Traced, ...],
-    results: tuple[Traced, ...],
+    args: Args,
+    results: Args,
     *,
     with_grad: bool,
 ) -> tuple[torch.fx.GraphModule, list[Any]]:
@@ -272,7 +272,7 @@ def _checkpoint(t: Tracer, function: Traced, /, *args: Traced, **kwargs: Traced)
         return result
 
 
-def _check_reentrant_result(t: Tracer, result: Traced, args: tuple[Traced, ...]) -> None:
+def _check_reentrant_result(t: Tracer, result: Traced, args: Args) -> None:
     """It is a custom function's: each tensor at the top level gets a new history, and none inside a container does."""
     result = t.resolve(result)
     for each in map(t.resolve, result if type(result) is tuple else (result,)):

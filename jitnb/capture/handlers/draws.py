@@ -1,7 +1,7 @@
 """Numbers from Python's `random`, as inputs of the graph.
 
-A segment may do nothing until all its guards hold. So it draws from a copy of the generator among its guards, and
-makes the same draws from the real one with its other effects.
+Compiled code may have no side effect until all its guards hold. So while it checks them it draws from a copy of the
+generator, and after the graph it makes the same draws from the real one.
 """
 
 from __future__ import annotations

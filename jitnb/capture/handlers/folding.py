@@ -12,7 +12,7 @@ import torch
 
 from jitnb.capture.breaks import Break, native
 from jitnb.capture.bytecode.machine import Raised
-from jitnb.capture.handlers.table import DECLINE, BuiltinMethod, Callee
+from jitnb.capture.handlers.table import DECLINE, Args, BuiltinMethod, Callee, Keywords
 from jitnb.capture.handlers.world import error, iterate, new_dict, new_list
 from jitnb.capture.ownership import is_builtin_class, is_permanent
 from jitnb.capture.tracing.sources import call_template
@@ -74,7 +74,7 @@ def is_numeric(value: Traced) -> bool:
     return type(value) in (int, float, bool, range, Number) or type(value) in SYMBOLS
 
 
-def fold(t: Tracer, function: Callee, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
+def fold(t: Tracer, function: Callee, args: Args, kwargs: Keywords) -> Any:
     values = [t.resolve(each) for each in args]
     keeps_numbers = function in (abs, float, int, max, min, round) or getattr(function, "__module__", "") == "math"
     if keeps_numbers and not kwargs and values and all(map(is_numeric, values)):
@@ -165,7 +165,7 @@ def from_real(t: Tracer, real: object) -> Any:
     raise native(f"returns a {kind.__name__}, which cannot be made during a trace")
 
 
-def assume_constant(t: Tracer, function: Callee, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
+def assume_constant(t: Tracer, function: Callee, args: Args, kwargs: Keywords) -> Any:
     """Call a function once, now, because its author has promised that the result does not change."""
 
     def real(value: Traced) -> Any:

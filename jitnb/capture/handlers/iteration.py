@@ -18,7 +18,7 @@ from jitnb.capture.bytecode.instructions import EMPTY, Op
 from jitnb.capture.bytecode.machine import Raised
 from jitnb.capture.handlers import dictionaries, folding, sequences, stand_ins, tensors
 from jitnb.capture.handlers.attributes import special
-from jitnb.capture.handlers.table import Callee, handles, handles_each, stands_in
+from jitnb.capture.handlers.table import Callee, handles, handles_each
 from jitnb.capture.handlers.world import attributes_of, error, is_error, iterate, kind_of, new_object
 from jitnb.capture.tracing.lifetimes import is_held
 from jitnb.capture.tracing.storage import Items, Table
@@ -26,23 +26,6 @@ from jitnb.capture.tracing.values import Generator, Lazy, Number, Object, Traced
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
-
-for _original, _stand_in in {
-    enumerate: stand_ins.Enumerate,
-    zip: stand_ins.Zip,
-    map: stand_ins.Map,
-    filter: stand_ins.Filter,
-    itertools.count: stand_ins.Count,
-    itertools.repeat: stand_ins.Repeat,
-    itertools.chain: stand_ins.chain,
-    vars(itertools.chain)["from_iterable"]: stand_ins.chain_from,
-    itertools.islice: stand_ins.islice,
-    itertools.accumulate: stand_ins.accumulate,
-    itertools.starmap: stand_ins.starmap,
-    itertools.pairwise: stand_ins.pairwise,
-    itertools.zip_longest: stand_ins.zip_longest,
-}.items():
-    stands_in(_original, _stand_in)  # type: ignore[arg-type]
 
 
 def _iterator(t: Tracer, cls: type, **state: Traced) -> Object:

@@ -25,16 +25,21 @@ from jitnb.capture.ownership import is_torch_file
 from jitnb.capture.tracing.frames import TracedFrame
 from jitnb.capture.tracing.storage import Table
 from jitnb.capture.tracing.values import Lazy, Object, Traced
-from jitnb.torch_private import are_functorch_transforms_active, call_module, get_tracing_state, log_api_usage_once
+from jitnb.torch_private import (
+    HOOK_TABLES,
+    MEMBER_TABLES,
+    are_functorch_transforms_active,
+    call_module,
+    get_tracing_state,
+    log_api_usage_once,
+)
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_NO_HOOKS = "not (" + " or ".join(f"{{0}}['{name}']" for name in _HOOKS) + ")"
+_NO_HOOKS = "not (" + " or ".join(f"{{0}}['{name}']" for name in HOOK_TABLES) + ")"
 _NO_GLOBAL_HOOKS = _NO_HOOKS.replace("['", "['_global")
 _MODULE_GLOBALS = vars(sys.modules[nn.Module.__module__])
-_MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
 
 
 @handles(nn.Module.__call__)
@@ -46,7 +51,7 @@ def _call_module(t: Tracer, module: Traced, /, *args: Traced, **kwargs: Traced) 
         result = t.call(attributes.get_attribute(t, module, "forward"), *args, **kwargs)
     else:
         own = attributes_of(t, module)
-        if any(t.concrete(t.invoke(bool, own.get(name))) for name in _HOOKS[2:]):
+        if any(t.concrete(t.invoke(bool, own.get(name))) for name in HOOK_TABLES[2:]):
             raise Break("backward_hook")
         result = t.call(call_module, module, *args, **kwargs)
     if type(result) is TracedFrame:
@@ -85,15 +90,15 @@ def _paths_in(t: Tracer, owner: Traced, prefix: str) -> dict[int, str]:
 def _has_no_hooks(t: Tracer, module: Object) -> bool:
     """One guard for all four kinds of hook, since this is asked of every module on every call."""
     own, checklist = attributes_of(t, module), t.outside.checklist
-    if any(_MODULE_GLOBALS["_global" + name] for name in _HOOKS):
+    if any(_MODULE_GLOBALS["_global" + name] for name in HOOK_TABLES):
         return False
     everywhere, show = (checklist.constant(_MODULE_GLOBALS, "every module"),), lambda _: "a hook"
     checklist.guard("absence", _NO_GLOBAL_HOOKS, everywhere, "has no hooks", "no hook", show=show)
-    if own.source is None or any(name in own.entries for name in _HOOKS):
-        return not any(own.get(name) is EMPTY or t.resolve(own.get(name)).table.all() for name in _HOOKS)
-    if not all(name in own.real for name in _HOOKS):
+    if own.source is None or any(name in own.entries for name in HOOK_TABLES):
+        return not any(own.get(name) is EMPTY or t.resolve(own.get(name)).table.all() for name in HOOK_TABLES)
+    if not all(name in own.real for name in HOOK_TABLES):
         raise Break("raises")
-    if any(own.real[name] for name in _HOOKS):
+    if any(own.real[name] for name in HOOK_TABLES):
         return False
     checklist.guard("absence", _NO_HOOKS, (own.source,), "has no hooks", "no hook", show=show, is_routine=True)
     return True
@@ -105,10 +110,10 @@ def _find_member(t: Tracer, module: Traced, name: Traced) -> Any:
     own = attributes_of(t, module)
     if own.source and not own.writes:
         # `nn.Module` keeps a name in one table only, so the others need no guard.
-        for table in _MEMBER_TABLES:
+        for table in MEMBER_TABLES:
             if name in own.real.get(table, ()) and (found := _members(t, own, table).get(name)) is not EMPTY:
                 return found
-    for table in _MEMBER_TABLES:
+    for table in MEMBER_TABLES:
         if own.get(table) is not EMPTY and (found := _members(t, own, table).get(name)) is not EMPTY:
             return found
     raise error(t, AttributeError, f"{module.kind.__name__!r} object has no attribute {name!r}")

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from jitnb.capture.breaks import Break, Hint, native
 from jitnb.capture.bytecode.instructions import EMPTY
 from jitnb.capture.handlers import attributes, folding, stand_ins
-from jitnb.capture.handlers.table import DECLINE, Callee, handles, handles_each
+from jitnb.capture.handlers.table import DECLINE, Args, Callee, Keywords, handles, handles_each
 from jitnb.capture.handlers.world import (
     ancestors,
     as_object,
@@ -46,7 +46,7 @@ _EXCEPTIONS = [
 ]
 
 
-def call_class(t: Tracer, cls: Traced, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
+def call_class(t: Tracer, cls: Traced, args: Args, kwargs: Keywords) -> Any:
     if isinstance(cls, enum.EnumType):
         result = folding.fold(t, cls, args, kwargs)
         if result is DECLINE:

@@ -11,7 +11,7 @@ import torch
 
 from jitnb.capture.breaks import Break, native
 from jitnb.capture.handlers import arrays
-from jitnb.capture.handlers.table import DECLINE
+from jitnb.capture.handlers.table import DECLINE, Args, Keywords
 from jitnb.capture.handlers.world import new_dict, new_list
 from jitnb.capture.tracing.sources import with_article
 from jitnb.capture.tracing.values import Object, Traced, Value
@@ -52,7 +52,7 @@ def refusals_as_breaks() -> Iterator[None]:
         raise _break_for(refusal) from None
 
 
-def record(t: Tracer, function: object, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
+def record(t: Tracer, function: object, args: Args, kwargs: Keywords) -> Any:
     """Apply an operator or a query to plain tensors."""
     try:
         operands = [to_recorder(t, each) for each in args]

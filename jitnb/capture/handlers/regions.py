@@ -9,7 +9,7 @@ import torch
 
 from jitnb.capture import limits
 from jitnb.capture.breaks import RegionBreak
-from jitnb.capture.handlers.table import DECLINE, handles
+from jitnb.capture.handlers.table import DECLINE, Args, handles
 from jitnb.capture.handlers.world import closure_of
 from jitnb.capture.markers import RegionSettings
 from jitnb.capture.tracing.values import Lazy, Object, Traced
@@ -52,7 +52,7 @@ def _call_marked(t: Tracer, marked: Object, /, *args: Traced, **kwargs: Traced) 
     return DECLINE
 
 
-def share_repeated_block(t: Tracer, module: Object, args: tuple[Traced, ...], path: str) -> None:
+def share_repeated_block(t: Tracer, module: Object, args: Args, path: str) -> None:
     """Make a region of a module that is one of many alike in a loop, if it is so large that the call costs nothing.
 
     This only chooses between two ways of getting the same result, so what it looks at needs no guard.

@@ -21,7 +21,7 @@ from jitnb.recording.sources import Source
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
 
-_SHORT_TUPLE = 8
+_SHORT_TUPLE = 8  # items; reading this few at once costs less than a guard for each index that is used
 ORDERINGS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 
 

@@ -12,7 +12,7 @@ from jitnb.capture.breaks import native
 from jitnb.capture.bytecode import primitives
 from jitnb.capture.handlers import folding
 from jitnb.capture.handlers.sequences import ORDERINGS, items_of, methods_of, values_of
-from jitnb.capture.handlers.table import Callee, handles, handles_each
+from jitnb.capture.handlers.table import Args, Callee, handles, handles_each
 from jitnb.capture.handlers.world import iterate, kind_of, new_dict, new_object, new_set
 from jitnb.capture.tracing.storage import Items, as_members
 from jitnb.capture.tracing.values import SYMBOLS, Object, Traced, is_constant, is_literal
@@ -92,7 +92,7 @@ def _has_member(t: Tracer, container: Traced, item: Traced) -> Any:
     return t.outside.key(item) in items.all()
 
 
-def _suits(t: Tracer, method: Callee, others: tuple[Traced, ...]) -> bool:
+def _suits(t: Tracer, method: Callee, others: Args) -> bool:
     return not method.__name__.startswith("__") or issubclass(kind_of(t, others[0]), (set, frozenset))
 
 

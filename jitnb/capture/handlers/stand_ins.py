@@ -6,13 +6,17 @@ index is a number like any other.
 
 from __future__ import annotations
 
+import collections
 import functools
+import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 
 from jitnb.capture.bytecode.instructions import DONE, MISSING
+from jitnb.capture.handlers.table import stands_in
 
 T = TypeVar("T")
 
@@ -54,6 +58,7 @@ class DictIterator(Iterator):
         return value if self.part == "values" else (key, value)
 
 
+@stands_in(enumerate)
 class Enumerate(Iterator):
     def __init__(self, iterable: Iterable[object], start: int = 0) -> None:
         self.inner, self.count = iter(iterable), start
@@ -64,6 +69,7 @@ class Enumerate(Iterator):
         return count, item
 
 
+@stands_in(zip)
 class Zip(Iterator):
     def __init__(self, *iterables: Iterable[object], strict: bool = False) -> None:
         self.inners, self.strict = tuple([iter(each) for each in iterables]), strict
@@ -91,6 +97,7 @@ class Zip(Iterator):
             raise ValueError(f"zip() argument {index + 1} is {word} than {others}")
 
 
+@stands_in(map)
 class Map(Iterator):
     def __init__(self, function: Callable[..., object], *iterables: Iterable[object]) -> None:
         self.function, self.inner = function, Zip(*iterables)
@@ -99,6 +106,7 @@ class Map(Iterator):
         return self.function(*next(self.inner))
 
 
+@stands_in(filter)
 class Filter(Iterator):
     def __init__(self, function: Callable[..., object] | None, iterable: Iterable[object]) -> None:
         self.function, self.inner = bool if function is None else function, iter(iterable)
@@ -110,6 +118,7 @@ class Filter(Iterator):
                 return item
 
 
+@stands_in(itertools.count)
 class Count(Iterator):
     def __init__(self, start: float = 0, step: float = 1) -> None:
         self.count, self.step = start, step
@@ -120,6 +129,7 @@ class Count(Iterator):
         return count
 
 
+@stands_in(itertools.repeat)
 class Repeat(Iterator):
     def __init__(self, object: object, times: int | None = None) -> None:
         self.item, self.left = object, times
@@ -135,15 +145,18 @@ class Repeat(Iterator):
 # --- generators. One that is still alive when a trace stops is replaced by the real thing.
 
 
+@stands_in(itertools.chain)
 def chain(*iterables: Iterable[object]) -> Any:
     return chain_from(None, iterables)
 
 
+@stands_in(vars(itertools.chain)["from_iterable"])
 def chain_from(cls: object, iterables: Iterable[Iterable[object]]) -> Any:
     for iterable in iterables:
         yield from iterable
 
 
+@stands_in(itertools.islice)
 def islice(iterable: Iterable[object], *bounds: int | None) -> Any:
     part, inner, index = slice(*bounds), iter(iterable), 0
     start, step = part.start or 0, part.step or 1
@@ -153,6 +166,7 @@ def islice(iterable: Iterable[object], *bounds: int | None) -> Any:
         index += 1
 
 
+@stands_in(itertools.accumulate)
 def accumulate(iterable: Iterable[Any], func: Callable[..., object] | None = None, *, initial: object = None) -> Any:
     total = MISSING if initial is None else initial
     if initial is not None:
@@ -162,11 +176,13 @@ def accumulate(iterable: Iterable[Any], func: Callable[..., object] | None = Non
         yield total
 
 
+@stands_in(itertools.starmap)
 def starmap(function: Callable[..., object], iterable: Iterable[Iterable[object]]) -> Any:
     for args in iterable:
         yield function(*args)
 
 
+@stands_in(itertools.pairwise)
 def pairwise(iterable: Iterable[object]) -> Any:
     inner = iter(iterable)
     previous = next(inner, DONE)
@@ -175,6 +191,7 @@ def pairwise(iterable: Iterable[object]) -> Any:
         previous = item
 
 
+@stands_in(itertools.zip_longest)
 def zip_longest(*iterables: Iterable[object], fillvalue: object = None) -> Any:
     inners = [iter(each) for each in iterables]
     while True:
@@ -220,16 +237,19 @@ def is_same(first: object, second: object) -> bool:
     return first is second
 
 
+@stands_in(math.prod)
 def product(iterable: Iterable[complex], /, *, start: complex = 1) -> Any:
     for item in iterable:
         start = start * item
     return start
 
 
+@stands_in(any)
 def any_true(iterable: Iterable[object], /) -> bool:
     return next((True for item in iterable if item), False)
 
 
+@stands_in(all)
 def all_true(iterable: Iterable[object], /) -> bool:
     return next((False for item in iterable if not item), True)
 
@@ -244,6 +264,7 @@ def extreme(beats: Callable[..., object], items: Iterable[object], key: Callable
     return best
 
 
+@stands_in(functools.reduce)
 def reduce(function: Callable[..., object], iterable: Iterable[object], initial: object = MISSING, /) -> Any:
     for item in iterable:
         initial = item if initial is MISSING else function(initial, item)
@@ -268,6 +289,7 @@ def get_attributes(paths: tuple[str, ...], owner: object) -> Any:
     return found[0] if len(paths) == 1 else found
 
 
+@stands_in(functools.cached_property.__get__)
 def get_cached(descriptor: Any, owner: object, cls: object = None) -> Any:
     if owner is None:
         return descriptor
@@ -276,6 +298,7 @@ def get_cached(descriptor: Any, owner: object, cls: object = None) -> Any:
     return owner.__dict__[descriptor.attrname]
 
 
+@stands_in(vars(collections)["_count_elements"])
 def count_elements(counts: dict[object, int], items: Iterable[object]) -> None:
     for item in items:
         counts[item] = counts.get(item, 0) + 1

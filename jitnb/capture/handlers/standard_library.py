@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextvars
 import copy
 import functools
@@ -18,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from jitnb.capture.breaks import Break, native
 from jitnb.capture.bytecode.instructions import EMPTY
 from jitnb.capture.handlers import folding, stand_ins
-from jitnb.capture.handlers.table import DECLINE, Callee, handles, handles_each, stands_in
+from jitnb.capture.handlers.table import DECLINE, Callee, handles, handles_each
 from jitnb.capture.handlers.world import (
     as_object,
     attributes_of,
@@ -130,10 +129,6 @@ def _is_logged(t: Tracer, logger: Traced, level: Traced) -> Any:
     logger, level = t.resolve(logger), t.concrete(level)
     operands = logger.source, t.outside.checklist.literal(level)
     return t.outside.read(logger.real.isEnabledFor(level), "{0}.isEnabledFor({1})", *operands)
-
-
-stands_in(functools.cached_property.__get__, stand_ins.get_cached)
-stands_in(vars(collections)["_count_elements"], stand_ins.count_elements)
 
 
 @handles_each(re.compile, re.match, re.fullmatch, re.search, re.sub, re.split, re.findall, re.escape)

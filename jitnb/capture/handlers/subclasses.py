@@ -16,7 +16,7 @@ import torch
 from jitnb.capture.breaks import Break
 from jitnb.capture.bytecode import primitives
 from jitnb.capture.handlers import operands
-from jitnb.capture.handlers.table import DECLINE, Callee, handles
+from jitnb.capture.handlers.table import DECLINE, Args, Callee, Keywords, handles
 from jitnb.capture.handlers.world import ancestors, iterate, new_dict, new_list, new_object, real_class
 from jitnb.capture.tracing.values import Object, Traced, is_tensor
 from jitnb.recording import is_traceable
@@ -66,7 +66,7 @@ def _flattened(t: Tracer, values: Iterable[Traced]) -> Iterator[Any]:
             yield value
 
 
-def call(t: Tracer, function: Callee, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
+def call(t: Tracer, function: Callee, args: Args, kwargs: Keywords) -> Any:
     """Apply an operator written in C to arguments of which some may override it; DECLINE if none does."""
     leaves = list(_flattened(t, (*args, *kwargs.values())))
     if overriders := _overriders(t, leaves):
@@ -81,9 +81,7 @@ def call(t: Tracer, function: Callee, args: tuple[Traced, ...], kwargs: dict[str
     return next((each for each in instances if _plain(t, each) is result), result)  # in place, it returns its argument
 
 
-def _ask(
-    t: Tracer, function: Traced, overriders: list[Object], args: tuple[Traced, ...], kwargs: dict[str, Traced]
-) -> Any:
+def _ask(t: Tracer, function: Traced, overriders: list[Object], args: Args, kwargs: Keywords) -> Any:
     classes = tuple(each.cls for each in overriders)
     keywords = (new_dict(t, dict(kwargs)),) if kwargs or type(function) is types.FunctionType else ()
     for each in overriders:

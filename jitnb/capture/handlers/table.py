@@ -11,10 +11,13 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from jitnb.capture.bytecode.instructions import Sentinel
+from jitnb.capture.tracing.values import Traced
 
 Handler = TypeVar("Handler", bound=Callable[..., object])
 Callee = Callable[..., object]  # a real function, method or class, which may be called during the trace
 BuiltinMethod = types.MethodDescriptorType | types.WrapperDescriptorType
+Args = tuple[Traced, ...]
+Keywords = dict[str, Traced]
 
 DECLINE = Sentinel("DECLINE")  # treat the call as if it had no handler
 
@@ -42,6 +45,11 @@ def handles_each(*callables: object) -> Callable[[Handler], Handler]:
     return register
 
 
-def stands_in(original: object, stand_in: Callable[..., object]) -> None:
-    """Trace calls of `original` by interpreting a Python function that does the same."""
-    HANDLERS[original] = lambda t, /, *args, **kwargs: t.call(stand_in, *args, **kwargs)
+def stands_in(original: object) -> Callable[[Handler], Handler]:
+    """Register a Python function or class that does the same as `original`, and is interpreted in its place."""
+
+    def register(stand_in: Handler) -> Handler:
+        HANDLERS[original] = lambda t, /, *args, **kwargs: t.call(stand_in, *args, **kwargs)
+        return stand_in
+
+    return register

@@ -11,7 +11,7 @@ from jitnb.capture.breaks import Break, native
 from jitnb.capture.bytecode.instructions import EMPTY, Op
 from jitnb.capture.handlers import operands, subclasses
 from jitnb.capture.handlers.operands import CHECK_AT_LINE, NotAnOperand, refusals_as_breaks
-from jitnb.capture.handlers.table import DECLINE, Callee
+from jitnb.capture.handlers.table import DECLINE, Args, Callee, Keywords
 from jitnb.capture.handlers.world import lookup
 from jitnb.capture.ownership import is_library_file
 from jitnb.capture.tracing.frames import TracedFrame
@@ -26,7 +26,7 @@ _CLEARED = "its gradient is cleared"  # in the tracer's memo, with the id of an 
 _METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
-def record(t: Tracer, function: Callee, args: tuple[Traced, ...], kwargs: dict[str, Traced]) -> Any:
+def record(t: Tracer, function: Callee, args: Args, kwargs: Keywords) -> Any:
     """Apply an operator or a query. A Python function whose arguments no graph could hold is declined, and inlined."""
     try:
         return operands.record(t, function, args, kwargs)
@@ -39,7 +39,7 @@ def record(t: Tracer, function: Callee, args: tuple[Traced, ...], kwargs: dict[s
 
 
 def test(t: Tracer, tensor: FakeTensor) -> bool:
-    """A tensor's truth. If all that hangs on it is a `raise`, the graph asserts that there is none.
+    """A tensor's truth. If it only decides whether to raise, the graph asserts that it does not.
 
     A graph that raises is done again in Python, so the user still gets their own exception. That rules out a GPU,
     where a failed assertion is fatal, and a custom function's backward, which runs when it is too late.

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
 
 _WHOLE_NUMBER_FIELD = re.compile(r"%[^a-zA-Z%]*[diu]")  # which raises for NaN and the infinities
-# Whether these raise hangs on more than their operands' types: "%c", "%*d"; and "{:c}", "{0[1]}", "{:{}}".
+# Whether these raise depends on more than their operands' types: "%c", "%*d"; and "{:c}", "{0[1]}", "{:{}}".
 _FUSSY_PERCENT_FIELD = re.compile(r"%(\(\w*\))?[^a-zA-Z%]*[c*]")
 _FUSSY_BRACE_FIELD = re.compile(r"\{[^{}]*([{\[]|:[^{}]*c\})")
 

@@ -1,4 +1,4 @@
-"""`kernel[grid](...)`, for the user's own Triton kernel: traced values in, a node of the graph out."""
+"""Records `kernel[grid](...)`, a launch of the user's own Triton kernel, as a node of the graph."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from jitnb.capture.breaks import Break, native
 from jitnb.capture.bytecode.instructions import Op
-from jitnb.capture.handlers.operands import refusals_as_breaks
 from jitnb.capture.handlers.table import DECLINE, Callee, handles
 from jitnb.capture.handlers.world import iterate, new_dict
 from jitnb.capture.tracing.values import Method, Object, Traced, Value
+from jitnb.recording import Refusal
 from jitnb.recording.triton_kernels import grids_of, record_launch
 
 if TYPE_CHECKING:
@@ -45,10 +45,12 @@ def _launch(t: Tracer, kernel_and_grid: Traced, /, *args: Traced, **kwargs: Trac
         raise Break("raises")
     grids = t.invoke(grids_of, kernel, grid, new_dict(t, arguments))
     sizes = [[_operand(t, size) for size in iterate(t, each)] for each in iterate(t, grids)]
-    with refusals_as_breaks():
-        record_launch(
-            t.recorder, real, sizes, {name: _operand(t, value) for name, value in arguments.items()}, t.origin
-        )
+    operands = {name: _operand(t, value) for name, value in arguments.items()}
+    try:
+        record_launch(t.recorder, real, sizes, operands, t.origin)
+    except Refusal as refusal:
+        why = f"cannot join the graph: {refusal.detail}" if refusal.kind == "unsupported_operator" else ""
+        raise Break(refusal.kind, why=why) from None
 
 
 def _operand(t: Tracer, value: Traced) -> Any:

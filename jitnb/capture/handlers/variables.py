@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import importlib.util
 import sys
 import types
@@ -9,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from jitnb.capture.breaks import Break, Hint, native
 from jitnb.capture.bytecode import primitives
-from jitnb.capture.bytecode.instructions import EMPTY, HANDLING
+from jitnb.capture.bytecode.instructions import EMPTY, HANDLING, MISSING
 from jitnb.capture.bytecode.machine import Raised
-from jitnb.capture.handlers.table import handles
+from jitnb.capture.handlers.table import DECLINE, Callee, handles, handles_each
 from jitnb.capture.handlers.world import error, fields_of, is_class, kind_of, new_dict, new_object
+from jitnb.capture.tracing.sources import call_template
 from jitnb.capture.tracing.storage import Table
-from jitnb.capture.tracing.values import Lazy, Object, Traced
+from jitnb.capture.tracing.values import Lazy, Object, Traced, is_literal
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -115,6 +117,31 @@ def _import_name(t: Tracer, level: int, names: tuple[str, ...] | None, function:
         except Exception:
             raise Break("raises") from None
     return found if names else sys.modules[module.partition(".")[0]]
+
+
+def _look_for(function: Callee, *names: object) -> object:
+    try:
+        return function(*names)
+    except importlib.metadata.PackageNotFoundError:
+        return MISSING
+
+
+@handles_each(importlib.import_module, importlib.util.find_spec, importlib.metadata.version)
+def _ask_what_is_installed(t: Tracer, function: Callee, /, *args: Traced, **kwargs: Traced) -> Any:
+    """Libraries do this on first use, and a break there would stay for good. So it is asked again among the guards."""
+    if t.frames[-1].is_users:
+        raise native("looks for an installed package", Hint.DEFINE_OUTSIDE)
+    if kwargs or not is_literal(names := t.concrete(args)):
+        return DECLINE
+    try:
+        real = _look_for(function, *names)
+    except Exception:
+        raise Break("raises") from None
+    sources = map(t.outside.checklist.literal, (_look_for, function, *names))
+    found = t.outside.read(real, call_template(1 + len(names)), *sources, label=f"{function.__name__}()")
+    if t.resolve(found) is MISSING:
+        raise error(t, importlib.metadata.PackageNotFoundError, *names)
+    return found
 
 
 @handles(primitives.make_function)

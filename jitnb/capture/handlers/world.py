@@ -12,6 +12,7 @@ from jitnb.capture.breaks import Hint, native
 from jitnb.capture.bytecode.instructions import DONE, EMPTY
 from jitnb.capture.bytecode.machine import Raised
 from jitnb.capture.handlers import stand_ins
+from jitnb.capture.handlers.table import Args
 from jitnb.capture.ownership import count_own_ancestors, is_builtin_class
 from jitnb.capture.tracing import storage
 from jitnb.capture.tracing.storage import Items, Table, refuse_if_long
@@ -200,9 +201,7 @@ def closure_of(t: Tracer, function: Traced, code: types.CodeType) -> list[Any]:
 # --- new objects
 
 
-def new_object(
-    t: Tracer, cls: Traced, content: Traced = None, recipe: tuple[Traced, ...] = (), **fields: Traced
-) -> Object:
+def new_object(t: Tracer, cls: Traced, content: Traced = None, recipe: Args = (), **fields: Traced) -> Object:
     kind = real_class(cls)
     made = Object(
         cls, kind, recipe=recipe or (builtin_base(kind).__new__, cls), content=content, born=t.outside.changes
