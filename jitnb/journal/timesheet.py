@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import TYPE_CHECKING, Protocol
 
-from jitnb.journal.clock import running_time
+from jitnb.journal.clock import clock_stopped, running_time
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import BreakRecord, Unit
 
@@ -120,6 +120,19 @@ def unwatched() -> Iterator[None]:
 
 
 @contextmanager
+def off_the_record() -> Iterator[None]:
+    """For calls that the user did not make. Their time is neither the cell's nor a compile's."""
+    timesheet, this_thread.timesheet, start = this_thread.timesheet, None, perf_counter()
+    try:
+        with clock_stopped():
+            yield
+    finally:
+        this_thread.timesheet = timesheet
+        if timesheet:
+            timesheet.compile_seconds -= perf_counter() - start
+
+
+@contextmanager
 def keeping(timesheet: Timesheet, activity: Activity) -> Iterator[None]:
     """Fill in `timesheet` while the block runs. A cell that it runs in turn is charged to its own."""
     thread = this_thread
@@ -131,4 +144,4 @@ def keeping(timesheet: Timesheet, activity: Activity) -> Iterator[None]:
     finally:
         switch(before)
         thread.timesheet = outer
-        timesheet.compile_seconds = perf_counter() - thread.since - behind
+        timesheet.compile_seconds += perf_counter() - thread.since - behind

@@ -2,7 +2,7 @@
 
 Capture knows what a call changes. One that changes nothing but the notebook's variables is repeated at once in both
 forms, as `%timeit` would, with those variables and the random state put back. Any other call must run exactly once.
-So the user's own next calls take turns: one runs eagerly, the next compiled.
+So the user's own next calls take turns at running eagerly and compiled.
 """
 
 from __future__ import annotations
@@ -11,14 +11,16 @@ import functools
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from jitnb.ambient import RandomState
+from jitnb.capture.running.diversions import calls_left_alone
 from jitnb.journal.book import Journal
-from jitnb.journal.clock import clock_stopped, running_time
+from jitnb.journal.clock import running_time
+from jitnb.journal.timesheet import off_the_record
 from jitnb.journal.units import BreakRecord, Unit
 from jitnb.journal.versions import counters, uncounted
 
@@ -44,7 +46,8 @@ class Bench:
         unit.detour = None
         try:
             if trial.takes_turns:
-                is_eager = len(trial.eager) <= len(trial.compiled)
+                # Eager, compiled, compiled, eager: if the calls alternate between two inputs, each form meets both.
+                is_eager = (len(trial.eager) + len(trial.compiled)) % 4 in (0, 3)
                 with self._eagerly(is_eager):
                     start = _clock()
                     result = (original if is_eager else compiled)(*args, **kwargs)
@@ -79,7 +82,13 @@ class Bench:
         seconds: tuple[list[float], list[float]] = [], []
         deadline, burst = time.perf_counter() + _SECONDS, 1
         try:
-            with clock_stopped(), uncounted(self._unit), random_state.in_force(), warnings.catch_warnings():
+            with (
+                off_the_record(),
+                calls_left_alone(),
+                uncounted(self._unit),
+                random_state.in_force(),
+                warnings.catch_warnings(),
+            ):
                 warnings.simplefilter("ignore")
                 while len(seconds[0]) < (_REPEATS.stop if time.perf_counter() < deadline else _REPEATS.start):
                     for is_eager, call, samples in zip((True, False), calls, seconds):
@@ -105,7 +114,8 @@ class Bench:
         for unit in detours:
             unit.detour = _call_original
         try:
-            yield
+            with calls_left_alone() if is_eager else nullcontext():
+                yield
         finally:
             for unit, detour in detours.items():
                 unit.detour = detour

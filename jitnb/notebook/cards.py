@@ -18,7 +18,7 @@ from jitnb.notebook.outputs import Output
 from jitnb.notebook.owners import Owners
 from jitnb.notebook.ticker import ticker_of
 from jitnb.reporting.card import bundle
-from jitnb.reporting.facts import collect, fingerprint
+from jitnb.reporting.facts import Follower
 from jitnb.reporting.findings import note
 from jitnb.reporting.places import label_of
 
@@ -37,8 +37,8 @@ class Card:
         self.output = Output(shell)
         self.progress = ""
         self._shares: tuple[str, list[int]] = "", []  # with the versions of the units that they were measured on
-        self._files: set[str] = set()  # that it points into. A cell's label changes when that cell runs again
-        self._drawn: object = None
+        self._follower = Follower()
+        self._footnote = ""  # as last drawn
 
     def add_shares(self, text: str) -> None:
         """Say how the cell's time was spent, for as long as its code is neither edited nor replaced."""
@@ -50,19 +50,14 @@ class Card:
         shares, versions = self._shares
         is_as_measured = versions == [unit.version for unit in shown]
         footnote = " ".join(filter(None, [*losses, self.progress, shares if is_as_measured else ""]))
-        state = fingerprint(shown), footnote
-        if (state, self._labels()) == self._drawn:
+        if footnote == self._footnote and not self._follower.is_behind(shown):
             return
+        facts = self._follower.collect(shown, brief=True)
         if self.units:
-            facts = collect(list(map(current, shown)), brief=True)
-            self._files = {row["file"] for row in facts["lines"]}
             self.output.show(*bundle(facts, footnote))
         else:
             self.output.show_lines([("", note(self.progress or _NOTHING_TO_COMPILE))])
-        self._drawn, self.waiting = (state, self._labels()), [unit for unit in shown if not unit.call_number]
-
-    def _labels(self) -> set[str]:
-        return set(map(label_of, self._files))
+        self._footnote, self.waiting = footnote, [unit for unit in shown if not unit.call_number]
 
 
 class Board:

@@ -88,11 +88,11 @@ class CellRun:
         has_worked = bool(self._timesheet.units or self._left_out.fallbacks)
         try:
             if error is None:
+                self._board.owners.settle(list(self._own))  # a cell that failed has not made all that it will
                 self._replays.run()
             else:
                 cells.show_plainly(self._shell, error, self._file)
         finally:
-            self._board.owners.settle(list(self._own))
             if card := self._open_card() if has_worked else self._card:
                 card.units = self._units()
                 if has_worked and error is None:

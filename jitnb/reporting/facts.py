@@ -12,8 +12,9 @@ from jitnb.journal.kernels import KernelRecord
 from jitnb.journal.origin import Origin
 from jitnb.journal.quoting import screened
 from jitnb.journal.units import Unit
+from jitnb.journal.versions import current
 from jitnb.reporting.modules import Folding, module_of, module_rows
-from jitnb.reporting.places import place
+from jitnb.reporting.places import label_of, place
 from jitnb.reporting.schema import FORMAT, TABLES, VERSION, Facts, Row
 from jitnb.reporting.source_lines import source_lines
 from jitnb.reporting.verdict import verdict
@@ -31,8 +32,27 @@ def collect(units: Sequence[Unit], *, sources: bool = True, brief: bool = False)
     return facts
 
 
-def fingerprint(units: Sequence[Unit]) -> tuple[tuple[object, ...], ...]:
-    """Of the journal's own units: a cheap value that differs whenever the tables would."""
+class Follower:
+    """Makes the tables of the journal's own units for a live display, but only when they would differ from the last."""
+
+    def __init__(self) -> None:
+        self._seen: object = None
+        self._labels: dict[str, str] = {}  # of the files that the tables name. A cell gets a new one each time it runs
+
+    def is_behind(self, units: Sequence[Unit]) -> bool:
+        return _fingerprint(units) != self._seen or any(label_of(file) != was for file, was in self._labels.items())
+
+    def collect(self, units: Sequence[Unit], *, sources: bool = True, brief: bool = False) -> Facts:
+        seen, versions = _fingerprint(units), list(map(current, units))
+        facts = collect(versions, sources=sources, brief=brief)
+        files = {row["file"] for table in ("lines", "variants", "guards") for row in facts[table]}
+        files |= {each.caller.file for version in versions for each in version.recompiles if each.caller}
+        files |= {each.origin.file for version in versions for each in version.history.earlier}
+        self._seen, self._labels = seen, {file: label_of(file) for file in files}
+        return facts
+
+
+def _fingerprint(units: Sequence[Unit]) -> tuple[tuple[object, ...], ...]:
     return tuple(
         (
             *(id(unit), unit.trial, unit.origin, unit.version, unit.calls, unit.call_number),

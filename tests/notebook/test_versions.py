@@ -143,6 +143,13 @@ def test_the_verdict_arrives_after_a_slow_end_and_after_an_interrupt_and_is_meas
     assert "off by 0.25" in stopped.shown
 
 
+def test_bench_compiles_nothing_for_its_eager_calls_and_leaves_them_out_of_the_cells_time(notebook):
+    notebook.run("setup", "net = nn.Sequential(nn.Linear(4, 4), nn.Tanh())")
+    shown = notebook.run("y", "%%compile --bench --backend eager\ny = net(x).sin()").shown
+    assert columns(notebook.facts()["functions"], "name", "calls") == [("<y>", 1)]
+    assert "a call against eager's" in shown and int(re.search(r"(\d+)% of this cell", shown)[1]) <= 100
+
+
 # --- random sessions
 
 SETUP = """\
@@ -216,7 +223,7 @@ def story(notebook, facts):
     }
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 1, 13, 26])
 def test_renderings_agree_with_each_other_and_with_a_fresh_start(kernel, tmp_path, seed):
     choose = random.Random(seed).choice
     write = lambda name: CELLS[name].format(**{key: choose(options) for key, options in CHOICES.items()})

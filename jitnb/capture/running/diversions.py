@@ -21,7 +21,7 @@ from torch import nn
 from jitnb import torch_private as private
 from jitnb.capture.handlers import stand_ins
 from jitnb.capture.ownership import is_built_on_torch
-from jitnb.journal.timesheet import FOLLOWED, Activity, Part, Watcher, switch, this_thread
+from jitnb.journal.timesheet import FOLLOWED, Activity, Part, Watcher, switch, this_thread, unwatched
 from jitnb.recording.modes import foreign_mode
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -49,6 +49,20 @@ def calls_diverted() -> Iterator[None]:
         yield
     finally:
         _remove_hooks()
+
+
+@contextmanager
+def calls_left_alone() -> Iterator[None]:
+    """For code that is timed. If only the running cell needs the hooks, it does not even pay for passing them."""
+    is_the_cells = len(FOLLOWED) == 1 and this_thread.activity.watcher is not None
+    if is_the_cells:
+        _remove_hooks()
+    try:
+        with unwatched():
+            yield
+    finally:
+        if is_the_cells:
+            _set_hooks()
 
 
 def _is_under_another_tool() -> bool:

@@ -8,16 +8,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitnb.journal.versions import current
 from jitnb.reporting import Report
-from jitnb.reporting.facts import collect, fingerprint
+from jitnb.reporting.facts import Follower
 from jitnb.reporting.report import units_of
 from jitnb.reporting.schema import TABLES, Facts
 
 Columns = dict[str, dict[str, list[Any]]]
 
-# When one of these columns changes, something was compiled.
-_SIGNS_OF_A_COMPILE = (("graphs", "compile_seconds"), ("kernels", "name"), ("variants", "id"))
+# When one of these columns changes, something was compiled, or another version has become the current one.
+_SIGNS_OF_A_COMPILE = (("graphs", "compile_seconds"), ("kernels", "name"), ("variants", "id"), ("functions", "version"))
 # These are slow to make and cannot change without one, so they are made for the base only.
 _GENERATED_CODE = ("source", "listings")
 
@@ -26,24 +25,20 @@ class Feed:
     def __init__(self, report: Report, *, brief: bool) -> None:
         """`brief` leaves out graphs' nodes and generated code, for a view that shows neither."""
         self._report, self._brief = report, brief
-        units = units_of(report)
-        self._seen = fingerprint(units)
-        # A report read from a file has tables and no units.
-        self.base = _by_column(collect(list(map(current, units)), brief=brief) if units else report.to_dict())
+        self._follower, units = Follower(), units_of(report)
+        live = self._follower.collect(units, brief=brief)
+        self.base = _by_column(live if units else report.to_dict())  # a report read from a file has no units
         self.changes: Columns = {}
 
     def refresh(self) -> None:
         units = units_of(self._report)
-        seen = fingerprint(units)
-        if seen == self._seen:
+        if not self._follower.is_behind(units):
             return
-        versions = list(map(current, units))
-        now = _by_column(collect(versions, sources=False, brief=self._brief))
+        now = _by_column(self._follower.collect(units, sources=False, brief=self._brief))
         if any(now[table][column] != self.base[table][column] for table, column in _SIGNS_OF_A_COMPILE):
-            self.base, self.changes = _by_column(collect(versions, brief=self._brief)), {}
+            self.base, self.changes = _by_column(self._follower.collect(units, brief=self._brief)), {}
         else:
             self.changes = _difference(now, self.base)
-        self._seen = seen
 
 
 def _by_column(facts: Facts) -> Columns:
