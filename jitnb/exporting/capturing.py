@@ -1,4 +1,4 @@
-"""A call in; out, its one captured graph, where each input comes from, and the shape of its result."""
+"""Captures a call as one graph, and finds where each input comes from and how the result is built."""
 
 from __future__ import annotations
 
@@ -34,10 +34,10 @@ from jitnb.exporting.layouts import LayoutWatch
 from jitnb.graphs.readings import Reading
 from jitnb.journal.origin import Origin
 from jitnb.options import Options
-from jitnb.recording import Export, History
+from jitnb.recording import Export, InputHistory
 from jitnb.recording.inputs import TensorInput
 from jitnb.recording.sources import Source
-from jitnb.recording.symbols import Symbols
+from jitnb.recording.symbols import SymbolTable
 from jitnb.torch_private import Arguments, Keywords, storage_id
 
 _HOME = Origin("<export>", 0)
@@ -58,7 +58,7 @@ class Capture:
     inputs: list[Any]  # the real tensors, and the symbolic numbers
     readings: list[Reading]
     depends_on_strides: bool
-    symbols: Symbols
+    symbols: SymbolTable
     tensor_of: dict[Any, torch.Tensor]  # by the key that `symbols` knows it under
     ints: list[tuple[torch.SymInt, NamedSize]]  # the arguments that vary
     result: Any
@@ -115,7 +115,9 @@ def capture(target: object, args: Arguments, kwargs: Keywords, scope: contextlib
     plan, lessons, state = Restart(), Lessons(), (target, args, kwargs)
     while True:
         watch = _Watch()
-        tracer = Tracer(History(), lessons, Options(fullgraph=True, dynamic=False), _HOME, plan, watch.as_tool(scope))
+        tracer = Tracer(
+            InputHistory(), lessons, Options(fullgraph=True, dynamic=False), _HOME, plan, watch.as_tool(scope)
+        )
         try:
             stop = tracer.trace(entry_shape(), state, "self")
             if stop.cause or tracer.frames:

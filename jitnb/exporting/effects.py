@@ -1,4 +1,4 @@
-"""What a trace did outside itself in; out, the assignments that a program repeats. Other state is refused."""
+"""Finds the assignments to buffers that a program must repeat, and refuses code that keeps any other state."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def _changed_entry(table: Table, outside: Outside, repeated: set[int]) -> str:
     return ""
 
 
-def _is_depended_on(table: Table, key: Any, old: Any, outside: Outside) -> bool:
+def _is_depended_on(table: Table, key: object, old: object, outside: Outside) -> bool:
     def is_about_entry(sources: tuple[Source, ...]) -> bool:
         if len(sources) != 2 or sources[0] is not table.source:
             return False
@@ -114,7 +114,7 @@ def _fits(fake: torch.Tensor, buffer: torch.Tensor) -> bool:
     return is_fixed and (fake.shape, fake.dtype, fake.device) == (buffer.shape, buffer.dtype, buffer.device)
 
 
-def _is_computed(value: Any, outside: Outside) -> bool:
+def _is_computed(value: object, outside: Outside) -> bool:
     if type(value) is Number:
         return bool(value.inputs)
     return is_tensor(value) and outside.recorder.key_of(value) is None

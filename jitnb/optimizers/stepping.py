@@ -21,7 +21,7 @@ from jitnb.journal.origin import Origin
 from jitnb.journal.units import BreakRecord, Unit, VariantRecord
 from jitnb.optimizers.probing import COUNTERS, Update, next_update
 from jitnb.options import Options, is_strict
-from jitnb.recording import History, Recorder
+from jitnb.recording import InputHistory, Recorder
 from jitnb.torch_private import global_step_hooks, mark_step_called, step_post_hooks, step_pre_hooks
 
 State = dict[str, torch.Tensor]
@@ -152,7 +152,7 @@ def _capture(update: Update, param: torch.Tensor, record: GraphRecord) -> Captur
     def step(*inputs: object) -> object:
         return update.arithmetic(*inputs)
 
-    recorder, origin = Recorder(History(), dynamic=True), record.origin
+    recorder, origin = Recorder(InputHistory(), dynamic=True), record.origin
     assert origin is not None
     # All are kept alive, since the recorder tells its inputs apart by their ids.
     examples = {name: param.new_empty(_TYPICAL_LENGTH) for name in ("param", "grad", *update.arithmetic.buffers)}

@@ -19,19 +19,19 @@ from jitnb.journal.origin import Origin
 from jitnb.recording import oblivious
 from jitnb.recording.example import Example
 from jitnb.recording.fakes import RecordingMode
-from jitnb.recording.findings import Findings, Site
+from jitnb.recording.findings import DataSite, Findings
 from jitnb.recording.policy import INT64_MAX, can_be_symbol
-from jitnb.recording.symbols import Symbols, example
+from jitnb.recording.symbols import SymbolTable, example
 from jitnb.torch_private import Arguments, Keywords, OpOverload, pytree, schema_of, storage_id
 
 
 class DataMode(RecordingMode):
-    def __init__(self, symbols: Symbols, export_scope: ExitStack | None) -> None:
+    def __init__(self, symbols: SymbolTable, export_scope: ExitStack | None) -> None:
         # An overflow guard would put a bound on a size that the user of export has left without one.
         super().__init__(symbols.env, guards_overflow=export_scope is None)
         self.example = Example() if export_scope else None
         self.origin: Origin | None = None  # of the call that is being recorded
-        self.site: Site | None = None  # of that call, if it may look at data outside an export
+        self.site: DataSite | None = None  # of that call, if it may look at data outside an export
         self.findings = Findings(symbols)
         self.readings: list[Reading] = []
         self._symbols, self._export_scope = symbols, export_scope

@@ -21,7 +21,7 @@ from jitnb.recording.policy import INT64_MAX
 from jitnb.recording.refusal import NEEDS_VALUES, Refusal
 from jitnb.recording.rewrites import RESAMPLERS
 from jitnb.recording.symbols import Scalar, example, expression, specialize
-from jitnb.recording.trials import Call, Layout, TrialResult, as_sequence, may_be_tried, try_any_size, try_call
+from jitnb.recording.trials import Layout, TrialCall, TrialResult, as_sequence, may_be_tried, try_any_size, try_call
 from jitnb.torch_private import (
     Arguments,
     FakeTensor,
@@ -140,7 +140,7 @@ class RecordingMode(FakeTensorMode):
         """Fake results, from a trial, for an operator that has no fake version. None if their sizes depend on data."""
         if not may_be_tried(op) or torch.Tag.dynamic_output_shape in op.tags or schema_of(op).is_mutable:
             return None
-        trial = try_call(Call.of(op, args, kwargs))
+        trial = try_call(TrialCall.of(op, args, kwargs))
         if self.observer:
             _report(op, trial, [])
         reals = [real for real in trial.results if real]
@@ -158,7 +158,7 @@ class RecordingMode(FakeTensorMode):
             return result
         is_users = self.observer is not None  # and not a later stage's
         overflows = is_users and isinstance(result, FakeTensor) and self._overflows(op, args, kwargs, result.dtype)
-        call = Call.of(op, args, kwargs)
+        call = TrialCall.of(op, args, kwargs)
         if not overflows and (not call.layouts or _is_plainly_safe(op, call.layouts)):
             return result
         predicted = [None if fake is None else Layout.of(fake) for fake in fakes]

@@ -23,7 +23,7 @@ import sympy
 import torch
 
 from jitnb.journal.origin import Origin
-from jitnb.recording.symbols import Scalar, Symbols, example, expression
+from jitnb.recording.symbols import Scalar, SymbolTable, example, expression
 from jitnb.torch_private import SYMBOLIC
 
 # Stand-ins for the values, by which shape rules choose a case. A rule that depends on one adds a condition.
@@ -31,7 +31,7 @@ INT_HINT, FLOAT_HINT = 3, 1.375
 
 
 @dataclass(frozen=True)
-class Site:
+class DataSite:
     key: Hashable  # capture's name for the place
     failure: str  # the message of the error if a check of its size fails
 
@@ -66,7 +66,7 @@ def float_arithmetic(function: object, operands: tuple[Scalar, ...]) -> Callable
 
 
 class Findings:
-    def __init__(self, symbols: Symbols) -> None:
+    def __init__(self, symbols: SymbolTable) -> None:
         self._symbols = symbols
         self._sites: dict[sympy.Symbol, set[Hashable]] = {}
         self._unused: set[Hashable] = set()  # the sites of numbers that no operator has taken yet
@@ -76,10 +76,10 @@ class Findings:
     def __bool__(self) -> bool:
         return bool(self._sites)
 
-    def new_size(self, site: Site, hint: int, origin: Origin | None) -> torch.SymInt:
+    def new_size(self, site: DataSite, hint: int, origin: Origin | None) -> torch.SymInt:
         return self._note(self._symbols.new_finding(max(hint, 2), origin, is_size=True), {site.key})
 
-    def new_number(self, site: Site, is_float: bool, origin: Origin | None) -> Scalar:
+    def new_number(self, site: DataSite, is_float: bool, origin: Origin | None) -> Scalar:
         self._unused.add(site.key)
         return self._note(self._symbols.new_finding(FLOAT_HINT if is_float else INT_HINT, origin), {site.key})
 

@@ -18,7 +18,7 @@ from jitnb.journal.origin import Origin
 from jitnb.recording import rules
 from jitnb.recording.inputs import TensorInput
 from jitnb.recording.refusal import Refusal
-from jitnb.recording.symbols import Symbols, example, expression
+from jitnb.recording.symbols import SymbolTable, example, expression
 from jitnb.torch_private import SYMBOLIC, Arguments, FakeTensor, Keywords, rename_node
 
 _LITERALS = frozenset(
@@ -81,7 +81,7 @@ class Mark:
 
 
 class GraphBuilder:
-    def __init__(self, symbols: Symbols) -> None:
+    def __init__(self, symbols: SymbolTable) -> None:
         self._symbols = symbols
         self._graph = fx.Graph()
         self._tensors: dict[int, fx.Node] = {}  # by the id of a fake, which its node keeps alive

@@ -1,4 +1,4 @@
-"""Real tensors in; fakes with the same metadata and the same sharing of memory out, and what guards need to know."""
+"""Makes a fake for each real input, with the same metadata and sharing of memory, and keeps what guards need."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from jitnb.journal.origin import Origin
 from jitnb.recording.policy import Policy, Range
 from jitnb.recording.refusal import Refusal
 from jitnb.recording.sources import Path
-from jitnb.recording.symbols import Symbols
+from jitnb.recording.symbols import SymbolTable
 from jitnb.torch_private import FakeTensor, FakeTensorMode, hooks_of, storage_id
 
 
@@ -91,7 +91,7 @@ def intersect(a: range, b: range) -> bool:
 
 
 class Inputs:
-    def __init__(self, mode: FakeTensorMode, symbols: Symbols, policy: Policy) -> None:
+    def __init__(self, mode: FakeTensorMode, symbols: SymbolTable, policy: Policy) -> None:
         self._mode, self._symbols, self._policy = mode, symbols, policy
         self.tensors: list[TensorInput] = []
         self.by_fake: dict[int, TensorInput] = {}
@@ -171,7 +171,9 @@ class Inputs:
             sizes[dim] = self._shared_sizes[family]
         return sizes
 
-    def _strides(self, tensor: torch.Tensor, sizes: list[Any], key: Hashable, name: str, origin: Any) -> list[Any]:
+    def _strides(
+        self, tensor: torch.Tensor, sizes: list[int], key: Hashable, name: str, origin: Origin | None
+    ) -> list[Any]:
         """Where it can be, a stride is written as the extent of an inner dimension, and so follows the sizes."""
         strides = list(tensor.stride())
         extents: dict[int, Any] = {}

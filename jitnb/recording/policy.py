@@ -77,7 +77,7 @@ def _marks_of(tensor: torch.Tensor) -> dict[int, Range | None]:
 
 
 @dataclass
-class History:
+class InputHistory:
     """The sizes and numbers that one resume point has seen, by input key. It only ever widens."""
 
     _seen: dict[Hashable, list[Hashable]] = field(default_factory=dict)
@@ -111,7 +111,7 @@ class Varying:
 
 @dataclass(frozen=True)
 class Policy:
-    history: History
+    history: InputHistory
     dynamic: bool | None
 
     def sizes(self, tensor: torch.Tensor, key: Hashable, kind: str) -> list[Varying | None]:

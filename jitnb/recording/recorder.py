@@ -1,4 +1,4 @@
-"""Real tensors and numbers go in, fakes stand in for them, and the calls made on the fakes come out as a graph."""
+"""`Recorder` gives a fake for each real tensor, runs the traced code's calls on the fakes, and builds a graph."""
 
 from __future__ import annotations
 
@@ -20,15 +20,15 @@ from jitnb.journal.origin import Origin
 from jitnb.recording import modes, operator_warnings, rewrites, rules
 from jitnb.recording.data import DataMode
 from jitnb.recording.effects import Effects
-from jitnb.recording.findings import Findings, Site, float_arithmetic
+from jitnb.recording.findings import DataSite, Findings, float_arithmetic
 from jitnb.recording.gradients import check_gradient_call
 from jitnb.recording.graph import GraphBuilder, plain_arguments
 from jitnb.recording.inputs import Inputs, TensorInput
 from jitnb.recording.patches import Patches
-from jitnb.recording.policy import History, Policy
+from jitnb.recording.policy import InputHistory, Policy
 from jitnb.recording.refusal import NEEDS_VALUES, Refusal, is_from_torch, refusal_for
 from jitnb.recording.regions import Region
-from jitnb.recording.symbols import Scalar, Symbols, evaluate, example, expression, specialize
+from jitnb.recording.symbols import Scalar, SymbolTable, evaluate, example, expression, specialize
 from jitnb.recording.tensor_guards import Bind, Guards, GuardWriter, NumberInput, Spell, Speller
 from jitnb.recording.value_reads import CONVERSIONS, ValueReads
 from jitnb.torch_private import (
@@ -65,7 +65,7 @@ class Recording:
 
 @dataclass(frozen=True)
 class Export:
-    """Asks for a graph that is never run by a segment, and so can hold more than one of `jitnb.compile`.
+    """Asks the recorder for an exported graph, which cannot leave anything to Python.
 
     It keeps calls of custom operators, and follows the example call wherever the code looks at a tensor's values.
     """
@@ -78,10 +78,10 @@ class Export:
 class Recorder:
     """Records one segment. It changes no global state, so it can be dropped at any time."""
 
-    def __init__(self, history: History, dynamic: bool | None = None, export: Export | None = None) -> None:
+    def __init__(self, history: InputHistory, dynamic: bool | None = None, export: Export | None = None) -> None:
         self._policy = Policy(history, dynamic)
         self._export = export
-        self.symbols = Symbols()
+        self.symbols = SymbolTable()
         self._mode = DataMode(self.symbols, export.scope if export else None)
         self.readings = self._mode.readings
         self.findings = self._mode.findings
@@ -140,19 +140,19 @@ class Recorder:
         """A symbol for an argument of an export that may be any int. It gets no guard."""
         return self._mode.new_free_symbol(value, name, key=key)
 
-    def key_of(self, fake: Any) -> Hashable | None:
+    def key_of(self, fake: object) -> Hashable | None:
         """The key of the input that this very fake stands for, if any."""
         source = self._inputs.by_fake.get(id(fake))
         return source.key if source else None
 
-    def type_of(self, fake: Any) -> type:
+    def type_of(self, fake: FakeTensor) -> type:
         """The class that the real tensor has."""
         source = self._inputs.by_fake.get(id(fake))
         return source.cls if source else torch.Tensor
 
     # Calls
 
-    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], origin: Origin) -> Any:
+    def call(self, function: object, args: Arguments, kwargs: Keywords, origin: Origin) -> Any:
         """Apply an operator, query or mode switch to pytrees of fakes, symbols and constants, or raise `Refusal`."""
         self._mode.origin = origin
         record = lambda function, args, kwargs: self._call(function, tuple(args), kwargs, origin)
@@ -170,7 +170,9 @@ class Recorder:
         self._export.on_call(function, args, kwargs, result)
         return result
 
-    def call_on_data(self, function: object, args: Arguments, kwargs: Keywords, origin: Origin, site: Site) -> object:
+    def call_on_data(
+        self, function: object, args: Arguments, kwargs: Keywords, origin: Origin, site: DataSite
+    ) -> object:
         """Try again a call that was refused because it looks at data, with symbols for what it finds there."""
         if function not in CONVERSIONS:
             self._mode.site = site
@@ -210,7 +212,7 @@ class Recorder:
             elif self.findings.sites_of(tensors) & self.findings.sites_of([reading.symbol]):
                 self.findings.note_need([reading.symbol])
 
-    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], origin: Origin) -> Any:
+    def _call(self, function: Callable[..., object], args: Arguments, kwargs: Keywords, origin: Origin) -> Any:
         if function in rules.REFUSED:
             raise Refusal(rules.REFUSED[function], rules.display_name(function))
         if rules.is_custom_operator(function) and not self._export:  # its body and its backward can do anything
@@ -244,7 +246,9 @@ class Recorder:
             return result
         return self._record(self._rewritten(function, args, kwargs, operands), args, kwargs, operands, origin)
 
-    def _rewritten(self, function: Any, args: Any, kwargs: dict[str, Any], operands: list[Any]) -> Any:
+    def _rewritten(
+        self, function: Callable[..., object], args: Arguments, kwargs: Keywords, operands: list[object]
+    ) -> Any:
         try:
             replacement = rewrites.rewritten(function, args, kwargs)
         except (TypeError, AttributeError, IndexError):
@@ -260,7 +264,9 @@ class Recorder:
         if self._modes.foreign:
             raise Refusal("active_mode", self._modes.foreign)
 
-    def _record(self, function: Any, args: Any, kwargs: dict[str, Any], operands: list[Any], origin: Origin) -> Any:
+    def _record(
+        self, function: Callable[..., object], args: Arguments, kwargs: Keywords, operands: list[object], origin: Origin
+    ) -> Any:
         self.findings.note_conditions()
         self._check_call(function, args, kwargs, operands)
         effects, earlier = Effects(self._inputs, operands), len(self.readings)
@@ -297,14 +303,14 @@ class Recorder:
             self._check_sizes(self.readings[earlier:], tensors)
         return result
 
-    def _needs_python_dispatcher(self, function: Any, operands: list[Any]) -> bool:
+    def _needs_python_dispatcher(self, function: Callable[..., object], operands: list[object]) -> bool:
         """Many composite operators can take symbolic sizes only in their Python versions."""
         is_symbolic = bool(self.symbols.variables) and (
             function is torch.autograd.grad or any(map(_is_symbolic, operands))
         )
         return is_symbolic and function not in rules.NATIVE_COMPOSITES
 
-    def _run(self, function: Any, args: Any, kwargs: dict[str, Any], effects: Effects) -> Any:
+    def _run(self, function: Callable[..., object], args: Arguments, kwargs: Keywords, effects: Effects) -> Any:
         in_python = self._needs_python_dispatcher(function, effects.operands)
         dispatcher = enable_python_dispatcher() if in_python else nullcontext()
         on_this_thread = (
@@ -313,7 +319,9 @@ class Recorder:
         with self._modes.in_force(), self._mode.observed_by(effects.observe), dispatcher, on_this_thread:
             return _call_torch(function, args, kwargs)
 
-    def _check_call(self, function: Any, args: Any, kwargs: dict[str, Any], operands: list[Any]) -> None:
+    def _check_call(
+        self, function: Callable[..., object], args: Arguments, kwargs: Keywords, operands: list[object]
+    ) -> None:
         name = rules.display_name(function)
         if function is torch.autograd.grad:
             check_gradient_call(self._inputs, args, kwargs)
@@ -337,7 +345,9 @@ class Recorder:
             if any(result.shape != getattr(out, "shape", None) for result, out in pairs):
                 raise Refusal("input_metadata", f"{name} resizes its out= argument")
 
-    def _check_result(self, function: Any, leaves: list[Any], tensors: list[Any], effects: Effects) -> None:
+    def _check_result(
+        self, function: Callable[..., object], leaves: list[object], tensors: list[FakeTensor], effects: Effects
+    ) -> None:
         name = rules.display_name(function)
         if not all(type(tensor) is FakeTensor and tensor.layout is torch.strided for tensor in tensors):
             raise Refusal("unsupported_tensor", f"the result of {name}")
@@ -349,11 +359,11 @@ class Recorder:
         if not tensors and not effects.operators:
             raise Refusal("tensor_identity" if effects.operands else "global_state", name)
 
-    def _switch_modes(self, wanted: dict[modes.Setting, Any], origin: Origin | None) -> None:
+    def _switch_modes(self, wanted: dict[modes.Setting, object], origin: Origin | None) -> None:
         for function, args in self._modes.switches(wanted):
             self._graph.add_node(function, args, {}, None, origin)
 
-    def get_attribute(self, fake: Any, name: str, origin: Origin) -> Any:
+    def get_attribute(self, fake: FakeTensor, name: str, origin: Origin) -> Any:
         """A data attribute of `torch.Tensor`, such as `shape` or `T`."""
         if name == "shape":
             return self.call(torch.Tensor.size, (fake,), {}, origin)
@@ -370,18 +380,18 @@ class Recorder:
             return None
         raise Refusal("tensor_identity", f".{name}")
 
-    def set_attribute(self, fake: Any, name: str, value: Any, origin: Origin) -> None:
+    def set_attribute(self, fake: FakeTensor, name: str, value: object, origin: Origin) -> None:
         """Only assignments that change nothing are accepted, such as the one that ends `p.data -= step`."""
         if name == "data" and isinstance(value, FakeTensor) and self._inputs.is_same_view(fake, value):
             return
         if name != "requires_grad" or value is not fake.requires_grad:
             raise Refusal("new_leaf" if value is True else "tensor_identity", f".{name} is set")
 
-    def is_uninitialised(self, fake: Any) -> bool:
+    def is_uninitialised(self, fake: FakeTensor) -> bool:
         """Whether it was allocated empty, and only its sizes have been used since."""
         return self._graph.is_uninitialised(fake)
 
-    def name_result(self, fake: Any, variable: str) -> None:
+    def name_result(self, fake: FakeTensor, variable: str) -> None:
         """Note the variable that a result was first assigned to."""
         self._graph.name_result(fake, variable)
 
@@ -414,7 +424,7 @@ class Recorder:
 
     # Symbolic numbers
 
-    def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
+    def compute(self, function: Callable[..., object], *operands: Scalar) -> Any:
         """Python's arithmetic (`operator`, `math`, `int`, `min`, ...) on numbers of which some are symbolic."""
         if (result := self.compute_on_findings(function, operands)) is not None:
             return result
@@ -462,23 +472,23 @@ class Recorder:
                     return result
         return None
 
-    def specialize(self, number: Any) -> Any:
+    def specialize(self, number: object) -> Any:
         """The present value of a SymInt, SymFloat or SymBool, guarded. Anything else is returned as it is."""
         self.findings.note_need([number])
         return specialize(number)
 
-    def example(self, number: Any) -> Any:
+    def example(self, number: object) -> Any:
         """The present value of a symbolic number, unguarded."""
         self.findings.note_need([number])
         return example(number)
 
-    def source(self, number: Any, spell: Spell, bind: Bind) -> str:
+    def source(self, number: Scalar, spell: Spell, bind: Bind) -> str:
         """A Python expression for a symbolic number. It reads locals that the guards' conditions assign."""
         return f"({Speller(self.symbols, bind).number(number)})"
 
     # Results
 
-    def finish(self, outputs: Sequence[Any]) -> Recording:
+    def finish(self, outputs: Sequence[FakeTensor]) -> Recording:
         """Close the graph, with these fakes as its results."""
         if not self.ops:
             return Recording(None, [], 0, False, False, False, [], {}, self.findings)
@@ -517,7 +527,7 @@ class Recorder:
         return guards
 
 
-def _call_torch(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _call_torch(function: Callable[..., object], args: Arguments, kwargs: Keywords) -> Any:
     """If PyTorch raises on the fakes, the call runs natively: it then raises eager's exception, or it works."""
     try:
         return function(*args, **kwargs)
@@ -528,5 +538,5 @@ def _call_torch(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
         raise Refusal("tensor_value", name) if function in rules.VALUE_READS else refusal_for(error, name) from None
 
 
-def _is_symbolic(operand: Any) -> bool:
+def _is_symbolic(operand: object) -> bool:
     return has_symbolic_sizes(operand) if isinstance(operand, torch.Tensor) else True

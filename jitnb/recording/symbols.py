@@ -68,12 +68,12 @@ def specialize(number: Any) -> Any:
     return example(number)
 
 
-def expression(number: Any) -> sympy.Basic:
+def expression(number: object) -> sympy.Basic:
     """A number as it was made, before any equality that has been learnt since is applied."""
     return original_expression(number.node) if isinstance(number, SYMBOLIC) else sympy.sympify(number)
 
 
-class Symbols:
+class SymbolTable:
     def __init__(self) -> None:
         self.env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
         self.variables: dict[sympy.Symbol, Variable] = {}
@@ -113,7 +113,7 @@ class Symbols:
     def _source(self) -> NamedSource:
         return NamedSource(f"symbol{len(self.variables)}")
 
-    def exact_form(self, function: Any, operands: tuple[Any, ...]) -> Any:
+    def exact_form(self, function: object, operands: tuple[Scalar, ...]) -> Any:
         """The function that does this arithmetic on SymInts as Python would on ints, if there is one."""
         if not all(type(operand) in (int, torch.SymInt) for operand in operands) or len(operands) > 2:
             return None
@@ -122,7 +122,7 @@ class Symbols:
             return None
         return exact
 
-    def derive(self, function: Callable[..., Any], operands: tuple[Any, ...], result: Any) -> Any:
+    def derive(self, function: Callable[..., object], operands: tuple[Scalar, ...], result: Scalar) -> Any:
         """A symbol for `function(*operands)`, which is `result` in this call."""
         if type(result) is not bool and not can_be_symbol(result):
             return function(*map(specialize, operands))
@@ -159,7 +159,7 @@ class Symbols:
                 needed.update(*(expression(x).free_symbols for x in variable.operands if isinstance(x, SYMBOLIC)))
         return [variable for symbol, variable in self.variables.items() if symbol in needed and not variable.function]
 
-    def describe(self, number: Any) -> str:
+    def describe(self, number: object) -> str:
         if not isinstance(number, (*SYMBOLIC, sympy.Basic)):
             return repr(number)
         expr = expression(number)
@@ -169,7 +169,7 @@ class Symbols:
         return to_python(expr, lambda symbol: self.variables[symbol].label, lambda module: module)
 
 
-def evaluate(function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+def evaluate(function: Callable[..., object], operands: tuple[Scalar, ...]) -> Any:
     values = list(map(example, operands))
     try:
         return function(*values)
@@ -184,7 +184,9 @@ _INFIX = {
 } | {operator.eq: "==", operator.ne: "!=", operator.lt: "<", operator.le: "<=", operator.gt: ">", operator.ge: ">="}
 
 
-def spell_call(function: Callable[..., Any], operands: list[str], name_of: Callable[[Any], str]) -> str:
+def spell_call(
+    function: Callable[..., object], operands: list[str], name_of: Callable[[Callable[..., object]], str]
+) -> str:
     if function in _INFIX:
         return f" {_INFIX[function]} ".join(text if re.fullmatch(r"[\w.]+", text) else f"({text})" for text in operands)
     return f"{name_of(function)}({', '.join(operands)})"

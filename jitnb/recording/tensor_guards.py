@@ -27,7 +27,7 @@ from jitnb.recording.operator_warnings import OperatorWarning, is_an_error
 from jitnb.recording.patches import Name
 from jitnb.recording.policy import INT64_MAX
 from jitnb.recording.sources import Path, Source, Step
-from jitnb.recording.symbols import Symbols, Variable, example, expression, spell_call, to_python
+from jitnb.recording.symbols import SymbolTable, Variable, example, expression, spell_call, to_python
 from jitnb.torch_private import SYMBOLIC
 
 Spell = Callable[[Hashable], str]  # an input's key -> the local variable that holds it in the generated segment
@@ -114,7 +114,7 @@ def share_nothing(written: tuple[torch.Tensor, ...], others: tuple[torch.Tensor,
 class Speller:
     """Writes symbolic numbers and calls as Python source."""
 
-    def __init__(self, symbols: Symbols, bind: Bind) -> None:
+    def __init__(self, symbols: SymbolTable, bind: Bind) -> None:
         self._bind = bind
         self.locals = {symbol: f"symbol_{index}" for index, symbol in enumerate(symbols.variables)}
 
@@ -139,7 +139,7 @@ def _hint(value: object) -> str:
 
 
 class GuardWriter:
-    def __init__(self, symbols: Symbols, spell: Spell, bind: Bind) -> None:
+    def __init__(self, symbols: SymbolTable, spell: Spell, bind: Bind) -> None:
         self.guards = Guards()
         self._symbols, self.local, self._bind = symbols, spell, bind
         self.speller = Speller(symbols, bind)

@@ -80,7 +80,7 @@ Frozen = Leaf | tuple["Frozen", ...]
 
 
 @dataclass(frozen=True)
-class Call:
+class TrialCall:
     """A call as plain data: a tensor is a `Layout`, a list a tuple, and anything else a `_Constant`."""
 
     op: OpOverload
@@ -89,14 +89,14 @@ class Call:
     default_dtype: torch.dtype
 
     @staticmethod
-    def of(op: OpOverload, args: Arguments, kwargs: Keywords) -> Call:
-        return Call(op, _freeze((*args, *kwargs.values())), tuple(kwargs), torch.get_default_dtype())
+    def of(op: OpOverload, args: Arguments, kwargs: Keywords) -> TrialCall:
+        return TrialCall(op, _freeze((*args, *kwargs.values())), tuple(kwargs), torch.get_default_dtype())
 
     @property
     def layouts(self) -> list[Layout]:
         return list(_layouts_in(self.values))
 
-    def with_leaves(self, change: Callable[[Leaf], Leaf]) -> Call:
+    def with_leaves(self, change: Callable[[Leaf], Leaf]) -> TrialCall:
         return replace(self, values=_map_leaves(change, self.values))
 
 
@@ -141,7 +141,7 @@ def may_be_tried(op: OpOverload) -> bool:
     )
 
 
-def try_any_size(call: Call, predicted: Sequence[Layout | None], wants_errors: bool) -> TrialResult:
+def try_any_size(call: TrialCall, predicted: Sequence[Layout | None], wants_errors: bool) -> TrialResult:
     """Shrinking may itself break a rule, as of `groups`, so only a trial at full size can find fault with a call."""
     layouts = [*call.layouts, *filter(None, predicted)]
     if sum(layout.extent for layout in layouts) <= _MAX_ELEMENTS:
@@ -167,7 +167,7 @@ def _regrown(small: Layout | None, guess: Layout | None) -> Layout | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def try_call(call: Call) -> TrialResult:
+def try_call(call: TrialCall) -> TrialResult:
     """On an accelerator a bad index is a fatal assertion, so dummy indices are first put to the CPU's kernel."""
     has_indices = any(not (each.dtype.is_floating_point or each.dtype.is_complex) for each in call.layouts)
     is_on_cpu = all(each.device.type == "cpu" for each in call.layouts)
@@ -191,7 +191,7 @@ def _dummy(frozen: Frozen, divides: bool) -> Any:
     return fill(frozen.extent, dtype=frozen.dtype, device=frozen.device).as_strided(frozen.shape, frozen.strides)
 
 
-def _run(call: Call) -> TrialResult:
+def _run(call: TrialCall) -> TrialResult:
     divides = call.op.overloadpacket.__name__.rstrip("_").removeprefix("_foreach_") in _DIVISIONS
     with no_dispatch(), torch.no_grad(), warnings.catch_warnings(record=True, action="always") as caught:
         values, count = _dummy(call.values, divides), len(call.values) - len(call.keywords)

@@ -5,7 +5,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from jitnb.journal.origin import Origin
-from jitnb.recording import History, Recorder, is_handled
+from jitnb.recording import InputHistory, Recorder, is_handled
 from jitnb.recording.guards import failures
 
 ORIGIN = Origin("cell", 1)
@@ -27,7 +27,7 @@ class Variant:
     """One trace of `body(recorder, *inputs)`, with its guards compiled as a segment would compile them."""
 
     def __init__(self, body, args, history=None, dynamic=None):
-        recorder = Recorder(History() if history is None else history, dynamic)
+        recorder = Recorder(InputHistory() if history is None else history, dynamic)
         inputs = [self._add(recorder, index, arg) for index, arg in enumerate(args)]
         leaves, self.structure = pytree.tree_flatten(body(recorder, *inputs))
         made = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and recorder.key_of(leaf) is None]
@@ -75,7 +75,7 @@ class Traced:
 
     def __init__(self, function, dynamic=None, direct=False):
         self.function, self.dynamic, self.direct = function, dynamic, direct
-        self.history, self.variants = History(), []
+        self.history, self.variants = InputHistory(), []
 
     def _body(self, recorder, *inputs):
         if self.direct:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from jitnb.graphs.notes import origin_of, role_of
-from jitnb.recording import History, Recorder, Refusal, is_handled
+from jitnb.recording import InputHistory, Recorder, Refusal, is_handled
 from tests.recording.driver import ORIGIN, Traced
 from tests.recording.sweep import check, transposed
 
@@ -19,12 +19,12 @@ def ramp(*shape):
 
 
 def start(*tensors):
-    recorder = Recorder(History())
+    recorder = Recorder(InputHistory())
     return recorder, *(recorder.add_tensor(t, i, f"t{i}", "user", ORIGIN) for i, t in enumerate(tensors))
 
 
 def test_graph_carries_the_users_names():
-    recorder = Recorder(History())
+    recorder = Recorder(InputHistory())
     weight = recorder.add_tensor(ramp(3, 4), "w", "self.blocks[0].weight", "parameter", ORIGIN)
     x = recorder.add_tensor(ramp(2, 4), "x", "x", "user", ORIGIN)
     recorder.add_tensor(ramp(1), "unused", "unused", "user", ORIGIN)
@@ -44,7 +44,7 @@ def test_calls_that_return_their_argument_leave_no_node():
 
 
 def test_a_tensor_is_not_taken_for_a_dead_one_that_had_its_id():
-    recorder = Recorder(History())
+    recorder = Recorder(InputHistory())
     assert len({id(recorder.add_tensor(torch.ones(2), key, "x", "user", ORIGIN)) for key in range(8)}) == 8
 
 

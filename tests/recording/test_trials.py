@@ -37,7 +37,7 @@ def test_no_device_is_given_an_index_that_the_cpu_rejects(tried):
     def devices(rows):
         tried.clear()
         x, index = torch.empty(rows, 2, device="meta"), torch.empty(1, dtype=torch.int64, device="meta")
-        error = trials.try_call(trials.Call.of(torch.ops.aten.embedding.default, (x, index), {})).error
+        error = trials.try_call(trials.TrialCall.of(torch.ops.aten.embedding.default, (x, index), {})).error
         return [call.layouts[0].device.type for call in tried], bool(error)
 
     assert (devices(3), devices(0)) == ((["cpu", "meta"], False), (["cpu"], True))

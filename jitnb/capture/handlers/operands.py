@@ -15,7 +15,7 @@ from jitnb.capture.handlers.table import DECLINE, Args, Keywords
 from jitnb.capture.handlers.world import new_dict, new_list
 from jitnb.capture.tracing.sources import with_article
 from jitnb.capture.tracing.values import Object, Traced, Value
-from jitnb.recording import Refusal, Site
+from jitnb.recording import DataSite, Refusal
 from jitnb.recording.value_reads import CONVERSIONS
 
 if TYPE_CHECKING:
@@ -83,12 +83,12 @@ def _call(t: Tracer, function: object, operands: list[object], keywords: dict[st
     return t.recorder.call_on_data(function, operands, keywords, t.origin, site)
 
 
-def _site_for_data(t: Tracer) -> Site | None:
+def _site_for_data(t: Tracer) -> DataSite | None:
     """Where the graph may find a size or number in a tensor's data, unless this call has to be a break."""
     failure = f"{CHECK_AT_LINE} {t.origin.line} has failed"
     can_compile = t.options.dynamic is not False and t.options.backend in _BACKENDS_THAT_FIND_SIZES
     has_failed = failure in t.lessons.failed_checks or t.place in t.lessons.data_breaks
-    return Site(t.place, failure) if can_compile and not has_failed and not t.is_in_handler else None
+    return DataSite(t.place, failure) if can_compile and not has_failed and not t.is_in_handler else None
 
 
 def to_recorder(t: Tracer, value: Traced) -> Any:

@@ -26,7 +26,7 @@ from jitnb.errors import FailedAfterWrite, KernelError, is_from_signal_handler, 
 from jitnb.journal.clock import running_time
 from jitnb.journal.units import BreakRecord, Unit, VariantRecord
 from jitnb.options import Options
-from jitnb.recording import History
+from jitnb.recording import InputHistory
 from jitnb.recording.guards import Place
 from jitnb.recording.sources import Path
 
@@ -47,7 +47,7 @@ class Point:
     def __init__(self, program: Program, shape: Shape) -> None:
         self.program = program
         self.shape = shape
-        self.history = History()  # the one record of which values vary here
+        self.history = InputHistory()  # the one record of which values vary here
         self.segments: list[Segment] = []  # the last one to run comes first
         self.run: Any = self.search
         self.reached_by: BreakRecord | None = None  # it is charged with the time until this point's graph starts

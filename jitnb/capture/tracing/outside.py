@@ -35,7 +35,7 @@ from jitnb.capture.tracing.values import (
 )
 from jitnb.journal.origin import Origin
 from jitnb.journal.quoting import publish
-from jitnb.recording import History, Recorder, Refusal, is_handled, is_traceable
+from jitnb.recording import InputHistory, Recorder, Refusal, is_handled, is_traceable
 from jitnb.recording.guards import Place
 from jitnb.recording.sources import Path, Source
 
@@ -46,7 +46,7 @@ _PLAIN_DICTS = (dict, OrderedDict, types.MappingProxyType)
 class Outside:
     def __init__(
         self,
-        history: History,
+        history: InputHistory,
         dynamic: bool | None,
         locate: Callable[[], tuple[Origin | None, Place]],
         tool: Tool | None,

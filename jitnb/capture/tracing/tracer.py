@@ -42,7 +42,7 @@ from jitnb.capture.tracing.values import Generator, Lazy, Number, Object, Traced
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import RegionRecord
 from jitnb.options import Options
-from jitnb.recording import History, is_handled
+from jitnb.recording import InputHistory, is_handled
 from jitnb.recording.guards import Place
 from jitnb.recording.sources import Path, Source
 from jitnb.recording.tensor_guards import path_of
@@ -71,7 +71,7 @@ class Tracer(Machine):
 
     def __init__(
         self,
-        history: History,
+        history: InputHistory,
         lessons: Lessons,
         options: Options,
         home: Origin,
