@@ -39,9 +39,11 @@ class Journal:
         self.units.clear()
 
     def _note_inlining(self, caller: Unit) -> None:
-        traced = caller.graphs[-1].functions() if caller.graphs else set()
-        for unit in self.units:
-            unit.is_inlined |= unit is not caller and (unit.origin.file, unit.origin.function) in traced
+        if caller.variants and (variant := caller.variants[-1]).graph:
+            traced = variant.graph.functions()
+            for unit in self.units:
+                if unit is not caller and (unit.origin.file, unit.origin.function) in traced:
+                    unit.history.inlined_in.add(variant)
 
 
 def _is_reported(unit: Unit) -> bool:

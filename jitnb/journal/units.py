@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -99,6 +100,7 @@ class History:
         self.start: dict[object, Count] = {}  # each record's counters when the cell last ran or the code was edited
         self.last_run: Unit | None = None  # what was current until then, unless it has turned out to be other code
         self.earlier = earlier or []  # the last run of each earlier version, oldest first
+        self.inlined_in: weakref.WeakSet[VariantRecord] = weakref.WeakSet()  # of other units, with this one's code
 
     def is_used(self, record: VariantRecord | BreakRecord) -> bool:
         count = record.hits if isinstance(record, VariantRecord) else record.count
@@ -127,7 +129,7 @@ class Unit:
     graphs_compiled: int = 0  # those that have been dropped included
     eager_runs: int = 0  # calls, or rests of calls, that no variant ran
     reached: dict[Unit, None] = field(default_factory=dict)  # of the modules and functions that its native calls run
-    is_inlined: bool = False  # its code is in a graph of another unit
+    is_inlined: bool = False  # in a current version: its code has run in a graph of another unit
 
     version: int = 1
     history: History = field(default_factory=History)

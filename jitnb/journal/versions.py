@@ -47,6 +47,7 @@ def current(unit: Unit) -> Unit:
         recompiles=[replace(each) for each in unit.recompiles if history.holds(each)],
         fallbacks=list({each.reason + str(each.origin): replace(each) for each in unit.current_fallbacks()}.values()),
         regions=[each for each in unit.regions if each.variant is None or each.variant in used],
+        is_inlined=unit.is_inlined or any(map(history.is_used, history.inlined_in)),
         history=History(earlier=list(history.earlier)),
     )
 
@@ -74,6 +75,7 @@ def restart(unit: Unit) -> None:
         history.last_run = replace(run, history=History(), is_earlier=True)
     _drop_the_stalest(unit)
     history.start = counters(unit) | dict.fromkeys([*unit.graphs, *unit.recompiles, *unit.fallbacks], (0, 0.0))
+    history.start.update((each, (each.hits, 0.0)) for each in history.inlined_in)
     unit.slowest, unit.trial, unit.detour = 0.0, Trial(), unit.bench
     for graph in unit.graphs:
         graph.comparison = None

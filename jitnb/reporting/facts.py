@@ -56,7 +56,8 @@ def _fingerprint(units: Sequence[Unit]) -> tuple[tuple[object, ...], ...]:
     return tuple(
         (
             *(id(unit), unit.trial, unit.origin, unit.version, unit.calls, unit.call_number),
-            *(unit.is_inlined, unit.graphs_compiled, len(unit.trial.eager), len(unit.trial.compiled)),
+            any(map(unit.history.is_used, unit.history.inlined_in)),
+            *(unit.graphs_compiled, len(unit.trial.eager), len(unit.trial.compiled)),
             *(len(unit.variants), len(unit.breaks), len(unit.recompiles), len(unit.fallbacks)),
             # The last kernel of a graph is of its backward, which is compiled and run outside any call.
             *((graph.comparison, graph.kernels[-1].clock()[0] if graph.kernels else 0) for graph in list(unit.graphs)),

@@ -94,6 +94,12 @@ def test_running_again_keeps_a_recompile_until_its_cause_is_fixed(notebook):
     assert "1 graph | 0 breaks | 0 recompiles" in notebook.run("f", cell.format("", (1, 1))).shown
 
 
+def test_a_helper_is_part_of_its_callers_only_while_they_call_it(notebook):
+    cell = "%%compile\ndef helper(t):\n    return t + 1\ndef f(t):\n    return {}(t)\nf(x);"
+    for callee, words in [("helper", "compiled as part"), ("helper", "compiled as part"), ("abs", "waiting")]:
+        assert notebook.run("f", cell.format(callee)).shown.startswith(f"helper   {words}")
+
+
 def test_a_card_says_what_has_become_of_its_function(notebook):
     cell = "%%compile --backend eager\ndef f(t):\n    print(end='')\n    return t + 1\nf(x);"
     first = notebook.run("first", cell)
