@@ -44,7 +44,7 @@ class Compiler:
 
     def __init__(
         self,
-        compile_graph: Callable[..., Callable[..., Any]],
+        compile_graph: Callable[..., Callable[..., object]],
         journal: Journal,
         step_optimizer: OptimizerSteps | None = None,
         tool: Tool | None = None,
@@ -78,11 +78,11 @@ class Compiler:
             return None
         return Watch(Programs(self._program_for, _entry, self.unit_of, self._step_optimizer), options, owner)
 
-    def unit_of(self, compiled: Any) -> Unit | None:
+    def unit_of(self, compiled: object) -> Unit | None:
         found = _call_of(compiled)
         return found.program.unit if found else None
 
-    def would_recompile(self, compiled: Any, /, *args: Any, **kwargs: Any) -> list[Change]:
+    def would_recompile(self, compiled: object, /, *args: object, **kwargs: object) -> list[Change]:
         """What would keep this call from reusing code, up to its first graph break. Nothing is run."""
         found = _call_of(compiled)
         if not found:
@@ -98,7 +98,7 @@ class Compiler:
         for program in list(self._programs):
             program.reset()
 
-    def _program_for(self, target: Any, options: Options) -> Program:
+    def _program_for(self, target: object, options: Options) -> Program:
         name, origin, identity = _identify(target)
         key = (
             identity,
@@ -123,7 +123,7 @@ class Compiler:
         return program
 
 
-def _token(option: Any) -> Any:
+def _token(option: object) -> Any:
     try:
         hash(option)
     except TypeError:
@@ -131,8 +131,8 @@ def _token(option: Any) -> Any:
     return option
 
 
-def _entry(program: Program, target: Any) -> Any:
-    def compiled(*args: Any, **kwargs: Any) -> Any:
+def _entry(program: Program, target: Callable[..., object]) -> Any:
+    def compiled(*args: object, **kwargs: object) -> Any:
         unit = program.unit
         if unit.detour:
             __tracebackhide__ = True
@@ -179,7 +179,7 @@ _ENTRY_CODE = _entry(None, None).__code__  # type: ignore[arg-type]
 
 
 @handles(twin_of)
-def _skip_twin(t: Tracer, original: Any, wrap: Any) -> Any:
+def _skip_twin(t: Tracer, original: object, wrap: object) -> Any:
     """Traced code has reached a twin's `forward`. A compiled one would be inlined, so the original will do."""
     return original if kind_of(t, wrap) is functools.partial else t.call(wrap, original)
 
@@ -190,7 +190,7 @@ class _Call(NamedTuple):
     bound: tuple[Any, ...]  # the arguments that come before the caller's
 
 
-def _call_of(value: Any, bound: tuple[Any, ...] = ()) -> _Call | None:
+def _call_of(value: Any, bound: tuple[object, ...] = ()) -> _Call | None:
     """What calling a twin, its method, or a module with a compiled `forward` runs. None of the user's code is run."""
     kind = type(value)
     if kind is types.MethodType:
@@ -206,7 +206,7 @@ def _call_of(value: Any, bound: tuple[Any, ...] = ()) -> _Call | None:
     return None
 
 
-def _identify(target: Any) -> tuple[str, Origin, Any]:
+def _identify(target: object) -> tuple[str, Origin, Any]:
     """A name, a place, and what stays the same when the target is defined again or edited."""
     function: Any = target
     structure: Any = None

@@ -25,7 +25,7 @@ class Concrete(Machine):
         self._has_started = False
         self._stubs: dict[tuple[Decoded, int, int], native.Stub] = {}
 
-    def perform(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def perform(self, function: object, args: Sequence[object], kwargs: dict[str, object]) -> Any:
         self._has_started = True
         handling = [each.slots[HANDLING] for each in reversed(self.frames)]
         try:
@@ -40,7 +40,8 @@ class Concrete(Machine):
     def note_return(self, frame: Frame) -> None:
         frame.slots[:] = _for_release(frame)
 
-    def leave(self, frame: Frame, error: Any) -> None:
+    def leave(self, frame: Frame, error: object) -> None:
+        assert isinstance(error, BaseException)
         native.keep_in_traceback(error, _for_release(frame))
         if self.frames:
             native.add_frame(error, self._stub(self.frames[-1]))

@@ -89,14 +89,16 @@ def _call_module(module: nn.Module, /, *args: object, **kwargs: object) -> objec
     return private.call_module_plainly(module, *args, **kwargs)
 
 
-def _before_step(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+def _before_step(
+    optimizer: torch.optim.Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
+) -> Arguments | None:
     """torch goes on to call `step` with the arguments that this returns."""
     if torch.compiler.is_compiling():
         return None
     activity = this_thread.activity
     if not activity.watcher or len(args) + len(kwargs) > 2 or kwargs.keys() - {"closure"} or _is_under_another_tool():
         return None
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    closure: Any = args[1] if len(args) > 1 else kwargs.get("closure")
     if (rest := activity.watcher.step(optimizer, closure)) is None:
         return None
     activity.has_diverted = True
@@ -124,7 +126,7 @@ class Site:
         _set_hooks()
         return switch(Activity(self._part, self._watcher, callee))
 
-    def hand_over(self, callee: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    def hand_over(self, callee: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Arguments:
         """The arguments, with the user's functions compiled if a library is to call them on tensors."""
         values = (*args, *kwargs.values())
         if not self._watcher or _FUNCTIONS.isdisjoint(map(type, values)):

@@ -14,7 +14,7 @@ from jitnb.capture.tracing.helpers import same_value
 from jitnb.capture.tracing.values import is_literal
 
 
-def adopt_enumerations(segment: Segment, state: Sequence[Any]) -> bool:
+def adopt_enumerations(segment: Segment, state: Sequence[object]) -> bool:
     """Whether the segment applies once they are swapped. It is all or nothing, since old and new must stay unequal."""
     namespace = segment.names.namespace
     before = dict(namespace)
@@ -30,11 +30,11 @@ def adopt_enumerations(segment: Segment, state: Sequence[Any]) -> bool:
     return False
 
 
-def _class_of(value: Any) -> Any:
+def _class_of(value: object) -> Any:
     return value if issubclass(type(value), enum.EnumType) else type(value)
 
 
-def _is_same_definition(old: Any, new: Any) -> bool:
+def _is_same_definition(old: object, new: object) -> bool:
     if old is new or type(old) is not enum.EnumType or type(new) is not enum.EnumType or old.__bases__ != new.__bases__:
         return False
     first, second = (_content(each) for each in (old, new))
@@ -49,7 +49,7 @@ def _content(cls: Any) -> tuple[Any, ...]:
     return cls.__qualname__, members, methods
 
 
-def _swapped(value: Any, old: Any, new: Any) -> Any:
+def _swapped(value: Any, old: type[enum.Enum], new: type[enum.Enum]) -> Any:
     kind = type(value)
     if value is old or kind is old:
         return new if value is old else new(value.value)

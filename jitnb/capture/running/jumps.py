@@ -17,9 +17,9 @@ class Jump:
 
     __slots__ = ("target", "state")
 
-    def __init__(self, target: Any, state: tuple[Any, ...]) -> None:
+    def __init__(self, target: Any, state: tuple[object, ...]) -> None:
         self.target = target
-        self.state = state
+        self.state: tuple[Any, ...] = state
 
 
 MISS = Jump(None, ())  # a guard failed, and nothing has happened
@@ -32,25 +32,25 @@ class Detour:
     def __init__(self, chore: Callable[..., None]) -> None:
         self.chore = chore
 
-    def run(self, onward: Any, *args: Any) -> Any:
+    def run(self, onward: object, *args: object) -> Any:
         self.chore(*args)
         return onward
 
-    def interrupt(self, error: BaseException, state: tuple[Any, ...]) -> Jump:
+    def interrupt(self, error: BaseException, state: tuple[object, ...]) -> Jump:
         return _interrupted(state[0], error)
 
 
 RELEASE = Detour(lambda *values: None)  # its state is then dropped, and a tuple drops its last item first
 
 
-def _interrupted(jump: Any, error: BaseException) -> Jump:
+def _interrupted(jump: object, error: BaseException) -> Jump:
     """The error goes to the frames where they last stood, so that their `with` and `try` blocks see it."""
     if type(jump) is not Jump or jump.target is THROW:
         return Jump(THROW, (error,))
     return jump.target.interrupt(error, jump.state)
 
 
-def follow(jump: Any) -> Any:
+def follow(jump: object) -> Any:
     """Run segment after segment. The result is the call's, or a jump to `THROW`."""
     nesting, loan = recursion.this_thread.nesting, None
     nesting.level += 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import islice
 from traceback import walk_tb
@@ -34,9 +34,9 @@ def _call(call: list[Any]) -> Any:
     return call[0](*call[1], **call[2])
 
 
-def stub_for(function: Any, decoded: Decoded, position: int) -> Stub:
+def stub_for(function: FunctionType | None, decoded: Decoded, position: int) -> Stub:
     """A function that makes one call, and whose frame claims to be `function`'s at that position."""
-    if is_our_file(decoded.code.co_filename):
+    if function is None or is_our_file(decoded.code.co_filename):
         return _call
     decoded = current_code(decoded, function)
     code = _stub_code(decoded.code, decoded.code.co_filename, decoded.instructions[position].line)
@@ -60,7 +60,9 @@ def _is_stub(frame: FrameType) -> bool:
     return any(type(each) is str and each == _MARK for each in frame.f_code.co_consts[:1])
 
 
-def call_through(stub: Stub, handling: Iterable[Any], callee: Any, args: Any, kwargs: Any) -> Any:
+def call_through(
+    stub: Stub, handling: Iterable[object], callee: Any, args: Sequence[object], kwargs: Mapping[str, object]
+) -> Any:
     """Call `callee`. `handling` holds what each frame's `except` clause has caught, innermost first."""
     if callee is primitives.throw_again and args[0] is not None:
         return callee(*args)  # the traceback already has this frame
@@ -77,12 +79,12 @@ def call_through(stub: Stub, handling: Iterable[Any], callee: Any, args: Any, kw
     return stub([callee, args, kwargs])
 
 
-def unspread(callee: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+def unspread(callee: object, args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[Any, Any, Any]:
     """The call that the user wrote, if this one is `call_spread`."""
     if callee is not primitives.call_spread:
         return callee, args, kwargs
-    first, second, args, kwargs = args
-    return second if first is EMPTY else first, args, {} if kwargs is EMPTY else kwargs
+    first, second, spread, keywords = args
+    return second if first is EMPTY else first, spread, {} if keywords is EMPTY else keywords
 
 
 def hide_our_frames(error: BaseException) -> BaseException:
@@ -111,7 +113,7 @@ def add_frame(error: BaseException, stub: Stub) -> None:
         error.__traceback__ = TracebackType(error.__traceback__, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
 
 
-def keep_in_traceback(error: BaseException, variables: list[Any]) -> None:
+def keep_in_traceback(error: BaseException, variables: list[object]) -> None:
     """The variables of a frame that an exception has left live as long as its traceback. Its stub's frame has them."""
     if error.__traceback__ and _is_stub(frame := error.__traceback__.tb_frame):
         frame.f_locals.get(frame.f_code.co_varnames[0], []).extend(variables)

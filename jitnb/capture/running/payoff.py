@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import types
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import nn
@@ -99,10 +100,10 @@ def _names_in(code: types.CodeType) -> list[str]:
     return [*code.co_names, *(name for each in inner for name in _names_in(each))]
 
 
-def _outline(value: object) -> Hashable:
+def _outline(value: Any) -> Hashable:
     """A function's code, or the order of magnitude of data that is large enough to matter."""
     if type(value) is types.FunctionType:
         return content_key(value.__code__)
-    tensors = list(value.parameters()) if issubclass(type(value), nn.Module) else [value]  # type: ignore[attr-defined]
-    elements = sum(each.numel() for each in tensors if type(each) in (torch.Tensor, nn.Parameter))  # type: ignore[attr-defined]
+    tensors = value.parameters() if issubclass(type(value), nn.Module) else [value]
+    elements = sum(each.numel() for each in tensors if type(each) in (torch.Tensor, nn.Parameter))
     return (elements // limits.ELEMENTS_THAT_MATTER).bit_length()

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import torch
 from torch.optim import Optimizer
@@ -82,7 +82,7 @@ class Point:
         others = [each for each in self.segments if each is not segment]
         self.segments, self.run = [segment, *others[: limits.SEGMENTS_KEPT - 1]], segment.run
 
-    def search(self, *state: Any) -> Any:
+    def search(self, *state: object) -> Any:
         """Go on once the first segment has missed."""
         segments = self.segments
         for segment in segments[1:]:
@@ -108,7 +108,7 @@ class Point:
             return guard.place if is_number and guard.kind in ("branch", "value") else ()
         return guard.place if guard.traits.may_split else ()
 
-    def interrupt(self, error: BaseException, state: tuple[Any, ...]) -> Jump:
+    def interrupt(self, error: BaseException, state: tuple[object, ...]) -> Jump:
         return self.program.catch(rebuild(self.shape, state), native.hide_our_frames(error))
 
 
@@ -122,7 +122,7 @@ class LoopHead:
         self.passes = 0
         self.mark = point.program.ledger.mark()
 
-    def run(self, *state: Any) -> Any:
+    def run(self, *state: object) -> Any:
         self.passes += 1
         if self.record:
             self.record.count += 1
@@ -155,7 +155,7 @@ class NativeCall:
         self.stub: Any = native.stub_for(None, shape[-1].decoded, 0) if is_ours else None
         self.stub_owner: Any = None
 
-    def run(self, callee: Any, args: Any, kwargs: Any, state: tuple[Any, ...]) -> Any:
+    def run(self, callee: object, args: Sequence[object], kwargs: dict[str, object], state: tuple[object, ...]) -> Any:
         if self.function is not None:
             function = state[self.function]
             if function.__code__ is not self.stub_owner or function.__globals__ is not self.stub.__globals__:
@@ -189,8 +189,10 @@ class NativeCall:
             record.count += 1
         return self.program.catch(rebuild(self.shape, state), error)
 
-    def interrupt(self, error: BaseException, state: tuple[Any, ...]) -> Jump:
-        return self.program.catch(rebuild(self.shape, state[-1]), native.hide_our_frames(error))
+    def interrupt(self, error: BaseException, state: tuple[object, ...]) -> Jump:
+        return self.program.catch(
+            rebuild(self.shape, cast("tuple[object, ...]", state[-1])), native.hide_our_frames(error)
+        )
 
     def _note_success(self) -> None:
         if self.has_raised:  # the segment was made for a mistake, which has been mended
@@ -198,13 +200,12 @@ class NativeCall:
         else:
             self.program.report_break(self.record)
 
-    def _stepped_by_compiled_optimizer(self, callee: Any, args: Any, kwargs: Any) -> bool:
+    def _stepped_by_compiled_optimizer(self, callee: object, args: Sequence[object], kwargs: dict[str, object]) -> bool:
         step, options = self.program.step_optimizer, self.program.options
         if not step or args or kwargs or getattr(callee, "__func__", None) is not stand_ins.step:
             return False
-        return isinstance(callee.__self__, torch.optim.Optimizer) and step(
-            callee.__self__, options, self.program.unit, self.record
-        )
+        owner = getattr(callee, "__self__", None)
+        return isinstance(owner, Optimizer) and step(owner, options, self.program.unit, self.record)
 
 
 class Redo:
@@ -218,7 +219,7 @@ class Redo:
         self.grad_mode = torch.is_grad_enabled()
         self.autocast = AutocastState.save()
 
-    def run(self, error: BaseException, random_state: RandomState | None, *state: Any) -> Any:
+    def run(self, error: BaseException, random_state: RandomState | None, *state: object) -> Any:
         torch.set_grad_enabled(self.grad_mode)
         self.autocast.restore()
         if isinstance(error, FailedAfterWrite):
@@ -243,14 +244,14 @@ class Redo:
         self.point.forget()
         self.point.program.report_bug(self.point, error)
 
-    def interrupt(self, error: BaseException, state: tuple[Any, ...]) -> Jump:
+    def interrupt(self, error: BaseException, state: tuple[object, ...]) -> Jump:
         return self.point.interrupt(error, state[2:])
 
 
-def undoing_writes(graph: Callable[..., Any], written: list[int]) -> Callable[..., Any]:
+def undoing_writes(graph: Callable[..., object], written: list[int]) -> Callable[..., Any]:
     """`graph`, made to leave its inputs as they were if it raises."""
 
-    def run(*inputs: Any) -> Any:
+    def run(*inputs: torch.Tensor) -> Any:
         backups = [(inputs[each].data, inputs[each].data.clone()) for each in written]
         try:
             return graph(*inputs)

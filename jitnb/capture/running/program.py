@@ -74,7 +74,7 @@ class Program:
         unit: Unit,
         options: Options,
         journal: Journal,
-        compile_graph: Callable[..., Callable[..., Any]],
+        compile_graph: Callable[..., Callable[..., object]],
         step_optimizer: OptimizerSteps | None,
         watcher: Watcher | None,
     ) -> None:
@@ -94,6 +94,7 @@ class Program:
         self.subject = unit.name  # what guards call the function or module itself
         self.root = self  # of a region's program: the compiled function's
         self.ledger = Ledger(unit)
+        self.resting: Resting | None = None  # while it does not pay, and so runs eagerly
         self._start()
 
     def _start(self) -> None:
@@ -179,13 +180,13 @@ class Program:
                 self._fall_back("limit", self._why_resting, self.unit.origin)  # for a cell that is run again
 
     def _wake(self) -> None:
-        self.resting: Resting | None = None
+        self.resting = None
         self._why_resting = ""
         self._reviewed, self.calls_to_review = self.ledger.mark(), limits.CALLS_BEFORE_REVIEW
 
     # --- a miss
 
-    def extend(self, point: Point, tried: list[Segment], state: tuple[Any, ...]) -> Any:
+    def extend(self, point: Point, tried: list[Segment], state: tuple[object, ...]) -> Any:
         """No segment applies. Make one and run it, or failing that run the frames as they are."""
         if point is self.entry and self.is_transparent and (watcher := line_watcher()):
             reason = f"the call runs eagerly under a debugger or tracer ({watcher}), which needs each line to run"
@@ -215,7 +216,7 @@ class Program:
             return Jump(self.natively, state)
         return Jump(Interpretation(self, rebuild(point.shape, state)), ())
 
-    def _segment_for(self, point: Point, state: Sequence[Any]) -> Segment | None:
+    def _segment_for(self, point: Point, state: Sequence[object]) -> Segment | None:
         if point.is_broken:
             return None
         if mode := foreign_mode():
@@ -297,7 +298,7 @@ class Program:
                     point.forget()
             self._fall_back("limit", cause.reason, self.unit.origin)
 
-    def _compile(self, point: Point, state: Sequence[Any]) -> Segment | None:
+    def _compile(self, point: Point, state: Sequence[object]) -> Segment | None:
         start = perf_counter()
         if not (traced := self._trace(point, state)):
             return None
@@ -307,7 +308,7 @@ class Program:
         finally:
             draft.tracer.outside.release()
 
-    def _trace(self, point: Point, state: Sequence[Any]) -> tuple[Draft, Stop] | None:
+    def _trace(self, point: Point, state: Sequence[object]) -> tuple[Draft, Stop] | None:
         plan = Restart()
         while True:
             tracer = Tracer(point.history, self.lessons, self.options, self.unit.origin, plan, self.tool)
@@ -465,7 +466,7 @@ class Program:
             )
 
 
-def _detached(function: Callable[[Sequence[Any]], Segment | None], state: Sequence[Any]) -> Segment | None:
+def _detached(function: Callable[[Sequence[object]], Segment | None], state: Sequence[object]) -> Segment | None:
     """Call it so that no frame which it leaves in a reference cycle keeps the user's objects. torch leaves some.
 
     A frame keeps its callers, with their variables. A suspended generator has no caller, which ends that chain.

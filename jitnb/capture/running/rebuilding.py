@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import types
 from collections import OrderedDict, deque
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from jitnb.capture.tracing.values import (
     Object,
     Super,
     Text,
+    Traced,
     Value,
     View,
     is_constant,
@@ -46,7 +48,7 @@ class Names:
         words = re.findall(r"[A-Za-z][A-Za-z0-9]*", hint)
         return f"{words[-1] if words else 'v'}__{self._count}"
 
-    def bind(self, value: Any, hint: str = "") -> str:
+    def bind(self, value: object, hint: str = "") -> str:
         if id(value) not in self._bound:
             name = self._bound[id(value)] = self.fresh(hint or "constant").upper()
             self.namespace[name] = value
@@ -80,10 +82,10 @@ class Rebuilder:
         operands = (*args, *kwargs.values())
         self._handed_over = [each for each in operands if type(each) is Generator and each.is_fresh]
 
-    def has_made(self, value: Any) -> bool:
+    def has_made(self, value: Traced) -> bool:
         return id(value) in self._made
 
-    def spell(self, value: Any) -> str:
+    def spell(self, value: Traced) -> str:
         """An expression for the real value. One object is made once, in the state that the trace left it in."""
         if self.freezes_numbers:
             value = self._frozen(value)
@@ -112,49 +114,49 @@ class Rebuilder:
             return self.tracer.concrete(value)
         return value
 
-    def spell_tuple(self, values: Any) -> str:
+    def spell_tuple(self, values: Iterable[Traced]) -> str:
         return f"({''.join(self.spell(each) + ', ' for each in values)})".replace(", )", ",)")
 
-    def spell_dict(self, values: dict[Any, Any]) -> str:
+    def spell_dict(self, values: dict[str, Traced] | dict[Traced, Traced]) -> str:
         return "{" + ", ".join(f"{self.spell(key)}: {self.spell(value)}" for key, value in values.items()) + "}"
 
-    def _name(self, value: Any, hint: str) -> str:
+    def _name(self, value: Traced, hint: str) -> str:
         self._made[id(value)] = self.names.fresh(hint), value
         return self._made[id(value)][0]
 
-    def _assign(self, value: Any, expression: str) -> bool:
+    def _assign(self, value: Traced, expression: str) -> bool:
         """False if a cycle has made the value while its parts were being spelt."""
         if id(value) in self._made:
             return False
         self.lines.append(f"{self._name(value, getattr(value, 'kind', type(value)).__name__.lower())} = {expression}")
         return True
 
-    def _call(self, function: Any, *args: Any) -> str:
+    def _call(self, function: Traced, *args: Traced) -> str:
         return f"{self.spell(function)}({', '.join(map(self.spell, args))})"
 
-    def _expression(self, value: Any) -> str:
+    def _expression(self, value: Traced) -> str:
         kind = type(value)
-        if kind is tuple:
+        if type(value) is tuple:
             return self.spell_tuple(value)
-        if kind is slice:
+        if type(value) is slice:
             return self._call(slice, value.start, value.stop, value.step)
-        if kind is Method:
+        if type(value) is Method:
             if type(value.function) is types.ClassMethodDescriptorType:
                 return f"{self.spell(value.function)}.__get__(None, {self.spell(value.owner)})"
             if type(value.function) in (types.MethodDescriptorType, types.WrapperDescriptorType):
                 return f"{self.spell(value.function)}.__get__({self.spell(value.owner)})"
             return self._call(types.MethodType, value.function, value.owner)
-        if kind is Text:
+        if type(value) is Text:
             return self._call(value.function, *value.operands)
-        if kind is Super:
+        if type(value) is Super:
             return self._call(super, value.cls, value.owner)
-        if kind is View:
+        if type(value) is View:
             base = next(cls for cls in (OrderedDict, dict, types.MappingProxyType) if issubclass(value.owner.kind, cls))
             return self._call(getattr(base, value.part), value.owner)
-        if kind is Generator and value in self._handed_over:
+        if type(value) is Generator and value in self._handed_over:
             function, args, kwargs = value.call
             return f"{self.spell(function)}(*{self.spell_tuple(args)}, **{self.spell_dict(kwargs)})"
-        if kind is Generator:
+        if type(value) is Generator:
             raise self.tracer.restart_for(value)
         assert not isinstance(value, Value), kind
         return f"{self.spell(kind)}({self.spell_tuple(value)})"  # torch.Size, or one of torch's named results

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -93,7 +94,7 @@ class _CallSite:
         self.why_not_reused = ""
         self.body = None if self.settings.reuse_hash_fn else regions.body(self, None)
 
-    def run(self, callee: Any, args: Any, kwargs: Any) -> Any:
+    def run(self, callee: object, args: Sequence[object], kwargs: dict[str, object]) -> Any:
         state = callee, tuple(args), dict(kwargs)
         body = self.body or self.regions.body(self, self._hash(*state))
         if self.settings.verify_reuse_hash:
@@ -114,7 +115,7 @@ class _CallSite:
                 del result, state, callee, args, kwargs  # the traceback keeps this frame
         return result
 
-    def _hash(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
+    def _hash(self, callee: object, args: tuple[object, ...], kwargs: dict[str, object]) -> int | None:
         assert self.settings.reuse_hash_fn
         if not isinstance(callee, nn.Module) and not hasattr(callee, "__jitnb_region__"):
             return None  # a call that only leads to the region, such as a checkpoint, has other arguments
@@ -124,7 +125,7 @@ class _CallSite:
             raise TypeError(f"the reuse_hash_fn of {self.name} must return an int, not {type(key).__name__}")
         return key
 
-    def _verify_hash(self, body: Body, state: tuple[Any, ...]) -> None:
+    def _verify_hash(self, body: Body, state: tuple[object, ...]) -> None:
         """A key holds for one call of the compiled function, and need say nothing of the tensors' shapes or flags."""
         is_repeated, body.last_call = body.last_call == body.unit.calls, body.unit.calls
         if is_repeated and body.entry.segments and (miss := explain(body.entry.segments[0], state)).python_guards:

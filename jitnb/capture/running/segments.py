@@ -119,7 +119,7 @@ class Draft:
         state = self.rebuilder.spell_tuple(values_of(frames, self.shape))
         return f"Jump(call_natively, ({operands}, {state}))" if stop.call else f"Jump(next_point, {state})"
 
-    def finish(self, record: VariantRecord, moved: Callable[..., None], **links: Any) -> Segment:
+    def finish(self, record: VariantRecord, moved: Callable[..., None], **links: object) -> Segment:
         """`links` are the globals `graph`, `redo`, `point` after a break, and `next_point` or `call_natively`."""
         names, recorder, inputs = self.names, self.tracer.recorder, self.tracer.outside.inputs
         spell = lambda key: names.of(inputs[key].source)

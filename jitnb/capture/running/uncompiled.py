@@ -22,7 +22,7 @@ class Natively:
     def __init__(self, site: Site) -> None:
         self.site = site
 
-    def run(self, function: Any, args: Any, kwargs: Any) -> Any:
+    def run(self, function: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]) -> Any:
         outer = self.site.enter(function)
         try:
             return function(*args, **kwargs)
@@ -32,7 +32,7 @@ class Natively:
             if outer:
                 self.site.leave(outer)
 
-    def interrupt(self, error: BaseException, state: tuple[Any, ...]) -> Jump:
+    def interrupt(self, error: BaseException, state: tuple[object, ...]) -> Jump:
         return Jump(TIDY, (Jump(THROW, (native.hide_our_frames(error),)), error, 1))
 
 
@@ -68,6 +68,6 @@ class Interpretation:
             self.if_nothing_raises()
         return result
 
-    def interrupt(self, error: BaseException, state: tuple[Any, ...]) -> Jump:
+    def interrupt(self, error: BaseException, state: tuple[object, ...]) -> Jump:
         self.if_nothing_raises = None
         return unwind(self.machine, native.hide_our_frames(error), lambda: Jump(self, ()))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import linecache
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
@@ -20,7 +20,7 @@ from jitnb.journal.origin import Origin
 from jitnb.recording.sources import Source, Step
 
 
-def enter(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def enter(function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
     """The bottom frame of every compiled call. With it, the first call is traced like any other."""
     return function(*args, **kwargs)
 
@@ -41,7 +41,7 @@ class Loop:
 
 
 class TracedFrame(Frame):
-    def __init__(self, decoded: Decoded, slots: list[Any], stack: list[Any], position: int = 0) -> None:
+    def __init__(self, decoded: Decoded, slots: list[object], stack: list[object], position: int = 0) -> None:
         super().__init__(decoded, slots, stack, position)
         self.born: int | None = None  # the step that made it; None if it was running when the trace began
         self.ops_before = 0
@@ -105,7 +105,7 @@ def values_of(frames: Sequence[Frame], shape: Shape) -> list[Any]:
     return [value for frame, each in pairs for value, passed in zip(frame.slots + frame.stack, each.passed) if passed]
 
 
-def rebuild(shape: Shape, state: Sequence[Any]) -> list[TracedFrame]:
+def rebuild(shape: Shape, state: Sequence[object]) -> list[TracedFrame]:
     """Frames from a shape and a state, whose values may be real or stand-ins."""
     values, frames = iter(state), []
     for each in shape:
@@ -118,7 +118,7 @@ def rebuild(shape: Shape, state: Sequence[Any]) -> list[TracedFrame]:
     return frames
 
 
-def parameters_for(shape: Shape, state: Sequence[Any]) -> list[Source]:
+def parameters_for(shape: Shape, state: Sequence[object]) -> list[Source]:
     """A source for each live value. One that is on the stack, and in no variable, is named after its line."""
     parameters: list[Source] = []
     for each in shape:
@@ -140,7 +140,7 @@ def parameters_for(shape: Shape, state: Sequence[Any]) -> list[Source]:
     return parameters
 
 
-def current_code(decoded: Decoded, function: Any) -> Decoded:
+def current_code(decoded: Decoded, function: object) -> Decoded:
     """The same instructions as the running function has them, since a cell that is run again has other lines."""
     code = getattr(function, "__code__", decoded.code)
     if code is decoded.code or code.co_code != decoded.code.co_code:

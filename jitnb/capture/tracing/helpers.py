@@ -27,7 +27,7 @@ def same_value(first: Any, second: Any) -> bool:
     return bool(first == second)
 
 
-def get_field(owner: Any, name: str) -> Any:
+def get_field(owner: object, name: str) -> Any:
     """A slot of an object, or EMPTY, read without running any code of its class."""
     try:
         return object.__getattribute__(owner, name)

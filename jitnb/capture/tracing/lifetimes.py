@@ -20,7 +20,7 @@ from jitnb.capture import limits
 from jitnb.capture.bytecode.decoder import RELEASES_FIRST_SLOT_FIRST
 from jitnb.capture.bytecode.machine import Frame
 from jitnb.capture.ownership import is_our_file, is_torch_file
-from jitnb.capture.tracing.values import Generator, Lazy, Method, Object, Super, View
+from jitnb.capture.tracing.values import Generator, Lazy, Method, Object, Super, Traced, View
 from jitnb.recording.sources import Source
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def has_finalizer(value: object) -> bool:
     return False
 
 
-def _has_users_callback(reference: Any) -> bool:
+def _has_users_callback(reference: weakref.ref[object]) -> bool:
     callback = reference.__callback__ if issubclass(type(reference), weakref.ref) else None
     if type(callback) is weakref.finalize:
         callback = (callback.peek() or (None, None))[1]
@@ -90,16 +90,16 @@ class Lifetimes:
     def is_dropped(self, real: object, frames: Sequence[Frame]) -> bool:
         return id(real) in self._watched and id(real) not in self._ids_in(_values_in(frames))
 
-    def is_needed(self, value: Any) -> bool:
+    def is_needed(self, value: Traced) -> bool:
         """Whether a value that is never used again must be kept all the same, for the sake of what it holds."""
         return bool(self.held) and not self._ids_in([value]).isdisjoint(self.held)
 
-    def dying(self, survivors: Iterable[Any]) -> list[Source]:
+    def dying(self, survivors: Iterable[Traced]) -> list[Source]:
         """The objects with finalizers that the segment leaves behind, in the order in which CPython releases them."""
         kept = self._ids_in(survivors) if self.held else set()
         return [source for key, source in self.held.items() if source and key not in kept]
 
-    def guard_dropped(self, live_values: Iterable[Lazy], survivors: Iterable[Any]) -> None:
+    def guard_dropped(self, live_values: Iterable[Lazy], survivors: Iterable[Traced]) -> None:
         """A live value that was dropped unseen has no guard. In a later pass of a loop it may have a finalizer."""
         checklist, kept = self.outside.checklist, {id(each) for each in _reachable(survivors)}
         for each in live_values if self.is_on else ():
@@ -109,11 +109,11 @@ class Lifetimes:
                 condition, sources = "id(type({0})) in {1} or {2}({0}, {1})", (each.source, *helpers)
                 checklist.guard("finalizer", condition, sources, "has no finalizer", "no finalizer", is_routine=True)
 
-    def _ids_in(self, values: Iterable[Any]) -> set[int]:
+    def _ids_in(self, values: Iterable[Traced]) -> set[int]:
         return {id(found[0]) for each in _reachable(values) if (found := self.outside.origin_of(each))}
 
 
-def is_held(value: object, frames: Sequence[Frame], others: Iterable[Any]) -> bool:
+def is_held(value: object, frames: Sequence[Frame], others: Iterable[Traced]) -> bool:
     return any(each is value for each in _reachable([*_values_in(frames), *others]))
 
 
@@ -123,7 +123,7 @@ def _values_in(frames: Sequence[Frame]) -> list[Any]:
     return [value for frame in frames[1:] for value in (*frame.slots[::direction], *frame.stack)]
 
 
-def _reachable(values: Iterable[Any]) -> Iterator[Any]:
+def _reachable(values: Iterable[Traced]) -> Iterator[Any]:
     """Traced values, and all that they hold by way of objects that the trace has made.
 
     The nearest come first, and those of one container in the order in which it releases them.
@@ -132,17 +132,17 @@ def _reachable(values: Iterable[Any]) -> Iterator[Any]:
     while pending:
         value = pending.popleft()
         kind = type(value)
-        if id(value) in seen or (kind is Generator and value.is_finished):
+        if id(value) in seen or (type(value) is Generator and value.is_finished):
             continue
         seen.add(id(value))
         yield value
-        if kind is tuple:
+        if type(value) is tuple:
             pending += reversed(value)
-        elif kind is Generator:
+        elif type(value) is Generator:
             pending += (*value.frame.slots, *value.frame.stack)
         elif kind in (Method, Super, View):
             pending += vars(value).values()
-        elif kind is Object and value.source is None:
+        elif type(value) is Object and value.source is None:
             pending += value.recipe
             for part in filter(None, (value.content, value.attributes, value.fields)):
                 pending += part if type(part) is tuple else part.contents()

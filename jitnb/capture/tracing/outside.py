@@ -5,10 +5,11 @@ Whatever reveals something about an outside value also records the guard that ke
 
 from __future__ import annotations
 
+import builtins
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ from jitnb.capture.tracing.values import (
     Object,
     Super,
     Text,
+    Traced,
     Value,
     is_literal,
     is_tensor,
@@ -81,7 +83,7 @@ class Outside:
         self.changes += 1
         self.oldest_write = min(self.oldest_write, -1 if target.source else target.born)
 
-    def add_effect(self, template: str, *operands: Any) -> None:
+    def add_effect(self, template: str, *operands: Traced) -> None:
         """A write to something outside that is not storage."""
         self.changes, self.oldest_write = self.changes + 1, -1
         self.effects.append(Effect(template, operands))
@@ -91,21 +93,21 @@ class Outside:
         for each in (*self._lazies.values(), *self._objects.values(), *self.storage):
             each.real = None
 
-    def lazy(self, real: Any, source: Source) -> Lazy:
+    def lazy(self, real: builtins.object, source: Source) -> Lazy:
         if source not in self._lazies:
             self._lazies[source] = Lazy(real, source)
         return self._lazies[source]
 
-    def constant(self, real: Any, name: str = "") -> Any:
+    def constant(self, real: builtins.object, name: str = "") -> Any:
         """An object that a library holds for good, such as a default argument."""
         if is_literal(real) or is_permanent(real):
             return real
         return self.lazy(real, self.checklist.constant(real, name))
 
-    def read(self, real: Any, template: str, *parents: Source, label: str = "") -> Lazy:
+    def read(self, real: builtins.object, template: str, *parents: Source, label: str = "") -> Lazy:
         return self.lazy(real, self.checklist.derive(template, parents, label))
 
-    def read_sequence(self, real: Any, source: Source) -> list[Lazy]:
+    def read_sequence(self, real: Sequence[builtins.object], source: Source) -> list[Lazy]:
         refuse_if_long(real)
         size, show = len(real), lambda now: str(len(now))
         name = f"len({source.name})"
@@ -116,7 +118,7 @@ class Outside:
 
     # --- from an unguarded value to a guarded one
 
-    def resolve(self, value: Any) -> Any:
+    def resolve(self, value: Traced) -> Any:
         """What a value stands for, with enough guards to know its type. The result is not `Lazy` or `Text`."""
         if type(value) is Text:
             self.concrete(value.operands)
@@ -173,12 +175,12 @@ class Outside:
         """Take the number at `source` as an input from the first, with no need to see it change."""
         self.history.expect_change(source.key)
 
-    def is_varying(self, value: Any) -> bool:
+    def is_varying(self, value: Traced) -> bool:
         if type(value) is Lazy:
             return self.history.has_changed(value.source.key)
         return type(value) is Number and value.varies
 
-    def _varies(self, real: Any, source: Source) -> bool:
+    def _varies(self, real: builtins.object, source: Source) -> bool:
         if self.dynamic is False:
             return False
         key = source.key
@@ -216,7 +218,7 @@ class Outside:
         self.checklist.guard("identity", binding, sources, f"is {real.__name__}", real.__name__)
         return Method(function, owner)
 
-    def guard_identity(self, source: Source, real: Any) -> None:
+    def guard_identity(self, source: Source, real: builtins.object) -> None:
         text, is_code = describe(real), callable(real) or isinstance(real, types.ModuleType)
         sources = source, self.checklist.constant(real)
         self.checklist.guard("identity", "{0} is {1}", sources, f"is {text}", text, is_routine=is_code)
@@ -230,8 +232,9 @@ class Outside:
             "code", condition, sources, "is unchanged", old, name=function.name, show=show, is_routine=True
         )
 
-    def guard_class(self, source: Source, cls: Any) -> None:
+    def guard_class(self, source: Source, cls: type | Object) -> None:
         other: Any
+        kind: Any
         other, kind = (cls.source, cls.real) if type(cls) is Object else (self.checklist.constant(cls), cls)
         routine = kind in (types.FunctionType, types.MethodType) or issubclass(kind, type)
         self.checklist.guard(
@@ -302,7 +305,7 @@ class Outside:
             return self.read(items, "tuple(tuple.__iter__({0}))", source, label="{0}")
         return None
 
-    def namespace(self, real: Any, source: Source, label: str) -> Table:
+    def namespace(self, real: builtins.object, source: Source, label: str) -> Table:
         """The table of a plain dictionary, which may also be reached as globals or as an object's `__dict__`."""
         if (found := self._namespaces.get(id(real))) is not None:
             self._guard_same(source, found.source)
@@ -312,24 +315,24 @@ class Outside:
 
     # --- numbers
 
-    def concrete(self, value: Any) -> Any:
+    def concrete(self, value: Traced) -> Any:
         """Like `resolve`, but a number is guarded by value, and so are those in a tuple or slice."""
         value = self.resolve(value)
         kind = type(value)
-        if kind is Number:
+        if type(value) is Number:
             # Guard what the user would name, unless that is known to change: `i % 2` outlasts `i`.
             for each in value.inputs if value.inputs and not value.varies else (value,):
                 self.checklist.guard_value(each.source, each.real, _recorded(each.inputs))
             return value.real
         if kind in SYMBOLS:
             return self.recorder.specialize(value)
-        if kind is tuple or kind is torch.Size:
+        if type(value) is tuple or type(value) is torch.Size:
             return kind([self.concrete(each) for each in value])
-        if kind is slice:
+        if type(value) is slice:
             return slice(*self.concrete((value.start, value.stop, value.step)))
         return value
 
-    def operand(self, value: Any) -> Any:
+    def operand(self, value: Traced) -> Any:
         """Like `resolve`, but a number becomes one that the recorder takes: a symbol if it varies, else a constant."""
         value = self.resolve(value)
         if type(value) is not Number:
@@ -340,7 +343,7 @@ class Outside:
         self.inputs[source.key] = value
         return self.recorder.add_number(value.real, source.key, source.name, self.locate()[0], varies=True)
 
-    def compute(self, real: Any, template: str, operands: list[Any], label: str = "") -> Any:
+    def compute(self, real: builtins.object, template: str, operands: list[Traced], label: str = "") -> Any:
         """A result that the segment works out again from outside values. Each operand is one, or a constant."""
         sources = [each.source if isinstance(each, Value) else self.checklist.literal(each) for each in operands]  # type: ignore[attr-defined]
         source = self.checklist.derive(template, tuple(sources), label)
@@ -354,14 +357,14 @@ class Outside:
         result.inputs = tuple(inputs)
         return result
 
-    def measure(self, real: Any, source: Source) -> Number:
+    def measure(self, real: Sized, source: Source) -> Number:
         """The length of an outside container, as a number that may change."""
         length = self.checklist.derive("len({0})", (source,))
         return Number(len(real), length, self._varies(len(real), length))
 
     # --- identity
 
-    def key(self, value: Any) -> Any:
+    def key(self, value: Traced) -> Any:
         """A stand-in that hashes and compares as the real value would, for use in a dictionary or set."""
         value = self.concrete(value)
         if type(value) is tuple:
@@ -376,7 +379,7 @@ class Outside:
             self.tool.on_key(value)
         return value
 
-    def changing_key(self, value: Any) -> Lazy | Number | None:
+    def changing_key(self, value: Traced) -> Lazy | Number | None:
         """The value with its type guarded, if it is an outside int or string that has been seen to change."""
         if type(value) is Lazy and not value.is_known and type(value.real) is str:
             self.checklist.guard_builtin_type(value.source, value.real)
@@ -384,15 +387,15 @@ class Outside:
         value = self.resolve(value)
         return value if type(value) is Number and type(value.real) is int and value.varies else None
 
-    def note_compared(self, value: Any) -> None:
+    def note_compared(self, value: Traced) -> None:
         if type(value) is Object and value.source:
             self.compared[id(value)] = value
 
-    def origin_of(self, value: Any) -> tuple[Any, Source] | None:
+    def origin_of(self, value: Traced) -> tuple[Any, Source] | None:
         """The real object and the source of a resolved value that came from outside."""
         if is_tensor(value) and (key := self.recorder.key_of(value)) is not None:
             value = self.inputs[key]  # type: ignore[index]
-        if type(value) in (Lazy, Number, Object) and value.source:
+        if (type(value) is Lazy or type(value) is Number or type(value) is Object) and value.source:
             return value.real, value.source
         return None
 

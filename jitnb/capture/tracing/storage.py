@@ -12,7 +12,7 @@ from jitnb.capture.breaks import Break, Hint, native
 from jitnb.capture.bytecode.instructions import EMPTY
 from jitnb.capture.tracing.helpers import get_field
 from jitnb.capture.tracing.sources import describe
-from jitnb.capture.tracing.values import Object, View, is_constant, is_literal
+from jitnb.capture.tracing.values import Object, Traced, View, is_constant, is_literal
 from jitnb.journal.quoting import as_name
 from jitnb.recording.sources import Source, Step
 
@@ -73,7 +73,12 @@ class Table:
     """A dictionary, a namespace, a cell or an object's slots. Only the keys that are used are guarded."""
 
     def __init__(
-        self, outside: Outside, source: Source | None = None, real: Any = None, access: Access = DICT, label: str = ""
+        self,
+        outside: Outside,
+        source: Source | None = None,
+        real: Any = None,
+        access: Access = DICT,
+        label: str = "",
     ) -> None:
         self.outside = outside
         self.source = source
@@ -81,7 +86,7 @@ class Table:
         self.access = access
         self.label = label  # how an entry is named, with "{0}" for the table and "{key}" for the key
         self.labels: dict[Any, str] = {}  # for the keys that are named in another way
-        self._lookup = get_field if access in (CELL, FIELDS, FUNCTION) else _get_entry
+        self._lookup: Callable[..., object] = get_field if access in (CELL, FIELDS, FUNCTION) else _get_entry
         self.owner: Source | None = None  # the class, if this is its namespace
         self.entries: dict[Any, Any] = {}  # until it is complete, EMPTY marks a key that is known to be missing
         self.is_complete = source is None
@@ -97,7 +102,7 @@ class Table:
         is_plain = self.source is not None and self.access is DICT and not self.outside.on_read
         return is_plain and not (self.is_complete or self.writes)
 
-    def get(self, key: Any) -> Any:
+    def get(self, key: Traced) -> Any:
         """The entry, or EMPTY. `key` comes from `Outside.key`."""
         if not self.is_complete and key not in self.entries:
             self.entries[key] = self._read(key)
@@ -105,7 +110,7 @@ class Table:
             self.outside.on_read(self, key)
         return self.entries.get(key, EMPTY)
 
-    def set(self, key: Any, value: Any) -> None:
+    def set(self, key: Traced, value: Traced) -> None:
         """Write an entry, or with EMPTY delete one that is known to be there."""
         replaces = self.source and value is not EMPTY and self.entries.get(key, EMPTY) is not EMPTY
         if replaces and self.outside.on_overwrite and self.outside.on_overwrite(self, key):
@@ -193,11 +198,11 @@ class Table:
         return self.outside.lazy(real, checklist.derive(template, sources, label, step, detail))
 
 
-def _get_entry(table: Any, key: Any) -> Any:
+def _get_entry(table: Any, key: Traced) -> Any:
     return dict.get(table, key, EMPTY) if isinstance(table, dict) else table.get(key, EMPTY)
 
 
-def as_members(operand: Any) -> Any:
+def as_members(operand: Traced) -> Any:
     """What Python's own set is given for an operand: the real container of a traced set, dictionary or view."""
     if type(operand) is View:
         return getattr(operand.owner.table.all(), operand.part)()
@@ -252,7 +257,7 @@ class Items:
             raise native("walks a set that has been changed")
         return tuple(set.__iter__(self.real))
 
-    def change(self, method: str, *args: Any) -> Any:
+    def change(self, method: str, *args: Traced) -> Any:
         """Call a mutating method of the container's built-in class."""
         result = None
         for check in self.before_change:
@@ -276,7 +281,7 @@ class Items:
             self.writes.append((method, args))
         return result
 
-    def _operands(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _operands(self, args: tuple[Traced, ...]) -> tuple[Any, ...]:
         return tuple(map(as_members, args)) if self.base is set else args
 
     def _ends(self) -> list[Any]:

@@ -108,7 +108,7 @@ class Tracer(Machine):
         self._resumable: int | None = None  # while a handler runs frames of its own: how many lie under those
         self._located: tuple[int, Origin, Place] | None = None
 
-    def trace(self, shape: Shape, state: Sequence[Any], name: str) -> Stop:
+    def trace(self, shape: Shape, state: Sequence[object], name: str) -> Stop:
         self._load(shape, state, name)
         self.start = origin_of(self.frames)
         try:
@@ -127,7 +127,7 @@ class Tracer(Machine):
             self.tool.on_stop(self, stop)
         return stop
 
-    def _load(self, shape: Shape, state: Sequence[Any], name: str) -> None:
+    def _load(self, shape: Shape, state: Sequence[object], name: str) -> None:
         self.parameters = parameters_for(shape, state)
         values = [self.outside.lazy(*pair) for pair in zip(state, self.parameters)]
         self.frames += rebuild(shape, values)
@@ -169,15 +169,15 @@ class Tracer(Machine):
 
     # --- what handlers use
 
-    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, function: Traced, /, *args: Traced, **kwargs: Traced) -> Any:
         """The result of a call, or a frame for the machine to run. A handler may return either."""
         return calls.dispatch(self, function, args, kwargs)
 
-    def invoke(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def invoke(self, function: Traced, /, *args: Traced, **kwargs: Traced) -> Any:
         """The result of a call, interpreted to the end. A break inside makes the whole of the current step native."""
         return self.finish(calls.dispatch(self, function, args, kwargs))
 
-    def finish(self, result: Any) -> Any:
+    def finish(self, result: Traced) -> Any:
         """Run `result`, if it is a frame, until it returns or yields."""
         if type(result) is not TracedFrame:
             return result
@@ -200,7 +200,7 @@ class Tracer(Machine):
         outside = self.outside
         originals: dict[tuple[Table, Any], Any] = {}
 
-        def keep_original(table: Table, key: Any) -> bool:
+        def keep_original(table: Table, key: Traced) -> bool:
             originals.setdefault((table, key), table.entries[key])
             return not self.frames[-1].is_users
 
@@ -231,7 +231,7 @@ class Tracer(Machine):
 
     # --- the machine's questions
 
-    def perform(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def perform(self, function: Traced, args: Any, kwargs: dict[str, Traced]) -> Any:
         self.calls += 1
         if self.tool and (
             handler := self.tool.handler_for(callee := function.real if type(function) is Lazy else function)
@@ -293,7 +293,7 @@ class Tracer(Machine):
 
     def _outside_operands(self, function: Traced, args: Sequence[Traced]) -> int:
         """The length of the outside list of tensors that an operator such as `torch.stack` is given."""
-        items = args[0].real if args and type(args[0]) in (Lazy, Object) else None  # type: ignore[union-attr]
+        items: Any = args[0].real if args and type(args[0]) in (Lazy, Object) else None  # type: ignore[union-attr]
         if type(items) not in (list, tuple) or not items or not issubclass(type(items[0]), torch.Tensor):
             return 0
         callee = function.real if type(function) is Lazy else function
@@ -377,10 +377,10 @@ class Tracer(Machine):
                 raise self._cut_loops(heads, None)
         return Stop(call=call, cause=cause)
 
-    def decide(self, condition: Any) -> bool:
+    def decide(self, condition: Traced) -> bool:
         return condition if type(condition) is bool else self.concrete(condition)
 
-    def items_of(self, values: Any) -> Any:
+    def items_of(self, values: Traced) -> Any:
         return self.resolve(values)
 
     def note_instruction(self, frame: TracedFrame) -> None:
@@ -399,11 +399,11 @@ class Tracer(Machine):
         if frame.is_users and slot >= 0:
             self.name(frame.slots[slot], frame.decoded.names[slot])
 
-    def name(self, value: Any, variable: str) -> None:
+    def name(self, value: Traced, variable: str) -> None:
         """A value with no name yet takes that of the variable that it is assigned to."""
         if is_tensor(value):
             self.recorder.name_result(value, variable)
-        elif type(value) in (Lazy, Number) and value.source.is_unnamed:
+        elif (type(value) is Lazy or type(value) is Number) and value.source.is_unnamed:
             value.source.name, value.source.is_unnamed, value.inputs = variable, False, ()
 
     def reach_loop(self, frame: TracedFrame) -> None:
@@ -465,6 +465,6 @@ def _feeds_a_loop(frames: list[TracedFrame]) -> bool:
     return False
 
 
-def _known(value: Any) -> Any:
+def _known(value: Traced) -> Any:
     """What a value stands for, as far as that takes no new guard."""
     return value.known if type(value) is Lazy and value.is_known else value

@@ -11,7 +11,7 @@ import re
 import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, cast
 
 import torch
 
@@ -137,23 +137,23 @@ def is_tensor(value: object) -> TypeGuard[FakeTensor]:
     return type(value) is FakeTensor
 
 
-def is_literal(value: Any) -> bool:
+def is_literal(value: object) -> bool:
     """Whether `value` is immutable all the way down, so that Python may compute with it during the trace."""
     kind = type(value)
     if kind in _LITERALS:
         return True
     if kind is tuple or kind is frozenset or kind is torch.Size:
-        return all(map(is_literal, value))
-    if kind is slice:
+        return all(map(is_literal, cast("tuple[object, ...]", value)))
+    if type(value) is slice:
         return is_literal((value.start, value.stop, value.step))
     return issubclass(kind, enum.Enum)
 
 
-def is_constant(value: Any) -> bool:
+def is_constant(value: object) -> bool:
     """Whether a value in a frame stands for itself."""
     kind = type(value)
-    if issubclass(kind, tuple):
-        return all(map(is_constant, value))
-    if kind is slice:
+    if issubclass(kind, tuple):  # `isinstance` could run a `__class__` of the user's
+        return all(map(is_constant, cast("tuple[object, ...]", value)))
+    if type(value) is slice:
         return is_constant((value.start, value.stop, value.step))
     return not (issubclass(kind, Value) or kind is FakeTensor or kind in SYMBOLS)
