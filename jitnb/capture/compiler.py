@@ -20,7 +20,7 @@ from jitnb.capture.running.checkpointed import run_under_hooks
 from jitnb.capture.running.jumps import MISS, Jump, follow
 from jitnb.capture.running.misses import nearest_miss
 from jitnb.capture.running.points import OptimizerSteps
-from jitnb.capture.running.program import Program
+from jitnb.capture.running.program import CapturedProgram
 from jitnb.capture.running.regions import Regions
 from jitnb.capture.tracing.tools import Tool
 from jitnb.capture.tracing.tracer import Tracer
@@ -53,8 +53,8 @@ class Compiler:
         self._journal = journal
         self._tool = tool
         self._step_optimizer = step_optimizer
-        self._by_identity: dict[Any, Program] = {}  # the most recently used comes last
-        self._programs: weakref.WeakSet[Program] = weakref.WeakSet()
+        self._by_identity: dict[Any, CapturedProgram] = {}  # the most recently used comes last
+        self._programs: weakref.WeakSet[CapturedProgram] = weakref.WeakSet()
 
     def compile(self, target: Any, options: Options) -> Any:
         if type(target) is types.MethodType:
@@ -98,7 +98,7 @@ class Compiler:
         for program in list(self._programs):
             program.reset()
 
-    def _program_for(self, target: object, options: Options) -> Program:
+    def _program_for(self, target: object, options: Options) -> CapturedProgram:
         name, origin, identity = _identify(target)
         key = (
             identity,
@@ -108,7 +108,7 @@ class Compiler:
         if program is None:
             unit = Unit(name, origin)
             watch = self.watch(options, unit)
-            program = Program(unit, options, self._journal, self._compile_graph, self._step_optimizer, watch)
+            program = CapturedProgram(unit, options, self._journal, self._compile_graph, self._step_optimizer, watch)
             if isinstance(target, nn.Module):
                 program.subject = "self"
             program.regions, program.tool = Regions(program), self._tool
@@ -131,23 +131,24 @@ def _token(option: object) -> Any:
     return option
 
 
-def _entry(program: Program, target: Callable[..., object]) -> Any:
+def _entry(program: CapturedProgram, target: Callable[..., object]) -> Any:
     def compiled(*args: object, **kwargs: object) -> Any:
         unit = program.unit
         if unit.detour:
             __tracebackhide__ = True
             return unit.detour(_entry(program, target), target, args, kwargs)
         unit.calls += 1
-        program.calls_to_review -= 1
-        if program.calls_to_review < 0 and not program.resting:
-            program.review(target)
-        outer = switch(Activity(unit)) if FOLLOWED else None
+        if resting := program.resting:
+            resting.calls += 1
+            if resting.calls >= resting.next_look:
+                program.look_for_changes(target, args, kwargs)
+        else:
+            program.calls_to_review -= 1
+            if program.calls_to_review < 0:
+                program.review(target)
+        outer = switch(Activity(unit)) if FOLLOWED and not program.resting else None
         start = running_time()
         try:
-            if resting := program.resting:
-                resting.calls += 1
-                if resting.calls >= resting.next_look:
-                    program.look_for_changes(target, args, kwargs)
             if top_saved_tensor_hooks(False):
                 result = run_under_hooks(program, target, args, kwargs)
             elif program.resting:
@@ -185,7 +186,7 @@ def _skip_twin(t: Tracer, original: object, wrap: object) -> Any:
 
 
 class _Call(NamedTuple):
-    program: Program
+    program: CapturedProgram
     target: Any
     bound: tuple[Any, ...]  # the arguments that come before the caller's
 

@@ -6,6 +6,7 @@ import functools
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from jitnb.capture.breaks import KINDS
 from jitnb.capture.ownership import is_library_file
 from jitnb.capture.running.points import OptimizerSteps
-from jitnb.capture.running.program import Program
+from jitnb.capture.running.program import CapturedProgram
 from jitnb.capture.twins import is_twin, twin_of
 from jitnb.journal.clock import running_time
 from jitnb.journal.origin import Origin
@@ -32,8 +33,8 @@ Function = Callable[..., object]
 class Programs:
     """What a watch needs of the compiler."""
 
-    find: Callable[[object, Options], Program]  # shared by all modules of one structure
-    entry: Callable[[Program, Function], Function]
+    find: Callable[[object, Options], CapturedProgram]  # shared by all modules of one structure
+    entry: Callable[[CapturedProgram, Function], Function]
     is_compiled: Callable[[object], object]
     steps: OptimizerSteps | None
 
@@ -52,7 +53,18 @@ class Watch:
     def __init__(self, programs: Programs, options: Options, owner: Unit | None = None) -> None:
         self._programs, self._options, self._owner = programs, options, owner
         self._found: WeakIdKeyDictionary = WeakIdKeyDictionary()  # finding a model's program walks all its layers
-        self._renewed: set[Program] = set()
+        self._renewed: set[CapturedProgram] = set()
+        self._resting: dict[int, tuple[weakref.ref[nn.Module], CapturedProgram]] = {}  # by id, which is the quickest
+
+    def resting_unit(self, module: nn.Module) -> Unit | None:
+        """The module's unit, if compiling it does not pay and this call need not look for a change."""
+        reference, program = self._resting.get(id(module), (None, None))
+        if not (reference and program and reference() is module and (resting := program.resting)):
+            return None
+        if resting.calls + 1 >= resting.next_look or program.unit.detour:
+            return None
+        resting.calls += 1
+        return program.unit
 
     def entry_of(self, module: nn.Module) -> Function | None:
         if id(module) in _under_way.modules or isinstance(module, torch.jit.ScriptModule) or is_twin(module):
@@ -62,7 +74,11 @@ class Watch:
         # A class's own `__call__` has run by now, and has called its parent's.
         has_own_call = type(module).__call__ is not nn.Module.__call__
         target = types.MethodType(nn.Module.__call__, module) if has_own_call else module
-        entry = self._programs.entry(self._program_of(module), target)
+        program = self._program_of(module)
+        if program.resting:
+            forget = functools.partial(self._resting.pop, id(module))
+            self._resting[id(module)] = weakref.ref(module, forget), program
+        entry = self._programs.entry(program, target)
 
         def run(*args: object, **kwargs: object) -> object:
             __tracebackhide__ = True
@@ -103,7 +119,7 @@ class Watch:
         boundary.seconds += seconds
         return _without_parameters(optimizer) if is_done else optimizer, lambda: loss
 
-    def _program_of(self, target: object) -> Program:
+    def _program_of(self, target: object) -> CapturedProgram:
         program = self._found.get(target)
         if program is None:
             program = self._found[target] = self._programs.find(target, self._options)

@@ -18,7 +18,7 @@ _LONGEST_NAME = 120
 _MEMBER = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")  # written as the user would: `self.fc`
 
 
-class Step(enum.Enum):
+class Link(enum.Enum):
     """How a value is reached from its parent. The first three have no parent."""
 
     VARIABLE = enum.auto()  # or a constant
@@ -31,11 +31,11 @@ class Step(enum.Enum):
 
 
 class Path:
-    __slots__ = ("digest", "step", "parent", "detail")
+    __slots__ = ("digest", "link", "parent", "detail")
 
-    def __init__(self, digest: int, step: Step, parent: Path | None = None, detail: Hashable = None) -> None:
-        self.digest = digest  # of the whole tree, which can be thousands of steps deep
-        self.step, self.parent, self.detail = step, parent, detail
+    def __init__(self, digest: int, link: Link, parent: Path | None = None, detail: Hashable = None) -> None:
+        self.digest = digest  # of the whole tree, which can be thousands of links deep
+        self.link, self.parent, self.detail = link, parent, detail
 
     def __hash__(self) -> int:
         return self.digest
@@ -46,10 +46,10 @@ class Path:
     @staticmethod
     def of(key: Hashable) -> Path:
         """The path of one of the recorder's inputs, whose key may be anything."""
-        return key if isinstance(key, Path) else Path(hash(key), Step.VARIABLE)
+        return key if isinstance(key, Path) else Path(hash(key), Link.VARIABLE)
 
-    def part(self, step: Step, detail: Hashable = None) -> Path:
-        return Path(hash((self.digest, step, detail)), step, self, detail)
+    def part(self, link: Link, detail: Hashable = None) -> Path:
+        return Path(hash((self.digest, link, detail)), link, self, detail)
 
     def upwards(self) -> Iterator[Path]:
         path: Path | None = self
@@ -67,15 +67,15 @@ class Path:
         found = None
         for each in self.upwards():
             is_position = type(each.detail) is int or (type(each.detail) is str and each.detail.isdigit())
-            if each.step is Step.ITEM and is_position and each.parent and each.parent.step is not Step.ARGUMENTS:
+            if each.link is Link.ITEM and is_position and each.parent and each.parent.link is not Link.ARGUMENTS:
                 found = each.parent
         return found
 
     @property
     def family(self) -> Path:
         """What is blamed when this changes. All the sizes of a tensor, or of a sequence of them, count as one."""
-        if self.step is Step.SIZE and self.parent:
-            return (self.parent.collection or self.parent).part(Step.SIZE)
+        if self.link is Link.SIZE and self.parent:
+            return (self.parent.collection or self.parent).part(Link.SIZE)
         return self
 
 
@@ -88,7 +88,7 @@ class Source:
         parents: tuple[Source, ...] = (),
         label: str = "",
         constant: object = None,
-        step: Step = Step.VARIABLE,
+        link: Link = Link.VARIABLE,
         detail: Hashable = None,
     ) -> None:
         self.template = template
@@ -100,10 +100,10 @@ class Source:
         self.is_unnamed = False  # until it is stored in a variable
         self.draw = 0  # the step of a random draw that it comes from
         if not parents:
-            self.key = Path(hash(template) if template else id(constant), step)
+            self.key = Path(hash(template) if template else id(constant), link)
             return
         first = parents[0]
-        self.key = Path(hash((template, *[each.key.digest for each in parents])), step, first.key, detail)
+        self.key = Path(hash((template, *[each.key.digest for each in parents])), link, first.key, detail)
         self.is_setting = any(each.is_setting for each in parents)
         self.is_routine, self.is_unnamed = first.is_routine, first.is_unnamed
         self.draw = max(each.draw for each in parents)
@@ -116,4 +116,4 @@ class Source:
     @property
     def is_of_a_loop(self) -> bool:
         """Whether it is a part of a `for` statement's iterator that no variable has held yet."""
-        return self.is_unnamed and self.key.root.step is Step.LOOP
+        return self.is_unnamed and self.key.root.link is Link.LOOP

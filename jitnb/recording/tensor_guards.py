@@ -26,7 +26,7 @@ from jitnb.recording.inputs import Inputs, TensorInput, address_span
 from jitnb.recording.operator_warnings import OperatorWarning, is_an_error
 from jitnb.recording.patches import Name
 from jitnb.recording.policy import INT64_MAX
-from jitnb.recording.sources import Path, Source, Step
+from jitnb.recording.sources import Link, Path, Source
 from jitnb.recording.symbols import SymbolTable, Variable, example, expression, spell_call, to_python
 from jitnb.torch_private import SYMBOLIC
 
@@ -73,7 +73,7 @@ class Guards:
 def path_of(variable: Variable) -> Path:
     """Where a symbol is read from."""
     whole = Path.of(variable.key)
-    return whole.part(Step.SIZE, variable.accessor) if variable.accessor else whole
+    return whole.part(Link.SIZE, variable.accessor) if variable.accessor else whole
 
 
 def _show(value: object) -> str:
@@ -163,7 +163,7 @@ class GuardWriter:
         self._check(kind, condition, subject, name, value, code, local)
 
     def _check_mode(self, condition: str, name: str, old: object, new: str) -> None:
-        self._check("mode", condition, _SETTINGS.part(Step.ITEM, name), name, old, new)
+        self._check("mode", condition, _SETTINGS.part(Link.ITEM, name), name, old, new)
 
     def _record(self, name: str, text: str, origin: Origin | None = None, is_routine: bool = False) -> None:
         self.guards.records.append(GuardRecord(name, text, origin, is_routine))
@@ -171,7 +171,7 @@ class GuardWriter:
     def add_modes(self, state: modes.Modes) -> None:
         for setting, value in state.assumed.items():
             code = self.speller.call(setting.getter, setting.arguments)
-            self._check_value("mode", code, value, _SETTINGS.part(Step.ITEM, setting.name), setting.name)
+            self._check_value("mode", code, value, _SETTINGS.part(Link.ITEM, setting.name), setting.name)
             shown = ("on" if value else "off") if type(value) is bool else _show(value)
             self._record(setting.name, f"{setting.name} is {shown}", is_routine=True)
         if not state.is_consulted:
@@ -212,7 +212,7 @@ class GuardWriter:
         self._check("tensor", is_same_class, path, f"type({name})", tensor.cls, f"type({code})", code)
         properties = {text: wanted(tensor, may_save) for text, wanted in PROPERTIES.items()}
         if tensor.device.type == "cpu":  # faster than comparing devices
-            subject = path.part(Step.ATTRIBUTE, "device")
+            subject = path.part(Link.ATTRIBUTE, "device")
             self._check("property", f"{code}.is_cpu", subject, f"{name}.device", "cpu", f"{code}.device")
         else:
             properties["device"] = tensor.device
@@ -220,13 +220,13 @@ class GuardWriter:
             if value is not None:
                 kind, local = ("tensor", code) if isinstance(value, torch.layout) else ("property", "")
                 self._check_value(
-                    kind, f"{code}.{text}", value, path.part(Step.ATTRIBUTE, text), f"{name}.{text}", local
+                    kind, f"{code}.{text}", value, path.part(Link.ATTRIBUTE, text), f"{name}.{text}", local
                 )
         if tensor.must_have_no_hooks:
-            subject = path.part(Step.ATTRIBUTE, "hooks")
+            subject = path.part(Link.ATTRIBUTE, "hooks")
             self._check("property", f"not {code}._backward_hooks", subject, f"the hooks of {name}", "none", "'some'")
 
-        shape, subject = _tuple([self._symbols.describe(size) for size in tensor.sizes]), path.part(Step.SIZE)
+        shape, subject = _tuple([self._symbols.describe(size) for size in tensor.sizes]), path.part(Link.SIZE)
         if variables:
             is_same_rank = f"{code}.ndim == {len(tensor.sizes)}"
             self._check("rank", is_same_rank, subject, f"{name}.shape", shape, f"{code}.shape", code)

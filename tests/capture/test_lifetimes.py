@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import jitnb
-from jitnb.capture.running.program import Program
+from jitnb.capture.running.program import CapturedProgram
 
 X = torch.ones(3)
 LOG = []
@@ -240,8 +240,10 @@ def test_objects_are_released_in_eagers_order(capture, name):
 @pytest.mark.parametrize("name", CASES)
 def test_the_interpreter_releases_them_in_that_order_too(capture, monkeypatch, name):
     """Only the first segment is compiled, as when the others have spent their budgets."""
-    admits = Program.admits
-    monkeypatch.setattr(Program, "admits", lambda self, point, miss: point is self.entry and admits(self, point, miss))
+    admits = CapturedProgram.admits
+    monkeypatch.setattr(
+        CapturedProgram, "admits", lambda self, point, miss: point is self.entry and admits(self, point, miss)
+    )
     compiled, want = capture(CASES[name]), _log_of(CASES[name])
     assert [_log_of(compiled) for _ in range(2)] == [want] * 2
     assert len(capture.variants) == 1

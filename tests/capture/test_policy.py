@@ -69,6 +69,10 @@ def soon(monkeypatch):
     monkeypatch.setattr(limits, "PASSES_BEFORE_REVIEW", 4)
 
 
+def run_natively(model, inputs):
+    return eval("[model(x) for x in inputs]", {"model": model, "inputs": inputs})
+
+
 def hits(capture):
     return sum(each.hits for each in capture.variants)
 
@@ -81,6 +85,14 @@ def test_a_tiny_module_is_compiled_at_first_and_then_runs_eagerly(capture):
     assert_same(result, model(x))
     assert hits(capture) == limits.CALLS_BEFORE_REVIEW and len(capture.graphs) == 1  # and none for its child
     assert ["too little tensor work" in each.reason for each in capture.fallbacks] == [True]
+
+
+def test_a_tiny_module_that_a_library_calls_is_left_alone_with_its_children(capture, soon):
+    model, inputs = nn.Sequential(nn.Linear(2, 2)), list(torch.randn(40, 2))
+    f = lambda: run_natively(model, inputs)
+    assert_same(capture(f)(), f())
+    _, reached = capture.journal.units
+    assert (reached.calls, reached.variants[0].hits, len(capture.graphs)) == (40, 4, 1)
 
 
 @pytest.mark.parametrize(("size", "options"), [(200_000, {}), (2, {"fullgraph": True})])

@@ -8,10 +8,10 @@ from jitnb.autograd.checkpoints import CheckpointedCall
 from jitnb.capture.running.jumps import Jump, follow
 
 if TYPE_CHECKING:
-    from jitnb.capture.running.program import Program
+    from jitnb.capture.running.program import CapturedProgram
 
 
-def run_under_hooks(program: Program, *state: object) -> object:
+def run_under_hooks(program: CapturedProgram, *state: object) -> object:
     """The call's result, or a jump to `THROW`."""
     if outer := CheckpointedCall.in_progress():
         return _run(program, state, outer)
@@ -25,7 +25,7 @@ def run_under_hooks(program: Program, *state: object) -> object:
     return result
 
 
-def _run(program: Program, state: tuple[object, ...], call: CheckpointedCall) -> object:
+def _run(program: CapturedProgram, state: tuple[object, ...], call: CheckpointedCall) -> object:
     if call.must_be_eager or program.resting:
         return follow(Jump(program.eagerly, state))
     before = _graph_runs(program)
@@ -34,5 +34,5 @@ def _run(program: Program, state: tuple[object, ...], call: CheckpointedCall) ->
     return result
 
 
-def _graph_runs(program: Program) -> int:
+def _graph_runs(program: CapturedProgram) -> int:
     return sum(variant.hits for variant in program.unit.variants if variant.graph)

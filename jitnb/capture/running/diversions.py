@@ -21,6 +21,7 @@ from torch import nn
 from jitnb import torch_private as private
 from jitnb.capture.handlers import stand_ins
 from jitnb.capture.ownership import is_built_on_torch
+from jitnb.journal.clock import running_time
 from jitnb.journal.timesheet import FOLLOWED, Activity, Part, Watcher, switch, this_thread, unwatched
 from jitnb.recording.modes import foreign_mode
 
@@ -83,6 +84,14 @@ def _call_module(module: nn.Module, /, *args: object, **kwargs: object) -> objec
     if not torch.compiler.is_compiling():  # first, since torch.compile traces this function
         activity = this_thread.activity
         watcher = None if module is activity.callee else activity.watcher
+        if watcher and (unit := watcher.resting_unit(module)):
+            activity.watcher, start = None, running_time()  # its children are not compiled in its place
+            try:
+                return private.call_module_plainly(module, *args, **kwargs)
+            finally:
+                activity.watcher = watcher
+                unit.calls += 1
+                unit.seconds += running_time() - start
         if watcher and not _is_under_another_tool() and (entry := watcher.entry_of(module)):
             activity.has_diverted = True
             return entry(*args, **kwargs)
@@ -108,7 +117,7 @@ def _before_step(
 _DIVERSION = private.Diversion(_call_module, _before_step)
 
 
-class Site:
+class Handover:
     """A place where compiled code hands over to Python, such as a graph break."""
 
     def __init__(self, part: Part, watcher: Watcher | None) -> None:

@@ -19,7 +19,7 @@ from jitnb.capture.tracing.sources import describe
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import Change, VariantRecord
 from jitnb.recording.guards import Guard, Place, failures
-from jitnb.recording.sources import Path, Source, Step
+from jitnb.recording.sources import Link, Path, Source
 
 _IN_PLAIN_WORDS = {
     "len(args)": "the number of arguments",
@@ -36,7 +36,7 @@ class Difference:
 
     @property
     def is_of_a_size(self) -> bool:
-        return self.subject.step is Step.SIZE
+        return self.subject.link is Link.SIZE
 
 
 @dataclass
@@ -77,7 +77,7 @@ class Miss:
         if not self.python_guards or self.is_edit:
             return False
         kind, subject = self.guards[0].kind, self.differences[0].subject
-        is_counted = kind == "branch" and subject.detail in ("index", "count") and subject.root.step is Step.LOOP
+        is_counted = kind == "branch" and subject.detail in ("index", "count") and subject.root.link is Link.LOOP
         return is_counted or kind == "finalizer" or self.is_about_an_end
 
     @property

@@ -9,7 +9,7 @@ from functools import lru_cache
 from itertools import islice
 from traceback import walk_tb
 from types import CodeType, FrameType, FunctionType, TracebackType
-from typing import Any
+from typing import Any, cast
 
 from jitnb.capture.bytecode import primitives
 from jitnb.capture.bytecode.instructions import EMPTY, Decoded
@@ -61,11 +61,11 @@ def _is_stub(frame: FrameType) -> bool:
 
 
 def call_through(
-    stub: Stub, handling: Iterable[object], callee: Any, args: Sequence[object], kwargs: Mapping[str, object]
+    stub: Stub, handling: Iterable[object], callee: object, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> Any:
     """Call `callee`. `handling` holds what each frame's `except` clause has caught, innermost first."""
     if callee is primitives.throw_again and args[0] is not None:
-        return callee(*args)  # the traceback already has this frame
+        return callee(cast(BaseException, args[0]))  # the traceback already has this frame
     if callee is primitives.call_spread:
         callee, args, kwargs = unspread(callee, args, kwargs)
     for handled in handling:

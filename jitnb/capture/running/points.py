@@ -16,7 +16,7 @@ from jitnb.capture.bytecode.instructions import FUNCTION, HANDLING
 from jitnb.capture.handlers import stand_ins, tensors
 from jitnb.capture.ownership import is_our_file
 from jitnb.capture.running import native
-from jitnb.capture.running.diversions import Site
+from jitnb.capture.running.diversions import Handover
 from jitnb.capture.running.jumps import MISS, Jump
 from jitnb.capture.running.misses import Miss
 from jitnb.capture.running.segments import Segment
@@ -31,7 +31,7 @@ from jitnb.recording.guards import Place
 from jitnb.recording.sources import Path
 
 if TYPE_CHECKING:
-    from jitnb.capture.running.program import Program
+    from jitnb.capture.running.program import CapturedProgram
 
 
 class OptimizerSteps(Protocol):
@@ -44,7 +44,7 @@ class OptimizerSteps(Protocol):
 class Point:
     """A place where execution can go on, and the segments that start there."""
 
-    def __init__(self, program: Program, shape: Shape) -> None:
+    def __init__(self, program: CapturedProgram, shape: Shape) -> None:
         self.program = program
         self.shape = shape
         self.history = InputHistory()  # the one record of which values vary here
@@ -145,7 +145,7 @@ class NativeCall:
         self.shape = shape
         self.after = after
         self.record = record
-        self.site = Site(record, None if record.kind in UNWATCHED else self.program.watcher)
+        self.site = Handover(record, None if record.kind in UNWATCHED else self.program.watcher)
         places = rebuild(shape, range(sum(sum(each.passed) for each in shape)))  # where each slot is in the state
         is_ours = is_our_file(shape[-1].decoded.code.co_filename)
         self.function = None if is_ours else places[-1].slots[FUNCTION]

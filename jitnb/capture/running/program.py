@@ -22,7 +22,7 @@ from jitnb.capture.ownership import is_library_file
 from jitnb.capture.policy import Action, MissFacts, Work
 from jitnb.capture.running.concrete import Concrete
 from jitnb.capture.running.debuggers import line_watcher
-from jitnb.capture.running.diversions import Site
+from jitnb.capture.running.diversions import Handover
 from jitnb.capture.running.enumerations import adopt_enumerations
 from jitnb.capture.running.jumps import MISS, THROW, Jump
 from jitnb.capture.running.misses import Miss, explain, nearest_miss, outcome_of
@@ -68,7 +68,7 @@ _FALLBACKS = {"limit": "limit", "transform": "unsupported"}  # breaks that leave
 _COMPILING = forks.Lock()  # tracing sets torch's modes and Python's warning filters
 
 
-class Program:
+class CapturedProgram:
     def __init__(
         self,
         unit: Unit,
@@ -84,8 +84,8 @@ class Program:
         self.compile_graph = compile_graph
         self.step_optimizer = step_optimizer
         self.watcher = watcher
-        self.natively = Natively(Site(EagerRun(unit), watcher))  # the modules that it calls are still compiled
-        self.eagerly = Natively(Site(EagerRun(unit), None))
+        self.natively = Natively(Handover(EagerRun(unit), watcher))  # the modules that it calls are still compiled
+        self.eagerly = Natively(Handover(EagerRun(unit), None))
         self.name = unit.name
         self.tool: Tool | None = None
         self.is_repeated = False  # whether it is a block that a deep model calls once for each layer

@@ -26,7 +26,6 @@ from jitnb.capture.tracing.values import (
     Super,
     Text,
     Traced,
-    Value,
     View,
     is_constant,
     is_tensor,
@@ -158,7 +157,7 @@ class Rebuilder:
             return f"{self.spell(function)}(*{self.spell_tuple(args)}, **{self.spell_dict(kwargs)})"
         if type(value) is Generator:
             raise self.tracer.restart_for(value)
-        assert not isinstance(value, Value), kind
+        assert isinstance(value, tuple), kind
         return f"{self.spell(kind)}({self.spell_tuple(value)})"  # torch.Size, or one of torch's named results
 
     def _make_object(self, made: Object) -> None:

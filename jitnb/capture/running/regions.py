@@ -1,6 +1,6 @@
 """Regions: a body that is compiled once, and called between its caller's segments with each layer's weights.
 
-A region is a `Program` of its own. Its ordinary guards decide at run time whether a layer can reuse what another
+A region is a `CapturedProgram` of its own. Its ordinary guards decide at run time whether a layer can reuse what another
 compiled, so constants, closures, flags and repeated arguments need no rules here.
 """
 
@@ -18,7 +18,7 @@ from jitnb.capture.markers import RegionSettings
 from jitnb.capture.running.jumps import Jump, follow
 from jitnb.capture.running.misses import Miss, explain
 from jitnb.capture.running.points import NativeCall, Point
-from jitnb.capture.running.program import Program
+from jitnb.capture.running.program import CapturedProgram
 from jitnb.capture.running.segments import Segment
 from jitnb.capture.tracing.frames import entry_shape
 from jitnb.journal.units import INLINED, RegionRecord
@@ -29,7 +29,7 @@ _CALLS_WITH_NEW_VERSIONS = 4  # so many times `max_reuse_entries` are kept in al
 class Regions:
     """The regions that one program calls."""
 
-    def __init__(self, caller: Program) -> None:
+    def __init__(self, caller: CapturedProgram) -> None:
         self.caller = caller
         self.bodies: dict[Any, Body] = {}
 
@@ -56,10 +56,10 @@ class Regions:
         self.bodies.clear()
 
 
-class Body(Program):
+class Body(CapturedProgram):
     """A region's compiled code. Its graphs and breaks are entered in its caller's unit."""
 
-    def __init__(self, caller: Program, name: str, settings: RegionSettings, is_one_of_many: bool) -> None:
+    def __init__(self, caller: CapturedProgram, name: str, settings: RegionSettings, is_one_of_many: bool) -> None:
         options = dataclasses.replace(caller.options, **dict(settings.options))
         super().__init__(
             caller.unit, options, caller.journal, caller.compile_graph, caller.step_optimizer, caller.watcher

@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any
 from jitnb.capture.bytecode.machine import Frame, Raised
 from jitnb.capture.running import native
 from jitnb.capture.running.concrete import Concrete, ReachedLoop
-from jitnb.capture.running.diversions import Site
+from jitnb.capture.running.diversions import Handover
 from jitnb.capture.running.jumps import THROW, Detour, Jump
 from jitnb.journal.timesheet import Activity, EagerRun, doing
 
 if TYPE_CHECKING:
-    from jitnb.capture.running.program import Program
+    from jitnb.capture.running.program import CapturedProgram
 
 TIDY = Detour(native.clear_our_frames)  # a frame can be emptied only once it has returned
 
 
 class Natively:
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Handover) -> None:
         self.site = site
 
     def run(self, function: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]) -> Any:
@@ -50,7 +50,7 @@ class Interpretation:
     """Finishes half-run frames. `if_nothing_raises` is called if they get to their end, or to a loop, without one."""
 
     def __init__(
-        self, program: Program, frames: Sequence[Frame], if_nothing_raises: Callable[[], None] | None = None
+        self, program: CapturedProgram, frames: Sequence[Frame], if_nothing_raises: Callable[[], None] | None = None
     ) -> None:
         self.program = program
         self.machine = Concrete(frames, program.lessons.cut_loops)

@@ -17,7 +17,7 @@ from jitnb.capture.ownership import is_library_file, is_our_file
 from jitnb.capture.tracing.sources import parameter
 from jitnb.journal import quoting
 from jitnb.journal.origin import Origin
-from jitnb.recording.sources import Source, Step
+from jitnb.recording.sources import Link, Source
 
 
 def enter(function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
@@ -130,12 +130,12 @@ def parameters_for(shape: Shape, state: Sequence[object]) -> list[Source]:
             value, line = state[len(parameters)], instructions[each.position - 1].line
             if slot < len(names):
                 name = names[slot]
-                step = Step.ARGUMENTS if name in ("args", "kwargs") else Step.VARIABLE
+                link = Link.ARGUMENTS if name in ("args", "kwargs") else Link.VARIABLE
             elif hasattr(type(value), "__next__"):
-                name, step = f"the loop at line {for_lines.pop(0) if for_lines else line}", Step.LOOP
+                name, link = f"the loop at line {for_lines.pop(0) if for_lines else line}", Link.LOOP
             else:
-                name, step = f"the {'test' if type(value) is bool else 'value'} at line {line}", Step.VARIABLE
-            parameters.append(parameter(len(parameters), name, step))
+                name, link = f"the {'test' if type(value) is bool else 'value'} at line {line}", Link.VARIABLE
+            parameters.append(parameter(len(parameters), name, link))
             parameters[-1].is_unnamed = slot >= len(names)
     return parameters
 

@@ -11,7 +11,7 @@ from jitnb.recording.guards import Place
 
 @dataclass(frozen=True)
 class Lessons:
-    """It is never changed. A tracer that learns something makes another, which its `Program` takes over."""
+    """It is never changed. A tracer that learns something makes another, which its `CapturedProgram` takes over."""
 
     # By code and position: the loops of which each pass is a segment, and why.
     cut_loops: Mapping[tuple[bytes, int], Break | None] = field(default_factory=dict)

@@ -17,12 +17,12 @@ from jitnb.capture.bytecode.instructions import DONE
 from jitnb.journal.origin import Origin
 from jitnb.journal.quoting import is_public, quote
 from jitnb.recording.guards import Guard, Place
-from jitnb.recording.sources import Path, Source, Step
+from jitnb.recording.sources import Link, Path, Source
 
 
-def parameter(index: int, label: str = "", step: Step = Step.VARIABLE) -> Source:
+def parameter(index: int, label: str = "", link: Link = Link.VARIABLE) -> Source:
     """A live value, which the segment takes as an argument."""
-    return Source(f"live_{index}", label=label, step=step)
+    return Source(f"live_{index}", label=label, link=link)
 
 
 class Checklist:
@@ -57,17 +57,17 @@ class Checklist:
         template: str,
         parents: tuple[Source, ...],
         label: str = "",
-        step: Step = Step.COMPUTED,
+        link: Link = Link.COMPUTED,
         detail: Hashable = None,
     ) -> Source:
         """A step that computes a value. If it raises, the segment does not apply."""
         key = (template, *map(_identity, parents))
         if key not in self._steps:
-            self._steps[key] = Source(template, parents, label or template, None, step, detail)
+            self._steps[key] = Source(template, parents, label or template, None, link, detail)
         return self._steps[key]  # type: ignore[return-value]
 
     def item(self, sequence: Source, index: int) -> Source:
-        return self.derive(f"{{0}}[{index}]", (sequence,), step=Step.ITEM, detail=index)
+        return self.derive(f"{{0}}[{index}]", (sequence,), link=Link.ITEM, detail=index)
 
     def guard(
         self,
@@ -127,9 +127,9 @@ def call_template(operands: int, keywords: Sequence[str] = ()) -> str:
 def _is_plumbing(source: Source) -> bool:
     """Whether the user never wrote this value down: a loop's iterator, `args`, a module's table of children."""
     path = source.key
-    if path.step is Step.COMPUTED and path.parent:  # its keys, say
+    if path.link is Link.COMPUTED and path.parent:  # its keys, say
         path = path.parent
-    return path.step is Step.ARGUMENTS or path.detail == "_modules" or source.is_of_a_loop
+    return path.link is Link.ARGUMENTS or path.detail == "_modules" or source.is_of_a_loop
 
 
 def _type_test(value: object) -> str:

@@ -14,7 +14,7 @@ from jitnb.capture.tracing.helpers import get_field
 from jitnb.capture.tracing.sources import describe
 from jitnb.capture.tracing.values import Object, Traced, View, is_constant, is_literal
 from jitnb.journal.quoting import as_name
-from jitnb.recording.sources import Source, Step
+from jitnb.recording.sources import Link, Source
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.outside import Outside
@@ -194,8 +194,8 @@ class Table:
             show = lambda table: "absent"
             checklist.guard("absence", self.access.has, sources, "is present", "present", name=name, show=show)
         template = f"{{0}}.{key}" if self.access is FUNCTION else self.access.get
-        step, detail = Step.ATTRIBUTE if self.label else Step.ITEM, key if type(key) in (int, str) else None
-        return self.outside.lazy(real, checklist.derive(template, sources, label, step, detail))
+        link, detail = Link.ATTRIBUTE if self.label else Link.ITEM, key if type(key) in (int, str) else None
+        return self.outside.lazy(real, checklist.derive(template, sources, label, link, detail))
 
 
 def _get_entry(table: Any, key: Traced) -> Any:
