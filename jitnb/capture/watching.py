@@ -90,6 +90,10 @@ class Watch:
 
         return run
 
+    def gains(self) -> bool:
+        """Whether anything that it has taken over still runs compiled."""
+        return any(not each.resting and (each.unit.graphs or each.unit.reached) for each in self._renewed)
+
     def compiled(self, value: object) -> object:
         """The twin of one of the user's functions or methods. Anything else is returned as it is."""
         function = value.__func__ if type(value) is types.MethodType else value

@@ -95,6 +95,17 @@ def test_a_tiny_module_that_a_library_calls_is_left_alone_with_its_children(capt
     assert (reached.calls, reached.variants[0].hits, len(capture.graphs)) == (40, 4, 1)
 
 
+@pytest.mark.parametrize(("width", "rests"), [(2, True), (600, False)])
+def test_a_caller_stays_compiled_for_the_sake_of_a_module_that_pays(capture, soon, width, rests):
+    model, inputs = nn.Linear(width, width), [torch.ones(width)]
+    compiled = capture(lambda: run_natively(model, inputs))
+    for _ in range(12):
+        compiled()
+    assert [any("too little" in each.reason for each in unit.fallbacks) for unit in capture.journal.units] == [
+        rests
+    ] * 2
+
+
 @pytest.mark.parametrize(("size", "options"), [(200_000, {}), (2, {"fullgraph": True})])
 def test_code_that_pays_or_must_be_a_graph_stays_compiled(capture, soon, size, options):
     compiled = capture(lambda x: x.sin(), **options)

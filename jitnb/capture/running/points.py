@@ -113,7 +113,7 @@ class Point:
 
 
 class LoopHead:
-    """The way into a loop whose passes are segments. It watches for passes so light that Python would be faster."""
+    """The way into a loop whose passes are segments. Now and then it has the latest passes reviewed."""
 
     def __init__(self, point: Point, record: BreakRecord | None) -> None:
         self.point = point

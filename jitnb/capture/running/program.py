@@ -1,4 +1,7 @@
-"""One compiled function: its resume points, what happens on a miss, and the record of it all in the journal."""
+"""One compiled function: its resume points, what happens on a miss, and the record of it all in the journal.
+
+It gathers the counts, `policy.py` decides, and this carries the decision out.
+"""
 
 from __future__ import annotations
 
@@ -159,9 +162,9 @@ class CapturedProgram:
                 self.leave_to_python(decoded.key, Break("limit", reason))
 
     def _why_it_loses(self, name: str, work: Work) -> str:
-        is_demanded = self.options.fullgraph or callable(self.options.backend) or self.tool
+        is_demanded = self.options.fullgraph or callable(self.options.backend) or self.tool or self.unit.bench
         # Running eagerly would also give up the fused optimizer step, and the modules that its native calls reach.
-        gains_elsewhere = self.unit.reached or any(each.is_update for each in self.unit.graphs)
+        gains_elsewhere = (self.watcher and self.watcher.gains()) or any(each.is_update for each in self.unit.graphs)
         return "" if is_demanded or gains_elsewhere else policy.for_work(name, work).reason
 
     def _rest(self, function: object, reason: str) -> None:
@@ -438,7 +441,7 @@ class CapturedProgram:
         culprit: str = "",
         rests_on: tuple[VariantRecord | BreakRecord, ...] = (),
     ) -> bool:
-        """Whether this is news."""
+        """Record that code runs eagerly. Returns False if the report already says so."""
         for each in self.unit.fallbacks:
             if each.reason == reason and self.unit.history.holds(each):
                 each.rests_on = each.rests_on or rests_on

@@ -1,6 +1,6 @@
 """Regions: a body that is compiled once, and called between its caller's segments with each layer's weights.
 
-A region is a `CapturedProgram` of its own. Its ordinary guards decide at run time whether a layer can reuse what another
+A region is a program of its own. Its ordinary guards decide at run time whether a layer can reuse what another
 compiled, so constants, closures, flags and repeated arguments need no rules here.
 """
 

@@ -1,5 +1,7 @@
 """The tracer: a resume point and its live values in; a graph, guards, effects and a `Stop` out.
 
+For `y = x * 2; print(k); return y`, the first trace records `x * 2`, guards `x` and `print`, and stops before the call.
+
 A trace changes nothing outside itself. So when it learns that it should have stopped earlier, it raises `Restart`, and
 is simply run again. A *step* is a call made by a frame that could be resumed, and steps repeat exactly in a new run.
 """
