@@ -82,7 +82,7 @@ def _or_natively(kind: str, name: str) -> Iterator[None]:
             raise
         cause.subject = cause.subject or "a call in it"
         hint = "" if KINDS[cause.kind].is_boundary else cause.hint
-        raise Break(kind, name, f"has a break inside: {cause.reason}", hint) from None
+        raise Break(kind, name, cause.why or f"has a break inside: {cause.reason}", hint) from None
 
 
 def _is_grad_enabled(t: Tracer) -> bool:
