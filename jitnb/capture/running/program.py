@@ -411,7 +411,8 @@ class CapturedProgram:
                 if not self.unit.history.is_used(each):  # the lines that lead to it may be of an earlier version
                     each.origin = origin
                 return each
-        return BreakRecord(cause.kind, origin, cause.reason, kind.hint, kind.is_boundary, callee=cause.subject)
+        hint = cause.advice(self.options.fullgraph)
+        return BreakRecord(cause.kind, origin, cause.reason, hint, kind.is_boundary, callee=cause.subject)
 
     def report_break(self, record: BreakRecord) -> None:
         if self.options.fullgraph and not record.is_boundary:

@@ -18,8 +18,8 @@ from typing import Any
 
 import torch
 
-from jitnb.capture import limits, policy
-from jitnb.capture.breaks import KINDS, Break, RegionBreak, Restart
+from jitnb.capture import advice, limits, policy
+from jitnb.capture.breaks import KINDS, Break, Hint, RegionBreak, Restart, native
 from jitnb.capture.bytecode.instructions import DONE, EMPTY, FUNCTION, Op
 from jitnb.capture.bytecode.machine import Machine, Raised
 from jitnb.capture.handlers import calls, iteration
@@ -228,7 +228,8 @@ class Tracer(Machine):
             self.lessons = replace(self.lessons, inlined_regions=self.lessons.inlined_regions | {self._stopped_by.site})
             return Restart()
         frame = generator.frame
-        cause = Break("live_generator", frame.decoded.code.co_name) if frame.is_users else Break("native_call")
+        lazy = native("makes an iterator that outlives the graph", KINDS["live_generator"].hint)
+        cause = Break("live_generator", frame.decoded.code.co_name) if frame.is_users else lazy
         return Restart(frame.born, cause)
 
     # --- the machine's questions
@@ -247,7 +248,7 @@ class Tracer(Machine):
             if decision.action is Action.EAGER_FUNCTION:
                 raise self._give_up(frame, decision.reason)
         if self._resumable is not None:
-            return calls.dispatch(self, function, args, kwargs)
+            return calls.dispatch_within_step(self, function, args, kwargs)
         self._leave_inspected_draw()
         self.leave_inspected_data()
         self.step += 1
@@ -257,9 +258,11 @@ class Tracer(Machine):
             raise self._stop(call, self.plan.cause)
         before = self.outside.changes, self.recorder.ops
         try:
-            decision = policy.for_operator(before[1], self._outside_operands(function, args))
+            operands = self._outside_operands(function, args)
+            decision = policy.for_operator(before[1], operands)
             if decision.action is Action.SPLIT:
-                raise Stop(call=call, cause=Break("limit", decision.reason))
+                hint = Hint.USE_A_TENSOR if operands > limits.OPERANDS else ""
+                raise Stop(call=call, cause=Break("limit", decision.reason, hint=hint))
             if self.lessons.native_places and (known := self.lessons.native_places.get(self.place)):
                 self._give_way(call, known)
             return self._dispatch_noting_pins(call)
@@ -284,7 +287,8 @@ class Tracer(Machine):
                 cause = Break("library_check")
             elif is_transform(library.decoded.code):
                 cause = Break("transform")
-            raise Restart(library.born, Break(cause.kind) if cause.kind == "native_call" else cause)
+            raise Restart(library.born, self._fitted(cause).of_outer_call())
+        cause = self._fitted(cause)
         if cause.kind != "raises" and not self.options.fullgraph and (inner := self._call_of_itself()):
             name, most = inner.decoded.code.co_name, limits.RECURSION_WITH_BREAKS
             reason = f"{name} is recursive and does not fit one graph, so Python makes its calls over {most} deep"
@@ -306,6 +310,9 @@ class Tracer(Machine):
         self.lessons = replace(self.lessons, cut_loops={**self.lessons.cut_loops, **dict.fromkeys(heads, cause)})
         return Restart()
 
+    def _fitted(self, cause: Break) -> Break:
+        return advice.fitted(cause, [each.decoded.code.co_filename for each in self.frames])
+
     def _give_way(self, call: Call, cause: Break) -> None:
         """This step's guards keep failing, so it is to be native. If it advances a loop, the loop is cut instead."""
         frame = self.frames[-1]
@@ -326,7 +333,7 @@ class Tracer(Machine):
     def _leave_inspected_draw(self) -> None:
         """A guard on a random number would fail at random, so the draw is a break after all."""
         if step := self.outside.checklist.inspected_draw:
-            raise Restart(step, Break("native_call"))
+            raise Restart(step, native("draws a random number whose exact value the code needs"))
 
     def leave_inspected_data(self, with_unused: bool = False) -> None:
         """Python needs a size or number that the graph was to find in data, so finding it is a break after all."""
@@ -429,7 +436,7 @@ class Tracer(Machine):
         passes, name = max(loop.passes, loop.length or 0), frame.decoded.code.co_name
         decision = policy.for_loop(name, passes, ops_per_pass, self._resumable is None, self.options.fullgraph)
         if decision.action is Action.SPLIT:
-            raise self._cut_loops([key], Break("long_loop"))
+            raise self._cut_loops([key], self._fitted(Break("long_loop")))
         if decision.action is Action.EAGER_FUNCTION:
             raise self._give_up(frame, decision.reason)
 
@@ -439,7 +446,8 @@ class Tracer(Machine):
         is_in_handler = self._resumable is not None and frame in self.frames[self._resumable :]
         if frame.born is None and not is_in_handler:
             self.given_up = frame.decoded.key
-        return Restart(self.step if is_in_handler else frame.born, Break("limit", reason))
+        hint = "" if frame.is_users else Hint.LIBRARY
+        return Restart(self.step if is_in_handler else frame.born, Break("limit", reason, hint=hint))
 
 
 def _kind_of_branch(frame: TracedFrame) -> str | None:
