@@ -8,7 +8,8 @@ A torch that lacks one makes this module raise `ImportError`, and then `jitnb.un
 import inspect
 import sys
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -42,6 +43,7 @@ from torch._C import _len_torch_function_stack as count_function_modes
 from torch._C import _linalg as linalg_functions
 from torch._C import _log_api_usage_once as log_api_usage_once
 from torch._C import _nn as nn_functions
+from torch._C import _PreserveDispatchKeyGuard as PreserveDispatchKeys
 from torch._C import _set_cudnn_enabled as set_cudnn_enabled
 from torch._C import _set_grad_enabled as set_grad_enabled
 from torch._C import _set_mkldnn_enabled as set_onednn_enabled
@@ -49,6 +51,7 @@ from torch._C import _special as special_functions
 from torch._C import _TensorBase as TensorBase
 from torch._C import _VariableFunctions as torch_functions
 from torch._C._autograd import _get_current_graph_task_keep_graph as is_backward_keeping_graph
+from torch._C._autograd import _pop_saved_tensors_default_hooks, _push_saved_tensors_default_hooks
 from torch._C._autograd import _saved_tensors_hooks_set_tracing as pause_saved_tensor_hooks
 from torch._C._autograd import _top_saved_tensors_default_hooks as top_saved_tensor_hooks
 from torch._C._dynamo.eval_frame import get_eval_frame_callback as peer_frame_callback
@@ -235,3 +238,26 @@ def autograd_history(roots: Iterable[torch.autograd.graph.Node | None]) -> set[A
         found |= fresh
         pending += fresh
     return found
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Take them off torch's stack, which pausing them does not."""
+    with ExitStack() as stack:
+        while hooks := top_saved_tensor_hooks(True):
+            _pop_saved_tensors_default_hooks()
+            stack.callback(_push_saved_tensors_default_hooks, *hooks)
+        yield
+
+
+def is_freed(node: torch.autograd.graph.Node) -> bool:
+    """Whether a backward pass has released what this node saved, so that another pass through it raises."""
+    for name in dir(type(node)):
+        if name.startswith("_raw_saved_"):
+            try:
+                with no_dispatch():
+                    getattr(node, name.removeprefix("_raw"))
+            except RuntimeError as error:
+                if "second time" in str(error):
+                    return True
+    return False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import graphlib
+import inspect
 import re
 import traceback
 from collections import defaultdict
@@ -26,6 +27,7 @@ from jitnb.autograd.plan import (
     Place,
     Result,
     RetakenView,
+    Spent,
     Stage,
     StandIn,
     Value,
@@ -52,6 +54,7 @@ from jitnb.torch_private import (
     expected_gradients,
     force_view_replay,
     has_symbolic_sizes,
+    is_freed,
     is_view_tensor,
     pause_saved_tensor_hooks,
     pytree,
@@ -60,6 +63,7 @@ from jitnb.torch_private import (
     version_of,
 )
 
+_GRAD = inspect.signature(torch.autograd.grad)
 _NEEDS_DATA = (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -172,6 +176,8 @@ class _Trace:
         self.writes: list[Write] = []
         self.unchecked: list[InputNow | Result] = []
         self.differentiated: set[object] = set()  # the nodes that `autograd.grad` in the forward runs through
+        self.frees_history = False  # whether such a call lacks `create_graph=True`
+        self.has_transform = False  # whether a `torch.func` transform is called
         self.stages: list[Stage] = []
         self.gradients: list[tuple[Any, Role]] = []
         self.tangents: list[list[fx.Node]] = []
@@ -214,9 +220,9 @@ class _Trace:
         if about.readings and about.readings[0].op is step.target and not isinstance(step.target, OpOverload):
             return self.tracer.read_data(about.readings[0], fx.node.map_arg(step.args, values.__getitem__), {})
         self.tracer.readings.extend(about.readings)
+        self.has_transform |= about.is_transform
         if step.target is torch.autograd.grad:
-            operands = pytree.tree_leaves([values[source] for source in step.all_input_nodes])
-            self.differentiated |= autograd_history(getattr(operand, "grad_fn", None) for operand in operands)
+            self._note_gradient_call(step, values)
         count = len(self.tracer.graph.nodes)
         is_symbolic = any(_is_symbolic(values[source]) for source in step.all_input_nodes)
         self.tracer.in_python = is_symbolic if about.python_dispatcher is None else about.python_dispatcher
@@ -228,6 +234,13 @@ class _Trace:
                 rename_node(node, re.sub(r"\W+", "_", origin.variable))
                 annotate(node, variable=origin.variable)
         return result
+
+    def _note_gradient_call(self, step: fx.Node, values: Mapping[fx.Node, object]) -> None:
+        if _GRAD.bind(*step.args, **step.kwargs).arguments.get("create_graph"):
+            operands = pytree.tree_leaves([values[source] for source in step.all_input_nodes])
+            self.differentiated |= autograd_history(getattr(operand, "grad_fn", None) for operand in operands)
+        else:
+            self.frees_history = True
 
     def _without_autograd(
         self, step: fx.Node, values: Mapping[fx.Node, object]
@@ -255,7 +268,10 @@ class _Trace:
     def backward(self) -> None:
         """Decide what the wrapper must rebuild, split autograd's graph into stages, and trace them."""
         self._refresh_returned_views()
+        spent = self._detach_spent_results() if self.frees_history else {}
         self.escapes = Escapes(self.tracer, self.inputs, self.returned)
+        for position, name in spent.items():
+            self.escapes.outputs[position] = Spent(self.escapes.outputs[position], name)
         outside, heads = self._boundaries()
         groups = find_groups(list(heads), outside)
         if not groups:
@@ -282,6 +298,16 @@ class _Trace:
         kept = self._kept_on_contexts(groups)
         self._trace_stages(_in_forward_order(groups, made, links, rewritten), made, links)
         self._find_unchecked(kept)
+
+    def _detach_spent_results(self) -> dict[int, str]:
+        """Recording has seen to it that a freed history is good for nothing but eager's error."""
+        spent = {}
+        for position, item in enumerate(self.returned):
+            if isinstance(item, torch.Tensor) and any(map(is_freed, autograd_history([item.grad_fn]))):
+                spent[position] = type(item.grad_fn).__name__
+                with self.tracer:
+                    self.returned[position] = item.detach()
+        return spent
 
     def _kept_on_contexts(self, groups: list[Group]) -> set[fx.Node]:
         """The memory that custom functions keep as attributes of their `ctx`, and do not also save."""
@@ -370,12 +396,13 @@ class _Trace:
                 raise
             raise Unsupported(f"the backward cannot be traced: {_first_line(error)}") from error
         hidden = {edge: group for group in groups for edge in group.entries if isinstance(made[edge], StandIn)}
+        hides_history = bool(self.differentiated) or self.has_transform
         for group, found in zip(groups, gradients):
-            if self.differentiated:  # see `Stage.replays_past_stand_ins`
+            if hides_history:  # see `Stage.replays_past_stand_ins`
                 for edge in [edge for edge in group.exits if edge in hidden]:
                     group.exits.update(hidden[edge].exits)
             stage = Stage(type(group.nodes[0]).__name__, zero_fills=group.zero_fills)
-            stage.replays_past_stand_ins = bool(self.differentiated)
+            stage.replays_past_stand_ins = hides_history
             stage.outputs = [made[edge] for edge in group.entries]
             stage.output_places = [self.places.get(edge) for edge in group.entries]
             for edge in group.exits:

@@ -53,6 +53,14 @@ class Detached:
 
 
 @dataclass(frozen=True, eq=False)
+class Spent:
+    """A result whose history `autograd.grad` has freed within the graph. Differentiating it raises, as in eager."""
+
+    source: Value
+    name: str  # of eager's last node
+
+
+@dataclass(frozen=True, eq=False)
 class StandIn:
     """A tensor without data. It carries the gradient of an intermediate that two stages share and nobody sees."""
 
@@ -66,7 +74,7 @@ class Literal:
     value: Any
 
 
-Value = InputNow | InputBefore | Result | RetakenView | Detached | StandIn | Literal
+Value = InputNow | InputBefore | Result | RetakenView | Detached | Spent | StandIn | Literal
 
 
 # --- what the wrapper does with them

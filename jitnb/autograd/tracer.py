@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from jitnb.autograd import views, writes
-from jitnb.autograd.aliases import Alias, PureGraph, fresh_like, layout_of, placement_of
+from jitnb.autograd.aliases import Alias, Allocation, PureGraph, fresh_like, layout_of, placement_of
 from jitnb.autograd.nodes import aten, surely_equal, value
 from jitnb.autograd.plan import Decompositions
 from jitnb.errors import Unsupported
@@ -46,6 +46,7 @@ class AtenTracer(PureGraph, TorchDispatchMode):
         self.kept = kept  # composite operators that stay whole
         self.readings: deque[Reading] = deque()  # those that the running call has still to make
         self._positions: dict[fx.Node, fx.Node] = {}  # a mask that has been counted -> its `nonzero`
+        self._absent: set[Allocation] = set()  # zeros that stand for a missing tangent
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -120,6 +121,21 @@ class AtenTracer(PureGraph, TorchDispatchMode):
         return self.track(
             result, self.emit(aten.full.default, (list(result.shape), number), placement_of(result), result)
         )
+
+    def _absent_tangent(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+        """Eager's stand-in for zeros has no memory for a kernel to read."""
+        result = self._pure(aten.zeros.default, args, kwargs)
+        self._absent.add(self.alias(result).buffer)
+        return result
+
+    def _linear(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+        """In eager a missing tangent times anything is missing too, and not NaN where the factor is infinite."""
+        if self._absent:
+            buffers = [self.alias(x).buffer if isinstance(x, FakeTensor) else None for x in args[:2]]
+            if _STAYS_ABSENT[op](*(buffer in self._absent and not buffer.version for buffer in buffers)):
+                like = op(*self._fakes(args), **kwargs)
+                return self._absent_tangent(op, (list(like.shape),), placement_of(like))
+        return self._pure(op, args, kwargs)
 
     def _query(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         return op(*args, **kwargs)
@@ -254,6 +270,13 @@ def _renamed(twin: OpOverload, keep: int | None = None) -> Callable[..., Any]:
     return lambda tracer, op, args, kwargs: tracer.__torch_dispatch__(twin, (), args[:keep], kwargs)
 
 
+# Whether the result is a missing tangent, given which of the two operands are.
+_STAYS_ABSENT: dict[OpOverload, Callable[[bool, bool], bool]] = {
+    **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar, aten.dot.default, aten.vdot.default), operator.or_),
+    **dict.fromkeys((aten.add.Tensor, aten.sub.Tensor), operator.and_),
+    **dict.fromkeys((aten.div.Tensor, aten.div.Scalar), lambda first, second: first and not second),
+}
+
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.lift_fresh.default: AtenTracer._literal,
     aten.copy_.default: AtenTracer._copy,
@@ -270,7 +293,8 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **{packet.default: AtenTracer._batch_norm for packet in HIDDEN_WRITES},
     aten.native_batch_norm_backward.default: AtenTracer._batch_norm_backward,
     aten._index_put_impl_.default: _renamed(aten.index_put_.default, 4),
-    aten._efficientzerotensor.default: _renamed(aten.zeros.default),  # which has no memory for a kernel to read
+    aten._efficientzerotensor.default: AtenTracer._absent_tangent,
+    **dict.fromkeys(_STAYS_ABSENT, AtenTracer._linear),
     aten.detach_.default: lambda tracer, op, args, kwargs: args[0],
 }
 

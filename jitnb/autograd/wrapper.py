@@ -19,6 +19,7 @@ from jitnb.autograd.plan import (
     Literal,
     Result,
     RetakenView,
+    Spent,
     Stage,
     StandIn,
     Value,
@@ -26,6 +27,7 @@ from jitnb.autograd.plan import (
 )
 from jitnb.autograd.replay import EagerReplay, keep_history
 from jitnb.autograd.runtime import StageRunner, attach_function
+from jitnb.autograd.spent import spend_function
 from jitnb.autograd.split import Backward, Split
 from jitnb.autograd.views import ViewCall
 from jitnb.graphs.notes import role_of
@@ -165,6 +167,10 @@ class _Writer(FunctionWriter):
         if isinstance(value, Detached):
             suffix = ".requires_grad_()" if value.requires_grad else ""
             return self.assign("detached", f"{self.name(value.source)}.detach(){suffix}")
+        if isinstance(value, Spent):
+            source, leaf = self.name(value.source), self.share("unread_leaf", torch.empty((), requires_grad=True))
+            self.set_grad(True)
+            return self.assign("spent", f"{self.share('spend', spend_function(value.name))}([{source}], {leaf})")
         if isinstance(value, StandIn):
             blank = self.share("blank", torch.zeros((), dtype=value.dtype, device=value.device))
             return self.assign("stand_in", f"{blank}.expand({self.text(list(value.shape))}).detach()")

@@ -109,9 +109,9 @@ KINDS = {
         "That is as it should be for a data loader or a progress bar. Otherwise pass a list, or loop outside.",
     ),
     "transform": Kind(
-        "`torch.func.vmap(f)(x)`",
+        "`torch.func.grad(f)(x)`, where `f` has a break or a side effect; `torch.func.linearize`",
         "a torch.func transform runs uncompiled, with the function that it is given",
-        "Use a batch dimension or torch.autograd.grad in its place.",
+        "Keep side effects out of the function, and call what vjp returns in the same compiled code.",
     ),
     "live_generator": Kind(
         "A generator that is returned, or is half run at another break",
@@ -179,7 +179,8 @@ KINDS = {
     ),
     "control_flow": _boundary("The test of `torch.cond` or `while_loop`", "{} chooses which graph runs next"),
     "new_leaf": _boundary(
-        "`x.requires_grad_()`, `torch.rand(3, requires_grad=True)`", "a tensor starts to require grad between graphs"
+        "`x.requires_grad_()`, if `x` comes from outside the graph or outlives it",
+        "a tensor starts to require grad between graphs",
     ),
     "inference_mode": _boundary(
         "Entering or leaving `torch.inference_mode`", "inference mode is switched between graphs"

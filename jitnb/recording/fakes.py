@@ -115,6 +115,8 @@ class RecordingMode(FakeTensorMode):
         kwargs = kwargs or {}
         if self._is_nested or not isinstance(func, OpOverload) or _is_metadata_query(func):
             return super().dispatch(func, types, args, kwargs)
+        if func is aten._efficientzerotensor.default:  # a missing tangent, whose own kernels take no fakes
+            func = aten.zeros.default
         if self.observer:
             self._run_ours(self.observer, func, args, kwargs)
         self._is_nested = True

@@ -1,32 +1,39 @@
-"""`torch.autograd.grad(..., create_graph=True)` as an operator of the graph, as physics-informed networks need it.
+"""`torch.autograd.grad` and `requires_grad_()` as operators of the graph, for samplers, attacks and physics losses.
 
-The fakes have autograd histories, so the call runs on them as on real tensors. But a history stops at the graph's
-inputs, so the call is recorded only if nothing beyond them can have a say in its result.
+The fakes have autograd histories, so these calls run on them as on real tensors. But a history stops at the graph's
+inputs, and the caller sees only the graph's results. So such a call is recorded only if nothing outside the graph can
+have a say in its result, or can tell that it ran there:
+
+    w = w.detach().requires_grad_()         # a new leaf, which must not outlive the graph
+    force = -autograd.grad(energy(w), w)[0] # frees the history of `energy(w)`, which nobody then looks at
 """
 
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
 
 import torch
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
 
 from jitnb.recording.inputs import Inputs
 from jitnb.recording.refusal import Refusal
-from jitnb.torch_private import Arguments, Keywords, autograd_history, pytree
+from jitnb.torch_private import Arguments, Keywords, autograd_history, is_freed, pytree, storage_id
 
 _SIGNATURE = inspect.signature(torch.autograd.grad)
+_INPUT_HISTORY = "torch::autograd::Error"  # the node that stands for all that lies behind an input
 
 
-def check_gradient_call(inputs: Inputs, args: Arguments, kwargs: Keywords) -> None:
+def check_gradient_call(inputs: Inputs, args: Arguments, kwargs: Keywords, needs_create_graph: bool) -> None:
     """Raise `Refusal`, or note what must be guarded."""
     refusal = Refusal("tensor_identity", "grad")
     try:
         given = _SIGNATURE.bind(*args, **kwargs).arguments
     except TypeError:
         raise refusal from None
-    # Without `create_graph` the call frees the history, which later code could notice.
-    if given.get("create_graph") is not True or given.get("retain_graph") is False or given.get("is_grads_batched"):
+    creates_graph = given.get("create_graph") is True
+    if given.get("is_grads_batched") or (given.get("retain_graph") is False if creates_graph else needs_create_graph):
         raise refusal
     history = autograd_history(getattr(tensor, "grad_fn", None) for tensor in pytree.tree_leaves(given["outputs"]))
     if any(isinstance(node, BackwardCFunction) for node in history):
@@ -34,10 +41,53 @@ def check_gradient_call(inputs: Inputs, args: Arguments, kwargs: Keywords) -> No
     # A result computed in the graph is in no input's history. An input may be, unless the others are leaves.
     if targets := [inputs.by_fake[id(x)] for x in pytree.tree_leaves(given["inputs"]) if id(x) in inputs.by_fake]:
         differentiable = [source for source in inputs.tensors if source.requires_grad]
-        if any(node.name() == "torch::autograd::Error" for node in history):
+        if any(node.name() == _INPUT_HISTORY for node in history):
             raise refusal
         if any(not source.is_leaf or source.has_hooks for source in targets):
             raise refusal
         for source in differentiable:
             source.is_leaf_read = True
             source.must_have_no_hooks |= source in targets
+
+
+def shows_leaf(results: Sequence[torch.Tensor], leaf: torch.Tensor) -> bool:
+    """Whether the caller gets a leaf that the graph made, or a view of it, and so could ask for its gradient."""
+    return any(
+        result is leaf or (result.requires_grad and storage_id(result) == storage_id(leaf)) for result in results
+    )
+
+
+def shows_freed_history(results: Sequence[torch.Tensor], inputs: Inputs) -> bool:
+    """Whether the caller could learn more from a freed history than that differentiating it raises an error.
+
+    A result may have such a history if every way back from it to a tensor that the caller has meets a freed node.
+    """
+    sources = [source.fake for source in inputs.tensors]
+    freed = set(filter(is_freed, autograd_history(each.grad_fn for each in (*results, *sources))))
+    if not freed:
+        return False
+    has_freed = lambda tensor: not freed.isdisjoint(autograd_history([tensor.grad_fn]))
+    if any(map(has_freed, sources)):
+        return True
+    for result in filter(has_freed, results):
+        others = [each for each in (*results, *sources) if each is not result]
+        if any(each.requires_grad and storage_id(each) == storage_id(result) for each in others):
+            return True
+        visible = {each.grad_fn for each in others}
+        for node in _behind(result.grad_fn, freed):
+            is_leaf_input = id(getattr(node, "variable", None)) in inputs.by_fake
+            if is_leaf_input or node in visible or node.name() == _INPUT_HISTORY:
+                return True
+    return False
+
+
+def _behind(root: Node, freed: set[Node]) -> set[Node]:
+    """The nodes that a gradient reaches from `root` without running a freed one."""
+    found: set[Node] = set()
+    pending = [root]
+    while pending:
+        if (node := pending.pop()) not in freed:
+            fresh = {following for following, _ in node.next_functions if following is not None} - found
+            found |= fresh
+            pending += fresh
+    return found

@@ -82,6 +82,7 @@ class InputHistory:
 
     _seen: dict[Hashable, list[Hashable]] = field(default_factory=dict)
     _changed: set[Hashable] = field(default_factory=set)
+    needs_fixed_sizes: bool = False  # a `torch.func` transform has met a rule of torch's that takes no symbols
 
     def note(self, key: Hashable, value: Hashable) -> tuple[Hashable, ...]:
         """Add a value, and return all that have been seen under its key, oldest first."""
@@ -124,14 +125,14 @@ class Policy:
             past = self.history.note((key, "size", dim), size)
             varies = len(past) > 1 or rank_varies or (self.dynamic is True and kind == "user")
             by_default = Range() if varies and not is_parameter and self.dynamic is not False else None
-            allowed = marks.get(dim, by_default)
+            allowed = None if self.history.needs_fixed_sizes else marks.get(dim, by_default)
             fits = allowed is not None and allowed.lower <= size <= (allowed.upper or size)
             decisions.append(Varying(allowed, past) if allowed and fits else None)
         return decisions
 
     def stride_varies(self, key: Hashable, dim: int, stride: int) -> bool:
         """Asked only of a stride that the sizes do not explain, such as that of a slice of a longer row."""
-        if stride < 2 or self.dynamic is False:
+        if stride < 2 or self.dynamic is False or self.history.needs_fixed_sizes:
             return False
         return len(self.history.note((key, "stride", dim), stride)) > 1 or self.dynamic is True
 

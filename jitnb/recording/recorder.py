@@ -21,7 +21,7 @@ from jitnb.recording import modes, operator_warnings, rewrites, rules
 from jitnb.recording.data import DataMode
 from jitnb.recording.effects import Effects
 from jitnb.recording.findings import DataSite, Findings, float_arithmetic
-from jitnb.recording.gradients import check_gradient_call
+from jitnb.recording.gradients import check_gradient_call, shows_freed_history
 from jitnb.recording.graph import GraphBuilder, plain_arguments
 from jitnb.recording.inputs import Inputs, TensorInput
 from jitnb.recording.patches import Patches
@@ -94,6 +94,11 @@ class Recorder:
         self.arguments: list[Any] = []
         self._warnings: list[operator_warnings.OperatorWarning] = []
         self._effects: list[Effects] = []  # of each recorded call
+        self.before_finish: list[Callable[[Sequence[Any]], None]] = []  # each is given the graph's results
+        self.is_transformed = False  # whether the code that is being recorded will run under a `torch.func` transform
+        self._is_in_subgraph = False  # of a transform or a custom function
+        self._has_checkpoint = False
+        self._transform: tuple[object, bool] = None, False  # the latest, and whether it draws random numbers
 
     @property
     def ops(self) -> int:
@@ -222,6 +227,8 @@ class Recorder:
         self._consult_modes()
         if function in rules.CONSTANTS:
             return rules.CONSTANTS[function]
+        if self.is_transformed and function in rules.HIDDEN_BY_TRANSFORMS:
+            raise Refusal("tensor_identity", rules.display_name(function))
         self.patches.check_call(function, [self.type_of(x) if type(x) is FakeTensor else type(x) for x in args[:2]])
         if function in rules.ATTENTION:
             for setting in modes.ATTENTION_KERNELS:
@@ -255,6 +262,8 @@ class Recorder:
             # The rewrites expect valid arguments. If PyTorch does not refuse these, the mistake is ours.
             self._run(function, args, kwargs, Effects(self._inputs, operands))
             raise
+        if self.is_transformed:
+            return rewrites.under_transform(function, replacement, args)
         if replacement is not function:
             self.patches.check_call(replacement, ())
         return replacement
@@ -298,6 +307,8 @@ class Recorder:
         node = self._graph.add_operator(rules.graph_target(function), args, kwargs, result, origin)
         in_python = self._needs_python_dispatcher(function, operands)
         annotate(node, python_dispatcher=in_python, readings=tuple(self.readings[earlier:]))
+        if function is self._transform[0]:
+            annotate(node, is_transform=True)
         if self._mode.site:
             effects.can_raise = True
             self._check_sizes(self.readings[earlier:], tensors)
@@ -305,6 +316,8 @@ class Recorder:
 
     def _needs_python_dispatcher(self, function: Callable[..., object], operands: list[object]) -> bool:
         """Many composite operators can take symbolic sizes only in their Python versions."""
+        if function is self._transform[0] and self._transform[1]:
+            return False  # the Python versions draw other numbers
         is_symbolic = bool(self.symbols.variables) and (
             function is torch.autograd.grad or any(map(_is_symbolic, operands))
         )
@@ -313,9 +326,8 @@ class Recorder:
     def _run(self, function: Callable[..., object], args: Arguments, kwargs: Keywords, effects: Effects) -> Any:
         in_python = self._needs_python_dispatcher(function, effects.operands)
         dispatcher = enable_python_dispatcher() if in_python else nullcontext()
-        on_this_thread = (
-            torch.autograd.set_multithreading_enabled(False) if function is torch.autograd.grad else nullcontext()
-        )
+        uses_engine = function is torch.autograd.grad or function is self._transform[0]
+        on_this_thread = torch.autograd.set_multithreading_enabled(False) if uses_engine else nullcontext()
         with self._modes.in_force(), self._mode.observed_by(effects.observe), dispatcher, on_this_thread:
             return _call_torch(function, args, kwargs)
 
@@ -324,7 +336,8 @@ class Recorder:
     ) -> None:
         name = rules.display_name(function)
         if function is torch.autograd.grad:
-            check_gradient_call(self._inputs, args, kwargs)
+            # A checkpoint saves memory only if its backward pass is a graph of its own.
+            check_gradient_call(self._inputs, args, kwargs, self._is_in_subgraph or self._has_checkpoint)
         if kwargs.get("requires_grad"):
             raise Refusal("new_leaf", name)
         if kwargs.get("pin_memory"):
@@ -369,9 +382,11 @@ class Recorder:
             return self.call(torch.Tensor.size, (fake,), {}, origin)
         if name in rules.VIEW_ATTRIBUTES:
             return self.call(getattr, (fake, name), {}, origin)
+        source = self._inputs.by_fake.get(id(fake))
+        if self.is_transformed and not source and name in ("requires_grad", "is_leaf", "grad_fn", "grad"):
+            raise Refusal("tensor_identity", f".{name}")
         if name in rules.CONSTANT_ATTRIBUTES:
             return getattr(fake, name)
-        source = self._inputs.by_fake.get(id(fake))
         if source and name in ("is_leaf", "grad_fn"):
             source.is_leaf_read = True
         if name == "is_leaf":
@@ -382,10 +397,23 @@ class Recorder:
 
     def set_attribute(self, fake: FakeTensor, name: str, value: object, origin: Origin) -> None:
         """Only assignments that change nothing are accepted, such as the one that ends `p.data -= step`."""
+        if self.is_transformed:
+            raise Refusal("tensor_identity", f".{name} is set")
         if name == "data" and isinstance(value, FakeTensor) and self._inputs.is_same_view(fake, value):
             return
         if name != "requires_grad" or value is not fake.requires_grad:
             raise Refusal("new_leaf" if value is True else "tensor_identity", f".{name} is set")
+
+    def make_leaf(self, fake: FakeTensor, origin: Origin) -> None:
+        """Record `fake.requires_grad_()`. The caller must see to it that the leaf is no result of the graph."""
+        is_apart = self._is_in_subgraph or self._graph.checkpoint is not None
+        if is_apart or self.key_of(fake) is not None or self._modes.get(modes.INFERENCE) or fake.is_inference():
+            raise Refusal("new_leaf", "requires_grad_")
+        _call_torch(torch.Tensor.requires_grad_, (fake,), {})
+        self._graph.add_operator(torch.Tensor.requires_grad_, (fake,), {}, fake, origin)
+
+    def shows_freed_history(self, results: Sequence[FakeTensor]) -> bool:
+        return shows_freed_history(results, self._inputs)
 
     def is_uninitialised(self, fake: FakeTensor) -> bool:
         """Whether it was allocated empty, and only its sizes have been used since."""
@@ -399,12 +427,12 @@ class Recorder:
 
     def region(self) -> Region:
         """The calls that are recorded from here on."""
-        return Region(self._graph, self._effects)
+        return Region(self._graph, self._effects, self._mode)
 
     @contextmanager
     def recomputed(self) -> Iterator[None]:
         """Ask that the block's results be computed again in the backward pass, and not saved."""
-        outer = self._graph.checkpoint
+        outer, self._has_checkpoint = self._graph.checkpoint, True
         self._graph.checkpoint = len(self._effects) if outer is None else outer
         try:
             yield
@@ -418,9 +446,45 @@ class Recorder:
         settings = {modes.GRAD: with_grad}
         if is_backward:
             settings.update({modes.autocast_enabled(device): False for device in self._modes.autocast_devices()})
-        with self._modes.nested(settings) as start:
-            yield
-            self._switch_modes(start, None)
+        was_in_subgraph, self._is_in_subgraph = self._is_in_subgraph, True
+        try:
+            with self._modes.nested(settings) as start:
+                yield
+                self._switch_modes(start, None)
+        finally:
+            self._is_in_subgraph = was_in_subgraph
+
+    # Transforms: see `transforms.py`
+
+    @property
+    def can_transform(self) -> bool:
+        return self.is_transformed or not (self._is_in_subgraph or self._graph.checkpoint is not None)
+
+    def rehearse(self, function: Callable[..., Any], args: Arguments, origin: Origin) -> Any:
+        """Call `function` on fakes, and record nothing."""
+        self._consult_modes()
+        self._mode.origin = origin
+        operands = [each for each in pytree.tree_leaves(args) if isinstance(each, FakeTensor)]
+        with warnings.catch_warnings(action="ignore"):
+            return self._run(function, args, {}, Effects(self._inputs, operands))
+
+    @contextmanager
+    def transformed(self, is_grad_enabled: bool) -> Iterator[None]:
+        """Trace the function that a transform is given. Its warnings come again when the transform is recorded."""
+        was_transformed, self.is_transformed = self.is_transformed, True
+        given, readings = len(self._warnings), len(self.readings)
+        try:
+            with self.function_body(is_backward=False, with_grad=is_grad_enabled):
+                yield
+        finally:
+            self.is_transformed = was_transformed
+        del self._warnings[given:]
+        if len(self.readings) > readings:
+            raise Refusal("tensor_value", "a transform")
+
+    def call_transform(self, function: Callable[..., Any], args: Arguments, draws_random: bool, origin: Origin) -> Any:
+        self._transform = function, draws_random
+        return self.call(function, args, {}, origin)
 
     # Symbolic numbers
 
@@ -490,6 +554,8 @@ class Recorder:
 
     def finish(self, outputs: Sequence[FakeTensor]) -> Recording:
         """Close the graph, with these fakes as its results."""
+        for check in self.before_finish:
+            check(outputs)
         if not self.ops:
             return Recording(None, [], 0, False, False, False, [], {}, self.findings)
         self._switch_modes({}, None)

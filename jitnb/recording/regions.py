@@ -15,11 +15,12 @@ from torch import fx
 from jitnb.graphs.notes import value_of
 from jitnb.recording.effects import Effects
 from jitnb.recording.graph import GraphBuilder
-from jitnb.torch_private import FakeTensor, storage_id
+from jitnb.torch_private import FakeTensor, FakeTensorMode, storage_id
 
 
 class Region:
-    def __init__(self, graph: GraphBuilder, effects: list[Effects]) -> None:
+    def __init__(self, graph: GraphBuilder, effects: list[Effects], mode: FakeTensorMode) -> None:
+        self._mode = mode
         self._graph, self._mark = graph, graph.mark()
         self._effects, self._first = effects, len(effects)
         self._parameters: list[Any] = []
@@ -29,6 +30,15 @@ class Region:
         with like.fake_mode:
             fake = torch.empty(like.shape, dtype=like.dtype, device=like.device, requires_grad=requires_grad)
         self._graph.add_parameter(fake, name)
+        self._parameters.append(fake)
+        return fake
+
+    def add_strided_parameter(
+        self, sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
+        with self._mode:
+            fake = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+        self._graph.add_parameter(fake, "argument")
         self._parameters.append(fake)
         return fake
 

@@ -18,6 +18,7 @@ from jitnb.torch_private import (
     SYMBOLIC,
     Arguments,
     Keywords,
+    are_functorch_transforms_active,
     has_symbolic_sizes,
     is_onednn_enabled,
     pytree,
@@ -340,3 +341,38 @@ def rewritten(function: Callable[..., object], args: Arguments, kwargs: Keywords
     except TypeError:  # arguments that the replacement does not take
         return function
     return _REWRITES[function](*args, **kwargs) or function
+
+
+def contiguous(tensor: torch.Tensor, *args: torch.memory_format, **kwargs: torch.memory_format) -> torch.Tensor:
+    """Always a node. A batch of tensors may need the copy where one of them does not."""
+    return tensor.contiguous(*args, **kwargs)[...]
+
+
+def gather_item(tensor: torch.Tensor, index: object) -> torch.Tensor:
+    """`row[label]`. Under `vmap` it gathers. On plain fakes, which give only a shape, it reads no label."""
+    if are_functorch_transforms_active():
+        return tensor[index]
+    parts = index if isinstance(index, tuple) else (index,)
+    return tensor[tuple(0 if _is_position(part) else part for part in parts)].clone()
+
+
+def _is_position(part: object) -> bool:
+    return isinstance(part, torch.Tensor) and part.dim() == 0 and part.dtype in (torch.int64, torch.int32)
+
+
+def under_transform(
+    function: Callable[..., object], replacement: Callable[..., object], args: Sequence[object]
+) -> Callable[..., object]:
+    """What to record in a function that `torch.func` transforms, which has no rules for operators of our own."""
+    if function in (operator.getitem, torch.Tensor.__getitem__):
+        parts = args[1] if isinstance(args[1], tuple) else args[1:]
+        listed = [part for part in parts if isinstance(part, torch.Tensor | list | tuple | bool)]
+        if listed and all(map(_is_position, listed)):
+            return gather_item
+    if _REWRITES.get(function) is _rewrite_power and len(args) == 2 and any(isinstance(x, SYMBOLIC) for x in args):
+        return power  # whether an operand has a history is not known here
+    if function is torch.Tensor.contiguous:
+        return contiguous
+    if replacement not in (function, one_hot, get_item, set_item, interpolate, lerp, lerp_, power):
+        raise Refusal("unsupported_operator", getattr(function, "__name__", ""))
+    return replacement

@@ -97,6 +97,12 @@ REFUSED: dict[Any, Any] = {
     for function in functions
 }  # fmt: skip
 
+# A transformed function is traced on plain fakes, which know nothing of its real tensors' layouts and histories.
+HIDDEN_BY_TRANSFORMS = {
+    *_named(Tensor, "stride is_contiguous dim_order requires_grad_"),
+    torch.autograd.grad,
+}
+
 # They address the whole storage, of which only the tensor's own part is guarded.
 STORAGE_READS = {
     *_named(Tensor, "as_strided as_strided_scatter"),

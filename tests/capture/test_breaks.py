@@ -87,7 +87,7 @@ HINTS = {
     "tensor_branch": (lambda x: x if x.sum().item() > 0 else -x, lambda x: torch.where(x.sum() > 0, x, -x)),
     "assertion": (_checks_a_number, _checks_a_tensor),
     "library_check": (lambda x: x + heapq.nlargest(1, x, key=_plus_one)[0], lambda x, top=X[2]: x + top),
-    "transform": (lambda x: torch.func.vmap(torch.sin)(x), torch.sin),
+    "transform": (lambda x: torch.func.vmap(lambda y: _SEEN.append(1) or y + 1)(x), torch.func.vmap(_plus_one)),
     "shared_memory": (lambda x: _WRITTEN.copy_(x) + _OVERLAPPING, lambda x: _WRITTEN.copy_(x) + X),
     "raises": (lambda x: [iter(int, 1), x + 1][1], lambda x, items=_ITERATOR: x + 1),
     "tensor_value": (lambda x: (x, x.sum().item()), lambda x: (x, x.sum())),

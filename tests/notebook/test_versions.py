@@ -78,7 +78,7 @@ def test_a_region_that_an_edit_leaves_alone_brings_no_old_source_along(notebook)
 def test_a_fixed_fallback_loses_its_mark_and_a_standing_one_is_told_once(notebook):
     cell = "%%compile --backend eager\ndef f(t):\n    return {}\nparts = [x * n for n in range(100)]\nf(x);"
     for _ in range(2):
-        notebook.run("f", cell.format("torch.vmap(torch.sin)(t + 1)"))
+        notebook.run("f", cell.format("torch.func.functionalize(torch.sin)(t + 1)"))
         assert columns(notebook.facts()["fallbacks"], "line") == [(3,), (4,)]
     notebook.run("f", cell.format("(t + 1).sin()"))
     assert columns(notebook.facts()["fallbacks"], "line") == [(4,)] == columns(notebook.marks("f"), "line")
@@ -170,7 +170,7 @@ def passes():
             raise KeyboardInterrupt
         yield i
 """
-LINES = ["", "", "# a comment", "print(end='')", "if t.sum() > 0: t = t + 1", "t = torch.vmap(torch.sin)(t)"]
+LINES = ["", "", "# a comment", "print(end='')", "if t.sum() > 0: t = t + 1", "t = torch.func.functionalize(abs)(t)"]
 CELLS = {
     "helper": "def helper(t):\n    {line}\n    return t * {number}",
     "f": "%%compile --backend backend{flag}\ndef f(t):\n    t = t.exp()\n    {line}\n    return helper(t) + {number}",

@@ -35,9 +35,11 @@ from jitnb.capture.handlers import (  # noqa: F401 - importing a module enters i
     sequences,
     sets,
     standard_library,
+    stateless,
     subclasses,
     tensors,
     text,
+    transforms,
     triton_launches,
     variables,
 )
@@ -128,6 +130,8 @@ def _call_python(t: Tracer, function: Traced, args: Args, kwargs: Keywords) -> A
     code = code_of(t, function)
     if code is DISABLED_CODE:
         raise Break("disabled")
+    if type(function) is Object and is_torch_file(code.co_filename) and (handler := HANDLERS.get(code)):
+        return _apply(t, handler, (function, *args), kwargs)  # a closure, which may have been made in this trace
     real: Any = function.real if type(function) is Object else function
     if real is not None:
         if type(function) is Object and is_library_file(code.co_filename):

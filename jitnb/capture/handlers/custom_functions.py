@@ -67,7 +67,9 @@ class _Untraceable(Exception):
 
 
 @contextmanager
-def _or_natively(kind: str, name: str) -> Iterator[None]:
+def _or_natively(t: Tracer, kind: str, name: str) -> Iterator[None]:
+    if t.recorder.is_transformed:
+        raise Break(kind, name, "is called under a torch.func transform")
     try:
         with refusals_as_breaks():
             yield
@@ -96,7 +98,7 @@ _ONCE_DIFFERENTIABLE = once_differentiable(print).__code__
 @handles(getattr(_APPLY, "__func__", _APPLY))
 def _apply(t: Tracer, cls: Traced, /, *args: Traced, **kwargs: Traced) -> Any:
     cls = t.resolve(cls)
-    with _or_natively("custom_function", f"{real_class(cls).__name__}.apply"):
+    with _or_natively(t, "custom_function", f"{real_class(cls).__name__}.apply"):
         if kwargs:
             raise _Untraceable("is passed keyword arguments", Hint.PLAIN_FUNCTION)
         args = tuple(map(t.resolve, args))
@@ -247,7 +249,7 @@ def _is_settled(t: Tracer, table: storage.Table) -> bool:
 def _checkpoint(t: Tracer, function: Traced, /, *args: Traced, **kwargs: Traced) -> Any:
     """The function is inlined, and the partitioner is asked to recompute it."""
     options = {name: t.concrete(kwargs.pop(name)) for name in _CHECKPOINT_OPTIONS if name in kwargs}
-    with _or_natively("checkpoint", "checkpoint"):
+    with _or_natively(t, "checkpoint", "checkpoint"):
         is_reentrant = options.get("use_reentrant")
         if is_reentrant is None or (is_reentrant and kwargs):
             raise _Untraceable("is not given use_reentrant, or is reentrant with keywords", Hint.NOT_REENTRANT)

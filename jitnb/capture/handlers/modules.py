@@ -18,21 +18,14 @@ from torch.utils.hooks import RemovableHandle
 from jitnb.capture import markers
 from jitnb.capture.breaks import Break, Hint, native
 from jitnb.capture.bytecode.instructions import EMPTY
-from jitnb.capture.handlers import attributes, regions, stand_ins, tensors
+from jitnb.capture.handlers import attributes, operands, regions, stand_ins, tensors
 from jitnb.capture.handlers.table import DECLINE, handles, handles_each
 from jitnb.capture.handlers.world import attributes_of, error
 from jitnb.capture.ownership import is_torch_file
 from jitnb.capture.tracing.frames import TracedFrame
 from jitnb.capture.tracing.storage import Table
 from jitnb.capture.tracing.values import Lazy, Object, Traced
-from jitnb.torch_private import (
-    HOOK_TABLES,
-    MEMBER_TABLES,
-    are_functorch_transforms_active,
-    call_module,
-    get_tracing_state,
-    log_api_usage_once,
-)
+from jitnb.torch_private import HOOK_TABLES, MEMBER_TABLES, call_module, get_tracing_state, log_api_usage_once
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -111,15 +104,15 @@ def _find_member(t: Tracer, module: Traced, name: Traced) -> Any:
     if own.source and not own.writes:
         # `nn.Module` keeps a name in one table only, so the others need no guard.
         for table in MEMBER_TABLES:
-            if name in own.real.get(table, ()) and (found := _members(t, own, table).get(name)) is not EMPTY:
+            if name in own.real.get(table, ()) and (found := members_of(t, own, table).get(name)) is not EMPTY:
                 return found
     for table in MEMBER_TABLES:
-        if own.get(table) is not EMPTY and (found := _members(t, own, table).get(name)) is not EMPTY:
+        if own.get(table) is not EMPTY and (found := members_of(t, own, table).get(name)) is not EMPTY:
             return found
     raise error(t, AttributeError, f"{module.kind.__name__!r} object has no attribute {name!r}")
 
 
-def _members(t: Tracer, own: Table, name: str) -> Table:
+def members_of(t: Tracer, own: Table, name: str) -> Table:
     members = own.get(name)
     if type(members) is Lazy and type(members.real) is dict:
         return t.outside.namespace(members.real, members.source, "")
@@ -174,10 +167,14 @@ def _build_class(t: Tracer, /, *args: Traced, **kwargs: Traced) -> None:
 
 @handles(torch.autograd.grad)
 def _differentiate(t: Tracer, /, *args: Traced, **kwargs: Traced) -> Any:
-    """Gradients that are to be differentiated again are part of the forward pass."""
-    if "create_graph" in kwargs or len(args) > 4:
+    """It is part of the graph where `recording/gradients.py` allows, and otherwise a boundary."""
+    creates_graph = t.concrete(args[4] if len(args) > 4 else kwargs.get("create_graph")) is True
+    if creates_graph or t.options.memory_budget == 1:  # only a backward graph of its own can keep to a budget
         with contextlib.suppress(Break):
             if (result := tensors.record(t, torch.autograd.grad, args, kwargs)) is not DECLINE:
+                if not creates_graph and torch.autograd.grad not in t.memo:
+                    t.memo[torch.autograd.grad] = True
+                    operands.undo_if(t, t.recorder.shows_freed_history, Break("backward"))
                 return result
     raise Break("backward")
 
@@ -200,7 +197,6 @@ _ANSWERS = {
     torch.jit.is_tracing: False,
     torch.compiler.is_exporting: False,
     "torch._jit_internal.is_scripting": False,
-    are_functorch_transforms_active: False,
     get_tracing_state: None,
     log_api_usage_once: None,
     # torch.compile, once used, adds a call of this to Module.__init__. Later releases rename its class.

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from jitnb.capture.breaks import Break, native
+from jitnb.capture.breaks import Break, Restart, native
 from jitnb.capture.handlers import arrays
 from jitnb.capture.handlers.table import DECLINE, Args, Keywords
 from jitnb.capture.handlers.world import new_dict, new_list
 from jitnb.capture.tracing.sources import with_article
-from jitnb.capture.tracing.values import Object, Traced, Value
+from jitnb.capture.tracing.values import Object, Traced, Value, is_tensor
 from jitnb.recording import DataSite, Refusal
+from jitnb.recording.gradients import shows_leaf
 from jitnb.recording.value_reads import CONVERSIONS
 
 if TYPE_CHECKING:
@@ -76,11 +77,39 @@ def _call(t: Tracer, function: object, operands: list[object], keywords: dict[st
     try:
         return t.recorder.call(function, operands, keywords, t.origin)
     except Refusal as refusal:
+        if refusal.kind == "new_leaf" and (function is torch.Tensor.requires_grad_ or keywords.get("requires_grad")):
+            return _make_leaf(t, function, operands, keywords)
         is_number = refusal.kind == "tensor_value" and function in CONVERSIONS and len(operands) == 1
         site = (is_number or refusal.kind == "data_dependent_shape") and _site_for_data(t)
         if not site:
             raise
     return t.recorder.call_on_data(function, operands, keywords, t.origin, site)
+
+
+def _make_leaf(t: Tracer, function: object, operands: list[Any], keywords: dict[str, object]) -> object:
+    """`x.requires_grad_()`, or a call such as `torch.zeros(3, requires_grad=True)`."""
+    if function is torch.Tensor.requires_grad_:
+        leaf = operands[0]
+    elif function is torch.asarray or "out" in keywords:  # these may give a tensor that exists already
+        raise Break("new_leaf")
+    else:
+        others = {name: each for name, each in keywords.items() if name != "requires_grad"}
+        if keywords["requires_grad"] is not True or not is_tensor(leaf := _call(t, function, operands, others)):
+            raise Break("new_leaf")
+    t.recorder.make_leaf(leaf, t.origin)
+    undo_if(t, lambda results: shows_leaf(results, leaf), Break("new_leaf"))
+    return leaf
+
+
+def undo_if(t: Tracer, is_shown: Callable[[Sequence[Any]], bool], cause: Break) -> None:
+    """Make the present step a break after all, if the graph's results turn out to show what must stay inside it."""
+    step = t.step
+
+    def check(results: Sequence[Any]) -> None:
+        if is_shown(results):
+            raise Restart(step, cause)
+
+    t.recorder.before_finish.append(check)
 
 
 def _site_for_data(t: Tracer) -> DataSite | None:

@@ -106,6 +106,9 @@ def set_attribute(t: Tracer, tensor: Traced, name: str, value: Traced) -> None:
         t.memo[_CLEARED, id(tensor)] = True
         t.outside.add_effect("{0}.grad = None", tensor)
         return
+    if name == "requires_grad" and value is not EMPTY and t.resolve(value) is True:
+        record(t, torch.Tensor.requires_grad_, (tensor,), {})
+        return
     if not hasattr(torch.Tensor, name) or name == "grad" or value is EMPTY:
         raise Break("tensor_identity")
     try:

@@ -321,7 +321,8 @@ class CapturedProgram:
                 _guard_against_debuggers(tracer)
             try:
                 stop = tracer.trace(point.shape, state, self.subject)
-                if self.options.fullgraph and stop.cause and stop.cause.kind not in ("raises", "region"):
+                is_fault = stop.cause and stop.cause.kind != "raises" and not KINDS[stop.cause.kind].is_boundary
+                if self.options.fullgraph and stop.cause and is_fault:
                     self.report_break(self._record_of(stop.cause, tracer.origin))  # before a later restart hides it
                 return Draft(tracer, stop), stop
             except Restart as restart:
