@@ -107,6 +107,15 @@ def switch(activity: Activity) -> Activity:
     return before
 
 
+def charge_to_break(record: BreakRecord, start: float) -> None:
+    """Compiled code has spent the time since `start` on what a break has handed over, as when it calls NumPy."""
+    seconds = running_time() - start
+    record.seconds += seconds
+    if FOLLOWED and (timesheet := this_thread.timesheet):
+        timesheet.charge(record, seconds)
+        this_thread.since += seconds
+
+
 @contextmanager
 def doing(activity: Activity) -> Iterator[None]:
     before = switch(activity)

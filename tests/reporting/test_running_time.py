@@ -8,8 +8,11 @@ import pytest
 import torch
 
 import jitnb
+from jitnb.capture.running.diversions import calls_diverted
 from jitnb.journal import clock
 from jitnb.journal.graphs import GraphRecord
+from jitnb.journal.origin import Origin
+from jitnb.journal.timesheet import Activity, Timesheet, keeping
 from jitnb.reporting.report import current_facts
 from tests.capture.harness import run_cell
 
@@ -113,7 +116,10 @@ def test_numpys_work_on_what_a_break_hands_over_is_charged_to_the_break(leaps, m
     compiled(torch.ones(3))
     inside, partition = numpy.median.__wrapped__.__globals__, numpy.partition
     monkeypatch.setitem(inside, "partition", lambda *args, **kwargs: leaps.append("work") or partition(*args, **kwargs))
-    compiled(torch.ones(3))
+    sheet = Timesheet(print, Origin("cell", 1))
+    with calls_diverted(), keeping(sheet, Activity(sheet.line)):
+        compiled(torch.ones(3))
+    assert sheet.compiled_seconds < LEAP / 2 < sum(sheet.uncompiled.values())
     facts = jitnb.report(compiled).to_dict()
     assert leaps == ["work"] and max(row["seconds"] for row in facts["breaks"]) > LEAP
     assert [row["name"] for row in facts["overheads"] if row["seconds"] > LEAP / 2] == ["Python at breaks"]

@@ -16,6 +16,7 @@ from jitnb.capture.tracing.frames import is_live, shape_of, values_of
 from jitnb.capture.tracing.storage import Table
 from jitnb.capture.tracing.tracer import Stop, Tracer
 from jitnb.journal.clock import running_time
+from jitnb.journal.timesheet import charge_to_break
 from jitnb.journal.units import GuardRecord, VariantRecord
 from jitnb.recording import Guards
 from jitnb.recording.guards import Guard
@@ -129,8 +130,8 @@ class Draft:
         checks += [f"if not ({condition}): return MISS" for condition in guards.conditions]
         body = ["try:", *[f"    {line}" for line in checks or ["pass"]], "except Exception:", "    return MISS"]
         if "point" in links:  # Python's own work on the break's result, such as NumPy's, is among these checks
-            now = names.bind(running_time, "now")
-            body = [f"resumed = {now}()", *body, f"point.reached_by.seconds += {now}() - resumed"]
+            now, charge = names.bind(running_time, "now"), names.bind(charge_to_break, "charge")
+            body = [f"resumed = {now}()", *body, f"{charge}(point.reached_by, resumed)"]
         body += ["variant.hits += 1", "if has_moved: follow_moves()"]
         if self.recording.graph is not None:
             draws = self.recording.draws_random
