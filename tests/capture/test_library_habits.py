@@ -119,3 +119,14 @@ def test_einops_serves_every_size_with_one_graph(capture):
     for x in ROWS:
         assert_same(compiled(x), function(x))
     assert len(capture.graphs) == 1
+
+
+def test_a_message_may_list_a_set_whose_copy_has_another_order(capture):
+    allowed = set(range(40))
+    for each in set(range(40)) - {1, 8, 16}:
+        allowed.remove(each)
+    assert list(set(iter(allowed))) != list(allowed)
+    compiled = capture(lambda x: (x + 1, f"expected one of {allowed}"), fullgraph=True)
+    for _ in range(2):
+        assert compiled(ROWS[0])[1] == f"expected one of {allowed}"
+        allowed.remove(8 if 8 in allowed else 1)

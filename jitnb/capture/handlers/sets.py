@@ -141,3 +141,11 @@ def _pop(t: Tracer, container: Traced) -> Any:
     if items.source or not is_constant(tuple(items.values)):
         raise native("takes an item that depends on the order of a set")
     return items.change("pop")
+
+
+@handles(set.__repr__)
+def _show(t: Tracer, container: Traced) -> str:
+    members = items_of(t, container).in_order()
+    if kind_of(t, container) is not set or not is_literal(members):
+        raise native("formats a set of objects, or a subclass of set")
+    return "{" + ", ".join(map(repr, members)) + "}" if members else "set()"
