@@ -175,9 +175,6 @@ class Unit:
     def add_fallback(self, record: FallbackRecord) -> None:
         _keep(self.fallbacks, record)
 
-    def current_fallbacks(self) -> list[FallbackRecord]:
-        return list(filter(self.history.holds, self.fallbacks))
-
 
 def _keep(records: list[Any], record: Any) -> None:
     if record not in records:

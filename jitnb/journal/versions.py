@@ -36,6 +36,12 @@ def current(unit: Unit) -> Unit:
     used = {each for each in counts if isinstance(each, VariantRecord | BreakRecord) and history.is_used(each)}
     variants = [each for each in unit.variants if each in used]
     graphs = {each.graph: copy(each.graph) for each in variants if each.graph}
+    # Each variant that meets the same fallback may have recorded it.
+    fallbacks = {
+        (each.reason, each.origin and (each.origin.file, each.origin.line)): each
+        for each in unit.fallbacks
+        if history.holds(each)
+    }
     calls, seconds = since(unit)
     return replace(
         unit,
@@ -45,7 +51,7 @@ def current(unit: Unit) -> Unit:
         variants=[replace(each, hits=since(each)[0], graph=each.graph and graphs[each.graph]) for each in variants],
         breaks=[replace(each, count=since(each)[0], seconds=since(each)[1]) for each in unit.breaks if each in used],
         recompiles=[replace(each) for each in unit.recompiles if history.holds(each)],
-        fallbacks=list({each.reason + str(each.origin): replace(each) for each in unit.current_fallbacks()}.values()),
+        fallbacks=list(map(replace, fallbacks.values())),
         regions=[each for each in unit.regions if each.variant is None or each.variant in used],
         is_inlined=unit.is_inlined or any(map(history.is_used, history.inlined_in)),
         history=History(earlier=list(history.earlier)),

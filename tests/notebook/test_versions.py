@@ -229,7 +229,7 @@ def story(notebook, facts):
     }
 
 
-@pytest.mark.parametrize("seed", [0, 1, 13, 26])
+@pytest.mark.parametrize("seed", [0, 13, 15, 26])
 def test_renderings_agree_with_each_other_and_with_a_fresh_start(kernel, tmp_path, seed):
     choose = random.Random(seed).choice
     write = lambda name: CELLS[name].format(**{key: choose(options) for key, options in CHOICES.items()})

@@ -445,7 +445,8 @@ class CapturedProgram:
     ) -> bool:
         """Record that code runs eagerly. Returns False if the report already says so."""
         for each in self.unit.fallbacks:
-            if each.reason == reason and self.unit.history.holds(each):
+            is_elsewhere = rests_on and each.rests_on and rests_on != each.rests_on
+            if each.reason == reason and not is_elsewhere and self.unit.history.holds(each):
                 each.rests_on = each.rests_on or rests_on
                 return False
         self.journal.add(self.unit)
