@@ -37,6 +37,13 @@ from jitnb.torch_private import (
 _DEVICE_QUERY = torch.ops.prim.device.default
 _QUERIES = {aten.is_contiguous, aten.numel, aten.dim, aten.storage_offset}
 
+_NUMBER_DTYPES: dict[type, torch.dtype] = {
+    bool: torch.bool,
+    complex: torch.complex128,
+    **dict.fromkeys((int, torch.SymInt), torch.int64),
+    **dict.fromkeys((float, torch.SymFloat), torch.float64),
+}
+
 
 class AtenTracer(PureGraph, TorchDispatchMode):
     def __init__(self, decompositions: Decompositions, kept: Collection[object] = ()) -> None:
@@ -157,9 +164,17 @@ class AtenTracer(PureGraph, TorchDispatchMode):
             return self.track(result, self.emit(aten.full.default, ([], result.item()), where, result))
         return self.track(result, self.emit(aten.clone.default, (data,), {}, result))
 
+    def _from_number(self, args: Arguments) -> Arguments:
+        """torch treats the number in `x * 2` as a tensor: `vmap` casts it, and a gradient conjugates it."""
+        if (dtype := _NUMBER_DTYPES.get(type(args[0]))) is None:
+            return args
+        return self._pure(aten.full.default, ([], args[0]), {"dtype": dtype}), *args[1:]
+
+    def _cast(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+        return self._pure(op, self._from_number(args), kwargs)
+
     def _view(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
-        if isinstance(args[0], complex):  # the gradient of `x * 1j` conjugates the number
-            args = (self._pure(aten.full.default, ([], args[0]), {"dtype": torch.complex128}), *args[1:])
+        args = self._from_number(args)
         parent = self.alias(args[0])
         result = op(parent.tensor, *args[1:], **kwargs)
         view = views.ViewCall(op, args[1:], kwargs, torch.is_grad_enabled())
@@ -279,6 +294,7 @@ _STAYS_ABSENT: dict[OpOverload, Callable[[bool, bool], bool]] = {
 
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.lift_fresh.default: AtenTracer._literal,
+    aten._to_copy.default: AtenTracer._cast,
     aten.copy_.default: AtenTracer._copy,
     aten.fill_.Tensor: AtenTracer._copy,
     aten.fill_.Scalar: AtenTracer._fill,
