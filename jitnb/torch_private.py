@@ -5,6 +5,7 @@ A torch that lacks one makes this module raise `ImportError`, and then `jitnb.un
 
 # ruff: noqa: F401
 
+import functools
 import inspect
 import sys
 from collections import ChainMap
@@ -58,6 +59,8 @@ from torch._C._dynamo.eval_frame import get_eval_frame_callback as peer_frame_ca
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
+from torch._functorch.pyfunctorch import VmapInterpreter, retrieve_current_functorch_interpreter
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as without_functorch
 from torch._guards import Source as SymbolSource
 from torch._guards import TracingContext
 from torch._library.custom_ops import CustomOpDef
@@ -72,6 +75,7 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.autograd import _force_original_view_tracking as force_view_replay
 from torch.autograd import _get_sequence_nr as next_sequence_number
+from torch.autograd import _is_checkpoint_valid as is_pass_to_all_leaves
 from torch.fx._lazy_graph_module import _LazyGraphModule as LazyGraphModule
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.fx.experimental import _config as shape_settings
@@ -88,7 +92,7 @@ from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.utils import _pytree as pytree
 from torch.utils._device import DeviceContext
 from torch.utils._mode_utils import no_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._sympy import functions as sympy_functions
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils.checkpoint import _checkpoint_hook, _recomputation_hook
@@ -227,6 +231,74 @@ def checkpoint_of(pack_hook: Callable[..., object]) -> tuple[object, bool] | Non
     if maker == _checkpoint_hook.__name__:
         return cells["frame"].cell_contents, False
     return cells["target_frame_ref"].cell_contents(), True
+
+
+@functools.cache
+def raw_apply(function: type[torch.autograd.Function], name: str) -> Callable[..., Any]:
+    """`function.apply`, less its Python checks, for a node of this name: a tensor then prints as it does in eager."""
+    named: Any = type("Compiled", (function,), {})
+    backward_class_of(named).__name__ = name
+    return super(torch.autograd.Function, named).apply
+
+
+def needed_inputs(node: Any) -> tuple[bool, ...]:
+    """For each input of the running node, whether this backward pass wants its gradient."""
+
+    def is_needed(target: torch.autograd.graph.Node | None) -> bool:
+        try:
+            return target is not None and torch._C._will_engine_execute_node(target)
+        except RuntimeError:  # it refuses to answer for a leaf whose gradient `autograd.grad` is to return
+            return True
+
+    return tuple(is_needed(target) for target, _ in node.next_functions)
+
+
+def saves_tensors(node: torch.autograd.graph.Node) -> bool:
+    """Whether a backward pass frees something of this node's, after which it cannot run again."""
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        return bool(node._raw_saved_tensors)
+    return _has_saved_fields(type(node))
+
+
+@functools.cache
+def _has_saved_fields(cls: type) -> bool:
+    return any(name.startswith("_raw_saved_") for name in dir(cls))
+
+
+def read_under_create_graph(node: Any) -> Sequence[object]:
+    """The saved values of a node whose formula may read more of them under `create_graph=True` than otherwise."""
+    if getattr(node, "has_second_backward", False):  # a traced custom function
+        return (*node.saved_tensors, *node.attribute_values)
+    if not type(node).__name__.startswith("Linalg"):  # `solve` otherwise reads only its factors, `svdvals` its vectors
+        return ()
+    return [getattr(node, name) for name in dir(node) if name.startswith("_saved_")]
+
+
+@contextmanager
+def outside_modes() -> Iterator[None]:
+    """Suspend the dispatch modes and both kinds of `vmap`, any of which may be active around a backward pass."""
+    old_vmap = torch._C.DispatchKeySet(torch._C._parse_dispatch_key("VmapMode"))
+    with _disable_current_modes(), without_functorch(), torch._C._ExcludeDispatchKeyGuard(old_vmap):
+        yield
+
+
+@contextmanager
+def unbatched(tensors: Sequence[torch.Tensor | None]) -> Iterator[tuple[Any, Any]]:
+    """Step out of the innermost `vmap`, if any. Gives the tensors with their batch first, and the way back."""
+    functorch = torch._C._functorch
+    each = lambda remove, *how: [None if tensor is None else remove(tensor, *how, 0) for tensor in tensors]
+    if old := [tensor for tensor in tensors if tensor is not None and functorch.is_legacy_batchedtensor(tensor)]:
+        sizes = {level: len(torch._remove_batch_dim(old[0], level, 0, 0)) for level in range(1, 64)}
+        level = max(level for level, size in sizes.items() if size)
+        yield each(torch._remove_batch_dim, level, sizes[level]), lambda x: torch._add_batch_dim(x, 0, level)
+    elif (
+        are_functorch_transforms_active() and type(vmap := retrieve_current_functorch_interpreter()) is VmapInterpreter
+    ):
+        stacks = each(functorch._remove_batch_dim, vmap.level(), vmap.batch_size())
+        with vmap.lower():
+            yield stacks, lambda x: functorch._add_batch_dim(x, 0, vmap.level())
+    else:
+        yield None, None
 
 
 def autograd_history(roots: Iterable[torch.autograd.graph.Node | None]) -> set[Any]:

@@ -79,7 +79,7 @@ class PureGraph:
         self._last_input: fx.Node | None = None
         # Autograd numbers its nodes in order, so a number leads back to the forward operator that made the node.
         self._sequence_numbers: list[int] = []
-        self._forward_nodes: list[fx.Node] = []
+        self.forward_nodes: list[fx.Node] = []
 
     # --- tensors and their nodes
 
@@ -137,7 +137,7 @@ class PureGraph:
             self._link_to_forward(node)
         else:
             self._sequence_numbers.append(next_sequence_number())
-            self._forward_nodes.append(node)
+            self.forward_nodes.append(node)
         return node
 
     def emit_effect(self, target: Callable[..., object], args: Arguments, kwargs: Keywords, result: object) -> fx.Node:
@@ -153,9 +153,9 @@ class PureGraph:
 
     def _link_to_forward(self, node: fx.Node) -> None:
         set_backward(node)
-        if (running := current_autograd_node()) is not None and self._forward_nodes:
+        if (running := current_autograd_node()) is not None and self.forward_nodes:
             at = bisect.bisect_right(self._sequence_numbers, sequence_number_of(running))
-            forward = self._forward_nodes[min(at, len(self._forward_nodes) - 1)]
+            forward = self.forward_nodes[min(at, len(self.forward_nodes) - 1)]
             annotate(node, origin=origin_of(forward), forward_node=forward)
         if isinstance(running, BackwardCFunction):
             self.in_custom_backward.add(node)

@@ -24,7 +24,6 @@ from jitnb.autograd.plan import (
     InputBefore,
     InputNow,
     Joint,
-    Place,
     Result,
     RetakenView,
     Spent,
@@ -33,7 +32,7 @@ from jitnb.autograd.plan import (
     Value,
     Write,
 )
-from jitnb.autograd.stages import Edge, Group, differentiate, edge_of, find_groups
+from jitnb.autograd.stages import Edge, Group, differentiate, edge_of, find_groups, savers_of
 from jitnb.autograd.tracer import AtenTracer
 from jitnb.errors import Unsupported
 from jitnb.graphs.notes import Notes, Role, annotate, notes, origin_of, role_of, set_backward
@@ -58,13 +57,14 @@ from jitnb.torch_private import (
     is_view_tensor,
     pause_saved_tensor_hooks,
     pytree,
+    read_under_create_graph,
     rename_node,
     storage_id,
     version_of,
 )
 
 _GRAD = inspect.signature(torch.autograd.grad)
-_NEEDS_DATA = (
+NEEDS_DATA = (
     DataDependentOutputException,
     DynamicOutputShapeException,
     GuardOnDataDependentSymNode,
@@ -84,11 +84,11 @@ def trace_joint(
     autograd has no part in the call.
     """
     grad_enabled, autocast = torch.is_grad_enabled(), is_autocast_on()
-    with _tracing_state(captured, example_inputs):
-        trace = _Trace(captured, example_inputs, tracer or AtenTracer(decompositions or {}))
+    with tracing_state(fake_mode_of([*example_inputs, *map(nodes.value, captured.graph.nodes)])):
+        trace = Trace(captured, example_inputs, tracer or AtenTracer(decompositions or {}))
         try:
             trace.forward()
-        except _NEEDS_DATA as error:
+        except NEEDS_DATA as error:
             raise Unsupported(f"an operator needs real data: {_first_line(error)}") from error
         trace.backward()
         return trace.finish(grad_enabled, autocast)
@@ -103,10 +103,10 @@ def fake_mode_of(values: Sequence[object]) -> FakeTensorMode:
 
 
 @contextlib.contextmanager
-def _tracing_state(captured: fx.GraphModule, example_inputs: Sequence[object]) -> Iterator[None]:
+def tracing_state(mode: FakeTensorMode) -> Iterator[None]:
     grad_enabled = torch.is_grad_enabled()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(fake_mode_of([*example_inputs, *(nodes.value(node) for node in captured.graph.nodes)]))
+        stack.enter_context(mode)
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(grad_enabled))
@@ -162,9 +162,9 @@ def _twin(example: object) -> Any:
         return twin if example.is_leaf else _NotALeaf.apply(twin)
 
 
-class _Trace:
+class Trace:
     def __init__(self, captured: fx.GraphModule, examples: Sequence[object], tracer: AtenTracer) -> None:
-        self.captured, self.tracer = captured, tracer
+        self.captured, self.examples, self.tracer = captured, examples, tracer
         self.fakes = [_twin(example) for example in examples]
         self.inputs = [self._add_input(*pair) for pair in zip(nodes.placeholders(captured.graph), self.fakes)]
         tracer.sizes.bind(self.inputs)
@@ -172,12 +172,10 @@ class _Trace:
         self.overlapping = self._link_overlapping(examples)
         self.versions = {index: version_of(fake) for index, fake in self.tensors.items()}
         self.edges = {index: edge_of(fake) for index, fake in self.tensors.items()}
-        self.places: dict[Edge, Place] = {}
+        self.places: dict[Edge, fx.Node] = {}
         self.writes: list[Write] = []
         self.unchecked: list[InputNow | Result] = []
-        self.differentiated: set[object] = set()  # the nodes that `autograd.grad` in the forward runs through
-        self.frees_history = False  # whether such a call lacks `create_graph=True`
-        self.has_transform = False  # whether a `torch.func` transform is called
+        self.frees_history = False  # whether the forward calls `autograd.grad` without `create_graph=True`
         self.stages: list[Stage] = []
         self.gradients: list[tuple[Any, Role]] = []
         self.tangents: list[list[fx.Node]] = []
@@ -203,14 +201,14 @@ class _Trace:
     def forward(self) -> None:
         values = dict(zip(nodes.placeholders(self.captured.graph), self.fakes))
         with self.tracer:
-            self._note_places(next(iter(self.captured.graph.nodes)), list(values), values)
+            self._note_places(list(values), values)
             for step in self.captured.graph.nodes:
                 if step.op != "placeholder":
-                    self._note_places(step, step.all_input_nodes, values)
+                    self._note_places(step.all_input_nodes, values)
                 if step.op not in ("placeholder", "output"):
                     values[step] = self._run(step, values)
                     if torch.is_grad_enabled():
-                        self._note_places(step.next, [step, *step.all_input_nodes], values)
+                        self._note_places([step, *step.all_input_nodes], values)
         self.tracer.notes = Notes(self.tracer.notes.origin)
         self.returned = list(fx.node.map_arg(nodes.outputs(self.captured.graph), values.__getitem__))
 
@@ -220,9 +218,8 @@ class _Trace:
         if about.readings and about.readings[0].op is step.target and not isinstance(step.target, OpOverload):
             return self.tracer.read_data(about.readings[0], fx.node.map_arg(step.args, values.__getitem__), {})
         self.tracer.readings.extend(about.readings)
-        self.has_transform |= about.is_transform
         if step.target is torch.autograd.grad:
-            self._note_gradient_call(step, values)
+            self.frees_history |= not _GRAD.bind(*step.args, **step.kwargs).arguments.get("create_graph")
         count = len(self.tracer.graph.nodes)
         is_symbolic = any(_is_symbolic(values[source]) for source in step.all_input_nodes)
         self.tracer.in_python = is_symbolic if about.python_dispatcher is None else about.python_dispatcher
@@ -235,13 +232,6 @@ class _Trace:
                 annotate(node, variable=origin.variable)
         return result
 
-    def _note_gradient_call(self, step: fx.Node, values: Mapping[fx.Node, object]) -> None:
-        if _GRAD.bind(*step.args, **step.kwargs).arguments.get("create_graph"):
-            operands = pytree.tree_leaves([values[source] for source in step.all_input_nodes])
-            self.differentiated |= autograd_history(getattr(operand, "grad_fn", None) for operand in operands)
-        else:
-            self.frees_history = True
-
     def _without_autograd(
         self, step: fx.Node, values: Mapping[fx.Node, object]
     ) -> contextlib.AbstractContextManager[Any]:
@@ -251,17 +241,17 @@ class _Trace:
             return contextlib.nullcontext()
         return BelowAutograd()
 
-    def _note_places(self, step: fx.Node, sources: list[fx.Node], values: Mapping[fx.Node, object]) -> None:
-        """Note where each edge of the autograd graph first appears, so that a replay can find it."""
+    def _note_places(self, sources: list[fx.Node], values: Mapping[fx.Node, object]) -> None:
+        """Note where each edge of the autograd graph first appears, to name its gradient after that."""
         for source in sources:
             if isinstance(tensor := values[source], torch.Tensor) and tensor.requires_grad:
                 try:
-                    self.places.setdefault(edge_of(tensor), Place(step, source))
+                    self.places.setdefault(edge_of(tensor), source)
                 except RuntimeError as error:  # some views lose their history when their base is written
                     if _is_our_bug(error):
                         raise
                 if is_view_tensor(tensor):
-                    self.places.setdefault(edge_of(base_of(tensor)), Place(step, source, base=True))
+                    self.places.setdefault(edge_of(base_of(tensor)), source)
 
     # --- the backward
 
@@ -276,16 +266,6 @@ class _Trace:
         groups = find_groups(list(heads), outside)
         if not groups:
             return
-        # Such a node would hand a replay its result without the history that the caller's copy has.
-        if any(
-            node in self.differentiated and _saves_its_result(node)
-            for g in groups
-            for node, _ in heads.keys() & g.exits
-        ):
-            raise Unsupported(
-                "torch.autograd.grad passes through a result of tanh, exp or the like that is also used outside: to "
-                "compile it, take the derivatives in a function that returns only the loss"
-            )
         self.layouts = {edge: tensor for edge, (_, tensor) in heads.items()}
         made = {edge: value for edge, (value, _) in heads.items()}
         for edge in (edge for group in groups for edge in group.entries if edge not in made):
@@ -296,7 +276,7 @@ class _Trace:
         rewritten = {write.new: InputNow(write.index) for write in self.writes if write.tracked}
         links = {edge: rewritten.get(value, value) for edge, value in made.items()} | outside
         kept = self._kept_on_contexts(groups)
-        self._trace_stages(_in_forward_order(groups, made, links, rewritten), made, links)
+        self.trace_stages(_in_forward_order(groups, made, links, rewritten), made, links)
         self._find_unchecked(kept)
 
     def _detach_spent_results(self) -> dict[int, str]:
@@ -380,7 +360,7 @@ class _Trace:
         views = (alias for alias in self.tracer.aliases.values() if alias.parent and alias.tensor.requires_grad)
         return any(view.buffer.input is self.inputs[index] and view.version > view.first_version for view in views)
 
-    def _trace_stages(self, groups: list[Group], made: dict[Edge, Value], links: dict[Edge, Value]) -> None:
+    def trace_stages(self, groups: list[Group], made: dict[Edge, Value], links: dict[Edge, Value]) -> None:
         tracer = self.tracer
         tracer.notes, tracer.in_backward = Notes(), True
         tangents: dict[Edge, fx.Node] = {}
@@ -395,19 +375,12 @@ class _Trace:
             if _is_our_bug(error):
                 raise
             raise Unsupported(f"the backward cannot be traced: {_first_line(error)}") from error
-        hidden = {edge: group for group in groups for edge in group.entries if isinstance(made[edge], StandIn)}
-        hides_history = bool(self.differentiated) or self.has_transform
         for group, found in zip(groups, gradients):
-            if hides_history:  # see `Stage.replays_past_stand_ins`
-                for edge in [edge for edge in group.exits if edge in hidden]:
-                    group.exits.update(hidden[edge].exits)
             stage = Stage(type(group.nodes[0]).__name__, zero_fills=group.zero_fills)
-            stage.replays_past_stand_ins = hides_history
+            stage.savers, stage.reserves = savers_of(group), self._reserves(group)
             stage.outputs = [made[edge] for edge in group.entries]
-            stage.output_places = [self.places.get(edge) for edge in group.entries]
             for edge in group.exits:
                 stage.inputs.append(links[edge])
-                stage.input_places.append(self.places.get(edge))
                 stage.gradients.append(len(self.escapes.results) + len(self.gradients))
                 self._add_gradient(tracer.argument(found.get(edge)), self._name(links[edge], edge))
             for node, running in tracer.backward_effects.items():
@@ -415,6 +388,11 @@ class _Trace:
                     annotate(node, stage=len(self.stages))
             self.tangents.append([tangents[edge] for edge in group.entries])
             self.stages.append(stage)
+
+    def _reserves(self, group: Group) -> list[fx.Node]:
+        with self.tracer:
+            fakes = [fake for node in group.nodes for fake in read_under_create_graph(node)]
+            return [self.tracer.argument(fake) for fake in fakes if isinstance(fake, FakeTensor)]
 
     def _add_gradient(self, node: fx.Node | None, name: str) -> None:
         self.gradients.append((node, Role("gradient", name)))
@@ -427,16 +405,16 @@ class _Trace:
             return role_of(self.inputs[value.index]).name
         if (place := self.places.get(edge)) is None:
             return "intermediate"
-        variable = getattr(origin_of(place.node), "variable", "")
+        variable = getattr(origin_of(place), "variable", "")
         is_reused = any(role_of(each).name == variable for each in self.inputs)  # `grad_x` is for the input `x`
-        return variable if variable and not is_reused else place.node.name
+        return variable if variable and not is_reused else place.name
 
     # --- the result
 
     def finish(self, grad_enabled: bool, autocast: bool) -> Joint:
         graph = self.tracer.graph
         graph.output((*self.escapes.results, *(node for node, _ in self.gradients)))
-        _drop_harmless_dead_nodes(graph)
+        _drop_harmless_dead_nodes(graph, {node for stage in self.stages for node in stage.reserves})
         positions = {node: position for position, node in enumerate(nodes.placeholders(graph))}
         for stage, tangents in zip(self.stages, self.tangents):
             stage.tangents = [positions[node] for node in tangents]
@@ -445,7 +423,9 @@ class _Trace:
             set_backward(node, False)
         return Joint(
             self.captured,
+            self.examples,
             graph,
+            self.tracer.forward_nodes,
             output_roles=self.escapes.roles + [role for _, role in self.gradients],
             result_count=len(self.escapes.results),
             constants={positions[node]: tensor for node, tensor in self.tracer.constants.items()},
@@ -458,10 +438,6 @@ class _Trace:
             autocast=autocast,
             decompositions=self.tracer.decompositions,
         )
-
-
-def _saves_its_result(node: torch.autograd.graph.Node) -> bool:
-    return any(name.startswith("_saved_result") for name in dir(node))
 
 
 def _gradient_name(name: str) -> str:
@@ -485,9 +461,9 @@ def _in_forward_order(
     return list(graphlib.TopologicalSorter({group: list(feeders(group)) for group in groups}).static_order())
 
 
-def _drop_harmless_dead_nodes(graph: fx.Graph) -> None:
+def _drop_harmless_dead_nodes(graph: fx.Graph, reserves: set[fx.Node]) -> None:
     """Other dead nodes stay, since a bad index or a zero divisor raises in eager even if its result goes unused."""
     for node in reversed(graph.nodes):
-        unused = node.op == "call_function" and not node.users and not notes(node).is_symbol
+        unused = node.op == "call_function" and not (node.users or notes(node).is_symbol or node in reserves)
         if unused and not nodes.has_effect(node) and (nodes.is_backward(node) or nodes.cannot_raise(node)):
             graph.erase_node(node)

@@ -81,6 +81,11 @@ def byte_count(fake: object) -> int:
     return math.prod(map(hint, fake.shape)) * fake.element_size() if isinstance(fake, torch.Tensor) else 0
 
 
+def ample_storage(device: torch.device) -> torch.Tensor:
+    """Bytes in which any view fits. Call it under a fake mode, where they cost nothing."""
+    return torch.empty(1 << 56, dtype=torch.uint8, device=device)
+
+
 def surely_equal(first: Sequence[int | torch.SymInt], second: Sequence[int | torch.SymInt]) -> bool:
     """Whether two lists of sizes are equal for every value of their symbols. Asking adds no guard."""
 

@@ -66,6 +66,7 @@ def find_needs(joint: Joint, is_on_a_budget: bool) -> Needs:
     results = nodes.outputs(joint.graph)
     backward = [node for node in joint.graph.nodes if nodes.is_backward(node)]
     sources = [source for node in backward for source in node.all_input_nodes] + results[joint.result_count :]
+    sources += [node for stage in joint.stages for node in stage.reserves]
     read = [n for n in dict.fromkeys(sources) if n is not None and not (nodes.is_backward(n) or nodes.is_number(n))]
 
     region_inputs, region_outputs = _checkpoint_borders(joint.graph)
@@ -142,11 +143,11 @@ def choose_saved(joint: Joint, needs: Needs, partitioner: str | Callable[..., ob
         return _complete(needs, set(as_users_code(partitioner)(nodes.as_module(joint.graph))), joint.graph)
     chosen = save_all(needs) if partitioner == "save_all" else min_cut(needs, budget)
     copied = {each.of for each in chosen if isinstance(each, _Copy)}
-    copies = [_add_copy(node) for node in list(joint.graph.nodes) if node in copied]
+    copies = [add_copy(node) for node in list(joint.graph.nodes) if node in copied]
     return {*copies, *(each for each in chosen if isinstance(each, fx.Node))}
 
 
-def _add_copy(node: fx.Node) -> fx.Node:
+def add_copy(node: fx.Node) -> fx.Node:
     """Put a copy of `node` in the graph, and make whatever could be recomputed from it read that."""
     readers = [user for user in node.users if _reads_a_copy(user) and recompute.is_fused(user)]
     with node.graph.inserting_before(min(readers)):

@@ -9,25 +9,27 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import fx
 
 from jitnb.autograd import philox
 from jitnb.autograd.footprint import eager_peak, following_sizes, saved_tensors
 from jitnb.autograd.joint import trace_joint
 from jitnb.autograd.partition import choose_saved, find_needs
+from jitnb.autograd.passes import Setbacks
 from jitnb.autograd.plan import Decompositions, Joint
-from jitnb.autograd.replay import EagerReplay
-from jitnb.autograd.runtime import StageRunner
+from jitnb.autograd.runtime import GraphRuntime, StageRunner
 from jitnb.autograd.split import Split, split
 from jitnb.autograd.wrapper import build_wrapper
 from jitnb.compiling import compile_in_progress
 from jitnb.errors import Unsupported, is_users
-from jitnb.graphs.contracts import AtenCompiler, AtenGraph, CapturedGraph, CompiledGraph, Contract, Phase
+from jitnb.graphs.contracts import AtenCompiler, AtenGraph, CapturedGraph, CompiledGraph, Contract, DimOrder, Phase
 from jitnb.graphs.listing import backward_listing, listing
 from jitnb.journal.clock import clock_stopped, this_thread
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.quoting import screened
 from jitnb.options import Options, is_strict
+from jitnb.torch_private import DisableAutocast, outside_modes
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ def compile_joint(
     def compile_backward(graph: AtenGraph) -> CompiledGraph:
         """The result takes its inputs in one list, whatever the contract."""
         try:
-            with clock_stopped(waiting), compile_in_progress():
+            with clock_stopped(waiting), compile_in_progress(), DisableAutocast(), torch.no_grad():
                 compiled = _compile(compilers.backward, graph)
             if compilers.takes_over_saved:
                 return compiled
@@ -100,14 +102,20 @@ def compile_joint(
             compiled = CompiledGraph(graph.module)
         return CompiledGraph(lambda inputs: compiled.run(*inputs))
 
-    replay, runners = None, []
+    def compile_pass(module: fx.GraphModule, orders: dict[int, DimOrder]) -> CompiledGraph:
+        contract = Contract((), orders, {} if compilers.takes_over_saved else None)
+        with outside_modes():
+            return compile_backward(AtenGraph(module, "backward", contract, record.name, captured.labels))
+
+    runtime, runners = None, []
     if joint.stages:
-        replay = EagerReplay(joint, note_fallback)
+        runtime = GraphRuntime(joint, compile_pass, Setbacks(note_fallback))
         contracts = _backward_contracts(parts, forward, compilers.takes_over_saved, peak)
-        for stage, backward, contract in zip(joint.stages, parts.backwards, contracts):
+        for index, (backward, contract) in enumerate(zip(parts.backwards, contracts)):
             graph = AtenGraph(backward.graph, "backward", contract, record.name, captured.labels)
-            runners.append(StageRunner(stage, backward, partial(compile_backward, graph), replay, note_fallback))
-    run, record.wrapper = build_wrapper(joint, parts, forward.run, runners, replay)
+            orders = {position - len(backward.numbers): order for position, order in contract.input_orders.items()}
+            runners.append(StageRunner(runtime, index, backward, orders, partial(compile_backward, graph)))
+    run, record.wrapper = build_wrapper(joint, parts, forward.run, runners, runtime)
     return following_sizes(run, joint, needs.eager, captured.labels, record) if joint.stages else run
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -88,13 +88,11 @@ class Write:
     counted: bool  # the input's version goes up, which it does not for `x.data` or batch norm's statistics
 
 
-@dataclass(frozen=True)
-class Place:
-    """Where a tensor is found when the captured graph runs: the value of `node`, just before `step`."""
+class Saver(NamedTuple):
+    """One of eager's nodes that saves tensors. A bit is set for each output and input of its stage that it links."""
 
-    step: fx.Node
-    node: fx.Node
-    base: bool = False  # the tensor that this one views
+    outputs: int
+    inputs: int
 
 
 @dataclass(eq=False)
@@ -106,12 +104,9 @@ class Stage:
     outputs: list[Value] = field(default_factory=list)
     gradients: list[int] = field(default_factory=list)  # for each input, a position among the joint graph's outputs
     tangents: list[int] = field(default_factory=list)  # for each output, a position among the joint graph's inputs
-    input_places: list[Place | None] = field(default_factory=list)
-    output_places: list[Place | None] = field(default_factory=list)
+    savers: frozenset[Saver] = frozenset()
+    reserves: list[fx.Node] = field(default_factory=list)  # saved for a pass with `create_graph=True` alone
     zero_fills: bool = True  # whether eager, too, puts zeros in place of a tangent that does not arrive
-    # A gradient taken in the forward shares tensors inside operators, where a replay cannot find them. So the stage
-    # also takes the inputs of the stages behind its stand-ins, and a replay sends the gradients straight to those.
-    replays_past_stand_ins: bool = False
 
 
 @dataclass(eq=False)
@@ -123,7 +118,9 @@ class Joint:
     """
 
     captured: fx.GraphModule | None  # None once `graph` has been edited, and so computes something else
+    examples: Sequence[object]  # of its inputs
     graph: fx.Graph
+    traced: list[fx.Node]  # the forward's operators as the tracer met them, dead ones included
     output_roles: list[Role]
     result_count: int
     constants: dict[int, torch.Tensor]  # by position among the inputs

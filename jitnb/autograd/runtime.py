@@ -4,26 +4,32 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import fx
 from torch.autograd.function import FunctionCtx
 
 from jitnb.ambient import is_autocast_on
-from jitnb.autograd import nodes
+from jitnb.autograd import nodes, tuning
 from jitnb.autograd.checkpoints import CheckpointedCall
-from jitnb.autograd.plan import Stage
-from jitnb.autograd.replay import EagerReplay, Past
+from jitnb.autograd.derivatives import FakeNode
+from jitnb.autograd.operands import conformer, is_plain, layout_of, restored
+from jitnb.autograd.passes import CompileBackward, Held, HeldTensor, Passes, Setbacks, has_other_paths, running_savers
+from jitnb.autograd.plan import Joint
+from jitnb.autograd.replay import Past, Replay
+from jitnb.autograd.retrace import Retrace, Settings
 from jitnb.autograd.split import Backward
 from jitnb.autograd.views import copy_with_strides
-from jitnb.graphs.contracts import CompiledGraph
+from jitnb.compiling import compile_in_progress
+from jitnb.graphs.contracts import CompiledGraph, DimOrder
 from jitnb.journal.timesheet import FOLLOWED, Activity, doing
 from jitnb.torch_private import (
     DisableAutocast,
-    backward_class_of,
-    has_storage,
     is_backward_keeping_graph,
-    is_zero_tensor,
+    is_pass_to_all_leaves,
+    raw_apply,
     top_saved_tensor_hooks,
 )
 
@@ -33,18 +39,18 @@ class _Attach(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: FunctionCtx, call: tuple[Any, ...], *inputs: torch.Tensor) -> Any:
-        ctx.stage, outputs, saved, ctx.numbers, ctx.shapes, ctx.past, ctx.histories = call
-        unchecked = ctx.stage.unchecked
+        ctx.stage, outputs, saved, ctx.numbers, ctx.shapes, past, ctx.histories = call
+        unchecked, ctx.held, ctx.is_plain = ctx.stage.unchecked, None, True
         ctx.unchecked = [(i, saved[i]) for i in unchecked]
         ctx.save_for_backward(*([each for i, each in enumerate(saved) if i not in unchecked] if unchecked else saved))
         ctx.set_materialize_grads(False)
         # A hook, or an assignment to an input's `.data`, may change the layout that the kernels were built for.
         ctx.is_hooked = bool(top_saved_tensor_hooks(False))
         watched = range(len(saved)) if ctx.is_hooked else ctx.stage.saved_inputs
-        ctx.layouts = [(i, _layout(saved[i])) for i in watched]
+        ctx.layouts = [(i, layout_of(saved[i])) for i in watched]
         if ctx.is_hooked and (checkpointed := CheckpointedCall.in_progress()):
             checkpointed.add_stage(
-                ctx.stage, len(saved) - len(unchecked), functools.partial(ctx.stage.save_again, ctx.past)
+                ctx.stage, len(saved) - len(unchecked), functools.partial(ctx.stage.save_again, past)
             )
         return outputs
 
@@ -56,66 +62,82 @@ class _Attach(torch.autograd.Function):
             return (None, *ctx.stage.backward(ctx, tangents))
 
 
-@functools.cache
 def attach_function(name: str) -> Callable[..., None]:
-    """`_Attach.apply`, less its Python checks, for a node with eager's name: a tensor prints as it does in eager."""
-    function: Any = type("Compiled", (_Attach,), {})
-    backward_class_of(function).__name__ = name
-    return super(torch.autograd.Function, function).apply
+    return raw_apply(_Attach, name)
+
+
+@dataclass
+class GraphRuntime:
+    """What the stages of one graph share."""
+
+    joint: Joint
+    compile_pass: CompileBackward
+    setbacks: Setbacks
+
+    def __post_init__(self) -> None:
+        self.settings = Settings()
+        self.replay = Replay(self.joint, self.settings)
 
 
 class StageRunner:
     def __init__(
         self,
-        stage: Stage,
+        graph: GraphRuntime,
+        index: int,
         backward: Backward,
+        orders: dict[int, DimOrder],
         compile_backward: Callable[[], CompiledGraph],
-        replay: EagerReplay,
-        note_fallback: Callable[[str], None],
     ) -> None:
-        self._stage, self._graph, self._replay = stage, backward.graph, replay
-        self._compile, self._note_fallback = compile_backward, note_fallback
+        self._runtime, self._index, self._stage = graph, index, graph.joint.stages[index]
+        self._backward, self._orders, self._compile = backward, orders, compile_backward
         self.unchecked = backward.unchecked
         self._saved = [node for i, node in enumerate(backward.saved) if i not in self.unchecked]
         direct = {node for node in backward.saved if node.op == "placeholder"} - backward.indirect
         self.saved_inputs = [i for i, node in enumerate(backward.saved) if node in direct]
         self._compiled: CompiledGraph | None = None
-        self._tangents = [nodes.value(node) for node in nodes.placeholders(backward.graph.graph)[-len(stage.outputs) :]]
-        self._conformers = [_conformer(fake) for fake in self._tangents]
+        tangents = nodes.placeholders(backward.graph.graph)[-len(self._stage.outputs) :]
+        self._tangents = [nodes.value(node) for node in tangents]
+        self._conformers = [conformer(fake) for fake in self._tangents]
+        self._freed = Held((), (), self._stage.savers) if self._saved else None  # what saves nothing can run again
+        self._passes: dict[tuple[object, ...], Passes] = {}  # by the values of the symbols
 
     def backward(self, ctx: FunctionCtx, tangents: Sequence[Any]) -> Sequence[Any]:
-        # This raises as eager does if one is freed or overwritten. A node that saves nothing can run again.
-        saved = list(ctx.saved_tensors) if self._saved else []
-        for i, tensor in ctx.unchecked:
-            saved.insert(i, tensor)
-        past, histories, is_last_pass = ctx.past, ctx.histories, not is_backward_keeping_graph()
-        if is_last_pass:
-            ctx.past = ctx.histories = None
         missing = sum(tangent is None for tangent in tangents)
         if missing == len(tangents) or not self._stage.inputs:
+            if not is_backward_keeping_graph():
+                ctx.histories = ()
             return [None] * (len(ctx.needs_input_grad) - 1)
-        if torch.is_grad_enabled() or missing and not self._stage.zero_fills:
-            why = "with create_graph=True" if torch.is_grad_enabled() else "for some of one operator's results"
-            self._note_fallback(f"a backward pass {why} runs uncompiled")
-            own_results = [tensor for tensor in saved if tensor.grad_fn is ctx]
-            return self._replay.gradients(self._stage, past, histories, tangents, own_results)
-        if past and not past.is_replayed:
-            self._replay.streak = 0
+        if ctx.held is not None:
+            return self._run_other_pass(ctx, ctx.held, tangents, ())
+        saved = list(ctx.saved_tensors) if self._saved else []  # this raises as eager does if one is overwritten
+        for i, tensor in ctx.unchecked:
+            saved.insert(i, tensor)
+        is_last_pass = not is_backward_keeping_graph()
+        is_other = torch.is_grad_enabled() or missing and not self._stage.zero_fills
+        is_other = is_other or is_last_pass and not is_pass_to_all_leaves() and self._leaves_work(ctx, tangents)
+        results = [tensor for tensor in saved if tensor.grad_fn is ctx] if is_other else ()
+        for i, layout in ctx.layouts:
+            if layout_of(saved[i]) != layout:
+                saved[i] = restored(saved[i].detach(), *layout)
+        if is_other:
+            held = Held([HeldTensor.of(each, i not in self.unchecked) for i, each in enumerate(saved)], ctx.histories)
+            return self._run_other_pass(ctx, held, tangents, results)
+
+        if ctx.is_plain:
+            self._runtime.setbacks.misses = 0
+        if is_last_pass:
+            ctx.held, ctx.histories = self._freed, ()
         if missing:
             tangents = [self._zeros(i, ctx.shapes[i]) if t is None else t for i, t in enumerate(tangents)]
-        for i, layout in ctx.layouts:
-            if _layout(saved[i]) != layout:
-                saved[i] = _restored(saved[i], *layout)
-        tangents = [self._zeros(i, t.shape) if _is_zeros_without_memory(t) else t for i, t in enumerate(tangents)]
-        if all(map(_is_plain, tangents)):
+        tangents = [conform(tangent) for conform, tangent in zip(self._conformers, tangents)]
+        if all(map(is_plain, tangents)):
             compiled = self._compiled or self._compile_once()
         else:
-            self._note_fallback("a backward pass whose gradients are batched, sparse or a subclass runs uncompiled")
-            compiled = CompiledGraph(lambda inputs: self._graph(*inputs))
-            tangents = [tangent.to_dense() if tangent.is_sparse else tangent for tangent in tangents]
-        inputs = [*ctx.numbers, *saved, *(conform(tangent) for conform, tangent in zip(self._conformers, tangents))]
+            self._runtime.setbacks.note("a backward pass whose gradients are batched or a subclass runs uncompiled")
+            compiled = CompiledGraph(lambda inputs: self._backward.graph(*inputs))
+        inputs = [*ctx.numbers, *saved, *tangents]
         # From here `inputs` alone holds the saved tensors, and the kernels can free each one after its last use.
-        del saved, past, histories
+        del saved, tangents
         ctx.maybe_clear_saved_tensors()
         if ctx.is_hooked or not is_last_pass:
             for i in compiled.overwrites:
@@ -125,47 +147,47 @@ class StageRunner:
                 return compiled.run(inputs)
         return compiled.run(inputs)
 
+    def _leaves_work(self, ctx: FunctionCtx, tangents: Sequence[Any]) -> bool:
+        """Whether eager would keep saved tensors for a later pass to other inputs."""
+        savers = self._stage.savers
+        return bool(self._runtime.joint.captured) and has_other_paths(savers, running_savers(savers, ctx, tangents))
+
+    def _run_other_pass(
+        self, ctx: FunctionCtx, held: Held, tangents: Sequence[Any], results: Sequence[torch.Tensor]
+    ) -> Sequence[Any]:
+        if self._freed and (left := held.after(ctx, tangents, self._stage.savers)) is not held:
+            ctx.held, ctx.histories = left, ()
+        ctx.is_plain = False
+        passes = self._passes.get(ctx.numbers) or self._add_passes(ctx.numbers)
+        return passes.run(ctx, held, tangents, results)
+
+    def _add_passes(self, numbers: tuple[object, ...]) -> Passes:
+        runtime = self._runtime
+        if runtime.joint.captured is None:
+            raise RuntimeError("an edited joint graph gives first derivatives only, and needs all of its tangents")
+        with compile_in_progress():
+            trace = Retrace(runtime.joint, dict(zip(self._backward.numbers, numbers)), runtime.settings)
+            group, stage = trace.groups[self._index], self._stage
+            saved: list[fx.Node | None] = list(map(trace.twin_of, self._backward.saved))
+        layouts = [trace.layouts[edge] for edge in group.entries]
+        node = FakeNode(trace, group.entries, layouts, [*group.exits], saved, self._orders, stage.savers, stage.name)
+        if is_late := len(self._passes) >= tuning.SIZES_OF_PASS:
+            runtime.setbacks.miss(
+                f"with create_graph=True, sizes beyond the first {tuning.SIZES_OF_PASS} run uncompiled"
+            )
+        if len(self._passes) > tuning.SIZES_OF_PASS:
+            self._passes.popitem()
+        self._passes[numbers] = Passes(node, None if is_late else runtime.compile_pass, runtime.setbacks)
+        return self._passes[numbers]
+
     def save_again(self, past: Past) -> list[torch.Tensor]:
-        self._note_fallback("a checkpoint's recomputation took another graph, so the first one ran again uncompiled")
-        return self._replay.values(self._saved, past)
+        why = "a checkpoint's recomputation took another graph, so the first one ran again uncompiled"
+        self._runtime.setbacks.note(why)
+        return self._runtime.replay.values(self._saved, past)
 
     def _compile_once(self) -> CompiledGraph:
-        with DisableAutocast():
-            self._compiled = self._compile()
+        self._compiled = self._compile()
         return self._compiled
 
     def _zeros(self, index: int, shape: Sequence[int]) -> torch.Tensor:
         return torch.zeros(shape, dtype=self._tangents[index].dtype, device=self._tangents[index].device)
-
-
-def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-
-
-def _restored(
-    tensor: torch.Tensor, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> torch.Tensor:
-    if tensor.shape != shape:
-        raise RuntimeError(f"a tensor saved for backward had the shape {list(shape)}, and now has {list(tensor.shape)}")
-    return copy_with_strides(tensor.to(device, dtype), strides)
-
-
-def _is_plain(tangent: torch.Tensor) -> bool:
-    return type(tangent) is torch.Tensor and has_storage(tangent)
-
-
-def _is_zeros_without_memory(tangent: torch.Tensor) -> bool:
-    """Some derivatives, such as that of `sgn`, give these."""
-    return type(tangent) is torch.Tensor and is_zero_tensor(tangent)
-
-
-def _conformer(fake: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
-    """A function that brings a gradient into the layout for which the backward was traced."""
-    order = sorted(range(fake.dim()), key=lambda dim: -nodes.hint(fake.stride(dim)))
-    inverse = sorted(range(fake.dim()), key=order.__getitem__)
-    moving = [dim for dim in order if nodes.hint(fake.shape[dim]) != 1]
-    if fake.is_complex():
-        return lambda tangent: tangent.resolve_conj().permute(order).contiguous().permute(inverse)
-    if moving == sorted(moving):
-        return lambda tangent: tangent.contiguous().resolve_neg() if tangent.is_neg() else tangent.contiguous()
-    return lambda tangent: tangent.resolve_neg().permute(order).contiguous().permute(inverse)

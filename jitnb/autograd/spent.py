@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch.autograd.function import FunctionCtx
 
-from jitnb.torch_private import backward_class_of
+from jitnb.torch_private import raw_apply
 
 
 class _Spend(torch.autograd.Function):
@@ -25,9 +24,6 @@ class _Spend(torch.autograd.Function):
         )
 
 
-@functools.cache
 def spend_function(name: str) -> Callable[..., torch.Tensor]:
-    """`([tensor], a leaf) -> tensor`, with a node of this name, so that the tensor prints as it does in eager."""
-    function: Any = type("Spent", (_Spend,), {})
-    backward_class_of(function).__name__ = name
-    return super(torch.autograd.Function, function).apply
+    """`([tensor], a leaf) -> tensor`, with a node of this name."""
+    return raw_apply(_Spend, name)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,7 +87,7 @@ def split(joint: Joint, saved: Collection[fx.Node], keep_input_writes: bool) -> 
     return Split(nodes.as_module(graph), taken, list(roles), free, kept, backwards, in_inputs)
 
 
-def _sources(node: fx.Node) -> list[fx.Node]:
+def sources_of(node: fx.Node) -> list[fx.Node]:
     return node.all_input_nodes if nodes.is_backward(node) else recompute.sources(node)
 
 
@@ -102,23 +102,37 @@ def _backwards(joint: Joint, saved: Collection[fx.Node]) -> Iterator[Backward]:
     }
     for index, stage in enumerate(joint.stages):
         gradients = [results[position] for position in stage.gradients]
-        roots = [*gradients, *(node for node in effects if notes(node).stage == index)]
-        used = nodes.ancestors(roots, lambda node: () if node in saved or notes(node).is_symbol else _sources(node))
+        roots = [*gradients, *stage.reserves, *(node for node in effects if notes(node).stage == index)]
+        used = nodes.ancestors(roots, lambda node: () if node in saved or notes(node).is_symbol else sources_of(node))
         in_order = sorted(used, key=order.__getitem__)
         # Every size symbol comes along, since the shape of a saved tensor may be any expression of them.
         numbers = [node for node in symbols if node in used or not nodes.is_float(node)]
         kept = [node for node in in_order if node in saved]
+        taken = [*numbers, *kept, *(inputs[position] for position in stage.tangents)]
+        roles = [joint.output_roles[position] for position in stage.gradients]
+        graph = backward_graph(taken, list(filter(nodes.is_backward, in_order)), gradients, roles)
+        yield Backward(graph, numbers, kept, [i for i, node in enumerate(kept) if node in unchecked])
 
-        graph = fx.Graph()
-        copies: dict[fx.Node, fx.Node] = {}
-        for node in (*numbers, *kept, *(inputs[position] for position in stage.tangents)):
-            role = role_of(node) if nodes.is_backward(node) else Role("saved", notes(node).variable or node.name)
-            copies[node] = fill_in(graph.placeholder(node.name), value(node), Notes(origin_of(node), role=role))
-        for node in (*filter(nodes.is_backward, in_order), *filter(None, gradients)):
-            _copy_with_sources(graph, node, copies)
-        end = graph.output(_unshared(graph, [copies.get(node) for node in gradients]))
-        annotate(end, output_roles=tuple(joint.output_roles[position] for position in stage.gradients))
-        yield Backward(nodes.as_module(graph), numbers, kept, [i for i, node in enumerate(kept) if node in unchecked])
+
+def backward_graph(
+    inputs: Sequence[fx.Node],
+    steps: Sequence[fx.Node],
+    gradients: Sequence[fx.Node | None],
+    roles: Sequence[Role],
+    saved: Sequence[fx.Node] = (),
+) -> fx.GraphModule:
+    """A graph of `steps` that returns `gradients` and `saved`. It recomputes what those read and `inputs` lack."""
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in inputs:
+        is_tangent = role_of(node).kind == "tangent"
+        role = role_of(node) if is_tangent else Role("saved", notes(node).variable or node.name)
+        copies[node] = fill_in(graph.placeholder(node.name), value(node), Notes(origin_of(node), role=role))
+    for node in (*steps, *filter(None, gradients)):
+        _copy_with_sources(graph, node, copies)
+    end = graph.output((*_unshared(graph, [copies.get(node) for node in gradients]), *map(copies.get, saved)))
+    annotate(end, output_roles=tuple(roles))
+    return nodes.as_module(graph)
 
 
 def _copy_with_sources(graph: fx.Graph, root: fx.Node, copies: dict[fx.Node, fx.Node]) -> None:
@@ -128,7 +142,7 @@ def _copy_with_sources(graph: fx.Graph, root: fx.Node, copies: dict[fx.Node, fx.
         node = pending[-1]
         if node in copies:
             pending.pop()
-        elif missing := [source for source in _sources(node) if source not in copies]:
+        elif missing := [source for source in sources_of(node) if source not in copies]:
             pending += reversed(missing)
         elif nodes.is_backward(node) or nodes.is_number(node):
             copies[node] = copy_node(graph, node, copies)

@@ -18,6 +18,9 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 
+from jitnb.autograd.plan import Saver
+from jitnb.torch_private import autograd_history, saves_tensors
+
 # Where a tensor's gradient goes: (grad_fn, output number), or (None, the tensor's id) for a leaf.
 Edge = tuple[Any, int]
 
@@ -48,9 +51,9 @@ class Group:
         return all(isinstance(n, BackwardCFunction) or "Split" in n.name() or "Unbind" in n.name() for n in shared)
 
 
-def find_groups(heads: list[Edge], outside: Collection[Edge]) -> list[Group]:
+def find_groups(heads: list[Edge], outside: Collection[Edge], as_one: bool = False) -> list[Group]:
     """Group the nodes behind `heads`. The edges in `outside` lead to inputs, or to views."""
-    bits = {node: 1 << index for index, node in enumerate(dict.fromkeys(node for node, _ in heads))}
+    bits = {node: 1 if as_one else 1 << index for index, node in enumerate(dict.fromkeys(node for node, _ in heads))}
     edges: dict[Any, list[tuple[int, Edge, GradientEdge]]] = {}
     waiting: Counter[Any] = Counter()
 
@@ -92,7 +95,25 @@ def find_groups(heads: list[Edge], outside: Collection[Edge]) -> list[Group]:
     return list(groups.values())
 
 
-def differentiate(groups: list[Group], tangent: Callable[[Edge], torch.Tensor]) -> list[dict[Edge, torch.Tensor]]:
+def savers_of(group: Group) -> frozenset[Saver]:
+    outputs: dict[Node, int] = defaultdict(int)
+    inputs: dict[Node, int] = defaultdict(int)
+    bits = {edge: 1 << index for index, edge in enumerate(group.exits)}
+    inner = {node: [edge[0] for _, edge, _ in _next_edges(node) if edge not in bits] for node in group.nodes}
+    for index, (node, _) in enumerate(group.entries):
+        outputs[node] |= 1 << index
+    for node in group.nodes:
+        for target in inner[node]:
+            outputs[target] |= outputs[node]
+    for node in reversed(group.nodes):
+        for found in (*(bits[edge] for _, edge in group.leaving.get(node, ())), *map(inputs.__getitem__, inner[node])):
+            inputs[node] |= found
+    return frozenset(Saver(outputs[node], inputs[node]) for node in group.nodes if saves_tensors(node))
+
+
+def differentiate(
+    groups: list[Group], tangent: Callable[[Edge], torch.Tensor], create_graph: bool = False
+) -> list[dict[Edge, torch.Tensor]]:
     """Each group's own gradients at its exits. One run of torch's engine serves all, with the exits cut by hooks."""
     gradients: list[dict[Edge, torch.Tensor]] = [{} for _ in groups]
 
@@ -113,10 +134,14 @@ def differentiate(groups: list[Group], tangent: Callable[[Edge], torch.Tensor]) 
     ]
     entries = [edge for group in groups for edge in group.entries]
     exits = {edge: gradient_edge for group in groups for edge, gradient_edge in group.exits.items()}
+    # The engine may pass through nodes beyond an exit. A custom function would read the cut gradient there as zeros.
+    beyond = autograd_history(node for node, _ in exits).difference(*(group.nodes for group in groups))
+    silence = lambda results, _: (None,) * len(results)
+    hooks += [node.register_hook(silence) for node in beyond if isinstance(node, BackwardCFunction)]
     try:
         if exits:
-            roots = [GradientEdge(*edge) for edge in entries]
-            torch.autograd.grad(roots, list(exits.values()), [tangent(edge) for edge in entries], allow_unused=True)
+            roots, seeds = [GradientEdge(*edge) for edge in entries], [tangent(edge) for edge in entries]
+            torch.autograd.grad(roots, list(exits.values()), seeds, True, create_graph, allow_unused=True)
     finally:
         for hook in hooks:
             hook.remove()

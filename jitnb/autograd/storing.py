@@ -30,7 +30,6 @@ from jitnb.torch_private import (
 )
 
 _UNORDERED = {"Add", "Mul", "Max", "Min", "And", "Or"}  # sympy sorts their operands by the names of the symbols
-_AMPLE = 1 << 56  # bytes. A fake storage costs nothing, and any view fits in this one.
 
 
 def key_of(graph: AtenGraph) -> str:
@@ -156,7 +155,7 @@ class _ValueReader:
         dtype, device = decode_value(data["dtype"], {}), decode_value(data["device"], {})
         layout = [self.value(data[key]) for key in ("shape", "strides", "offset")]
         if data["storage"] not in self._storages:
-            self._storages[data["storage"]] = torch.empty(_AMPLE, dtype=torch.uint8, device=device)
+            self._storages[data["storage"]] = nodes.ample_storage(device)
         fake = self._storages[data["storage"]].view(dtype).as_strided(*layout)
         fake = fake.conj() if data["is_conj"] else fake
         return negated_view(fake) if data["is_neg"] else fake

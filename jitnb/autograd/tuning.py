@@ -9,6 +9,9 @@ LIBRARY_PRICE = 64.0  # anything else, such as a matrix product. These are recom
 LOWEST_PRICE_EXPONENT = -40.0  # here recomputing any real tensor costs less than saving a few bytes
 BUDGET_SEARCH_STEPS = 12  # each solves one minimum cut, and together they find the scale to within 1%
 
-# A backward with `create_graph=True` runs the forward again eagerly, which makes the compiled forward a waste.
-REPLAYS_BEFORE_EAGER = 3  # after this many such calls in a row, the forward runs eagerly from the start
-CALLS_PER_RETRY = 64  # one call in this many still runs compiled, to notice when the pattern ends
+# A backward pass other than the ordinary one, as with `create_graph=True`, is compiled for the sizes at hand.
+SIZES_OF_PASS = 8  # for this many sizes. It is still traced for others, but runs operator by operator.
+KINDS_OF_PASS = 8  # likewise for the passes of one node, which differ in the gradients that arrive and that are wanted
+MISSES_BEFORE_EAGER = 3  # after this many passes in a row that were slower than eager's, the forward runs eagerly
+CALLS_PER_RETRY = 256  # then one call in this many still runs compiled, to notice when the pattern ends
+PATHS_REMEMBERED = 256  # answers to which of eager's nodes a pass would run, for a few kinds of pass in each graph

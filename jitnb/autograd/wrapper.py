@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from jitnb.autograd import nodes
+from jitnb.autograd.passes import keep_history
 from jitnb.autograd.plan import (
     Detached,
     InputBefore,
@@ -25,11 +26,11 @@ from jitnb.autograd.plan import (
     Value,
     Write,
 )
-from jitnb.autograd.replay import EagerReplay, keep_history
-from jitnb.autograd.runtime import StageRunner, attach_function
+from jitnb.autograd.runtime import GraphRuntime, StageRunner, attach_function
 from jitnb.autograd.spent import spend_function
 from jitnb.autograd.split import Backward, Split
 from jitnb.autograd.views import ViewCall
+from jitnb.autograd.writes import undoing_writes
 from jitnb.graphs.notes import role_of
 from jitnb.torch_private import DisableAutocast, increment_versions, set_grad_enabled
 from jitnb.writing import FunctionWriter, tuple_text
@@ -40,13 +41,13 @@ def build_wrapper(
     split: Split,
     forward: Callable[..., object],
     runners: Sequence[StageRunner],
-    replay: EagerReplay | None,
+    runtime: GraphRuntime | None,
 ) -> tuple[Callable[..., Any], str]:
     """The function and its source. Where there is nothing to do, that is `forward` itself and no source."""
     writer = _Writer(joint, split)
     if writer.is_needless():
         return forward, ""
-    source = writer.write(forward, runners, replay)
+    source = writer.write(forward, runners, runtime)
     return writer.define("run", source, "<jitnb autograd wrapper>"), source
 
 
@@ -67,18 +68,22 @@ class _Writer(FunctionWriter):
         pauses_a_mode = joint.autocast or joint.grad_enabled and self.differentiable
         return in_order and not (pauses_a_mode or joint.stages or joint.writes or joint.constants)
 
-    def write(self, forward: Callable[..., object], runners: Sequence[StageRunner], replay: EagerReplay | None) -> str:
+    def write(
+        self, forward: Callable[..., object], runners: Sequence[StageRunner], runtime: GraphRuntime | None
+    ) -> str:
         joint, inputs = self.joint, self.split.inputs
         self.globals.update({inputs[position].name: tensor for position, tensor in joint.constants.items()})
         parameters = [node.name for position, node in enumerate(inputs) if position not in joint.constants]
-        if replay and joint.captured:
-            slow, as_captured = self.share("replay", replay), self.share("captured", joint.captured)
+        if runtime and joint.captured and not joint.decompositions:  # which may draw other numbers than eager
+            shared = self.share("setbacks", runtime.setbacks)
+            as_captured = undoing_writes(lambda *args: joint.captured(*args), [write.index for write in joint.writes])
             self.lines += [
-                f"if {slow}.streak and {slow}.skips_kernels():",
-                f"    return {as_captured}.forward({', '.join(parameters)})",
+                f"if {shared}.misses and {shared}.skips_kernels():",
+                f"    return {self.share('captured', as_captured)}({', '.join(parameters)})",
             ]
-        if replay:
-            self.past = self.assign("past", f"{self.share('remember', replay.remember)}({', '.join(parameters)})")
+        if runtime:
+            remember = self.share("remember", runtime.replay.remember)
+            self.past = self.assign("past", f"{remember}({', '.join(parameters)})")
         self.call_forward(forward)
         for write in joint.writes:
             if write.tracked:

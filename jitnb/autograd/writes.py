@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,3 +86,18 @@ class Draw:
         **kwargs: object,
     ) -> torch.Tensor:
         return self.op(torch.empty_strided(size, stride, dtype=dtype, device=device), *args, **kwargs)
+
+
+def undoing_writes(graph: Callable[..., Any], written: list[int]) -> Callable[..., Any]:
+    """`graph`, made to leave its inputs as they were if it raises."""
+
+    def run(*inputs: Any) -> Any:
+        backups = [(inputs[each].data, inputs[each].data.clone()) for each in written]
+        try:
+            return graph(*inputs)
+        except Exception:
+            for tensor, backup in backups:
+                tensor.copy_(backup)
+            raise
+
+    return run

@@ -33,6 +33,7 @@ class TracedFunction:
             results, kept = values[: traced.results], list(zip(values[traced.results :], traced.is_saved))
             ctx.save_for_backward(*(value if is_saved else None for value, is_saved in kept))
             ctx.attribute_values = [None if is_saved else _without_history(value) for value, is_saved in kept]
+            ctx.has_second_backward = traced.backward_with_grad is not None
             ctx.mark_non_differentiable(*(results[index] for index in traced.non_differentiable))
             return results
 

@@ -50,12 +50,18 @@ def _forward(name: str, tensors: list[Tensor], options: Sequence[int], wanted: l
     if not any(wanted):
         return [*(result.contiguous() for result in _run(name, tensors, options)), token]
     results, _ = token.history = _with_history(name, tensors, options, wanted)
-    return [*(result.detach().clone(memory_format=torch.contiguous_format) for result in results), token]
+    return [*_contiguous_copies(results), token]
 
 
-def _backward(
-    name: str, tensors: list[Tensor], options: Sequence[int], wanted: list[bool], token: Tensor, gradients: list[Tensor]
-) -> list[Tensor]:
+def _differentiate(
+    name: str,
+    tensors: list[Tensor],
+    options: Sequence[int],
+    wanted: list[bool],
+    token: Tensor,
+    gradients: list[Tensor],
+    create_graph: bool,
+) -> tuple[Sequence[Tensor], list[Tensor]]:
     if (history := getattr(token, "history", None)) is None:  # as when the user's hooks have copied the token
         with RandomState(((token.device, token.clone()),)).in_force():
             history = _with_history(name, tensors, options, wanted)
@@ -63,8 +69,24 @@ def _backward(
     for copy, tensor in zip(copies, tensors):
         copy.data.copy_(tensor)  # eager's backward sees a write through `.data` since the forward
     targets = [copy for copy in copies if copy.requires_grad]
-    found = torch.autograd.grad(results, targets, gradients, retain_graph=True, materialize_grads=True)
-    return [each.clone(memory_format=torch.contiguous_format) for each in found]  # two biases may get the same tensor
+    return torch.autograd.grad(results, targets, gradients, True, create_graph, materialize_grads=True), copies
+
+
+def _contiguous_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors]
+
+
+def _backward(*args: Any) -> list[Tensor]:
+    return _contiguous_copies(_differentiate(*args, create_graph=False)[0])  # two biases may get the same tensor
+
+
+def _derivative(*args: Any) -> list[Tensor]:
+    """The backward as a whole call of its own, whose operands are the forward's and the gradients."""
+    gradients, token = [gradient.requires_grad_() for gradient in _contiguous_copies(args[-1])], args[-2].clone()
+    with saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+        found, copies = _differentiate(*args[:-1], gradients, create_graph=True)
+    token.history = found, [*copies, *gradients]
+    return [*_contiguous_copies(found), token]
 
 
 def _fake_forward(name: str, tensors: list[Tensor], options: Sequence[int], wanted: list[bool]) -> list[Tensor]:
@@ -78,10 +100,15 @@ def _fake_backward(
     return [tensor.new_empty(tensor.shape) for tensor, is_wanted in zip(tensors, wanted) if is_wanted]
 
 
+def _fake_derivative(*args: Any) -> list[Tensor]:
+    return [*_fake_backward(*args), torch.empty_like(args[-2])]
+
+
 _LIBRARY = torch.library.Library("jitnb", "FRAGMENT")
 for _name, _more, _tags, _real, _fake in [
     ("whole_call", "", (torch.Tag.nondeterministic_seeded,), _forward, _fake_forward),
     ("whole_call_backward", ", Tensor token, Tensor[] gradients", (), _backward, _fake_backward),
+    ("whole_call_derivative", ", Tensor token, Tensor[] gradients", (), _derivative, _fake_derivative),
 ]:
     _schema = f"{_name}(str name, Tensor[] tensors, Scalar[] options, bool[] wanted{_more}) -> Tensor[]"
     _LIBRARY.define(_schema, tags=_tags)
@@ -93,9 +120,20 @@ for _name, _more, _tags, _real, _fake in [
 class _WholeCall(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: FunctionCtx, name: str, options: Sequence[int], wanted: list[bool], *tensors: Tensor
+        ctx: FunctionCtx,
+        name: str,
+        options: Sequence[int],
+        wanted: list[bool],
+        earlier: Tensor | None,
+        *tensors: Tensor,
     ) -> tuple[Tensor, ...]:
-        *results, token = torch.ops.jitnb.whole_call(name, tensors, options, wanted)
+        """With an `earlier` call's token, this is that call's backward. Its gradients are the last of `tensors`."""
+        if earlier is None:
+            *results, token = torch.ops.jitnb.whole_call(name, tensors, options, wanted)
+        else:
+            operands, gradients = tensors[: len(wanted)], tensors[len(wanted) :]
+            *results, token = torch.ops.jitnb.whole_call_derivative(name, operands, options, wanted, earlier, gradients)
+            wanted = wanted + [True] * len(gradients)
         ctx.save_for_backward(token, *tensors)
         ctx.call = name, options, wanted
         return tuple(results)
@@ -103,13 +141,16 @@ class _WholeCall(torch.autograd.Function):
     @staticmethod
     def backward(ctx: FunctionCtx, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (token, *tensors), (name, options, wanted) = ctx.saved_tensors, ctx.call
-        found = iter(torch.ops.jitnb.whole_call_backward(name, tensors, options, wanted, token, gradients))
-        return None, None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
+        if torch.is_grad_enabled():
+            found = iter(_WholeCall.apply(name, options, wanted, token, *tensors, *gradients))
+        else:
+            found = iter(torch.ops.jitnb.whole_call_backward(name, tensors, options, wanted, token, gradients))
+        return None, None, None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
 
 
 def call_whole(name: str, tensors: Sequence[Tensor], options: Sequence[int]) -> Sequence[Tensor]:
-    """`torch.<name>` on CPU tensors. Real ones go to PyTorch directly, which gives second derivatives."""
+    """`torch.<name>` on CPU tensors. Real ones go to PyTorch directly."""
     if not isinstance(tensors[0], FakeTensor):
         return _run(name, tensors, options)
     wanted = [tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors]
-    return _WholeCall.apply(name, list(options), wanted, *tensors)
+    return _WholeCall.apply(name, list(options), wanted, None, *tensors)

@@ -120,7 +120,8 @@ class JointGraph:
                         "this call does not match the joint graph: its shapes, dtypes, strides, constants, grad mode "
                         "or code differ from those given to joint_graph"
                     )
-                joint = dataclasses.replace(joint, graph=edited, captured=None)
+                stages = [dataclasses.replace(stage, reserves=[]) for stage in joint.stages]
+                joint = dataclasses.replace(joint, graph=edited, captured=None, stages=stages)
                 return _never_redone(
                     compile_joint(joint, captured, registry.compilers_for(options, record), options, record)
                 )

@@ -104,14 +104,15 @@ def observe(program, seed):
     for x in watched:
         x.retain_grad()
     losses = [(x * x).sum() for x in results if x.requires_grad and pick.random() < 0.7]
-    if losses and pick.random() < 0.3:
-        slopes = torch.autograd.grad(sum(losses), leaves, create_graph=True, allow_unused=True)
-        losses = [(slope * slope).sum() for slope in slopes if slope is not None and slope.requires_grad]
-        watched = []
-    elif not any(seen["written"]):
+    is_second_order = losses and pick.random() < 0.3
+    if not any(seen["written"]):
         for x in everything:
             if 0 not in x.stride():
                 x.data.mul_(1.5)
+    if is_second_order:
+        slopes = torch.autograd.grad(sum(losses), leaves, create_graph=True, allow_unused=True)
+        losses = [(slope * slope).sum() for slope in slopes if slope is not None and slope.requires_grad]
+        watched = []
     if losses:
         sum(losses).backward()
     seen["gradients"] = [x.grad for x in (*leaves, *watched)]

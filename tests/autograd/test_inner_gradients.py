@@ -6,8 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-import jitnb
-from tests.autograd.harness import agree, graphs, leaf
+from tests.autograd.harness import agree, leaf
 
 
 def network(activation=nn.Tanh):
@@ -109,26 +108,15 @@ def test_results_that_share_the_history(backend):
     agree(scenario, backend)
 
 
-def test_a_shared_result_that_its_operator_saves_runs_eagerly_and_says_so():
+def test_a_shared_result_that_its_operator_saves():
     def both(net, x):
         u = net(x).tanh()
         return u, derivative(u, x)
 
-    jitnb.reset()
-    net, x = network(), leaf(5, 2)
-    got, want = (derivative(function(net, x)[1], x) for function in (jitnb.compile(both), both))
-    torch.testing.assert_close(got, want)
-    assert "returns only the loss" in jitnb.report().to_dict()["fallbacks"][0]["reason"]
+    def scenario(compile):
+        x = leaf(5, 2)
+        u, slope = compile(both)(network(), x)
+        curvature = derivative(slope, x)
+        return curvature, torch.autograd.grad(curvature.square().sum(), [x, u])
 
-
-def test_a_forward_that_is_always_replayed_stops_running_twice():
-    jitnb.reset()
-    net, x = network(), leaf(5, 2)
-    compiled = jitnb.compile(net, backend="cpu")
-    forward_runs = lambda: graphs()[0].kernels[0].clock()[0]
-    for _ in range(10):
-        torch.testing.assert_close(derivative(compiled(x), x), derivative(net(x), x))
-    assert forward_runs() == 3 and "forward runs uncompiled too" in graphs()[0].fallbacks[-1]
-    for _ in range(100):
-        compiled(x).sum().backward()
-    assert forward_runs() > 40
+    agree(scenario)

@@ -96,7 +96,6 @@ def case_retain_graph_after_plain_backward(compile):
     return grads, outcome(torch.autograd.grad, y, x)
 
 
-@pytest.mark.falls_back("unsupported")
 def case_gradient_penalty(compile):
     """A gradient taken with create_graph can itself be differentiated."""
 

@@ -37,7 +37,6 @@ def case_checkpoint_around_a_recompile_for_a_length(compile):
     return _gradients(rnn)
 
 
-@pytest.mark.falls_back("unsupported")
 def case_checkpoint_with_a_gradient_penalty_on_every_step(compile):
     model, x = compile(nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.Tanh(), nn.Linear(4, 1))), _leaf(3, 4)
     for _ in range(5):
@@ -64,7 +63,6 @@ def case_reentrant_checkpoint_gives_a_history_to_its_top_level_results_only(comp
 
 
 @pytest.mark.breaks
-@pytest.mark.falls_back("unsupported")
 def case_math_attention_is_differentiated_twice_after_its_block(compile):
     def f(q):
         with sdpa_kernel(SDPBackend.MATH):
@@ -75,7 +73,6 @@ def case_math_attention_is_differentiated_twice_after_its_block(compile):
     return torch.autograd.grad(slope.square().sum(), q), torch.backends.cuda.flash_sdp_enabled()
 
 
-@pytest.mark.falls_back("unsupported")
 def case_second_derivative_keeps_the_default_dtype_of_its_forward(compile):
     x = _leaf(3)
     torch.set_default_dtype(torch.float64)
@@ -86,7 +83,6 @@ def case_second_derivative_keeps_the_default_dtype_of_its_forward(compile):
     return torch.autograd.grad(y, x, create_graph=True)
 
 
-@pytest.mark.falls_back("unsupported")
 def case_second_derivative_reaches_a_result_that_its_operator_saves(compile):
     x, w = _leaf(2, 3), _leaf(3, 3)
     y = compile(lambda x, w: (x @ w).tanh())(x, w)
@@ -96,7 +92,6 @@ def case_second_derivative_reaches_a_result_that_its_operator_saves(compile):
     return curvature, torch.autograd.grad(slope.sum() + curvature.square().sum(), [x, w, y])
 
 
-@pytest.mark.falls_back("unsupported")
 def case_second_derivative_through_inputs_that_overlap(compile):
     def f(x, whole, part):
         whole.add_(1)
