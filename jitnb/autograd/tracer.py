@@ -144,6 +144,14 @@ class AtenTracer(PureGraph, TorchDispatchMode):
                 return self._absent_tangent(op, (list(like.shape),), placement_of(like))
         return self._pure(op, args, kwargs)
 
+    def _roll(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+        """Eager joins two slices, which keeps a channels-last layout. The fake operator does not."""
+        x, has_dims = args[0], len(args) > 2 and args[2]
+        if not has_dims or x.dim() < 4 or x.is_contiguous():
+            return self._pure(op, args, kwargs)
+        result = fresh_like(torch.cat([x, x]).narrow(0, 0, x.shape[0]))
+        return self.track(result, self.emit(op, args, kwargs, result))
+
     def _query(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         return op(*args, **kwargs)
 
@@ -304,6 +312,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
         getattr(aten, name).default: AtenTracer._constant_like
         for name in ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
     },
+    aten.roll.default: AtenTracer._roll,
     aten.native_dropout.default: AtenTracer._dropout,
     aten._native_batch_norm_legit.default: AtenTracer._batch_norm,
     **{packet.default: AtenTracer._batch_norm for packet in HIDDEN_WRITES},

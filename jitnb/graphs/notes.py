@@ -48,7 +48,6 @@ class Notes(NamedTuple):
     role: Role | None = None  # of an input
     checkpoint: int | None = None  # the number of the `torch.utils.checkpoint` call that the node is in
     python_dispatcher: bool | None = None  # whether to trace it through torch's Python operators; None: if symbolic
-    is_transform: bool = False  # it calls a `torch.func` transform on a graph of its own
     readings: tuple[Reading, ...] = ()  # the sizes and numbers that the call finds in data, in order
 
     # Within autograd.

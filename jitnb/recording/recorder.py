@@ -307,8 +307,6 @@ class Recorder:
         node = self._graph.add_operator(rules.graph_target(function), args, kwargs, result, origin)
         in_python = self._needs_python_dispatcher(function, operands)
         annotate(node, python_dispatcher=in_python, readings=tuple(self.readings[earlier:]))
-        if function is self._transform[0]:
-            annotate(node, is_transform=True)
         if self._mode.site:
             effects.can_raise = True
             self._check_sizes(self.readings[earlier:], tensors)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
@@ -246,18 +246,3 @@ class Redo:
 
     def interrupt(self, error: BaseException, state: tuple[object, ...]) -> Jump:
         return self.point.interrupt(error, state[2:])
-
-
-def undoing_writes(graph: Callable[..., object], written: list[int]) -> Callable[..., Any]:
-    """`graph`, made to leave its inputs as they were if it raises."""
-
-    def run(*inputs: torch.Tensor) -> Any:
-        backups = [(inputs[each].data, inputs[each].data.clone()) for each in written]
-        try:
-            return graph(*inputs)
-        except Exception:
-            for tensor, backup in backups:
-                tensor.copy_(backup)
-            raise
-
-    return run

@@ -17,6 +17,7 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from jitnb import forks
+from jitnb.autograd.writes import undoing_writes
 from jitnb.capture import limits, policy
 from jitnb.capture.breaks import KINDS, Break, GraphBreakError, RegionBreak, Restart
 from jitnb.capture.bytecode.instructions import FUNCTION
@@ -30,7 +31,7 @@ from jitnb.capture.running.enumerations import adopt_enumerations
 from jitnb.capture.running.jumps import MISS, THROW, Jump
 from jitnb.capture.running.misses import Miss, explain, nearest_miss, outcome_of
 from jitnb.capture.running.payoff import Ledger, Resting, work_of
-from jitnb.capture.running.points import LoopHead, NativeCall, OptimizerSteps, Point, Redo, undoing_writes
+from jitnb.capture.running.points import LoopHead, NativeCall, OptimizerSteps, Point, Redo
 from jitnb.capture.running.recursion import room_to_compile
 from jitnb.capture.running.relocation import relocate
 from jitnb.capture.running.segments import Draft, Segment
