@@ -8,7 +8,7 @@ import zlib
 import pytest
 import torch
 
-from tests.conformance.operators import check, is_comparable, op_db
+from tests.conformance.operators import TRANSFORMS, check, check_transform, is_comparable, op_db
 
 EVERY = 12
 LEFT_TO_ATEN = [
@@ -87,3 +87,15 @@ def test_operator_is_equal_to_eager(op, dtype, seen):
     assert compared, "eager refused every sample"
     if op.full_name not in BREAKS and op.full_name not in VIEWS:
         assert seen.has_run("library" if op.full_name in LEFT_TO_ATEN else "generated")
+
+
+TRANSFORMED = ["mul", "softmax", "cumsum", "matmul", "index_select", "nn.functional.layer_norm", "nn.functional.conv1d"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.no_kernels
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("name", TRANSFORMED)
+def test_transformed_operator_is_equal_to_eager(name, transform):
+    op = next(op for op in op_db if op.name == name)
+    assert check_transform(op, torch.float32, 2, transform) == (2, True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from dataclasses import replace
 
-from tests.programs.operations import GROUPS
+from tests.programs.operations import GROUPS, TRANSFORMS
 from tests.programs.program import DTYPES, Program, Statement
 from tests.programs.soundness import replay
 
@@ -19,13 +19,19 @@ def generate(seed: int) -> Program:
     program = Program((), (), (), (first,), rng.choice([None, None, None, True]))
     program = _with_inputs(program, rng)
     trial, names = replay(program, first), [statement.result for statement in program.inputs[1:]]
+    transformer = random.Random(f"transforms {seed}")
+    share = transformer.choice([0, 0, 0, 0.4])  # of the statements that are put under a transform
     length = rng.randint(2, 14)
     groups = rng.choices(list(GROUPS), [weight for weight, _ in GROUPS.values()], k=length)
     for group in groups:
         templates = [(kind, text) for kind, texts in GROUPS[group][1].items() for text in texts]
         for _ in range(8):
             kind, template = rng.choice(templates)
-            text = template.format_map(_fields(rng, names, trial.names))
+            fields = _fields(rng, names, trial.names)
+            text = template.format_map(fields)
+            if group != "mutation" and transformer.random() < share:
+                body = template.format_map(fields | {"a": "v"})
+                text = transformer.choice(TRANSFORMS).format_map(fields | {"body": body})
             statement = Statement(text if group == "mutation" else f"t{len(program.body)} = {text}", kind)
             if trial.accept(statement):
                 program = replace(program, body=(*program.body, statement))

@@ -12,6 +12,17 @@ The kind of a statement says how it treats rounding errors, which differ between
 ROWS = "ids % {a}.shape[{d}]"
 PLACES = "torch.arange({a}.numel(), device=device).view({a}.shape) * 7 % {a}.shape[{d}]"
 
+# Any statement but a write may be put under one of these. {body} is that statement, with `v` in place of {a}.
+TRANSFORMS = [
+    "torch.func.grad(lambda v: ({body}).square().sum())({a})",
+    "torch.func.jvp(lambda v: {body}, ({a},), ({a} * 2,))[1]",
+    "torch.func.vjp(lambda v: ({body}).sum(), {a})[1]({a}.new_ones(()))[0]",
+    "torch.vmap(lambda v: {body})(torch.stack([{a}, {a} * 2]))",
+    "torch.vmap(lambda v: {body}, -1, -1)(torch.stack([{a}, {a}], -1))",
+    "torch.vmap(torch.func.grad(lambda v: ({body}).square().sum()))({a}.expand(2, *{a}.shape))",
+    "torch.func.jvp(torch.func.grad(lambda v: ({body}).square().sum()), ({a},), ({a} * 2,))[1]",
+]
+
 # group -> (how often it is drawn, {kind: templates})
 GROUPS = {
     "arithmetic": (5, {
