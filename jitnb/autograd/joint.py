@@ -35,7 +35,7 @@ from jitnb.autograd.plan import (
 from jitnb.autograd.stages import Edge, Group, differentiate, edge_of, find_groups, savers_of
 from jitnb.autograd.tracer import AtenTracer
 from jitnb.errors import Unsupported
-from jitnb.graphs.notes import Notes, Role, annotate, notes, origin_of, role_of, set_backward
+from jitnb.graphs.notes import RUN_INNER_GRAPH, Notes, Role, annotate, notes, origin_of, role_of, set_backward
 from jitnb.torch_private import (
     SYMBOLIC,
     BelowAutograd,
@@ -200,7 +200,8 @@ class Trace:
 
     def forward(self) -> None:
         values = dict(zip(nodes.placeholders(self.captured.graph), self.fakes))
-        with self.tracer:
+        with self.tracer, contextlib.ExitStack() as stack:
+            stack.callback(RUN_INNER_GRAPH.reset, RUN_INNER_GRAPH.set(self._run_inner_graph))
             self._note_places(list(values), values)
             for step in self.captured.graph.nodes:
                 if step.op != "placeholder":
@@ -231,6 +232,16 @@ class Trace:
                 rename_node(node, re.sub(r"\W+", "_", origin.variable))
                 annotate(node, variable=origin.variable)
         return result
+
+    def _run_inner_graph(self, graph: fx.Graph, inputs: Sequence[object]) -> Any:
+        """Run the function that a transform is given, so that each operator gets its own line of that function."""
+        values, outer = dict(zip(nodes.placeholders(graph), inputs)), self.tracer.notes
+        for step in graph.nodes:
+            if step.op not in ("placeholder", "output"):
+                self.tracer.notes = Notes(origin_of(step) or outer.origin)
+                values[step] = nodes.run_node(step, values)
+        self.tracer.notes = outer
+        return fx.node.map_arg(nodes.outputs(graph), values.__getitem__)
 
     def _without_autograd(
         self, step: fx.Node, values: Mapping[fx.Node, object]

@@ -6,6 +6,8 @@ and `meta["backward"]`. Everything else is one `Notes` record.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -59,6 +61,9 @@ class Notes(NamedTuple):
 
 
 _BLANK = Notes()
+
+# A transform's node calls a graph of its own. A stage that wants the notes of that graph's nodes sets this to run it.
+RUN_INNER_GRAPH: ContextVar[Callable[..., Any] | None] = ContextVar("run_inner_graph", default=None)
 
 
 def notes(node: fx.Node) -> Notes:

@@ -22,6 +22,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from jitnb.graphs.notes import RUN_INNER_GRAPH
 from jitnb.torch_private import (
     Arguments,
     Keywords,
@@ -94,7 +95,9 @@ class Body:
 
     def __call__(self, closure: Sequence[object], /, *args: object, **kwargs: object) -> object:
         tensors = tensors_in((args, kwargs))
-        return self.result.around(self.graph(*closure, *(tensors[position] for position in self.wrapped)))
+        inputs = *closure, *(tensors[position] for position in self.wrapped)
+        run = RUN_INNER_GRAPH.get()
+        return self.result.around(run(self.graph.graph, inputs) if run else self.graph(*inputs))
 
 
 class FlatCall:

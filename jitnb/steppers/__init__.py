@@ -8,7 +8,7 @@ from typing import Any
 from jitnb.journal.timesheet import unwatched
 from jitnb.steppers.capture import step_capture
 from jitnb.steppers.cuts import step_cuts
-from jitnb.steppers.joint import step_joint
+from jitnb.steppers.joint import step_graph, step_joint
 from jitnb.steppers.stepper import Stepper
 from jitnb.steppers.tape import step_tape
 
@@ -19,6 +19,7 @@ _STAGES: dict[str, Callable[..., Stepper]] = {
     "capture": step_capture,
     "joint": step_joint,
     "cuts": step_cuts,
+    "graph": step_graph,
 }
 
 
@@ -28,7 +29,8 @@ def step_through(stage: str, fn_or_module: Any, /, *args: object, **kwargs: obje
     Args:
         stage: "tape" is what eager autograd records, and its backward pass. "capture" is the reading of bytecode into
             graphs. "joint" is the forward and backward as one graph, evaluated node by node. "cuts" is what is kept
-            for backward under one memory budget after another, with the time that each takes.
+            for backward under one memory budget after another, with the time that each takes. "graph" is the forward
+            graph alone, node by node, with any transforms and inner derivatives spelt out.
         fn_or_module: a plain function or module, not a compiled one.
     """
     if not isinstance(stage, str) or stage not in _STAGES:

@@ -13,7 +13,7 @@ from jitnb.options import Options
 from jitnb.reporting.wording import count, duration, size
 from jitnb.steppers.losses import check_loss, run_backward
 from jitnb.steppers.stepper import MOST_BOXES, Step, Stepper, panels
-from jitnb.steppers.whole_call import compile_whole, why_no_backward
+from jitnb.steppers.whole_call import compile_whole, why_not_compiled
 
 _SETTINGS = (("save_all", 1.0), *(("min_cut", budget) for budget in (1.0, 0.75, 0.5, 0.25, 0.0)))
 _ROUNDS = 7
@@ -35,7 +35,7 @@ def step_cuts(target: Callable[..., object], args: tuple[object, ...], kwargs: d
     # They take turns, so that a busy moment of the machine costs all alike. The first round compiles.
     rounds = [[time(function) for function in functions] for _ in range(_ROUNDS)]
     if not all(unit.graphs and "backward" in unit.graphs[-1].listings for unit in journal.units):
-        raise ValueError(why_no_backward(journal))
+        raise ValueError(f"this call has no compiled backward pass: {why_not_compiled(journal)}")
     records = [unit.graphs[-1] for unit in journal.units]
     steps = [_step(*setting, record, min(times)) for setting, record, times in zip(_SETTINGS, records, zip(*rounds))]
     return Stepper(steps, lambda index: _draw(steps[index], records[index]))

@@ -26,7 +26,7 @@ from jitnb.options import Options
 from jitnb.steppers.labels import memory_of, new_name, value_text
 from jitnb.steppers.losses import Edge, check_loss, edge_of, history
 from jitnb.steppers.stepper import Step, Stepper, check_size
-from jitnb.steppers.whole_call import compile_whole, why_no_backward
+from jitnb.steppers.whole_call import compile_whole, why_not_compiled
 
 
 @dataclass(eq=False, repr=False)
@@ -101,14 +101,29 @@ def step_joint(target: Callable[..., object], args: tuple[object, ...], kwargs: 
     loss = evaluator.maker_of(result)
     shares = _gradient_shares(result, evaluator) if evaluator.inputs else {}
     if not any(value.phase == "backward" for value in evaluator.values):
-        raise ValueError(why_no_backward(journal))
+        raise ValueError(f"this call has no compiled backward pass: {why_not_compiled(journal)}")
     values = _with_gradients_named(evaluator, loss, shares)
     check_size(len(values), "the joint graph")
+    return _stepper(values, names_phase=True)
 
+
+def step_graph(target: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> Stepper:
+    """The forward graph alone, so the call may return anything."""
+    evaluator, journal = Evaluator(), Journal()
+    forward = evaluator.compiler("forward")
+    compilers: Any = Compilers(forward, evaluator.compiler("backward"), forward)
+    compile_whole(target, Options(compilers, partitioner="save_all"), journal)(*args, **kwargs)
+    if not evaluator.values:
+        raise ValueError(f"this call has no compiled graph: {why_not_compiled(journal)}")
+    check_size(len(evaluator.values), "the graph")
+    return _stepper(evaluator.values, names_phase=False)
+
+
+def _stepper(values: list[Value], names_phase: bool) -> Stepper:
     steps: list[Step] = []
     boxes: dict[Hashable, Box] = {}
     for value in values:
-        caption = f"{value.phase.title()}: {value.name} = {value.call} = {value.text}"
+        caption = f"{value.phase.title()}: " * names_phase + f"{value.name} = {value.call} = {value.text}"
         about = {"phase": value.phase, "name": value.name, "operator": value.operator, "value": value.text}
         steps.append({"caption": caption, **about})
         tone = "green" if value.phase == "backward" else "blue" if value.operator == "input" else "plain"

@@ -41,6 +41,6 @@ def compile_whole(target: Any, options: Options, journal: Journal) -> Callable[.
     return call
 
 
-def why_no_backward(journal: Journal) -> str:
+def why_not_compiled(journal: Journal) -> str:
     reasons = [each.reason for unit in journal.units for each in unit.fallbacks]
-    return f"this call has no compiled backward pass: {reasons[0] if reasons else 'it has no tensor operation'}"
+    return reasons[0] if reasons else "it has no tensor operation"

@@ -216,3 +216,14 @@ def test_the_function_from_vjp_may_outlive_the_call():
         return y, pull(y)
 
     assert "outlives the graph" in the_break(scenario)
+
+
+def test_an_operator_in_a_transformed_function_has_its_own_line():
+    (graph,) = agree(lambda compile: compile(lambda x: vmap(grad(bowl))(x))(data(4, 3)))
+    (line,) = [each for each in graph.listings["inference"].text.splitlines() if "aten.sin(" in each]
+    assert line.endswith(f"line {bowl.__code__.co_firstlineno + 1}")
+
+
+def test_the_graph_stepper_spells_a_transform_out():
+    steps = jitnb.step_through("graph", vmap(grad(torch.sin)), torch.zeros(2)).steps
+    assert "cos" in [step["operator"] for step in steps] and steps[-1]["value"] == "[1, 1]"
