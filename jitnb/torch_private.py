@@ -257,7 +257,7 @@ def saves_tensors(node: torch.autograd.graph.Node) -> bool:
     """Whether a backward pass frees something of this node's, after which it cannot run again."""
     if isinstance(node, torch.autograd.function.BackwardCFunction):
         return bool(node._raw_saved_tensors)
-    return _has_saved_fields(type(node))
+    return _has_saved_fields(node.__class__)  # type: ignore[arg-type]
 
 
 @functools.cache
@@ -265,13 +265,19 @@ def _has_saved_fields(cls: type) -> bool:
     return any(name.startswith("_raw_saved_") for name in dir(cls))
 
 
+def saved_values(node: Any) -> list[object]:
+    """Raises if one is a tensor that has been overwritten or freed."""
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        return list(node.saved_tensors)
+    return pytree.tree_leaves([getattr(node, name) for name in dir(node) if name.startswith("_saved_")])
+
+
 def read_under_create_graph(node: Any) -> Sequence[object]:
     """The saved values of a node whose formula may read more of them under `create_graph=True` than otherwise."""
     if getattr(node, "has_second_backward", False):  # a traced custom function
         return (*node.saved_tensors, *node.attribute_values)
-    if not type(node).__name__.startswith("Linalg"):  # `solve` otherwise reads only its factors, `svdvals` its vectors
-        return ()
-    return [getattr(node, name) for name in dir(node) if name.startswith("_saved_")]
+    # `solve` otherwise reads only its factors, and `svdvals` only its vectors.
+    return saved_values(node) if type(node).__name__.startswith("Linalg") else ()
 
 
 @contextmanager

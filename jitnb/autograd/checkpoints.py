@@ -8,6 +8,9 @@ the checkpoint a list that the recomputation can always match:
 - A graph's tensors are taken from the recomputation if that ran the same graphs, and else are computed from the
   inputs of the first run.
 - What Python saves between graphs cannot be had again in that case. It is kept, and a blank goes in its place.
+
+A recomputation stops at the last tensor that it needs, and so does not repeat a side effect that follows. We therefore
+hand over as soon as the list is complete, and not only when the call ends.
 """
 
 from __future__ import annotations
@@ -15,6 +18,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.autograd.graph import saved_tensors_hooks
@@ -32,6 +36,7 @@ class _Run:
     stages: list[object] = field(default_factory=list)
     recomputes: list[Callable[[], Sequence[torch.Tensor]]] = field(default_factory=list)  # one for each stage
     blanks: int = 0
+    count: int = 0  # of all its tensors
 
 
 _FIRST_RUNS: weakref.WeakKeyDictionary[object, list[_Run]] = weakref.WeakKeyDictionary()  # by checkpoint
@@ -53,10 +58,11 @@ class _Saved:
 class CheckpointedCall:
     """One run of a compiled function under a checkpoint's hooks. While it lasts, it is the hook that packs."""
 
-    def __init__(self, checkpoint: object, is_recomputation: bool) -> None:
+    def __init__(self, checkpoint: Any, is_recomputation: bool) -> None:
         self._pack, self._unpack = top_saved_tensor_hooks(False)
         self._runs = _FIRST_RUNS.setdefault(checkpoint, [])
-        self._first = None
+        self._first, self.is_recomputation, self._is_finished = None, is_recomputation, False
+        self._stops_early, self.is_in_graph = checkpoint.early_stop, False
         if is_recomputation:
             self._first = next(_TO_REPEAT.setdefault(self._pack, iter(self._runs)), _Run())
         self.run = _Run()
@@ -75,6 +81,11 @@ class CheckpointedCall:
         hooks = top_saved_tensor_hooks(False)
         return hooks[0] if hooks and type(hooks[0]) is cls else None
 
+    @classmethod
+    def stops_early(cls) -> bool:
+        """Whether we are in a checkpoint whose recomputation ends with the last tensor that is saved."""
+        return (call := cls.in_progress()) is not None and call._stops_early
+
     @property
     def must_be_eager(self) -> bool:
         return self._first is not None and not self._first.has_graphs
@@ -84,12 +95,14 @@ class CheckpointedCall:
 
     def add_stage(self, stage: object, count: int, recompute: Callable[[], Sequence[torch.Tensor]]) -> None:
         """The next `count` tensors to be saved are this stage's."""
-        self.run.stages.append(stage)
-        self.run.recomputes.append(recompute)
-        self._awaited = count
+        if count:
+            self.run.stages.append(stage)
+            self.run.recomputes.append(recompute)
+        self._awaited, self.run.has_graphs = count, True
 
     def __call__(self, tensor: torch.Tensor) -> _Saved:
         saved = _Saved(tensor.detach())
+        self.run.count += 1
         if self.must_be_eager:
             self._pack(tensor)
         elif self._awaited:
@@ -97,11 +110,20 @@ class CheckpointedCall:
             self._of_stages.append(saved)
         else:
             self._of_python.append(weakref.ref(saved))
+            if not self.is_in_graph:
+                self.finish_if_complete()
         return saved
+
+    def finish_if_complete(self) -> None:
+        first, run = self._first, self.run
+        if first and first.has_graphs and run.count == first.count > 0 and len(run.stages) == len(first.stages):
+            self.finish()
 
     def finish(self) -> None:
         """Hand the tensors over. In a recomputation, the checkpoint raises once it has all that it needs."""
-        of_stages, self._of_stages = self._of_stages, []
+        if self._is_finished:
+            return
+        of_stages, self._of_stages, self._is_finished = self._of_stages, [], True
         if self._first is None:
             self._runs.append(self.run)
             for saved in of_stages:
@@ -121,3 +143,18 @@ class CheckpointedCall:
         saved.packed, saved.unpack = self._pack(_BLANK if is_kept else saved.tensor), self._unpack
         if not is_kept:
             saved.tensor = None
+
+
+def never_stopped(graph: Callable[..., object]) -> Callable[..., object]:
+    """For a graph that runs under eager autograd: a recomputation may stop after it, but not in it."""
+
+    def run(*inputs: object) -> object:
+        if not (call := CheckpointedCall.in_progress()):
+            return graph(*inputs)
+        call.is_in_graph = True
+        try:
+            return graph(*inputs)
+        finally:
+            call.is_in_graph = False
+
+    return run

@@ -67,7 +67,7 @@ class HeldTensor(NamedTuple):
 class Held(NamedTuple):
     """What one node holds between passes."""
 
-    saved: Sequence[HeldTensor]
+    saved: Sequence[Any]  # each a `HeldTensor`, or None once it has been freed
     histories: Sequence[torch.Tensor]  # tensors whose gradients go where those of the node's inputs do
     spent: frozenset[Saver] = frozenset()  # eager has freed these nodes' saved tensors
 
@@ -151,7 +151,7 @@ class Passes:
         given = [tangent for tangent in tangents if tangent is not None]
         found = self._passes.get(request) or self._add(request, held, given)
         derivative, count = found.derivative, len(self.node.inputs)
-        if derivative.reads and not held.saved:
+        if derivative.reads and not (held.saved and all(held.saved[i] for i in derivative.reads)):
             raise RuntimeError(_FREED)
 
         with torch.no_grad(), DisableAutocast():
@@ -191,7 +191,7 @@ class Passes:
             elif self._compile:
                 self._setbacks.note(f"backward passes beyond the first {tuning.KINDS_OF_PASS} kinds run uncompiled")
             run = CompiledGraph(lambda inputs: derivative.graph(*inputs))
-        found = _Pass(derivative, run, derivative.next and Passes(derivative.next, compile, self._setbacks))
+        found = _Pass(derivative, run, Passes(derivative.next, compile, self._setbacks) if derivative.next else None)
         if not derivative.has_peeked:
             self._passes[request] = found
         return found

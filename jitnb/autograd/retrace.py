@@ -166,7 +166,8 @@ class _Fixing:
             return fake if example.is_leaf else fake.view_as(fake)
 
     def module(self, captured: fx.GraphModule) -> fx.GraphModule:
-        graph, copies = fx.Graph(), {}
+        graph = fx.Graph()
+        copies: dict[fx.Node, fx.Node] = {}
         for node in captured.graph.nodes:
             copy = copies[node] = copy_node(graph, node, copies)
             fixed = [dataclasses.replace(each, symbol=self.number(each.symbol)) for each in notes(node).readings]

@@ -76,7 +76,7 @@ class _Writer(FunctionWriter):
         parameters = [node.name for position, node in enumerate(inputs) if position not in joint.constants]
         if runtime and joint.captured and not joint.decompositions:  # which may draw other numbers than eager
             shared = self.share("setbacks", runtime.setbacks)
-            as_captured = undoing_writes(lambda *args: joint.captured(*args), [write.index for write in joint.writes])
+            as_captured = undoing_writes(joint.captured, [write.index for write in joint.writes])
             self.lines += [
                 f"if {shared}.misses and {shared}.skips_kernels():",
                 f"    return {self.share('captured', as_captured)}({', '.join(parameters)})",

@@ -14,7 +14,17 @@ from jitnb.recording.inputs import Inputs, Memory, intersect
 from jitnb.recording.refusal import Refusal
 from jitnb.recording.symbols import example
 from jitnb.strides import span
-from jitnb.torch_private import Arguments, Keywords, OpOverload, pytree, storage_id
+from jitnb.torch_private import (
+    Arguments,
+    FakeTensor,
+    Keywords,
+    OpOverload,
+    autograd_history,
+    pytree,
+    saved_values,
+    sequence_number_of,
+    storage_id,
+)
 
 _CHECK_FLOAT_VALUES = ("linalg", "cholesky", "assert", "binary_cross_entropy", "hist", "quantile", "ctc")
 
@@ -63,6 +73,21 @@ def _check_overlap(op: OpOverload, written: torch.Tensor, args: Arguments) -> No
             mine, theirs = placement(written), placement(other)
             if mine != theirs and intersect(mine[0], theirs[0]):
                 raise Refusal("raises", "the written tensor overlaps an operand")
+
+
+def stops_saving_before(sequence_number: int, values: list[object]) -> bool:
+    """Whether autograd saves tensors for these fakes, but none in a node of this number or a later one."""
+
+    def saves(node: torch.autograd.graph.Node) -> bool:
+        try:
+            return any(isinstance(value, FakeTensor) for value in saved_values(node))
+        except RuntimeError:
+            return True
+
+    history = autograd_history(getattr(value, "grad_fn", None) for value in pytree.tree_leaves(values))
+    made = [node for node in history if node.next_functions]  # a leaf's node has the highest number of all
+    last = next(filter(saves, sorted(made, key=sequence_number_of, reverse=True)), None)
+    return last is not None and sequence_number_of(last) < sequence_number
 
 
 @dataclass

@@ -19,7 +19,7 @@ from jitnb.graphs.readings import READ, Reading, checked_size
 from jitnb.journal.origin import Origin
 from jitnb.recording import modes, operator_warnings, rewrites, rules
 from jitnb.recording.data import DataMode
-from jitnb.recording.effects import Effects
+from jitnb.recording.effects import Effects, stops_saving_before
 from jitnb.recording.findings import DataSite, Findings, float_arithmetic
 from jitnb.recording.gradients import check_gradient_call, shows_freed_history
 from jitnb.recording.graph import GraphBuilder, plain_arguments
@@ -38,6 +38,7 @@ from jitnb.torch_private import (
     Keywords,
     enable_python_dispatcher,
     has_symbolic_sizes,
+    next_sequence_number,
     pytree,
     storage_id,
 )
@@ -57,6 +58,7 @@ class Recording:
     written: list[int]  # the positions of the inputs whose memory is written
     labels: dict[str, str]  # for each size symbol
     findings: Findings
+    ends_in_effect: bool = False  # a side effect follows the last operator that saves a tensor for backward
 
     def captured(self, is_repeated: bool = False) -> CapturedGraph:
         assert self.graph is not None
@@ -95,6 +97,7 @@ class Recorder:
         self._warnings: list[operator_warnings.OperatorWarning] = []
         self._effects: list[Effects] = []  # of each recorded call
         self.before_finish: list[Callable[[Sequence[Any]], None]] = []  # each is given the graph's results
+        self.last_effect: int | None = None  # the number that autograd would have given its next node at that time
         self.is_transformed = False  # whether the code that is being recorded will run under a `torch.func` transform
         self._is_in_subgraph = False  # of a transform or a custom function
         self._has_checkpoint = False
@@ -278,7 +281,7 @@ class Recorder:
     ) -> Any:
         self.findings.note_conditions()
         self._check_call(function, args, kwargs, operands)
-        effects, earlier = Effects(self._inputs, operands), len(self.readings)
+        effects, earlier, start = Effects(self._inputs, operands), len(self.readings), next_sequence_number()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             result = self._run(function, args, kwargs, effects)
@@ -294,7 +297,7 @@ class Recorder:
         if function in rules.VALUE_READS or not (effects.operators or not all(map(self._graph.holds, tensors))):
             return result  # as of `x.contiguous()` on a contiguous x
         for memory, with_history in effects.writes:
-            memory.is_written = True
+            memory.is_written, self.last_effect = True, start
             memory.is_written_with_history |= with_history
         for fake, sizes, strides in effects.reshaped:
             with self._mode:
@@ -559,14 +562,30 @@ class Recorder:
         self._switch_modes({}, None)
         graph, self.arguments = self._graph.finish(outputs, self._pristine)
         example_inputs = [value_of(node) for node in graph.graph.find_nodes(op="placeholder")]
+        fakes = [value_of(node) for node in graph.graph.nodes]
         draws_random = any(effects.draws_random for effects in self._effects)
         can_raise = any(effects.can_raise for effects in self._effects)
         written = [i for i, each in enumerate(self.arguments) if type(each) is TensorInput and each.memory.is_written]
         labels = {str(symbol): variable.label for symbol, variable in self.symbols.variables.items()}
         has_parameters = any(each.kind == "parameter" for each in self._inputs.tensors)
+        with self._mode:
+            late = self.last_effect is not None and stops_saving_before(self.last_effect, fakes)
         return Recording(
-            graph, example_inputs, self.ops, draws_random, can_raise, has_parameters, written, labels, self.findings
+            graph,
+            example_inputs,
+            self.ops,
+            draws_random,
+            can_raise,
+            has_parameters,
+            written,
+            labels,
+            self.findings,
+            late,
         )
+
+    def note_effect(self) -> None:
+        """The traced code has changed something outside."""
+        self.last_effect = next_sequence_number()
 
     def _pristine(self, source: TensorInput) -> Any:
         return self._inputs.make_fake(source) if source.memory.is_written else source.fake

@@ -54,13 +54,13 @@ def _forward(name: str, tensors: list[Tensor], options: Sequence[int], wanted: l
 
 
 def _differentiate(
+    create_graph: bool,
     name: str,
     tensors: list[Tensor],
     options: Sequence[int],
     wanted: list[bool],
     token: Tensor,
     gradients: list[Tensor],
-    create_graph: bool,
 ) -> tuple[Sequence[Tensor], list[Tensor]]:
     if (history := getattr(token, "history", None)) is None:  # as when the user's hooks have copied the token
         with RandomState(((token.device, token.clone()),)).in_force():
@@ -77,14 +77,14 @@ def _contiguous_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _backward(*args: Any) -> list[Tensor]:
-    return _contiguous_copies(_differentiate(*args, create_graph=False)[0])  # two biases may get the same tensor
+    return _contiguous_copies(_differentiate(False, *args)[0])  # two biases may get the same tensor
 
 
 def _derivative(*args: Any) -> list[Tensor]:
     """The backward as a whole call of its own, whose operands are the forward's and the gradients."""
     gradients, token = [gradient.requires_grad_() for gradient in _contiguous_copies(args[-1])], args[-2].clone()
     with saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-        found, copies = _differentiate(*args[:-1], gradients, create_graph=True)
+        found, copies = _differentiate(True, *[*args[:-1], gradients])
     token.history = found, [*copies, *gradients]
     return [*_contiguous_copies(found), token]
 

@@ -118,3 +118,69 @@ def test_what_is_saved_is_let_go(mode):
     with mode():
         y = checkpoint(jitnb.aot_function(f, watching), leaf(3, 3), use_reentrant=False)
     assert y.requires_grad and [storage() for storage in storages] == [None]
+
+
+class Noting(nn.Module):
+    def __init__(self, ending):
+        super().__init__()
+        self.ending, self.log, self.average = ending, [], torch.zeros(3, 3).double()
+
+    def forward(self, x):
+        self.log.append("start")
+        return self.ending(self, block(x))
+
+
+def appending(self, y):
+    self.log.append("end")
+    return y * 2
+
+
+def averaging(self, y):
+    self.average.lerp_(y.detach(), 0.5)
+    return y
+
+
+def after_a_break(self, y):
+    self.log.append(y.tolist())
+    return y + 1
+
+
+def after_a_break_and_more_work(self, y):
+    try:
+        y = y * max(y.flatten().tolist())
+        return appending(self, y.sin())
+    finally:
+        self.log.append("finally")
+
+
+def before_more_work(self, y):
+    return appending(self, averaging(self, y)).sin()
+
+
+@pytest.mark.parametrize(("stops_early", "backend"), [(True, "check"), (True, "eager"), (False, "check")])
+@pytest.mark.parametrize(
+    ("ending", "is_eager"),
+    [(appending, 1), (averaging, 1), (after_a_break, 0), (after_a_break_and_more_work, 1), (before_more_work, 0)],
+)
+def test_side_effects_are_repeated_as_far_as_in_eager(ending, is_eager, stops_early, backend):
+    def scenario(compile):
+        model, x = Noting(ending), leaf(3, 3)
+        compiled = compile(model)
+        for _ in range(2):
+            with set_checkpoint_early_stop(stops_early):
+                checkpoint(compiled, x, use_reentrant=False).sum().backward()
+        return x.grad, model.average, [len(entry) for entry in model.log]
+
+    reasons = [reason for graph in agree(scenario, backend, fullgraph=False) for reason in graph.fallbacks]
+    assert any("ends in a side effect" in reason for reason in reasons) == (is_eager and stops_early)
+
+
+def test_a_hook_on_the_last_of_several_blocks_fires_once():
+    def scenario(compile):
+        model, seen = nn.Sequential(*(Noting(before_more_work) for _ in range(8))), []
+        model[-1].register_forward_hook(lambda module, args, result: seen.append(result.detach()))
+        x = leaf(3, 3)
+        checkpoint(compile(model), x * 0.1, use_reentrant=False).sum().backward()
+        return x.grad, seen, [len(each.log) for each in model]
+
+    agree(scenario, fullgraph=False)

@@ -37,13 +37,13 @@ class Detour:
         return onward
 
     def interrupt(self, error: BaseException, state: tuple[object, ...]) -> Jump:
-        return _interrupted(state[0], error)
+        return interrupted(state[0], error)
 
 
 RELEASE = Detour(lambda *values: None)  # its state is then dropped, and a tuple drops its last item first
 
 
-def _interrupted(jump: object, error: BaseException) -> Jump:
+def interrupted(jump: object, error: BaseException) -> Jump:
     """The error goes to the frames where they last stood, so that their `with` and `try` blocks see it."""
     if type(jump) is not Jump or jump.target is THROW:
         return Jump(THROW, (error,))
@@ -60,7 +60,7 @@ def follow(jump: object) -> Any:
         if nesting.level > recursion.LEVELS_IGNORED:
             loan = recursion.Loan(nesting)
             if loan.is_too_deep:
-                jump = _interrupted(jump, RecursionError("maximum recursion depth exceeded"))
+                jump = interrupted(jump, RecursionError("maximum recursion depth exceeded"))
         while True:
             try:
                 while type(jump) is Jump and jump.target is not THROW:
@@ -70,7 +70,7 @@ def follow(jump: object) -> Any:
             except BaseException as error:
                 if isinstance(error, Exception):
                     raise
-                jump = result = _interrupted(jump, error)
+                jump = result = interrupted(jump, error)
     finally:
         jump = result = None  # a traceback can keep this frame, which must not keep the exception in turn
         nesting.level -= 1

@@ -17,6 +17,7 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from jitnb import forks
+from jitnb.autograd.checkpoints import never_stopped
 from jitnb.autograd.writes import undoing_writes
 from jitnb.capture import limits, policy
 from jitnb.capture.breaks import KINDS, Break, GraphBreakError, RegionBreak, Restart
@@ -24,6 +25,7 @@ from jitnb.capture.bytecode.instructions import FUNCTION
 from jitnb.capture.bytecode.machine import Frame
 from jitnb.capture.ownership import is_library_file
 from jitnb.capture.policy import Action, MissFacts, Work
+from jitnb.capture.running.checkpointed import UnderCheckpoint
 from jitnb.capture.running.concrete import Concrete
 from jitnb.capture.running.debuggers import line_watcher
 from jitnb.capture.running.diversions import Handover
@@ -363,6 +365,7 @@ class CapturedProgram:
             record.graph.phases["capture"], record.graph.region = seconds, self.entry.shape[0].module
             links["graph"] = self._compile_graph(draft.recording, record.graph, record)
             links["redo"] = Redo(point, record, draft.recording.can_raise)
+            links["uncompiled"] = UnderCheckpoint(point, record.graph)
         if point.reached_by and not point.reached_by.is_boundary:
             links["point"] = point
         segment = draft.finish(record, partial(self.follow_code, point, record), **links)
@@ -390,8 +393,8 @@ class CapturedProgram:
         # Our own back ends write to no input until nothing can raise. A graph that runs as it stands may.
         runs_as_recorded = callable(self.options.backend) or getattr(compiled, "__self__", compiled) is recording.graph
         if runs_as_recorded and recording.can_raise and recording.written:
-            return undoing_writes(compiled, recording.written)
-        return compiled
+            compiled = undoing_writes(compiled, recording.written)
+        return never_stopped(compiled) if runs_as_recorded else compiled
 
     # --- the journal
 

@@ -9,6 +9,7 @@ from types import CodeType
 from typing import Any
 
 from jitnb.ambient import RandomState
+from jitnb.autograd.checkpoints import CheckpointedCall
 from jitnb.capture.bytecode.instructions import EMPTY, content_key
 from jitnb.capture.running.jumps import MISS, RELEASE, Jump
 from jitnb.capture.running.rebuilding import Names, Rebuilder
@@ -121,7 +122,7 @@ class Draft:
         return f"Jump(call_natively, ({operands}, {state}))" if stop.call else f"Jump(next_point, {state})"
 
     def finish(self, record: VariantRecord, moved: Callable[..., None], **links: object) -> Segment:
-        """`links` are the globals `graph`, `redo`, `point` after a break, and `next_point` or `call_natively`."""
+        """`links` are the globals `graph`, `redo`, `uncompiled`, `point`, and `next_point` or `call_natively`."""
         names, recorder, inputs = self.names, self.tracer.recorder, self.tracer.outside.inputs
         spell = lambda key: names.of(inputs[key].source)
         guards = recorder.guards(spell, names.bind)
@@ -132,6 +133,9 @@ class Draft:
         if "point" in links:  # Python's own work on the break's result, such as NumPy's, is among these checks
             now, charge = names.bind(running_time, "now"), names.bind(charge_to_break, "charge")
             body = [f"resumed = {now}()", *body, f"{charge}(point.reached_by, resumed)"]
+        if self.recording.ends_in_effect:
+            stops_early = names.bind(CheckpointedCall.stops_early, "in_checkpoint")
+            body += [f"if {stops_early}(): return Jump(uncompiled, ({parameters}))"]
         body += ["variant.hits += 1", "if has_moved: follow_moves()"]
         if self.recording.graph is not None:
             draws = self.recording.draws_random

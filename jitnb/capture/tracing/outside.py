@@ -82,11 +82,14 @@ class Outside:
     def note_write(self, target: Table | Items) -> None:
         self.changes += 1
         self.oldest_write = min(self.oldest_write, -1 if target.source else target.born)
+        if target.source:
+            self.recorder.note_effect()
 
     def add_effect(self, template: str, *operands: Traced) -> None:
         """A write to something outside that is not storage."""
         self.changes, self.oldest_write = self.changes + 1, -1
         self.effects.append(Effect(template, operands))
+        self.recorder.note_effect()
 
     def release(self) -> None:
         """Let go of the user's objects now. A trace is full of cycles, and would hold them until a collection."""
