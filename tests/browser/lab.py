@@ -31,6 +31,10 @@ class Server:
             path = home / f"config/lab/user-settings/{plugin}.jupyterlab-settings"
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(values))
+        # The debugger logs an error if a kernel is shut down while it is talking to it.
+        (home / "config/labconfig").mkdir()
+        disabled = {"disabledExtensions": {"@jupyterlab/debugger-extension": True}}
+        (home / "config/labconfig/page_config.json").write_text(json.dumps(disabled))
         environment = {
             **os.environ,
             "JUPYTER_PATH": str(home / "data"),

@@ -47,6 +47,7 @@ def test_a_lesson_has_its_pictures_before_it_is_trusted_and_after_its_kernel_has
     }""")
     lab.start()
     lab.command("docmanager:open", path=LESSON, kernelPreference={"shouldStart": False, "canStart": False})
+    output = lab.cell(5).locator(".jp-OutputArea")
     expect(output.locator("output")).to_have_text("step 5 of 9")
     output.get_by_role("button", name="Next").click()
     expect(output.locator("section svg")).to_contain_text("sends 1 to s and 1 to e")
