@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import functools
 import traceback
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -28,7 +27,6 @@ from jitnb.torch_private import (
     Keywords,
     PreserveDispatchKeys,
     pytree,
-    storage_id,
     without_saved_tensor_hooks,
 )
 
@@ -108,14 +106,13 @@ class FlatCall:
 
     result: Nest  # as of the latest call
 
-    def __init__(self, name: str, function: Callable[..., object], arguments: Nest, is_outermost: bool) -> None:
+    def __init__(self, name: str, function: Callable[..., object], arguments: Nest) -> None:
         def call(closure: Sequence[object], *tensors: Tensor) -> tuple[Tensor, ...]:
             args, kwargs = arguments.around(tensors)
             with _isolated():
                 result = pytree.tree_map_only(callable, _token_for, function(closure, *args, **kwargs))
             self.result = Nest.of(result)
-            results = tensors_in(result)
-            return tuple(_apart(results, tensors_in((closure, tensors))) if is_outermost else results)
+            return tuple(tensors_in(result))
 
         call.__name__ = call.__qualname__ = name
         self.call = call
@@ -123,7 +120,7 @@ class FlatCall:
 
 @contextmanager
 def _isolated() -> Iterator[None]:
-    """A replay of the graph sets saved-tensor hooks, which `grad` would refuse."""
+    """`grad` refuses saved-tensor hooks. The user has none, or this was not recorded, but later traces set some."""
     with without_saved_tensor_hooks(), PreserveDispatchKeys():
         try:
             yield
@@ -146,19 +143,6 @@ def is_token(tensor: Tensor) -> bool:
 def pull_back(closure: Sequence[Tensor], /, *args: object, **kwargs: object) -> object:
     (token,) = closure
     return token.pull_back(*args, **kwargs)
-
-
-def _apart(results: list[Tensor], operands: list[Tensor]) -> list[Tensor]:
-    """Give each result an autograd node of its own, so that none lies in the history of another.
-
-    The second result of `jvp` is computed from the first. A later stage could not cut the history between the two,
-    since it cannot look inside a node of the captured graph.
-    """
-    if not torch.is_grad_enabled():
-        return results
-    users = Counter(map(storage_id, (*results, *operands)))
-    is_alone = lambda x: x.grad_fn is not None and users[storage_id(x)] == 1
-    return [torch.ops.aten._unsafe_view.default(x, x.shape) if is_alone(x) else x for x in results]
 
 
 @functools.cache

@@ -186,7 +186,7 @@ def _record(
     call: tuple[Any, Any],
     draws_random: bool = False,
 ) -> Traced:
-    flat = FlatCall(name, function, Nest.of(call), is_outermost=not t.recorder.is_transformed)
+    flat = FlatCall(name, function, Nest.of(call))
     results = t.recorder.call_transform(flat.call, (tuple(closure), *tensors_in(call)), draws_random, t.origin)
 
     def convert(tensor: FakeTensor) -> Traced:
