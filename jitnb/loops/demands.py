@@ -14,6 +14,7 @@ from jitnb.graphs.operators import is_random
 from jitnb.loops.rules.table import rule_for
 
 INPUT_WRITE = torch.ops.aten.copy_.default
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.bmm.default)
 IGNORED = {torch.ops.aten._assert_tensor_metadata.default}  # guards have checked this already
 
 
@@ -41,6 +42,17 @@ def is_effect(node: fx.Node) -> bool:
     return notes(node).is_effect or (is_random(node.target) and rule_for(node.target) is None)
 
 
+def _sums_outer_products(node: fx.Node, operand: fx.Node, owner: fx.Node) -> bool:
+    """Whether a row is multiplied by a batch of outer products, as when per-sample gradients are weighted and summed.
+
+    Each element of those is read once, and costs less to compute again than to store.
+    """
+    if node.target not in _PRODUCTS or owner.target not in _PRODUCTS or operand is not node.args[1]:
+        return False
+    rows, terms = value_of(node).shape[-2], value_of(owner.args[0]).shape[-1]
+    return all(isinstance(size, int) and size == 1 for size in (rows, terms))
+
+
 def find_demands(graph: fx.Graph, free_outputs: set[int]) -> dict[fx.Node, Demand]:
     demands: dict[fx.Node, Demand] = defaultdict(Demand)
     owners: dict[fx.Node, fx.Node] = {}
@@ -60,8 +72,9 @@ def find_demands(graph: fx.Graph, free_outputs: set[int]) -> dict[fx.Node, Deman
             rule = rule_for(node.target)
             unread = None if rule is None or rule.unread is None else node.args[rule.unread]
             for operand in (operand for operand in node.all_input_nodes if operand is not unread):
-                demand = demands[owners.get(operand, operand)]
+                owner = owners.get(operand, operand)
+                demand = demands[owner]
                 demand.readers += 1
-                demand.memory |= rule is None or rule.needs_memory
+                demand.memory |= rule is None or (rule.needs_memory and not _sums_outer_products(node, operand, owner))
                 demand.eager_layout |= rule is None
     return demands

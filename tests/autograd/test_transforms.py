@@ -227,3 +227,13 @@ def test_an_operator_in_a_transformed_function_has_its_own_line():
 def test_the_graph_stepper_spells_a_transform_out():
     steps = jitnb.step_through("graph", vmap(grad(torch.sin)), torch.zeros(2)).steps
     assert "cos" in [step["operator"] for step in steps] and steps[-1]["value"] == "[1, 1]"
+
+
+def test_gradients_that_are_clipped_and_summed_are_never_stored():
+    def clipped(w, x):
+        each = vmap(grad(lambda w, row: (row[None] @ w).sin().sum()), (None, 0))(w, x)
+        return torch.einsum("b,bij->ij", 1 / each.flatten(1).norm(dim=1).clamp(min=1), each)
+
+    agree(lambda compile: compile(clipped)(data(24, 32), data(16, 24)), "cpu")
+    kernels = jitnb.report().to_dict()["kernels"]
+    assert max(kernel["bytes"] for kernel in kernels) < 16 * 24 * 32 * 8

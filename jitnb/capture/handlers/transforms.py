@@ -264,7 +264,7 @@ def _pull_back(
     with _or_natively(t, "vjp"):
         if not t.recorder.can_transform or trees.option(retain_graph) is not True:
             raise _Untraceable("has its history freed, or used in a checkpoint or an autograd.Function")
-        call = (trees.real(cotangents), True, trees.option(create_graph)), {}
+        call: tuple[Any, Any] = (trees.real(cotangents), True, trees.option(create_graph)), {}
         return _record(t, trees, "vjp_fn", transforms.pull_back, [token], call)
 
 

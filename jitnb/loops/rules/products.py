@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from jitnb.loops import routines
-from jitnb.loops.builder import Builder
+from jitnb.loops.builder import CHEAP, Builder
 from jitnb.loops.formulas import Decline, Formula, Scalar, Shape, read, scalar, where
 from jitnb.loops.ir import BufferView, Size
 from jitnb.loops.rules import filters
@@ -35,6 +35,8 @@ def matmul(b: Builder, left: Formula, right: Formula) -> Formula:
     if is_small or shape[-2:] == (1, 1) or (isinstance(terms, int) and terms <= _THIN):
         products = b.store(left).widened().unsqueeze(-1) * b.store(right).widened().unsqueeze(-3)
         return b.sum(products, [-2]).reshape(shape)
+    if shape[-2] == 1 and not right.as_view() and b.cost(right) <= CHEAP:  # each element is read once: store none
+        return b.sum(b.store(left).widened().unsqueeze(-1) * right.widened().unsqueeze(-3), [-2]).reshape(shape)
     batch = () if left.ndim == 3 else (1,)
     out = b.allocate((*batch, *shape), left.dtype)
     b.offer(routines.Matmul(b.view(left.reshape(batch + left.shape)), b.view(right.reshape(batch + right.shape)), out))
