@@ -241,16 +241,12 @@ def raw_apply(function: type[torch.autograd.Function], name: str) -> Callable[..
     return super(torch.autograd.Function, named).apply
 
 
-def needed_inputs(node: Any) -> tuple[bool, ...]:
-    """For each input of the running node, whether this backward pass wants its gradient."""
-
-    def is_needed(target: torch.autograd.graph.Node | None) -> bool:
-        try:
-            return target is not None and torch._C._will_engine_execute_node(target)
-        except RuntimeError:  # it refuses to answer for a leaf whose gradient `autograd.grad` is to return
-            return True
-
-    return tuple(is_needed(target) for target, _ in node.next_functions)
+def will_run(node: torch.autograd.graph.Node | None) -> bool:
+    """Whether the running backward pass wants the gradient that goes to this node."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # it refuses, slowly, to answer for a leaf whose gradient `autograd.grad` is to return
+        return True
 
 
 def saves_tensors(node: torch.autograd.graph.Node) -> bool:

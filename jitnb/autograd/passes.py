@@ -7,6 +7,7 @@ eager would allow a later one to the others; and a pass in which only some of on
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -27,9 +28,9 @@ from jitnb.torch_private import (
     are_functorch_transforms_active,
     is_backward_keeping_graph,
     is_pass_to_all_leaves,
-    needed_inputs,
     raw_apply,
     version_of,
+    will_run,
 )
 
 Tangents = Sequence[torch.Tensor | None]
@@ -47,12 +48,12 @@ class HeldTensor(NamedTuple):
 
     tensor: torch.Tensor
     version: int | None  # None if it may be overwritten
-    layout: Layout
+    layout: Layout | None  # None unless the caller has this very object, and so can assign to its `.data`
 
     @classmethod
-    def of(cls, tensor: torch.Tensor, is_checked: bool = True) -> HeldTensor:
+    def of(cls, tensor: torch.Tensor, is_checked: bool = True, is_input: bool = False) -> HeldTensor:
         version = version_of(tensor) if is_checked and not tensor.is_inference() else None
-        return cls(tensor if tensor.is_leaf else tensor.detach(), version, layout_of(tensor))
+        return cls(tensor if tensor.is_leaf else tensor.detach(), version, layout_of(tensor) if is_input else None)
 
     def read(self) -> torch.Tensor:
         if self.version is not None and version_of(self.tensor) != self.version:
@@ -61,7 +62,8 @@ class HeldTensor(NamedTuple):
                 f"[{self.tensor.type()} {list(self.tensor.shape)}] is at version {version_of(self.tensor)}; "
                 f"expected version {self.version} instead."
             )
-        return self.tensor if layout_of(self.tensor) == self.layout else restored(self.tensor, *self.layout)
+        is_swapped = self.layout and layout_of(self.tensor) != self.layout
+        return restored(self.tensor, *self.layout) if self.layout and is_swapped else self.tensor
 
 
 class Held(NamedTuple):
@@ -82,6 +84,27 @@ class Held(NamedTuple):
             return self
         spent = self.spent | running
         return self._replace(spent=spent) if has_other_paths(savers, spent) else Held((), (), savers)
+
+
+def needed_inputs(ctx: FunctionCtx) -> tuple[bool, ...]:
+    if is_pass_to_all_leaves():
+        return ctx.needs_input_grad[1:]
+    return tuple(will_run(target) for target, _ in ctx.next_functions)
+
+
+def leaves_work(savers: frozenset[Saver], ctx: FunctionCtx, tangents: Tangents) -> bool:
+    """Whether eager would keep saved tensors for a later pass to other inputs. Mostly one input settles it."""
+    edges, free = ctx.next_functions, _sharing(savers, None)
+    for index, (target, _) in enumerate(edges):
+        if free >> index & 1 and will_run(target) and not (free := free & ~_sharing(savers, index)):
+            return False
+    return has_other_paths(savers, running_savers(savers, ctx, tangents))
+
+
+@functools.lru_cache(tuning.PATHS_REMEMBERED)
+def _sharing(savers: frozenset[Saver], index: int | None) -> int:
+    """A bit for each input that shares a saver with this one, or for None, that has any."""
+    return functools.reduce(operator.or_, (s.inputs for s in savers if index is None or s.inputs >> index & 1), 0)
 
 
 def running_savers(savers: frozenset[Saver], ctx: FunctionCtx, tangents: Tangents) -> frozenset[Saver]:
@@ -108,20 +131,23 @@ class Setbacks:
     """Where the passes of one graph fall short. Some cost more than eager's, and if those persist, eager takes over."""
 
     note: Callable[[str], None]  # for the report
-    misses: int = 0  # such passes since the last call that had only an ordinary one
+    debt: int = 0  # in calls. Such a pass adds to it, and each compiled call pays off one.
     _skipped: int = 0
 
     def miss(self, why: str) -> None:
         self.note(why)
-        self.misses += 1
+        self.debt = min(self.debt + tuning.CALLS_PER_MISS, tuning.DEBT_BEFORE_EAGER)
 
     def skips_kernels(self) -> bool:
         """Whether this call should run the captured graph under eager autograd."""
-        if self.misses < tuning.MISSES_BEFORE_EAGER or CheckpointedCall.in_progress():
+        if self.debt < tuning.DEBT_BEFORE_EAGER or CheckpointedCall.in_progress():
+            self.debt -= 1
             return False
         self._skipped += 1
         self.note("its backward passes cannot be compiled, so the forward runs uncompiled too")
-        return self._skipped % tuning.CALLS_PER_RETRY != 0
+        if is_retry := self._skipped % tuning.CALLS_PER_RETRY == 0:
+            self.debt -= 1
+        return not is_retry
 
 
 class _Pass:
@@ -161,7 +187,7 @@ class Passes:
                 outputs = list(found.run(inputs))
             else:
                 self._setbacks.note("a backward pass whose gradients are batched or a subclass runs uncompiled")
-                outputs = list(derivative.graph(*inputs))
+                outputs = list(derivative.graph.forward(*inputs))
         if not create_graph:
             return outputs
         gradients = [None if each is None else each.detach() for each in outputs[:count]]
@@ -171,7 +197,7 @@ class Passes:
             ends = [*(held.histories or [None] * count), *results, *given]
             sources = [ends[i] for i in derivative.next_inputs] or [_UNREAD_LEAF]
             earlier = held.saved or [None] * len(self.node.saved)
-            saved = [*earlier, *map(HeldTensor.of, (*conformed, *outputs[count:]))]
+            saved = [*earlier, *map(HeldTensor.of, (*(tangent.detach() for tangent in conformed), *outputs[count:]))]
             histories = [end if i < count else keep_history(end) for i, end in zip(derivative.next_inputs, sources)]
             call = found.following, Held(saved, histories), tuple(gradients[i] for i in derivative.next_outputs)
             raw_apply(_AttachToGradients, found.following.node.name)(call, *sources)
@@ -190,7 +216,7 @@ class Passes:
                 self._setbacks.miss("a backward pass whose formulas look at data runs uncompiled")
             elif self._compile:
                 self._setbacks.note(f"backward passes beyond the first {tuning.KINDS_OF_PASS} kinds run uncompiled")
-            run = CompiledGraph(lambda inputs: derivative.graph(*inputs))
+            run = CompiledGraph(lambda inputs: derivative.graph.forward(*inputs))
         found = _Pass(derivative, run, Passes(derivative.next, compile, self._setbacks) if derivative.next else None)
         if not derivative.has_peeked:
             self._passes[request] = found

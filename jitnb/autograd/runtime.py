@@ -16,7 +16,7 @@ from jitnb.autograd import nodes, tuning
 from jitnb.autograd.checkpoints import CheckpointedCall
 from jitnb.autograd.derivatives import FakeNode
 from jitnb.autograd.operands import conformer, is_plain, layout_of, restored
-from jitnb.autograd.passes import CompileBackward, Held, HeldTensor, Passes, Setbacks, has_other_paths, running_savers
+from jitnb.autograd.passes import CompileBackward, Held, HeldTensor, Passes, Setbacks, leaves_work
 from jitnb.autograd.plan import Joint
 from jitnb.autograd.replay import Past, Replay
 from jitnb.autograd.retrace import Retrace, Settings
@@ -40,7 +40,7 @@ class _Attach(torch.autograd.Function):
     @staticmethod
     def forward(ctx: FunctionCtx, call: tuple[Any, ...], *inputs: torch.Tensor) -> Any:
         ctx.stage, outputs, saved, ctx.numbers, ctx.shapes, past, ctx.histories = call
-        unchecked, ctx.held, ctx.is_plain = ctx.stage.unchecked, None, True
+        unchecked, ctx.held = ctx.stage.unchecked, None
         ctx.unchecked = [(i, saved[i]) for i in unchecked]
         ctx.save_for_backward(*([each for i, each in enumerate(saved) if i not in unchecked] if unchecked else saved))
         ctx.set_materialize_grads(False)
@@ -93,7 +93,7 @@ class StageRunner:
         self.unchecked = backward.unchecked
         self._saved = [node for i, node in enumerate(backward.saved) if i not in self.unchecked]
         direct = {node for node in backward.saved if node.op == "placeholder"} - backward.indirect
-        self.saved_inputs = [i for i, node in enumerate(backward.saved) if node in direct]
+        self.saved_inputs = {i for i, node in enumerate(backward.saved) if node in direct}
         self._compiled: CompiledGraph | None = None
         tangents = nodes.placeholders(backward.graph.graph)[-len(self._stage.outputs) :]
         self._tangents = [nodes.value(node) for node in tangents]
@@ -114,17 +114,16 @@ class StageRunner:
             saved.insert(i, tensor)
         is_last_pass = not is_backward_keeping_graph()
         is_other = torch.is_grad_enabled() or missing and not self._stage.zero_fills
-        is_other = is_other or is_last_pass and not is_pass_to_all_leaves() and self._leaves_work(ctx, tangents)
+        if is_last_pass and not (is_other or is_pass_to_all_leaves()) and self._runtime.joint.captured:
+            is_other = leaves_work(self._stage.savers, ctx, tangents)
         results = [tensor for tensor in saved if tensor.grad_fn is ctx] if is_other else ()
         for i, layout in ctx.layouts:
             if layout_of(saved[i]) != layout:
                 saved[i] = restored(saved[i].detach(), *layout)
         if is_other:
-            held = Held([HeldTensor.of(each, i not in self.unchecked) for i, each in enumerate(saved)], ctx.histories)
-            return self._run_other_pass(ctx, held, tangents, results)
+            held = [HeldTensor.of(x, i not in self.unchecked, i in self.saved_inputs) for i, x in enumerate(saved)]
+            return self._run_other_pass(ctx, Held(held, ctx.histories), tangents, results)
 
-        if ctx.is_plain:
-            self._runtime.setbacks.misses = 0
         if is_last_pass:
             ctx.held, ctx.histories = self._freed, ()
         if missing:
@@ -147,17 +146,11 @@ class StageRunner:
                 return compiled.run(inputs)
         return compiled.run(inputs)
 
-    def _leaves_work(self, ctx: FunctionCtx, tangents: Sequence[Any]) -> bool:
-        """Whether eager would keep saved tensors for a later pass to other inputs."""
-        savers = self._stage.savers
-        return bool(self._runtime.joint.captured) and has_other_paths(savers, running_savers(savers, ctx, tangents))
-
     def _run_other_pass(
         self, ctx: FunctionCtx, held: Held, tangents: Sequence[Any], results: Sequence[torch.Tensor]
     ) -> Sequence[Any]:
         if self._freed and (left := held.after(ctx, tangents, self._stage.savers)) is not held:
             ctx.held, ctx.histories = left, ()
-        ctx.is_plain = False
         passes = self._passes.get(ctx.numbers) or self._add_passes(ctx.numbers)
         return passes.run(ctx, held, tangents, results)
 

@@ -10,8 +10,9 @@ LOWEST_PRICE_EXPONENT = -40.0  # here recomputing any real tensor costs less tha
 BUDGET_SEARCH_STEPS = 12  # each solves one minimum cut, and together they find the scale to within 1%
 
 # A backward pass other than the ordinary one, as with `create_graph=True`, is compiled for the sizes at hand.
-SIZES_OF_PASS = 8  # for this many sizes. It is still traced for others, but runs operator by operator.
+SIZES_OF_PASS = 4  # for this many sizes. It is still traced for others, but runs operator by operator.
 KINDS_OF_PASS = 8  # likewise for the passes of one node, which differ in the gradients that arrive and that are wanted
-MISSES_BEFORE_EAGER = 3  # after this many passes in a row that were slower than eager's, the forward runs eagerly
+CALLS_PER_MISS = 32  # tracing a pass for one use wastes at least what this many compiled calls gain
+DEBT_BEFORE_EAGER = 80  # so after three such passes in quick succession, the forward runs eagerly
 CALLS_PER_RETRY = 256  # then one call in this many still runs compiled, to notice when the pattern ends
 PATHS_REMEMBERED = 256  # answers to which of eager's nodes a pass would run, for a few kinds of pass in each graph

@@ -74,11 +74,11 @@ class _Writer(FunctionWriter):
         joint, inputs = self.joint, self.split.inputs
         self.globals.update({inputs[position].name: tensor for position, tensor in joint.constants.items()})
         parameters = [node.name for position, node in enumerate(inputs) if position not in joint.constants]
-        if runtime and joint.captured and not joint.decompositions:  # which may draw other numbers than eager
+        if runtime and (captured := joint.captured) and not joint.decompositions:  # those may draw other numbers
             shared = self.share("setbacks", runtime.setbacks)
-            as_captured = undoing_writes(joint.captured, [write.index for write in joint.writes])
+            as_captured = undoing_writes(lambda *args: captured.forward(*args), [write.index for write in joint.writes])
             self.lines += [
-                f"if {shared}.misses and {shared}.skips_kernels():",
+                f"if {shared}.debt > 0 and {shared}.skips_kernels():",
                 f"    return {self.share('captured', as_captured)}({', '.join(parameters)})",
             ]
         if runtime:

@@ -191,7 +191,7 @@ def test_a_batched_hessian():
 
 def test_sizes_that_never_repeat_stop_being_traced(monkeypatch):
     monkeypatch.setattr(tuning, "SIZES_OF_PASS", 1)
-    monkeypatch.setattr(tuning, "MISSES_BEFORE_EAGER", 2)
+    monkeypatch.setattr(tuning, "DEBT_BEFORE_EAGER", 2 * tuning.CALLS_PER_MISS - 1)
 
     def scenario(compile):
         model = compile(nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Tanh()).double())
