@@ -1,6 +1,7 @@
 """Run the course's notebooks, each in a kernel of its own, and try every exercise's solution against its check.
 
-Those of the gallery are run a second time without `%%compile`, and must print the same.
+Those of the gallery are run a second time without `%%compile`, and must print the same. With `--always`, every
+notebook is instead run twice with jitnb's magics removed, once under `%jitnb on`, and must print the same both times.
 """
 
 import argparse
@@ -19,6 +20,8 @@ EXAMPLES = Path(__file__).resolve().parent
 NOTEBOOKS = [path for folder in ("course", "how-to", "gallery") for path in sorted(EXAMPLES.glob(f"{folder}/*.ipynb"))]
 WIDGET = "application/vnd.jupyter.widget-view+json"
 CHECK = "with check():"
+MAGIC = re.compile(r"^%(%compile|jitnb).*", re.MULTILINE)
+TIME = re.compile(r"[\d.,]+ ?(us|ms|s)\b")
 NUMBER = re.compile(r"(-?\d+\.?\d*(?:e[-+]\d+)?)")
 
 
@@ -42,8 +45,10 @@ def exercises_of(notebook: nbformat.NotebookNode) -> list[tuple[nbformat.Noteboo
     return pairs
 
 
-def execute(notebook: nbformat.NotebookNode, folder: Path) -> None:
-    NotebookClient(notebook, timeout=600, record_timing=False, coalesce_streams=True).execute(cwd=str(folder))
+def execute(notebook: nbformat.NotebookNode, folder: Path, allow_errors: bool = False) -> None:
+    client = NotebookClient(notebook, timeout=600, record_timing=False, coalesce_streams=True)
+    client.allow_errors = allow_errors
+    client.execute(cwd=str(folder))
     notebook.metadata.pop("widgets", None)
 
 
@@ -61,6 +66,22 @@ def compare_with_eager(compiled: nbformat.NotebookNode, folder: Path) -> None:
     for ours, theirs in zip(cells, eager):
         if not agree(printed(ours), printed(theirs)):
             raise CourseError(f"with %%compile a cell prints:\n{printed(ours)}\nand without it:\n{printed(theirs)}")
+
+
+def compare_always_with_eager(path: Path) -> None:
+    """A cell that asks for the report of what is no longer compiled raises without the magic, and is passed over."""
+    notebook = nbformat.read(path, as_version=4)
+    sources = [MAGIC.sub("", cell.source) for cell in notebook.cells if cell.cell_type == "code"]
+    runs = []
+    for first in ("", "%load_ext jitnb\n%jitnb on"):
+        runs.append([nbformat.v4.new_code_cell(source) for source in (first, *sources)])
+        execute(nbformat.v4.new_notebook(cells=runs[-1], metadata=notebook.metadata), path.parent, allow_errors=True)
+    errors = lambda cell: [output.evalue for output in cell.outputs if output.output_type == "error"]
+    for eager, ours in zip(*runs):
+        if not errors(eager) and (errors(ours) or not agree(*(TIME.sub("", printed(cell)) for cell in (ours, eager)))):
+            raise CourseError(
+                f"under %jitnb on a cell gives:\n{errors(ours) or printed(ours)}\nand not:\n{printed(eager)}"
+            )
 
 
 def run(path: Path) -> nbformat.NotebookNode:
@@ -114,6 +135,7 @@ def write(notebook: nbformat.NotebookNode, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--write", action="store_true", help="store the new outputs in the notebooks")
+    parser.add_argument("--always", action="store_true", help="compare `%%jitnb on` with eager, and do nothing else")
     parser.add_argument("names", nargs="*", metavar="NAME", help="part of a notebook's name, such as 3 or tape")
     arguments = parser.parse_args()
     for name in arguments.names:
@@ -124,13 +146,16 @@ def main() -> None:
         os.environ["JITNB_RACE"] = "0"  # which kernels run, and so how they round, must not depend on timing
 
     failures = []
-    for path in NOTEBOOKS:
+    for path in [*NOTEBOOKS, EXAMPLES / "tour.ipynb"] if arguments.always else NOTEBOOKS:
         if any(name in path.name for name in arguments.names or [""]):
             start = time.perf_counter()
             try:
-                notebook = run(path)
-                if arguments.write:
-                    write(notebook, path)
+                if arguments.always:
+                    compare_always_with_eager(path)
+                elif arguments.write:
+                    write(run(path), path)
+                else:
+                    run(path)
                 print(f"{path.stem}: passed in {time.perf_counter() - start:.0f} s", flush=True)
             except (CellExecutionError, CourseError) as error:
                 failures.append(path.stem)
