@@ -79,6 +79,7 @@ class PureGraph:
         self._last_input: fx.Node | None = None
         # Autograd numbers its nodes in order, so a number leads back to the forward operator that made the node.
         self._sequence_numbers: list[int] = []
+        self._causes: list[fx.Node] = []
         self.forward_nodes: list[fx.Node] = []
 
     # --- tensors and their nodes
@@ -137,6 +138,7 @@ class PureGraph:
             self._link_to_forward(node)
         else:
             self._sequence_numbers.append(next_sequence_number())
+            self._causes.append(node)
             self.forward_nodes.append(node)
         return node
 
@@ -155,8 +157,11 @@ class PureGraph:
         set_backward(node)
         if (running := current_autograd_node()) is not None and self.forward_nodes:
             at = bisect.bisect_right(self._sequence_numbers, sequence_number_of(running))
-            forward = self.forward_nodes[min(at, len(self.forward_nodes) - 1)]
+            forward = self._causes[min(at, len(self._causes) - 1)]
             annotate(node, origin=origin_of(forward), forward_node=forward)
+            if torch.is_grad_enabled():  # its own derivative belongs to the same line
+                self._sequence_numbers.append(next_sequence_number())
+                self._causes.append(forward)
         if isinstance(running, BackwardCFunction):
             self.in_custom_backward.add(node)
 

@@ -1,7 +1,8 @@
 """Runs the backward passes that a stage's ordinary backward cannot serve. Each kind is compiled when it first occurs.
 
-They are: a pass with `create_graph=True`; any pass through the gradients that it gave; a pass to only some inputs, if
-eager would allow a later one to the others; and a pass in which only some of one operator's results have a gradient.
+They are: a pass with `create_graph=True`; any pass through the gradients that it gave; a pass that wants no parameter's
+gradient, or after which eager would allow another to other inputs; and a pass in which only some of one operator's
+results have a gradient.
 """
 
 from __future__ import annotations

@@ -29,7 +29,7 @@ from jitnb.journal.clock import clock_stopped, this_thread
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.quoting import screened
 from jitnb.options import Options, is_strict
-from jitnb.torch_private import DisableAutocast, outside_modes
+from jitnb.torch_private import DisableAutocast, outside_modes, rename_node
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,9 @@ def compile_joint(
 
     phase: Phase = "forward" if joint.stages else "inference"
     record.listings[phase] = listing(parts.forward.graph, phase, captured.labels)
+    listed = [each.graph.graph for each in parts.backwards]
     if joint.stages:
-        record.listings["backward"] = backward_listing([each.graph.graph for each in parts.backwards], captured.labels)
+        record.listings["backward"] = backward_listing(listed, captured.labels)
         record.saved = saved_tensors(parts.backwards, captured.labels)
 
     # One block's excess is a small part of a model's peak, and a cut to avoid it would cost time in every layer.
@@ -103,6 +104,10 @@ def compile_joint(
         return CompiledGraph(lambda inputs: compiled.run(*inputs))
 
     def compile_pass(module: fx.GraphModule, orders: dict[int, DimOrder]) -> CompiledGraph:
+        for node in module.graph.nodes:  # reports find the nodes of all backward graphs in one list, by name
+            rename_node(node, f"{node.name}_pass{len(listed) - len(parts.backwards) + 1}")
+        listed.insert(0, module.graph)
+        record.listings["backward"] = backward_listing(listed, captured.labels)
         contract = Contract((), orders, {} if compilers.takes_over_saved else None)
         with outside_modes():
             return compile_backward(AtenGraph(module, "backward", contract, record.name, captured.labels))

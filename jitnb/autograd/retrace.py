@@ -121,6 +121,8 @@ class Retrace(Trace):
             if len(theirs) == len(ours[kind]):
                 self._twins.update(zip(theirs, ours[kind]))
         self._traced = set(joint.traced)
+        for first, twin in self._twins.items():
+            twin.name = first.name  # by which reports link a backward node to its forward node
 
     def trace_stages(self, groups: list[Group], made: dict[Edge, Value], links: dict[Edge, Value]) -> None:
         self.groups = groups

@@ -17,13 +17,14 @@ from jitnb.autograd.checkpoints import CheckpointedCall
 from jitnb.autograd.derivatives import FakeNode
 from jitnb.autograd.operands import conformer, is_plain, layout_of, restored
 from jitnb.autograd.passes import CompileBackward, Held, HeldTensor, Passes, Setbacks, leaves_work
-from jitnb.autograd.plan import Joint
+from jitnb.autograd.plan import InputNow, Joint
 from jitnb.autograd.replay import Past, Replay
 from jitnb.autograd.retrace import Retrace, Settings
 from jitnb.autograd.split import Backward
 from jitnb.autograd.views import copy_with_strides
 from jitnb.compiling import compile_in_progress
 from jitnb.graphs.contracts import CompiledGraph, DimOrder
+from jitnb.graphs.notes import role_of
 from jitnb.journal.timesheet import FOLLOWED, Activity, doing
 from jitnb.torch_private import (
     DisableAutocast,
@@ -31,6 +32,7 @@ from jitnb.torch_private import (
     is_pass_to_all_leaves,
     raw_apply,
     top_saved_tensor_hooks,
+    will_run,
 )
 
 
@@ -94,6 +96,9 @@ class StageRunner:
         self._saved = [node for i, node in enumerate(backward.saved) if i not in self.unchecked]
         direct = {node for node in backward.saved if node.op == "placeholder"} - backward.indirect
         self.saved_inputs = {i for i, node in enumerate(backward.saved) if node in direct}
+        roles = [role_of(node).kind for node in nodes.placeholders(graph.joint.graph)]
+        inputs = enumerate(self._stage.inputs)
+        self._parameters = [i for i, each in inputs if isinstance(each, InputNow) and roles[each.index] == "parameter"]
         self._compiled: CompiledGraph | None = None
         tangents = nodes.placeholders(backward.graph.graph)[-len(self._stage.outputs) :]
         self._tangents = [nodes.value(node) for node in tangents]
@@ -114,8 +119,8 @@ class StageRunner:
             saved.insert(i, tensor)
         is_last_pass = not is_backward_keeping_graph()
         is_other = torch.is_grad_enabled() or missing and not self._stage.zero_fills
-        if is_last_pass and not (is_other or is_pass_to_all_leaves()) and self._runtime.joint.captured:
-            is_other = leaves_work(self._stage.savers, ctx, tangents)
+        if not (is_other or is_pass_to_all_leaves()) and self._runtime.joint.captured:
+            is_other = self._skips_parameters(ctx) or is_last_pass and leaves_work(self._stage.savers, ctx, tangents)
         results = [tensor for tensor in saved if tensor.grad_fn is ctx] if is_other else ()
         for i, layout in ctx.layouts:
             if layout_of(saved[i]) != layout:
@@ -146,11 +151,20 @@ class StageRunner:
                 return compiled.run(inputs)
         return compiled.run(inputs)
 
+    def _skips_parameters(self, ctx: FunctionCtx) -> bool:
+        """A saliency map or an adversarial attack needs about half of the ordinary backward."""
+        if not self._parameters or ctx.numbers:  # with symbols, one backward serves all sizes
+            return False
+        edges = ctx.next_functions
+        return not any(will_run(edges[i][0]) for i in self._parameters)
+
     def _run_other_pass(
         self, ctx: FunctionCtx, held: Held, tangents: Sequence[Any], results: Sequence[torch.Tensor]
     ) -> Sequence[Any]:
         if self._freed and (left := held.after(ctx, tangents, self._stage.savers)) is not held:
-            ctx.held, ctx.histories = left, ()
+            ctx.held = left
+        if not is_backward_keeping_graph():
+            ctx.histories = ()
         passes = self._passes.get(ctx.numbers) or self._add_passes(ctx.numbers)
         return passes.run(ctx, held, tangents, results)
 

@@ -83,8 +83,9 @@ def _backward(*args: Any) -> list[Tensor]:
 def _derivative(*args: Any) -> list[Tensor]:
     """The backward as a whole call of its own, whose operands are the forward's and the gradients."""
     gradients, token = [gradient.requires_grad_() for gradient in _contiguous_copies(args[-1])], args[-2].clone()
+    operands: list[Any] = [*args[:-1], gradients]
     with saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-        found, copies = _differentiate(True, *[*args[:-1], gradients])
+        found, copies = _differentiate(True, *operands)
     token.history = found, [*copies, *gradients]
     return [*_contiguous_copies(found), token]
 

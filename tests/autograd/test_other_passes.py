@@ -45,7 +45,33 @@ def test_both_passes_of_a_gradient_penalty_run_in_generated_kernels():
     counts.append(launches())
     slope.square().sum().backward()
     assert counts[0] < counts[1] < launches()
-    assert str(jitnb.report(model)) and jitnb.report(model).to_dict()
+    graph = graphs()[-1]
+    listed = {node.name for node in graph.listings["backward"].nodes}
+    computed = {name for kernel in graph.kernels if kernel.phase == "backward" for name in kernel.nodes}
+    assert computed <= listed and {name[-5:] for name in computed} >= {"pass1", "pass2"}
+    assert jitnb.report(model).to_dict()["kernels"]
+
+
+def test_each_derivative_belongs_to_the_line_of_its_operator():
+    def f(x):
+        y = x.sin()
+        return y.log().sum()
+
+    jitnb.reset()
+    x = leaf(3)
+    grad(grad(jitnb.compile(f, backend="check")(x), x, create_graph=True)[0].sum(), x)
+    sines = [node for node in graphs()[0].listings["backward"].nodes if node.op == "aten.sin"]
+    assert sines[-1].name.endswith("pass2") and {node.origin.line for node in sines} == {f.__code__.co_firstlineno + 1}
+
+
+def test_a_saliency_map_computes_no_gradient_of_a_weight():
+    def scenario(compile):
+        model, x = compile(nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)).double()), leaf(5, 3)
+        return grad(model(x).sum(), x), grad(model(x).sum(), [x, *model.parameters()])
+
+    (graph,) = compiled_whole(scenario)
+    products = [node.name for node in graph.listings["backward"].nodes if node.op == "aten.mm"]
+    assert (sum("pass" in name for name in products), len(products)) == (2, 6)
 
 
 @pytest.mark.parametrize(("backend", "dynamic"), [("cpu", False), ("check", True)])
