@@ -10,6 +10,7 @@ data each time, so that a busy moment falls on all alike. Every result must agre
 
 import argparse
 import contextlib
+import importlib
 import io
 import multiprocessing
 import os
@@ -110,4 +111,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    # IPython takes over `__main__` in each worker, so they must find these functions under the module's own name.
+    importlib.import_module(__spec__.name).main()

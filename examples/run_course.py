@@ -20,7 +20,7 @@ EXAMPLES = Path(__file__).resolve().parent
 NOTEBOOKS = [path for folder in ("course", "how-to", "gallery") for path in sorted(EXAMPLES.glob(f"{folder}/*.ipynb"))]
 WIDGET = "application/vnd.jupyter.widget-view+json"
 CHECK = "with check():"
-MAGIC = re.compile(r"^%(%compile|jitnb).*", re.MULTILINE)
+MAGIC = re.compile(r"^%(%compile|jitnb|load_ext jitnb).*", re.MULTILINE)
 TIME = re.compile(r"[\d.,]+ ?(us|ms|s)\b")
 NUMBER = re.compile(r"(-?\d+\.?\d*(?:e[-+]\d+)?)")
 

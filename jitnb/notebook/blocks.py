@@ -52,6 +52,7 @@ class Cell:
     watcher: Watcher | None  # compiles what the statements that run as usual call
     timesheet: Timesheet
     compiles_plain_functions: bool  # those that mention nothing of torch. Either way their callers inline them
+    walks_history: bool  # it looks at autograd's nodes, of which a compiled graph would have only one
     names_given: Counter[str] = field(default_factory=Counter)
 
     def survey(self) -> Survey:
@@ -63,22 +64,27 @@ class Block:
 
     def __init__(self, statements: list[ast.stmt], cell: Cell) -> None:
         self._unplanned = list(statements)
-        self._steps: list[Step] = []
+        self._steps: list[tuple[Origin, Step]] = []
         self._cell = cell
 
     def run(self) -> Any:
         """Returns the value of the last statement, if that is an expression."""
-        value = None
-        for step in self._steps:
+        value, timesheet = None, self._cell.timesheet
+        for line, step in self._steps:
+            timesheet.line = line
             value = step()
         while self._unplanned:
+            timesheet.line = Origin(self._cell.file, self._unplanned[0].lineno)
             with clock_stopped():
-                self._steps.append(self._plan_step())
-            value = self._steps[-1]()
+                step = self._plan_step()
+            self._steps.append((timesheet.line, step))
+            value = step()
         return value
 
     def _plan_step(self) -> Step:
-        if is_plain(self._unplanned[0], self._cell.namespace):
+        if self._cell.walks_history and self._cell.survey().role(self._unplanned[0]) is StatementRole.WORK:
+            self._cell.leave_out(self._unplanned[0].lineno)
+        if self._cell.walks_history or is_plain(self._unplanned[0], self._cell.namespace):
             return _native_step(self._unplanned.pop(0), self._cell, is_known_plain=True)
         roles = map(self._cell.survey().role, self._unplanned)
         # A run starts with work and ends with the last work before a statement that must run as usual.
@@ -173,7 +179,7 @@ def _native_step(statement: ast.stmt, cell: Cell, is_known_plain: bool = False) 
 
     def run() -> object:
         nonlocal may_leave_out
-        outer, timesheet.line = switch(activity), line
+        outer = switch(activity)
         compiled_before = may_leave_out and timesheet.compiled_seconds
         try:
             value = eval(code, cell.namespace)

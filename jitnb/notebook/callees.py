@@ -28,11 +28,11 @@ def is_a(value: object, kinds: type[T] | tuple[type[T], ...]) -> TypeGuard[T]:
     return issubclass(type(value), kinds)
 
 
-def is_operator(callee: Any) -> bool:
+def is_operator(callee: object) -> bool:
     if not is_a(callee, (types.FunctionType, types.BuiltinFunctionType)) or _package(callee.__module__) != "torch":
         return False
     # `torch.randn` and the other factories are builtins that cannot be overridden, having no tensor to ask.
-    return callee in _overridable_functions() or callee.__qualname__.startswith("_VariableFunctions")
+    return callee in _overridable_functions() or getattr(callee, "__qualname__", "").startswith("_VariableFunctions")
 
 
 def is_transform(callee: object) -> bool:

@@ -13,9 +13,11 @@ import types
 from collections.abc import Iterable, Iterator
 
 from jitnb.capture.ownership import is_library_class, is_library_file, uses_torch
+from jitnb.capture.twins import original_of
 from jitnb.notebook.callees import is_a
 
 _MISSING = object()
+_NEXT_NODES = "next_functions"
 _ITEMS_LOOKED_AT = 4
 _DEPTH = 4  # of containers in containers, and of functions that call functions
 
@@ -41,6 +43,22 @@ def is_plain(statement: ast.stmt, namespace: dict[str, object]) -> bool:
         if not (name in assigned if value is _MISSING else _is_plain_value(value, attributes, _DEPTH)):
             return False
     return True
+
+
+def walks_history(statements: list[ast.stmt], namespace: dict[str, object]) -> bool:
+    """Whether they, or a function that they name, go from one of autograd's nodes to the next."""
+    for node in ast.walk(ast.Module(statements, [])):
+        if isinstance(node, ast.Attribute) and node.attr == _NEXT_NODES:
+            return True
+        function = original_of(namespace.get(node.id)) if isinstance(node, ast.Name) else None
+        if type(function) is types.FunctionType and _mentions_nodes(function.__code__):
+            return True
+    return False
+
+
+def _mentions_nodes(code: types.CodeType) -> bool:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return _NEXT_NODES in code.co_names or any(map(_mentions_nodes, inner))
 
 
 def _is_plain_value(value: object, attributes: Iterable[str], depth: int) -> bool:

@@ -20,6 +20,7 @@ from jitnb.journal.units import FallbackRecord, Unit
 from jitnb.notebook import blocks, cells
 from jitnb.notebook.bench import Bench
 from jitnb.notebook.cards import Board, Card
+from jitnb.notebook.plain import walks_history
 from jitnb.notebook.replay import Observer, Replays
 from jitnb.options import Options
 from jitnb.reporting import Report
@@ -30,6 +31,7 @@ _WHY_LEFT_OUT = (
     "it works on tensors through a library, a long comprehension or a helper that plots or logs, and calls no module. "
     "Move it into a function of its own under %%compile to have it traced."
 )
+_WHY_HISTORY_IS_KEPT = "this cell walks autograd's nodes, and a compiled graph would have only one."
 
 
 class CellRun:
@@ -48,11 +50,13 @@ class CellRun:
         self._card: Card | None = None
         self._timesheet = Timesheet(self._reach, Origin(file, 1))
         self._running = ExitStack()
+        self._walks_history = False
         # The statements that run as usual though they work on tensors. It has nothing but fallbacks.
         self._left_out = Unit(_LEFT_OUT, Origin(file, 0, file))
 
     def run(self, statements: list[ast.stmt]) -> object:
         """The value of the last statement, or if the cell awaits, a coroutine for it."""
+        self._walks_history = walks_history(statements, self._shell.user_ns)
         if any(map(blocks.awaits, statements)):
             return self._awaiting(statements)
         with self as cell:
@@ -67,9 +71,10 @@ class CellRun:
             self._open_card()
         if self._flags.output:
             self._shell.user_ns[self._flags.output] = Report(self._units)
-        watch, running = api.COMPILER.watch(self._options), self._shell.displayhook.exec_result
+        watch = None if self._walks_history else api.COMPILER.watch(self._options)
+        running = self._shell.displayhook.exec_result
         self._running.enter_context(calls_diverted())
-        self._running.enter_context(keeping(self._timesheet, Activity(self._timesheet.line, watch)))
+        self._running.enter_context(keeping(self._timesheet, Activity(Origin(self._file, 0), watch)))
         return blocks.Cell(
             self._file,
             self._shell.user_ns,
@@ -81,6 +86,7 @@ class CellRun:
             watch,
             self._timesheet,
             compiles_plain_functions=not self._is_implicit,
+            walks_history=self._walks_history,
         )
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
@@ -117,7 +123,8 @@ class CellRun:
             self._left_out.origin = replace(self._left_out.origin, line=line)
             self._board.owners.claim(self._left_out)
             self._board.follow(self._left_out, self._open_card())
-        self._left_out.add_fallback(FallbackRecord("limit", _WHY_LEFT_OUT, Origin(self._file, line)))
+        why = _WHY_HISTORY_IS_KEPT if self._walks_history else _WHY_LEFT_OUT
+        self._left_out.add_fallback(FallbackRecord("limit", why, Origin(self._file, line)))
         api.JOURNAL.add(self._left_out)
 
     def _compile(self, function: blocks.Step, line: int | None) -> blocks.Step:

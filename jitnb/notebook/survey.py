@@ -137,7 +137,8 @@ class Survey:
             case ast.If(test, body, orelse):
                 # A branch on a counter stays in Python, so that neither side is compiled into the other's graph.
                 on_tensor = _holds_tensors(self._value(test)) or signs.reads_out
-                return self._whole(body + orelse, on_tensor and not signs.is_native)
+                least = StatementRole.WORK if on_tensor and signs.functions else StatementRole.PASSIVE
+                return max(least, self._whole(body + orelse, on_tensor and not signs.is_native))
             case ast.With(items, body):
                 switches = [item.context_expr for item in items]
                 return self._whole(body, all(map(self._is_mode_switch, switches)))

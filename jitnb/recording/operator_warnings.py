@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import re
 import sys
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from jitnb.journal.origin import Origin
@@ -19,6 +22,30 @@ class OperatorWarning(NamedTuple):
     file: str
     line: int
     module: str
+
+
+@contextmanager
+def collected() -> Iterator[list[warnings.WarningMessage]]:
+    """Every warning of this thread. Python's hooks are global, so those of other threads are given again afterwards."""
+    thread = threading.get_ident()
+    own: list[warnings.WarningMessage] = []
+    others: list[warnings.WarningMessage] = []
+
+    def keep(message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: object) -> None:
+        kept = own if threading.get_ident() == thread else others
+        kept.append(warnings.WarningMessage(message, category, filename, lineno))
+
+    try:
+        with warnings.catch_warnings(action="always"):
+            warnings.showwarning = keep  # type: ignore[assignment]
+            yield own
+    finally:
+        for each in others:
+            warning = OperatorWarning(
+                str(each.message), each.category, each.filename, each.lineno, _module_of(each.filename)
+            )
+            if not is_an_error(warning):
+                warnings.warn_explicit(*warning)
 
 
 def placed(caught: list[warnings.WarningMessage], origin: Origin) -> list[OperatorWarning]:

@@ -282,8 +282,7 @@ class Recorder:
         self.findings.note_conditions()
         self._check_call(function, args, kwargs, operands)
         effects, earlier, start = Effects(self._inputs, operands), len(self.readings), next_sequence_number()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+        with operator_warnings.collected() as caught:
             result = self._run(function, args, kwargs, effects)
         self.findings.note_conditions(of_an_operator=True)
         self.findings.note_use(operands)

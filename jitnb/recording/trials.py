@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 import torch
 
 from jitnb.graphs.operators import is_random
+from jitnb.recording import operator_warnings
 from jitnb.recording.symbols import example
 from jitnb.strides import span
 from jitnb.torch_private import Arguments, Keywords, OpOverload, no_dispatch, schema_of
@@ -193,7 +193,7 @@ def _dummy(frozen: Frozen, divides: bool) -> Any:
 
 def _run(call: TrialCall) -> TrialResult:
     divides = call.op.overloadpacket.__name__.rstrip("_").removeprefix("_foreach_") in _DIVISIONS
-    with no_dispatch(), torch.no_grad(), warnings.catch_warnings(record=True, action="always") as caught:
+    with no_dispatch(), torch.no_grad(), operator_warnings.collected() as caught:
         values, count = _dummy(call.values, divides), len(call.values) - len(call.keywords)
         args, kwargs = values[:count], dict(zip(call.keywords, values[count:]))
         try:

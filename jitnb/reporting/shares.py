@@ -18,7 +18,9 @@ def describe_shares(timesheet: Timesheet) -> str:
     text = f"{timesheet.compiled_seconds / total:.0%} of this cell's {duration(total)} ran compiled"
     if timesheet.compile_seconds >= _WORTH_NAMING * total:
         text += f", not counting {duration(timesheet.compile_seconds)} of compiling"
-    largest = max(uncompiled, key=uncompiled.__getitem__, default=None)
+    # Line 0 is the magic's own work between the statements.
+    named = [part for part in uncompiled if not isinstance(part, Origin) or part.line]
+    largest = max(named, key=uncompiled.__getitem__, default=None)
     if largest is None or uncompiled[largest] < _WORTH_NAMING * total:
         return f"{text}."
     part = _describe(largest, timesheet.lines[largest])

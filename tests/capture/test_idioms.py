@@ -499,3 +499,17 @@ def test_a_backward_hook_that_is_registered_for_each_call_compiles_once(capture)
             compiled(X).sum().backward()
     assert_same(seen, [model[1].weight.detach()[0]] * 3)
     assert len(capture.graphs) == 1
+
+
+def test_a_descriptor_that_only_sets_is_read_from_the_instance(capture):
+    class Doubling:
+        def __set__(self, owner, value):
+            vars(owner)["scale"] = 2 * value
+
+    class Settings:
+        scale = Doubling()
+
+    settings = Settings()
+    settings.scale = 3
+    assert capture(lambda x: x * settings.scale)(torch.ones(1)).item() == 6
+    assert len(capture.graphs) == 1 and not capture.breaks

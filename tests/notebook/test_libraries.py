@@ -126,3 +126,15 @@ def test_on_shows_nothing_for_a_cell_with_no_tensor_work_and_leaves_its_function
 def test_on_gives_an_error_its_own_line(always):
     outcome = always.run("y = x * 2\n\nz = y @ torch.ones(3)")
     assert f"Cell In[{outcome.count}], line 3" in outcome.traceback and "File " not in outcome.traceback
+
+
+def test_a_cell_that_walks_autograds_nodes_sees_eagers_and_says_so(kernel):
+    kernel.ok("x = torch.ones(2, requires_grad=True)\ndef second(t): return t.grad_fn.next_functions[0][0].name()")
+    outcome = kernel.ok("%%compile\ny = (x * 2).sin()\nprint(second(y))")
+    assert outcome.printed == "MulBackward0\n" and "walks autograd's nodes" in outcome.shown
+
+
+def test_a_branch_whose_test_calls_a_function_of_tensors_is_compiled(kernel):
+    kernel.ok("x = torch.ones(2)\ndef energy(t): return t.square().sum()")
+    kernel.ok("%%compile\nif energy(x) > 1:\n    best = x")
+    assert kernel.facts("functions", "name", "graphs") == [("<best>", 1)] and kernel.value("best is x")

@@ -213,7 +213,7 @@ def _find_ordinarily(t: Tracer, owner: Traced, name: str) -> Any:
     if name == "__dict__" and has_attributes(holder.kind):
         return dictionary_of(t, holder)
     member = lookup(t, holder.cls, name)
-    if member is not EMPTY and _is_data_descriptor(t, member):
+    if member is not EMPTY and _intercepts_reads(t, member):
         return bind(t, member, owner, holder.cls, name)
     if has_attributes(holder.kind) and (found := attributes_of(t, holder).get(name)) is not EMPTY:
         return found
@@ -234,6 +234,11 @@ def _is_data_descriptor(t: Tracer, member: Traced) -> bool:
     return any(lookup(t, class_of(t, member), name) is not EMPTY for name in ("__set__", "__delete__"))
 
 
+def _intercepts_reads(t: Tracer, member: Traced) -> bool:
+    """A descriptor with `__set__` alone leaves reading to the instance's dictionary."""
+    return _is_data_descriptor(t, member) and lookup(t, class_of(t, member), "__get__") is not EMPTY
+
+
 def _find_in_class(t: Tracer, cls: Traced, name: str) -> Any:
     holder = as_object(t, cls)
     if name == "__dict__":
@@ -243,7 +248,7 @@ def _find_in_class(t: Tracer, cls: Traced, name: str) -> Any:
     if name == "__class__":
         return holder.cls
     meta = lookup(t, holder.cls, name)
-    if meta is not EMPTY and _is_data_descriptor(t, meta):
+    if meta is not EMPTY and _intercepts_reads(t, meta):
         if type(cls) is not Object and kind_of(t, meta) in _FIELDS:
             return t.outside.constant(getattr(cls, name, EMPTY), name)
         return bind(t, meta, cls, holder.cls, name)
