@@ -77,14 +77,15 @@ def sit(job, contenders, runs, cache):
         return seconds, kernels["jitnb"].submit(counts).result()
 
 
-def speed_ups(job, contenders, runs):
+def speed_ups(job, contenders, runs, restarts):
     with tempfile.TemporaryDirectory() as cache:
         seconds, counted = sit(job, contenders, runs, cache)
-        restarted, _ = sit(job, contenders, 1, cache)
+        restarted = sit(job, contenders, 1, cache)[0] if restarts else None
     figures = {}
     for name in contenders[1:]:
         ratios = [eager / own for eager, own in zip(seconds["eager"], seconds[name])]
-        figures[name] = ratios[0], statistics.median(ratios[2:]), restarted["eager"][0] / restarted[name][0]
+        figures[name] = [ratios[0], statistics.median(ratios[2:])]
+        figures[name] += [restarted["eager"][0] / restarted[name][0]] if restarted else []
     return statistics.median(seconds["eager"]), figures, counted
 
 
@@ -94,17 +95,18 @@ def main():
     )
     parser.add_argument("jobs", nargs="*", help=f"of {', '.join(JOBS)} (default: all)")
     parser.add_argument("--runs", type=int, default=5, choices=range(3, 100), metavar="N", help="of each cell")
+    parser.add_argument("--no-restart", action="store_true", help="leave that figure out, which saves a third")
     parser.add_argument("--peer", action="store_true", help=f"time {PEER} too")
     args = parser.parse_args()
     if unknown := set(args.jobs) - set(JOBS):
         parser.error(f"no such job: {min(unknown)}")
     os.environ.update(STEADY_MALLOC)
     compilers = ["jitnb", PEER] if args.peer else ["jitnb"]
-    columns = [f"{name}: {figure}" for name in compilers for figure in FIGURES]
+    columns = [f"{name}: {figure}" for name in compilers for figure in FIGURES[: 2 if args.no_restart else 3]]
     header("Whole cells, as speed-ups over eager", "Job", "Eager, s", *columns, "jitnb's report")
     rows = []
     for name in args.jobs or JOBS:
-        eager, figures, counted = speed_ups(JOBS[name], ["eager", *compilers], args.runs)
+        eager, figures, counted = speed_ups(JOBS[name], ["eager", *compilers], args.runs, not args.no_restart)
         rows.append([figure for own in figures.values() for figure in own])
         row(name, f"{eager:.1f}", *(f"{figure:.2f}x" for figure in rows[-1]), counted)
     row("geomean", "", *(f"{statistics.geometric_mean(column):.2f}x" for column in zip(*rows)), "")
