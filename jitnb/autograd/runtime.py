@@ -42,7 +42,7 @@ class _Attach(torch.autograd.Function):
     @staticmethod
     def forward(ctx: FunctionCtx, call: tuple[Any, ...], *inputs: torch.Tensor) -> Any:
         ctx.stage, outputs, saved, ctx.numbers, ctx.shapes, past, ctx.histories = call
-        unchecked, ctx.held = ctx.stage.unchecked, None
+        unchecked, ctx.held, ctx.spare = ctx.stage.unchecked, None, None
         ctx.unchecked = [(i, saved[i]) for i in unchecked]
         ctx.save_for_backward(*([each for i, each in enumerate(saved) if i not in unchecked] if unchecked else saved))
         ctx.set_materialize_grads(False)
@@ -114,19 +114,29 @@ class StageRunner:
             return [None] * (len(ctx.needs_input_grad) - 1)
         if ctx.held is not None:
             return self._run_other_pass(ctx, ctx.held, tangents, ())
-        saved = list(ctx.saved_tensors) if self._saved else []  # this raises as eager does if one is overwritten
+        spare, is_last_pass = ctx.spare, not is_backward_keeping_graph()
+        if is_last_pass:
+            ctx.spare = None
+        try:
+            saved = list(ctx.saved_tensors) if self._saved else []
+        except RuntimeError:  # one has been overwritten, which matters only if this pass reads it
+            if spare is None:
+                raise
+            return self._run_other_pass(ctx, spare, tangents, ())
         for i, tensor in ctx.unchecked:
             saved.insert(i, tensor)
-        is_last_pass = not is_backward_keeping_graph()
-        is_other = torch.is_grad_enabled() or missing and not self._stage.zero_fills
+        is_other, is_partial = torch.is_grad_enabled() or missing and not self._stage.zero_fills, False
         if not (is_other or is_pass_to_all_leaves()) and self._runtime.joint.captured:
-            is_other = self._skips_parameters(ctx) or is_last_pass and leaves_work(self._stage.savers, ctx, tangents)
+            is_partial = leaves_work(self._stage.savers, ctx, tangents)
+            is_other = is_partial or self._skips_parameters(ctx)
         results = [tensor for tensor in saved if tensor.grad_fn is ctx] if is_other else ()
         for i, layout in ctx.layouts:
             if layout_of(saved[i]) != layout:
                 saved[i] = restored(saved[i].detach(), *layout)
         if is_other:
             held = [HeldTensor.of(x, i not in self.unchecked, i in self.saved_inputs) for i, x in enumerate(saved)]
+            if is_partial and not (is_last_pass or ctx.is_hooked):
+                ctx.spare = Held(held, ctx.histories)
             return self._run_other_pass(ctx, Held(held, ctx.histories), tangents, results)
 
         if is_last_pass:
@@ -141,7 +151,7 @@ class StageRunner:
             compiled = CompiledGraph(lambda inputs: self._backward.graph(*inputs))
         inputs = [*ctx.numbers, *saved, *tangents]
         # From here `inputs` alone holds the saved tensors, and the kernels can free each one after its last use.
-        del saved, tangents
+        del saved, tangents, spare
         ctx.maybe_clear_saved_tensors()
         if ctx.is_hooked or not is_last_pass:
             for i in compiled.overwrites:

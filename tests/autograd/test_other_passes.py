@@ -107,12 +107,13 @@ def test_overwriting_is_refused_exactly_where_eager_refuses(function):
     compiled_whole(scenario)
 
 
-def test_one_result_is_differentiated_for_one_input_and_then_another():
+@pytest.mark.parametrize("retain_graph", [False, True])
+def test_one_result_is_differentiated_for_one_input_and_then_another(retain_graph):
     def scenario(compile):
         a, b, bias = leaf(3), leaf(3), leaf(3)
         f = compile(lambda a, b, bias: (a.sin().exp() + b.cos().tanh() + bias).sum())
         loss = f(a, b, bias)
-        loss.backward(inputs=[a])
+        loss.backward(inputs=[a], retain_graph=retain_graph)
         with torch.no_grad():
             a -= a.grad
         later = [outcome(grad, loss, target) for target in (a, b, b, bias, bias)]
