@@ -1,4 +1,4 @@
-"""Capture: Python functions in, cached segments out, each a guarded graph with the Python that must run round it.
+"""Turns Python functions into cached *segments*: each is a guarded graph with the Python that must run round it.
 
 `bytecode` decodes and runs instructions; `tracing` and `handlers` run them on stand-in values; `running` turns a trace
 into a Python function, caches it, and joins one to the next.

@@ -1,4 +1,4 @@
-"""A function or module in, its compiled twin out. One that is defined again finds the code of its earlier self."""
+"""Gives a function or module its compiled twin. One that is defined again reuses the code compiled for it before."""
 
 from __future__ import annotations
 

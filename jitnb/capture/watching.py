@@ -1,4 +1,4 @@
-"""A module, function or optimizer that uncompiled code is about to call in; the compiled code to run for it out."""
+"""Finds the compiled code to run when uncompiled code is about to call a module, a function or an optimizer."""
 
 from __future__ import annotations
 

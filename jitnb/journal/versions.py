@@ -1,4 +1,4 @@
-"""A unit, whose records span every version of its code, in; the current version alone out.
+"""Picks the records of a unit's current version. The unit itself holds those of every version of its code.
 
 Compiled code only ever counts upwards, and code that an edit has put aside comes back when the edit is undone. So
 nothing is deleted when a cell runs again. The counters are read, and a record is current if it has been used since.

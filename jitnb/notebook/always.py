@@ -1,4 +1,4 @@
-"""`%jitnb on`: each ordinary cell's syntax tree in; one that runs it as `%%compile` would, out.
+"""`%jitnb on`: rewrites each ordinary cell's syntax tree, so that the cell runs as it would under `%%compile`.
 
 The cell's text is not changed, so its history, file name and line numbers are those that IPython gives it.
 """

@@ -1,4 +1,4 @@
-"""`--bench`: calls of a compiled function in; the seconds of whole calls, compiled and eager, in its `Trial` out.
+"""`--bench`: times whole calls of a function, compiled and eager, and keeps the seconds in its `Trial`.
 
 Capture knows what a call changes. One that changes nothing but the notebook's variables is repeated at once in both
 forms, as `%timeit` would, with those variables and the random state put back. Any other call must run exactly once.

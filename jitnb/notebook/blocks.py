@@ -1,4 +1,4 @@
-"""A cell's top-level statements in; each is run exactly once, compiled or as usual, on the real namespace.
+"""Runs each top-level statement of a cell exactly once, compiled or as usual, on the real namespace.
 
 Loops and other control flow stay in Python, and each of their bodies becomes a `Block`. A block is divided into steps
 when it first runs, since only then are there values to tell `y = model(x)` from `model = Net()`:

@@ -1,4 +1,4 @@
-"""Something that a top-level statement calls in; whether it is tensor code, and worth tracing, out.
+"""Judges whether something that a top-level statement calls is tensor code, and worth tracing.
 
 The answers come from what its code mentions. None of the user's code is called.
 """

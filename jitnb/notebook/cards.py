@@ -1,4 +1,4 @@
-"""The journal's news in; the card under each `%%compile` cell, kept up to date, out."""
+"""Shows the card under each `%%compile` cell, and keeps it up to date as the journal changes."""
 
 from __future__ import annotations
 

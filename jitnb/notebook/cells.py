@@ -1,4 +1,4 @@
-"""The text of a `%%compile` cell in; statements on the editor's lines, and errors that read as eager's, out."""
+"""Parses a `%%compile` cell into statements with the editor's line numbers, and makes its errors read as eager's."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`%jitnb doctor`: this installation in; what a bug report needs, and whether a compile works, out."""
+"""`%jitnb doctor`: describes this installation for a bug report, and tries a compile."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The rest of a magic's line in; its parsed arguments, or a one-line usage error, out."""
+"""Parses the arguments on a magic's line. A mistake gives a one-line usage error."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ COMMANDS = {
     "why": ("[TARGET]", "every break and recompile, with its cause"),
     "guards": ("[TARGET]", "what must hold for compiled code to be reused"),
     "graph": ("[TARGET]", "the graphs, at each stage"),
-    "modules": ("[TARGET]", "the time and memory of the 20 dearest modules"),
-    "kernels": ("[TARGET]", "the time of the 20 dearest kernels"),
+    "modules": ("[TARGET]", "the time and memory of the 20 slowest modules"),
+    "kernels": ("[TARGET]", "the time of the 20 slowest kernels"),
     "dashboard": ("[TARGET]", "the live dashboard"),
     "doctor": ("", "versions, hardware and a trial compile"),
     "reset": ("", "forget all compiled code and the journal"),

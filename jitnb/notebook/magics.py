@@ -1,4 +1,4 @@
-"""`%%compile` and `%jitnb`: a cell or a line in; its effects, its value and a report out."""
+"""Defines the magics `%%compile` and `%jitnb`."""
 
 from __future__ import annotations
 

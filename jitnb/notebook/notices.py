@@ -1,4 +1,4 @@
-"""A compile of another cell's function in; a line about it in the cell that caused it out."""
+"""Shows a line in the running cell when that cell makes another cell's function compile."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Text and HTML in; a display in the running cell, which can be changed afterwards, out."""
+"""Displays text and HTML in the running cell, in an output that can be changed afterwards."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A statement in; whether it can be seen to have nothing to do with tensors, out.
+"""Recognises statements that plainly have nothing to do with tensors.
 
 Such code runs untouched, at Python's own speed. A wrong "yes" loses only fusion, since modules are watched anyway.
 """

@@ -1,4 +1,4 @@
-"""`--check` and `--bench`: a captured graph, its compiled form and real inputs in; a `Comparison` in its record out.
+"""`--check` and `--bench`: runs a graph as captured and as compiled, and records their `Comparison`.
 
 A graph's first call in each run of its cell only leaves copies of its inputs. Once the cell is over, both forms run
 on copies of those with the random state put back. A graph holds tensor operations alone, so no side effect repeats.

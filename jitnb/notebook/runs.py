@@ -1,4 +1,4 @@
-"""One run of a `%%compile` cell: its flags in; the compiler that its statements use, and then its report, out."""
+"""One run of a `%%compile` cell. It gives the statements a compiler with the cell's flags, and then reports."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Top-level statements and the namespace in; whether each is tensor work, out.
+"""Guesses which top-level statements are tensor work, from the values in the namespace.
 
 A survey looks at the values that names hold now, but calls none of the user's code. It can only guess, and a wrong
 guess costs speed and never correctness: a statement means the same whether it is compiled or not. It only decides

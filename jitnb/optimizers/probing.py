@@ -1,4 +1,4 @@
-"""An optimizer and the state of one parameter in; the arithmetic of its next step out, read from torch's own Python.
+"""Finds the arithmetic of an optimizer's next step for one parameter, by running torch's own Python.
 
 torch's `step` is run for a single stand-in parameter, a *probe*, which computes nothing and notes each operator.
 Counters such as `step` are real, so torch works out the bias corrections and takes its branches itself. For SGD with

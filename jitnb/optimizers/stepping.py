@@ -1,4 +1,4 @@
-"""An optimizer in, its step done. One kernel, compiled for flat tensors of any length, serves every parameter."""
+"""Makes an optimizer's step with one kernel, compiled for flat tensors of any length, that serves every parameter."""
 
 from __future__ import annotations
 

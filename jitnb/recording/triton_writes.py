@@ -1,4 +1,4 @@
-"""A user's `@triton.jit` function -> the parameters through which it may write to memory.
+"""Finds the parameters through which a user's `@triton.jit` function may write to memory.
 
 Nothing declares that, so the source is read. The answer errs on the safe side: a pointer that goes anywhere but
 into `tl.load` counts as written, which only costs a copy.

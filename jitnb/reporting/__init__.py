@@ -1,4 +1,4 @@
-"""The journal in; tables, text, HTML, plots and saved files out. It needs neither IPython nor the compiler."""
+"""Turns the journal into tables, text, HTML, plots and saved files. It needs neither IPython nor the compiler."""
 
 from jitnb.reporting.report import Report, load_report
 

@@ -1,4 +1,4 @@
-"""A report's tables in; the HTML card out.
+"""Renders a report's tables as the HTML card.
 
 It has no script, so it reads the same in a reopened notebook. Its tags carry the meaning, since GitHub strips styles.
 """

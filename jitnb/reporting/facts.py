@@ -1,4 +1,4 @@
-"""One version of each unit in; the report's tables (see `schema.py`) out. Every rendering starts from these."""
+"""Builds the report's tables (see `schema.py`) from one version of each unit. Every rendering starts from these."""
 
 from __future__ import annotations
 

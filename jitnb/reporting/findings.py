@@ -1,4 +1,4 @@
-"""A report's tables in; what is worth a reader's attention out: a summary and the findings of each function."""
+"""Picks from a report's tables what deserves a reader's attention: each function's summary and findings."""
 
 from __future__ import annotations
 

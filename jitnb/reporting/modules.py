@@ -1,4 +1,4 @@
-"""One function's rows in; its `modules` table out: time and memory along the model's own tree of modules."""
+"""Builds a function's `modules` table, which gives time and memory along the model's own tree of modules."""
 
 from __future__ import annotations
 

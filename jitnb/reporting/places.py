@@ -1,4 +1,4 @@
-"""A file name and a line number in; how a reader knows that place, and its text, out."""
+"""Names a file and a line as the reader knows them, such as `In[3]:8`, and finds the line's text."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A report's tables in; a drawing on matplotlib axes out."""
+"""Draws a report's tables on matplotlib axes."""
 
 from __future__ import annotations
 

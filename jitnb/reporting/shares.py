@@ -1,4 +1,4 @@
-"""A cell's timesheet in; the sentences that say how much of it ran compiled, and what did not, out."""
+"""Says in words how much of a cell's time ran compiled, and which part did not."""
 
 from __future__ import annotations
 

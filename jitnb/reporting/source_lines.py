@@ -1,4 +1,4 @@
-"""A report's other tables in; its `lines` table out: the user's source, with what happened on each line."""
+"""Builds a report's `lines` table from its other tables: the user's source, with what happened on each line."""
 
 from __future__ import annotations
 

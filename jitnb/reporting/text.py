@@ -1,4 +1,4 @@
-"""A report's tables in; plain text out, for terminals and as every display's fallback."""
+"""Renders a report's tables as plain text, for terminals and for any display that cannot show HTML."""
 
 from __future__ import annotations
 

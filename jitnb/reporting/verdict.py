@@ -1,4 +1,4 @@
-"""A unit's comparisons with eager in; whether compiling it is right, and worth it, out."""
+"""Says whether compiled code is right and worth its compile time, from a unit's comparisons with eager."""
 
 from __future__ import annotations
 

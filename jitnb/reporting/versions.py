@@ -1,4 +1,4 @@
-"""A unit's current version in; its figures beside those of its earlier ones, and what the last edit gained, out."""
+"""Sets the figures of a unit's current version beside its earlier ones, and says what the last edit gained."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A report's tables in; each view as a small table of words out, ready for text and for HTML alike."""
+"""Turns a report's tables into *views*: small tables of words that can be rendered as text or as HTML."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Numbers in; the words in which every rendering gives them out."""
+"""Formats numbers as words, in the same way for every rendering."""
 
 from __future__ import annotations
 

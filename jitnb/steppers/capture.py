@@ -1,4 +1,4 @@
-"""A call in; out, one step for each instruction that capture interprets, with the graph and the guards so far."""
+"""Makes one step for each instruction that capture interprets, with the graph and the guards so far."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A call in; out, one step for each memory budget: what is kept for backward, what is recomputed, and the time."""
+"""Makes one step for each memory budget: what is kept for backward, what is recomputed, and the time."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A call in; out, one step for each node of its forward and backward graphs, with the value that the node takes.
+"""Makes one step for each node of a call's forward and backward graphs, with the value that the node takes.
 
 The graphs run inside PyTorch's autograd, as any compiled code does. A call that writes to an input has more than one
 backward graph, and autograd adds up their shares. So which value is the gradient of what is read off autograd itself.

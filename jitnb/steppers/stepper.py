@@ -1,4 +1,4 @@
-"""Steps and a way to draw each in; out, an object that shows as a slider, or as a still where scripts cannot run.
+"""Shows a list of steps as a slider, or as one still picture where scripts cannot run.
 
 The slider is plain HTML that carries its pictures with it. A widget would be gone once its kernel has stopped.
 """

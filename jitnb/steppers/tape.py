@@ -1,4 +1,4 @@
-"""A call in; out, the steps by which eager autograd records its tape and then runs it backwards.
+"""Makes the steps by which eager autograd records a call's tape and then runs it backwards.
 
 A tensor is known here by its edge, not by its variable or its memory. A variable can be assigned again and memory can
 be overwritten, but each of those values has an edge, and so a gradient, of its own.

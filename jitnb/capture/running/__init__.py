@@ -1,1 +1,1 @@
-"""Traces in, running code out: generated segments, the points that cache them, and what happens between them."""
+"""Turns traces into running code: generated segments, the points that cache them, and what happens between them."""

@@ -1,4 +1,4 @@
-"""The concrete interpreter: half-run frames of real values in, a result or a jump out.
+"""The concrete interpreter, which runs half-finished frames on real values until they return or jump.
 
 CPython cannot take over a frame in the middle, so this finishes it. Only such frames are slow: their calls are native.
 """

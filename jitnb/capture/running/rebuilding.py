@@ -1,4 +1,4 @@
-"""Traced values in, the Python statements that make the real ones out. They run after the graph."""
+"""Writes the Python statements that turn traced values into real ones. They run after the graph."""
 
 from __future__ import annotations
 

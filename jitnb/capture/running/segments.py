@@ -1,4 +1,4 @@
-"""A finished trace in, a segment out: one Python function that checks the guards, runs the graph, replays the effects,
+"""Turns a trace into a *segment*: one Python function that checks the guards, runs the graph, replays the effects,
 rebuilds the live values, and says what comes next. A warm call runs that function and interprets nothing.
 """
 

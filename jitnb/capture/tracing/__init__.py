@@ -1,1 +1,1 @@
-"""Live values in, one trace out: a graph, guards, effects, and the frames at which it stopped."""
+"""Traces code from its live values, which gives a graph, guards, effects, and the frames at which it stopped."""

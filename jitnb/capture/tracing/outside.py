@@ -1,4 +1,4 @@
-"""The world outside the trace, as the trace sees it: real values in, guarded stand-ins out.
+"""Gives the trace a stand-in for each real value that it reads from outside, and guards what it learns of it.
 
 Whatever reveals something about an outside value also records the guard that keeps it true, so none can be forgotten.
 """

@@ -1,4 +1,4 @@
-"""The tracer: a resume point and its live values in; a graph, guards, effects and a `Stop` out.
+"""The tracer runs code from a resume point on stand-in values, and gives a graph, guards, effects and a `Stop`.
 
 For `y = x * 2; print(k); return y`, the first trace records `x * 2`, guards `x` and `print`, and stops before the call.
 

@@ -1,4 +1,4 @@
-"""A report in; the least that the browser must be sent to draw it out.
+"""Works out the least that the browser must be sent to draw a report.
 
 A model's tables run to a megabyte, and between compiles only their counters move. So they are sent once, as `base`,
 and after that only the columns that differ from it, as `changes`. Together the two are always the whole report.

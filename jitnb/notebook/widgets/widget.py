@@ -1,4 +1,4 @@
-"""A report in; a widget that draws it and keeps up with it out. `extension/src/widget.tsx` is the other end."""
+"""The widget that draws a report and keeps up with it. `extension/src/widget.tsx` is the browser's half."""
 
 from __future__ import annotations
 
