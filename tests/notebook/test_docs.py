@@ -11,6 +11,8 @@ import pytest
 from tests.notebook.kernel import ROOT
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+INTERNALS = {f"internals/{path.name}": path for path in sorted(ROOT.glob("docs/internals/*.md"))}
+ARCHITECTURE = PAGES["architecture.md"]
 NOTEBOOKS = {path.name: path for path in sorted(ROOT.glob("examples/**/*.ipynb")) if "checkpoint" not in path.name}
 
 
@@ -43,9 +45,9 @@ def test_the_examples_run(shared_kernel, page, tmp_path):
         shared_kernel.ok("%popd")
 
 
-@pytest.mark.parametrize("page", [*PAGES, *NOTEBOOKS])
+@pytest.mark.parametrize("page", [*PAGES, *INTERNALS, *NOTEBOOKS])
 def test_the_links_lead_somewhere(page):
-    path = (PAGES | NOTEBOOKS)[page]
+    path = (PAGES | INTERNALS | NOTEBOOKS)[page]
     for file, anchor in links(path):
         target = path.parent / file if file else path
         assert target.exists(), file
@@ -54,3 +56,18 @@ def test_the_links_lead_somewhere(page):
 
 def test_the_readme_leads_to_every_page():
     assert {file for file, _ in links(PAGES["README.md"])} >= {f"docs/{name}" for name in PAGES if name != "README.md"}
+
+
+def test_the_architecture_leads_to_every_page_on_internals():
+    assert {file for file, _ in links(ARCHITECTURE)} >= set(INTERNALS)
+
+
+def test_the_reading_path_is_short_and_names_what_its_files_hold():
+    section = re.search(r"^## Reading path\n(.*?)^## ", prose(ARCHITECTURE), re.M | re.S)[1]
+    steps = re.findall(r"^\d+\. \[.*?\]\((.*?)\)(.*(?:\n +.*)*)", section, re.M)
+    sources = [(ARCHITECTURE.parent / file).read_text() for file, _ in steps]
+    assert 0 < len(steps) <= 15
+    assert sum(len(source.splitlines()) for source in sources) < 4_000
+    for source, (file, advice) in zip(sources, steps):
+        for name in set(re.findall(r"`(\w+)`", advice)) - {"f", "x", "exp"}:  # those are the example's own
+            assert re.search(rf"\b(def|class) {name}\b", source), f"{file} does not define {name}"

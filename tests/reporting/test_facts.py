@@ -68,7 +68,7 @@ def test_an_edit_that_is_met_halfway_through_a_call_leaves_that_call_to_the_new_
 
 def test_the_viewer_checks_files_by_the_same_schema():
     copy = Path(__file__).parents[2] / "extension/src/schema.json"
-    assert json.loads(copy.read_text()) == SCHEMA, "write it anew, as docs/dashboard.md says"
+    assert json.loads(copy.read_text()) == SCHEMA, "write it anew, as docs/internals/notebook.md says"
 
 
 def test_a_brief_report_makes_no_listing():
