@@ -169,6 +169,8 @@ def next_update(
     optimizer: Optimizer, group: Mapping[str, object], param: torch.Tensor, state: Mapping[str, torch.Tensor]
 ) -> Update | None:
     """None if the step is not elementwise. Nothing is changed."""
+    if group.get("foreach") and group.get("nesterov"):  # unlike the probed step, that one writes to the gradients
+        return None
     buffers = [name for name in state if name not in COUNTERS]
     notes = _Notes(2 + len(buffers))
     probe, grad, *held = (_Probe(notes, Slot("tensor", index), param) for index in range(notes.tensors))

@@ -72,6 +72,15 @@ def test_plain_sgd_has_nothing_to_fuse():
     assert not jitnb.report().to_dict()["recompiles"]
 
 
+def test_a_step_that_writes_to_the_gradients_still_does():
+    def scenario(compile):
+        param = nn.Parameter(torch.ones(4))
+        param.grad, optimizer = torch.ones(4), optim.SGD([param], momentum=0.9, nesterov=True, foreach=True)
+        return compile(lambda: (optimizer.step(), param.grad * 2)[1])()
+
+    assert not fused(agree(scenario, "cpu", fullgraph=False))
+
+
 class Doubled(optim.SGD):
     def step(self):
         super().step()
