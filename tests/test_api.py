@@ -77,6 +77,29 @@ def test_it_is_a_backend_of_torch_compile():
     torch.testing.assert_close(jitnb.compile(lambda x: nn.Tanh()(x), fullgraph=True)(x), x.tanh())
 
 
+@pytest.mark.breaks("native_call")
+@pytest.mark.parametrize("original", [nn.Tanh(), lambda x: x.tanh()])
+def test_what_torch_compile_has_compiled_is_left_to_it(original):
+    jitnb.reset()
+    theirs, x = torch.compile(original, backend="eager", fullgraph=True), torch.randn(3)
+    ours = jitnb.compile(lambda x: theirs(x) * 2)
+    torch.testing.assert_close(ours(x), x.tanh() * 2)
+    (found,) = jitnb.report(ours).to_dict()["breaks"]
+    assert "is compiled by torch.compile" in found["reason"]
+
+
+def test_torch_compile_sees_the_original_of_a_compiled_function():
+    operators, x = [], torch.randn(3)
+
+    def backend(graph, _inputs):
+        operators.extend(node.target for node in graph.graph.nodes if node.op.startswith("call"))
+        return graph
+
+    ours = jitnb.compile(lambda x: x.sin().cos())
+    torch.testing.assert_close(torch.compile(ours, backend=backend, fullgraph=True)(x), ours(x))
+    assert operators == ["sin", "cos"] and len(jitnb.report(ours).to_dict()["graphs"]) == 1
+
+
 def test_a_break_that_was_edited_away_leaves_the_report():
     namespace = {}
     for body, breaks in (("x * x.sum().tolist()", 1), ("x * x.sum()", 0)):

@@ -19,6 +19,7 @@ class Hint(enum.StrEnum):
     USE_TORCH = "Use tensors and torch's operators in place of NumPy's."
     USE_A_TENSOR = "Keep the items in a tensor."
     REMOVE_CACHE = "Remove the cache from the function, and it is traced like any other."
+    REMOVE_PEER = "Remove the call of torch.compile, and jitnb compiles it."
     NOT_REENTRANT = "Pass use_reentrant=False."
     PLAIN_CHECKPOINT = "Leave out context_fn, debug and preserve_rng_state."
     MATERIALIZE = "Remove the call of ctx.set_materialize_grads."

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from jitnb.capture.bytecode import decoder
 from jitnb.capture.bytecode.instructions import content_key
@@ -33,7 +34,7 @@ from jitnb.journal.timesheet import FOLLOWED, Activity, switch
 from jitnb.journal.units import Change, Unit
 from jitnb.journal.versions import restart
 from jitnb.options import Options
-from jitnb.torch_private import top_saved_tensor_hooks
+from jitnb.torch_private import peer_frame_callback, top_saved_tensor_hooks
 
 
 class Compiler:
@@ -133,6 +134,8 @@ def _token(option: object) -> Any:
 
 def _entry(program: CapturedProgram, target: Callable[..., object]) -> Any:
     def compiled(*args: object, **kwargs: object) -> Any:
+        if is_dynamo_compiling() or peer_frame_callback():  # torch.compile must see the user's code, and none of ours
+            return target(*args, **kwargs)
         unit = program.unit
         if unit.detour:
             __tracebackhide__ = True

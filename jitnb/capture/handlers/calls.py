@@ -169,6 +169,8 @@ def _obey_marks(t: Tracer, function: Traced, real: Callee, args: Args, kwargs: K
         if not is_torch_file(getattr(getattr(original, "__code__", None), "co_filename", "")):
             raise Break("disabled")
         return t.call(attributes_of(t, as_object(t, function)).get("__wrapped__"), *args, **kwargs)
+    if "_torchdynamo_orig_callable" in real.__dict__:  # traced, it would set the other compiler on our own frames
+        raise native("is compiled by torch.compile", Hint.REMOVE_PEER)
     if real.__dict__.get("_dynamo_marked_constant"):
         return folding.assume_constant(t, real, args, kwargs)
     return DECLINE
