@@ -37,6 +37,10 @@ def count(x):
     return x * len(calls(len(x)))
 
 @functools.cache
+def entry(size):
+    return [], size
+
+@functools.cache
 def ramp(size):
     return torch.arange(size), None
 
@@ -78,6 +82,26 @@ def test_a_cached_list_is_still_shared(capture, library):
     compiled = capture(lambda x: library.count(x), dynamic=True)
     assert_same([compiled(ROWS[0]) for _ in range(3)], [ROWS[0] * times for times in (1, 2, 3)])
     assert capture.graphs
+
+
+@pytest.mark.breaks("native_call")
+def test_a_write_to_a_list_in_a_cached_tuple_lasts(capture, library):
+    def function(x):
+        calls, _ = library.entry(len(x))
+        calls.append(1)
+        return x * len(calls)
+
+    compiled = capture(function, dynamic=True)
+    assert_same([compiled(ROWS[0]) for _ in range(3)], [ROWS[0] * times for times in (1, 2, 3)])
+    assert capture.graphs
+
+
+@pytest.mark.breaks("native_call")
+def test_a_list_in_a_cached_tuple_is_handed_on_as_itself(capture, library):
+    x, kept = ROWS[0], []
+    _, returned = capture(lambda x: (x * 2, library.entry(len(x))[0]), dynamic=True)(x)
+    capture(lambda x: (x * 2, kept.append(library.entry(len(x))[0])), dynamic=True)(x)
+    assert returned is kept[0] is library.entry(len(x))[0] and capture.graphs
 
 
 def test_a_library_may_ask_what_is_installed_and_active(capture, library):

@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from jitnb.capture.breaks import Break, Hint, native
+from jitnb.capture.breaks import Break, Hint, Restart, native
 from jitnb.capture.bytecode.instructions import EMPTY
 from jitnb.capture.bytecode.machine import Raised
 from jitnb.capture.handlers import folding
 from jitnb.capture.handlers.table import DECLINE, Args, Callee, Keywords, handles
 from jitnb.capture.handlers.world import attributes_of
 from jitnb.capture.ownership import is_permanent
+from jitnb.capture.tracing.lifetimes import is_held, objects_made_in
 from jitnb.capture.tracing.sources import call_template
 from jitnb.capture.tracing.storage import FUNCTION, Table
 from jitnb.capture.tracing.values import SYMBOLS, Lazy, Object, Traced, is_constant, is_literal
@@ -83,7 +84,26 @@ def _work_out_sizes(t: Tracer, function: Traced, args: Args, kwargs: Keywords) -
         region.cut([])  # the real function makes the tensors
         return DECLINE
     # A list or an object that is the whole result may be state that its callers share.
-    return result if isinstance(result, tuple) or folding.is_numeric(result) else DECLINE
+    if not (isinstance(result, tuple) or folding.is_numeric(result)):
+        return DECLINE
+    given = set(map(id, objects_made_in([*args, *kwargs.values()])))
+    _require_only_read(t, [each for each in objects_made_in([result]) if id(each) not in given])
+    return result
+
+
+def _require_only_read(t: Tracer, copies: list[Object]) -> None:
+    """These stand for objects that a cache shares out. If one is changed or kept, the call is a break after all."""
+    step, start = t.step, len(t.outside.written)
+    parts = {id(part) for each in copies for part in (each.content, each.attributes, each.fields)}
+
+    def check(survivors: list[Traced]) -> None:
+        kept = [*survivors, *(operand for effect in t.outside.effects for operand in effect.operands)]
+        is_changed = not parts.isdisjoint(map(id, t.outside.written[start:]))
+        if is_changed or any(is_held(each, t.frames, kept) for each in copies):
+            raise Restart(step, native("is cached, and a part of its result is changed or kept", Hint.LIBRARY))
+
+    if copies:
+        t.before_stop.append(check)
 
 
 def _call_users(t: Tracer, cached: Object, wrapped: Traced, args: Args, kwargs: Keywords) -> Any:

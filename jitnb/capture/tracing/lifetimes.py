@@ -117,6 +117,11 @@ def is_held(value: object, frames: Sequence[Frame], others: Iterable[Traced]) ->
     return any(each is value for each in _reachable([*_values_in(frames), *others]))
 
 
+def objects_made_in(values: Iterable[Traced]) -> list[Object]:
+    """The objects among and inside these values that the trace has made."""
+    return [each for each in _reachable(values) if type(each) is Object and each.source is None]
+
+
 def _values_in(frames: Sequence[Frame]) -> list[Any]:
     """The bottom frame is left out: no segment hands its variables on."""
     direction = 1 if RELEASES_FIRST_SLOT_FIRST else -1

@@ -64,6 +64,7 @@ class Outside:
         self.storage: list[Table | Items] = []  # all that is outside
         self.draws = 0  # from Python's random generators
         self.changes = 0  # counts writes to any storage
+        self.written: list[Table | Items] = []  # once for each write, in order
         self.oldest_write = 0  # the least `born` of the storage written since this was last set; -1 for outside storage
         self.inputs: dict[Path, Lazy | Number] = {}  # by the key under which the recorder knows them
         self.compared: dict[int, Object] = {}  # outside objects whose identity mattered
@@ -81,6 +82,7 @@ class Outside:
 
     def note_write(self, target: Table | Items) -> None:
         self.changes += 1
+        self.written.append(target)
         self.oldest_write = min(self.oldest_write, -1 if target.source else target.born)
         if target.source:
             self.recorder.note_effect()
