@@ -36,6 +36,12 @@ def count(x):
     calls(len(x)).append(1)
     return x * len(calls(len(x)))
 
+SCALES = [2]
+
+@functools.cache
+def scaled(size):
+    return size * SCALES[0]
+
 @functools.cache
 def entry(size):
     return [], size
@@ -102,6 +108,13 @@ def test_a_list_in_a_cached_tuple_is_handed_on_as_itself(capture, library):
     _, returned = capture(lambda x: (x * 2, library.entry(len(x))[0]), dynamic=True)(x)
     capture(lambda x: (x * 2, kept.append(library.entry(len(x))[0])), dynamic=True)(x)
     assert returned is kept[0] is library.entry(len(x))[0] and capture.graphs
+
+
+def test_a_cached_number_outlasts_the_variable_that_it_came_from(capture, library):
+    compiled, x = capture(lambda x: x * library.scaled(len(x)), dynamic=True), torch.ones(3)
+    assert compiled(x).tolist() == [6] * 3
+    library.SCALES[0] = 5
+    assert compiled(x).tolist() == [6] * 3 and capture.graphs
 
 
 def test_a_library_may_ask_what_is_installed_and_active(capture, library):

@@ -138,3 +138,9 @@ def test_a_branch_whose_test_calls_a_function_of_tensors_is_compiled(kernel):
     kernel.ok("x = torch.ones(2)\ndef energy(t): return t.square().sum()")
     kernel.ok("%%compile\nif energy(x) > 1:\n    best = x")
     assert kernel.facts("functions", "name", "graphs") == [("<best>", 1)] and kernel.value("best is x")
+
+
+def test_a_graph_that_falls_back_is_no_part_of_the_compiled_share(kernel):
+    kernel.ok("model, x = nn.Linear(2000, 2000), torch.ones(2000, 2000)")
+    outcome = kernel.ok("%%compile\ny = model(x).sum()\nx.mul_(2);")
+    assert "ran eagerly" in outcome.shown and f"was <y> at In[{outcome.count}]:2" in outcome.shown

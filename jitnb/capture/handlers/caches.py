@@ -72,15 +72,30 @@ def _varies(t: Tracer, argument: Traced) -> bool:
 
 def _work_out_sizes(t: Tracer, function: Traced, args: Args, kwargs: Keywords) -> Any:
     """Trace past the cache if the function only does arithmetic, since a key would fix the sizes. Else DECLINE."""
-    region, ops = t.recorder.region(), t.recorder.ops
+    region, ops, earlier = t.recorder.region(), t.recorder.ops, t.outside.on_read
+    variables: list[object] = []  # the globals that it reads and that may change, which a cached result outlasts
+
+    def note(table: Table, key: object) -> None:
+        entry = table.entries.get(key)
+        if (
+            type(entry) is Lazy
+            and type(table.real) is dict
+            and "__builtins__" in table.real
+            and not _is_fixed(entry.real)
+        ):
+            variables.append(key)
+
+    t.outside.on_read = note
     with t.watching_effects() as has_effects:
         try:
             result = t.resolve(t.invoke(function, *args, **kwargs))
         except (Break, Raised):
             result = DECLINE
+        finally:
+            t.outside.on_read = earlier
         if has_effects() or region.draws_random or region.writes_outside:
             raise native("is cached, has side effects, and is given a number that keeps changing", Hint.LIBRARY)
-    if t.recorder.ops > ops:
+    if t.recorder.ops > ops or variables:
         region.cut([])  # the real function makes the tensors
         return DECLINE
     # A list or an object that is the whole result may be state that its callers share.

@@ -37,7 +37,7 @@ from jitnb.capture.running.points import LoopHead, NativeCall, OptimizerSteps, P
 from jitnb.capture.running.recursion import room_to_compile
 from jitnb.capture.running.relocation import relocate
 from jitnb.capture.running.segments import Draft, Segment
-from jitnb.capture.running.uncompiled import Interpretation, Natively, unwind
+from jitnb.capture.running.uncompiled import Interpretation, Natively, charged_as_eager, unwind
 from jitnb.capture.tracing.frames import (
     Shape,
     after_call,
@@ -381,6 +381,7 @@ class CapturedProgram:
 
     def _compile_graph(self, recording: Recording, record: GraphRecord, variant: VariantRecord) -> Callable[..., Any]:
         assert recording.graph is not None
+        has_fallen_back = False
         try:
             with warnings.catch_warnings(action="ignore"):  # the segment repeats those that eager would give
                 compiled = self.compile_graph(recording.captured(self.is_repeated), self.options, record)
@@ -389,11 +390,13 @@ class CapturedProgram:
                 raise Unsupported("the compiled code would hold for only some values of a size that depends on data")
         except Unsupported as error:
             self._fall_back("unsupported", screened(str(error)), record.origin, rests_on=(variant,))
-            compiled = recording.graph.forward
+            compiled, has_fallen_back = recording.graph.forward, True
         # Our own back ends write to no input until nothing can raise. A graph that runs as it stands may.
         runs_as_recorded = callable(self.options.backend) or getattr(compiled, "__self__", compiled) is recording.graph
         if runs_as_recorded and recording.can_raise and recording.written:
             compiled = undoing_writes(compiled, recording.written)
+        if has_fallen_back:
+            compiled = charged_as_eager(compiled, self.unit)
         return never_stopped(compiled) if runs_as_recorded else compiled
 
     # --- the journal

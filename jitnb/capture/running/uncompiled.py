@@ -11,6 +11,7 @@ from jitnb.capture.running.concrete import Concrete, ReachedLoop
 from jitnb.capture.running.diversions import Handover
 from jitnb.capture.running.jumps import THROW, Detour, Jump
 from jitnb.journal.timesheet import Activity, EagerRun, doing
+from jitnb.journal.units import Unit
 
 if TYPE_CHECKING:
     from jitnb.capture.running.program import CapturedProgram
@@ -34,6 +35,16 @@ class Natively:
 
     def interrupt(self, error: BaseException, state: tuple[object, ...]) -> Jump:
         return Jump(TIDY, (Jump(THROW, (native.hide_our_frames(error),)), error, 1))
+
+
+def charged_as_eager(graph: Callable[..., object], unit: Unit) -> Callable[..., object]:
+    """For a graph that runs as it was captured, so that its time does not count as compiled."""
+
+    def run(*inputs: object) -> object:
+        with doing(Activity(EagerRun(unit))):
+            return graph(*inputs)
+
+    return run
 
 
 def unwind(machine: Concrete, error: BaseException, go_on: Callable[[], Jump]) -> Jump:
