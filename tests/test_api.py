@@ -100,6 +100,7 @@ def test_torch_compile_sees_the_original_of_a_compiled_function():
     assert operators == ["sin", "cos"] and len(jitnb.report(ours).to_dict()["graphs"]) == 1
 
 
+@pytest.mark.breaks("tensor_value")
 def test_a_break_that_was_edited_away_leaves_the_report():
     namespace = {}
     for body, breaks in (("x * x.sum().tolist()", 1), ("x * x.sum()", 0)):

@@ -69,8 +69,6 @@ def seen(monkeypatch):
 def pytest_runtest_call(item):
     result = yield
     seen = item.funcargs["seen"]
-    if "conformance" not in item.nodeid:
-        return result
     for name, found in (("breaks", seen.breaks), ("falls_back", seen.fallbacks)):
         mark = item.get_closest_marker(name)
         if mark is None or mark.args:

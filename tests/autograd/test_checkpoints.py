@@ -162,6 +162,8 @@ def before_more_work(self, y):
     ("ending", "is_eager"),
     [(appending, 1), (averaging, 1), (after_a_break, 0), (after_a_break_and_more_work, 1), (before_more_work, 0)],
 )
+@pytest.mark.breaks
+@pytest.mark.falls_back
 def test_side_effects_are_repeated_as_far_as_in_eager(ending, is_eager, stops_early, backend):
     def scenario(compile):
         model, x = Noting(ending), leaf(3, 3)
@@ -175,6 +177,7 @@ def test_side_effects_are_repeated_as_far_as_in_eager(ending, is_eager, stops_ea
     assert any("ends in a side effect" in reason for reason in reasons) == (is_eager and stops_early)
 
 
+@pytest.mark.falls_back("unsupported")
 def test_a_hook_on_the_last_of_several_blocks_fires_once():
     def scenario(compile):
         model, seen = nn.Sequential(*(Noting(before_more_work) for _ in range(8))), []

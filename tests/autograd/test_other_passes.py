@@ -163,6 +163,7 @@ def test_fourth_derivative_and_a_tangent_with_a_history():
     compiled_whole(scenario)
 
 
+@pytest.mark.breaks("data_dependent_shape")
 def test_a_mask_and_a_number_that_vary():
     def scenario(compile):
         f, found = compile(lambda x, scale: (x[x > 0] * scale).sin().sum()), []
@@ -181,6 +182,7 @@ def test_a_mask_and_a_number_that_vary():
         lambda y, x, seeds: torch.func.vmap(lambda seed: grad(y, x, seed, create_graph=True)[0])(seeds),
     ],
 )
+@pytest.mark.falls_back("unsupported")
 def test_a_batched_jacobian_is_differentiated(jacobian):
     def scenario(compile):
         x = leaf(3)
@@ -190,6 +192,7 @@ def test_a_batched_jacobian_is_differentiated(jacobian):
     agree(scenario)
 
 
+@pytest.mark.falls_back("unsupported")
 def test_formulas_that_look_at_data():
     def f(x):
         return x.outer(x).trace().sin() + x.scatter_reduce(0, torch.tensor([0, 0, 1]), x, "prod").square().sum()
@@ -211,11 +214,13 @@ def test_a_transform_in_the_graph(dynamic):
     compiled_whole(scenario, dynamic=dynamic)
 
 
+@pytest.mark.falls_back("unsupported")
 def test_a_batched_hessian():
     hessian = torch.autograd.functional.hessian
     agree(lambda compile: hessian(compile(lambda x: (x.sin() * x.sum()).sum()), leaf(3), vectorize=True))
 
 
+@pytest.mark.falls_back("unsupported")
 def test_sizes_that_never_repeat_stop_being_traced(monkeypatch):
     monkeypatch.setattr(tuning, "SIZES_OF_PASS", 1)
     monkeypatch.setattr(tuning, "DEBT_BEFORE_EAGER", 2 * tuning.CALLS_PER_MISS - 1)

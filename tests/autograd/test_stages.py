@@ -108,6 +108,7 @@ def test_data_swapped_after_the_forward_acts_as_in_eager():
     agree(scenario, "cpu")
 
 
+@pytest.mark.falls_back("unsupported")
 def test_failure_to_compile_the_backward_is_reported_once(monkeypatch):
     def broken(*args):
         raise KeyError("no rule")
@@ -124,6 +125,8 @@ def test_failure_to_compile_the_backward_is_reported_once(monkeypatch):
     assert len(caught) == 1 and "no rule" in jitnb.report(f).to_dict()["fallbacks"][0]["reason"]
 
 
+@pytest.mark.breaks("unsupported_tensor")
+@pytest.mark.falls_back("unsupported")
 def test_wrapper_subclass_as_input_and_as_gradient():
     f = lambda x: (x.sin() * 2).cumsum(0)
     compiled, x, pair = jitnb.compile(f, backend="cpu"), leaf(3), TwoTensor(leaf(3).detach(), leaf(3).detach())
@@ -133,6 +136,7 @@ def test_wrapper_subclass_as_input_and_as_gradient():
     assert any("subclass" in entry["reason"] for entry in jitnb.report(compiled).to_dict()["fallbacks"])
 
 
+@pytest.mark.no_kernels
 def test_complex_numbers():
     def scenario(compile):
         x = leaf(3, dtype=torch.float32)
@@ -261,6 +265,7 @@ def test_zeros_that_have_no_memory_go_to_the_compiled_backward():
     assert not jitnb.report(compiled).to_dict()["fallbacks"]
 
 
+@pytest.mark.falls_back("unsupported")
 def test_batched_gradients():
     def scenario(compile):
         return torch.autograd.functional.jacobian(compile(lambda x: x.sin() * x.sum()), leaf(3), vectorize=True)
@@ -268,6 +273,7 @@ def test_batched_gradients():
     agree(scenario)
 
 
+@pytest.mark.falls_back("unsupported")
 def test_function_transforms():
     f = lambda x: (x.sin() * x).sum()
     compiled, x = jitnb.compile(f, backend="check"), torch.randn(2, 3)
@@ -293,6 +299,7 @@ def test_one_graph_serves_all_sizes_and_numbers():
     assert len(agree(scenario, dynamic=True)) == 1
 
 
+@pytest.mark.falls_back("unsupported")
 def test_backward_that_cannot_be_traced_runs_eagerly_and_says_so():
     jitnb.reset()
     f = lambda x: torch.special.zeta(x, 2.0) * 2
@@ -314,6 +321,7 @@ def test_a_bug_in_the_backward_tracer_is_not_taken_for_a_limit(monkeypatch, plac
 
 
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+@pytest.mark.falls_back("unsupported")
 def test_a_symbolic_size_that_leaves_a_derivative_no_degrees_of_freedom():
     spread = lambda x: x.std(1, correction=3).sum()
     compiled = jitnb.compile(spread, dynamic=True)

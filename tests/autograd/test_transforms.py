@@ -165,6 +165,8 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("name", MISTAKES)
+@pytest.mark.breaks
+@pytest.mark.falls_back
 def test_a_mistake_raises_eagers_error(name):
     jitnb.reset()
     with pytest.raises((RuntimeError, ValueError)) as eager:
@@ -206,10 +208,14 @@ def the_break(scenario):
 
 
 @pytest.mark.parametrize("why", LEFT_TO_PYTHON)
+@pytest.mark.breaks("transform")
+@pytest.mark.falls_back("unsupported")
 def test_what_cannot_be_traced_is_a_reported_break(why):
     assert why in the_break(lambda compile: compile(lambda x: LEFT_TO_PYTHON[why](x * 2))(data(4, 3)))
 
 
+@pytest.mark.breaks("transform")
+@pytest.mark.falls_back("unsupported")
 def test_the_function_from_vjp_may_outlive_the_call():
     def scenario(compile):
         y, pull = compile(lambda x: vjp(torch.sin, x * 2))(data(3))

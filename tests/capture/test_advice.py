@@ -115,6 +115,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("hint", CASES, ids=lambda hint: hint.name)
+@pytest.mark.breaks
 def test_following_the_hint_of_a_cause_removes_its_break(capture, hint):
     words, broken, mended = CASES[hint]
     capture(broken)(X)
@@ -144,6 +145,7 @@ def test_no_native_call_lacks_a_cause():
     ],
 )
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.breaks("native_call")
 def test_the_reason_names_what_could_not_be_traced(capture, call, reason):
     capture(lambda x: [call(), x + 1][1])(X)
     assert [each.reason[: len(reason)] for each in capture.breaks] == [reason]
@@ -159,6 +161,7 @@ def test_the_reason_names_what_could_not_be_traced(capture, call, reason):
         lambda x: checkpoint(solve, x * WEIGHT, use_reentrant=False),
     ],
 )
+@pytest.mark.breaks
 def test_nobody_is_told_to_rewrite_a_library(capture, function):
     assert_same(capture(function)(X), function(X))
     assert {each.hint for each in capture.breaks} == {Hint.LIBRARY} and capture.graphs
@@ -166,11 +169,13 @@ def test_nobody_is_told_to_rewrite_a_library(capture, function):
         Capture()(function, fullgraph=True)(X)
 
 
+@pytest.mark.breaks("unsupported_tensor")
 def test_a_librarys_caller_is_told_of_an_argument_that_causes_the_break(capture):
     capture(lambda x: double(x))(X.to_sparse())
     assert [each.hint for each in capture.breaks] == ["Pass a plain dense tensor."]
 
 
+@pytest.mark.breaks("library_check")
 def test_turning_validation_off_removes_a_distributions_check(capture, monkeypatch):
     def mean(scale):
         try:

@@ -116,6 +116,8 @@ HINTS = {
 
 
 @pytest.mark.parametrize("kind", HINTS)
+@pytest.mark.breaks
+@pytest.mark.falls_back
 def test_each_hint_removes_its_break(capture, kind):
     broken, mended = HINTS[kind]
     got, want = capture(broken)(X.clone()), broken(X.clone())
@@ -128,6 +130,7 @@ def test_each_hint_removes_its_break(capture, kind):
     assert len(whole.graphs) == 1
 
 
+@pytest.mark.breaks("varying")
 def test_padding_removes_a_break_at_a_length_that_varies(capture):
     padded = Capture()
     plain, whole = (each(lambda rows: torch.stack(rows).sum(0)) for each in (capture, padded))
@@ -156,6 +159,7 @@ def test_every_refusal_of_the_recorder_is_a_kind_of_break():
     assert set(typing.get_args(refusal.Kind)) <= set(KINDS)
 
 
+@pytest.mark.breaks("print")
 def test_tensor_work_goes_on_after_a_break_in_a_callee_a_with_and_a_try(capture, capsys):
     def inner(x):
         with torch.no_grad():
@@ -211,6 +215,7 @@ def test_a_mistake_raises_eagers_exception_with_eagers_frames(capture, fullgraph
     assert (message, frames) == failure(f) and not capture.breaks
 
 
+@pytest.mark.breaks("native_call")
 def test_a_warning_points_at_the_users_line(capture):
     def f(x):
         warnings.warn("careful", stacklevel=1)
@@ -221,6 +226,7 @@ def test_a_warning_points_at_the_users_line(capture):
     assert (seen[0].filename, seen[0].lineno) == (__file__, inspect.getsourcelines(f)[1] + 1)
 
 
+@pytest.mark.breaks("print", "tensor_value")
 def test_a_training_loop_compiles_its_body_once(capture, capsys):
     def train(model, optimizer, batches):
         total = 0.0
@@ -245,6 +251,7 @@ def test_a_training_loop_compiles_its_body_once(capture, capsys):
     assert [each.kind for each in capture.breaks if not each.is_boundary] == ["tensor_value", "print"]
 
 
+@pytest.mark.breaks("requested")
 def test_layers_that_differ_each_resume_at_a_point_of_their_own(capture):
     class Layer(nn.Linear):
         def forward(self, x):
@@ -258,6 +265,7 @@ def test_layers_that_differ_each_resume_at_a_point_of_their_own(capture):
     assert len(capture.graphs) == 12 and not capture.recompiles and not capture.fallbacks
 
 
+@pytest.mark.breaks("requested", "varying")
 def test_a_growing_list_ends_up_as_a_break_and_not_as_endless_compiles(capture):
     def f(x):
         outs = []
@@ -271,6 +279,7 @@ def test_a_growing_list_ends_up_as_a_break_and_not_as_endless_compiles(capture):
     assert "varying" in capture.kinds and len(capture.graphs) < 9
 
 
+@pytest.mark.breaks("live_generator", "outside_iterator", "tensor_value")
 def test_a_break_inside_a_context_manager_made_from_a_generator(capture):
     log = []
 
@@ -291,6 +300,7 @@ def test_a_break_inside_a_context_manager_made_from_a_generator(capture):
     assert log == ["in", 4.0, "out"] and len(capture.graphs) == 2
 
 
+@pytest.mark.breaks("live_generator", "outside_iterator")
 def test_a_dropped_generator_runs_its_finally_clause(capture):
     def source(log):
         try:
@@ -303,6 +313,7 @@ def test_a_dropped_generator_runs_its_finally_clause(capture):
     assert log == ["closed"]
 
 
+@pytest.mark.breaks("native_call", "requested")
 def test_an_object_that_is_no_longer_used_stays_alive_until_the_function_ends(capture):
     log = []
 
@@ -321,6 +332,7 @@ def test_an_object_that_is_no_longer_used_stays_alive_until_the_function_ends(ca
     assert log == ["working", "released"]
 
 
+@pytest.mark.breaks("disabled", "requested")
 def test_torchs_own_marks_are_honoured(capture):
     calls = []
 
@@ -343,6 +355,8 @@ def test_torchs_own_marks_are_honoured(capture):
     assert capture.kinds == ["disabled", "requested"] and len(calls) == asked and not torch.compiler.is_compiling()
 
 
+@pytest.mark.breaks("limit")
+@pytest.mark.falls_back("limit")
 def test_deep_recursion_is_left_to_python(capture):
     def down(x, n):
         return x + 1 if n == 0 else down(x, n - 1)
@@ -351,6 +365,8 @@ def test_deep_recursion_is_left_to_python(capture):
     assert capture.kinds == ["limit"] and capture.fallbacks[0].kind == "limit"
 
 
+@pytest.mark.breaks("limit", "tensor_value")
+@pytest.mark.falls_back("limit")
 def test_a_long_python_loop_after_a_break_is_native_from_the_next_call(capture):
     def f(x):
         total = int(x.sum())
@@ -385,6 +401,8 @@ def test_a_graph_that_raises_is_redone_with_the_same_random_numbers(capture):
     assert len(capture.graphs) == 1
 
 
+@pytest.mark.breaks("print")
+@pytest.mark.falls_back("limit")
 def test_a_long_loop_with_a_break_and_no_tensor_work_is_native_from_the_next_call(capture):
     def f(x):
         total = 0
@@ -402,6 +420,7 @@ def test_a_long_loop_with_a_break_and_no_tensor_work_is_native_from_the_next_cal
 
 
 @pytest.mark.parametrize("f", [lambda x: x + sum(range(10**6)), lambda x: x + max([0] * 10**6)])
+@pytest.mark.breaks("native_call")
 def test_a_huge_container_is_not_traced(capture, f):
     assert_same(capture(f)(X), f(X))
     assert set(capture.kinds) == {"native_call"} and len(capture.graphs) == 1
@@ -420,6 +439,7 @@ def test_a_mistake_that_has_been_mended_leaves_no_break(capture):
     assert not capture.breaks and capture.graphs[-1].ops >= 2
 
 
+@pytest.mark.breaks("disabled")
 def test_a_disabled_module_is_still_a_module(capture):
     model = nn.Sequential(nn.Tanh(), jitnb.disable(nn.Linear(3, 3)), nn.Tanh())
     assert_same(capture(model)(X), model(X))
@@ -427,6 +447,7 @@ def test_a_disabled_module_is_still_a_module(capture):
 
 
 @pytest.mark.parametrize("rows", [lambda x: x, lambda x: (x[t] for t in range(len(x)))], ids=["rows", "range"])
+@pytest.mark.breaks
 def test_a_loop_over_a_length_that_keeps_changing_stops_being_unrolled(capture, rows):
     def f(x):
         h = x[0]

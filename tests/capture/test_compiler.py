@@ -76,6 +76,7 @@ def test_a_change_of_mode_is_told_from_a_change_of_input(capture):
     assert [each.cause for each in capture.recompiles] == ["mode", "input"]
 
 
+@pytest.mark.falls_back("budget")
 def test_past_the_budget_new_cases_run_eagerly_and_the_culprit_is_named(capture):
     def f(x, name):
         return getattr(x, name)()
@@ -88,6 +89,7 @@ def test_past_the_budget_new_cases_run_eagerly_and_the_culprit_is_named(capture)
     assert capture.variants[0].hits == 2
 
 
+@pytest.mark.breaks("print")
 def test_running_a_cell_again_compiles_nothing_and_moves_the_report(capture):
     namespace = {}
     for run in range(50):
@@ -99,6 +101,7 @@ def test_running_a_cell_again_compiles_nothing_and_moves_the_report(capture):
     assert (capture.breaks[0].origin.file, capture.breaks[0].origin.line) == ("<cell 49>", 15 + 49)
 
 
+@pytest.mark.breaks("print")
 def test_an_object_of_an_earlier_class_is_no_instance_of_the_new_one(capture):
     namespace = run_cell(CELL, {})
     model = namespace["Net"]()
@@ -168,6 +171,7 @@ def test_only_functions_and_modules_can_be_compiled(capture, target):
         jitnb.disable(target)
 
 
+@pytest.mark.breaks("tensor_value")
 def test_threads_share_compiled_code(capture):
     compiled, results = capture(lambda x: x * x.sum().tolist()), []
     threads = [threading.Thread(target=lambda: results.extend(compiled(X) for _ in range(50))) for _ in range(4)]
@@ -198,6 +202,8 @@ def _raising(error):
 
 
 @pytest.mark.parametrize("backend", [_raising(KeyError("oops")), lambda *_: _raising(KeyError("oops"))])
+@pytest.mark.breaks("print")
+@pytest.mark.falls_back("bug")
 def test_a_bug_runs_eagerly_and_says_so_once_unless_strict(capture, monkeypatch, capsys, backend):
     with pytest.raises(KeyError, match="oops"):
         _with_backend(capture, backend)[0](X)
@@ -209,11 +215,14 @@ def test_a_bug_runs_eagerly_and_says_so_once_unless_strict(capture, monkeypatch,
     assert capsys.readouterr().err.count("oops") == 1
 
 
+@pytest.mark.breaks("print")
+@pytest.mark.falls_back("unsupported")
 def test_a_graph_that_the_back_end_declines_runs_as_it_is(capture):
     assert_same(_with_backend(capture, _raising(Unsupported("too odd")))[0](X), X + 1)
     assert [(each.kind, each.reason) for each in capture.fallbacks] == [("unsupported", "too odd")]
 
 
+@pytest.mark.falls_back("unsupported")
 def test_an_unknown_python_runs_eagerly_with_one_message(capture, monkeypatch, capsys):
     monkeypatch.setattr(decoder, "IS_SUPPORTED", False)
     compiled = capture(lambda x: x + 1)
@@ -221,6 +230,7 @@ def test_an_unknown_python_runs_eagerly_with_one_message(capture, monkeypatch, c
     assert capsys.readouterr().err.count("does not know the bytecode") == 1 and not capture.graphs
 
 
+@pytest.mark.falls_back("unsupported")
 def test_under_a_transform_the_function_runs_eagerly(capture):
     compiled = capture(lambda x: x.sin().sum())
     compiled(X)
@@ -238,6 +248,7 @@ def test_a_compiled_module_follows_its_original_into_another_class(capture):
 
 
 @pytest.mark.parametrize("when", ["compiling", "running"])
+@pytest.mark.breaks("requested")
 def test_an_interrupt_passes_through_the_users_with_and_try_blocks(capture, when):
     interrupt = _raising(KeyboardInterrupt())
     capture.compiler = Compiler(interrupt if when == "compiling" else lambda *_: interrupt, capture.journal)
@@ -314,6 +325,7 @@ def f(x, mode): return x * (mode.gain() if mode is Mode.ON else -1), (Mode.OFF, 
     assert_same(compiled(X, members[-1]), namespace["f"](X, members[-1]))  # a member of the earlier class
 
 
+@pytest.mark.breaks("disabled")
 def test_a_disabled_modules_forward_is_not_traced(capture):
     model = jitnb.disable(nn.Linear(3, 2))
     assert_same(capture(lambda x: model.forward(x) + model(x))(X), model(X) * 2)

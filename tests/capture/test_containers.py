@@ -55,6 +55,7 @@ def test_a_set_has_eagers_order_inside_the_graph_and_after_it(capture, name):
     assert len(capture.graphs) == 5
 
 
+@pytest.mark.breaks("native_call")
 def test_a_set_of_objects_is_walked_by_python(capture):
     layers = [torch.nn.Linear(3, 3) for _ in range(9)]
     f = lambda x: (x + 1, [layers.index(each) for each in list(set(layers))])
@@ -63,6 +64,7 @@ def test_a_set_of_objects_is_walked_by_python(capture):
 
 
 @pytest.mark.parametrize("pause", [lambda: None, sys.stdout.flush], ids=["whole", "with a break"])
+@pytest.mark.breaks
 def test_a_loop_sees_changes_to_the_deque_that_it_walks(capture, pause):
     def f(x):
         queue = deque([1, 2, 3], maxlen=3)
@@ -81,6 +83,7 @@ def test_a_loop_sees_changes_to_the_deque_that_it_walks(capture, pause):
 
 
 @pytest.mark.parametrize("add", [set.add, deque.append])
+@pytest.mark.breaks("outside_iterator")
 def test_growing_what_a_loop_walks_raises_eagers_error(capture, add):
     def f(x):
         container = add.__objclass__([1])
@@ -115,6 +118,7 @@ def test_a_librarys_cache_is_asked_on_each_call(capture, monkeypatch):
     assert len(capture.graphs) == 2
 
 
+@pytest.mark.breaks("native_call")
 def test_a_cached_function_sees_the_grad_mode_of_its_call(capture):
     @functools.cache
     def gain():
@@ -144,6 +148,7 @@ class _Table:
 
 
 @pytest.mark.parametrize("f", [_reads_its_frame, _makes_a_query])
+@pytest.mark.breaks("unsupported_code")
 def test_a_function_whose_variables_are_read_by_name_runs_in_python(capture, f):
     assert_same(capture(lambda x: f(x + 1))(X), X * 4)
     assert capture.kinds == ["unsupported_code"] and capture.graphs

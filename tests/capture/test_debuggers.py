@@ -45,6 +45,7 @@ def tracing(module="a_coverage_tool"):
         sys.settrace(before)
 
 
+@pytest.mark.falls_back("unsupported")
 def test_a_tracer_sees_each_line_of_warm_code_and_the_report_says_why(capture):
     compiled = capture(f)
     compiled(X)
@@ -55,6 +56,7 @@ def test_a_tracer_sees_each_line_of_warm_code_and_the_report_says_why(capture):
     assert ["under a debugger or tracer (a_coverage_tool)" in each.reason for each in capture.fallbacks] == [True]
 
 
+@pytest.mark.falls_back("unsupported")
 def test_a_breakpoint_stops_with_the_variables_there(capture):
     output, compiled = io.StringIO(), capture(f)
     debugger = pdb.Pdb(stdin=io.StringIO("continue\np y\ncontinue\n"), stdout=output, nosigint=True, readrc=False)
@@ -67,6 +69,7 @@ def test_a_breakpoint_stops_with_the_variables_there(capture):
     assert "tensor([2., 2., 2.])" in output.getvalue() and len(capture.graphs) == 1
 
 
+@pytest.mark.breaks("unsupported_code")
 def test_a_function_that_starts_a_debugger_has_a_real_frame(capture):
     class Peeking(bdb.Bdb):
         def set_trace(self):
@@ -91,6 +94,7 @@ def test_profilers_leave_the_compiler_on(capture):
     assert not lines and [each.hits for each in capture.variants] == [2] and not capture.fallbacks
 
 
+@pytest.mark.falls_back("unsupported")
 def test_the_kernels_debugger_counts_only_while_it_has_a_breakpoint(capture, monkeypatch):
     engine = types.SimpleNamespace(breakpoints={__file__: {}}, function_breakpoint_name_to_breakpoint={})
     engine.threading_current_thread = threading.current_thread

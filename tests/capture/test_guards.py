@@ -161,6 +161,7 @@ def test_a_patched_library_function_is_noticed(capture, monkeypatch):
     assert_same(compiled(x), x * 7)
 
 
+@pytest.mark.breaks("tensor_value")
 def test_compiled_code_keeps_none_of_the_users_objects_alive(capture):
     class Model(nn.Linear):
         def forward(self, x):
@@ -225,6 +226,7 @@ def test_an_edit_of_a_method_that_the_user_has_added_to_tensors_is_noticed(captu
     assert len(capture.graphs) == 2
 
 
+@pytest.mark.breaks("native_call")
 def test_a_patch_of_a_tensor_method_is_applied_once(capture, monkeypatch):
     x, original = torch.ones(2), torch.Tensor.sin
     capture(lambda x: x.sin())(x)

@@ -90,6 +90,7 @@ def test_random_numbers_are_inputs_of_one_graph(capture):
     assert len(capture.graphs) == 1
 
 
+@pytest.mark.breaks("native_call")
 def test_the_spare_gaussian_of_a_generator_is_seen_by_draws_and_by_code(capture):
     def f(x, generator):
         first, spare = generator.gauss(0, 1), generator.gauss_next
@@ -117,6 +118,7 @@ def test_the_spare_gaussian_is_seen_through_the_generators_dictionary(capture):
     assert len(capture.graphs) == 1
 
 
+@pytest.mark.breaks("native_call")
 def test_a_random_number_that_decides_a_branch_is_a_break(capture):
     def f(x):
         for _ in range(3):
@@ -142,6 +144,7 @@ def test_a_pure_cached_function_is_no_break_and_keeps_its_cache(capture):
 
 
 @pytest.mark.parametrize("body", ["log.append(1) or 2", "torch.rand(3)", "state['scale']"])
+@pytest.mark.breaks("native_call")
 def test_a_cached_function_that_sees_or_changes_anything_runs_in_its_place(capture, body):
     def run(compile):
         log, state = [], {"scale": 1}
@@ -186,6 +189,7 @@ def test_a_dropout_rate_that_changes_is_an_input():
         lambda x, n: {n: x * 2}.popitem()[1] + 1,
     ],
 )
+@pytest.mark.breaks("varying")
 def test_an_operation_that_needs_each_exact_value_becomes_a_break(capture, f):
     assert_calls_agree(capture(f, recompile_limit=5), f, [(X, n) for n in range(2, 12)])
     assert set(capture.kinds) == {"varying"} and not capture.fallbacks
@@ -217,6 +221,7 @@ def test_emptying_a_list_guards_no_length(capture):
     assert not capture.recompiles
 
 
+@pytest.mark.breaks("data_dependent_shape", "requested")
 def test_changes_are_told_in_the_users_names(capture):
     def f(x, rows):
         for row in rows:
@@ -240,6 +245,7 @@ def test_a_change_in_what_inputs_share_is_no_change_of_mode(capture):
     assert [each.cause for each in capture.recompiles] == ["input"]
 
 
+@pytest.mark.breaks("varying")
 def test_a_loop_over_a_list_whose_length_keeps_changing_is_compiled_pass_by_pass(capture):
     def f(x, gains):
         for gain in gains:
@@ -250,6 +256,8 @@ def test_a_loop_over_a_list_whose_length_keeps_changing_is_compiled_pass_by_pass
     assert capture.kinds == ["varying"] and len(capture.graphs) <= 5 and not capture.fallbacks
 
 
+@pytest.mark.breaks("limit", "varying")
+@pytest.mark.falls_back("limit")
 def test_a_function_in_which_every_length_varies_is_left_to_python(capture):
     def f(rewards, log_probabilities):
         total, returns = 0, []
@@ -302,6 +310,7 @@ def test_an_assignment_of_many_values_under_a_mask_is_no_break(capture):
     assert not capture.kinds and len(capture.graphs) == 1
 
 
+@pytest.mark.breaks("tensor_identity")
 def test_an_assignment_of_data_does_not_rely_on_inputs_that_happen_to_share_memory(capture):
     def f(target, source):
         target.data = source.data
@@ -313,6 +322,7 @@ def test_an_assignment_of_data_does_not_rely_on_inputs_that_happen_to_share_memo
     assert capture.kinds == ["tensor_identity"]
 
 
+@pytest.mark.breaks("tensor_identity", "unsupported_tensor")
 def test_an_assignment_of_conjugated_data_is_made(capture):
     def f(z):
         z.data = z.data.conj()
@@ -349,6 +359,7 @@ def test_text_that_fails_for_some_values_raises_in_its_place(capture, text):
     assert capture.graphs and not capture.fallbacks
 
 
+@pytest.mark.breaks("native_call")
 def test_a_cache_evicts_in_the_middle_of_a_call(capture):
     zeros = functools.lru_cache(maxsize=1)(lambda size: torch.zeros(size))
 
@@ -360,6 +371,7 @@ def test_a_cache_evicts_in_the_middle_of_a_call(capture):
     assert capture.graphs
 
 
+@pytest.mark.breaks("assertion")
 def test_a_check_that_keeps_failing_becomes_a_break():
     def f(x):
         try:
@@ -374,6 +386,7 @@ def test_a_check_that_keeps_failing_becomes_a_break():
     assert [(each["kind"], each["count"]) for each in jitnb.report(compiled).to_dict()["breaks"]] == [("assertion", 4)]
 
 
+@pytest.mark.breaks("outside_iterator")
 def test_a_loop_over_a_data_loader_is_one_break_and_no_recompile(capture):
     def f(loader):
         total = torch.zeros(())
@@ -385,6 +398,7 @@ def test_a_loop_over_a_data_loader_is_one_break_and_no_recompile(capture):
     assert capture.kinds == ["outside_iterator"] and not capture.recompiles
 
 
+@pytest.mark.breaks("requested")
 def test_leaving_a_loop_that_holds_a_break_is_no_recompile(capture):
     def f(x):
         for _ in range(4):
@@ -411,6 +425,7 @@ def test_a_recompile_says_truly_what_comes_of_it(capture, calls, outcome):
 
 
 @pytest.mark.parametrize("make_rows", [lambda n: torch.ones(n, 3), lambda n: [X] * n])
+@pytest.mark.breaks
 def test_a_length_that_changes_along_with_other_things_is_to_blame(capture, make_rows):
     def f(rows, gain):
         total = X * gain
@@ -435,6 +450,7 @@ def test_a_string_whose_class_alone_is_asked_for_is_not_guarded(capture):
     assert_calls_agree(compiled, f, [({"x": X, "file": X},)])
 
 
+@pytest.mark.breaks("native_call")
 def test_a_hook_that_is_registered_for_each_call_compiles_once(capture):
     def run(call, **options):
         seen = []
@@ -491,6 +507,7 @@ def test_a_changing_key_finds_what_has_just_been_written(capture):
         assert_same(*(g(each, each if is_shared else {}, key) for g, each in zip((compiled, f), tables)))
 
 
+@pytest.mark.breaks("backward_hook")
 def test_a_backward_hook_that_is_registered_for_each_call_compiles_once(capture):
     model, seen = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 1)), []
     compiled = capture(model)

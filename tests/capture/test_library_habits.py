@@ -74,6 +74,7 @@ def test_cached_arithmetic_on_sizes_serves_every_size(capture, library):
     assert len(capture.graphs) == 1 and not capture.breaks
 
 
+@pytest.mark.breaks("native_call")
 def test_a_cache_of_more_than_arithmetic_keeps_what_it_holds(capture, library):
     def function(x):
         return x[:, 0] + library.noise(len(x))[0] + library.offset(len(x)) + library.ramp(len(x))[0]

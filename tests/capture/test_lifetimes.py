@@ -230,6 +230,7 @@ def _log_of(function):
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.breaks
 def test_objects_are_released_in_eagers_order(capture, name):
     compiled, want = capture(CASES[name]), _log_of(CASES[name])
     assert [_log_of(compiled) for _ in range(3)] == [want] * 3
@@ -238,6 +239,7 @@ def test_objects_are_released_in_eagers_order(capture, name):
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.breaks
 def test_the_interpreter_releases_them_in_that_order_too(capture, monkeypatch, name):
     """Only the first segment is compiled, as when the others have spent their budgets."""
     admits = CapturedProgram.admits
@@ -250,6 +252,7 @@ def test_the_interpreter_releases_them_in_that_order_too(capture, monkeypatch, n
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.breaks("native_call")
 def test_a_training_loop_loses_no_line_of_a_file_that_it_never_closes(tmp_path):
     path, model = tmp_path / "log", torch.nn.Linear(3, 1)
     optimizer = torch.optim.Adam(model.parameters())
@@ -273,6 +276,7 @@ def test_a_training_loop_loses_no_line_of_a_file_that_it_never_closes(tmp_path):
     assert report["graphs"] and not report["fallbacks"]
 
 
+@pytest.mark.breaks("native_call")
 def test_the_first_call_keeps_neither_its_tensors_nor_its_callers_variables():
     def step(x, weight):
         hidden = (x * weight).sin()

@@ -26,6 +26,7 @@ def test_every_difference_is_named(capture):
     assert [name for name, _, _ in last_changes(capture)] == ["mode", "x.dtype", "x.shape"]
 
 
+@pytest.mark.falls_back("budget")
 def test_a_value_that_changed_once_is_not_said_to_keep_changing(capture):
     compiled = capture(lambda x, y: x.sin() + y, recompile_limit=2)
     x = torch.ones(2)

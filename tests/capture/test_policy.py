@@ -77,6 +77,7 @@ def hits(capture):
     return sum(each.hits for each in capture.variants)
 
 
+@pytest.mark.falls_back("limit")
 def test_a_tiny_module_is_compiled_at_first_and_then_runs_eagerly(capture):
     model, x = nn.Sequential(nn.Linear(2, 2)), torch.ones(2)
     compiled = capture(model)
@@ -87,6 +88,8 @@ def test_a_tiny_module_is_compiled_at_first_and_then_runs_eagerly(capture):
     assert ["too little tensor work" in each.reason for each in capture.fallbacks] == [True]
 
 
+@pytest.mark.breaks("unsupported_code")
+@pytest.mark.falls_back("limit")
 def test_a_tiny_module_that_a_library_calls_is_left_alone_with_its_children(capture, soon):
     model, inputs = nn.Sequential(nn.Linear(2, 2)), list(torch.randn(40, 2))
     f = lambda: run_natively(model, inputs)
@@ -96,6 +99,8 @@ def test_a_tiny_module_that_a_library_calls_is_left_alone_with_its_children(capt
 
 
 @pytest.mark.parametrize(("width", "rests"), [(2, True), (600, False)])
+@pytest.mark.breaks("unsupported_code")
+@pytest.mark.falls_back
 def test_a_caller_stays_compiled_for_the_sake_of_a_module_that_pays(capture, soon, width, rests):
     model, inputs = nn.Linear(width, width), [torch.ones(width)]
     compiled = capture(lambda: run_natively(model, inputs))
@@ -114,6 +119,7 @@ def test_code_that_pays_or_must_be_a_graph_stays_compiled(capture, soon, size, o
     assert hits(capture) == 12 and not capture.fallbacks
 
 
+@pytest.mark.falls_back("limit")
 def test_larger_inputs_are_compiled_again(capture, soon):
     compiled = capture(lambda x: x.sin())
     for size in [2] * 5 + [200_000] * 20:
@@ -142,6 +148,8 @@ def f(x):
         ("data = torch.ones(100_000, 2)", True),
     ],
 )
+@pytest.mark.breaks("print")
+@pytest.mark.falls_back("limit")
 def test_only_an_edit_starts_a_light_loop_afresh(capture, soon, edit, is_afresh):
     world, x = run_cell(CELL, {}), torch.ones(2)
     capture(world["f"])(x)
@@ -151,6 +159,7 @@ def test_only_an_edit_starts_a_light_loop_afresh(capture, soon, edit, is_afresh)
     assert capture.fallbacks and (hits(capture) > before) == is_afresh
 
 
+@pytest.mark.falls_back("limit", "unsupported")
 def test_a_checkpoint_recomputes_a_call_that_has_since_been_left_to_python(soon, seen):
     layer, x = nn.Linear(2, 2), torch.ones(2, requires_grad=True)
     gradients = []
@@ -161,6 +170,8 @@ def test_a_checkpoint_recomputes_a_call_that_has_since_been_left_to_python(soon,
     assert seen.graphs and "too little" in seen.fallbacks["limit"]
 
 
+@pytest.mark.breaks("limit")
+@pytest.mark.falls_back("limit")
 def test_an_operator_on_hundreds_of_outside_tensors_is_left_to_python(capture):
     def f(samples):
         return torch.stack(samples).sum(0) * len(samples)

@@ -18,6 +18,7 @@ each_case = pytest.mark.parametrize("name", CORPUS)
 
 
 @each_case
+@pytest.mark.breaks
 def test_tracing_does_what_cpython_does(capture, name):
     compiled = capture(CORPUS[name], fullgraph=name not in NEEDS_PYTHON)
     for _ in range(2):
@@ -42,6 +43,7 @@ def test_the_concrete_interpreter_does_what_cpython_does(name):
 
 @each_case
 @pytest.mark.parametrize("stride", [1, 5])
+@pytest.mark.breaks
 def test_a_break_may_come_at_any_step(capture, monkeypatch, name, stride):
     """With a stride of 1 every step of the function is native. With 5 it also stops inside what it calls."""
     perform = Tracer.perform

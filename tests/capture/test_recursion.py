@@ -30,6 +30,8 @@ def room():
 
 
 @pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.breaks
+@pytest.mark.falls_back("limit")
 def test_a_compiled_function_calls_itself_as_deep_as_eager_and_fails_like_it(capture, monkeypatch, room, name):
     monkeypatch.setattr(limits, "INLINING_DEPTH", 10)
     x, cell = torch.ones(3), run_cell(SOURCES[name], {"torch": torch})
@@ -43,6 +45,7 @@ def test_a_compiled_function_calls_itself_as_deep_as_eager_and_fails_like_it(cap
     assert {each.kind for each in capture.fallbacks} <= {"limit"}
 
 
+@pytest.mark.breaks("tensor_value")
 def test_modules_that_hold_their_like_are_no_recursion(capture):
     class Nest(torch.nn.Module):
         def __init__(self, depth):

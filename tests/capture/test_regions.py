@@ -67,6 +67,7 @@ def test_duplicates_closures_constant_types_and_containers_are_told_apart(captur
     assert_same(capture(f)(*args), f(*args))
 
 
+@pytest.mark.breaks("tensor_value")
 def test_a_body_may_break_write_to_its_inputs_and_raise(capture):
     log = []
 

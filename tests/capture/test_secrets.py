@@ -76,6 +76,7 @@ def _all_that_is_written(compiled, folder, capsys):
 
 
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.breaks
 def test_a_secret_is_in_no_output(route, tmp_path, capsys):
     compiled = jitnb.compile(ROUTES[route], backend="auto" if route == "an operator" else "eager")
     for key in (SECRET, OTHER):
@@ -86,6 +87,8 @@ def test_a_secret_is_in_no_output(route, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("kind", [KeyError, ValueError, Unsupported])
+@pytest.mark.falls_back
+@pytest.mark.no_kernels
 def test_a_failure_of_the_compiler_does_not_repeat_a_secret(kind, monkeypatch, tmp_path, capsys):
     def fail(*_):
         raise kind(f"no {SECRET} and no {[OTHER * 2]} here")
@@ -99,6 +102,7 @@ def test_a_failure_of_the_compiler_does_not_repeat_a_secret(kind, monkeypatch, t
     assert SECRET not in written and OTHER not in written and "<str of length" in written
 
 
+@pytest.mark.falls_back("unsupported")
 def test_a_backward_that_cannot_be_compiled_does_not_repeat_a_secret():
     compiled = jitnb.compile(lambda x: x + 1, backend="eager")
     compiled(X)

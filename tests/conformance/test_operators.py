@@ -15,6 +15,7 @@ LEFT_TO_ATEN = [
     "__rpow__",
     "_unsafe_masked_index_put_accumulate",
     "block_diag",
+    "cholesky",
     "fft.hfft",
     "fft.ifftn",
     "fft.irfft2",
@@ -53,8 +54,8 @@ VIEWS = [
     "split.list_args",
     "transpose",
 ]
+CUSTOM = ["nn.functional.linear_cross_entropy.chunked", "nn.functional.linear_cross_entropy.chunked_none"]  # boundaries
 BREAKS = {
-    "cholesky": "raises",
     "masked.amax": "native_call",
     "masked.cumsum": "native_call",
     "masked.logsumexp": "native_call",
@@ -68,7 +69,7 @@ BREAKS = {
 def marks_of(name):
     if name in BREAKS:
         return [pytest.mark.breaks(BREAKS[name]), pytest.mark.no_kernels]
-    return [pytest.mark.no_kernels] if name in LEFT_TO_ATEN or name in VIEWS else []
+    return [pytest.mark.no_kernels] if name in LEFT_TO_ATEN + VIEWS + CUSTOM else []
 
 
 # Chosen by name, so that the spread is the same with each release of torch.
@@ -85,7 +86,9 @@ CASES = [
 def test_operator_is_equal_to_eager(op, dtype, seen):
     compared, _ = check(op, dtype, sample_count=2)
     assert compared, "eager refused every sample"
-    if op.full_name not in BREAKS and op.full_name not in VIEWS:
+    if op.full_name in CUSTOM:
+        assert {each.kind for each in seen.break_records} == {"custom_operator"}
+    elif op.full_name not in BREAKS and op.full_name not in VIEWS:
         assert seen.has_run("library" if op.full_name in LEFT_TO_ATEN else "generated")
 
 

@@ -69,6 +69,7 @@ def test_the_example_may_select_one_element_or_none(example):
     assert_close(jitnb.export(function, (example,))(EXAMPLE), function(EXAMPLE))
 
 
+@pytest.mark.breaks("data_dependent_shape", "tensor_value")
 def test_it_can_be_compiled_and_its_input_may_vary_too(tmp_path):
     function = lambda x, k: (scatter_back(x), *checked_length(x), x[-k:] * k)
     program = jitnb.export(function, (EXAMPLE, 2), dynamic_shapes=({0: Dim("n", min=2)}, "k"))
@@ -127,6 +128,7 @@ ASSUMERS = [
 
 
 @pytest.mark.parametrize(("function", "message"), ASSUMERS)
+@pytest.mark.breaks
 def test_an_assumption_on_data_is_asserted(function, message, tmp_path):
     program = reloaded(jitnb.export(function, (EXAMPLE,)), tmp_path)
     assert_close(program(EXAMPLE * 1.25), function(EXAMPLE * 1.25))

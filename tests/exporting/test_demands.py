@@ -159,6 +159,7 @@ def test_all_of_a_module_argument_that_is_part_of_the_program_is_checked(change,
         program(layer(**change), C)
 
 
+@pytest.mark.breaks("disabled")
 def test_a_module_arguments_code_is_checked_when_the_program_is_compiled_or_exported():
     program, other = jitnb.export(lambda m, x: m(x), (layer(), C)), layer()
     for run in (jitnb.compile(program), jitnb.export(program, (layer(), C))):

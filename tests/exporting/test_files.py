@@ -92,6 +92,7 @@ def test_the_version_2_sample_opens_whole():
             program(layer, **named)
 
 
+@pytest.mark.breaks("native_call", "tensor_identity", "tensor_value")
 def test_the_sample_can_be_compiled_and_exported_again():
     shapes = {"x": {0: 2 * jitnb.Dim("n", min=2) + 1}, "options": {"k": "k"}}
     compiled = jitnb.compile(jitnb.load(SAMPLE), backend="aot_eager")

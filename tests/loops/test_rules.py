@@ -56,6 +56,8 @@ def observe(function, shapes):
     return result, torch.autograd.grad(result, args, torch.randn_like(result))
 
 
+@pytest.mark.falls_back("unsupported")
+@pytest.mark.no_kernels
 def test_a_write_to_part_of_an_expanded_input_reaches_all_of_it():
     x = torch.zeros(3).expand(2, 3)
     compiled = jitnb.compile(lambda x: x[1].add_(1).sum())
@@ -68,6 +70,7 @@ def test_a_flat_piece_whose_symbolic_size_is_zero_is_skipped_by_cat():
     torch.testing.assert_close(jitnb.compile(function, dynamic=True)(x), function(x))
 
 
+@pytest.mark.breaks("raises", "requested", "unsupported_tensor")
 def test_an_integer_tensor_that_has_come_to_require_grad():
     def function(x):
         counts = torch.zeros(4, dtype=torch.int64)
@@ -80,6 +83,7 @@ def test_an_integer_tensor_that_has_come_to_require_grad():
 
 
 @pytest.mark.parametrize("exponent", [3, -2, -0.5])
+@pytest.mark.no_kernels
 def test_powers_of_bfloat16_round_as_eagers_do(exponent):
     x = torch.linspace(0.1, 9, 40).bfloat16()
     assert torch.equal(jitnb.compile(lambda x: x**exponent, dynamic=False)(x), x**exponent)
@@ -87,6 +91,7 @@ def test_powers_of_bfloat16_round_as_eagers_do(exponent):
 
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
 @pytest.mark.parametrize("size, count", [(7, 21), (26, 22), (14, 46), (2, 82), (10, 15), (6, 74)])
+@pytest.mark.no_kernels
 def test_the_nearest_element_is_the_one_that_eager_picks(mode, size, count):
     function, x = lambda x: F.interpolate(x, count, mode=mode), torch.arange(float(size)).view(1, 1, size)
     jitnb.reset()

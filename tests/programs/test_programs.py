@@ -15,6 +15,7 @@ SEEDS = {"cpu": range(25), "triton": range(25, 40), "reference": range(60, 66), 
 
 
 @pytest.mark.parametrize("backend", SEEDS)
+@pytest.mark.falls_back
 def test_random_programs_equal_eager(backend):
     if backend == "triton":
         pytest.importorskip("triton")

@@ -125,6 +125,7 @@ def two_derivatives(function):
     ("backward", "breaks"),
     [(with_a_block_without_grad, []), (with_a_branch_on_grad_mode, []), (with_another_function, ["custom_function"])],
 )
+@pytest.mark.breaks
 def test_a_backward_that_depends_on_grad_mode(backward, breaks):
     square = squaring(backward)
     function = lambda x: square(x.exp())
@@ -140,6 +141,7 @@ def test_once_differentiable_refuses_a_second_derivative():
             two_derivatives(each)
 
 
+@pytest.mark.breaks("custom_function")
 def test_a_backward_that_reads_state_stays_live():
     settings = {"gain": 1.0}
 
@@ -155,6 +157,7 @@ def test_a_backward_that_reads_state_stays_live():
     assert "reads settings" in facts(compiled)["breaks"][0]["reason"]
 
 
+@pytest.mark.breaks("custom_function")
 def test_a_backward_with_an_effect_has_it_on_every_call():
     class Counted(torch.autograd.Function):
         @staticmethod
@@ -178,6 +181,7 @@ def test_checkpoint_is_inlined(is_reentrant):
     assert_as_eager(lambda x: checkpoint(block, x, 3, use_reentrant=is_reentrant).cos(), leaf(4, 4), fullgraph=True)
 
 
+@pytest.mark.breaks("checkpoint")
 def test_checkpoint_repeats_its_side_effects_as_eager_does():
     runs = []
 
@@ -204,6 +208,7 @@ def scoped(x, left):
 
 
 @pytest.mark.parametrize("left, breaks", [(0, []), (1, ["checkpoint"])])
+@pytest.mark.breaks
 def test_a_library_may_change_a_setting_in_a_checkpoint_if_it_puts_it_back(left, breaks):
     library = {}
     exec(builtins.compile(SCOPED, str(Path(pytest.__file__).with_name("scoped.py")), "exec"), library)
@@ -213,6 +218,7 @@ def test_a_library_may_change_a_setting_in_a_checkpoint_if_it_puts_it_back(left,
 
 
 @pytest.mark.filterwarnings("ignore:Error detected in")
+@pytest.mark.falls_back("unsupported")
 def test_anomaly_detection_runs_eagerly_and_names_the_operator():
     compiled = assert_as_eager(lambda x: ((x * 0).sqrt() * 0).sin(), leaf(3).detach())
     compiled(leaf(3))
@@ -224,6 +230,7 @@ def test_anomaly_detection_runs_eagerly_and_names_the_operator():
     assert len(jitnb.report(compiled).to_dict()["graphs"]) == 2
 
 
+@pytest.mark.breaks("backward_hook")
 def test_hook_on_an_intermediate():
     def function(x):
         hidden = x.sin()

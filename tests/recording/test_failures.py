@@ -65,6 +65,7 @@ def test_a_planted_error_is_raised(monkeypatch, owner, name, error):
         lambda x: len(x.sum()),
     ],
 )
+@pytest.mark.breaks
 def test_the_users_mistake_raises_as_in_eager(mistake):
     with pytest.raises(Exception) as eager:
         mistake(torch.ones(2))

@@ -98,6 +98,7 @@ def test_numpy_breaks_no_graph_and_is_never_stale(function):
         torch.testing.assert_close(compiled(leaf(2, 3), array), function(leaf(2, 3), array))
 
 
+@pytest.mark.breaks("native_call")
 def test_numpy_sees_the_graphs_write_and_the_graph_sees_numpys():
     def function(array):
         tensor = torch.from_numpy(array).add_(1)
@@ -116,6 +117,7 @@ def test_equal_numpy_calls_give_separate_arrays():
     assert a is not b
 
 
+@pytest.mark.breaks("native_call")
 def test_numpy_random_draws_on_every_call():
     compiled = compile(lambda x: x * np.random.rand())
     np.random.seed(0)
@@ -124,6 +126,7 @@ def test_numpy_random_draws_on_every_call():
     assert got == [np.random.rand() for _ in range(3)]
 
 
+@pytest.mark.breaks("unsupported_tensor")
 def test_sparse_tensor_breaks_with_a_reason():
     sparse = torch.eye(3).to_sparse()
     assert_as_eager(lambda x: torch.mm(sparse, x.sin()).cos(), leaf(3, 3), breaks=["unsupported_tensor"])

@@ -102,6 +102,7 @@ def test_a_changing_deviation_of_normal_is_an_input():
         compiled(x, -1.0)
 
 
+@pytest.mark.breaks("data_dependent_shape", "tensor_value", "unsupported_operator")
 def test_packed_sequences():
     layer = nn.GRU(4, 3)
 

@@ -56,6 +56,7 @@ def f(x):
 """
 
 
+@pytest.mark.breaks("requested", "tensor_branch", "tensor_value")
 def test_guards_and_breaks_are_timed_and_the_repeats_leave_no_trace(benched):
     f, _ = benched(THREE_BREAKS)
     torch.manual_seed(0)
@@ -89,6 +90,7 @@ def test_the_notebooks_variables_are_put_back(benched):
         "try: x[torch.tensor([9]) + x.long()[:1]]\n    except IndexError: log.append(1)",
     ],
 )
+@pytest.mark.breaks
 def test_a_call_with_an_effect_runs_once_and_later_calls_take_turns(benched, effect):
     f, namespace = benched(f"def f(x):\n    {effect}\n    return x * 2", log=[], count=torch.zeros(()))
     effects = lambda: len(namespace["log"]) + namespace["count"].item()

@@ -44,6 +44,7 @@ def trained(model, *batches):
     return facts, {row["module"]: row for row in facts["modules"]}
 
 
+@pytest.mark.breaks("print")
 def test_layers_are_folded_and_paths_hold_across_a_break():
     facts, modules = trained(Net(2, talks=True), 4)
     assert {"", "blocks", "blocks.0-1", "blocks.0-1.attn", "blocks.0-1.mlp", "blocks.0-1.mlp.0", "head"} <= set(modules)

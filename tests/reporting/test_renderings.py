@@ -89,6 +89,7 @@ def test_guards_are_told_once_under_the_variants_that_check_them():
     ]
 
 
+@pytest.mark.no_kernels
 def test_text_gives_the_twenty_dearest_kernels_with_their_twins_in_one_row():
     unit = training_step()
     first = unit.graphs[0].kernels[0]

@@ -48,6 +48,7 @@ def test_compiling_a_backward_or_an_update_is_not_charged_to_the_call(leaps, mon
     assert all(0 < seconds < LEAP for seconds in all_seconds(step))
 
 
+@pytest.mark.breaks("disabled")
 def test_a_compile_within_a_break_is_not_charged_to_it_but_the_rest_is(leaps):
     inner = jitnb.compile(lambda x: x.sin(), backend=lambda graph, inputs: leaps.append("compile") or graph)
 
@@ -83,6 +84,7 @@ def test_the_full_collection_that_a_compile_brings_due_is_not_charged_to_the_cal
     assert leaps and max(all_seconds(compiled)) < LEAP
 
 
+@pytest.mark.breaks("disabled")
 def test_another_threads_compile_takes_nothing_off_a_call(leaps):
     inner = jitnb.compile(lambda x: x.tan(), backend=lambda graph, inputs: leaps.append("compile") or graph)
 
@@ -97,6 +99,7 @@ def test_another_threads_compile_takes_nothing_off_a_call(leaps):
     assert LEAP < max(all_seconds(outer)) < 2 * LEAP and max(all_seconds(inner)) < LEAP
 
 
+@pytest.mark.breaks("disabled")
 def test_a_break_that_raises_is_counted_and_timed(leaps):
     @torch.compiler.disable
     def fail(x):
@@ -110,6 +113,7 @@ def test_a_break_that_raises_is_counted_and_timed(leaps):
     assert row["count"] == 1 and row["seconds"] > LEAP
 
 
+@pytest.mark.breaks("tensor_value")
 def test_numpys_work_on_what_a_break_hands_over_is_charged_to_the_break(leaps, monkeypatch):
     numpy = pytest.importorskip("numpy")
     compiled = jitnb.compile(lambda x: x * float(numpy.median(x.sin().numpy())))
@@ -168,6 +172,7 @@ def test_after_an_edit_an_updates_figures_start_afresh(define_step):
     assert_parts_add_up(report.earlier().to_dict())
 
 
+@pytest.mark.breaks("disabled", "print")
 def test_an_edit_is_noticed_where_no_graph_starts(leaps):
     helper = "def helper(x):\n    wait()\n    return x.{}()"
     names = {"wait": torch.compiler.disable(lambda: leaps.append("work"))}

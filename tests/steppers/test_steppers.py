@@ -94,6 +94,7 @@ def test_capture_adds_each_node_and_guard_at_its_instruction():
     assert any(guard.startswith("x is float32, shape (2, 3)") for guard in steps[-1]["guards"])
 
 
+@pytest.mark.breaks("print")
 def test_capture_goes_on_after_a_break_and_runs_the_call_once(capsys):
     def f(x):
         y = x.sin()

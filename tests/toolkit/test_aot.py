@@ -39,6 +39,7 @@ def test_arguments_are_guarded():
         torch.testing.assert_close(f(x, k), x * k)
 
 
+@pytest.mark.falls_back("unsupported")
 def test_structure_and_overlap_are_guarded():
     def f(tensors):
         tensors[0].add_(1)

@@ -66,6 +66,7 @@ def test_draw_writes_pictures_in_which_names_stay_text(folder):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.breaks
 def test_dumped_graphs_replay(folder, dynamic):
     agree(training, "dump", dynamic=dynamic)
     scripts = {phase: runpy.run_path(str(folder / f"step_{phase}_0.py")) for phase in ("forward", "backward", "joint")}

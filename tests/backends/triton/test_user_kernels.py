@@ -115,6 +115,7 @@ def result_is_used(x):
 
 
 @pytest.mark.parametrize("function", [part_of_a_tensor, two_views, result_is_used])
+@pytest.mark.breaks
 def test_what_a_graph_cannot_express_is_a_break(function):
     (entry,) = compare(function, (20,), (20,))["breaks"]
     assert "triton" in entry["reason"].lower()
