@@ -20,7 +20,9 @@ _PAUSE_PER_SECOND_OF_WORK = 100  # subscribers hold the interpreter's lock, so t
 class Ticker:
     def __init__(self, shell: InteractiveShell) -> None:
         self._subscribers: list[Callable[[], None]] = []
-        self._cell_ended = threading.Event()
+        self._lock = threading.RLock()  # held during a tick, so that none overlaps the end of its cell
+        self._cell: contextvars.Context | None = None  # it tells the kernel which cell a message belongs to
+        self._due = 0.0
         self._thread: threading.Thread | None = None
         shell.events.register("pre_execute", self._start)
         shell.events.register("post_execute", self._finish)
@@ -37,29 +39,35 @@ class Ticker:
         return unsubscribe
 
     def _start(self) -> None:
-        if self._subscribers and self._thread is None:
-            self._cell_ended = threading.Event()
-            # The context tells the kernel which cell a message belongs to.
-            self._thread = threading.Thread(
-                target=contextvars.copy_context().run, args=(self._poll, self._cell_ended), name="jitnb", daemon=True
-            )
-            self._thread.start()
+        with self._lock:
+            if self._subscribers and self._cell is None:
+                self._cell, self._due = contextvars.copy_context(), time.monotonic() + _SHORTEST_PAUSE
+                if not (self._thread and self._thread.is_alive()):
+                    self._thread = threading.Thread(target=self._poll, name="jitnb", daemon=True)
+                    self._thread.start()
 
-    def _poll(self, cell_ended: threading.Event) -> None:
-        pause = _SHORTEST_PAUSE
-        while not cell_ended.wait(pause):
-            start = time.thread_time()
-            for callback in list(self._subscribers):
-                # The journal may change size while this thread reads it. The next tick reads it again.
-                with contextlib.suppress(RuntimeError):
-                    callback()
-            pause = max(_SHORTEST_PAUSE, (time.thread_time() - start) * _PAUSE_PER_SECOND_OF_WORK)
+    def _poll(self) -> None:
+        """Ends when it wakes between two cells. Starting a thread for each would take longer than many cells do."""
+        while True:
+            time.sleep(max(self._due - time.monotonic(), 0))
+            with self._lock:
+                if self._cell is None:
+                    self._thread = None
+                    return
+                if time.monotonic() >= self._due:
+                    self._cell.run(self._tick)
+
+    def _tick(self) -> None:
+        start = time.thread_time()
+        for callback in list(self._subscribers):
+            # The journal may change size while this thread reads it. The next tick reads it again.
+            with contextlib.suppress(RuntimeError):
+                callback()
+        self._due = time.monotonic() + max(_SHORTEST_PAUSE, (time.thread_time() - start) * _PAUSE_PER_SECOND_OF_WORK)
 
     def _finish(self) -> None:
-        thread, self._thread = self._thread, None
-        self._cell_ended.set()
-        if thread is not None:
-            thread.join()
+        with self._lock:
+            self._cell = None
         for callback in list(self._subscribers):
             callback()
 
