@@ -125,8 +125,18 @@ def test_following_the_hint_of_a_cause_removes_its_break(capture, hint):
     assert len(whole.graphs) == 1
 
 
+@pytest.mark.breaks("native_call")
+def test_removing_the_call_of_torch_compile_removes_its_break(capture):
+    peers = torch.compile(shifted, backend="eager")
+    capture(lambda x: peers(x * 2))(X)
+    assert [each.hint for each in capture.breaks] == [Hint.REMOVE_PEER]
+    whole = Capture()
+    whole(lambda x: shifted(x * 2), fullgraph=True)(X)
+    assert len(whole.graphs) == 1
+
+
 def test_every_hint_of_a_cause_is_tested():
-    assert set(Hint) == {*CASES, Hint.LIBRARY, Hint.LIBRARY_IN_ONE_GRAPH, Hint.VALIDATION}
+    assert set(Hint) == {*CASES, Hint.LIBRARY, Hint.LIBRARY_IN_ONE_GRAPH, Hint.VALIDATION, Hint.REMOVE_PEER}
 
 
 def test_no_native_call_lacks_a_cause():
