@@ -42,6 +42,7 @@ from jitnb.backends.cpu.routines.operands import (
     round_up,
     unravel,
 )
+from jitnb.backends.cpu.routines.streams import multiply_row
 from jitnb.backends.cpu.routines.tiles import SHORT, multiply, panel_width, stretches_in
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.routines import Matmul
@@ -135,9 +136,12 @@ class _MatmulDriver:
     def _streamed(self) -> None:
         with self._tasks(tuning.STREAMED_PANELS * self.width, splits_rows=False) as task:
             left, right, out = self._blocks(task)
-            with blocks(self.b, 0, self.depth, tuning.STREAMS) as (along, depth):
-                operands, shape = (out, left.at(0, along), right.at(along)), (task.rows, task.columns, depth)
-                multiply(self.b, *operands, shape, accumulate=along > 0, last_width=self.columns)
+            if is_constant(self.rows, 1):
+                multiply_row(self.b, out, left, right, task.columns, self.depth)
+            else:
+                with blocks(self.b, 0, self.depth, tuning.STREAMS) as (along, depth):
+                    operands, shape = (out, left.at(0, along), right.at(along)), (task.rows, task.columns, depth)
+                    multiply(self.b, *operands, shape, accumulate=along > 0, last_width=self.columns)
             self._finish(task, out, 0, task.rows)
 
     def _in_place(self) -> None:

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import jitnb
 from tests.backends.cpu.routines.cases import matmul
 from tests.backends.cpu.routines.checking import check, new_case
 
@@ -72,3 +73,13 @@ def test_infinities_and_nans_stay_in_their_rows_and_columns(rows):
     case.tensors[case.step.left.buffer][0, -1, -1] = torch.inf
     case.tensors[case.step.right.buffer][0, 0, -1] = torch.nan
     check(case)
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(5, 300), (8, 1027), (43, 2500)])
+def test_one_row_is_streamed_with_any_depth_width_and_stride(depth, columns):
+    jitnb.reset()
+    row, weight, bias = torch.randn(2 * depth)[None, ::2], torch.randn(depth, columns + 3)[:, 3:], torch.randn(columns)
+    weight[-1, 7] = torch.inf
+    product = lambda row, weight, bias: torch.addmm(bias, row, weight).relu()
+    torch.testing.assert_close(jitnb.compile(product)(row, weight, bias), product(row, weight, bias))
+    assert {kernel["kind"] for kernel in jitnb.report().to_dict()["kernels"]} == {"generated"}
