@@ -139,3 +139,11 @@ def test_a_result_that_was_large_when_compiled(rows):
     scaled = jitnb.compile(lambda x: x * 11 + 1, dynamic=True)
     for x in (torch.ones(1024, 1030), torch.ones(rows, 1030)):
         assert torch.equal(scaled(x), x * 11 + 1)
+
+
+@pytest.mark.breaks("native_call")
+def test_a_function_with_the_users_back_end_keeps_it_when_compiled_code_calls_it():
+    given, x = [], torch.ones(2)
+    inner = jitnb.compile(lambda x: x.sin(), backend=lambda graph, inputs: given.append(graph) or graph.forward)
+    torch.testing.assert_close(jitnb.compile(lambda x: inner(x * 2) + 1)(x), (x * 2).sin() + 1)
+    assert len(given) == 1

@@ -239,8 +239,12 @@ def _call_spread(t: Tracer, first: Traced, second: Traced, args: Traced, kwargs:
 
 @handles("jitnb.capture.compiler._entry.<locals>.compiled")
 def _call_compiled(t: Tracer, compiled: Object, /, *args: Traced, **kwargs: Traced) -> Any:
-    """A compiled function that is called from another is part of it."""
+    """A compiled function that is called from another is part of it, unless the user has given it a compiler."""
     code = code_of(t, compiled)
+    if compiled.real is not None and not t.options.fullgraph and isinstance(t.options.backend, str):
+        program = compiled.real.__closure__[code.co_freevars.index("program")].cell_contents
+        if not isinstance(program.options.backend, str):
+            raise native("is compiled on its own, by the back end that it was given")
     cell = closure_of(t, compiled, code)[code.co_freevars.index("target")]
     cell.source.name = compiled.source.name if compiled.source else "target"
     return dispatch(t, t.invoke(primitives.load_cell, cell, "target", True), args, kwargs)
