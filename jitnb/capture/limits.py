@@ -32,5 +32,5 @@ CALLS_BETWEEN_LOOKS = 4_096  # at most, for a change to a function that does not
 ELEMENTS_THAT_MATTER = 4_096  # a global tensor that grows past this is such a change
 
 # In microseconds of one thread, for each thing that `policy.Work` counts. Only their ratios matter.
-COSTS = {"segments": 2.0, "guards": 0.05, "native_calls": 8.0, "graphs": 4.0, "backward_graphs": 40.0}
+COSTS = {"segments": 2.0, "guards": 0.05, "native_calls": 8.0, "graphs": 2.0, "backward_graphs": 40.0}
 SAVINGS = {"python_steps": 0.05, "operators": 2.0, "backward_operators": 6.0, "elements": 0.0005}

@@ -20,6 +20,7 @@ import torch
 from jitnb.journal.origin import Origin
 from jitnb.journal.quoting import is_public
 from jitnb.journal.units import GuardRecord
+from jitnb.recording import guard_kinds as kinds
 from jitnb.recording import modes
 from jitnb.recording.guards import Guard
 from jitnb.recording.inputs import Inputs, TensorInput, address_span
@@ -146,7 +147,7 @@ class GuardWriter:
         self._constant = self.speller.constant
 
     def _check(
-        self, kind: str, condition: str, subject: Path, name: str, old: object, new: str, local: str = ""
+        self, kind: kinds.GuardKind, condition: str, subject: Path, name: str, old: object, new: str, local: str = ""
     ) -> None:
         """`new` is Python for the subject's present value, and `local` the variable that a failure hides."""
         sources = (Source(local),) if local else ()
@@ -154,7 +155,9 @@ class GuardWriter:
         self.guards.conditions.append(condition)
         self.guards.checks.append(Guard(kind, escaped[0], sources, subject, name, _show(old), _show, escaped[1]))
 
-    def _check_value(self, kind: str, code: str, value: object, subject: Path, name: str, local: str = "") -> None:
+    def _check_value(
+        self, kind: kinds.GuardKind, code: str, value: object, subject: Path, name: str, local: str = ""
+    ) -> None:
         if type(value) is bool:
             condition = code if value else f"not {code}"
         else:
@@ -163,7 +166,7 @@ class GuardWriter:
         self._check(kind, condition, subject, name, value, code, local)
 
     def _check_mode(self, condition: str, name: str, old: object, new: str) -> None:
-        self._check("mode", condition, _SETTINGS.part(Link.ITEM, name), name, old, new)
+        self._check(kinds.MODE, condition, _SETTINGS.part(Link.ITEM, name), name, old, new)
 
     def _record(self, name: str, text: str, origin: Origin | None = None, is_routine: bool = False) -> None:
         self.guards.records.append(GuardRecord(name, text, origin, is_routine))
@@ -171,7 +174,7 @@ class GuardWriter:
     def add_modes(self, state: modes.Modes) -> None:
         for setting, value in state.assumed.items():
             code = self.speller.call(setting.getter, setting.arguments)
-            self._check_value("mode", code, value, _SETTINGS.part(Link.ITEM, setting.name), setting.name)
+            self._check_value(kinds.MODE, code, value, _SETTINGS.part(Link.ITEM, setting.name), setting.name)
             shown = ("on" if value else "off") if type(value) is bool else _show(value)
             self._record(setting.name, f"{setting.name} is {shown}", is_routine=True)
         if not state.is_consulted:
@@ -209,29 +212,31 @@ class GuardWriter:
     def _add_tensor(self, tensor: TensorInput, variables: list[Variable], may_save: bool) -> None:
         path, name, code = Path.of(tensor.key), tensor.name, self.local(tensor.key)
         is_same_class = f"type({code}) is {self._constant(tensor.cls)}"
-        self._check("tensor", is_same_class, path, f"type({name})", tensor.cls, f"type({code})", code)
+        self._check(kinds.TENSOR, is_same_class, path, f"type({name})", tensor.cls, f"type({code})", code)
         properties = {text: wanted(tensor, may_save) for text, wanted in PROPERTIES.items()}
         if tensor.device.type == "cpu":  # faster than comparing devices
             subject = path.part(Link.ATTRIBUTE, "device")
-            self._check("property", f"{code}.is_cpu", subject, f"{name}.device", "cpu", f"{code}.device")
+            self._check(kinds.PROPERTY, f"{code}.is_cpu", subject, f"{name}.device", "cpu", f"{code}.device")
         else:
             properties["device"] = tensor.device
         for text, value in properties.items():
             if value is not None:
-                kind, local = ("tensor", code) if isinstance(value, torch.layout) else ("property", "")
+                kind, local = (kinds.TENSOR, code) if isinstance(value, torch.layout) else (kinds.PROPERTY, "")
                 self._check_value(
                     kind, f"{code}.{text}", value, path.part(Link.ATTRIBUTE, text), f"{name}.{text}", local
                 )
         if tensor.must_have_no_hooks:
             subject = path.part(Link.ATTRIBUTE, "hooks")
-            self._check("property", f"not {code}._backward_hooks", subject, f"the hooks of {name}", "none", "'some'")
+            self._check(
+                kinds.PROPERTY, f"not {code}._backward_hooks", subject, f"the hooks of {name}", "none", "'some'"
+            )
 
         shape, subject = _tuple([self._symbols.describe(size) for size in tensor.sizes]), path.part(Link.SIZE)
         if variables:
             is_same_rank = f"{code}.ndim == {len(tensor.sizes)}"
-            self._check("rank", is_same_rank, subject, f"{name}.shape", shape, f"{code}.shape", code)
+            self._check(kinds.RANK, is_same_rank, subject, f"{name}.shape", shape, f"{code}.shape", code)
         bounds = [self._add_size(variable, code) for variable in variables]
-        for kind, text, numbers in (("shape", ".shape", tensor.sizes), ("stride", ".stride()", tensor.strides)):
+        for kind, text, numbers in ((kinds.SHAPE, ".shape", tensor.sizes), (kinds.STRIDE, ".stride()", tensor.strides)):
             condition = f"{code}{text} == {_tuple([self.speller.number(number) for number in numbers])}"
             old = _tuple([self._symbols.describe(number) for number in numbers])
             self._check(kind, condition, subject, name + text, old, code + text)
@@ -251,7 +256,7 @@ class GuardWriter:
         local = self.speller.number(variable.value)
         sentence = bounded(variable.label)
         condition = bounded(f"({local} := {code}{variable.accessor})")
-        self._check("size", condition, path_of(variable), variable.name, sentence, local)
+        self._check(kinds.SIZE, condition, path_of(variable), variable.name, sentence, local)
         return sentence
 
     def _add_identities(self, tensors: list[TensorInput]) -> None:
@@ -260,7 +265,7 @@ class GuardWriter:
             for key, name in tensor.duplicates:
                 same = f"{self.local(key)} is {self.local(tensor.key)}"
                 self._check(
-                    "sharing", same, Path.of(key), name, f"the same tensor as {tensor.name}", "'another tensor'"
+                    kinds.SHARING, same, Path.of(key), name, f"the same tensor as {tensor.name}", "'another tensor'"
                 )
                 self._record(name, f"{name} is the same tensor as {tensor.name}", tensor.origin)
         codes = [self.local(tensor.key) for tensor in tensors]
@@ -268,7 +273,7 @@ class GuardWriter:
             ids = ", ".join(f"id({code})" for code in codes)
             condition = f"{codes[0]} is not {codes[1]}" if len(codes) == 2 else f"len({{{ids}}}) == {len(codes)}"
             repeats = f"{self._constant(_first_repeat)}({_tuple(codes)}, {[tensor.name for tensor in tensors]!r})"
-            self._check("sharing", condition, _ALL_TENSORS, "the tensors", "all different", repeats)
+            self._check(kinds.SHARING, condition, _ALL_TENSORS, "the tensors", "all different", repeats)
 
     def _add_overlap(self, inputs: Inputs) -> None:
         written = [memory for memory in inputs.memories.values() if memory.is_written]
@@ -280,11 +285,11 @@ class GuardWriter:
                 distance = f"{b}.storage_offset() - {a}.storage_offset()"
                 if other.dtype.itemsize != first.dtype.itemsize:
                     code, name = f"{a}.storage_offset()", f"{first.name}.storage_offset()"
-                    self._check_value("sharing", code, first.offset, Path.of(first.key), name)
+                    self._check_value(kinds.SHARING, code, first.offset, Path.of(first.key), name)
                 shared = f"{a}.untyped_storage() is {b}.untyped_storage()"
                 name, old = f"the offset of {other.name} in {first.name}", other.offset - first.offset
                 condition, new = f"{shared} and {distance} == {old}", f"{distance} if {shared} else None"
-                self._check("sharing", condition, Path.of(other.key), name, old, new)
+                self._check(kinds.SHARING, condition, Path.of(other.key), name, old, new)
                 self._record(other.name, f"{other.name} shares memory with {first.name}, at offset {old}", other.origin)
         others = [self.local(tensor.key) for tensor in inputs.tensors if not tensor.memory.is_written]
         owners = [memory.tensors[0] for memory in written]
@@ -293,7 +298,12 @@ class GuardWriter:
             name = owners[0].name if len(owners) == 1 else "a written tensor"
             condition = f"{self._constant(share_nothing)}({groups})"
             self._check(
-                "sharing", condition, _ALL_TENSORS, f"the memory of {name}", "its own", "'shared with another input'"
+                kinds.SHARING,
+                condition,
+                _ALL_TENSORS,
+                f"the memory of {name}",
+                "its own",
+                "'shared with another input'",
             )
             for owner in owners:
                 text = f"{owner.name} is written, and no other input shares its memory"
@@ -308,7 +318,7 @@ class GuardWriter:
             else:
                 condition = f"type({code}) is {type(value).__name__} and {self._equals(code, value)}"
                 text = f"{number.name} is {value!r}"
-            self._check("number", condition, Path.of(number.key), number.name, repr(value), code)
+            self._check(kinds.NUMBER, condition, Path.of(number.key), number.name, repr(value), code)
             self._record(number.name, text, number.origin)
         for variable in self._symbols.variables.values():
             if variable.function:
@@ -347,7 +357,7 @@ class GuardWriter:
         join = _tuple if len(roots) > 1 else "".join
         old, new = [repr(example(root.value)) for root in roots], [self.speller.number(root.value) for root in roots]
         name = ", ".join(root.name for root in roots)
-        self._check("number", condition, path_of(roots[0]), name, join(old), join(new))
+        self._check(kinds.NUMBER, condition, path_of(roots[0]), name, join(old), join(new))
         return roots[0]
 
 

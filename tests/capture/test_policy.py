@@ -142,21 +142,32 @@ def f(x):
 @pytest.mark.parametrize(
     ("edit", "is_afresh"),
     [
-        (CELL, False),
-        (CELL.replace("range(8)", "range(9)"), True),
+        ("unrelated = 1", False),
         ("def step(x): return x - data", True),
         ("data = torch.ones(100_000, 2)", True),
     ],
 )
 @pytest.mark.breaks("print")
 @pytest.mark.falls_back("limit")
-def test_only_an_edit_starts_a_light_loop_afresh(capture, soon, edit, is_afresh):
+def test_an_edit_of_what_it_uses_starts_a_light_loop_afresh(capture, soon, edit, is_afresh):
     world, x = run_cell(CELL, {}), torch.ones(2)
-    capture(world["f"])(x)
+    compiled = capture(world["f"])
+    compiled(x)
     before = hits(capture)
     run_cell(edit, world)
-    assert_same(capture(world["f"])(x), world["f"](x))
+    assert_same(compiled(x), world["f"](x))
     assert capture.fallbacks and (hits(capture) > before) == is_afresh
+
+
+@pytest.mark.falls_back("limit")
+def test_a_cell_that_runs_again_leaves_compiled_code_at_the_same_call(capture, soon):
+    model, counts = nn.Linear(2, 2), []
+    for _ in range(3):
+        compiled = capture(model)
+        for _ in range(9):
+            compiled(torch.ones(2))
+        counts.append(hits(capture))
+    assert counts == [4, 8, 12]
 
 
 @pytest.mark.falls_back("limit", "unsupported")

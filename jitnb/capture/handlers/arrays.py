@@ -20,6 +20,7 @@ from jitnb.capture.handlers import folding
 from jitnb.capture.handlers.table import DECLINE, Args, Callee, Keywords, handles, handles_each
 from jitnb.capture.handlers.world import iterate, new_list
 from jitnb.capture.tracing.values import SYMBOLS, Object, Traced, is_constant, is_tensor
+from jitnb.recording import guard_kinds as kinds
 from jitnb.recording.inputs import address_span, intersect
 from jitnb.recording.sources import Source
 
@@ -100,7 +101,7 @@ def _guard_unwritten(t: Tracer, array: np.ndarray, source: Source) -> None:
     states = ("separate", "shared with a tensor that is written")
     old, show = states[is_shared], lambda _: states[not is_shared]
     name = f"the memory of {source.name}"
-    checklist.guard("identity", f"{call} is {is_shared}", sources, f"is {old}", old, name=name, show=show)
+    checklist.guard(kinds.IDENTITY, f"{call} is {is_shared}", sources, f"is {old}", old, name=name, show=show)
     if is_shared:
         raise native("reads an array whose memory the graph has written", Hint.USE_TORCH)
 

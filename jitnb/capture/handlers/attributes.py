@@ -44,6 +44,7 @@ from jitnb.capture.tracing.values import (
     is_tensor,
 )
 from jitnb.journal.quoting import as_name
+from jitnb.recording import guard_kinds as kinds
 from jitnb.torch_private import TensorBase
 
 if TYPE_CHECKING:
@@ -171,7 +172,7 @@ def _read_natively(t: Tracer, owner: Traced, name: str) -> Any:
         raise Break("raises") from None
     key, word = t.outside.checklist.literal(name), as_name(name)
     if found is EMPTY:
-        t.outside.checklist.guard("absence", "not hasattr({0}, {1})", (source, key), f"has no {word}", "absent")
+        t.outside.checklist.guard(kinds.ABSENCE, "not hasattr({0}, {1})", (source, key), f"has no {word}", "absent")
         return EMPTY
     return t.outside.read(found, "getattr({0}, {1})", source, key, label=f"{{0}}.{word}" if name.isidentifier() else "")
 

@@ -25,6 +25,7 @@ from jitnb.capture.ownership import is_torch_file
 from jitnb.capture.tracing.frames import TracedFrame
 from jitnb.capture.tracing.storage import Table
 from jitnb.capture.tracing.values import Lazy, Object, Traced
+from jitnb.recording import guard_kinds as kinds
 from jitnb.torch_private import HOOK_TABLES, MEMBER_TABLES, call_module, get_tracing_state, log_api_usage_once
 
 if TYPE_CHECKING:
@@ -86,14 +87,14 @@ def _has_no_hooks(t: Tracer, module: Object) -> bool:
     if any(_MODULE_GLOBALS["_global" + name] for name in HOOK_TABLES):
         return False
     everywhere, show = (checklist.constant(_MODULE_GLOBALS, "every module"),), lambda _: "a hook"
-    checklist.guard("absence", _NO_GLOBAL_HOOKS, everywhere, "has no hooks", "no hook", show=show)
+    checklist.guard(kinds.ABSENCE, _NO_GLOBAL_HOOKS, everywhere, "has no hooks", "no hook", show=show)
     if own.source is None or any(name in own.entries for name in HOOK_TABLES):
         return not any(own.get(name) is EMPTY or t.resolve(own.get(name)).table.all() for name in HOOK_TABLES)
     if not all(name in own.real for name in HOOK_TABLES):
         raise Break("raises")
     if any(own.real[name] for name in HOOK_TABLES):
         return False
-    checklist.guard("absence", _NO_HOOKS, (own.source,), "has no hooks", "no hook", show=show, is_routine=True)
+    checklist.guard(kinds.ABSENCE, _NO_HOOKS, (own.source,), "has no hooks", "no hook", show=show, is_routine=True)
     return True
 
 

@@ -34,6 +34,7 @@ from jitnb.capture.handlers.world import (
 )
 from jitnb.capture.tracing.storage import Items, Table
 from jitnb.capture.tracing.values import Object, Traced, is_constant, is_tensor
+from jitnb.recording import guard_kinds as kinds
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -272,7 +273,7 @@ def _is_subclass(t: Tracer, cls: Traced, base: Traced, *, by_ancestry: bool = Fa
         text = f"{'is' if answer else 'is not'} a subclass of {real_class(base).__name__}"
         condition = f"{'' if answer else 'not '}issubclass({{0}}, {{1}})"
         t.outside.checklist.guard(
-            "type", condition, sources, text, text, show=lambda _: "the opposite", is_routine=True
+            kinds.TYPE, condition, sources, text, text, show=lambda _: "the opposite", is_routine=True
         )  # type: ignore[arg-type]
         return answer
     return base in ancestors(t, cls) if by_ancestry else issubclass(real_class(cls), real_class(base))

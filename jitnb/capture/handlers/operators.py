@@ -28,6 +28,7 @@ from jitnb.capture.tracing.values import (
     is_literal,
     is_tensor,
 )
+from jitnb.recording import guard_kinds as kinds
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -181,7 +182,7 @@ def is_identical(t: Tracer, first: Traced, second: Traced) -> bool:
             if type(other) is not Sentinel or not value.source.parents:
                 sources = value.source, checklist.literal(other) if other is None else checklist.constant(other)
                 checklist.guard(
-                    "identity", "{0} is not {1}", sources, f"is not {describe(other)}", describe(value.real)
+                    kinds.IDENTITY, "{0} is not {1}", sources, f"is not {describe(other)}", describe(value.real)
                 )
             return False
     first, second = t.resolve(first), t.resolve(second)
@@ -199,7 +200,7 @@ def is_identical(t: Tracer, first: Traced, second: Traced) -> bool:
         if all(pair):
             text = f"is not {pair[1].name}"
             checklist.guard(
-                "identity", "{0} is not {1}", tuple(pair), text, "another object", show=lambda _: pair[1].name
+                kinds.IDENTITY, "{0} is not {1}", tuple(pair), text, "another object", show=lambda _: pair[1].name
             )
     return False
 

@@ -14,6 +14,7 @@ from jitnb.capture.handlers.world import closure_of
 from jitnb.capture.markers import RegionSettings
 from jitnb.capture.tracing.values import Lazy, Object, Traced
 from jitnb.journal.units import INLINED, RegionRecord
+from jitnb.recording import guard_kinds as kinds
 from jitnb.recording.symbols import example
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ def _call_marked(t: Tracer, marked: Object, /, *args: Traced, **kwargs: Traced) 
         settings, checklist = marked.real.__jitnb_region__, t.outside.checklist
         sources, show = (marked.source, checklist.constant(settings)), lambda _: "other settings"
         condition, text = "{0}.__jitnb_region__ == {1}", "has the same settings"
-        checklist.guard("code", condition, sources, text, "a region", show=show, is_routine=True)
+        checklist.guard(kinds.CODE, condition, sources, text, "a region", show=show, is_routine=True)
         _leave_for_region(t, marked.real.__qualname__, settings, t.frames[-1].module)
         (cell,) = closure_of(t, marked, marked.real.__code__)
         cell.source.name = marked.real.__name__  # what guards call the function inside

@@ -18,6 +18,7 @@ from jitnb.capture.running.segments import Segment
 from jitnb.capture.tracing.sources import describe
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import Change, VariantRecord
+from jitnb.recording import guard_kinds as kinds
 from jitnb.recording.guards import Guard, Place, failures
 from jitnb.recording.sources import Link, Path, Source
 
@@ -59,7 +60,7 @@ class Miss:
 
     @property
     def python_guards(self) -> list[Guard]:
-        return [each for each in self.guards if not each.traits.is_recorders]
+        return [each for each in self.guards if not each.kind.is_recorders]
 
     @property
     def origin(self) -> Origin | None:
@@ -69,7 +70,7 @@ class Miss:
     def cause(self) -> str:
         if self.is_edit:
             return "edit"
-        return "mode" if self.guards and all(each.kind == "mode" for each in self.guards) else "input"
+        return "mode" if self.guards and all(each.kind is kinds.MODE for each in self.guards) else "input"
 
     @property
     def is_a_turn_of_a_loop(self) -> bool:
@@ -77,8 +78,8 @@ class Miss:
         if not self.python_guards or self.is_edit:
             return False
         kind, subject = self.guards[0].kind, self.differences[0].subject
-        is_counted = kind == "branch" and subject.detail in ("index", "count") and subject.root.link is Link.LOOP
-        return is_counted or kind == "finalizer" or self.is_about_an_end
+        is_counted = kind is kinds.BRANCH and subject.detail in ("index", "count") and subject.root.link is Link.LOOP
+        return is_counted or kind is kinds.FINALIZER or self.is_about_an_end
 
     @property
     def distance(self) -> tuple[bool, bool, int, int, bool]:
@@ -86,9 +87,9 @@ class Miss:
 
         In a tie, `requires_grad` is the worse reason: a region has a version for each value, and that is no change.
         """
-        is_another_path = bool(self.guards) and self.guards[0].kind == "branch" and not self.pin
+        is_another_path = bool(self.guards) and self.guards[0].kind is kinds.BRANCH and not self.pin
         is_of_grad = any(each.subject.detail == "requires_grad" for each in self.differences[:1])
-        far = sum(each.traits.is_far for each in self.guards)
+        far = sum(each.kind.is_far for each in self.guards)
         return self.is_edit, is_another_path, far, len(self.changes), is_of_grad
 
 
@@ -118,7 +119,7 @@ def explain(segment: Segment, state: Sequence[object]) -> Miss:
         ]
         differences = changed or [_difference(step.subject, step.name, step.old, _new_text(miss, step, found), found)]
         # Another compile can make a value an input, so a length or pinned size that has changed too is the culprit.
-        pin = _pin_of(step, segment) if all(each.kind == "value" for each in miss.guards) else ()
+        pin = _pin_of(step, segment) if all(each.kind is kinds.VALUE for each in miss.guards) else ()
         miss.differences = differences + miss.differences if pin else miss.differences + differences
         miss.pin = pin or miss.pin
         if not miss.guards:
@@ -126,15 +127,15 @@ def explain(segment: Segment, state: Sequence[object]) -> Miss:
         if step.condition == "{0} is {1}" and not step.sources[1].template:
             miss.replacements.append((scope.get(names.of(step.sources[1])), found))
         miss.guards.append(step)
-        if step.kind == "code":
+        if step.kind is kinds.CODE:
             break
     return miss
 
 
 def _pin_of(guard: Guard, segment: Segment) -> Place:
-    if guard.kind == "length" or (guard.kind == "branch" and guard.place in segment.unrolled):
+    if guard.kind is kinds.LENGTH or (guard.kind is kinds.BRANCH and guard.place in segment.unrolled):
         return guard.place
-    return segment.pins.get(guard.subject, ()) if guard.traits.is_recorders else ()
+    return segment.pins.get(guard.subject, ()) if guard.kind.is_recorders else ()
 
 
 def _new_text(miss: Miss, guard: Guard, found: object) -> str:
@@ -144,11 +145,11 @@ def _new_text(miss: Miss, guard: Guard, found: object) -> str:
     except (AttributeError, TypeError):  # it is now of a type that `show` was not written for
         new = describe(found)
     # The same name for another thing: a function, class or enumeration has been defined again.
-    if guard.traits.may_be_an_edit and guard.old.partition(" (")[0] == new.partition(" (")[0]:
+    if guard.kind.may_be_an_edit and guard.old.partition(" (")[0] == new.partition(" (")[0]:
         miss.is_edit = True
         return new if new != guard.old else f"{new} (defined again)"
-    miss.is_edit |= guard.kind == "code" and "__mro__" in guard.condition
-    if guard.kind == "value" and new == guard.old:  # as of two strings that are not shown
+    miss.is_edit |= guard.kind is kinds.CODE and "__mro__" in guard.condition
+    if guard.kind is kinds.VALUE and new == guard.old:  # as of two strings that are not shown
         return f"another {new.removeprefix('a ').removeprefix('an ')}"
     return new
 
@@ -167,7 +168,7 @@ def outcome_of(miss: Miss, segment: Segment) -> str:
         if isinstance(step, Source) and step in feeding:
             feeding.update(step.parents)
     guards = [step for step in segment.steps if isinstance(step, Guard)]
-    free = {source.key for source in feeding} - {each.subject for each in guards if each.kind == "value"}
+    free = {source.key for source in feeding} - {each.subject for each in guards if each.kind is kinds.VALUE}
     freed = [each for each in miss.differences if each.subject in free and type(each.value) in (int, float)]
     if miss.python_guards and (names := list(dict.fromkeys(each.change.name for each in freed))):
         verb = "is now an input" if len(names) == 1 else "are now inputs"
@@ -175,7 +176,7 @@ def outcome_of(miss: Miss, segment: Segment) -> str:
     sizes = [each.value for each in miss.differences if each.is_of_a_size]
     if sizes and all(each in (0, 1) for each in sizes):
         return "Sizes 0 and 1 get code of their own."
-    is_symbolic = sizes and any(each.kind == "size" for each in guards)
+    is_symbolic = sizes and any(each.kind is kinds.SIZE for each in guards)
     return "Sizes that changed are now symbolic where they can be." if is_symbolic else ""
 
 

@@ -72,9 +72,6 @@ class Resting:
         self._surroundings: Hashable = None
         self.calls = self.next_look = 0
 
-    def look_soon(self) -> None:
-        self.calls = self.next_look = 0
-
     def has_changed(self, *state: object) -> bool:
         self.next_look = self.calls + min(8 * self.calls + 1, limits.CALLS_BETWEEN_LOOKS)
         before = self._surroundings

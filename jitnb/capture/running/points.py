@@ -27,6 +27,7 @@ from jitnb.journal.clock import running_time
 from jitnb.journal.units import BreakRecord, Unit, VariantRecord
 from jitnb.options import Options
 from jitnb.recording import InputHistory
+from jitnb.recording import guard_kinds as kinds
 from jitnb.recording.guards import Place
 from jitnb.recording.sources import Path
 
@@ -105,8 +106,8 @@ class Point:
         guard = miss.python_guards[0]
         if self is self.program.entry:  # where running eagerly is fast, and so is better than most breaks
             is_number = bool(guard.inputs) or self.history.has_seen(guard.subject)
-            return guard.place if is_number and guard.kind in ("branch", "value") else ()
-        return guard.place if guard.traits.may_split else ()
+            return guard.place if is_number and guard.kind in (kinds.BRANCH, kinds.VALUE) else ()
+        return guard.place if guard.kind.may_split else ()
 
     def interrupt(self, error: BaseException, state: tuple[object, ...]) -> Jump:
         return self.program.catch(rebuild(self.shape, state), native.hide_our_frames(error))

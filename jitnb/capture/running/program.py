@@ -65,6 +65,7 @@ from jitnb.journal.units import BreakRecord, FallbackRecord, RecompileRecord, Un
 from jitnb.journal.versions import note_edit
 from jitnb.options import Options, is_strict
 from jitnb.recording import Recording
+from jitnb.recording import guard_kinds as kinds
 from jitnb.recording.modes import foreign_mode
 
 if TYPE_CHECKING:
@@ -125,8 +126,7 @@ class CapturedProgram:
         for point in self.points.values():
             point.renew()
             point.rewind()
-        if self.resting:
-            self.resting.look_soon()
+        self._wake()  # so that a cell which runs again leaves compiled code at the same call, and gives the same bits
         if self.regions:
             self.regions.renew()
 
@@ -173,7 +173,7 @@ class CapturedProgram:
     def _rest(self, function: object, reason: str) -> None:
         if not self.resting:
             holds = lambda *state: any(not explain(each, state).differences for each in self.entry.segments)
-            self.resting, self._why_resting = Resting(holds), reason
+            self.resting = Resting(holds)
             self._fall_back("limit", reason, self.unit.origin)
         self.resting.note_surroundings(function)
 
@@ -182,12 +182,9 @@ class CapturedProgram:
         with clock_stopped():
             if self.resting and self.resting.has_changed(*state):
                 self._wake()
-            else:
-                self._fall_back("limit", self._why_resting, self.unit.origin)  # for a cell that is run again
 
     def _wake(self) -> None:
         self.resting = None
-        self._why_resting = ""
         self._reviewed, self.calls_to_review = self.ledger.mark(), limits.CALLS_BEFORE_REVIEW
 
     # --- a miss
@@ -494,7 +491,7 @@ def _detached(function: Callable[[Sequence[object]], Segment | None], state: Seq
 def _guard_against_debuggers(tracer: Tracer) -> None:
     checklist, text = tracer.outside.checklist, "is not running"
     sources = (checklist.constant(line_watcher, "a debugger or tracer"),)
-    checklist.guard("absence", "not {0}()", sources, text, "none", show=lambda find: find(), is_routine=True)
+    checklist.guard(kinds.ABSENCE, "not {0}()", sources, text, "none", show=lambda find: find(), is_routine=True)
 
 
 def _caller(unit: Unit) -> Origin | None:

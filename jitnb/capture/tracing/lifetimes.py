@@ -21,6 +21,7 @@ from jitnb.capture.bytecode.decoder import RELEASES_FIRST_SLOT_FIRST
 from jitnb.capture.bytecode.machine import Frame
 from jitnb.capture.ownership import is_our_file, is_torch_file
 from jitnb.capture.tracing.values import Generator, Lazy, Method, Object, Super, Traced, View
+from jitnb.recording import guard_kinds as kinds
 from jitnb.recording.sources import Source
 
 if TYPE_CHECKING:
@@ -107,7 +108,9 @@ class Lifetimes:
             if not (is_fixed or id(each) in kept or id(each.real) in self.held):
                 helpers = checklist.constant({id(type(each.real))}, "inert"), checklist.constant(_learn_if_inert)
                 condition, sources = "id(type({0})) in {1} or {2}({0}, {1})", (each.source, *helpers)
-                checklist.guard("finalizer", condition, sources, "has no finalizer", "no finalizer", is_routine=True)
+                checklist.guard(
+                    kinds.FINALIZER, condition, sources, "has no finalizer", "no finalizer", is_routine=True
+                )
 
     def _ids_in(self, values: Iterable[Traced]) -> set[int]:
         return {id(found[0]) for each in _reachable(values) if (found := self.outside.origin_of(each))}

@@ -38,6 +38,7 @@ from jitnb.capture.tracing.values import (
 from jitnb.journal.origin import Origin
 from jitnb.journal.quoting import publish
 from jitnb.recording import InputHistory, Recorder, Refusal, is_handled, is_traceable
+from jitnb.recording import guard_kinds as kinds
 from jitnb.recording.guards import Place
 from jitnb.recording.sources import Path, Source
 
@@ -117,7 +118,7 @@ class Outside:
         size, show = len(real), lambda now: str(len(now))
         name = f"len({source.name})"
         self.checklist.guard(
-            "length", f"len({{0}}) == {size}", (source,), f"is {size}", str(size), name=name, show=show
+            kinds.LENGTH, f"len({{0}}) == {size}", (source,), f"is {size}", str(size), name=name, show=show
         )
         return [self.lazy(each, self.checklist.item(source, index)) for index, each in enumerate(real)]
 
@@ -212,21 +213,21 @@ class Outside:
         if isinstance(real.__self__, type) and function is None:  # a class method in C, such as `Function.apply`
             function = next(filter(None, (vars(each).get(real.__name__) for each in real.__self__.__mro__)), None)
             bound, binding = (None, real.__self__), "{0} == {1}.__get__(None, {2})"
-        kinds = types.MethodDescriptorType, types.WrapperDescriptorType
-        if not isinstance(function, kinds if len(bound) == 1 else types.ClassMethodDescriptorType):
+        methods = types.MethodDescriptorType, types.WrapperDescriptorType
+        if not isinstance(function, methods if len(bound) == 1 else types.ClassMethodDescriptorType):
             return None
         if function.__get__(*bound) != real:
             return None
         self.guard_class(source, type(real))
         owner = self.read(real.__self__, "{0}.__self__", source, label="{0}")
         sources = source, self.checklist.constant(function), owner.source
-        self.checklist.guard("identity", binding, sources, f"is {real.__name__}", real.__name__)
+        self.checklist.guard(kinds.IDENTITY, binding, sources, f"is {real.__name__}", real.__name__)
         return Method(function, owner)
 
     def guard_identity(self, source: Source, real: builtins.object) -> None:
         text, is_code = describe(real), callable(real) or isinstance(real, types.ModuleType)
         sources = source, self.checklist.constant(real)
-        self.checklist.guard("identity", "{0} is {1}", sources, f"is {text}", text, is_routine=is_code)
+        self.checklist.guard(kinds.IDENTITY, "{0} is {1}", sources, f"is {text}", text, is_routine=is_code)
 
     def guard_code(self, source: Source, code: types.CodeType, function: Source | None) -> None:
         """`adopt` accepts other code with the same content, and makes it the one that the segment expects."""
@@ -234,7 +235,7 @@ class Outside:
         sources, show = (source, self.checklist.constant(code, "code")), _version
         condition, old = "{0} is {1} or adopt('{1}', {0})", _version(code)
         self.checklist.guard(
-            "code", condition, sources, "is unchanged", old, name=function.name, show=show, is_routine=True
+            kinds.CODE, condition, sources, "is unchanged", old, name=function.name, show=show, is_routine=True
         )
 
     def guard_class(self, source: Source, cls: type | Object) -> None:
@@ -243,7 +244,7 @@ class Outside:
         other, kind = (cls.source, cls.real) if type(cls) is Object else (self.checklist.constant(cls), cls)
         routine = kind in (types.FunctionType, types.MethodType) or issubclass(kind, type)
         self.checklist.guard(
-            "type",
+            kinds.TYPE,
             "type({0}) is {1}",
             (source, other),
             f"is {with_article(kind)}",
@@ -281,18 +282,20 @@ class Outside:
         """It may be defined again, so it is known by its name and by the library's classes that it derives from."""
         name = self.checklist.literal(cls.__qualname__), self.checklist.literal(cls.__module__)
         condition = "{0}.__qualname__ == {1} and {0}.__module__ == {2}"
-        self.checklist.guard("type", condition, (source, *name), f"is {cls.__name__}", cls.__name__, is_routine=True)
+        self.checklist.guard(
+            kinds.TYPE, condition, (source, *name), f"is {cls.__name__}", cls.__name__, is_routine=True
+        )
         own = count_own_ancestors(cls)
         sources = source, self.checklist.constant(cls.__mro__[own:], "bases")
         show = lambda now: ", ".join(each.__name__ for each in now.__mro__[1:])
         condition, text = f"{{0}}.__mro__[{own}:] == {{1}}", f"derives from {show(cls)}"
-        self.checklist.guard("code", condition, sources, text, show(cls), show=show, is_routine=True)
+        self.checklist.guard(kinds.CODE, condition, sources, text, show(cls), show=show, is_routine=True)
 
     def _guard_same(self, source: Source, other: Source | None) -> None:
         if other and source is not other:
             text, show = f"is {other.name}", lambda _: "another object"
             self.checklist.guard(
-                "identity", "{0} is {1}", (source, other), text, other.name, show=show, is_routine=True
+                kinds.IDENTITY, "{0} is {1}", (source, other), text, other.name, show=show, is_routine=True
             )
 
     def _content(self, real: Any, source: Source) -> Any:
@@ -429,7 +432,14 @@ class Outside:
                 condition = "{0} is not {1}" if len(sources) == 2 else f"len({{{{{ids}}}}}) == {len(sources)}"
                 name, show = ", ".join(each.name for each in sources[:4]), lambda _: "one object twice"
                 self.checklist.guard(
-                    "identity", condition, sources, "are different", "different", name=name, show=show, is_routine=True
+                    kinds.IDENTITY,
+                    condition,
+                    sources,
+                    "are different",
+                    "different",
+                    name=name,
+                    show=show,
+                    is_routine=True,
                 )
 
 

@@ -16,6 +16,7 @@ import torch
 from jitnb.capture.bytecode.instructions import DONE
 from jitnb.journal.origin import Origin
 from jitnb.journal.quoting import is_public, quote
+from jitnb.recording import guard_kinds as kinds
 from jitnb.recording.guards import Guard, Place
 from jitnb.recording.sources import Link, Path, Source
 
@@ -71,7 +72,7 @@ class Checklist:
 
     def guard(
         self,
-        kind: str,
+        kind: kinds.GuardKind,
         condition: str,
         sources: tuple[Source, ...],
         text: str,
@@ -82,7 +83,7 @@ class Checklist:
         is_routine: bool = False,
         inputs: tuple[tuple[Source, str], ...] = (),
     ) -> None:
-        if kind != "type":
+        if kind is not kinds.TYPE:
             self.inspected_draw = self.inspected_draw or max(each.draw for each in sources)
         key = (kind, condition, *map(_identity, sources))
         if key not in self._steps:
@@ -94,20 +95,20 @@ class Checklist:
             )  # fmt: skip
 
     def guard_builtin_type(self, source: Source, value: object) -> None:
-        self.guard("type", _type_test(value), (source,), f"is {with_article(type(value))}", describe(value))
+        self.guard(kinds.TYPE, _type_test(value), (source,), f"is {with_article(type(value))}", describe(value))
 
     def guard_value(self, source: Source, value: object, inputs: tuple[tuple[Source, str], ...] = ()) -> None:
         """Guard an immutable value by type and bits. This takes the place of `guard_builtin_type`."""
         condition = "{0} is {1}" if value is None or type(value) is bool else "{0} is {1} or same_value({0}, {1})"
         sources = source, self.literal(value) if value is None or type(value) is bool else self.constant(value)
         text = describe(value)
-        weaker = self._steps.get(("type", _type_test(value), _identity(source)))
+        weaker = self._steps.get((kinds.TYPE, _type_test(value), _identity(source)))
         if isinstance(weaker, Guard):
-            weaker.kind, weaker.condition, weaker.sources, weaker.text = "value", condition, sources, f"is {text}"
+            weaker.kind, weaker.condition, weaker.sources, weaker.text = kinds.VALUE, condition, sources, f"is {text}"
             weaker.origin, weaker.place = self._locate()
             self.inspected_draw = self.inspected_draw or source.draw
         else:
-            kind = "branch" if inputs and type(value) is bool else "value"
+            kind = kinds.BRANCH if inputs and type(value) is bool else kinds.VALUE
             self.guard(kind, condition, sources, f"is {text}", text, inputs=inputs)
 
 

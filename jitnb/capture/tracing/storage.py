@@ -14,6 +14,7 @@ from jitnb.capture.tracing.helpers import get_field
 from jitnb.capture.tracing.sources import describe
 from jitnb.capture.tracing.values import Object, Traced, View, is_constant, is_literal
 from jitnb.journal.quoting import as_name
+from jitnb.recording import guard_kinds as kinds
 from jitnb.recording.sources import Link, Source
 
 if TYPE_CHECKING:
@@ -154,13 +155,13 @@ class Table:
         refuse_if_long(keys)
         if not keys and not self.access.has:
             show = lambda real: describe(tuple(real))
-            checklist.guard("length", "not {0}", (self.source,), "is empty", "()", show=show)
+            checklist.guard(kinds.LENGTH, "not {0}", (self.source,), "is empty", "()", show=show)
             return []
         template = f"tuple({base.__name__}.__iter__({{0}}))" if self.access.has else "tuple({0})"
         source = checklist.derive(template, (self.source,), "the keys of {0}")
         if all(type(key) is str for key in keys):
             text = describe(keys)
-            checklist.guard("length", "{0} == {1}", (source, checklist.constant(keys)), f"are {text}", text)
+            checklist.guard(kinds.LENGTH, "{0} == {1}", (source, checklist.constant(keys)), f"are {text}", text)
             return list(keys)
         return [self.outside.key(each) for each in self.outside.resolve(self.outside.lazy(keys, source))]
 
@@ -184,7 +185,7 @@ class Table:
             name = label.format(self.source.name, key_source.name)
             lookup, kept_key = self._lookup, key if is_constant(key) else None
             show = lambda table: "present" if kept_key is None else describe(lookup(table, kept_key))
-            kind = "code" if self.access is CLASS and not self.source.is_routine else "absence"
+            kind = kinds.CODE if self.access is CLASS and not self.source.is_routine else kinds.ABSENCE
             checklist.guard(
                 kind, self.access.lacks, sources, "is absent", "absent", name=name, show=show, is_routine=True
             )
@@ -192,7 +193,7 @@ class Table:
         if self.access.has:
             name = label.format(self.source.name, key_source.name)
             show = lambda table: "absent"
-            checklist.guard("absence", self.access.has, sources, "is present", "present", name=name, show=show)
+            checklist.guard(kinds.ABSENCE, self.access.has, sources, "is present", "present", name=name, show=show)
         template = f"{{0}}.{key}" if self.access is FUNCTION else self.access.get
         link, detail = Link.ATTRIBUTE if self.label else Link.ITEM, key if type(key) in (int, str) else None
         return self.outside.lazy(real, checklist.derive(template, sources, label, link, detail))
