@@ -26,7 +26,9 @@ SPLITS_PER_POINT = 4  # breaks that may be put in for guards that keep failing
 SPLITS_WITHOUT_A_MODEL = 3  # a function that needs more is bookkeeping, and is left to Python
 SEGMENTS_KEPT = 64  # at one resume point, those of earlier edits included
 
-CALLS_BEFORE_REVIEW = 512  # stay compiled whatever they cost, so that a small example still shows its kernels
+CALLS_BEFORE_REVIEW = 512  # stay compiled at a small loss, so that a small example still shows its kernels
+CALLS_BEFORE_EARLY_REVIEW = 16  # and after twice as many, and so on. Those reviews act only if
+EARLY_LOSS = 4_000  # so much has been lost, in the units of `COSTS`
 PASSES_BEFORE_REVIEW = 2_000  # the same for a loop whose passes are segments
 CALLS_BETWEEN_LOOKS = 4_096  # at most, for a change to a function that does not pay. A look takes about a millisecond
 ELEMENTS_THAT_MATTER = 4_096  # a global tensor that grows past this is such a change

@@ -106,11 +106,11 @@ class Work:
         return Work(*(a + b * times for a, b in zip(astuple(self), astuple(other)))) if times else self
 
 
-def for_work(function: str, work: Work) -> Decision:
+def for_work(function: str, work: Work, is_early: bool = False) -> Decision:
     """Whether code that has done this work is faster than eager code would have been."""
     cost = sum(getattr(work, name) * each for name, each in limits.COSTS.items())
     saving = sum(getattr(work, name) * each for name, each in limits.SAVINGS.items())
-    if cost <= saving:
+    if cost <= saving + is_early * limits.EARLY_LOSS:
         return COMPILE
     reason = f"{function} does too little tensor work to repay its guards and calls, so it now runs eagerly"
     return Decision(Action.EAGER_FUNCTION, reason)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from jitnb.journal.clock import clock_stopped, running_time
 from jitnb.journal.origin import Origin
@@ -23,8 +23,7 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
 
-@dataclass(frozen=True)
-class EagerRun:
+class EagerRun(NamedTuple):
     """A call, or the rest of one, for which a compiled function has no code."""
 
     unit: Unit
@@ -66,9 +65,9 @@ class Timesheet:
     compile_seconds: float = 0.0
 
     def charge(self, part: Part, seconds: float) -> None:
-        if part not in self.seconds:
-            self.seconds[part], self.lines[part] = 0.0, self.line
-        self.seconds[part] += seconds
+        if (before := self.seconds.get(part)) is None:
+            before, self.lines[part] = 0.0, self.line
+        self.seconds[part] = before + seconds
 
     @property
     def units(self) -> list[Unit]:

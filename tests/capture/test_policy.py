@@ -53,6 +53,8 @@ def test_after_a_miss(facts, action, reason):
         (policy.for_operator, (0, 257), Action.SPLIT),
         (policy.for_work, ("f", Work()), Action.COMPILE),
         (policy.for_work, ("f", TINY), Action.EAGER_FUNCTION),
+        (policy.for_work, ("f", Work().plus(TINY, 256), True), Action.COMPILE),
+        (policy.for_work, ("f", Work().plus(TINY.plus(Work(native_calls=1), 40), 16), True), Action.EAGER_FUNCTION),
         (policy.for_work, ("f", TINY.plus(Work(operators=1), 20)), Action.COMPILE),
         (policy.for_work, ("f", TINY.plus(Work(elements=1e6), 1)), Action.COMPILE),
         (policy.for_work, ("f", TINY.plus(Work(elements=math.inf), 1)), Action.COMPILE),
@@ -79,13 +81,27 @@ def hits(capture):
 
 @pytest.mark.falls_back("limit")
 def test_a_tiny_module_is_compiled_at_first_and_then_runs_eagerly(capture):
-    model, x = nn.Sequential(nn.Linear(2, 2)), torch.ones(2)
+    model, x = nn.Sequential(nn.Linear(2, 2)).requires_grad_(False), torch.ones(2)
     compiled = capture(model)
     for _ in range(limits.CALLS_BEFORE_REVIEW + 50):
         result = compiled(x)
     assert_same(result, model(x))
     assert hits(capture) == limits.CALLS_BEFORE_REVIEW and len(capture.graphs) == 1  # and none for its child
     assert ["too little tensor work" in each.reason for each in capture.fallbacks] == [True]
+
+
+@pytest.mark.breaks("print")
+@pytest.mark.falls_back("limit")
+def test_a_function_that_is_nearly_all_breaks_soon_runs_eagerly(capture):
+    def f(x):
+        for _ in range(20):
+            print(end="")
+        return x + 1
+
+    compiled = capture(f)
+    for _ in range(100):
+        compiled(torch.ones(2))
+    assert [each.hits for each in capture.variants if each.graph] == [32]
 
 
 @pytest.mark.breaks("unsupported_code")

@@ -148,10 +148,13 @@ class CapturedProgram:
     # --- whether it pays
 
     def review(self, function: object) -> None:
-        """Judge the calls since the last review."""
-        work = self.ledger.since(self._reviewed)
-        self._wake()
-        if reason := self._why_it_loses(self.name, work):
+        """Judge the calls since the last full review. The reviews before the first act only on a large loss."""
+        work, calls = self.ledger.since(self._reviewed), self._calls_reviewed
+        if is_early := calls < limits.CALLS_BEFORE_REVIEW:
+            self.calls_to_review, self._calls_reviewed = calls - 1, 2 * calls
+        else:
+            self.calls_to_review, self._reviewed = calls - 1, self.ledger.mark()
+        if reason := self._why_it_loses(self.name, work, is_early):
             self._rest(function, reason)
 
     def review_loop(self, head: Point, state: Sequence[object], work: Work) -> None:
@@ -164,11 +167,11 @@ class CapturedProgram:
             else:
                 self.leave_to_python(decoded.key, Break("limit", reason))
 
-    def _why_it_loses(self, name: str, work: Work) -> str:
+    def _why_it_loses(self, name: str, work: Work, is_early: bool = False) -> str:
         is_demanded = self.options.fullgraph or callable(self.options.backend) or self.tool or self.unit.bench
         # Running eagerly would also give up the fused optimizer step, and the modules that its native calls reach.
         gains_elsewhere = (self.watcher and self.watcher.gains()) or any(each.is_update for each in self.unit.graphs)
-        return "" if is_demanded or gains_elsewhere else policy.for_work(name, work).reason
+        return "" if is_demanded or gains_elsewhere else policy.for_work(name, work, is_early).reason
 
     def _rest(self, function: object, reason: str) -> None:
         if not self.resting:
@@ -185,7 +188,8 @@ class CapturedProgram:
 
     def _wake(self) -> None:
         self.resting = None
-        self._reviewed, self.calls_to_review = self.ledger.mark(), limits.CALLS_BEFORE_REVIEW
+        self._reviewed = self.ledger.mark()
+        self.calls_to_review = self._calls_reviewed = min(limits.CALLS_BEFORE_EARLY_REVIEW, limits.CALLS_BEFORE_REVIEW)
 
     # --- a miss
 
