@@ -108,12 +108,7 @@ def main():
         contenders = case.build(machine), partial(case.reference, lambda operand: operand)
         ours, theirs = map(min, zip(*[map(seconds_per_call, contenders) for _ in range(3)]))
         rate = case.flops / ours / 1e9
-        target = CpuTarget(Options(), machine)
-        note = (
-            ""
-            if target.implements(case.step, {}) and not target.race_against_aten([case.step], {})
-            else "  left to ATen"
-        )
+        note = "" if CpuTarget(Options(), machine).implements(case.step, {}) else "  left to ATen"
         print(f"{name:58}{ours * 1e6:9.1f}{rate:9.0f}{rate / limit:9.0%}", end="")
         print(f"{case.flops / theirs / 1e9:7.0f}{theirs / ours:7.2f}{note}")
 

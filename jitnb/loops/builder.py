@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -32,10 +32,9 @@ _UNROLLED_REDUCTION = 4  # a reduction over so few elements is written out
 
 
 class Builder:
-    def __init__(self, symbols: Symbols, target: Target, left_to_aten: Collection[str]) -> None:
+    def __init__(self, symbols: Symbols, target: Target) -> None:
         self.symbols = symbols
         self.target = target
-        self.left_to_aten = left_to_aten  # the names of graph nodes that must not become routines
         self.steps: list[ir.Step] = []
         self.pieced: set[ir.Buffer] = set()  # as in `Program`
         # Of the (first) result of the operator being lowered:
@@ -205,9 +204,7 @@ class Builder:
     def offer(self, routine: Routine) -> None:
         """Add a routine to the program, or raise `Decline` if its operator must be a library call."""
         dtypes = {view.buffer.dtype for view in routine.operands + routine.results}
-        if len(dtypes | self.result_dtypes) > 1 or next(reversed(self.sources)) in self.left_to_aten:
-            raise Decline
-        if not self.target.implements(routine, self.symbols.hints):
+        if len(dtypes | self.result_dtypes) > 1 or not self.target.implements(routine, self.symbols.hints):
             raise Decline
         self.emit(routine)
         self._products.update(view.buffer for view in routine.results)

@@ -11,7 +11,6 @@ from jitnb.loops.printer import function_name
 from jitnb.loops.program import LibraryCall, Program
 from jitnb.loops.pruning import copy_in_place, drop_dead_steps, write_back_changes_only
 from jitnb.loops.reuse import overwrite_dead_operands
-from jitnb.loops.routines import Routine
 from jitnb.loops.target import Target
 from jitnb.loops.translation import translate
 from jitnb.loops.verifier import verify
@@ -22,8 +21,6 @@ _UNREMARKABLE |= {"detach", "alias", "select", "slice", "split"}
 
 def lower(graph: AtenGraph, target: Target) -> Program:
     program = translate(graph, target)
-    if left_to_aten := select_routines(program, target):
-        program = translate(graph, target, left_to_aten)  # a library call needs other layouts than a routine does
     drop_dead_steps(program)
     copy_in_place(program)
     write_back_changes_only(program)
@@ -37,12 +34,6 @@ def lower(graph: AtenGraph, target: Target) -> Program:
         step.name = f"{_title(step, operators)}_{position}"
     verify(program)
     return program
-
-
-def select_routines(program: Program, target: Target) -> frozenset[str]:
-    """The names of the graph nodes whose routines are slower than ATen. No other pass depends on timings."""
-    routines = [step for step in program.steps if isinstance(step, Routine)]
-    return frozenset(routine.nodes[-1] for routine in target.race_against_aten(routines, program.symbols.hints))
 
 
 def _title(step: Step, operators: dict[str, str]) -> str:

@@ -88,10 +88,6 @@ class Target(ABC):
     def build(self, runs: Sequence[Run], hints: Hints) -> list[BuiltRun]:
         """Generate code for all the runs of one program."""
 
-    def race_against_aten(self, routines: Sequence[Routine], hints: Hints) -> list[Routine]:
-        """The routines that ATen computes faster. To find out, it may compile and time code, and use the disk cache."""
-        return []
-
     def function_for(self, call: LibraryCall) -> Callable[..., Any]:
         """The call's function, or a faster one that gives the same."""
         return call.function

@@ -36,15 +36,15 @@ _LARGEST_FORMULA = 200  # values. Past this a formula is stored, which bounds th
 _OUR_NAMES = re.compile(r"_.*|(buf|[a-z]{1,2})\d+")  # of buffers, symbols and axes: an input must not shadow one
 
 
-def translate(graph: AtenGraph, target: Target, left_to_aten: frozenset[str] = frozenset()) -> Program:
-    return _Translator(graph, target, left_to_aten).run()
+def translate(graph: AtenGraph, target: Target) -> Program:
+    return _Translator(graph, target).run()
 
 
 class _Translator:
-    def __init__(self, graph: AtenGraph, target: Target, left_to_aten: frozenset[str]) -> None:
+    def __init__(self, graph: AtenGraph, target: Target) -> None:
         self.module, self.contract = graph.module, graph.contract
         self.symbols = Symbols()
-        self.builder = Builder(self.symbols, target, left_to_aten)
+        self.builder = Builder(self.symbols, target)
         self.program = Program([], self.builder.steps, [], self.symbols, pieced=self.builder.pieced)
         self.program.eager_peak = graph.contract.eager_peak
         self.free_outputs = set(graph.contract.free_outputs)

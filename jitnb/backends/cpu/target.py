@@ -54,12 +54,7 @@ class CpuTarget(Target):
         return device.type == "cpu"
 
     def implements(self, routine: Routine, hints: Hints) -> bool:
-        return verdicts.is_implemented(routine, hints)
-
-    def race_against_aten(self, routines: Sequence[Routine], hints: Hints) -> list[Routine]:
-        if self._machine != host_machine():
-            return []
-        return [routine for routine in routines if not verdicts.wins_race(routine, hints, self)]
+        return verdicts.is_implemented(routine, hints, self._machine)
 
     def function_for(self, call: LibraryCall) -> Callable[..., Any]:
         return faster_bernoulli(call.function) if call.function == _BERNOULLI else call.function
