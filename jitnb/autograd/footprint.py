@@ -66,26 +66,37 @@ def _users_name(node: fx.Node) -> str:
     return next(filter(None, (notes(candidate).variable for candidate in candidates)), node.name)
 
 
-def following_sizes(
-    run: Callable[..., object],
-    joint: Joint,
-    kept_by_eager: Collection[fx.Node],
-    labels: Mapping[str, str],
-    record: GraphRecord,
-) -> Callable[..., Any]:
-    """Wrap `run` so that, if sizes are symbolic, the record shows the saved bytes of the largest call so far."""
-    names = {each.node for each in record.saved}
+@dataclasses.dataclass(frozen=True)
+class SavedBytes:
+    """The bytes that are saved for backward, as formulas in the sizes that vary."""
+
+    ours: dict[str, sympy.Expr]  # by the name of the node
+    eager: sympy.Expr
+    places: dict[sympy.Symbol, tuple[int, int | None]]  # an input, and its dimension if it is a tensor
+
+
+def saved_bytes(joint: Joint, saved: Sequence[SavedTensor], kept_by_eager: Collection[fx.Node]) -> SavedBytes | None:
+    """None unless they vary, and can be told from the inputs."""
+    names = {each.node for each in saved}
     ours = {node.name: _byte_formula(nodes.value(node)) for node in joint.graph.nodes if node.name in names}
     eager = sympy.Add(*(_byte_formula(nodes.value(node)) for node in kept_by_eager if node.op != "placeholder"))
     symbols = eager.free_symbols.union(*(formula.free_symbols for formula in ours.values()))
-    places: dict[sympy.Symbol, tuple[int, int | None]] = {}  # an input, and its dimension if it is a tensor
+    places: dict[sympy.Symbol, tuple[int, int | None]] = {}
     tangents = min((index for stage in joint.stages for index in stage.tangents), default=None)  # they come last
     for index, fake in enumerate(map(nodes.value, nodes.placeholders(joint.graph)[:tangents])):
         for dimension, size in enumerate(fake.shape) if isinstance(fake, torch.Tensor) else [(None, fake)]:
             if isinstance(size, torch.SymInt) and size.node.expr in symbols:
                 places.setdefault(size.node.expr, (index, dimension))
     if not symbols or len(places) < len(symbols) or len(ours) < len(names):
-        return run
+        return None
+    return SavedBytes(ours, eager, places)
+
+
+def following_sizes(
+    run: Callable[..., object], formulas: SavedBytes, labels: Mapping[str, str], record: GraphRecord
+) -> Callable[..., Any]:
+    """Wrap `run` so that the record shows the saved bytes of the largest call so far."""
+    ours, eager, places = formulas.ours, formulas.eager, formulas.places
     largest = 0
 
     def measuring(*inputs: Any) -> Any:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from jitnb.autograd import philox
-from jitnb.autograd.footprint import eager_peak, following_sizes, saved_tensors
+from jitnb.autograd.footprint import SavedBytes, eager_peak, following_sizes, saved_bytes, saved_tensors
 from jitnb.autograd.joint import trace_joint
 from jitnb.autograd.partition import choose_saved, find_needs
 from jitnb.autograd.passes import Setbacks
@@ -26,7 +26,7 @@ from jitnb.errors import Unsupported, is_users
 from jitnb.graphs.contracts import AtenCompiler, AtenGraph, CapturedGraph, CompiledGraph, Contract, DimOrder, Phase
 from jitnb.graphs.listing import backward_listing, listing
 from jitnb.journal.clock import clock_stopped, this_thread
-from jitnb.journal.graphs import GraphRecord
+from jitnb.journal.graphs import GraphRecord, Listing, SavedTensor
 from jitnb.journal.quoting import screened
 from jitnb.options import Options, is_strict
 from jitnb.torch_private import DisableAutocast, outside_modes, rename_node
@@ -42,53 +42,101 @@ class Compilers:
     takes_over_saved: bool = False  # whether `backward` honours `Contract.handed_over`
 
 
+@dataclass(frozen=True)
+class Partitioned:
+    """All that tracing and partitioning find, as plain data, which the disk cache can keep."""
+
+    joint: Joint
+    parts: Split
+    eager_peak: int | None
+    # For the report.
+    listings: dict[str, Listing]
+    saved: list[SavedTensor] = field(default_factory=list)
+    eager_saved_bytes: int = 0
+    saved_bytes: SavedBytes | None = None
+
+
 def compile_with_autograd(
     captured: CapturedGraph, compilers: Compilers, options: Options, record: GraphRecord
 ) -> Callable[..., Any]:
     with record.timing("autograd"):
-        record.listings["captured"] = listing(captured.module.graph, "captured", captured.labels)
-        decompositions = {**(philox.DECOMPOSITIONS if options.rng == "philox" else {}), **compilers.decompositions}
-        joint = trace_joint(captured.module, captured.inputs, decompositions)
-        return compile_joint(joint, captured, compilers, options, record)
+        return assemble(trace_and_partition(captured, compilers, options, record), captured, compilers, record)
 
 
 def compile_joint(
     joint: Joint, captured: CapturedGraph, compilers: Compilers, options: Options, record: GraphRecord
 ) -> Callable[..., Any]:
+    return assemble(_partition(joint, captured, compilers, options), captured, compilers, record)
+
+
+def trace_and_partition(
+    captured: CapturedGraph, compilers: Compilers, options: Options, record: GraphRecord
+) -> Partitioned:
+    # The report has this listing even if tracing fails.
+    record.listings["captured"] = listing(captured.module.graph, "captured", captured.labels)
+    decompositions = {**(philox.DECOMPOSITIONS if options.rng == "philox" else {}), **compilers.decompositions}
+    found = _partition(trace_joint(captured.module, captured.inputs, decompositions), captured, compilers, options)
+    return replace(found, listings=record.listings | found.listings)
+
+
+def _partition(joint: Joint, captured: CapturedGraph, compilers: Compilers, options: Options) -> Partitioned:
     if is_strict():
         joint.verify()
-    saved: Collection[fx.Node] = ()
-    if joint.stages:
-        needs = find_needs(joint, options.memory_budget < 1)
-        saved = choose_saved(joint, needs, options.partitioner, options.memory_budget)
-        record.eager_saved_bytes = needs.eager_bytes
-    parts = split(joint, saved, compilers.keep_input_writes)
-
-    phase: Phase = "forward" if joint.stages else "inference"
-    record.listings[phase] = listing(parts.forward.graph, phase, captured.labels)
-    listed = [each.graph.graph for each in parts.backwards]
-    if joint.stages:
-        record.listings["backward"] = backward_listing(listed, captured.labels)
-        record.saved = saved_tensors(parts.backwards, captured.labels)
-
+    labels = captured.labels
     # One block's excess is a small part of a model's peak, and a cut to avoid it would cost time in every layer.
-    peak = None if captured.is_repeated else eager_peak(joint.graph)
+    peak = lambda: None if captured.is_repeated else eager_peak(joint.graph)
+    if not joint.stages:
+        parts = split(joint, (), compilers.keep_input_writes)
+        return Partitioned(joint, parts, peak(), {"inference": listing(parts.forward.graph, "inference", labels)})
+    needs = find_needs(joint, options.memory_budget < 1)
+    chosen = choose_saved(joint, needs, options.partitioner, options.memory_budget)
+    parts = split(joint, chosen, compilers.keep_input_writes)
+    listings = {
+        "forward": listing(parts.forward.graph, "forward", labels),
+        "backward": backward_listing([each.graph.graph for each in parts.backwards], labels),
+    }
+    saved = saved_tensors(parts.backwards, labels)
+    return Partitioned(joint, parts, peak(), listings, saved, needs.eager_bytes, saved_bytes(joint, saved, needs.eager))
+
+
+def compile_checked(compiler: AtenCompiler, graph: AtenGraph) -> CompiledGraph:
+    if is_strict():
+        graph.verify()
+    compiled = compiler(graph)
+    if is_strict():
+        compiled.verify(graph)
+    return compiled
+
+
+def assemble(
+    found: Partitioned,
+    captured: CapturedGraph,
+    compilers: Compilers,
+    record: GraphRecord,
+    compile_with: Callable[[AtenCompiler, AtenGraph], CompiledGraph] = compile_checked,
+) -> Callable[..., Any]:
+    """Compile the forward graph now and each backward graph when it is first needed, and wrap them."""
+    joint, parts, peak = found.joint, found.parts, found.eager_peak
+    record.listings.update(found.listings)
+    record.saved, record.eager_saved_bytes = found.saved, found.eager_saved_bytes
+    listed = [each.graph.graph for each in parts.backwards]
+    phase: Phase = "forward" if joint.stages else "inference"
     contract, whole = Contract(parts.free_outputs, eager_peak=peak), joint.graph if joint.stages else None
     graph = AtenGraph(parts.forward, phase, contract, record.name, captured.labels, whole)
-    forward = _compile(compilers.forward if joint.stages else compilers.inference, graph)
+    forward = compile_with(compilers.forward if joint.stages else compilers.inference, graph)
 
     def note_fallback(reason: str) -> None:
         if reason not in record.fallbacks:
             record.fallbacks.append(reason)
 
     # The engine runs a GPU's backward in a thread of its own, while the caller's waits.
-    waiting = this_thread.clock if any(getattr(each, "is_cuda", False) for each in graph.inputs) else None
+    waiting = this_thread.clock if any(getattr(each, "is_cuda", False) for each in captured.inputs) else None
 
     def compile_backward(graph: AtenGraph) -> CompiledGraph:
         """The result takes its inputs in one list, whatever the contract."""
         try:
             with clock_stopped(waiting), compile_in_progress(), DisableAutocast(), torch.no_grad():
-                compiled = _compile(compilers.backward, graph)
+                compiled = compile_with(compilers.backward, graph)
             if compilers.takes_over_saved:
                 return compiled
         except KeyboardInterrupt as error:  # where it met the compiler means nothing to the user
@@ -121,16 +169,7 @@ def compile_joint(
             orders = {position - len(backward.numbers): order for position, order in contract.input_orders.items()}
             runners.append(StageRunner(runtime, index, backward, orders, partial(compile_backward, graph)))
     run, record.wrapper = build_wrapper(joint, parts, forward.run, runners, runtime)
-    return following_sizes(run, joint, needs.eager, captured.labels, record) if joint.stages else run
-
-
-def _compile(compiler: AtenCompiler, graph: AtenGraph) -> CompiledGraph:
-    if is_strict():
-        graph.verify()
-    compiled = compiler(graph)
-    if is_strict():
-        compiled.verify(graph)
-    return compiled
+    return following_sizes(run, found.saved_bytes, captured.labels, record) if found.saved_bytes else run
 
 
 def _backward_contracts(parts: Split, forward: CompiledGraph, hands_over: bool, peak: int | None) -> Iterator[Contract]:

@@ -111,6 +111,7 @@ class CompiledGraph:
     output_orders: Mapping[int, DimOrder] = field(default_factory=dict)  # of the free outputs that it allocates itself
     overwrites: tuple[int, ...] = ()  # the inputs that it destroys, so a caller who needs them again must pass copies
     source: str = ""  # of `run`, if that is generated
+    snapshot: object = None  # plain data from which the back end can make all this again, in any process
 
     def __str__(self) -> str:
         return f"# output_orders: {self.output_orders}\n# overwrites: {self.overwrites}\n{self.source or self.run}"

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from jitnb.graphs.later import Later
 from jitnb.graphs.readings import Reading
 from jitnb.journal.origin import Origin
 from jitnb.torch_private import statically_known_true
@@ -81,7 +82,8 @@ def annotate(node: fx.Node, **changes: Any) -> None:
 
 def value_of(node: fx.Node) -> Any:
     """The fake tensor, symbolic number or tuple of them that the node gives, or None if it has none."""
-    return node.meta.get("val")
+    value = node.meta.get("val")
+    return value.get() if type(value) is Later else value
 
 
 def set_value(node: fx.Node, fake: object) -> None:

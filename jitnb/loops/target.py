@@ -12,6 +12,7 @@ import sympy
 import torch
 from torch import fx
 
+from jitnb.graphs.later import Later
 from jitnb.journal.graphs import GraphRecord
 from jitnb.loops.ir import Buffer, Kernel, Size, Step
 from jitnb.loops.program import LibraryCall
@@ -41,6 +42,19 @@ class Run:
 class BuiltStep:
     clock: Callable[[], tuple[int, float]]  # calls and seconds so far; it must not keep the machine code alive
     listings: dict[str, Callable[[], str]]  # as in `KernelRecord`
+    code: object = None  # plain data by which the target finds this code on disk, if it keeps it there
+
+
+@dataclass(eq=False)
+class StoredStep(Step):
+    """Stands in a run for a step that was built before, maybe by another process. The target loads its code."""
+
+    code: Any  # from its `BuiltStep`
+    original: Later[Kernel | Routine]
+
+
+class MissingCode(Exception):
+    """The code of a `StoredStep` is no longer on disk."""
 
 
 @dataclass(frozen=True)

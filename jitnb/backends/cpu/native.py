@@ -16,6 +16,7 @@ from llvmlite.binding import ffi
 
 from jitnb.backends.cpu.cache import DiskCache
 from jitnb.backends.cpu.machine import Processor
+from jitnb.loops.target import MissingCode
 from jitnb.options import cache_directory
 
 _PIPELINE_VERSION = 3  # of how `_optimised` and `_target_machine` treat a text; part of every cache key
@@ -50,6 +51,13 @@ class Compilation:
         if name not in self._code:
             self._code[name] = self._cache.read(name) or self._start(name, make_text() if make_text else identity)
         return name
+
+    def add_stored(self, name: str) -> None:
+        """A module that `add` gave this name to, in this process or another."""
+        if name not in self._code:
+            if (code := self._cache.read(name)) is None:
+                raise MissingCode(name)
+            self._code[name] = code
 
     def load(self, names: Iterable[str]) -> Library:
         codes = [self._code[name] for name in dict.fromkeys(names)]

@@ -27,7 +27,7 @@ from jitnb.loops.ir import Kernel, Step
 from jitnb.loops.program import LibraryCall
 from jitnb.loops.routines import Routine
 from jitnb.loops.sizes import Hints, estimate, points_of
-from jitnb.loops.target import BuiltRun, BuiltStep, Run, Target
+from jitnb.loops.target import BuiltRun, BuiltStep, Run, StoredStep, Target
 from jitnb.options import Options
 
 _BERNOULLI = Draw(torch.ops.aten.bernoulli_.float)
@@ -42,6 +42,12 @@ class StepModule(NamedTuple):
     arguments: list[Argument]
     may_use_threads: bool
     heading: str  # comments that explain the schedule
+
+
+class StepCode(NamedTuple):
+    name: str  # of its module, in the disk cache too
+    arguments: list[Argument]
+    may_use_threads: bool
 
 
 class CpuTarget(Target):
@@ -70,41 +76,55 @@ class CpuTarget(Target):
             raise Unsupported(f"its big tensors are left to ATen's threads: {NO_POOL}")
         machine = self._machine
         modules: dict[Step, StepModule] = {}
-        names: dict[Step, str] = {}
+        codes: dict[Step, StepCode] = {}
         new_shared: dict[SharedFunction, str] = {}
         with Compilation(machine) as compilation:
             for step in dict.fromkeys(step for run in runs for step in run.steps):
-                module = modules[step] = step_module(step, machine, hints)
-                names[step] = compilation.add(module.text)
-                for key in module.arguments:
+                if isinstance(step, StoredStep):
+                    codes[step] = step.code
+                    compilation.add_stored(step.code.name)
+                else:
+                    module = modules[step] = step_module(step, machine, hints)
+                    codes[step] = StepCode(compilation.add(module.text), module.arguments, module.may_use_threads)
+                for key in codes[step].arguments:
                     if isinstance(key, SharedFunction) and key not in new_shared and (key, machine) not in _LOADED:
                         new_shared[key] = compilation.add(_identity(key, machine), functools.partial(key.text, machine))
             load_runtime()
-            library = compilation.load(names.values())
+            library = compilation.load(code.name for code in codes.values())
             weakref.finalize(library, release_memory)  # the arena may have grown for this program's sake alone
             if new_shared:
                 lasting = compilation.load(new_shared.values())
                 for key, name in new_shared.items():
                     _LOADED.setdefault((key, machine), (lasting.address(name), lasting))
 
+        def module_of(step: Step) -> Callable[[], StepModule]:
+            if isinstance(step, StoredStep):
+                return lambda: step_module(step.original.get(), machine, hints)
+            module = modules[step]
+            return lambda: module
+
         def built(run: Run) -> BuiltRun:
-            natives = [self._native(modules[step], library.address(names[step])) for step in run.steps]
+            natives = [self._native(codes[step], library.address(codes[step].name)) for step in run.steps]
             launch, clocks = make_launch(run, natives, library)
-            return BuiltRun(
-                launch, tuple(map(BuiltStep, clocks, (self._listings(modules[step]) for step in run.steps)))
-            )
+            listings = [self._listings(module_of(step)) for step in run.steps]
+            return BuiltRun(launch, tuple(map(BuiltStep, clocks, listings, map(codes.get, run.steps))))
 
         return [built(run) for run in runs]
 
-    def _native(self, module: StepModule, address: int) -> NativeStep:
+    def _native(self, code: StepCode, address: int) -> NativeStep:
         arguments = [
-            _LOADED[key, self._machine][0] if isinstance(key, SharedFunction) else key for key in module.arguments
+            _LOADED[key, self._machine][0] if isinstance(key, SharedFunction) else key for key in code.arguments
         ]
-        return NativeStep(address, arguments, module.may_use_threads)
+        return NativeStep(address, arguments, code.may_use_threads)
 
-    def _listings(self, module: StepModule) -> dict[str, Callable[[], str]]:
-        text, heading = module.text, module.heading
-        return {"llvm": lambda: heading + text, "assembly": functools.partial(assembly, text, self._machine)}
+    def _listings(self, module: Callable[[], StepModule]) -> dict[str, Callable[[], str]]:
+        machine = self._machine
+
+        def llvm() -> str:
+            made = module()
+            return made.heading + made.text
+
+        return {"llvm": llvm, "assembly": lambda: assembly(module().text, machine)}
 
 
 def step_module(step: Kernel | Routine, machine: Processor, hints: Hints) -> StepModule:
