@@ -70,7 +70,8 @@ class _GridEvaluator:
         if isinstance(step, ir.Kernel):
             return self.kernel(step)
         assert isinstance(step, Matmul)
-        product = self.tensor(step.left) @ self.tensor(step.right)
+        left, right, dtype = self.tensor(step.left), self.tensor(step.right), step.out.buffer.dtype
+        product = left.to(step.half or dtype).to(dtype) @ right.to(step.half or dtype).to(dtype)
         if step.epilogue:
             self.kernel(step.epilogue, product.flatten(0, 1))
         else:

@@ -46,7 +46,7 @@ class Builder:
         self.result_dtypes: set[torch.dtype] = set()
         self.sources: dict[str, Origin | None] = {}  # the graph nodes that the next step will compute
         self._stored: dict[tuple[object, ...], Formula] = {}
-        self._products: set[ir.Buffer] = set()
+        self.products: set[ir.Buffer] = set()  # the results of routines
         self._buffer_count = 0
 
     def emit(self, step: ir.Step) -> None:
@@ -204,10 +204,11 @@ class Builder:
     def offer(self, routine: Routine) -> None:
         """Add a routine to the program, or raise `Decline` if its operator must be a library call."""
         dtypes = {view.buffer.dtype for view in routine.operands + routine.results}
-        if len(dtypes | self.result_dtypes) > 1 or not self.target.implements(routine, self.symbols.hints):
+        dtypes = {torch.float32 if dtype == routine.half else dtype for dtype in dtypes | self.result_dtypes}
+        if len(dtypes) > 1 or not self.target.implements(routine, self.symbols.hints):
             raise Decline
         self.emit(routine)
-        self._products.update(view.buffer for view in routine.results)
+        self.products.update(view.buffer for view in routine.results)
 
     def is_adding_to_product(self, formula: Formula) -> bool:
         """Whether it combines a routine's whole result with another tensor of that size.
@@ -216,7 +217,7 @@ class Builder:
         """
         loads = (value for value in ir.all_values([formula.value]) if isinstance(value, ir.Load))
         whole = {load.buffer for load in loads if load.buffer.length == formula.numel}
-        return len(whole) > 1 and not whole.isdisjoint(self._products)
+        return len(whole) > 1 and not whole.isdisjoint(self.products)
 
 
 def _all_axes(shape: Shape) -> list[ir.Axis]:

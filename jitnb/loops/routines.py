@@ -1,13 +1,15 @@
 """Steps that a target schedules by hand, because loop fusion alone cannot make them fast.
 
-Lowering offers each to the target (`Target.implements`), and calls ATen if the target declines. All operands of one
-routine have one dtype, none is empty, and no result overlaps an operand.
+Lowering offers each to the target (`Target.implements`), and calls ATen if the target declines. No operand is empty,
+and no result overlaps an operand. They all have one dtype, unless the routine has a `half` type.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import ClassVar
+
+import torch
 
 from jitnb.loops.ir import BufferView, Kernel, Step
 
@@ -20,6 +22,9 @@ class Routine(Step):
     # `out` is then working memory: the routine may leave anything in it, and the epilogue may store to it, each
     # point to its own element. The epilogue runs exactly once for each element.
     epilogue: Kernel | None = None
+    # The operator's type, if that is float16 or bfloat16. Sums are then taken in float32, and so are results that
+    # have yet to be rounded. An operand that is float32 stands for its values rounded to this type.
+    half: torch.dtype | None = None
 
     @property
     def operands(self) -> list[BufferView]:
@@ -37,7 +42,13 @@ class Matmul(Routine):
 
     left: BufferView  # (batch, M, K), with any strides
     right: BufferView  # (batch, K, N), with any strides
-    out: BufferView  # (batch, M, N), contiguous
+    out: BufferView  # (batch, M, N), contiguous; float32 if there is a `half` type
+
+    @property
+    def results(self) -> list[BufferView]:
+        """`out` needs no memory if the epilogue stores nothing to it."""
+        is_kept = self.epilogue is None or any(store.buffer is self.out.buffer for store in self.epilogue.stores)
+        return [self.out] if is_kept else []
 
 
 @dataclass(frozen=True)
@@ -86,7 +97,7 @@ class Attention(Routine):
     value: BufferView  # as `key`
     bias: BufferView | None  # (batch, heads, L, S), broadcast by strides of 0
     out: BufferView  # (batch, heads, L, D)
-    logsumexp: BufferView  # (batch, heads, L)
+    logsumexp: BufferView  # (batch, heads, L); the only view that is not of the `half` type, if there is one
     scale: float
     is_causal: bool
     written = ("out", "logsumexp")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import llvmlite.binding as llvm
+import torch
 
 # Each generation of x86 vector instructions -> LLVM's generic processor for it, and the features that we ask about.
 _X86_LEVELS = {
@@ -46,6 +47,11 @@ class Processor:
     @property
     def has_fma(self) -> bool:
         return not self.is_x86 or "fma" in self.features
+
+    def multiplies(self, half: torch.dtype) -> bool:
+        """Whether it may have instructions for products of this type, which oneDNN uses and our routines do not."""
+        own = {"avx512bf16", "amx-bf16"} if half == torch.bfloat16 else {"avx512fp16", "amx-fp16"}
+        return not self.is_x86 or not self.features.isdisjoint(own)
 
     @property
     def feature_string(self) -> str:

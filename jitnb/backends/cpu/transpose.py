@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from jitnb.backends.cpu.builder import Integer, Register, Type
 from jitnb.backends.cpu.step import StepBuilder
 
@@ -12,29 +14,36 @@ def transpose(b: StepBuilder, tile: Type, source: Strided, target: Strided, rows
     """Transpose in a subroutine, so that a kernel has the code once however many buffers need it."""
 
     def emit(of: Register, down: Register, to: Register, across: Register, rows: Register, columns: Register) -> None:
-        transpose_here(b, tile, (of, down), (to, across), rows, columns)
+        load = lambda lanes, *place: b.load(tile.vector(lanes), *place)
+        transpose_here(b, tile, (of, down), (to, across), rows, columns, load)
 
     b.subroutine(f"transpose_{tile.suffix}", emit, *source, *target, rows, columns)
 
 
 def transpose_here(
-    b: StepBuilder, tile: Type, source: Strided, target: Strided, rows: Register, columns: Register
+    b: StepBuilder,
+    tile: Type,
+    source: Strided,
+    target: Strided,
+    rows: Register,
+    columns: Register,
+    load: Callable[..., Register],
 ) -> None:
-    """`source` has at least 1 and at most `tile.lanes` rows and columns."""
+    """`source` has at least 1 and at most `tile.lanes` rows and columns. `load(lanes, pointer, index)` reads it."""
     (of, down), (to, across), size = source, target, tile.lanes
     for is_whole in b.branches(b.minimum(rows, columns) >= size):
         if is_whole:
-            for column, vector in enumerate(_transposed([b.load(tile, of, down * row) for row in range(size)])):
+            for column, vector in enumerate(_transposed([load(size, of, down * row) for row in range(size)])):
                 b.store(vector, to, across * column)
         elif b.machine.has_avx512:
             # Rows past the last repeat it. Columns past the last are written to its place, before it is.
             in_row, in_column = b.first_lanes(columns, size), b.first_lanes(rows, size)
-            vectors = [b.load(tile, of, down * b.minimum(row, rows - 1), in_row) for row in range(size)]
+            vectors = [load(size, of, down * b.minimum(row, rows - 1), in_row) for row in range(size)]
             for column, vector in reversed(list(enumerate(_transposed(vectors)))):
                 b.store(vector, to, across * b.minimum(column, columns - 1), in_column)
         else:
             with b.loop(0, rows) as i, b.loop(0, columns) as j:
-                b.store(b.load(tile.scalar, of, down * i + j), to, across * j + i)
+                b.store(load(1, of, down * i + j), to, across * j + i)
 
 
 def _transposed(vectors: list[Register]) -> list[Register]:

@@ -64,16 +64,19 @@ PIXEL_OVERHEAD, SCORE_OVERHEAD = 16, 8  # copying a convolution's input, and a s
 CHUNK_ROWS = 48  # eight tall tiles, which are finished together and then handed to the epilogue
 FEW_ROWS = 8  # so few that the time goes to reading `right`, and a copy of it would double that
 STREAMS = 8  # rows that are read side by side, which the processor then fetches ahead by itself
+STREAM_LEAD = 512  # bytes by which a prefetch runs ahead in a stream, which carries it over the ends of pages
 # Fetching an element of `right` costs as much as multiplying it by so many rows; of `left`, by so many columns. That
 # is dearer, since the step before has usually left its rows in the caches of different cores.
 RIGHT_COST, LEFT_COST = 12, 40
 SCRATCH_SHARE = 16  # the operands and the result are so many times larger than the packed blocks
 CLASHING_STRIDE = 2048  # in bytes; lines a multiple of this apart compete for a few sets of each cache
 SHALLOW, MEDIUM, DEEP = 128, 256, 512  # depths of a block: deeper ones store `out` less often, but take more cache
+TALLEST_BAND = 16 * CHUNK_ROWS  # of a task whose result is in working memory; each packs `right` again
 IN_PLACE_ROWS = 4 * CHUNK_ROWS  # with more rows, packing `right` repays its cost
 SWAPPED_RATIO = 24  # columns for each row, from which transposing `left` and `out` costs little
 DOTS_ROWS, DOTS_RATIO = 4, 8  # dot products win with so few rows, or with so much depth for each row
-DOTS_PANELS, STREAMED_PANELS = 4, 64  # in one task
+DOTS_BYTES = 2 << 20  # of `right` in one task: long streams, since each starts slowly
+STREAMED_BYTES = 16 << 10  # of the result in one task, which stays in the L1 cache
 
 # Convolution and attention
 

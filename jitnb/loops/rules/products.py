@@ -12,21 +12,39 @@ import torch
 
 from jitnb.loops import routines
 from jitnb.loops.builder import CHEAP, Builder
-from jitnb.loops.formulas import Decline, Formula, Scalar, Shape, read, scalar, where
-from jitnb.loops.ir import BufferView, Size
+from jitnb.loops.formulas import Decline, Formula, Scalar, Shape, axes_for, read, scalar, where
+from jitnb.loops.indexing import index_of
+from jitnb.loops.ir import Apply, BufferView, Load, Quotient, Size, all_values, axes_of
 from jitnb.loops.rules import filters
 from jitnb.loops.rules.promotion import number_as
 from jitnb.loops.rules.table import rule
 from jitnb.loops.rules.views import roll
 from jitnb.loops.sizes import dense_strides
+from jitnb.loops.values import HALVES
 
 CHANNELS_LAST = (0, 2, 3, 1)
 _THIN = 4  # a product over so few terms is written out, and so fuses with its neighbours
 _TINY = 256  # multiplications in one matrix of a batch, below which a routine's set-up costs more than they do
 
 
+def _half_of(x: Formula) -> torch.dtype | None:
+    return x.dtype if x.dtype in HALVES else None
+
+
+def _rounded(b: Builder, result: Formula) -> Formula:
+    """A routine's float32 sums in the operator's half type. Stored now, this is its epilogue, and they never are."""
+    loads = (value for value in all_values([result.value]) if isinstance(value, Load))
+    is_of_routine = b.dtype in HALVES and any(load.buffer in b.products and load.dtype != b.dtype for load in loads)
+    return b.store(result.to(b.dtype)) if is_of_routine else result
+
+
 @rule("mm.default bmm.default", needs_memory=True)
 def matmul(b: Builder, left: Formula, right: Formula) -> Formula:
+    return _rounded(b, _product(b, left, right))
+
+
+def _product(b: Builder, left: Formula, right: Formula) -> Formula:
+    """In float32 for half types, since eager adds the bias before it rounds."""
     if left.dtype != right.dtype or left.dtype == torch.bool:
         raise Decline
     shape, terms = (*left.shape[:-1], right.shape[-1]), left.shape[-1]
@@ -35,12 +53,23 @@ def matmul(b: Builder, left: Formula, right: Formula) -> Formula:
     if is_small or shape[-2:] == (1, 1) or (isinstance(terms, int) and terms <= _THIN):
         products = b.store(left).widened().unsqueeze(-1) * b.store(right).widened().unsqueeze(-3)
         return b.sum(products, [-2]).reshape(shape)
-    if shape[-2] == 1 and not right.as_view() and b.cost(right) <= CHEAP:  # each element is read once: store none
+    if (
+        shape[-2] == 1 and not _before_rounding(right).as_view() and b.cost(right) <= CHEAP
+    ):  # each element is read once: store none
         return b.sum(b.store(left).widened().unsqueeze(-1) * right.widened().unsqueeze(-3), [-2]).reshape(shape)
     batch = () if left.ndim == 3 else (1,)
-    out = b.allocate((*batch, *shape), left.dtype)
-    b.offer(routines.Matmul(b.view(left.reshape(batch + left.shape)), b.view(right.reshape(batch + right.shape)), out))
+    out = b.allocate((*batch, *shape), left.widened().dtype)
+    left_view, right_view = (b.view(_before_rounding(x).reshape(batch + x.shape)) for x in (left, right))
+    b.offer(routines.Matmul(left_view, right_view, out, half=_half_of(left)))
     return read(out).reshape(shape)
+
+
+def _before_rounding(x: Formula) -> Formula:
+    """The float32 memory that `x` is a cast of, as under autocast, or else `x`. The routine rounds what it reads."""
+    if x.dtype in HALVES and isinstance(x.value, Apply) and x.value.op == "cast":
+        source = Formula(x.shape, x.value.args[0])
+        return source if source.as_view() else x
+    return x
 
 
 @rule("mv", needs_memory=True)
@@ -79,7 +108,7 @@ def _require_product(alpha: Scalar) -> None:
 @rule("addmm.default baddbmm.default", needs_memory=True)
 def add_matmul(b: Builder, bias: Formula, left: Formula, right: Formula, beta: Scalar, alpha: Scalar) -> Formula:
     _require_product(alpha)
-    return _scaled_sum(b, bias, matmul(b, left, right), beta, alpha)
+    return _rounded(b, _scaled_sum(b, bias, _product(b, left, right), beta, alpha))
 
 
 @rule("addmv", needs_memory=True)
@@ -87,7 +116,8 @@ def add_matrix_vector(
     b: Builder, bias: Formula, matrix: Formula, vector: Formula, beta: Scalar, alpha: Scalar
 ) -> Formula:
     _require_product(alpha)
-    return _scaled_sum(b, bias, matrix_vector(b, matrix, vector), beta, alpha)
+    product = _product(b, matrix, vector.unsqueeze(1)).reshape(matrix.shape[:1])
+    return _rounded(b, _scaled_sum(b, bias, product, beta, alpha))
 
 
 @rule("addr")
@@ -116,22 +146,27 @@ def _planar(shape: Shape) -> Shape:
 
 
 def _image(b: Builder, x: Formula) -> BufferView:
-    return b.view(x.reshape(_planar(x.shape)), CHANNELS_LAST)
+    """A half type is widened by the kernel that lays the image out."""
+    return b.view(x.widened().reshape(_planar(x.shape)), CHANNELS_LAST)
 
 
 def _convolved(
     b: Builder, x: Formula, weight: Formula, shape: Shape, window: routines.Window, transposed: bool
 ) -> Formula:
     """A convolution and a transposed one are each other's gradient."""
-    out = b.allocate(_planar(shape), x.dtype, dense_strides(_planar(shape), CHANNELS_LAST))
+    if x.dtype != weight.dtype:
+        raise Decline
+    out = b.allocate(_planar(shape), x.widened().dtype, dense_strides(_planar(shape), CHANNELS_LAST))
     routine = routines.ConvolutionImageGradient if transposed else routines.Convolution
-    b.offer(routine(_image(b, x), b.view(weight.reshape(_planar(weight.shape))), out, window))
+    b.offer(
+        routine(_image(b, x), b.view(weight.widened().reshape(_planar(weight.shape))), out, window, half=_half_of(x))
+    )
     return read(out).reshape(shape)
 
 
 def _correlated(b: Builder, small: Formula, large: Formula, shape: Shape, window: routines.Window) -> Formula:
-    out = b.allocate(_planar(shape), small.dtype)
-    b.offer(routines.ConvolutionWeightGradient(_image(b, small), _image(b, large), out, window))
+    out = b.allocate(_planar(shape), small.widened().dtype)
+    b.offer(routines.ConvolutionWeightGradient(_image(b, small), _image(b, large), out, window, half=_half_of(small)))
     return read(out).reshape(shape)
 
 
@@ -142,7 +177,9 @@ def convolution(b: Builder, x: Formula, weight: Formula, bias: Formula | None, *
         result = filters.filtered(b, x, weight, narrow, b.shape)
     else:
         result = _convolved(b, x, weight, b.shape, _window(x, stride, padding, dilation, extra, groups), transposed)
-    return result if bias is None else result.widened() + bias.widened().reshape((*bias.shape, *[1] * (x.ndim - 2)))
+    if bias is not None:
+        result = result.widened() + bias.widened().reshape((*bias.shape, *[1] * (x.ndim - 2)))
+    return _rounded(b, result)
 
 
 @rule("convolution_backward", needs_memory=True)
@@ -185,10 +222,24 @@ def _attention(
         raise Decline
     if query.ndim != 4 or query.shape[0] != key.shape[0] or (mask is not None and mask.dtype != query.dtype):
         raise Decline
+    if len({x.dtype for x in qkv}) > 1:
+        raise Decline
     bias = mask and b.view(mask.expand((*query.shape[:3], key.shape[2])))
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else float(scale)
     q, k, v = (_rows(b, x) for x in qkv)
-    return routines.Attention(q, k, v, bias, results[0], results[1], scale, is_causal)
+    return routines.Attention(q, k, v, bias, results[0], results[1], scale, is_causal, half=_half_of(query))
+
+
+def _without_repeats(key: Formula, value: Formula) -> list[Formula]:
+    """If each head of both is repeated several times in a row, one of each. The routine shares it among the queries."""
+    heads = axes_for(key.shape)[1]
+    indices = [x.value.index for x in (key, value) if isinstance(x.value, Load) and not x.value.mask]
+    atoms = {atom for index in indices for atom, _ in index.terms if heads in axes_of(atom)}
+    if len(indices) == 2 and len(atoms) == 1 and key.shape == value.shape:
+        (atom,) = atoms
+        if isinstance(atom, Quotient) and atom.index is index_of(heads) and key.shape[1] % atom.divisor == 0:
+            return [x.narrow(1, 0, x.shape[1] // atom.divisor, atom.divisor) for x in (key, value)]
+    return [key, value]
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu", needs_memory=True)
@@ -196,8 +247,8 @@ def attention(
     b: Builder, q: Formula, k: Formula, v: Formula, *settings: Any, attn_mask: Formula | None, scale: Scalar | None
 ) -> Any:
     sums = q.shape[:3]
-    results = [_new_heads(b, q), b.allocate(sums, q.dtype, dense_strides(sums, (0, 2, 1)))]
-    b.offer(_attention(b, [q, k, v], results, (*settings, attn_mask, scale)))
+    results = [_new_heads(b, q), b.allocate(sums, q.widened().dtype, dense_strides(sums, (0, 2, 1)))]
+    b.offer(_attention(b, [q, *_without_repeats(k, v)], results, (*settings, attn_mask, scale)))
     return [read(view) for view in results]
 
 
@@ -206,5 +257,5 @@ def attention_backward(b: Builder, g: Formula, *rest: Any, attn_mask: Formula | 
     *qkv, out, sums, dropout, is_causal = rest
     forward = _attention(b, qkv, [_rows(b, out), b.view(sums)], (dropout, is_causal, attn_mask, scale))
     gradients = [_new_heads(b, x) for x in qkv]
-    b.offer(routines.AttentionGradient(forward, _rows(b, g), *gradients))
+    b.offer(routines.AttentionGradient(forward, _rows(b, g), *gradients, half=forward.half))
     return [read(view) for view in gradients]

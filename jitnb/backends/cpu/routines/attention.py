@@ -2,19 +2,19 @@
 
 Scores exist only a block at a time: some keys by a panel of queries. The forward pass keeps a running maximum and sum
 for each query, and the backward pass makes the block again from the saved logsumexp. With a causal mask, keys after a
-panel's last query are skipped.
+panel's last query are skipped. Half types are widened a block at a time, and results are summed in working memory.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from jitnb.backends.cpu import tuning
 from jitnb.backends.cpu.builder import Integer, Register
 from jitnb.backends.cpu.routines import lookahead, softmax
-from jitnb.backends.cpu.routines.copies import copy
+from jitnb.backends.cpu.routines.copies import copy, widened
 from jitnb.backends.cpu.routines.dots import multiply_by_dots
 from jitnb.backends.cpu.routines.operands import (
     Matrix,
@@ -27,10 +27,13 @@ from jitnb.backends.cpu.routines.operands import (
     even_block,
     is_constant,
     matrix_of,
+    planned_threads,
     round_up,
+    spread,
     unravel,
 )
 from jitnb.backends.cpu.routines.rows import dot_rows, fill, scale_rows
+from jitnb.backends.cpu.routines.streams import multiply_by_streams
 from jitnb.backends.cpu.routines.tiles import multiply, panel_width, stretches_in
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.ir import BufferView
@@ -44,14 +47,15 @@ class _Heads:
     """The sizes of one attention, and the parts that its two passes have in common."""
 
     def __init__(self, b: StepBuilder, step: Attention) -> None:
-        self.b, self.step, self.element = b, step, element_of(step.out)
+        self.b, self.step, self.element = b, step, element_of(step.logsumexp)
         self.batches, self.heads, self.queries, self.features = map(b.size, step.query.shape)
         self.key_heads, self.keys = map(b.size, step.key.shape[1:3])
         self.group = 1 if step.key.shape[1] == step.query.shape[1] else self.heads // self.key_heads
         self.panel = self._panel()
-        self.layout = softmax.ScoreLayout(self.element, self.panel, step.bias is not None, step.is_causal)
+        self.layout = softmax.ScoreLayout(self.element, self.panel, step.bias is not None, step.is_causal, step.half)
         self.block_size = tuning.KEY_BLOCK * self.panel
-        self.bias_size = self.block_size if step.bias else 0
+        widened_size = tuning.KEY_BLOCK * self.features if step.half else 0
+        self.block_sizes = [self.block_size, self.block_size if step.bias else 0, widened_size, widened_size]
         work = (
             self.batches
             * self.heads
@@ -109,17 +113,29 @@ class _Heads:
 
     @contextmanager
     def score_blocks(
-        self, place: _Place, query_lanes: Matrix, products: Register, bias: Register, ahead: Register | None
-    ) -> Iterator[tuple[Integer, Integer, list[Integer]]]:
-        """For each block of keys that a panel sees: the first, their number, and a softmax leaf's arguments."""
+        self, place: _Place, query_lanes: Matrix, memory: Sequence[Register], ahead: Register | None
+    ) -> Iterator[tuple[Integer, Integer, Matrix, Matrix, list[Integer]]]:
+        """For each block of keys that a panel sees: the first, their number, their rows and their values' rows, and a
+        softmax leaf's arguments. `memory` is for the products, the bias, and the widened keys and values.
+        """
         b, step, (batch, head, query, queries) = self.b, self.step, place
+        products, bias, *copies = memory
         visible = b.minimum(self.keys, query + queries) if step.is_causal else self.keys
         with blocks(b, 0, visible, tuning.KEY_BLOCK) as (key, keys):
-            key_rows = matrix_of(b, step.key, batch, head // self.group).at(key)
+            key_rows, value_rows = (
+                widened(b, part, matrix_of(b, view, batch, head // self.group).at(key), keys, self.features)
+                for part, view in zip(copies, (step.key, step.value))
+            )
             multiply(b, self.dense(products), key_rows, query_lanes, (keys, self.panel, self.features), ahead=ahead)
             if step.bias:
                 self.by_lanes(bias, matrix_of(b, step.bias, batch, head).at(query, key), keys, queries)
-            yield key, keys, [products, bias, b.constant(step.scale, self.element), query - key, keys]
+            yield (
+                key,
+                keys,
+                key_rows,
+                value_rows,
+                [products, bias, b.constant(step.scale, self.element), query - key, keys],
+            )
 
 
 def emit_attention(b: StepBuilder, step: Attention) -> None:
@@ -128,10 +144,10 @@ def emit_attention(b: StepBuilder, step: Attention) -> None:
         _attend_with_one_query(heads)
         return
     element, panel, features = heads.element, heads.panel, heads.features
-    scratch = Scratch(b, element, [], [features * panel, heads.block_size, heads.bias_size, panel, panel, panel])
+    scratch = Scratch(b, element, [], [features * panel, features * panel, panel, panel, panel, *heads.block_sizes])
     panels = ceil_div(heads.queries, panel)
     with each_task(b, heads.batches * heads.heads * panels, heads.is_threaded) as (task, thread):
-        query_memory, weights, bias, maxima, sums, factors = scratch.private(thread)
+        query_memory, total_memory, maxima, sums, factors, *memory = scratch.private(thread)
         batch, head, index = unravel(task, heads.heads, panels)
         query = index * panel
         is_even = is_constant(heads.queries % panel, 0)
@@ -139,96 +155,97 @@ def emit_attention(b: StepBuilder, step: Attention) -> None:
         query_lanes = heads.by_lanes(query_memory, matrix_of(b, step.query, batch, head).at(query), features, queries)
         fill(b, heads.dense(maxima), 1, panel, -math.inf)
         fill(b, heads.dense(sums), 1, panel)
-        out = matrix_of(b, step.out, batch, head).at(query)
+        totals, weights = Matrix(total_memory, element, features), heads.dense(memory[0]).transposed
         place = batch, head, query, queries
         ahead = heads.aim_past(place, [step.query])
-        with heads.score_blocks(place, query_lanes, weights, bias, ahead) as (key, keys, scores):
+        with heads.score_blocks(place, query_lanes, memory, ahead) as (key, keys, _, values, scores):
             call_leaf(b, softmax.exponentiate, (heads.layout,), *scores, maxima, sums, factors)
             with b.when(key > 0):
-                scale_rows(b, out, queries, features, factors)
-            values = matrix_of(b, step.value, batch, head // heads.group).at(key)
-            multiply(
-                b,
-                out,
-                heads.dense(weights).transposed,
-                values,
-                (queries, features, keys),
-                accumulate=key > 0,
-                ahead=ahead,
-            )
+                scale_rows(b, totals, totals, queries, features, factors)
+            multiply(b, totals, weights, values, (queries, features, keys), accumulate=key > 0, ahead=ahead)
         call_leaf(b, softmax.conclude, (element,), panel, maxima, sums)
-        scale_rows(b, out, queries, features, sums)
+        scale_rows(b, matrix_of(b, step.out, batch, head).at(query), totals, queries, features, sums)
         logsumexps = heads.logsumexps(batch, head, query)
         with b.loop(0, queries) as lane:
             b.store(b.load(element, maxima, lane), logsumexps.at(lane).pointer)
 
 
 def _attend_with_one_query(heads: _Heads) -> None:
-    """As when a model writes a token at a time. Here lanes are keys, since as queries most would be idle."""
+    """As when a model writes a token at a time. Here lanes are keys, since as queries most would be idle.
+
+    Heads that share keys and values are the rows of one product, if that leaves enough tasks for the threads.
+    """
     b, step, element, keys, features = heads.b, heads.step, heads.element, heads.keys, heads.features
-    scratch = Scratch(b, element, [], [keys, keys if step.bias else 0, 1])
-    with each_task(b, heads.batches * heads.heads, heads.is_threaded) as (task, thread):
-        batch, head = unravel(task, heads.heads)
-        weights, bias, reciprocal = (Matrix(memory, element, keys) for memory in scratch.private(thread))
-        query, out = (matrix_of(b, view, batch, head) for view in (step.query, step.out))
+    rows = 1
+    if isinstance(heads.group, int):
+        most = min(tuning.FEW_ROWS, b.hint(step.query.shape[0] * step.query.shape[1]) // planned_threads())
+        rows = max((count for count in range(1, most + 1) if heads.group % count == 0), default=1)
+    stride = spread(element, keys)
+    scratch = Scratch(b, element, [], [rows * stride, keys if step.bias else 0, rows * features, rows])
+    with each_task(b, heads.batches * heads.heads // rows, heads.is_threaded) as (task, thread):
+        batch, head = unravel(task * rows, heads.heads)
+        weight_memory, bias, total_memory, reciprocals = scratch.private(thread)
+        weights, totals = Matrix(weight_memory, element, stride), Matrix(total_memory, element, features)
+        query, out = (
+            matrix_of(b, view, batch, head)._replace(row_stride=b.size(view.strides[1]))
+            for view in (step.query, step.out)
+        )
         key_rows, values = (matrix_of(b, view, batch, head // heads.group) for view in (step.key, step.value))
-        multiply_by_dots(b, weights, query, key_rows.transposed, (1, keys, features))
-        if step.bias:
-            copy(b, bias, matrix_of(b, step.bias, batch, head), 1, keys)
-        results = heads.logsumexps(batch, head, 0).pointer, reciprocal.pointer
-        scores = weights.pointer, bias.pointer, b.constant(step.scale, element), keys
-        call_leaf(b, softmax.exponentiate_row, (element, step.bias is not None), *scores, *results)
-        with blocks(b, 0, keys, tuning.KEY_BLOCK) as (key, count):
-            multiply(b, out, weights.at(0, key), values.at(key), (1, features, count), accumulate=key > 0)
-        scale_rows(b, out, 1, features, reciprocal.pointer)
+        multiply_by_dots(b, weights, query, key_rows.transposed, (rows, keys, features))
+        with blocks(b, 0, rows, 1) as (row, _):
+            if step.bias:
+                copy(b, Matrix(bias, element, keys), matrix_of(b, step.bias, batch, head + row), 1, keys)
+            results = heads.logsumexps(batch, head + row, 0).pointer, b.offset(reciprocals, element, row)
+            scores = weights.at(row).pointer, bias, b.constant(step.scale, element), keys
+            call_leaf(b, softmax.exponentiate_row, (out.format, step.bias is not None), *scores, *results)
+        multiply_by_streams(b, totals, weights, values, (rows, features, keys), features)
+        scale_rows(b, out, totals, rows, features, reciprocals)
 
 
 def emit_attention_gradient(b: StepBuilder, step: AttentionGradient) -> None:
     """A task owns the gradients of one head of keys and values, to which every panel of its queries adds."""
     heads = _Heads(b, step.forward)
-    sizes = [heads.features * heads.panel] * 4 + [heads.block_size] * 2 + [heads.bias_size, heads.panel, heads.panel]
-    scratch = Scratch(b, heads.element, [], sizes)
+    sizes = [heads.keys * heads.features] * 2 + [heads.features * heads.panel] * 5 + [heads.panel] * 2
+    scratch = Scratch(b, heads.element, [], [*sizes, heads.block_size, *heads.block_sizes])
     with each_task(b, heads.batches * heads.key_heads, heads.is_threaded) as (task, thread):
         batch, key_head = unravel(task, heads.key_heads)
-        for view in (step.key_gradient, step.value_gradient):
-            fill(b, matrix_of(b, view, batch, key_head), heads.keys, heads.features)
+        memory = scratch.private(thread)
+        totals = [Matrix(part, heads.element, heads.features) for part in memory[:2]]
+        for total in totals:
+            fill(b, total, heads.keys, heads.features)
         with b.loop(0, heads.group) as member, blocks(b, 0, heads.queries, heads.panel) as (query, queries):
             place = batch, key_head * heads.group + member, query, queries
-            _differentiate_panel(heads, step, place, key_head, scratch.private(thread))
+            _differentiate_panel(heads, step, place, totals, memory[2:])
+        for view, total in zip((step.key_gradient, step.value_gradient), totals):
+            copy(b, matrix_of(b, view, batch, key_head), total, heads.keys, heads.features)
 
 
 def _differentiate_panel(
-    heads: _Heads,
-    step: AttentionGradient,
-    place: _Place,
-    key_head: Integer,
-    memory: list[Register],
+    heads: _Heads, step: AttentionGradient, place: _Place, totals: list[Matrix], memory: list[Register]
 ) -> None:
     b, forward, element, features = heads.b, step.forward, heads.element, heads.features
     batch, head, query, queries = place
-    *copies, probabilities, gradients, bias, logsumexps, means = memory
+    copies, (logsumexps, means, gradients, probabilities) = memory[:5], memory[5:9]
 
     def of_queries(view: BufferView) -> Matrix:
         return matrix_of(b, view, batch, head).at(query)
 
-    query_rows, gradient_rows = (Matrix(part, element, features) for part in copies[:2])
+    query_rows, gradient_rows, query_gradient = (Matrix(part, element, features) for part in copies[:3])
     copy(b, query_rows, of_queries(forward.query), queries, features)
     copy(b, gradient_rows, of_queries(step.gradient), queries, features)
-    query_lanes = heads.by_lanes(copies[2], query_rows, features, queries)
-    gradient_lanes = heads.by_lanes(copies[3], gradient_rows, features, queries)
+    query_lanes = heads.by_lanes(copies[3], query_rows, features, queries)
+    gradient_lanes = heads.by_lanes(copies[4], gradient_rows, features, queries)
     heads.by_lanes(logsumexps, heads.logsumexps(batch, head, query), 1, queries)
     fill(b, heads.dense(means), 1, heads.panel)
     dot_rows(b, means, gradient_rows, of_queries(forward.out), queries, features)
     ahead = heads.aim_past(place, [forward.query, forward.out, step.gradient])
-    with heads.score_blocks(place, query_lanes, probabilities, bias, ahead) as (key, keys, scores):
-        key_rows, value_rows, key_gradient, value_gradient = (
-            matrix_of(b, view, batch, key_head).at(key)
-            for view in (forward.key, forward.value, step.key_gradient, step.value_gradient)
-        )
+    with heads.score_blocks(place, query_lanes, memory[8:], ahead) as (key, keys, key_rows, value_rows, scores):
+        key_gradient, value_gradient = (total.at(key) for total in totals)
         multiply(b, heads.dense(gradients), value_rows, gradient_lanes, (keys, heads.panel, features), ahead=ahead)
         call_leaf(b, softmax.differentiate, (heads.layout,), *scores, gradients, logsumexps, means)
         shape = keys, features, queries
         multiply(b, value_gradient, heads.dense(probabilities), gradient_rows, shape, accumulate=True, ahead=ahead)
         multiply(b, key_gradient, heads.dense(gradients), query_rows, shape, accumulate=True, ahead=ahead)
         by_query, shape = heads.dense(gradients).transposed, (queries, features, keys)
-        multiply(b, of_queries(step.query_gradient), by_query, key_rows, shape, accumulate=key > 0)
+        multiply(b, query_gradient, by_query, key_rows, shape, accumulate=key > 0)
+    copy(b, of_queries(step.query_gradient), query_gradient, queries, features)

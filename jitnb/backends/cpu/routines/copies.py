@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from jitnb.backends.cpu.builder import Integer, Register, Type
+from jitnb.backends.cpu.routines.formats import Format
 from jitnb.backends.cpu.routines.operands import Matrix, blocks, call_leaf, is_constant
 from jitnb.backends.cpu.routines.rows import vectors_of
 from jitnb.backends.cpu.routines.tiles import panel_width
@@ -16,15 +17,23 @@ from jitnb.backends.cpu.transpose import transpose_here
 def copy(b: StepBuilder, target: Matrix, source: Matrix, rows: Integer, columns: Integer) -> None:
     emit = _copy_rows if source.has_dense_rows else _transpose if is_constant(source.row_stride, 1) else _copy_elements
     places = [target.pointer, target.row_stride, source.pointer, source.row_stride, source.column_stride]
-    call_leaf(b, emit, (target.element,), *places, rows, columns)
+    call_leaf(b, emit, (target.format, source.format), *places, rows, columns)
+
+
+def widened(b: StepBuilder, memory: Register, source: Matrix, rows: Integer, columns: Integer) -> Matrix:
+    """`source` in the type to compute in, as tiles need it: itself, or else a copy in `memory`."""
+    if not source.half:
+        return source
+    copy(b, target := Matrix(memory, source.format.wide, columns), source, rows, columns)
+    return target
 
 
 def pack_panels(
     b: StepBuilder, memory: Register, source: Matrix, depth: Integer, columns: Integer
 ) -> tuple[Matrix, Integer]:
     """Lay each panel of `source` out densely, as tiles read it. Gives the first, and their stride."""
-    width = panel_width(b, source.element)
-    packed = Matrix(memory, source.element, width)
+    width = panel_width(b, source.format.wide)
+    packed = Matrix(memory, source.format.wide, width)
     with blocks(b, 0, columns, width) as (column, length):
         copy(b, packed.moved(column * depth), source.at(0, column), depth, length)
     return packed, width * depth
@@ -57,35 +66,33 @@ def rearrange(b: StepBuilder, element: Type, target: Register, source: Register,
         copy(b, to, of, rows.extent, columns.extent)
 
 
-def _matrices(element: Type, parameters: tuple[Register, ...]) -> tuple[Matrix, Matrix, Register, Register]:
+def _matrices(to: Format, of: Format, parameters: tuple[Register, ...]) -> tuple[Matrix, Matrix, Register, Register]:
     target, target_row, source, source_row, source_column, rows, columns = parameters
-    return Matrix(target, element, target_row), Matrix(source, element, source_row, source_column), rows, columns
+    return Matrix(target, to.element, target_row), Matrix(source, of.element, source_row, source_column), rows, columns
 
 
-def _copy_elements(b: StepBuilder, element: Type, *parameters: Register) -> None:
-    target, source, rows, columns = _matrices(element, parameters)
+def _copy_elements(b: StepBuilder, to: Format, of: Format, *parameters: Register) -> None:
+    target, source, rows, columns = _matrices(to, of, parameters)
     with b.loop(0, rows) as row, b.loop(0, columns) as column:
-        b.store(b.load(element, source.at(row, column).pointer), target.at(row, column).pointer)
+        to.store(of.load(1, source.at(row, column).pointer), target.at(row, column).pointer)
 
 
-def _copy_rows(b: StepBuilder, element: Type, *parameters: Register) -> None:
-    target, source, rows, columns = _matrices(element, parameters)
-    vector = element.vector(b.lanes(element))
+def _copy_rows(b: StepBuilder, to: Format, of: Format, *parameters: Register) -> None:
+    target, source, rows, columns = _matrices(to, of, parameters)
+    lanes = b.lanes(of.wide)
     with b.loop(0, rows) as row:
-        to, of = target.at(row).pointer, source.at(row).pointer
-        for column, mask in vectors_of(b, columns, vector.lanes):
-            b.store(b.load(vector, of, column, mask), to, column, mask)
+        for column, mask in vectors_of(b, columns, lanes):
+            to.store(of.load(lanes, source.at(row).pointer, column, mask), target.at(row).pointer, column, mask)
 
 
-def _transpose(b: StepBuilder, element: Type, *parameters: Register) -> None:
-    """The source has dense columns."""
-    target, source, rows, columns = _matrices(element, parameters)
-    lanes, source = b.lanes(element), source._replace(row_stride=1)
+def _transpose(b: StepBuilder, to: Format, of: Format, *parameters: Register) -> None:
+    """The source has dense columns, and the target is of the type to compute in."""
+    target, source, rows, columns = _matrices(to, of, parameters)
+    lanes, source = b.lanes(of.wide), source._replace(row_stride=1)
     with b.loop(0, columns, lanes) as column, b.loop(0, rows, lanes) as row:
-        of, to = (
+        places = (
             (source.at(row, column).pointer, source.column_stride),
             (target.at(row, column).pointer, target.row_stride),
         )
-        transpose_here(
-            b, element.vector(lanes), of, to, b.minimum(columns - column, lanes), b.minimum(rows - row, lanes)
-        )
+        sizes = b.minimum(columns - column, lanes), b.minimum(rows - row, lanes)
+        transpose_here(b, of.wide.vector(lanes), *places, *sizes, of.load)

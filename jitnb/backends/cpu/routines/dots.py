@@ -2,12 +2,17 @@
 
 Vectors run along the depth, so both operands are read where they lie. That beats transposing `right` for
 `tiles.multiply` when there are few rows to share the cost of it.
+
+A tile takes one column from each quarter of `right`. So memory is read as four long streams, which a core fetches about
+half as fast again as it does one stream, or four neighbouring columns.
 """
 
 from __future__ import annotations
 
-from jitnb.backends.cpu.builder import I8, VOID, Integer, Register, Type
-from jitnb.backends.cpu.routines.operands import Matrix, even_block, leaf
+from jitnb.backends.cpu import tuning
+from jitnb.backends.cpu.builder import I8, VOID, Integer, Register
+from jitnb.backends.cpu.routines.formats import Format
+from jitnb.backends.cpu.routines.operands import Matrix, bytes_of, even_block, is_constant, leaf
 from jitnb.backends.cpu.routines.rows import vectors_of
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.sizes import ceil_div
@@ -16,48 +21,63 @@ WIDTH = 4  # columns of a tile
 
 
 def multiply_by_dots(b: StepBuilder, out: Matrix, left: Matrix, right: Matrix, shape: tuple[Integer, ...]) -> None:
-    rows = shape[0]
+    rows, _, depth = shape
     arguments = [*shape, left.pointer, left.row_stride, right.pointer, right.column_stride, out.pointer, out.row_stride]
-    tallest = 6 if b.machine.registers >= 32 else 3
+    vectors = _vectors_a_step(left.format, right.format)
+    tallest = (6 if b.machine.registers >= 32 else 3) * 2 // (1 + vectors)
+    has_rest = not is_constant(depth % (vectors * b.lanes(out.element)), 0)
+
+    def of_height(height: int) -> Register:
+        return leaf(b, _dots, (left.format, right.format, height, has_rest), arguments)
+
     if isinstance(rows, int):
         heights = range(tallest, tallest - 3, -1) if rows > tallest == 6 else [even_block(rows, tallest)]
-        height = min(heights, key=lambda height: ceil_div(rows, height) * (height + 0.25))
-        function = leaf(b, _dots, (out.element, height), arguments)
+        function = of_height(min(heights, key=lambda height: ceil_div(rows, height) * (height + 0.25)))
     else:
-        single, several = (leaf(b, _dots, (out.element, height), arguments) for height in (1, min(tallest, 4)))
-        function = b.select(rows > 1, several, single)
+        function = b.select(rows > 1, of_height(min(tallest, 4)), of_height(1))
     b.call(function, VOID, b.frame, *arguments)
     b.count_leaf()
 
 
-def _dots(b: StepBuilder, element: Type, height: int, *parameters: Register) -> None:
+def _vectors_a_step(left: Format, right: Format) -> int:
+    return 2 if left.has_pairs and right.has_pairs else 1
+
+
+def _dots(
+    b: StepBuilder, of_left: Format, of_right: Format, height: int, has_rest: bool, *parameters: Register
+) -> None:
     rows, columns, depth, left_start, left_row, right_start, right_column, out_start, out_row = parameters
-    left, right = Matrix(left_start, element, left_row), Matrix(right_start, element, 1, right_column)
-    out = Matrix(out_start, element, out_row)
-    vector = element.vector(b.lanes(element))
-    # Later columns are fetched from memory at an even pace, in bytes a step, while these are in use.
-    pace = ceil_div(WIDTH * b.machine.vector_bytes, ceil_div(rows, height))
-    with b.loop(0, columns, WIDTH) as column:
+    left, right = Matrix(left_start, of_left.element, left_row), Matrix(right_start, of_right.element, 1, right_column)
+    out = Matrix(out_start, of_left.wide, out_row)
+    lanes, vectors = b.lanes(out.element), _vectors_a_step(of_left, of_right)
+
+    def load(format: Format, *place: Register | None) -> list[Register]:
+        return format.load_pairs(lanes, *place) if vectors == 2 else [format.load(lanes, *place)]
+
+    # What follows in each stream is fetched at an even pace, in bytes a step, while all the rows pass by.
+    size, passes, quarter = bytes_of(right.element), ceil_div(rows, height), ceil_div(columns, WIDTH)
+    pace, lead = ceil_div(vectors * lanes * size, passes), b.select(passes > 1, right_column * size, tuning.STREAM_LEAD)
+    with b.loop(0, quarter) as first:
         # Rows and columns past the end repeat the last one.
-        right_starts = [right.at(0, b.minimum(column + part, columns - 1)).pointer for part in range(WIDTH)]
-        ahead = b.variable(right.at(0, column + 2 * WIDTH).pointer)
+        places = [b.minimum(first + part * quarter, columns - 1) for part in range(WIDTH)]
+        right_starts, ahead = [right.at(0, column).pointer for column in places], b.variable(lead)
         with b.loop(0, rows, height) as top:
             indices = [top] + [b.minimum(top + row, rows - 1) for row in range(1, height)]
             left_starts = [left.at(index).pointer for index in indices]
-            sums = [[b.variable(0, vector) for _ in right_starts] for _ in indices]
-            for along, mask in vectors_of(b, depth, vector.lanes):
-                b.prefetch(ahead.value, locality=2)
-                ahead.value = b.offset(ahead.value, I8, pace)
-                scales = [b.load(vector, start, along, mask) for start in left_starts]
+            sums = [[b.variable(0, out.element.vector(lanes)) for _ in right_starts] for _ in indices]
+            for along, mask in vectors_of(b, depth, vectors * lanes, has_rest):
+                scales = [load(of_left, start, along, mask) for start in left_starts]
                 for part, start in enumerate(right_starts):
-                    factor = b.load(vector, start, along, mask)
-                    for scale, totals in zip(scales, sums):
-                        totals[part].value = b.fma(scale, factor, totals[part].value)
-            results = [_sum_each(b, [total.value for total in row]) for row in sums]
-            for is_whole in b.branches(column + WIDTH <= columns):
-                mask = None if is_whole else b.first_lanes(columns - column, WIDTH)
-                for index, result in zip(indices, results):
-                    b.store(result, out.at(index, column).pointer, 0, mask)
+                    b.prefetch(b.offset(start, I8, ahead.value))
+                    factors = load(of_right, start, along, mask)
+                    for of_row, totals in zip(scales, sums):
+                        for scale, factor in zip(of_row, factors):
+                            totals[part].value = b.fma(scale, factor, totals[part].value)
+                ahead.value += pace
+            for index, totals in zip(indices, sums):
+                results = _sum_each(b, [total.value for total in totals])
+                for part, column in enumerate(places):
+                    b.store(b.extract(results, part), out.at(index).pointer, column)
 
 
 def _sum_each(b: StepBuilder, vectors: list[Register]) -> Register:

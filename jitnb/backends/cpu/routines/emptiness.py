@@ -10,7 +10,8 @@ from contextlib import ExitStack, contextmanager
 
 from jitnb.backends.cpu.builder import Truth
 from jitnb.backends.cpu.routines.epilogues import Epilogue
-from jitnb.backends.cpu.routines.operands import Matrix, element_of
+from jitnb.backends.cpu.routines.operands import Matrix, bytes_of, element_of
+from jitnb.backends.cpu.routines.rows import fill
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.ir import BufferView, Size
 from jitnb.loops.routines import Matmul, Routine
@@ -19,7 +20,7 @@ from jitnb.loops.routines import Matmul, Routine
 @contextmanager
 def unless_empty(b: StepBuilder, routine: Routine) -> Iterator[None]:
     """Run the body only if every size is positive. Otherwise each element of a result is a sum of nothing."""
-    results = routine.results
+    results = [routine.out] if isinstance(routine, Matmul) else routine.results
     sizes = _symbolic_sizes([*routine.operands, *results])
     for is_usual in b.branches(_are_positive(b, sizes)):
         if is_usual:
@@ -42,6 +43,11 @@ def _are_positive(b: StepBuilder, sizes: list[Size]) -> Truth:
 
 def _clear(b: StepBuilder, routine: Routine, result: BufferView) -> None:
     element, shape = element_of(result), [b.size(size) for size in result.shape]
+    if not routine.results:  # one row of zeros serves the epilogue for all
+        zeros = Matrix(b.scratch(shape[2] * bytes_of(element)), element, 0)
+        fill(b, zeros, 1, shape[2])
+        Epilogue(b, routine).run(zeros, 0, shape[0] * shape[1], 0, shape[2])
+        return
     with ExitStack() as loops:
         indices = [loops.enter_context(b.loop(0, extent)) for extent in shape]
         position = sum(index * b.size(stride) for index, stride in zip(indices, result.strides))

@@ -8,20 +8,21 @@ the work, so `right` is then read where it lies:
 - *swapped*, as `right.T @ left.T`, if it has dense columns and is so large that transposing the others costs little;
 - *by dots* otherwise.
 
-Threads share the result, in bands of rows by blocks of columns.
+Threads share the result, in bands of rows by blocks of columns. If only the epilogue reads it, as with half types, each
+thread keeps its piece in working memory. Tiles take no half types, so those are widened as they are packed.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from jitnb.backends.cpu import tuning
-from jitnb.backends.cpu.builder import Integer, Register, Truth
+from jitnb.backends.cpu.builder import PTR, Integer, Register, Truth
 from jitnb.backends.cpu.routines import lookahead
-from jitnb.backends.cpu.routines.copies import copy, pack_panels
+from jitnb.backends.cpu.routines.copies import copy, pack_panels, widened
 from jitnb.backends.cpu.routines.dots import multiply_by_dots
 from jitnb.backends.cpu.routines.epilogues import Epilogue
 from jitnb.backends.cpu.routines.operands import (
@@ -40,9 +41,10 @@ from jitnb.backends.cpu.routines.operands import (
     matrix_of,
     planned_threads,
     round_up,
+    spread,
     unravel,
 )
-from jitnb.backends.cpu.routines.streams import multiply_row
+from jitnb.backends.cpu.routines.streams import multiply_by_streams
 from jitnb.backends.cpu.routines.tiles import SHORT, multiply, panel_width, stretches_in
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.routines import Matmul
@@ -55,7 +57,8 @@ class _Task(NamedTuple):
     rows: Integer
     column: Integer
     columns: Integer
-    thread: Integer
+    out: Matrix  # from the task's first element on
+    memory: list[Register]  # that it has to itself
 
 
 def emit_matmul(b: StepBuilder, step: Matmul) -> None:
@@ -80,11 +83,13 @@ class _MatmulDriver:
 
     def emit(self) -> None:
         """Take the first method that suits the sizes. Where they are symbolic, that is decided on each call."""
-        left, right, _ = self._operands(0)
+        left, right = self._operands(0)
         rows, columns, depth, machine = self.rows, self.columns, self.depth, self.b.machine
         size, lanes = bytes_of(self.element), self.b.lanes(self.element)
         choices: list[tuple[Truth, Callable[[], None]]] = []
-        if right.has_dense_rows:
+        if right.has_dense_rows and self.step.half:
+            choices.append((rows <= tuning.FEW_ROWS, self._streamed))
+        elif right.has_dense_rows:
             # Panels one line wide, or one row's few sums, cannot hide the wait for lines that are read down a column.
             is_thin = rows < SHORT if self.has_wide_panels else rows <= tuning.FEW_ROWS
             choices.append((is_thin & (columns > 4 * self.width), self._streamed))
@@ -107,42 +112,43 @@ class _MatmulDriver:
         first_that_holds(self.b, choices, self._packed)
 
     def _by_dots(self) -> None:
-        with self._tasks(tuning.DOTS_PANELS * self.width, splits_rows=False) as task:
-            left, right, out = self._blocks(task)
-            multiply_by_dots(self.b, out, left, right, (task.rows, task.columns, self.depth))
-            self._finish(task, out, 0, task.rows)
+        # A task's part of the result must stay in the cache too, until the epilogue has read it.
+        column_bytes = self.b.maximum(self.depth * self.step.right.buffer.dtype.itemsize, self.rows * 64)
+        with self._tasks(self._whole_panels(tuning.DOTS_BYTES // column_bytes), splits_rows=False) as task:
+            multiply_by_dots(self.b, task.out, *self._blocks(task), (task.rows, task.columns, self.depth))
+            self._finish(task, 0, task.rows)
 
     def _swapped(self) -> None:
         b, element, rows, depth = self.b, self.element, self.rows, self.depth
-        left, right, out = self._operands(0)
-        lanes = b.lanes(element)
+        left, right = self._operands(0)
+        lanes, chunk = b.lanes(element), tuning.CHUNK_ROWS
         width = b.minimum(round_up(rows, lanes), self.width)
-        scratch = Scratch(b, element, [round_up(rows, width) * depth], [tuning.CHUNK_ROWS * round_up(rows, lanes)])
+        private = [chunk * round_up(rows, lanes), chunk * depth if right.half else 0, chunk * rows]
+        scratch = Scratch(b, element, [round_up(rows, width) * depth], private)
         packed = Matrix(scratch.shared()[0], element, width)
         with (
             each_block(b, depth, 4 * lanes, self.is_threaded) as (along, length, _),
             blocks(b, 0, rows, width) as (row, count),
         ):
             copy(b, packed.moved(row * depth).at(along), left.at(row, along).transposed, length, count)
-        with each_block(b, self.columns, tuning.CHUNK_ROWS, self.is_threaded) as (column, columns, thread):
-            turned = Matrix(scratch.private(thread)[0], element, round_up(rows, lanes))
+        with each_block(b, self.columns, chunk, self.is_threaded) as (column, columns, thread):
+            turned_memory, right_memory, out_memory = scratch.private(thread)
+            turned = Matrix(turned_memory, element, round_up(rows, lanes))
             shape, following = (columns, rows, depth), column + columns
             next_block = right.at(0, following), depth, b.minimum(columns, self.columns - following)
             ahead = lookahead.aim(b, *next_block, stretches_in(b, element, shape))
-            multiply(b, turned, right.at(0, column).transposed, packed, shape, panel_stride=width * depth, ahead=ahead)
-            copy(b, out.at(0, column), turned.transposed, rows, columns)
-            self.epilogue.run(out.at(0, column), 0, rows, column, columns)
+            block = widened(b, right_memory, right.at(0, column).transposed, columns, depth)
+            multiply(b, turned, block, packed, shape, panel_stride=width * depth, ahead=ahead)
+            out = self._out(0, 0, column, Matrix(out_memory, element, chunk))
+            copy(b, out, turned.transposed, rows, columns)
+            self.epilogue.run(out, 0, rows, column, columns)
 
     def _streamed(self) -> None:
-        with self._tasks(tuning.STREAMED_PANELS * self.width, splits_rows=False) as task:
-            left, right, out = self._blocks(task)
-            if is_constant(self.rows, 1):
-                multiply_row(self.b, out, left, right, task.columns, self.depth)
-            else:
-                with blocks(self.b, 0, self.depth, tuning.STREAMS) as (along, depth):
-                    operands, shape = (out, left.at(0, along), right.at(along)), (task.rows, task.columns, depth)
-                    multiply(self.b, *operands, shape, accumulate=along > 0, last_width=self.columns)
-            self._finish(task, out, 0, task.rows)
+        widest = self._whole_panels(tuning.STREAMED_BYTES // bytes_of(self.element) // self.rows)
+        with self._tasks(widest, splits_rows=False) as task:
+            shape = task.rows, task.columns, self.depth
+            multiply_by_streams(self.b, task.out, *self._blocks(task), shape, self.columns)
+            self._finish(task, 0, task.rows)
 
     def _in_place(self) -> None:
         self._by_blocks(tuning.SHALLOW, self.b.machine.l2_bytes // 8, packs=False)
@@ -155,7 +161,7 @@ class _MatmulDriver:
         deepest: Integer = min(max(block_bytes // (self.width * size), tuning.SHALLOW), tuning.DEEP)
         left = self._operands(0)[0]
         is_read_down = is_constant(left.row_stride, 1) and not left.has_dense_rows
-        packs_left = is_read_down and self._repays_packing(left.column_stride * size)
+        packs_left = is_read_down and (bool(left.half) or self._repays_packing(left.column_stride * size))
         # `left` is packed once for each block of `right`, so those are made wide. Or else each step reads a new line of
         # it, and narrow panels come back for those lines so often that they must stay in the L1 cache.
         if packs_left or (is_read_down and not self.has_wide_panels):
@@ -180,24 +186,23 @@ class _MatmulDriver:
         b, size = self.b, bytes_of(self.element)
         depth_block = even_block(self.depth, deepest, b.lanes(self.element))
         widest, widest_task = (
-            b.maximum(limit // size // depth_block // self.width, 1) * self.width
+            self._whole_panels(limit // size // depth_block)
             for limit in (block_bytes, b.machine.l2_bytes // 4 if packs else block_bytes)
         )
         copies = [
             depth_block * b.minimum(widest, round_up(self.columns, self.width)),
-            depth_block * tuning.CHUNK_ROWS * packs_left,
+            depth_block * tuning.CHUNK_ROWS * (packs_left or bool(self.step.half)),
         ]
-        scratch = Scratch(b, self.element, [], copies) if packs else None
         with (
-            self._tasks(widest_task) as whole,
+            self._tasks(widest_task, private=copies if packs else []) as whole,
             blocks(b, 0, whole.columns, widest) as (column, columns),
             blocks(b, 0, self.depth, depth_block) as (along, depth),
         ):
-            task = whole._replace(column=whole.column + column, columns=columns)
-            left, right, out = self._blocks(task)
+            task = whole._replace(column=whole.column + column, columns=columns, out=whole.out.at(0, column))
+            left, right = self._blocks(task)
             block, panel_stride, is_last = right.at(along), None, along + depth >= self.depth
-            if scratch:
-                right_memory, left_memory = scratch.private(task.thread)
+            if packs:
+                right_memory, left_memory = task.memory
                 block, panel_stride = pack_panels(b, right_memory, block, depth, task.columns)
             ahead = self._aim_at_next_block(task, right, along, depth, is_last)
             with blocks(b, 0, task.rows, tuning.CHUNK_ROWS) as (row, rows):
@@ -206,16 +211,18 @@ class _MatmulDriver:
                     dense = Matrix(left_memory, self.element, tuning.CHUNK_ROWS)
                     copy(b, dense, chunk.transposed, depth, rows)
                     chunk = dense.transposed
+                elif packs:
+                    chunk = widened(b, left_memory, chunk, rows, depth)
                 shape, chain = (rows, task.columns, depth), ahead
                 if not self.is_transposed:
                     place = self._first_row(task) + row, choose(is_last, rows, 0), task.column, task.columns
                     chain = self.epilogue.aim(*place, stretches_in(b, self.element, shape), ahead)
                 multiply(
-                    b, out.at(row), chunk, block, shape,
+                    b, task.out.at(row), chunk, block, shape,
                     accumulate=along > 0, panel_stride=panel_stride, ahead=chain, last_width=self.columns,
                 )  # fmt: skip
                 with b.when(is_last):
-                    self._finish(task, out, row, rows)
+                    self._finish(task, row, rows)
 
     def _aim_at_next_block(
         self, task: _Task, right: Matrix, along: Integer, depth: Integer, is_last: Truth
@@ -230,25 +237,34 @@ class _MatmulDriver:
         advances = stretches_in(b, self.element, (task.rows, task.columns, depth))
         return lookahead.aim(b, right.at(start, column), b.minimum(depth, self.depth - start), columns, advances)
 
+    def _whole_panels(self, columns: Integer) -> Integer:
+        return self.b.maximum(columns // self.width, 1) * self.width
+
     @contextmanager
-    def _tasks(self, widest: Integer, splits_rows: bool = True) -> Iterator[_Task]:
+    def _tasks(self, widest: Integer, splits_rows: bool = True, private: Sequence[Integer] = ()) -> Iterator[_Task]:
         """Tasks of at most `widest` columns, a multiple of the panel width. Neighbours have neighbouring columns."""
         b, panels = self.b, ceil_div(self.columns, self.width)
         bands, sharers = self._grid(splits_rows)
+        if splits_rows and not self.step.results:
+            bands *= ceil_div(self.rows, bands * tuning.TALLEST_BAND)
         band_rows = self.rows if is_constant(bands, 1) else round_up(ceil_div(self.rows, bands), 2)
         bands = ceil_div(self.rows, band_rows) if not is_constant(bands, 1) else 1
         parts = b.minimum(round_up(ceil_div(panels, widest // self.width), sharers), panels)
+        stride = spread(self.element, ceil_div(panels, parts) * self.width)
+        sizes = [*private, 0 if self.step.results else band_rows * stride]
+        scratch = Scratch(b, self.element, [], sizes) if private or not self.step.results else None
         with each_task(b, self.batches * bands * parts, self.is_threaded) as (index, thread):
             batch, band, part = unravel(index, bands, parts)
-            task = _Task(batch, 0, self.rows, 0, self.columns, thread)
+            row, rows, column, columns = 0, self.rows, 0, self.columns
             if not is_constant(bands, 1):
                 row = band * band_rows
-                task = task._replace(row=row, rows=b.minimum(band_rows, self.rows - row))
+                rows = b.minimum(band_rows, self.rows - row)
             if not is_constant(parts, 1):
                 column = part * panels // parts * self.width
-                stop = b.minimum((part + 1) * panels // parts * self.width, self.columns)
-                task = task._replace(column=column, columns=stop - column)
-            yield task
+                columns = b.minimum((part + 1) * panels // parts * self.width, self.columns) - column
+            *memory, own = scratch.private(thread) if scratch else [b.constant(0, PTR)]
+            out = self._out(batch, row, column, Matrix(own, self.element, stride))
+            yield _Task(batch, row, rows, column, columns, out, memory)
 
     def _grid(self, splits_rows: bool) -> tuple[Integer, Integer]:
         """How many threads share one matrix's rows, and how many its columns, so that the busiest finishes soonest."""
@@ -264,22 +280,27 @@ class _MatmulDriver:
             best = tuple(choose(is_better, new, old) for new, old in zip((cost, bands, sharers), best or (0, 0, 0)))
         return best[1], best[2]
 
-    def _operands(self, batch: Integer) -> tuple[Matrix, Matrix, Matrix]:
-        left, right, out = (matrix_of(self.b, view, batch) for view in (self.step.left, self.step.right, self.step.out))
-        if self.is_transposed:
-            return right.transposed, left.transposed, out._replace(row_stride=1, column_stride=1)
-        return left, right, out
+    def _operands(self, batch: Integer) -> tuple[Matrix, Matrix]:
+        left, right = (matrix_of(self.b, view, batch)._replace(half=self.step.half) for view in self.step.operands)
+        return (right.transposed, left.transposed) if self.is_transposed else (left, right)
 
-    def _blocks(self, task: _Task) -> tuple[Matrix, Matrix, Matrix]:
-        left, right, out = self._operands(task.batch)
-        return left.at(task.row), right.at(0, task.column), out.at(task.row, task.column)
+    def _out(self, batch: Integer, row: Integer, column: Integer, working_memory: Matrix) -> Matrix:
+        """Where the result goes, from this element on."""
+        out = matrix_of(self.b, self.step.out, batch) if self.step.results else working_memory
+        if self.is_transposed:
+            out = out._replace(row_stride=1, column_stride=1)
+        return out.at(row, column) if self.step.results else out
+
+    def _blocks(self, task: _Task) -> tuple[Matrix, Matrix]:
+        left, right = self._operands(task.batch)
+        return left.at(task.row), right.at(0, task.column)
 
     def _first_row(self, task: _Task) -> Integer:
         """The task's first row, counted over all batches as the epilogue counts."""
         return task.batch * self.rows + task.row
 
-    def _finish(self, task: _Task, out: Matrix, row: Integer, rows: Integer) -> None:
+    def _finish(self, task: _Task, row: Integer, rows: Integer) -> None:
         if self.is_transposed:
-            self.epilogue.run(out, task.batch * self.columns + task.column, task.columns, 0, 1)
+            self.epilogue.run(task.out, task.batch * self.columns + task.column, task.columns, 0, 1)
         else:
-            self.epilogue.run(out.at(row), self._first_row(task) + row, rows, task.column, task.columns)
+            self.epilogue.run(task.out.at(row), self._first_row(task) + row, rows, task.column, task.columns)

@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 import torch
 
 from jitnb.backends.cpu.builder import I64, VOID, Integer, Register, Truth, Type
+from jitnb.backends.cpu.routines.formats import Format
 from jitnb.backends.cpu.step import STORED_TYPES, SharedFunction, StepBuilder
 from jitnb.loops.ir import BufferView
 from jitnb.loops.sizes import ceil_div
+from jitnb.loops.values import HALVES
 
 LINE_BYTES = 64
 
@@ -25,6 +27,11 @@ class Matrix(NamedTuple):
     element: Type
     row_stride: Integer
     column_stride: Integer = 1
+    half: torch.dtype | None = None  # as in `Format`
+
+    @property
+    def format(self) -> Format:
+        return Format(self.element, self.half)
 
     def at(self, row: Integer, column: Integer = 0) -> Matrix:
         """The part that starts at this element."""
@@ -54,7 +61,8 @@ def matrix_of(b: StepBuilder, view: BufferView, *leading: Integer) -> Matrix:
     shape, strides = ([b.size(size) for size in sizes] for sizes in (view.shape, view.strides))
     last_two = [1 if is_constant(extent, 1) else stride for extent, stride in zip(shape[-2:], strides[-2:])]
     start = sum(_times(index, stride) for index, stride in zip(leading, strides))
-    return Matrix(b.pointer(view), element_of(view), *last_two).moved(start)
+    half = view.buffer.dtype if view.buffer.dtype in HALVES else None
+    return Matrix(b.pointer(view), element_of(view), last_two[0], last_two[1], half).moved(start)
 
 
 def element_of(view: BufferView) -> Type:
@@ -182,7 +190,7 @@ def share_of(b: StepBuilder, extent: Integer, least: int, shares: int) -> Intege
     return b.maximum(ceil_div(extent, shares), least)
 
 
-def spread(element: Type, length: int) -> int:
+def spread(element: Type, length: Integer) -> Any:
     """A stride for rows of this length: an odd number of cache lines, so that a column uses all the cache's sets."""
     line = LINE_BYTES // bytes_of(element)
     return (ceil_div(length, line) | 1) * line

@@ -8,8 +8,11 @@ import math
 import operator
 from typing import NamedTuple
 
+import torch
+
 from jitnb.backends.cpu import maths
 from jitnb.backends.cpu.builder import I32, Register, Type
+from jitnb.backends.cpu.routines.formats import Format, rounded
 from jitnb.backends.cpu.step import StepBuilder
 
 
@@ -18,6 +21,7 @@ class ScoreLayout(NamedTuple):
     queries: int  # the length of a row: a whole number of vectors
     has_bias: bool
     is_causal: bool
+    half: torch.dtype | None  # which ATen rounds the operands of each product to
 
 
 class _Scores:
@@ -58,7 +62,7 @@ def exponentiate(b: StepBuilder, layout: ScoreLayout, *parameters: Register) -> 
         row = b.offset(scores.products, layout.element, key * layout.queries)
         for part, shift, total in zip(parts, shifts, totals):
             weight = maths.exp(b.load(vector, row, part) - shift)
-            b.store(weight, row, part)
+            b.store(rounded(weight, layout.half), row, part)
             total.value += weight
     for part, maximum, shift, total in zip(parts, highest, shifts, totals):
         factor = maths.exp(b.load(vector, maxima, part) - shift)
@@ -77,10 +81,10 @@ def conclude(b: StepBuilder, element: Type, *parameters: Register) -> None:
         b.store(reciprocal, sums, query)
 
 
-def exponentiate_row(b: StepBuilder, element: Type, has_bias: bool, *parameters: Register) -> None:
+def exponentiate_row(b: StepBuilder, format: Format, has_bias: bool, *parameters: Register) -> None:
     """`exponentiate` and `conclude` for all the keys of a single query, which lie along the lanes."""
     products, bias, scale, keys, *results = parameters
-    vector = element.vector(b.lanes(element))
+    vector = format.wide.vector(b.lanes(format.wide))
     highest, total = b.variable(-math.inf, vector), b.variable(0, vector)
     with b.loop(0, keys, vector.lanes) as key:
         score = b.load(vector, products, key) * scale
@@ -91,7 +95,7 @@ def exponentiate_row(b: StepBuilder, element: Type, has_bias: bool, *parameters:
     maximum = b.fold(highest.value, b.maximum)
     with b.loop(0, keys, vector.lanes) as key:
         weight = maths.exp(b.load(vector, products, key) - _finite_shift(b, maximum))
-        b.store(weight, products, key)
+        b.store(rounded(weight, format.half), products, key)
         total.value += weight
     for value, address in zip(_conclusions(b, maximum, b.fold(total.value, operator.add)), results):
         b.store(value, address)
@@ -110,8 +114,9 @@ def differentiate(b: StepBuilder, layout: ScoreLayout, *parameters: Register) ->
         for part, (logsumexp, mean) in zip(scores.parts, statistics):
             index = key * layout.queries + part
             probability = maths.exp(scores.at(key, part) - logsumexp)
-            b.store(probability, scores.products, index)
-            b.store((b.load(vector, gradients, index) - mean) * scale * probability, gradients, index)
+            b.store(rounded(probability, layout.half), scores.products, index)
+            gradient = (b.load(vector, gradients, index) - mean) * probability
+            b.store(rounded(gradient, layout.half) * scale, gradients, index)
 
 
 def _conclusions(b: StepBuilder, maximum: Register, total: Register) -> tuple[Register, Register]:

@@ -10,6 +10,8 @@ from jitnb.backends.cpu import CpuTarget
 from jitnb.loops import routines
 from jitnb.loops.ir import Apply, Axis, Buffer, BufferView, Index, Kernel, Load, Product, Store
 from jitnb.loops.target import Run
+from jitnb.loops.values import HALVES
+from jitnb.loops.values import cast as converted
 from jitnb.options import Options
 
 aten = torch.ops.aten
@@ -29,7 +31,15 @@ class Case:
     reference: Callable = None  # of a function that it applies to each operand
     flops: int = 0
 
-    def tensor(self, shape, order=None, gap=0):
+    @property
+    def half(self):
+        return self.dtype if self.dtype in HALVES else None
+
+    @property
+    def wide(self):
+        return torch.float32 if self.half else self.dtype
+
+    def tensor(self, shape, order=None, gap=0, dtype=None):
         """Random numbers, with the dimensions in `order`, outermost first, and `gap` unused elements after each row."""
         order = order or range(len(shape))
         strides, step = [0] * len(shape), 1
@@ -37,7 +47,7 @@ class Case:
             strides[dimension] = step
             step = step * shape[dimension] + (gap if position == 0 else 0)
         span = 1 + sum(max(extent - 1, 0) * stride for extent, stride in zip(shape, strides))
-        return self.allocate(span, self.dtype).normal_().as_strided(shape, strides)
+        return self.allocate(span, dtype or self.dtype).normal_().as_strided(shape, strides)
 
     def size(self, value):
         return sympy.Symbol(f"s{value}", integer=True) if value in self.symbolic else value
@@ -52,13 +62,11 @@ class Case:
 
     def adding(self, out, rows, columns):
         """An epilogue that adds a new tensor to `out`, and so is wrong unless it runs once; and that tensor."""
-        addend = self.tensor((rows, columns))
+        addend = self.tensor((rows, columns), dtype=self.wide)
         row, column = Axis("row", self.size(rows)), Axis("column", self.size(columns))
         index = Index(((row, self.size(columns)), (column, 1)), 0)
-        total = Apply(
-            "add", (Product(row, column, self.dtype), Load(self.view(addend).buffer, index, None)), self.dtype
-        )
-        return Kernel((row, column), (), (Store(out.buffer, index, total),)), addend
+        total = Apply("add", (Product(row, column, self.wide), Load(self.view(addend).buffer, index, None)), self.wide)
+        return Kernel((row, column), (), (Store(out.buffer, index, converted(total, out.buffer.dtype)),)), addend
 
     @property
     def hints(self):
@@ -85,12 +93,15 @@ def matmul(case, batch, rows, depth, columns, layout="NT", gap=0, epilogue=False
         )
 
     left, right = operand(layout[0], batch, rows, depth), operand(layout[1], batch, depth, columns)
-    out = case.tensor((batch, rows, columns))
-    case.step, case.results = routines.Matmul(*map(case.view, (left, right, out))), [out]
+    out = case.tensor((batch, rows, columns), dtype=case.wide)
+    case.step, case.results = routines.Matmul(*map(case.view, (left, right, out)), half=case.half), [out]
     case.flops = 2 * batch * rows * depth * columns
     case.reference = lambda cast: [cast(left) @ cast(right)]
     if epilogue:
-        case.step.epilogue, addend = case.adding(case.step.out, batch * rows, columns)
+        case.results = [case.tensor(out.shape) if case.half else out]
+        case.step.epilogue, addend = case.adding(
+            case.view(*case.results) if case.half else case.step.out, batch * rows, columns
+        )
         case.reference = lambda cast: [cast(left) @ cast(right) + addend.view(out.shape)]
     return case
 
@@ -146,11 +157,11 @@ def attention(case, which, batch, heads, queries, keys, features, is_causal=Fals
 
     query, out = of_heads(heads, queries), of_heads(heads, queries)
     key, value = (of_heads(key_heads or heads, keys) for _ in range(2))
-    logsumexp = case.tensor((batch, heads, queries), (0, 2, 1))
+    logsumexp = case.tensor((batch, heads, queries), (0, 2, 1), dtype=case.wide)
     bias = bias if bias is None else bias.to(case.dtype).expand(batch, heads, queries, keys)
     scale, bias_view = features**-0.5, None if bias is None else case.view(bias)
     views = *map(case.view, (query, key, value)), bias_view, case.view(out), case.view(logsumexp)
-    case.step, case.results = routines.Attention(*views, scale, is_causal), [out, logsumexp]
+    case.step, case.results = routines.Attention(*views, scale, is_causal, half=case.half), [out, logsumexp]
     case.flops = 4 * batch * heads * queries * keys * features // (1 + is_causal)
 
     def call(operator, cast, *operands):
@@ -166,8 +177,8 @@ def attention(case, which, batch, heads, queries, keys, features, is_causal=Fals
         case.step = routines.AttentionGradient(case.step, *map(case.view, (gradient, *case.results)))
         operator, operands = (
             aten._scaled_dot_product_flash_attention_for_cpu_backward,
-            (query, key, value, out, logsumexp),
+            (query, key, value, out),
         )
-        case.reference = lambda cast: call(operator, cast, gradient, *operands)
+        case.reference = lambda cast: call(operator, cast, gradient, *operands, logsumexp)
         case.flops = case.flops * 5 // 2
     return case

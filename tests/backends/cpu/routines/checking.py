@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from jitnb.backends.cpu.machine import host_machine, narrowed
+from jitnb.loops.routines import Matmul
 from tests.backends.cpu.fences import fenced
 from tests.backends.cpu.routines.cases import Case
 
 # On the largest error, as a share of the largest element.
-TOLERANCES = {torch.float32: 5e-6, torch.float64: 1e-13}
+TOLERANCES = {torch.float32: 5e-6, torch.float64: 1e-13, torch.bfloat16: 2**-7, torch.float16: 2**-10}
 
 
 def new_case(dtype=torch.float32, symbolic=()):
@@ -30,7 +31,8 @@ def check(case, machine=None, hints=None):
             result.fill_(torch.nan)
         launch()
         for result, wanted in zip(case.results, expected, strict=True):
+            tolerated = result.dtype if isinstance(case.step, Matmul) else case.dtype
             largest = max(wanted.nan_to_num(0, 0, 0).abs().max().item(), 1)
             torch.testing.assert_close(
-                result.double(), wanted, rtol=0, atol=TOLERANCES[case.dtype] * largest, equal_nan=True
+                result.double(), wanted, rtol=0, atol=TOLERANCES[tolerated] * largest, equal_nan=True
             )

@@ -63,7 +63,9 @@ def check_random(kind, seed, machine=None):
     rng = random.Random(seed)
     make, arguments, may_vary = KINDS[kind](rng)
     symbolic = tuple(size for size in sorted(set(may_vary)) if size > 1 and rng.random() < 0.25)
-    dtype = rng.choice([torch.float32] * 3 + [torch.float64])
+    dtype = rng.choice(
+        [torch.float32] * 3 + [torch.float64] + [torch.bfloat16, torch.float16] * (kind != "convolution")
+    )
     try:
         check(make(new_case(dtype, symbolic), *arguments), machine)
     except Exception as error:

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from jitnb.backends.cpu.native import assembly
 from jitnb.backends.cpu.step import SharedFunction
@@ -24,6 +25,12 @@ CASES = [
 def test_narrower_x86(level):
     for make, *arguments in CASES:
         check(make(new_case(), *arguments), narrower_machine(level))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_half_types_without_instructions_that_convert_them(dtype):
+    for make, *arguments in CASES[:2] + CASES[3:4]:
+        check(make(new_case(dtype), *arguments), narrower_machine("sse2"))
 
 
 def test_everything_compiles_for_neon():
