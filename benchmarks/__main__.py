@@ -5,7 +5,7 @@ import os
 import tempfile
 from functools import partial
 
-from benchmarks import compile_time, memory, regions, run_time
+from benchmarks import compile_time, decoding, memory, regions, run_time
 from benchmarks.harness import PEER
 from benchmarks.workloads import WORKLOADS
 
@@ -16,6 +16,7 @@ def sections(peers):
         "symbolic": run_time.symbolic,
         "training-cell": run_time.training_cell,
         "python-loop": run_time.python_loop,
+        "decoding": decoding.decoding,
         "peak": memory.peak,
         "saved": partial(memory.saved, peers=peers),
         "depth": regions.depth,

@@ -52,5 +52,12 @@ def test_a_program_follows_the_verdict(monkeypatch, is_ours):
     assert bool(kernels_run("library")) != is_ours
 
 
-def test_half_precision_is_left_to_aten():
-    assert not takers(matmul(without_memory(torch.bfloat16), 1, 8, 8, 8))
+@pytest.mark.parametrize("rows, is_ours_with_amx", [(1, True), (600, False)])
+def test_half_types_are_left_to_a_processors_own_instructions_unless_memory_is_the_limit(
+    monkeypatch, rows, is_ours_with_amx
+):
+    monkeypatch.delenv("JITNB_RACE")
+    case = matmul(without_memory(torch.bfloat16), 1, rows, 900, 900)
+    with_amx = replace(INTEL, features=frozenset({"amx-bf16"}))
+    assert takers(case)[:2] == [ZEN, INTEL]
+    assert CpuTarget(Options(), with_amx).implements(case.step, {}) == is_ours_with_amx
