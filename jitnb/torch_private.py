@@ -169,6 +169,12 @@ own_parameters, own_buffers, own_modules = (_reader(_MODULE, name) for name in M
 forward_pre_hooks, forward_hooks = (_reader(_MODULE, name) for name in HOOK_TABLES[:2])
 non_persistent_buffers = _reader(_MODULE, "_non_persistent_buffers_set")
 call_module = _method(torch.nn.Module, "_call_impl")
+running_replica = _method(torch.nn.parallel.DistributedDataParallel, "_get_active_ddp_module")
+# The wrapper of each hook that `fully_shard` sets on a module, in later releases and in 2.11.
+SHARDING_HOOKS = (
+    "torch.distributed.fsdp._fully_shard._fsdp_common._dynamo_disable.<locals>.wrapper",
+    "torch.distributed.fsdp._fully_shard._fsdp_state.disable_if_config_true.<locals>.fsdp_hook_wrapper",
+)
 
 # These are not checked, since a sample would import torch's compiler or register an operator.
 step_pre_hooks = attrgetter("_optimizer_step_pre_hooks")

@@ -190,7 +190,8 @@ KINDS = {
         "A call of a [region](regions.md), which the report does not list as a break", "{} is compiled on its own"
     ),
     "distributed": _boundary(
-        "What `DistributedDataParallel` does before and after its module", "{} talks to the other processes"
+        "A collective such as `all_reduce`, and what DDP and `fully_shard` do before and after a module",
+        "{} talks to the other processes",
     ),
     "backward": _boundary(
         "`loss.backward()`, and a `torch.autograd.grad` that cannot join the graph",

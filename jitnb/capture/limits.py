@@ -20,6 +20,10 @@ OPERATORS_LEFT_TO_A_LIBRARY = 12  # a library call that breaks after fewer runs 
 REPEATED_BLOCKS = 8  # so many modules of one class in a loop share their compiled code, if each does at least
 MULTIPLICATIONS_WORTH_A_REGION = 50_000_000
 
+FIRST_BUCKET_BYTES = 2**20  # of gradients, with which DDP starts to reduce. A smaller model stays one graph under it
+BUCKETS_IN_A_PART = 2  # a module with more gradients than that, or than half the model's, has regions for its children
+PARTS_IN_A_BUCKET = 8  # a child that would not fill this share of the first bucket stays in its caller's graph
+
 LENGTHS_COMPILED = 3  # then a length, or a value that an operation needs exactly, is a break
 FAILURES_OF_A_CHECK = 3  # then it leaves the graph, and is a break
 SPLITS_PER_POINT = 4  # breaks that may be put in for guards that keep failing

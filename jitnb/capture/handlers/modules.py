@@ -18,7 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from jitnb.capture import markers
 from jitnb.capture.breaks import Break, Hint, native
 from jitnb.capture.bytecode.instructions import EMPTY
-from jitnb.capture.handlers import attributes, operands, regions, stand_ins, tensors
+from jitnb.capture.handlers import attributes, distributed, operands, regions, stand_ins, tensors
 from jitnb.capture.handlers.table import DECLINE, handles, handles_each
 from jitnb.capture.handlers.world import attributes_of, error
 from jitnb.capture.ownership import is_torch_file
@@ -40,6 +40,7 @@ _MODULE_GLOBALS = vars(sys.modules[nn.Module.__module__])
 def _call_module(t: Tracer, module: Traced, /, *args: Traced, **kwargs: Traced) -> Any:
     module = t.resolve(module)
     path = _path_of(t, module)
+    distributed.divide_replica(t, module, path)
     if _has_no_hooks(t, module):
         regions.share_repeated_block(t, module, (*args, *kwargs.values()), path)
         result = t.call(attributes.get_attribute(t, module, "forward"), *args, **kwargs)
@@ -47,6 +48,7 @@ def _call_module(t: Tracer, module: Traced, /, *args: Traced, **kwargs: Traced) 
         own = attributes_of(t, module)
         if any(t.concrete(t.invoke(bool, own.get(name))) for name in HOOK_TABLES[2:]):
             raise Break("backward_hook")
+        distributed.share_sharded_block(t, module, path)
         result = t.call(call_module, module, *args, **kwargs)
     if type(result) is TracedFrame:
         result.is_forward, result.module = True, path
@@ -125,7 +127,6 @@ def members_of(t: Tracer, own: Table, name: str) -> Table:
 
 # --- calls that always run natively
 
-_DDP = "torch.nn.parallel.distributed.DistributedDataParallel"
 _NATIVE = {
     print: "print",
     markers.graph_break: "requested",
@@ -137,8 +138,6 @@ _NATIVE = {
     "torch.utils.data.dataloader.DataLoader.__iter__": "outside_iterator",
     nn.Module.zero_grad: "optimizer",
     "torch.nn.utils.clip_grad._no_grad.<locals>._no_grad_wrapper": "optimizer",  # `clip_grad_norm_` and its like
-    f"{_DDP}._pre_forward": "distributed",
-    f"{_DDP}._post_forward": "distributed",
     stand_ins.step: "optimizer",
     stand_ins.zero_grad: "optimizer",
     "torch.optim.optimizer.Optimizer.profile_hook_step.<locals>.wrapper": "optimizer",
@@ -178,11 +177,6 @@ def _differentiate(t: Tracer, /, *args: Traced, **kwargs: Traced) -> Any:
                     operands.undo_if(t, t.recorder.shows_freed_history, Break("backward"))
                 return result
     raise Break("backward")
-
-
-@handles(f"{_DDP}._run_ddp_forward")
-def _run_replica(t: Tracer, wrapper: Traced, /, *args: Traced, **kwargs: Traced) -> Any:
-    return t.call(attributes.get_attribute(t, wrapper, "module"), *args, **kwargs)
 
 
 @handles(torch.profiler.record_function.__enter__, torch.profiler.record_function.__exit__)

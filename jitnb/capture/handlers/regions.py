@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
 
 
-def _leave_for_region(t: Tracer, name: str, settings: RegionSettings, path: str) -> None:
+def leave_for_region(t: Tracer, name: str, settings: RegionSettings, path: str) -> None:
     """If this returns, the call is inlined."""
     loops = [loop for frame in t.frames for _, loop in frame.open_loops() if loop.is_over_layers]
     laps = tuple(loop.passes for loop in loops)
@@ -47,7 +47,7 @@ def _call_marked(t: Tracer, marked: Object, /, *args: Traced, **kwargs: Traced) 
         sources, show = (marked.source, checklist.constant(settings)), lambda _: "other settings"
         condition, text = "{0}.__jitnb_region__ == {1}", "has the same settings"
         checklist.guard(kinds.CODE, condition, sources, text, "a region", show=show, is_routine=True)
-        _leave_for_region(t, marked.real.__qualname__, settings, t.frames[-1].module)
+        leave_for_region(t, marked.real.__qualname__, settings, t.frames[-1].module)
         (cell,) = closure_of(t, marked, marked.real.__code__)
         cell.source.name = marked.real.__name__  # what guards call the function inside
     return DECLINE
@@ -71,4 +71,4 @@ def share_repeated_block(t: Tracer, module: Object, args: Args, path: str) -> No
     places = math.prod(sizes[:1] + sizes[2:] if len(sizes) > 3 else sizes[:-1])
     weights = sum(each.numel() for each in module.real.parameters() if not torch.nn.parameter.is_lazy(each))
     if places * weights >= limits.MULTIPLICATIONS_WORTH_A_REGION:
-        _leave_for_region(t, module.kind.__qualname__, RegionSettings(), path)
+        leave_for_region(t, module.kind.__qualname__, RegionSettings(), path)
