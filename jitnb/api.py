@@ -11,11 +11,12 @@ from jitnb.autograd import Compilers, compile_with_autograd
 from jitnb.backends import registry
 from jitnb.backends.cpu.runtime import release_memory
 from jitnb.capture import Compiler
-from jitnb.errors import as_users_code
+from jitnb.errors import Unsupported, as_users_code
 from jitnb.graphs.contracts import CapturedGraph
 from jitnb.journal.book import Journal
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.units import Unit
+from jitnb.loops.target import devices_of
 from jitnb.optimizers import FusedSteps
 from jitnb.options import Options, is_strict
 from jitnb.reporting import Report
@@ -33,6 +34,9 @@ def compile_graph(captured: CapturedGraph, options: Options, record: GraphRecord
     record.backend = backend if isinstance(backend, str) else getattr(backend, "__name__", "custom")
     if backend == registry.CAPTURE_ONLY:
         compiled = graph.forward
+    elif reason := registry.why_no_kernels(options, devices_of(graph)):
+        record.backend = registry.CAPTURE_ONLY
+        raise Unsupported(reason)  # unfused, the pure graph would copy a whole tensor for each write to a part of it
     elif isinstance(backend, str | Compilers):
         compilers = registry.compilers_for(options, record)
         compiled = compile_with_autograd(captured, compilers, options, record)

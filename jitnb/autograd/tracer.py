@@ -237,13 +237,31 @@ class AtenTracer(PureGraph, TorchDispatchMode):
         return _forget_constant(tensor)
 
     def _dropout(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
-        """The Python version of `dropout` calls this, which on a CPU draws another mask than eager's `dropout`."""
+        """A GPU's `dropout` calls this, and so does the Python version of it, which symbolic sizes need."""
         x, rate = args[:2]
-        if not self.in_python or x.device.type != "cpu" or rate in (0, 1) or args[2] is False:
+        if rate in (0, 1) or args[2] is False:
             return self._pure(op, args, kwargs)
+        if self.in_python and x.device.type == "cpu":  # where this operator draws another mask than eager's `dropout`
+            with self:
+                mask = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - rate)
+                return x * (mask.to(x.dtype) / (1 - rate)), mask
+        if torch.Tag.pointwise not in getattr(self.argument(x).target, "tags", ()) or not x.is_contiguous():
+            return self._pure(op, args, kwargs)  # `x` is in memory anyway, so nothing would be saved
+        # The mask depends only on the layout. Drawn for a blank tensor, it leaves all the arithmetic free to fuse.
+        blank = self._pure(aten.empty_permuted.default, (list(x.shape), [*range(x.dim())]), placement_of(x))
+        _, mask = self._pure(op, (blank, *args[1:]), kwargs)
         with self:
-            mask = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - rate)
-            return x * (mask.to(x.dtype) / (1 - rate)), mask
+            return x * mask * (1 / (1 - rate)), mask
+
+    def _cudnn_batch_norm(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+        """ATen's own has the same results, and can be fused. Only cuDNN's backward would read the last one."""
+        workspace = self._pure(aten.zeros.default, ([0],), {"dtype": torch.uint8, "device": args[0].device})
+        return *self._batch_norm(aten.native_batch_norm.default, args, kwargs), workspace
+
+    def _cudnn_batch_norm_backward(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+        x, gradient, *parameters, eps, _ = args
+        native = gradient, x, *parameters, True, eps, [True] * 3
+        return self._batch_norm_backward(aten.native_batch_norm_backward.default, native, kwargs)
 
     def _batch_norm(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         running, training = args[3:5], args[5]
@@ -317,6 +335,8 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     aten._native_batch_norm_legit.default: AtenTracer._batch_norm,
     **{packet.default: AtenTracer._batch_norm for packet in HIDDEN_WRITES},
     aten.native_batch_norm_backward.default: AtenTracer._batch_norm_backward,
+    aten.cudnn_batch_norm.default: AtenTracer._cudnn_batch_norm,
+    aten.cudnn_batch_norm_backward.default: AtenTracer._cudnn_batch_norm_backward,
     aten._index_put_impl_.default: _renamed(aten.index_put_.default, 4),
     aten._efficientzerotensor.default: AtenTracer._absent_tangent,
     **dict.fromkeys(_STAYS_ABSENT, AtenTracer._linear),

@@ -15,11 +15,10 @@ from jitnb.backends.debugging import GRAPH_COMPILERS
 from jitnb.backends.host import compile_aten
 from jitnb.backends.reference import ReferenceTarget
 from jitnb.graphs.contracts import AtenGraph, CompiledGraph
-from jitnb.graphs.notes import value_of
 from jitnb.journal.graphs import GraphRecord
 from jitnb.loops.ir import Kernel, Step
 from jitnb.loops.sizes import Hints
-from jitnb.loops.target import Target
+from jitnb.loops.target import Target, devices_of
 from jitnb.options import Options, default_backend
 
 CAPTURE_ONLY = "eager"  # runs the captured graph as it is, before autograd
@@ -55,16 +54,27 @@ def compilers_for(options: Options, record: GraphRecord) -> Compilers:
 
 
 def _generate(backend: str, options: Options, record: GraphRecord, graph: AtenGraph) -> CompiledGraph:
-    values = (value_of(node) for node in graph.module.graph.nodes)
-    devices = {value.device for value in values if isinstance(value, torch.Tensor)}
+    devices = devices_of(graph.module)
     target, notes = _target_for(backend, options, devices)
     record.backend = target.name
     record.notes += [note for note in notes if note and note not in record.notes]
-    for kind in sorted({device.type for device in devices if not target.handles(device)} - {"cpu", "meta"}):
-        why = kind == "cuda" and triton.unavailable_reason() or f"the {target.name} back end generates no {kind} code"
-        if (reason := f"operators on {kind} run through ATen: {why}") not in record.fallbacks:
-            record.fallbacks.append(reason)
+    if (reason := why_no_kernels(options, devices)) and reason not in record.fallbacks:
+        record.fallbacks.append(reason)
     return compile_aten(graph, target, record, _triton_listings)
+
+
+def why_no_kernels(options: Options, devices: set[torch.device]) -> str | None:
+    """Why the back end cannot generate the code that it is meant to, for tensors on these devices."""
+    backend = resolve(options.backend)
+    if backend not in _GENERATORS:
+        return None
+    target, _ = _target_for(backend, options, devices)
+    for device in sorted([each for each in devices if each.type != "cpu"] or devices, key=str):
+        if not target.handles(device):
+            wants_triton = device.type == "cuda" and backend in ("auto", "triton")
+            why = wants_triton and triton.obstacle_on(device) or f"the {target.name} back end has no kernels for it"
+            return f"operators on {device.type} run one by one, as in eager: {why}"
+    return None
 
 
 def _target_for(backend: str, options: Options, devices: set[torch.device]) -> tuple[Target, list[str | None]]:

@@ -49,6 +49,10 @@ class Builder:
         self.products: set[ir.Buffer] = set()  # the results of routines
         self._buffer_count = 0
 
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.target.is_gpu(self.device)
+
     def emit(self, step: ir.Step) -> None:
         step.nodes = tuple(self.sources)
         step.origins = tuple(dict.fromkeys(origin for origin in self.sources.values() if origin))
@@ -180,8 +184,13 @@ class Builder:
         mean, low, high = self.mean(formula, dims), self.reduce("min", bits, dims), self.reduce("max", bits, dims)
         return where(low.eq(high), high.bits_as(formula.dtype), mean)
 
-    def require(self, condition: Formula) -> None:
-        """Make the program fail unless `condition` holds everywhere. The eager rerun then raises the error."""
+    def require(self, condition: Formula, gpu_asserts: bool = False) -> None:
+        """Make the program fail unless `condition` holds everywhere. The eager rerun then raises the error.
+
+        A failure on a GPU is the end of the process's CUDA context, so it is allowed only where eager's kernel asserts.
+        """
+        if condition.value is not values.TRUE and self.is_on_gpu and not gpu_asserts:
+            raise Decline
         key = ("require", condition.value)
         if condition.value is not values.TRUE and key not in self._stored:
             self._stored[key] = condition

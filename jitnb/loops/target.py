@@ -13,11 +13,13 @@ import torch
 from torch import fx
 
 from jitnb.graphs.later import Later
+from jitnb.graphs.notes import value_of
 from jitnb.journal.graphs import GraphRecord
 from jitnb.loops.ir import Buffer, Kernel, Size, Step
 from jitnb.loops.program import LibraryCall
 from jitnb.loops.routines import Routine
 from jitnb.loops.sizes import Hints
+from jitnb.torch_private import pytree
 
 # A step over this many points would take hours, and its indices and working memory could overflow 64 bits.
 MOST_POINTS = 1 << 48
@@ -87,6 +89,11 @@ class WallClock:
         return self.calls, self._seconds
 
 
+def devices_of(graph: fx.GraphModule) -> set[torch.device]:
+    values = pytree.tree_leaves([value_of(node) for node in graph.graph.nodes])
+    return {value.device for value in values if isinstance(value, torch.Tensor)}
+
+
 class Target(ABC):
     name: str
 
@@ -101,6 +108,10 @@ class Target(ABC):
     @abstractmethod
     def build(self, runs: Sequence[Run], hints: Hints) -> list[BuiltRun]:
         """Generate code for all the runs of one program."""
+
+    def is_gpu(self, device: torch.device) -> bool:
+        """There a failed check is a fatal assertion, which nothing waits for, and float64 is slow."""
+        return False
 
     def function_for(self, call: LibraryCall) -> Callable[..., Any]:
         """The call's function, or a faster one that gives the same."""

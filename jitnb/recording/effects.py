@@ -27,6 +27,7 @@ from jitnb.torch_private import (
 )
 
 _CHECK_FLOAT_VALUES = ("linalg", "cholesky", "assert", "binary_cross_entropy", "hist", "quantile", "ctc")
+_DRAW_FOR_ANY_VALUES = ("_scaled_dot_product", "native_dropout")
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ def _traits(op: OpOverload) -> _Traits:
     written = [(position, each) for position, each in enumerate(defaults_of(op)) if each in names]
     is_custom = op.namespace not in ("aten", "prims")
     may_draw = is_custom or is_random(op)
-    checks_floats = may_draw or any(word in name for word in _CHECK_FLOAT_VALUES)
+    may_reject = may_draw and not any(word in name for word in _DRAW_FOR_ANY_VALUES)
+    checks_floats = may_reject or any(word in name for word in _CHECK_FLOAT_VALUES)
     return _Traits(tuple(written), may_draw, checks_floats, checks_integers=not op.is_view)
 
 
@@ -107,7 +109,7 @@ class Effects:
         traits = _traits(op)
         self.operators += 1
         self.draws_random |= traits.is_random
-        self.can_raise |= traits.checks_floats or (traits.checks_integers and self._has_integer_operand())
+        self.can_raise |= traits.checks_floats or (traits.checks_integers and self._may_reject_integers())
         for tensor in _written_tensors(op, args, kwargs) if traits.written else ():
             self.written_storages.append(storage_id(tensor))
             _check_overlap(op, tensor, args)
@@ -119,7 +121,10 @@ class Effects:
                 self.inputs.check_write(memory, with_history)
                 self.writes.append((memory, with_history))
 
-    def _has_integer_operand(self) -> bool:
+    def _may_reject_integers(self) -> bool:
+        """An accelerator raises nothing for a bad index or divisor. At most it asserts, after the call has returned."""
+        if any(isinstance(x, torch.Tensor) and not x.is_cpu for x in self.operands):
+            return False
         return any(not isinstance(x, torch.Tensor) or not x.dtype.is_floating_point for x in self.operands)
 
     def _note_reshape(self, tensor: torch.Tensor) -> None:

@@ -4,7 +4,8 @@ kernel --tiling--> layout and blocks --emit--> Triton text --devices--> a GPU, o
                                                            --offline--> PTX and cubins, with no GPU
 """
 
+from jitnb.backends.triton.devices import obstacle_on
 from jitnb.backends.triton.offline import listings, unavailable_reason
 from jitnb.backends.triton.target import TritonTarget
 
-__all__ = ["TritonTarget", "listings", "unavailable_reason"]
+__all__ = ["TritonTarget", "listings", "obstacle_on", "unavailable_reason"]

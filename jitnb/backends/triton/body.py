@@ -13,7 +13,6 @@ import sympy
 import torch
 
 from jitnb.backends.triton import primitives
-from jitnb.backends.triton.source import FAILED
 from jitnb.backends.triton.tiling import GridLayout
 from jitnb.loops import ir
 from jitnb.loops.passes import Pass
@@ -183,13 +182,9 @@ class TritonBody(FunctionWriter):
         """Compute all that `work` needs, and only then do its checks and stores."""
         self.compute(work.roots)
         for check in work.checks:
-            lanes = self.dimensions_of(check.axes)
-            address = self.pointer(FAILED) + (f" + tl.zeros({self.shape(lanes)}, tl.int32)" if lanes else "")
-            self.line(
-                _call(
-                    "tl.store", address, "1", " & ".join(filter(None, [self.mask(check.axes), f"~{self.names[check]}"]))
-                )
-            )
+            mask = self.mask(check.axes)
+            holds = f"{self.names[check]} | ~{_grouped(mask)}" if mask else self.names[check]
+            self.line(_call("tl.device_assert", holds, '"an index or a value is out of range"'))
         if any(store.buffer in read for store in work.stores):
             self.line("tl.debug_barrier()  # every thread has read what is about to be overwritten")
         for store in work.stores:

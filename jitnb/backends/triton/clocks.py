@@ -18,7 +18,6 @@ class CaptureLog(threading.local):
     def __init__(self) -> None:
         self.is_open = False
         self.clocks: list[EventClock] = []
-        self.flags: list[torch.Tensor] = []
 
 
 class EventClock:

@@ -23,6 +23,7 @@ class CompileRequest(NamedTuple):
     constants: tuple[tuple[str, int], ...]  # the parameters after those
     multiples_of_16: tuple[str, ...]
     warps: int
+    asserts: bool
 
 
 def execute(text: str) -> dict[str, Any]:
@@ -43,7 +44,9 @@ def compile_request(request: CompileRequest, target: Any = None) -> Any:
     places = {name: place for place, name in enumerate(signature)}
     attributes = {(places[name],): [["tt.divisibility", 16]] for name in request.multiples_of_16}
     source = ASTSource(execute(request.text)[request.function], signature, dict(request.constants), attributes)
-    return triton.compile(source, target=target, options={"num_warps": request.warps, **EXACT_ARITHMETIC})
+    # `debug` compiles the assertions in. By default it would add its own, on integers that overflow.
+    options = {"num_warps": request.warps, "debug": request.asserts, "sanitize_overflow": False}
+    return triton.compile(source, target=target, options=options | EXACT_ARITHMETIC)
 
 
 def serve() -> None:

@@ -17,9 +17,8 @@ from torch import fx
 
 from jitnb.backends.triton.clocks import EventClock
 from jitnb.backends.triton.devices import Gpu
-from jitnb.errors import KernelError
-from jitnb.graphs.notes import notes, value_of
-from jitnb.torch_private import OpOverload, pytree
+from jitnb.graphs.notes import notes
+from jitnb.torch_private import OpOverload
 
 RECORDINGS_KEPT = 4  # each holds the memory of one call
 MOST_RECORDINGS = 16  # ever made of one graph; after that, new addresses are launched as usual
@@ -28,11 +27,6 @@ KEYS_REMEMBERED = 64
 
 def not_replayed(reason: str) -> str:
     return f"This graph is not replayed as a CUDA graph: {reason}."
-
-
-def devices_of(graph: fx.GraphModule) -> set[torch.device]:
-    values = pytree.tree_leaves([value_of(node) for node in graph.graph.nodes])
-    return {value.device for value in values if isinstance(value, torch.Tensor)}
 
 
 def obstacle_in(graph: fx.GraphModule) -> str | None:
@@ -73,9 +67,8 @@ class _CudaGraph:
     def __init__(self, call: Callable[..., Sequence[Any]], inputs: Sequence[Any], gpu: Gpu) -> None:
         self.graph = torch.cuda.CUDAGraph()
         self.clocks: list[EventClock] = []
-        self.flags: list[torch.Tensor] = []
         self.storages: list[torch.UntypedStorage] = []
-        gpu.log.clocks, gpu.log.flags, gpu.log.is_open = self.clocks, self.flags, True
+        gpu.log.clocks, gpu.log.is_open = self.clocks, True
         try:
             # The outer context puts the stream back even when ending a spoilt capture raises.
             with torch.cuda.stream(torch.cuda.current_stream()):  # noqa: SIM117
@@ -84,7 +77,7 @@ class _CudaGraph:
         except RuntimeError as error:
             raise _NotReplayable(f"capturing it failed ({str(error).partition(chr(10))[0]})") from error
         finally:
-            gpu.log.clocks, gpu.log.flags, gpu.log.is_open = [], [], False
+            gpu.log.clocks, gpu.log.is_open = [], False
         self.results = [self._describe(result, inputs) for result in results]
         # A tensor that is returned twice is one tensor in a replay too.
         self.firsts = [next(n for n, other in enumerate(results) if other is result) for result in results]
@@ -117,8 +110,6 @@ class _CudaGraph:
         for clock in self.clocks:
             clock.calls += 1
         copies = [storage.clone() for storage in self.storages]
-        if any(self.flags):
-            raise KernelError("an index is out of range, or an integer divisor is zero")
         results = [_rebuild(result, inputs, copies) for result in self.results]
         return [results[first] for first in self.firsts]
 
@@ -138,9 +129,8 @@ def _rebuild(result: object, inputs: Sequence[Any], copies: list[torch.UntypedSt
 
 
 class Replayer:
-    def __init__(self, call: Callable[..., Sequence[Any]], graph: fx.GraphModule, gpu: Gpu, notes: list[str]) -> None:
+    def __init__(self, call: Callable[..., Sequence[Any]], gpu: Gpu, notes: list[str]) -> None:
         self._call, self._gpu, self._notes = call, gpu, notes
-        self._writes_inputs = any(node.target is torch.ops.aten.copy_.default for node in graph.graph.nodes)
         self._seen: set[tuple[Any, ...]] = set()
         self._recordings: dict[tuple[Any, ...], _CudaGraph] = {}
         self._allowance = MOST_RECORDINGS
@@ -165,8 +155,6 @@ class Replayer:
         self._allowance -= 1
         try:
             recording = _CudaGraph(self._call, inputs, self._gpu)
-            if recording.flags and self._writes_inputs:
-                raise _NotReplayable("it must check indices before it writes to its inputs")
         except _NotReplayable as reason:
             self._allowance = 0
             self._notes.append(not_replayed(str(reason)))

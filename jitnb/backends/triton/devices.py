@@ -13,11 +13,29 @@ import torch
 
 from jitnb.backends.triton.clocks import CaptureLog, EventClock
 from jitnb.backends.triton.compiling import CompileRequest, compile_request
-from jitnb.backends.triton.offline import TYPICAL_CAPABILITY
+from jitnb.backends.triton.offline import TYPICAL_CAPABILITY, unavailable_reason
 from jitnb.backends.triton.tiling import TYPICAL_PROCESSORS, Tiling, for_interpreter
 from jitnb.loops.target import WallClock
 
 Launcher: TypeAlias = Callable[[int, Sequence[int | float]], None]  # how many programs, and the run-time arguments
+
+OLDEST_CAPABILITY = (7, 0)
+
+
+def obstacle_on(gpu: torch.device) -> str | None:
+    """Why Triton cannot launch kernels on this GPU, if it cannot."""
+    if missing := unavailable_reason():
+        return missing
+    if torch.cuda.get_device_capability(gpu) < OLDEST_CAPABILITY:
+        return f"Triton needs a GPU of compute capability {OLDEST_CAPABILITY[0]} or later"
+    try:
+        from triton.runtime import driver
+
+        driver.active.get_current_target()  # the first use builds a Python extension
+    except Exception as error:
+        needs = "It needs a C compiler (gcc or clang on PATH, or else CC) and Python's header files"
+        return f"Triton could not start ({str(error).partition(chr(10))[0][:200]}). {needs}"
+    return None
 
 
 class Interpreter:
@@ -34,9 +52,6 @@ class Interpreter:
 
     def selected(self) -> AbstractContextManager[object]:
         return nullcontext()
-
-    def has_failed(self, flag: torch.Tensor) -> bool:
-        return bool(flag)
 
     def adapt(self, tiling: Tiling) -> Tiling:
         return for_interpreter(tiling)
@@ -63,12 +78,6 @@ class Gpu:
     def selected(self) -> AbstractContextManager[object]:
         """Triton loads and launches on the current device, and on that device's current stream."""
         return torch.cuda.device(self.device.index)
-
-    def has_failed(self, flag: torch.Tensor) -> bool:
-        """Waits for the GPU; but while a CUDA graph is captured nothing has run, and nothing may wait."""
-        if self.log.is_open:
-            self.log.flags.append(flag)
-        return not torch.cuda.is_current_stream_capturing() and bool(flag)
 
     def adapt(self, tiling: Tiling) -> Tiling:
         return tiling

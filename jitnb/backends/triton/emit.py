@@ -9,9 +9,11 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 from jitnb.backends.triton import primitives
 from jitnb.backends.triton.body import TritonBody
-from jitnb.backends.triton.source import BLOCK_FIELDS, FAILED, Function, KernelSource
+from jitnb.backends.triton.source import BLOCK_FIELDS, Function, KernelSource
 from jitnb.backends.triton.tiling import GridLayout
 from jitnb.loops.ir import Buffer, Kernel, Load, Reduce, all_values, values_in
 from jitnb.loops.passes import Pass, passes_of, reachable
@@ -34,13 +36,12 @@ class _Module:
         if layout.style == "split":
             rows = points_of(layout.x)
             self.partials = {
-                v: Buffer("partial", v.dtype, rows, FAILED.device) for v in values if isinstance(v, Reduce)
+                v: Buffer("partial", v.dtype, rows, torch.device("meta")) for v in values if isinstance(v, Reduce)
             }
         self.buffer_names = {
             **{buffer: f"in{n}" for n, buffer in enumerate(b for b in loaded if b not in stored)},
             **{buffer: f"out{n}" for n, buffer in enumerate(stored)},
             **{buffer: f"partial{n}" for n, buffer in enumerate(self.partials.values())},
-            FAILED: "failed",
         }
         words = re.findall(r"[A-Za-z][A-Za-z0-9]*", kernel.name)
         self.name = "_".join(["fused", *(word for word in words if word != "fused")])
@@ -59,7 +60,7 @@ class _Module:
         imports = "import triton\nimport triton.language as tl"
         imports += "\nfrom triton.language.extra import libdevice" if "libdevice." in code else ""
         text = "\n\n\n@triton.jit\n".join([imports, *helpers, *self.definitions]) + "\n"
-        return KernelSource(text, tuple(self.functions), tuple(self.partials.values()))
+        return KernelSource(text, tuple(self.functions), tuple(self.partials.values()), bool(self.kernel.checks))
 
     # The three outlines
 

@@ -22,6 +22,7 @@ from triton.runtime.jit import JITFunction
 from jitnb import forks
 from jitnb.backends.triton.compiling import CompileRequest, execute
 from jitnb.backends.triton.primitives import LIBDEVICE
+from jitnb.errors import KernelError
 
 # The interpreter works by patching `triton.language`, so only one kernel of the process can be in it.
 _IN_USE = forks.Lock()
@@ -37,7 +38,7 @@ def load(request: CompileRequest) -> Callable[[int, Sequence[int | float]], None
     constants = dict(request.constants)
 
     def launch(programs: int, arguments: Sequence[int | float]) -> None:
-        with _interpreting():
+        with _interpreting(request.asserts):
             scalars = [_block(numpy.array([value], kind), type) for value, (type, kind) in zip(arguments, types)]
             engine.interpreter_builder.set_grid_dim(programs, 1, 1)
             for program in range(programs):
@@ -48,14 +49,16 @@ def load(request: CompileRequest) -> Callable[[int, Sequence[int | float]], None
 
 
 @contextmanager
-def _interpreting() -> Iterator[None]:
+def _interpreting(asserts: bool) -> Iterator[None]:
     builder = engine.interpreter_builder
     with _IN_USE.held(), numpy.errstate(all="ignore"), ExitStack() as undo:
         # It patches the modules that it finds in a function's globals. `tl.sum` and the like are written in `core`.
         undo.callback(engine._patch_lang(FunctionType(load.__code__, {"tl": tl, "core": tl.core})).restore)
         undo.enter_context(patch.object(JITFunction, "__call__", _call_as_python))
         undo.enter_context(patch.object(engine.InterpretedFunction, "__call__", _call_as_python))
-        undo.enter_context(patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)))
+        options = replace(builder.options, debug=asserts, sanitize_overflow=False)
+        undo.enter_context(patch.object(builder, "options", options))
+        undo.enter_context(patch.object(builder, "create_assert", _assert))
         undo.enter_context(patch.object(builder, "cast_impl", _cast))
         undo.enter_context(patch.object(builder, "create_splat", _splat))
         undo.enter_context(patch.object(engine.ReduceOps, "generic_reduce", _reduce_by_halves))
@@ -65,6 +68,11 @@ def _interpreting() -> Iterator[None]:
 
 def _call_as_python(function: JITFunction, *args: object, **kwargs: object) -> Any:
     return function.fn(*args, **kwargs)
+
+
+def _assert(condition: engine.TensorHandle, message: str) -> None:
+    if not condition.data.all():
+        raise KernelError(message)
 
 
 def _as_int(scalar: tl.tensor) -> int:

@@ -18,7 +18,6 @@ from functools import cache
 from jitnb.backends.triton import compiling
 from jitnb.backends.triton.compiling import CompileRequest
 from jitnb.backends.triton.emit import emit
-from jitnb.backends.triton.source import FAILED
 from jitnb.backends.triton.tiling import TYPICAL_PROCESSORS, choose_tiling
 from jitnb.loops.ir import Kernel
 from jitnb.loops.sizes import Hints
@@ -69,7 +68,7 @@ def triton_text(kernel: Kernel, hints: Hints, processors: int = TYPICAL_PROCESSO
     launches = []
     for function in source.functions:
         request = source.request(function, tiling, hints)
-        arguments = [text if b is FAILED or b in source.partials else b.name for b, text in function.pointers.items()]
+        arguments = [text if b in source.partials else b.name for b, text in function.pointers.items()]
         arguments += [str(symbol) for symbol in (*function.integers, *function.floats)]
         arguments += [f"{name}={value}" for name, value in (*request.constants, ("num_warps", request.warps))]
         launch = f"# {function.name}[({function.programs(tiling)},)]({', '.join(arguments)})"

@@ -15,7 +15,7 @@ import torch
 from jitnb.backends.triton.devices import Device, Gpu
 from jitnb.backends.triton.emit import emit
 from jitnb.backends.triton.launches import Launch, Slot, bytes_of, launches_of, perform, round_up
-from jitnb.backends.triton.source import FAILED, KernelSource
+from jitnb.backends.triton.source import KernelSource
 from jitnb.backends.triton.tiling import GridLayout, choose_tiling
 from jitnb.backends.triton.tuning import tuned
 from jitnb.errors import KernelError
@@ -28,7 +28,7 @@ PLANS_KEPT = 256
 
 @dataclass(frozen=True)
 class LaunchPlan:
-    """Its launches take their arguments from one list: the run's own, the error flag, then the working memory."""
+    """Its launches take their arguments from one list: the run's own, then the working memory."""
 
     steps: list[list[Launch]]
     offsets: list[int]  # of the arena's buffers and of the partial results, in the working memory
@@ -40,9 +40,6 @@ class CompiledRun:
         self.kernels = [step for step in run.steps if isinstance(step, Kernel)]
         self.clocks = [device.new_clock() for _ in self.kernels]
         self._run, self._device, self._autotune = run, device, autotune
-        # Reading the flag waits for the GPU, so it is read once, after the last kernel that can set it. The kernels
-        # up to there are safe on any data, and none of them writes to an input of the graph.
-        self._last_check = max((place for place, kernel in enumerate(self.kernels) if kernel.checks), default=None)
         self._has_scatter = any(store.collides for kernel in self.kernels for store in kernel.stores)
         self._hints = hints
         self._sources: dict[tuple[Kernel, GridLayout], KernelSource] = {}
@@ -57,17 +54,14 @@ class CompiledRun:
             raise KernelError("a kernel was given a tensor that has elements but no memory")
         with device.selected():
             plan = self._plan(addresses, arguments[count : count + len(self._run.integers)])
-            flag = None if self._last_check is None else torch.zeros((), dtype=torch.int32, device=device.device)
-            values = [*addresses, *arguments[count:], 0 if flag is None else flag.data_ptr()]
+            values = [*addresses, *arguments[count:]]
             if plan.offsets:
                 # PyTorch's allocator reuses memory in stream order, so this may be freed before the kernels have run.
                 memory = torch.empty(plan.working_bytes, dtype=torch.uint8, device=device.device)
                 base = memory.data_ptr()
                 values += [base + offset for offset in plan.offsets]
-            for place, launches in enumerate(plan.steps):
-                self.clocks[place].run(perform, launches, values)
-                if flag is not None and place == self._last_check and device.has_failed(flag):
-                    raise KernelError("an index is out of range, or an integer divisor is zero")
+            for clock, launches in zip(self.clocks, plan.steps):
+                clock.run(perform, launches, values)
 
     def _plan(self, addresses: list[int], integers: tuple[int, ...]) -> LaunchPlan:
         misaligned = tuple([buffer for buffer, address in zip(self._run.tensors, addresses) if address % 16])
@@ -86,7 +80,7 @@ class CompiledRun:
             sizes = self._hints  # these also have the symbols that only a buffer's length needs
         if any(estimate(count, sizes) >= MOST_POINTS for count in run.counts):
             raise KernelError(TOO_LARGE)
-        given: list[Slot] = [*run.tensors, *run.integers, *run.floats, FAILED, *run.arena]
+        given: list[Slot] = [*run.tensors, *run.integers, *run.floats, *run.arena]
         slots = {slot: place for place, slot in enumerate(given)}
         offsets = [estimate(offset, sizes) for offset in run.arena.values()]
         arena_bytes = working_bytes = round_up(run.arena_bytes, sizes)

@@ -6,7 +6,6 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import sympy
-import torch
 
 from jitnb.backends.triton.compiling import CompileRequest
 from jitnb.backends.triton.primitives import TYPES
@@ -14,7 +13,6 @@ from jitnb.backends.triton.tiling import Tiling
 from jitnb.loops.ir import Buffer
 from jitnb.loops.sizes import Hints
 
-FAILED = Buffer("failed", torch.int32, 1, torch.device("meta"))  # the error flag: a failed check stores 1 in it
 BLOCK_FIELDS = {"Y_BLOCK": "y", "X_BLOCK": "x", "R_BLOCK": "r", "SPLITS": "splits"}
 
 
@@ -40,6 +38,7 @@ class KernelSource:
     text: str
     functions: tuple[Function, ...]  # launched in this order
     partials: tuple[Buffer, ...]  # working memory of a split reduction: `length` elements for each split
+    asserts: bool  # whether the text's `tl.device_assert` calls are compiled in
 
     def request(
         self, function: Function, tiling: Tiling, sizes: Hints, misaligned: Collection[Buffer] = ()
@@ -52,6 +51,5 @@ class KernelSource:
         multiples = [name for buffer, name in function.pointers.items() if buffer not in misaligned]
         multiples += [name for symbol, name in function.integers.items() if sizes[symbol] % 16 == 0]
         constants = tuple((name, getattr(tiling.blocks, BLOCK_FIELDS[name])) for name in function.constants)
-        return CompileRequest(
-            self.text, function.name, tuple(types.items()), constants, tuple(multiples), tiling.blocks.warps
-        )
+        parameters = tuple(types.items()), constants, tuple(multiples)
+        return CompileRequest(self.text, function.name, *parameters, tiling.blocks.warps, self.asserts)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from jitnb.backends.triton.cuda_graphs import Replayer, devices_of, not_replayed, obstacle_in
-from jitnb.backends.triton.devices import Device, Gpu, Interpreter
+from jitnb.backends.triton.cuda_graphs import Replayer, not_replayed, obstacle_in
+from jitnb.backends.triton.devices import Device, Gpu, Interpreter, obstacle_on
 from jitnb.backends.triton.offline import listings
 from jitnb.backends.triton.runs import CompiledRun
 from jitnb.errors import Unsupported
@@ -17,10 +18,8 @@ from jitnb.journal.graphs import GraphRecord
 from jitnb.loops.program import LibraryCall, reads, writes
 from jitnb.loops.routines import Routine
 from jitnb.loops.sizes import Hints
-from jitnb.loops.target import BuiltRun, BuiltStep, DeviceClock, Run, Target
+from jitnb.loops.target import BuiltRun, BuiltStep, DeviceClock, Run, Target, devices_of
 from jitnb.options import Options
-
-OLDEST_CAPABILITY = (7, 0)
 
 
 class TritonTarget(Target):
@@ -30,18 +29,20 @@ class TritonTarget(Target):
         """Without `interpret`, operators on CPU tensors are left to ATen."""
         self._options, self._interpret = options, interpret
         self._devices: dict[torch.device, Device] = {}
+        self._obstacle_on = functools.cache(obstacle_on)
 
     def handles(self, device: torch.device) -> bool:
         if device.type == "cuda":
-            return torch.cuda.get_device_capability(device) >= OLDEST_CAPABILITY
+            return self._obstacle_on(device) is None
         return device.type == "cpu" and self._interpret
+
+    def is_gpu(self, device: torch.device) -> bool:
+        return isinstance(self._device(device), Gpu)
 
     def note(self, device: torch.device) -> str | None:
         """What the report should say of a graph on this device."""
         if device.type == "cpu" and self._interpret:
             return "These Triton kernels run on CPU tensors, in Triton's interpreter. That is for study, not for speed."
-        if device.type != "cpu" and not self.handles(device):
-            return f"Triton cannot generate code for the device {device}, so its operators run through ATen."
         return None
 
     def implements(self, routine: Routine, hints: Hints) -> bool:
@@ -74,7 +75,7 @@ class TritonTarget(Target):
         elif reason := obstacle_in(graph):
             record.notes.append(not_replayed(reason))
         else:
-            return Replayer(call, graph, gpu, record.notes)
+            return Replayer(call, gpu, record.notes)
         return call
 
     def _device(self, place: torch.device) -> Device:

@@ -68,6 +68,7 @@ def write_choice(path: Path, blocks: Blocks) -> None:
 
 def _time_all(source: KernelSource, tilings: list[Tiling], sizes: Hints, gpu: Gpu) -> list[float]:
     """Candidates run on memory of their own, filled with zeros: a kernel may update its operands in place."""
+    source = replace(source, asserts=False)  # zeros may fail a check, and a kernel is safe on any data without it
     splits = tilings[0].blocks.splits
     memory = {
         buffer: torch.zeros(

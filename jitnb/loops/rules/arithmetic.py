@@ -78,10 +78,7 @@ def _asinh(x: Formula) -> Formula:
 
 
 def _hypot(x: Formula, y: Formula) -> Formula:
-    if x.dtype == torch.float64:
-        raise Decline
-    a, c = x.to(torch.float64), y.to(torch.float64)
-    return where(is_inf(x) | is_inf(y), INF, sqrt(a * a + c * c))
+    return where(is_inf(x) | is_inf(y), INF, sqrt(x * x + y * y))
 
 
 def _logaddexp(x: Formula, y: Formula, scale: float = 1.0) -> Formula:
@@ -150,8 +147,6 @@ POINTWISE: dict[str, Callable[..., Formula]] = {
     "round.default": _if_float("round"),
     "frac": lambda x: x - trunc(x),
     "exp2": lambda x: apply("pow", 2, x),
-    "log2": lambda x: (log(x.to(torch.float64)) / math.log(2)) if x.dtype == torch.float32 else _decline(),
-    "log10": lambda x: (log(x.to(torch.float64)) / math.log(10)) if x.dtype == torch.float32 else _decline(),
     "tan": lambda x: sin(x) / cos(x),
     "sinc": _sinc,
     "sinh": _sinh,
@@ -164,7 +159,6 @@ POINTWISE: dict[str, Callable[..., Formula]] = {
     "atanh": lambda x: 0.5 * (log1p(x) - log1p(-x)),
     "deg2rad": lambda x: x * (math.pi / 180),
     "rad2deg": lambda x: x * (180 / math.pi),
-    "hypot": _hypot,
     "logaddexp": _logaddexp,
     "logaddexp2": lambda x, y: _logaddexp(x, y, math.log(2)),
     "xlogy": lambda x, y: _times_log(x, y, log(y)),
@@ -208,6 +202,18 @@ for _names, _function in POINTWISE.items():
     pointwise(_names)(_function)
 for _names, _function in PREDICATES.items():
     predicate(_names)(_function)
+
+
+def _through_float64(function: Callable[..., Formula], b: Builder, *operands: Formula) -> Formula:
+    """For a function that is exact enough only in a wider type, which most GPUs compute 32 or 64 times more slowly."""
+    if b.dtype == torch.float64 or b.is_on_gpu:
+        raise Decline
+    return function(*(promoted(b, each, b.dtype, exact_numbers=True).to(torch.float64) for each in operands))
+
+
+rule("log2")(partial(_through_float64, lambda x: log(x) / math.log(2)))
+rule("log10")(partial(_through_float64, lambda x: log(x) / math.log(10)))
+rule("hypot")(partial(_through_float64, _hypot))
 
 
 def _decline() -> Formula:

@@ -37,7 +37,8 @@ def arange(b: Builder, *bounds: Any, **_: object) -> Formula:
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
     if not b.dtype.is_floating_point and any(isinstance(bound, float) for bound in bounds):
         raise Decline
-    dtype = torch.float64 if b.dtype.is_floating_point else torch.int64
+    real = torch.promote_types(b.dtype, torch.float32) if b.is_on_gpu else torch.float64  # as in eager
+    dtype = real if b.dtype.is_floating_point else torch.int64
     steps = positions(b.shape, 0).to(dtype) * step
     return steps if start == 0 and dtype == torch.int64 else steps + start
 

@@ -22,7 +22,7 @@ def checked(b: Builder, places: Formula, size: Size, wraps: bool = False) -> For
     if wraps:
         places = where(places < 0, places + size, places)
     is_valid = (places >= 0) & (places < size)
-    b.require(is_valid)
+    b.require(is_valid, gpu_asserts=True)
     return where(is_valid, places, 0)
 
 

@@ -75,7 +75,7 @@ def _weighted(x: Formula, weight: Formula | None) -> Formula:
 @rule("binary_cross_entropy", can_raise=True)
 def binary_cross_entropy(b: Builder, x: Formula, y: Formula, weight: Formula | None, reduction: int) -> Formula:
     x, y = b.reusable(x).widened(), y.widened().reshape(x.shape)
-    b.require((x >= 0) & (x <= 1) & (y >= 0) & (y <= 1))
+    b.require((x >= 0) & (x <= 1) & (y >= 0) & (y <= 1), gpu_asserts=True)
     return _reduced(b, _weighted((y - 1) * maximum(log1p(-x), -100) - y * maximum(log(x), -100), weight), reduction)
 
 

@@ -1,4 +1,4 @@
-"""Layer, batch and group normalisation. They differ only in which dimensions share statistics and parameters."""
+"""Layer, RMS, batch and group normalisation. They differ mainly in which dimensions share statistics and parameters."""
 
 from __future__ import annotations
 
@@ -63,6 +63,17 @@ def layer_norm_backward(
     unit = (x - mean.to(x.dtype)) * rstd
     gradient = _input_gradient(b, _affine(g, weight, None), unit, rstd, _mean_over(range(rows, x.ndim)))
     return gradient, b.sum(g * unit, range(rows)), b.sum(g, range(rows))
+
+
+@rule("_fused_rms_norm_backward")
+def rms_norm_backward(
+    b: Builder, g: Formula, x: Formula, shape: Sequence[Size], rstd: Formula, weight: Parameter, *_: object
+) -> Any:
+    """Only a GPU has this operator. Its forward needs no rule, since torch defines that by simpler operators too."""
+    g, x, rows = b.reusable(g).widened(), b.reusable(x).widened(), x.ndim - len(shape)
+    rstd = rstd.reshape((*x.shape[:rows], *[1] * len(shape))).to(x.dtype)
+    unit, scaled = x * rstd, _affine(g, weight, None)
+    return rstd * (scaled - unit * b.store(b.mean(scaled * unit, range(rows, x.ndim)))), b.sum(g * unit, range(rows))
 
 
 def _by_channel(x: Formula, *parameters: Parameter) -> list[Any]:

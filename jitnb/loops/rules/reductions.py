@@ -104,9 +104,9 @@ rule("argmin")(lambda *args: _extreme("min", *args)[1])
 
 
 def _variance(b: Builder, x: Formula, dims: Dims, correction: Scalar | None, keepdim: bool) -> tuple[Formula, Formula]:
-    """In float64, as in eager: the square of a float32 need not be one."""
-    average = b.centre if x.dtype == torch.float64 else b.mean  # equal numbers of a narrower type sum exactly
-    dims, x = dims_of(x, dims), b.reusable(x).to(torch.float64)
+    """In eager's type: float64 on a CPU, since the square of a float32 need not be one, and float32 on a GPU."""
+    average = b.centre if x.dtype == torch.float64 or b.is_on_gpu else b.mean  # equal narrow numbers sum exactly
+    dims, x = dims_of(x, dims), b.reusable(x).widened() if b.is_on_gpu else b.reusable(x).to(torch.float64)
     count, correction = product(x.shape[dim] for dim in dims), 1 if correction is None else correction
     if not b.symbols.estimate(count) > correction:
         raise Decline  # eager warns

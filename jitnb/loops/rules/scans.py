@@ -29,7 +29,8 @@ def _scan(op: str, b: Builder, x: Formula, dim: int, **_: object) -> Formula:
 
 def _by_masks(op: str, b: Builder, x: Formula, dim: int) -> Formula:
     """A masked reduction for each element, which takes quadratic time."""
-    terms = b.store(x).to(torch.float64 if b.dtype == torch.float32 else b.dtype).widened()  # as eager accumulates
+    is_wider = b.dtype == torch.float32 and not b.is_on_gpu  # as eager accumulates
+    terms = b.store(x).to(torch.float64 if is_wider else b.dtype).widened()
     shape = (*x.shape, x.shape[dim])
     terms = terms.unsqueeze(-1).transpose(dim, -1).expand(shape)
     is_earlier = positions(shape, -1) <= positions(shape, dim)

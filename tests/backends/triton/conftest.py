@@ -12,3 +12,9 @@ def gpu(monkeypatch, tmp_path_factory):
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "triton"))
     return SimulatedGpu(monkeypatch)
+
+
+@pytest.fixture
+def simulated(gpu):
+    """For a test that counts calls of the driver, or fails an assertion, which is fatal on a real GPU."""
+    return gpu or pytest.skip("this needs the simulated driver")

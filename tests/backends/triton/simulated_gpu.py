@@ -15,12 +15,15 @@ from triton.backends.compiler import GPUTarget
 
 from jitnb.backends.triton import devices, interpreter, target
 from jitnb.backends.triton.compiling import compile_request
+from jitnb.errors import KernelError
 from jitnb.torch_private import TorchDispatchMode, pytree
 
 
 class SimulatedGpu:
     def __init__(self, monkeypatch):
         self.waits = 0  # how often the host waited for an event
+        self.launches = 0
+        self.failed_assertions = 0  # on a GPU the first would be fatal, and the launch would not say so
         self.done_until = 0.0  # nothing finishes until the host waits for it
         self.capturing = None  # the actions of the CUDA graph that is being captured
         self._requests = {}
@@ -41,7 +44,7 @@ class SimulatedGpu:
             ),
             "device": lambda _: nullcontext(),
             "stream": lambda _: nullcontext(),
-            "Stream": lambda: None,
+            "Stream": type("Stream", (), {}),
             "current_stream": lambda: SimpleNamespace(cuda_stream=0),
             "is_current_stream_capturing": lambda: self.capturing is not None,
             "Event": lambda enable_timing: _Event(self),
@@ -63,15 +66,22 @@ class SimulatedGpu:
         request = self._requests[source]
         interpreted = interpreter.load(request)
 
+        def execute(programs, arguments):
+            try:
+                interpreted(programs, arguments)
+            except KernelError:
+                self.failed_assertions += 1
+
         def launch(x, y, z, stream, function, packed, launch_metadata, enter, leave, *arguments):
             assert 0 < x < 2**31 and y == z == 1 and len(arguments) == len(source.signature)
             for (name, kind), value in zip(request.types, arguments):
                 assert type(value) is (float if kind == "fp64" else int)
                 assert name not in request.multiples_of_16 or value % 16 == 0, f"{name} is not aligned as promised"
+            self.launches += 1
             if self.capturing is None:
-                interpreted(x, arguments)
+                execute(x, arguments)
             else:
-                self.capturing.append(lambda: interpreted(x, arguments))
+                self.capturing.append(lambda: execute(x, arguments))
 
         return launch
 

@@ -7,7 +7,6 @@ import torch
 
 from jitnb.backends.triton import TritonTarget
 from jitnb.backends.triton.cuda_graphs import MOST_RECORDINGS, RECORDINGS_KEPT
-from jitnb.errors import KernelError
 from jitnb.options import Options
 from tests.backends.triton.building import DEVICE
 from tests.comparing import assert_same_with_strides
@@ -67,24 +66,14 @@ def test_recordings_are_bounded(captures):
     assert len(captures) == MOST_RECORDINGS and sum(graph() is not None for graph in captures) == RECORDINGS_KEPT
 
 
-def test_a_replay_checks_indices(captures):
-    x, places = torch.arange(8.0, device=DEVICE), torch.tensor([1, 2], device=DEVICE)
-    compiled, _ = replayed(lambda x, places: (x[places],), x, places)
-    for _ in range(2):
-        compiled(x, places)
-    with pytest.raises(KernelError):
-        compiled(x, places.fill_(8))
-    assert compiled(x, places.fill_(7))[0].tolist() == [7, 7] and len(captures) == 1
-
-
-def test_a_graph_that_checks_and_then_writes_is_not_replayed(captures):
-    x, places = torch.zeros(8, device=DEVICE), torch.tensor([1, 2], device=DEVICE)
+def test_a_replay_checks_indices(captures, simulated):
+    x, places = torch.zeros(8), torch.tensor([1, 2])
     compiled, record = replayed(lambda x, places: (x.copy_(x + x[places].sum() + 1),)[:0], x, places)
     for _ in range(3):
         compiled(x, places)
-    with pytest.raises(KernelError):
-        compiled(x, places.fill_(8))
-    assert x.tolist() == [13] * 8 and "check indices" in record.notes[0]
+    assert x.tolist() == [13] * 8 and len(captures) == 1 and not record.notes and not simulated.failed_assertions
+    compiled(x, places.fill_(8))
+    assert simulated.failed_assertions == 1
 
 
 def test_cpu_tensors_are_not_replayed():

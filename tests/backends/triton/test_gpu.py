@@ -9,8 +9,7 @@ import torch
 
 from jitnb.backends.triton import TritonTarget, tuning
 from jitnb.backends.triton.tiling import Blocks
-from jitnb.errors import KernelError
-from jitnb.loops.ir import Axis, Buffer, FloatInput, Kernel, Load, Store
+from jitnb.loops.ir import Axis, Buffer, Constant, FloatInput, Kernel, Load, Store
 from jitnb.loops.target import Run
 from jitnb.options import Options
 from tests.backends.triton.building import DEVICE, N, apply, at, build, index_add, softmax
@@ -36,14 +35,29 @@ def test_any_alignment_and_size(gpu, start, length):
     assert torch.equal(x, wanted)
 
 
-def test_split_reductions_and_error_flags(gpu):
+def test_split_reductions(gpu):
     kernel, buffers = softmax(2, 70_000)
     x, y = torch.randn(2, 70_000, generator=torch.Generator().manual_seed(0)), torch.empty(2, 70_000)
     build([kernel], buffers).launch(x, y, torch.empty(2))
     torch.testing.assert_close(y, x.softmax(1), rtol=1e-5, atol=0)
+
+
+def test_a_bad_index_fails_an_assertion_on_the_device(simulated):
     kernel, buffers = index_add(torch.float32)
-    with pytest.raises(KernelError):
-        build([kernel], buffers).launch(torch.full((50,), 7), torch.ones(50, 5), torch.zeros(7, 5))
+    built = build([kernel], buffers)
+    for failures, place in enumerate((6, 7)):
+        built.launch(torch.full((50,), place), torch.ones(50, 5), torch.zeros(7, 5))
+        assert simulated.failed_assertions == failures
+    assert "__assertfail" in built.steps[0].listings["ptx"]()
+
+
+def test_autotuning_fails_no_assertion(simulated, monkeypatch, tmp_path):
+    monkeypatch.setenv("JITNB_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "FLUSHED_BYTES", 64)
+    i, x = Axis("i", 96), Buffer("x", torch.int64, 96, DEVICE)
+    is_positive = apply("lt", Constant(0, torch.int64), Load(x, at((i, 1)), None))
+    build([Kernel((i,), (), (), (is_positive,))], [x], autotune=True).launch(torch.ones(96, dtype=torch.int64))
+    assert simulated.launches > tuning.REPEATS and not simulated.failed_assertions
 
 
 def test_timing_waits_only_when_it_is_read(gpu):

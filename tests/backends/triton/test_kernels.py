@@ -158,6 +158,7 @@ def test_the_last_of_colliding_stores_wins(deterministic):
     assert torch.equal(out, wanted)
 
 
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="on a GPU a failed check is fatal")
 def test_a_failed_check_raises_and_the_next_call_is_clean():
     kernel, buffers = index_add(torch.float32)
     built, places, out = build([kernel], buffers), torch.zeros(50, dtype=torch.int64), torch.zeros(7, 5)
