@@ -13,14 +13,16 @@ from contextlib import contextmanager
 from jitnb.forks import forks_put_off
 
 _NEVER = 1 << 30
-_MOST_BAIT = 10_000
+_MOST_UNCOUNTED = 1_000_000  # objects: about twice as many as torch itself has
 _FROZEN_BY_PYTHON = 1000  # 3.12 freezes a few hundred objects of its own. A program's `gc.freeze()` takes far more.
+
+_uncounted = 0  # objects that compiles have left behind since the last full collection that we made
 
 
 @contextmanager
 def new_objects_born_old() -> Iterator[None]:
     """For large imports. Their objects go to the oldest generation unwalked, and so bring no full collection due."""
-    if not gc.isenabled() or gc.get_freeze_count() > _FROZEN_BY_PYTHON:  # the user is managing the collector
+    if _is_managed_by_user():
         with forks_put_off():
             yield
         return
@@ -29,24 +31,45 @@ def new_objects_born_old() -> Iterator[None]:
         try:
             gc.disable()
             yield
-            gc.freeze()
-            gc.unfreeze()
+            _make_all_old()
         finally:
             gc.enable()
 
 
 @contextmanager
-def full_collections_put_off() -> Iterator[None]:
-    """For a compile. One that comes due is made at the end, or else it would be timed as part of the next call."""
-    young, middle, old = gc.get_threshold()
-    debt = gc.get_count()[2]
-    gc.set_threshold(young, middle, _NEVER)
+def collections_put_off() -> Iterator[None]:
+    """For a compile. Its objects are walked once, at the end, and those that are alive then are made old."""
+    young, *older = gc.get_threshold()
+    if young in (0, _NEVER) or not gc.isenabled():  # the user's setting, or an outer block's
+        yield
+        return
+    gc.collect(1)
     try:
+        gc.set_threshold(_NEVER, *older)
         yield
     finally:
-        young, middle, now = gc.get_threshold()
-        if now == _NEVER and old != _NEVER:  # or else it is the user's setting, or an outer block's to restore
-            gc.set_threshold(young, middle, old)
-    if gc.get_count()[2] > debt:
-        # Only the collector knows whether one is due, and it looks when enough new objects are alive.
-        [[None] for _ in range(min(2 * young, _MOST_BAIT))]
+        if gc.get_threshold()[0] == _NEVER:
+            _collect_after_compile(young)
+
+
+def _collect_after_compile(threshold: int) -> None:
+    """The collector does not count what is made old. Compiled code is discarded too, so we keep that count."""
+    global _uncounted
+    try:
+        _uncounted += max(gc.get_count()[0] - gc.collect(0), 0)
+    finally:
+        gc.set_threshold(threshold, *gc.get_threshold()[1:])
+    if _uncounted > _MOST_UNCOUNTED:
+        _uncounted = 0
+        gc.collect()
+    elif not _is_managed_by_user():
+        _make_all_old()
+
+
+def _is_managed_by_user() -> bool:
+    return not gc.isenabled() or gc.get_freeze_count() > _FROZEN_BY_PYTHON
+
+
+def _make_all_old() -> None:
+    gc.freeze()
+    gc.unfreeze()

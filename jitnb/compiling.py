@@ -6,14 +6,15 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from jitnb.collector import full_collections_put_off
+from jitnb.collector import collections_put_off
 from jitnb.forks import forks_put_off
 from jitnb.interrupts import interrupts_in_our_code_only
+from jitnb.torch_private import dynamo_left_unloaded
 
 
 @contextmanager
 def compile_in_progress() -> Iterator[None]:
     caller = sys._getframe(2)  # past `contextmanager`
     # Interrupts are held through the collection at the end too, whose callbacks would swallow one.
-    with forks_put_off(), interrupts_in_our_code_only(caller), full_collections_put_off():
+    with forks_put_off(), interrupts_in_our_code_only(caller), collections_put_off(), dynamo_left_unloaded():
         yield

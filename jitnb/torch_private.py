@@ -5,6 +5,7 @@ A torch that lacks one makes this module raise `ImportError`, and then `jitnb.un
 
 # ruff: noqa: F401
 
+import builtins
 import functools
 import inspect
 import sys
@@ -12,7 +13,9 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from operator import attrgetter, methodcaller
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -64,12 +67,13 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as 
 from torch._guards import Source as SymbolSource
 from torch._guards import TracingContext
 from torch._library.custom_ops import CustomOpDef
+from torch._logging._internal import trace_log
 from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensor,
-    FakeTensorMode,
     UnsupportedOperatorException,
     unset_fake_temporarily,
 )
@@ -79,11 +83,11 @@ from torch.autograd import _is_checkpoint_valid as is_pass_to_all_leaves
 from torch.fx._lazy_graph_module import _LazyGraphModule as LazyGraphModule
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.fx.experimental import _config as shape_settings
+from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import (
     DimDynamic,
     GuardOnDataDependentSymNode,
-    ShapeEnv,
     statically_known_true,
 )
 from torch.optim.optimizer import _global_optimizer_post_hooks as global_post_step_hooks
@@ -124,6 +128,87 @@ def _reader(sample: object, name: str) -> Callable[[object], Any]:
 def _method(cls: type, name: str) -> Callable[..., Any]:
     _require(cls, name)
     return getattr(cls, name)
+
+
+class _Unloaded:
+    """Stands for a module of which a few attributes are known. Reading any other imports the module."""
+
+    def __init__(self, module: str, /, **known: object) -> None:
+        vars(self).update(known, __name__=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return vars(self).setdefault(name, getattr(import_module(self.__name__), name))
+
+
+_VALIDATOR = _Unloaded("torch.fx.experimental.validator", translation_validation_enabled=lambda: False)
+_SETTINGS = _Unloaded(
+    "torch._dynamo.config",
+    fake_tensor_cache_enabled=True,
+    fake_tensor_cache_crosscheck_enabled=False,
+    _custom_ops_profile=None,
+)
+_TORCH = _Unloaded("torch", _dynamo=_Unloaded("torch._dynamo", config=_SETTINGS))
+
+
+def _without_dynamo(function: Any) -> Any:
+    """A copy of a function that would import Dynamo, which takes a second, only to read its debugging settings."""
+
+    def import_(name: str, *rest: Any) -> object:
+        module = {each.__name__: each for each in (_VALIDATOR, _SETTINGS)}.get(name) or __import__(name, *rest)
+        return _TORCH if module is torch or (module is _SETTINGS and not rest[2]) else module
+
+    scope = function.__globals__ | {"torch": _TORCH, "__builtins__": vars(builtins) | {"__import__": import_}}
+    copy = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+@contextmanager
+def dynamo_left_unloaded() -> Iterator[None]:
+    """Keep torch from two more imports of Dynamo, neither of which has a use until Dynamo is loaded.
+
+    It imports Dynamo to hide a function from it, unless `getattr` finds the hidden function cached. And it imports
+    Dynamo to describe a new symbol to its tracing log, unless that log has no handlers.
+    """
+
+    def cached(function: object, name: str, *default: object) -> object:
+        is_needless = name == "__dynamo_disable" and "torch._dynamo" not in sys.modules
+        return function if is_needless else getattr(function, name, *default)
+
+    scope, handlers = vars(torch._compile), trace_log.handlers
+    try:
+        if "torch._dynamo" not in sys.modules:
+            scope["getattr"], trace_log.handlers = cached, []
+        yield
+    finally:
+        scope.pop("getattr", None)
+        trace_log.handlers = trace_log.handlers or handlers
+
+
+class ShapeEnv(symbolic_shapes.ShapeEnv):
+    """torch's, less all that would import its compilers."""
+
+    __init__ = _without_dynamo(symbolic_shapes.ShapeEnv.__init__)
+    _init = _without_dynamo(_method(symbolic_shapes.ShapeEnv, "_init"))
+
+    def _get_user_frame(self) -> None:
+        return None
+
+
+class FakeTensorMode(fake_tensor.FakeTensorMode):
+    """torch's, less all that would import its compilers."""
+
+    __init__ = _without_dynamo(fake_tensor.FakeTensorMode.__init__)
+    _dispatch_impl = _without_dynamo(_method(fake_tensor.FakeTensorMode, "_dispatch_impl"))
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> Any:
+        return self.dispatch(func, types, args, kwargs or {})
 
 
 class _SampleFunction(torch.autograd.Function):

@@ -3,15 +3,18 @@
 import gc
 import os
 import signal
+import subprocess
+import sys
 import threading
 import warnings
+import weakref
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import jitnb
-from jitnb import forks
+from jitnb import collector, forks
 from jitnb.autograd.tracer import AtenTracer
 from jitnb.compiling import compile_in_progress
 from jitnb.torch_private import current_autograd_node
@@ -87,3 +90,28 @@ def test_an_interrupt_lands_before_a_backward_pass_has_been_traced_to_its_end(in
     assert len(operators) == 1
     assert_close(torch.autograd.grad(compiled(x), x), torch.autograd.grad(function(x), x))
     assert len(operators) > 8
+
+
+def test_compiling_imports_none_of_torchs_compilers():
+    script = """
+import sys, torch, jitnb
+model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ELU(), torch.nn.LayerNorm(4))
+compiled = jitnb.compile(model, backend="aot_eager")
+compiled(torch.ones(3, 4)).sum().backward()
+compiled(torch.ones(5, 4)).sum().backward()
+assert len(jitnb.report(compiled).to_dict()["graphs"]) == 2
+assert not {"torch._dynamo", "torch._inductor"} & sys.modules.keys()
+assert "getattr" not in vars(torch._compile)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_garbage_of_compiles_is_collected_in_the_end(monkeypatch):
+    with compile_in_progress():
+        cycle = torch.nn.Identity()
+        cycle.itself, alive = [cycle], weakref.ref(cycle)
+    del cycle
+    monkeypatch.setattr(collector, "_MOST_UNCOUNTED", 100)
+    with compile_in_progress():
+        kept = [[] for _ in range(1000)]
+    assert alive() is None and kept

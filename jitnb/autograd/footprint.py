@@ -77,6 +77,8 @@ class SavedBytes:
 
 def saved_bytes(joint: Joint, saved: Sequence[SavedTensor], kept_by_eager: Collection[fx.Node]) -> SavedBytes | None:
     """None unless they vary, and can be told from the inputs."""
+    if not any(notes(node).is_symbol for node in joint.graph.nodes):
+        return None  # sympy's first sum would import much more of it
     names = {each.node for each in saved}
     ours = {node.name: _byte_formula(nodes.value(node)) for node in joint.graph.nodes if node.name in names}
     eager = sympy.Add(*(_byte_formula(nodes.value(node)) for node in kept_by_eager if node.op != "placeholder"))

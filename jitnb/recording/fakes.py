@@ -37,7 +37,7 @@ from jitnb.torch_private import (
 
 aten = torch.ops.aten
 Observer = Callable[[OpOverload, Sequence[Any], dict[str, Any]], None]  # told of each operator, and may refuse it
-_FAKE_LOG = logging.getLogger(FakeTensorMode.__module__)
+_FAKE_LOG = logging.getLogger(FakeTensor.__module__)
 
 
 def _is_plainly_safe(op: OpOverload, layouts: list[Layout]) -> bool:
