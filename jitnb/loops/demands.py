@@ -14,7 +14,7 @@ from jitnb.graphs.operators import is_random
 from jitnb.loops.rules.table import rule_for
 from jitnb.loops.values import HALVES
 
-_ATEN = torch.ops.aten
+aten = torch.ops.aten
 INPUT_WRITE = torch.ops.aten.copy_.default
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.bmm.default)
 IGNORED = {torch.ops.aten._assert_tensor_metadata.default}  # guards have checked this already
@@ -58,12 +58,12 @@ def _sums_outer_products(node: fx.Node, operand: fx.Node, owner: fx.Node) -> boo
 def _is_read_through(node: fx.Node, operand: fx.Node, owners: dict[fx.Node, fx.Node]) -> bool:
     """Whether a routine can read what `operand` is a copy of: a weight that autocast casts, or repeated heads."""
     owner = owners.get(operand, operand)
-    if owner.target is _ATEN._to_copy.default and node.target in (*_PRODUCTS, _ATEN.addmm.default):
+    if owner.target is aten._to_copy.default and node.target in (*_PRODUCTS, aten.addmm.default):
         source = owners.get(owner.args[0], owner.args[0])
         is_weight = source.op == "placeholder" and operand is node.args[-1]
         return is_weight and value_of(source).dtype == torch.float32 and value_of(owner).dtype in HALVES
-    is_repeated = owner.target is _ATEN.clone.default and owner.args[0].target is _ATEN.expand.default
-    return is_repeated and node.target is _ATEN._scaled_dot_product_flash_attention_for_cpu.default
+    is_repeated = owner.target is aten.clone.default and owner.args[0].target is aten.expand.default
+    return is_repeated and node.target is aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
 def find_demands(graph: fx.Graph, free_outputs: set[int]) -> dict[fx.Node, Demand]:
