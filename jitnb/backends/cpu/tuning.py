@@ -64,7 +64,7 @@ PIXEL_OVERHEAD, SCORE_OVERHEAD = 16, 8  # copying a convolution's input, and a s
 CHUNK_ROWS = 48  # eight tall tiles, which are finished together and then handed to the epilogue
 FEW_ROWS = 8  # so few that the time goes to reading `right`, and a copy of it would double that
 STREAMS = 8  # rows that are read side by side, which the processor then fetches ahead by itself
-STREAM_LEAD = 512  # bytes by which a prefetch runs ahead in a stream, which carries it over the ends of pages
+STREAM_LEAD = 256  # bytes by which a prefetch runs ahead in a stream, which carries it over the ends of pages
 # Fetching an element of `right` costs as much as multiplying it by so many rows; of `left`, by so many columns. That
 # is dearer, since the step before has usually left its rows in the caches of different cores.
 RIGHT_COST, LEFT_COST = 12, 40
@@ -76,7 +76,8 @@ IN_PLACE_ROWS = 4 * CHUNK_ROWS  # with more rows, packing `right` repays its cos
 SWAPPED_RATIO = 24  # columns for each row, from which transposing `left` and `out` costs little
 DOTS_ROWS, DOTS_RATIO = 4, 8  # dot products win with so few rows, or with so much depth for each row
 DOTS_BYTES = 2 << 20  # of `right` in one task: long streams, since each starts slowly
-STREAMED_BYTES = 16 << 10  # of the result in one task, which stays in the L1 cache
+STREAMED_COLUMNS = 4096  # in one task, so that a row of the result stays in the L1 cache
+SHALLOWEST_SHARE = 64  # of the depth, for one thread; each share has sums of its own to clear and add
 
 # Convolution and attention
 

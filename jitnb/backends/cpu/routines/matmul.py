@@ -41,9 +41,11 @@ from jitnb.backends.cpu.routines.operands import (
     matrix_of,
     planned_threads,
     round_up,
+    share_of,
     spread,
     unravel,
 )
+from jitnb.backends.cpu.routines.rows import add_rows
 from jitnb.backends.cpu.routines.streams import multiply_by_streams
 from jitnb.backends.cpu.routines.tiles import SHORT, multiply, panel_width, stretches_in
 from jitnb.backends.cpu.step import StepBuilder
@@ -144,11 +146,36 @@ class _MatmulDriver:
             self.epilogue.run(out, 0, rows, column, columns)
 
     def _streamed(self) -> None:
-        widest = self._whole_panels(tuning.STREAMED_BYTES // bytes_of(self.element) // self.rows)
-        with self._tasks(widest, splits_rows=False) as task:
-            shape = task.rows, task.columns, self.depth
-            multiply_by_streams(self.b, task.out, *self._blocks(task), shape, self.columns)
-            self._finish(task, 0, task.rows)
+        """Threads share the depth, since a part of each row is read at half the speed of whole rows.
+
+        Each share has sums of its own, which are then added in order.
+        """
+        b, rows = self.b, self.rows
+        width = even_block(self.columns, tuning.STREAMED_COLUMNS, self.width)
+        parts, size = ceil_div(self.columns, width), rows * width
+        sharers = choose(self.is_threaded, ceil_div(planned_threads(), self.batches * parts), 1)
+        share_depth = round_up(share_of(b, self.depth, tuning.SHALLOWEST_SHARE, sharers), tuning.STREAMS)
+        shares, count = ceil_div(self.depth, share_depth), self.batches * parts
+        sums = Matrix(Scratch(b, self.element, [count * shares * size], []).shared()[0], self.element, size)
+
+        def task_at(index: Integer, share: Integer) -> _Task:
+            batch, part = unravel(index, parts)
+            out = sums.at(index * shares + share)._replace(row_stride=1 if self.is_transposed else width)
+            return _Task(batch, 0, rows, part * width, b.minimum(self.columns - part * width, width), out, [])
+
+        with each_task(b, count * shares, self.is_threaded) as (number, _):
+            index, share = unravel(number, shares)
+            task, along = task_at(index, share), share * share_depth
+            left, right = self._blocks(task)
+            shape = rows, task.columns, b.minimum(self.depth - along, share_depth)
+            multiply_by_streams(b, task.out, left.at(0, along), right.at(along), shape, self.columns)
+        with each_task(b, count, count * size >= tuning.THREADED_COPY) as (index, _):
+            task = task_at(index, 0)
+            add_rows(b, sums.at(index * shares), shares, size - width + task.columns)
+            out = self._out(task.batch, 0, task.column, task.out)
+            if self.step.results:
+                copy(b, out, task.out, rows, task.columns)
+            self._finish(task._replace(out=out), 0, rows)
 
     def _in_place(self) -> None:
         self._by_blocks(tuning.SHALLOW, self.b.machine.l2_bytes // 8, packs=False)

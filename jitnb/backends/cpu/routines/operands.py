@@ -185,7 +185,7 @@ def even_block(extent: Integer, limit: Integer, multiple: Integer = 1) -> Any:
     return round_up(ceil_div(extent, ceil_div(extent, limit)), multiple)
 
 
-def share_of(b: StepBuilder, extent: Integer, least: int, shares: int) -> Integer:
+def share_of(b: StepBuilder, extent: Integer, least: int, shares: Integer) -> Integer:
     """The size that cuts `extent` into so many shares, or into fewer if they would be smaller than `least`."""
     return b.maximum(ceil_div(extent, shares), least)
 
