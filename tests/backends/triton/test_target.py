@@ -57,11 +57,21 @@ def test_without_triton_there_is_text_and_a_reason(monkeypatch):
     assert "not installed" in unavailable_reason() and "not installed" in str(jitnb.report(compiled))
 
 
-def test_the_race_runs():
-    work = gpu_benchmark.enlarged("tiny_affine", DEVICE, [(2,), (2,)])
-    with torch.enable_grad():  # the race leaves the grad mode changed
-        seconds = gpu_benchmark.race(work, {}, lambda: None, peers=())
-    assert work.args[0].shape == (16,) and list(seconds) == ["eager", "jitnb"]
+@torch.no_grad()
+def test_the_benchmark_decodes_with_and_without_cuda_graphs(gpu):
+    jitnb.reset()
+    with torch.device(DEVICE):
+        work = gpu_benchmark.decoding(vocab=16, width=8, depth=1, context=3)
+    contenders = [name for name in gpu_benchmark.CONTENDERS if "torch" not in name]
+    steps, faults = gpu_benchmark.checked_steps(work, contenders, {"backend": "triton"})
+    assert not faults and list(steps) == contenders and "not replayed" not in str(jitnb.report())
+    assert gpu_benchmark.seconds_per_call({"eager": steps["eager"]}, lambda: None)["eager"] > 0
+
+
+def test_every_workload_of_the_benchmark_can_be_enlarged():
+    for name in gpu_benchmark.REPEATS.keys() - gpu_benchmark.FROM_CONFIGS.keys():
+        work = gpu_benchmark.build(name, "meta")
+        assert name == "decoding" or work.fn(*work.args).is_meta
 
 
 def test_a_tensor_without_memory_is_never_read():
