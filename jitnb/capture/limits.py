@@ -17,8 +17,15 @@ UNROLLED_LAYERS = 256  # a loop over this many modules is unrolled whatever it h
 OPERATORS_WORTH_A_SEGMENT = 6  # a long loop with fewer in each pass is faster in Python
 
 OPERATORS_LEFT_TO_A_LIBRARY = 12  # a library call that breaks after fewer runs natively as a whole
-REPEATED_BLOCKS = 8  # so many modules of one class in a loop share their compiled code, if each does at least
+
+REPEATED_BLOCKS = 4  # so many modules of one class in a loop share their compiled code, if each does at least
 MULTIPLICATIONS_WORTH_A_REGION = 50_000_000
+MULTIPLICATIONS_PER_READ = 24  # that could be done in the time that a weight takes to come from memory
+DEEP_MODEL = 8  # blocks. One of so many adds little to the peak memory
+WEIGHTS_OF_A_LARGE_MODEL = 20_000_000  # which is not compiled for a call that a library may make only once
+
+ITEMS_FORESEEN = 16  # of a list that a loop walks, to see which sizes will vary
+VALUES_OUTLINED = 1_000  # among a call's arguments, for the same purpose
 
 FIRST_BUCKET_BYTES = 2**20  # of gradients, with which DDP starts to reduce. A smaller model stays one graph under it
 BUCKETS_IN_A_PART = 2  # a module with more gradients than that, or than half the model's, has regions for its children

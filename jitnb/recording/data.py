@@ -29,6 +29,7 @@ class DataMode(RecordingMode):
     def __init__(self, symbols: SymbolTable, export_scope: ExitStack | None) -> None:
         # An overflow guard would put a bound on a size that the user of export has left without one.
         super().__init__(symbols.env, guards_overflow=export_scope is None)
+        self.takes_shortcuts = export_scope is None  # whose symbols may be 0 or 1
         self.example = Example() if export_scope else None
         self.origin: Origin | None = None  # of the call that is being recorded
         self.site: DataSite | None = None  # of that call, if it may look at data outside an export

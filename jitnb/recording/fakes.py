@@ -10,18 +10,20 @@ import functools
 import logging
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import sympy
 import torch
 
+from jitnb.recording.miniatures import Prediction, has_miniatures, predict
 from jitnb.recording.policy import INT64_MAX
 from jitnb.recording.refusal import NEEDS_VALUES, Refusal
 from jitnb.recording.rewrites import RESAMPLERS
-from jitnb.recording.symbols import Scalar, example, expression, specialize
+from jitnb.recording.symbols import Scalar, example, expression, identity, specialize
 from jitnb.recording.trials import Layout, TrialCall, TrialResult, as_sequence, may_be_tried, try_any_size, try_call
+from jitnb.recording.view_rules import VIEW_RULES, Axis
 from jitnb.torch_private import (
     Arguments,
     FakeTensor,
@@ -30,13 +32,17 @@ from jitnb.torch_private import (
     OpOverload,
     ShapeEnv,
     UnsupportedOperatorException,
+    in_kernel_invocation_manager,
     pause_saved_tensor_hooks,
     pytree,
     schema_of,
+    statically_known_true,
 )
 
 aten = torch.ops.aten
 Observer = Callable[[OpOverload, Sequence[Any], dict[str, Any]], None]  # told of each operator, and may refuse it
+_DEVICE_QUERY = torch.ops.prim.device.default
+_CPU = torch.device("cpu")
 _FAKE_LOG = logging.getLogger(FakeTensor.__module__)
 
 
@@ -84,8 +90,17 @@ class RecordingMode(FakeTensorMode):
         self.guards_overflow = guards_overflow  # whether a symbol may be assumed to fit the dtype it is converted to
         self.read_from: dict[sympy.Basic, torch.dtype] = {}  # for the result of `item()`: its tensor's dtype
         self.observer: Observer | None = None
+        self.takes_shortcuts = True
+        self._over_one: set[Hashable] = set()  # the symbolic sizes that are known to be
         self._is_nested = False
         self._bug: Exception | None = None
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> Any:
+        if func is _DEVICE_QUERY and type(args[0]) is FakeTensor:
+            return args[0].device
+        return self.dispatch(func, types, args, kwargs)
 
     @contextmanager
     def observed_by(self, observer: Observer) -> Iterator[None]:
@@ -121,6 +136,8 @@ class RecordingMode(FakeTensorMode):
             self._run_ours(self.observer, func, args, kwargs)
         self._is_nested = True
         try:
+            if self.takes_shortcuts and (result := self._run_ours(self._shortcut, func, args, kwargs)) is not None:
+                return result
             if func in _SHAPE_RULES and self.shape_env.backed_var_to_val:
                 result = _SHAPE_RULES[func](self, func, *args, **kwargs)
             else:
@@ -137,6 +154,47 @@ class RecordingMode(FakeTensorMode):
             return result
         finally:
             self._is_nested = False
+
+    def _shortcut(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+        """The results of a common call, without torch's fake operators. Otherwise None."""
+        if not (op in VIEW_RULES or has_miniatures(op)) or not self._are_ordinary((*args, *kwargs.values())):
+            return None
+        if op in VIEW_RULES:
+            x = args[0]
+            axes = None if kwargs else VIEW_RULES[op](list(map(Axis, x.shape, x.stride())), *args[1:])
+            if axes is None or not self._are_ordinary(shape := [each.size for each in axes]):
+                return None
+            with in_kernel_invocation_manager(self):
+                return FakeTensor(self, aten.as_strided.default(x, shape, [each.stride for each in axes]), _CPU)
+        predictions = predict(op, args, kwargs)
+        if not predictions or (
+            self.observer and predictions[0] and self._overflows(op, args, kwargs, predictions[0].dtype)
+        ):
+            return None
+        fakes = tuple(each and self._new_fake(each) for each in predictions)
+        return fakes if len(fakes) > 1 else fakes[0]
+
+    def _new_fake(self, like: Prediction) -> FakeTensor:
+        with in_kernel_invocation_manager(self), self.shape_env.suppress_guards():
+            return FakeTensor(
+                self, torch.empty_strided(like.shape, like.strides, dtype=like.dtype, device="meta"), _CPU
+            )
+
+    def _are_ordinary(self, values: Sequence[object]) -> bool:
+        """Whether each tensor is a plain one on the CPU that has elements, and no symbolic size could be 0 or 1."""
+        for x in values:
+            if isinstance(x, torch.Tensor):
+                is_ours = type(x) is FakeTensor and x.fake_mode is self and x.constant is None and x.fake_device == _CPU
+                is_plain = is_ours and x.layout is torch.strided and not (x.is_conj() or x.is_neg() or x.is_quantized)
+                if not is_plain or not self._are_ordinary(x.shape) or 0 in map(identity, x.shape):
+                    return False
+            elif isinstance(x, list | tuple) and not self._are_ordinary(x):
+                return False
+            elif isinstance(x, torch.SymInt) and type(key := identity(x)) is not int and key not in self._over_one:
+                if x.node.hint is None or not statically_known_true(x >= 2):
+                    return False
+                self._over_one.add(key)
+        return True
 
     def _from_trial(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         """Fake results, from a trial, for an operator that has no fake version. None if their sizes depend on data."""

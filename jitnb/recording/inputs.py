@@ -163,7 +163,7 @@ class Inputs:
             path = Path.of(key)
             member = path if len(varying.past) > 1 else path.parent
             collection = member.collection if member and self._policy.dynamic is not False else None
-            family = (collection or path, dim, sizes[dim], varying)
+            family = (None if varying.measure else (collection or path, dim), sizes[dim], varying)
             if family not in self._shared_sizes:
                 self._shared_sizes[family] = self._symbols.new_size(
                     sizes[dim], varying.range, f"{name}.shape[{dim}]", key, f".size({dim})", origin

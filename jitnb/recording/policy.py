@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import torch
 
 _MARKS = "_jitnb_marks"
+_SHAPES_FORESEEN = 512
 INT64_MAX = 2**63 - 1
 
 
@@ -77,9 +78,31 @@ def _marks_of(tensor: torch.Tensor) -> dict[int, Range | None]:
 
 
 @dataclass
+class Forecast:
+    """The sizes that are expected to vary in one compiled function, though a resume point may not have seen them do so.
+
+    A tensor is known by its whole shape, which stays with it across breaks and into regions.
+    """
+
+    # For each varying dimension, a name for what it measures. Sizes of one name can share a symbol.
+    shapes: dict[tuple[int, ...], dict[int, Hashable]] = field(default_factory=dict)
+    batch_sizes: set[int] = field(default_factory=set)  # of loaders whose last batch may be short
+
+    def expect(self, shape: Sequence[int], dims: dict[int, Hashable]) -> None:
+        self.shapes[tuple(shape)] = dims | self.shapes.pop(tuple(shape), {})
+        if len(self.shapes) > _SHAPES_FORESEEN:
+            del self.shapes[next(iter(self.shapes))]
+
+    def varying(self, shape: Sequence[int]) -> dict[int, Hashable]:
+        is_batch = bool(shape) and shape[0] in self.batch_sizes
+        return ({0: "the rows of a batch"} if is_batch else {}) | self.shapes.get(tuple(shape), {})
+
+
+@dataclass
 class InputHistory:
     """The sizes and numbers that one resume point has seen, by input key. It only ever widens."""
 
+    forecast: Forecast = field(default_factory=Forecast)
     _seen: dict[Hashable, list[Hashable]] = field(default_factory=dict)
     _changed: set[Hashable] = field(default_factory=set)
     needs_fixed_sizes: bool = False  # a `torch.func` transform has met a rule of torch's that takes no symbols
@@ -108,6 +131,7 @@ class Varying:
 
     range: Range
     past: tuple[Hashable, ...]  # the sizes that it has had
+    measure: Hashable = None  # its name in the forecast
 
 
 @dataclass(frozen=True)
@@ -120,14 +144,18 @@ class Policy:
         marks = _marks_of(tensor)
         is_parameter = kind == "parameter" or isinstance(tensor, torch.nn.Parameter)
         rank_varies = len(self.history.note((key, "rank"), tensor.dim())) > 1
+        foreseen = {} if is_parameter else self.history.forecast.varying(tensor.shape)
         decisions: list[Varying | None] = []
         for dim, size in enumerate(tensor.shape):
             past = self.history.note((key, "size", dim), size)
-            varies = len(past) > 1 or rank_varies or (self.dynamic is True and kind == "user")
+            if dim in foreseen:
+                self.history.expect_change((key, "size", dim))
+            varies = len(past) > 1 or self.history.has_changed((key, "size", dim))
+            varies = varies or rank_varies or (self.dynamic is True and kind == "user")
             by_default = Range() if varies and not is_parameter and self.dynamic is not False else None
             allowed = None if self.history.needs_fixed_sizes else marks.get(dim, by_default)
             fits = allowed is not None and allowed.lower <= size <= (allowed.upper or size)
-            decisions.append(Varying(allowed, past) if allowed and fits else None)
+            decisions.append(Varying(allowed, past, foreseen.get(dim)) if allowed and fits else None)
         return decisions
 
     def stride_varies(self, key: Hashable, dim: int, stride: int) -> bool:

@@ -562,6 +562,7 @@ class Recorder:
         graph, self.arguments = self._graph.finish(outputs, self._pristine)
         example_inputs = [value_of(node) for node in graph.graph.find_nodes(op="placeholder")]
         fakes = [value_of(node) for node in graph.graph.nodes]
+        self._pass_on_symbols(outputs)
         draws_random = any(effects.draws_random for effects in self._effects)
         can_raise = any(effects.can_raise for effects in self._effects)
         written = [i for i, each in enumerate(self.arguments) if type(each) is TensorInput and each.memory.is_written]
@@ -581,6 +582,13 @@ class Recorder:
             self.findings,
             late,
         )
+
+    def _pass_on_symbols(self, outputs: Sequence[FakeTensor]) -> None:
+        """What varies in this graph will vary in the graphs after it."""
+        for fake in outputs:
+            sizes = {dim: n.node.expr for dim, n in enumerate(fake.shape) if isinstance(n, torch.SymInt)}
+            if dims := {dim: str(size) for dim, size in sizes.items() if size.free_symbols}:
+                self._policy.history.forecast.expect([example(n) for n in fake.shape], dims)
 
     def note_effect(self) -> None:
         """The traced code has changed something outside."""

@@ -21,6 +21,7 @@ from jitnb.recording.refusal import Refusal
 from jitnb.torch_private import SYMBOLIC, DimDynamic, NamedSource, PythonPrinter, ShapeEnv, original_expression
 
 Scalar: TypeAlias = int | float | torch.SymInt | torch.SymFloat | torch.SymBool
+Size: TypeAlias = int | torch.SymInt
 
 _SIZE_LETTERS = "nmkpqr"
 
@@ -57,6 +58,18 @@ class Variable:
 def example(number: Any) -> Any:
     """The value that a symbolic number has in this call."""
     return number.node.pytype(number.node.hint) if isinstance(number, SYMBOLIC) else number
+
+
+def identity(size: Size) -> Hashable:
+    """Equal for sizes that are written alike. Comparing these assumes nothing, and takes no algebra."""
+    if type(size) is int:
+        return size
+    expr = size.node.expr
+    return int(expr) if expr.is_Integer else expr
+
+
+def is_same(first: Size, second: Size) -> bool:
+    return identity(first) == identity(second)
 
 
 def specialize(number: Any) -> Any:

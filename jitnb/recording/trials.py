@@ -101,6 +101,8 @@ class TrialCall:
 
 
 def _freeze(value: object) -> Any:
+    if isinstance(value, Layout):
+        return value
     if isinstance(value, torch.Tensor):
         return Layout.of(value)
     if isinstance(value, list | tuple):

@@ -279,7 +279,7 @@ def test_an_edited_region_is_called_by_its_name(capture):
     assert [each.changes[0].name for each in capture.journal.units[0].recompiles] == ["body"]
 
 
-@pytest.mark.parametrize("layers, is_watched", [(2, True), (limits.REPEATED_BLOCKS, False)])
+@pytest.mark.parametrize("layers, is_watched", [(2, True), (limits.DEEP_MODEL, False)])
 def test_a_regions_peak_memory_counts_unless_it_is_one_of_many(layers, is_watched):
     peaks = []
 

@@ -34,7 +34,7 @@ def leave_for_region(t: Tracer, name: str, settings: RegionSettings, path: str) 
             reason = f"{INLINED} it is called in a generator, property, checkpoint or autograd.Function"
             t.inlined_regions.append(RegionRecord(name, False, reason, t.origin))
     elif site not in t.lessons.inlined_regions:
-        is_one_of_many = any(len(loop.layers) >= limits.REPEATED_BLOCKS for loop in loops)
+        is_one_of_many = any(len(loop.layers) >= limits.DEEP_MODEL for loop in loops)
         raise RegionBreak(name, settings, site, is_one_of_many, path)
     elif not all(each.is_finished for each in t.generators):  # a call that found no room has reported that itself
         t.inlined_regions.append(RegionRecord(name, False, f"{INLINED} a generator is half run", t.origin))
@@ -61,14 +61,20 @@ def share_repeated_block(t: Tracer, module: Object, args: Args, path: str) -> No
     caller = next(each for each in reversed(t.frames) if each.decoded.code.co_name != "__call__")
     loops = [loop for _, loop in caller.open_loops()]
     wants_one_graph = t.options.fullgraph and not isinstance(t.options.backend, str)  # for a compiler of the user's
-    if wants_one_graph or not loops or loops[-1].layers.count(module.kind.__name__) < limits.REPEATED_BLOCKS:
+    copies = loops[-1].layers.count(module.kind.__name__) if loops else 0
+    if wants_one_graph or copies < limits.REPEATED_BLOCKS:
         return
     if module.real is None or hasattr(module.kind.forward, "__jitnb_region__"):  # type: ignore[attr-defined]
         return
     inputs = (each.real if type(each) is Lazy else each for each in args)
     sizes = [example(size) for size in next((e.shape for e in inputs if isinstance(e, torch.Tensor)), ())]
+    if len(sizes) > 3 and copies < limits.DEEP_MODEL:  # images would go back to eager's layout at each region's edge
+        return
     # Each weight is used once for each place in the input: each token, or each pixel of a batch of images.
     places = math.prod(sizes[:1] + sizes[2:] if len(sizes) > 3 else sizes[:-1])
-    weights = sum(each.numel() for each in module.real.parameters() if not torch.nn.parameter.is_lazy(each))
-    if places * weights >= limits.MULTIPLICATIONS_WORTH_A_REGION:
+    if (places + limits.MULTIPLICATIONS_PER_READ) * count_weights(module.real) >= limits.MULTIPLICATIONS_WORTH_A_REGION:
         leave_for_region(t, module.kind.__qualname__, RegionSettings(), path)
+
+
+def count_weights(module: torch.nn.Module) -> int:
+    return sum(each.numel() for each in torch.nn.Module.parameters(module) if not torch.nn.parameter.is_lazy(each))

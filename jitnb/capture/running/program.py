@@ -13,8 +13,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
-from types import CodeType
+from types import CodeType, MethodType
 from typing import TYPE_CHECKING, Any
+
+from torch import nn
 
 from jitnb import forks
 from jitnb.autograd.checkpoints import never_stopped
@@ -23,6 +25,7 @@ from jitnb.capture import limits, policy
 from jitnb.capture.breaks import KINDS, Break, GraphBreakError, RegionBreak, Restart
 from jitnb.capture.bytecode.instructions import FUNCTION
 from jitnb.capture.bytecode.machine import Frame
+from jitnb.capture.handlers.regions import count_weights
 from jitnb.capture.ownership import is_library_file
 from jitnb.capture.policy import Action, MissFacts, Work
 from jitnb.capture.running.checkpointed import UnderCheckpoint
@@ -31,6 +34,7 @@ from jitnb.capture.running.debuggers import line_watcher
 from jitnb.capture.running.diversions import Handover
 from jitnb.capture.running.enumerations import adopt_enumerations
 from jitnb.capture.running.jumps import MISS, THROW, Jump
+from jitnb.capture.running.lookout import Lookout, is_called_by_a_library
 from jitnb.capture.running.misses import Miss, explain, nearest_miss, outcome_of
 from jitnb.capture.running.payoff import Ledger, Resting, work_of
 from jitnb.capture.running.points import LoopHead, NativeCall, OptimizerSteps, Point, Redo
@@ -106,6 +110,8 @@ class CapturedProgram:
 
     def _start(self) -> None:
         self.lessons = Lessons()
+        self.lookout = Lookout()
+        self._looked_at: int | None = None  # the number of the last call in which it has looked around
         self._failures: Counter[str] = Counter()  # of each of the graphs' assertions, by message
         self.entry = Point(self, entry_shape())
         self.points = {self.entry.shape: self.entry}
@@ -167,11 +173,15 @@ class CapturedProgram:
             else:
                 self.leave_to_python(decoded.key, Break("limit", reason))
 
+    @property
+    def _is_demanded(self) -> bool:
+        """Whether the user has asked for the graph itself, whether or not it pays."""
+        return bool(self.options.fullgraph or callable(self.options.backend) or self.tool or self.unit.bench)
+
     def _why_it_loses(self, name: str, work: Work, is_early: bool = False) -> str:
-        is_demanded = self.options.fullgraph or callable(self.options.backend) or self.tool or self.unit.bench
         # Running eagerly would also give up the fused optimizer step, and the modules that its native calls reach.
         gains_elsewhere = (self.watcher and self.watcher.gains()) or any(each.is_update for each in self.unit.graphs)
-        return "" if is_demanded or gains_elsewhere else policy.for_work(name, work, is_early).reason
+        return "" if self._is_demanded or gains_elsewhere else policy.for_work(name, work, is_early).reason
 
     def _rest(self, function: object, reason: str) -> None:
         if not self.resting:
@@ -198,6 +208,9 @@ class CapturedProgram:
         if point is self.entry and self.is_transparent and (watcher := line_watcher()):
             reason = f"the call runs eagerly under a debugger or tracer ({watcher}), which needs each line to run"
             self._fall_back("unsupported", reason, self.unit.origin)
+            self.unit.eager_runs += 1
+            return Jump(self.eagerly, state)
+        if self._waits_for_a_repeat(point, state):
             self.unit.eager_runs += 1
             return Jump(self.eagerly, state)
         try:
@@ -241,6 +254,7 @@ class CapturedProgram:
             point.renew()
         if not self.admits(point, miss):
             return None
+        self.root.look_around(state)
         self.journal.add(self.unit)
         self.journal.announce("compiling", self.unit)
         start, outcome = perf_counter(), "interrupted"
@@ -258,6 +272,24 @@ class CapturedProgram:
             point.spent += 1
             point.add(segment)
         return segment
+
+    def _waits_for_a_repeat(self, point: Point, state: Sequence[Any]) -> bool:
+        if point is not self.root.entry or not self.is_transparent or point.refusals or point.is_broken:
+            return False
+        if foreign_mode() or not self.lookout.meet(state):
+            return False
+        model = getattr(state[0], "__self__", None) if type(state[0]) is MethodType else state[0]
+        if not issubclass(type(model), nn.Module) or self._is_demanded:
+            return False
+        decision = policy.for_new_kind_of_call(self.name, count_weights(model), is_called_by_a_library())
+        if decision.action is Action.EAGER_CALL:
+            self._fall_back("limit", decision.reason, self.unit.origin)
+        return decision.action is Action.EAGER_CALL
+
+    def look_around(self, state: Sequence[object]) -> None:
+        if self.is_transparent and self.options.dynamic is None and self._looked_at != self.unit.calls:
+            self._looked_at = self.unit.calls
+            self.lookout.look_around(state)
 
     def admits(self, point: Point, miss: Miss | None) -> bool:
         """Whether to compile. If a guard keeps failing, the new segment is to end at the operation that needs it."""
@@ -316,7 +348,7 @@ class CapturedProgram:
             draft.tracer.outside.release()
 
     def _trace(self, point: Point, state: Sequence[object]) -> tuple[Draft, Stop] | None:
-        plan = Restart()
+        plan, point.history.forecast = Restart(), self.root.lookout.forecast
         while True:
             tracer = Tracer(point.history, self.lessons, self.options, self.unit.origin, plan, self.tool)
             tracer.calls_regions = self.regions is not None and not (self.tool and self.tool.inlines_regions)

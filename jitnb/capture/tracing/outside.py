@@ -184,7 +184,7 @@ class Outside:
     def is_varying(self, value: Traced) -> bool:
         if type(value) is Lazy:
             return self.history.has_changed(value.source.key)
-        return type(value) is Number and value.varies
+        return type(value) is torch.SymInt or (type(value) is Number and value.varies)
 
     def _varies(self, real: builtins.object, source: Source) -> bool:
         if self.dynamic is False:
