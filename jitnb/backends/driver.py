@@ -22,6 +22,7 @@ import torch
 from jitnb.backends.pages import is_worth_huge_pages, on_huge_pages
 from jitnb.errors import FailedAfterWrite
 from jitnb.loops.ir import Buffer, BufferView, Size
+from jitnb.loops.pairs import FormedView, form_of, tensor_layout
 from jitnb.loops.printer import function_name
 from jitnb.loops.program import Handle, LibraryCall, Program, ProgramOutput, reads, tensors_in, writes
 from jitnb.loops.sizes import buffer_length, same_layout
@@ -131,7 +132,9 @@ class _DriverWriter(FunctionWriter):
         for buffer in run.tensors:
             if buffer not in self.defined:
                 self._allocate(buffer)
-        arguments = [buffer.name for buffer in run.tensors] + [self._size(s) for s in run.integers + run.floats]
+        arguments = [self._memory(buffer) for buffer in run.tensors] + [
+            self._size(s) for s in run.integers + run.floats
+        ]
         steps = ", ".join(step.name for step in run.steps)
         self.line(f"{self._constant(launcher, 'run')}({', '.join(arguments)})  # {steps}")
 
@@ -167,24 +170,34 @@ class _DriverWriter(FunctionWriter):
         return clock
 
     def _check_layout(self, view: BufferView) -> None:
-        name, dtype = view.buffer.name, self._constant(view.buffer.dtype, "dtype")
-        shape, strides = self._sizes(view.shape), self._sizes(view.strides)
+        name, (*sizes, kind) = view.buffer.name, tensor_layout(view)
+        (shape, strides), dtype = map(self._sizes, sizes), self._constant(kind, "dtype")
         self.line(f"if {name}.stride() != {strides} or {name}.shape != {shape} or {name}.dtype is not {dtype}:")
         self.line(f"    {name} = _conform({name}, {shape}, {strides}, {dtype})")
+        if isinstance(view, FormedView):
+            self.line(f"{name} = {self._constant(view.form.impose, 'with_flags')}({name})")
 
     def _allocate(self, buffer: Buffer) -> None:
         base = self.bases.setdefault(buffer, BufferView(buffer, (buffer.length,), (1,)))
         assert isinstance(base, BufferView)
-        kind = (buffer.dtype, buffer.device)
+        shape, strides, dtype = tensor_layout(base)
+        kind = (dtype, buffer.device)
         if kind not in self.allocators:
             # A method of an empty tensor: it is quick to call, and heeds no default dtype or device.
-            allocator = torch.empty(0, dtype=buffer.dtype, device=buffer.device).new_empty_strided
-            self.allocators[kind] = self._constant(allocator, f"new_{str(buffer.dtype).removeprefix('torch.')}_")
-        allocation = f"{self.allocators[kind]}({self._sizes(base.shape)}, {self._sizes(base.strides)})"
+            allocator = torch.empty(0, dtype=dtype, device=buffer.device).new_empty_strided
+            self.allocators[kind] = self._constant(allocator, f"new_{str(dtype).removeprefix('torch.')}_")
+        allocation = f"{self.allocators[kind]}({self._sizes(shape)}, {self._sizes(strides)})"
         if is_worth_huge_pages(self.program.symbols.estimate(buffer.length) * buffer.dtype.itemsize, buffer.device):
             allocation = f"{self._constant(on_huge_pages, 'on_huge_pages')}({allocation})"
+        if (form := form_of(base)).is_conj or form.is_neg:
+            allocation = f"{self._constant(form.flagged, 'flagged')}({allocation})"
         self.line(f"{buffer.name} = {allocation}")
         self.defined.add(buffer)
+
+    def _memory(self, buffer: Buffer) -> str:
+        """The buffer as a real tensor, which is what kernels and strides are in terms of."""
+        form = form_of(self.bases[buffer])
+        return f"{self._constant(form.take_off, 'as_real')}({buffer.name})" if any(form) else buffer.name
 
     def _constant(self, value: object, stem: str) -> str:
         """No buffer's name starts with an underscore."""
@@ -217,11 +230,12 @@ class _DriverWriter(FunctionWriter):
         return lines
 
     def _view(self, view: BufferView) -> str:
-        name, offset = view.buffer.name, self._size(view.offset)
+        name, offset = self._memory(view.buffer), self._size(view.offset)
         if view.buffer in self.foreign_buffers:
             offset = f"{name}.storage_offset() + {offset}"
         start = "" if view.offset == 0 else f", {offset}"
-        return f"{name}.as_strided({self._sizes(view.shape)}, {self._sizes(view.strides)}{start})"
+        real = f"{name}.as_strided({self._sizes(view.shape)}, {self._sizes(view.strides)}{start})"
+        return f"{self._constant(view.form.put_on, 'in_form')}({real})" if isinstance(view, FormedView) else real
 
     def _tree(self, item: object) -> str:
         if isinstance(item, Handle | BufferView):

@@ -11,7 +11,7 @@ from torch import fx
 
 from jitnb.graphs.notes import notes, value_of
 from jitnb.graphs.operators import is_random
-from jitnb.loops.rules.table import rule_for
+from jitnb.loops.rules.table import is_complex, rule_for
 from jitnb.loops.values import HALVES
 
 aten = torch.ops.aten
@@ -31,7 +31,7 @@ class Demand:
 def is_view(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.args[0])
-    rule = rule_for(node.target)
+    rule = rule_for(node)
     return rule is not None and rule.is_view
 
 
@@ -41,7 +41,7 @@ def is_scalar(node: fx.Node) -> bool:
 
 def is_effect(node: fx.Node) -> bool:
     # Attention's rule declines any dropout.
-    return notes(node).is_effect or (is_random(node.target) and rule_for(node.target) is None)
+    return notes(node).is_effect or (is_random(node.target) and rule_for(node) is None)
 
 
 def _sums_outer_products(node: fx.Node, operand: fx.Node, owner: fx.Node) -> bool:
@@ -75,14 +75,14 @@ def find_demands(graph: fx.Graph, free_outputs: set[int]) -> dict[fx.Node, Deman
                 if isinstance(result, fx.Node):
                     demand = demands[owners.get(result, result)]
                     demand.memory = True
-                    demand.eager_layout |= position not in free_outputs or result in owners
+                    demand.eager_layout |= position not in free_outputs or result in owners or is_complex(result)
         elif is_view(node):
             owners[node] = owners.get(node.args[0], node.args[0])
         elif node.target is INPUT_WRITE:
             written, source = (owners.get(arg, arg) for arg in node.args[:2])
             demands[written].is_overwritten = demands[source].memory = True
         elif node.op == "call_function" and not is_scalar(node) and node.target not in (operator.getitem, *IGNORED):
-            rule = rule_for(node.target)
+            rule = rule_for(node)
             unread = None if rule is None or rule.unread is None else node.args[rule.unread]
             for operand in (operand for operand in node.all_input_nodes if operand is not unread):
                 owner = owners.get(operand, operand)

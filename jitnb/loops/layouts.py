@@ -17,8 +17,8 @@ def is_plain(value: Any, symbols: Symbols) -> bool:
     return (
         isinstance(value, torch.Tensor)
         and value.layout == torch.strided
-        and value.dtype in DTYPES
-        and not (value.is_nested or value.is_neg() or value.device.type == "meta")
+        and (value.dtype in DTYPES or value.dtype in (torch.complex64, torch.complex128))
+        and not (value.is_nested or value.device.type == "meta")
         and 0 not in symbols.shape(value)
     )
 
@@ -34,7 +34,7 @@ def overlaps_itself(tensor: torch.Tensor, symbols: Symbols) -> bool:
 
 
 def offset_within(view: fx.Node, owner: fx.Node) -> Any:
-    """How many elements after the start of `owner` a view of it starts."""
+    """How many real numbers after the start of `owner` a view of it starts."""
 
     def taken_again(node: fx.Node) -> Any:
         if node is owner:
@@ -46,4 +46,5 @@ def offset_within(view: fx.Node, owner: fx.Node) -> Any:
     # A view of a tensor that was written to is recorded as part of that tensor, whose offset its new value lacks.
     if part.untyped_storage() is not whole.untyped_storage():
         part = taken_again(view)
-    return part.storage_offset() - whole.storage_offset()
+    start = lambda tensor: tensor.storage_offset() * (1 + tensor.dtype.is_complex)
+    return start(part) - start(whole)

@@ -17,7 +17,7 @@ from jitnb.torch_private import pytree
 
 @dataclass(frozen=True)
 class Handle:
-    """A value that only library calls can use: a complex, sparse or empty tensor, say. The buffer only names it."""
+    """A value that only library calls can use: a sparse or empty tensor, say. The buffer only names it."""
 
     buffer: Buffer
 

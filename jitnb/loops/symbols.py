@@ -66,10 +66,13 @@ class Symbols:
         return self.polynomial(number.node.expr) if isinstance(number, torch.SymInt) else number
 
     def shape(self, tensor: torch.Tensor) -> tuple[Size, ...]:
-        return tuple(int(size.node.hint) if is_pinned_low(size) else self.size(size) for size in tensor.shape)
+        """In real numbers, as `strides` is: a complex tensor has one more dimension, for its two parts."""
+        shape = tuple(int(size.node.hint) if is_pinned_low(size) else self.size(size) for size in tensor.shape)
+        return (*shape, 2) if tensor.dtype.is_complex else shape
 
     def strides(self, tensor: torch.Tensor) -> tuple[Size, ...]:
-        return tuple(self._stride(stride) for stride in tensor.stride())
+        strides = tuple(self._stride(stride) for stride in tensor.stride())
+        return (*(tidy(2 * stride) for stride in strides), 1) if tensor.dtype.is_complex else strides
 
     def _stride(self, stride: int | torch.SymInt) -> Size:
         if not isinstance(stride, torch.SymInt):

@@ -25,8 +25,9 @@ from jitnb.loops.demands import IGNORED, INPUT_WRITE, find_demands, is_effect, i
 from jitnb.loops.formulas import Decline, Formula, read, scalar
 from jitnb.loops.ir import Buffer, BufferView, Size, all_values
 from jitnb.loops.layouts import is_plain, offset_within, overlaps_itself
+from jitnb.loops.pairs import Complex, Form, contents, form_of, in_form_of
 from jitnb.loops.program import Handle, LibraryCall, Program, ProgramOutput
-from jitnb.loops.rules.table import Rule, rule_for
+from jitnb.loops.rules.table import Rule, is_complex, rule_for
 from jitnb.loops.sizes import buffer_length, dense_strides, same_layout
 from jitnb.loops.symbols import Symbols
 from jitnb.loops.target import Target
@@ -89,7 +90,8 @@ class _Translator:
         if is_plain(value, self.symbols):
             builder.device = value.device
             strides = self.symbols.strides(value) if strides is None else strides
-            found: BufferView | Handle = builder.allocate(self.symbols.shape(value), value.dtype, strides, name)
+            memory = builder.allocate(self.symbols.shape(value), value.dtype.to_real(), strides, name)
+            found: BufferView | Handle = in_form_of(memory, value)
         else:
             found = Handle(builder.allocate((0,), torch.uint8, name=name).buffer)
         self.claimed.add(found.buffer)
@@ -99,7 +101,7 @@ class _Translator:
     def _define(self, node: fx.Node, found: object) -> None:
         if isinstance(found, BufferView):
             self.homes[node] = found
-        self.values[node] = read(found) if isinstance(found, BufferView) else found
+        self.values[node] = contents(found) if isinstance(found, BufferView) else found
 
     def _take_input(self, node: fx.Node) -> BufferView | Handle | None:
         if is_scalar(node):
@@ -142,7 +144,7 @@ class _Translator:
                 self.owners[node] = self.owners[whole]
         else:
             self.sources[node] = self.builder.sources = self._sources_of(node)
-            rule = rule_for(node.target)
+            rule = rule_for(node)
             try:
                 self.values[node] = self._apply(rule, node)
             except Decline:
@@ -167,14 +169,17 @@ class _Translator:
         builder, first = self.builder, results[0]
         if not builder.target.handles(first.device) or (not rule.is_view and overlaps_itself(first, self.symbols)):
             raise Decline
-        builder.device, builder.dtype, builder.shape = first.device, first.dtype, self.symbols.shape(first)
-        builder.result_dtypes = {result.dtype for result in results}
+        builder.device, builder.dtype, builder.shape = first.device, first.dtype.to_real(), self._shape(first)
+        builder.result_dtypes = {result.dtype.to_real() for result in results}
         builder.will_be_stored = self.demands[node].memory
         args, kwargs = fx.node.map_aggregate(self._with_defaults(node), self._operand)
         lowered = rule.lower(builder, *args, **kwargs)
         if isinstance(recorded, list | tuple):
             return [self._conformed(formula, value) for formula, value in zip(lowered, recorded, strict=True)]
         return self._conformed(lowered, recorded)
+
+    def _shape(self, tensor: torch.Tensor) -> tuple[Size, ...]:
+        return self.symbols.shape(tensor)[: tensor.dim()]
 
     def _with_defaults(self, node: fx.Node) -> tuple[list[Any], dict[str, Any]]:
         args, kwargs = list(node.args), {}
@@ -200,21 +205,24 @@ class _Translator:
             raise Decline
         if formula and any(not isinstance(size, int) and self.symbols.estimate(size) <= 1 for size in formula.shape):
             raise Decline  # whether this size is empty or broadcasts is not known
-        return formula
+        return Complex.of(formula) if is_complex(argument) else formula
 
-    def _conformed(self, formula: Formula | None, recorded: torch.Tensor | None) -> Formula | Handle | None:
+    def _conformed(self, formula: Formula | Complex | None, recorded: torch.Tensor | None) -> Formula | Handle | None:
         if recorded is None:
             return None
         if not is_plain(recorded, self.symbols):
             return self._empty_like(recorded)
-        if formula is None:
+        if formula is None or (isinstance(formula, Complex) and not recorded.dtype.is_complex):
             raise Decline
-        shape, formula = self.symbols.shape(recorded), formula.to(recorded.dtype)
-        return formula.reshape(shape) if formula.ndim > len(shape) else formula.expand(shape)
+        shape, dtype = self._shape(recorded), recorded.dtype.to_real()
+        fitted = lambda part: (part.reshape(shape) if part.ndim > len(shape) else part.expand(shape)).to(dtype)
+        if not recorded.dtype.is_complex:
+            return fitted(formula)
+        return (formula if isinstance(formula, Complex) else Complex(formula, scalar(0, dtype))).map(fitted).joined()
 
     def _empty_like(self, recorded: torch.Tensor) -> Any:
-        shape, handle = self.symbols.shape(recorded), self._foreign_tensor(recorded)
-        if 0 not in shape:
+        shape, handle = self._shape(recorded), self._foreign_tensor(recorded)
+        if 0 not in shape or recorded.dtype.is_complex:
             raise Decline
         options = {"dtype": recorded.dtype, "device": recorded.device}
         layout = (shape, self.symbols.strides(recorded))
@@ -229,9 +237,11 @@ class _Translator:
         if demand.eager_layout:
             home = self._home(node)
             if not formula.as_view() and formula.value.axes:
-                formula = read(home)
+                formula = contents(home)
         elif demand.memory or is_sum_of_products or len(all_values([formula.value])) > _LARGEST_FORMULA:
             formula = builder.store(formula)
+        elif demand.readers > 1 and is_complex(node):  # parts that are stored apart can be passed on within a kernel
+            formula = Complex.of(formula).map(builder.reusable).joined()
         elif demand.readers > 1:
             formula = builder.reusable(formula)
         self.values[node] = formula
@@ -244,14 +254,14 @@ class _Translator:
         return self.owners.get(node, node)
 
     def _claim(self, node: fx.Node, strides: tuple[Size, ...]) -> BufferView:
-        formula, self.builder.device = self.values[node], value_of(node).device
+        formula, self.builder.device = Form.of(value_of(node)).signed(self.values[node]), value_of(node).device
         self.builder.sources = self.sources.get(node) or {node.name: origin_of(node)}
         view = formula.as_view()
         fits = view and view.offset == 0 and same_layout(view.shape, view.strides, strides)
         if not fits or view.buffer in self.claimed or view.buffer.length != buffer_length(view.shape, strides):
             view = self.builder.copy(formula, strides)
         self.claimed.add(view.buffer)
-        return replace(view, strides=strides)
+        return in_form_of(replace(view, strides=strides), value_of(node))
 
     def _home(self, owner: fx.Node) -> BufferView:
         if owner not in self.homes:
@@ -265,7 +275,7 @@ class _Translator:
             return home
         found = self.values[node].as_view()
         offset = found.offset if found and found.buffer is home.buffer else symbols.size(offset_within(node, owner))
-        return BufferView(home.buffer, symbols.shape(value), symbols.strides(value), offset)
+        return in_form_of(BufferView(home.buffer, symbols.shape(value), symbols.strides(value), offset), value)
 
     def _exported(self, argument: object) -> Any:
         if not isinstance(argument, fx.Node) or is_scalar(argument):
@@ -298,6 +308,7 @@ class _Translator:
         views: dict[int, BufferView] = {}
         for position, node in enumerate(results):
             is_free = position in self.free_outputs and isinstance(self.values.get(node), Formula)
+            is_free = is_free and not is_complex(node)  # the two parts of an element must stay side by side
             if is_free and node not in self.homes and node not in self.owners and node.op == "call_function":
                 order = self.program.orders[position] = self.builder.natural_order(self.values[node])
                 views[position] = self._claim(node, dense_strides(self.values[node].shape, order))
@@ -333,6 +344,6 @@ class _Translator:
             pending.append((builder.sources, place, source))
         for builder.sources, place, source in pending:
             if isinstance(source, Formula):
-                builder.write(place, source)
+                builder.write(place, form_of(place).signed(source))
             else:
                 builder.emit(LibraryCall(INPUT_WRITE, (place, source), {}, Handle(place.buffer), True, True))

@@ -17,3 +17,6 @@ from jitnb.loops.rules import (  # noqa: F401
     views,
     windows,
 )
+
+# isort: split
+from jitnb.loops.rules import complex_numbers  # noqa: F401 (it builds on the rules above)

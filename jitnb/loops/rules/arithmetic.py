@@ -77,8 +77,20 @@ def _asinh(x: Formula) -> Formula:
     return copysign(where(a > 1e9, log(a) + math.log(2), log1p(a + a * a / (1 + sqrt(1 + a * a)))), x)
 
 
-def _hypot(x: Formula, y: Formula) -> Formula:
-    return where(is_inf(x) | is_inf(y), INF, sqrt(x * x + y * y))
+def scaled_hypot(x: Formula, y: Formula) -> tuple[Formula, Formula]:
+    """The hypotenuse times a power of 4 that keeps the squares in range, and that power."""
+    large, (limit, factor) = (
+        maximum(abs(x), abs(y)),
+        (2.0**400, 2.0**700) if x.dtype == torch.float64 else (2.0**50, 2.0**90),
+    )
+    scale = where(large > limit, 1 / factor, where(large < 1 / limit, factor, scalar(1, x.dtype)))
+    a, c = x * scale, y * scale
+    return where(is_inf(x) | is_inf(y), INF, sqrt(a * a + c * c)), scale
+
+
+def hypot(x: Formula, y: Formula) -> Formula:
+    size, scale = scaled_hypot(x, y)
+    return size / scale
 
 
 def _logaddexp(x: Formula, y: Formula, scale: float = 1.0) -> Formula:
@@ -159,6 +171,7 @@ POINTWISE: dict[str, Callable[..., Formula]] = {
     "atanh": lambda x: 0.5 * (log1p(x) - log1p(-x)),
     "deg2rad": lambda x: x * (math.pi / 180),
     "rad2deg": lambda x: x * (180 / math.pi),
+    "hypot": hypot,
     "logaddexp": _logaddexp,
     "logaddexp2": lambda x, y: _logaddexp(x, y, math.log(2)),
     "xlogy": lambda x, y: _times_log(x, y, log(y)),
@@ -213,7 +226,6 @@ def _through_float64(function: Callable[..., Formula], b: Builder, *operands: Fo
 
 rule("log2")(partial(_through_float64, lambda x: log(x) / math.log(2)))
 rule("log10")(partial(_through_float64, lambda x: log(x) / math.log(10)))
-rule("hypot")(partial(_through_float64, _hypot))
 
 
 def _decline() -> Formula:

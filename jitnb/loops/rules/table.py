@@ -9,8 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
+import torch
+from torch import fx
+
+from jitnb.graphs.notes import value_of
 from jitnb.torch_private import OpOverload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -26,19 +31,31 @@ class Rule:
 
 
 RULES: dict[str, Rule] = {}
+# For operators that take or give a complex tensor, which is a `pairs.Complex` here. `b.dtype` is the type of a part.
+COMPLEX_RULES: dict[str, Rule] = {}
 
 
-def rule(names: str, **traits: Any) -> Callable[[Function], Function]:
+def rule(names: str, table: dict[str, Rule] = RULES, **traits: Any) -> Callable[[Function], Function]:
     """Register for each of `names`: "sum.dim_IntList" is one overload, and "sum" is all the others."""
 
     def register(function: Function) -> Function:
-        RULES.update(dict.fromkeys(names.split(), Rule(function, **traits)))
+        table.update(dict.fromkeys(names.split(), Rule(function, **traits)))
         return function
 
     return register
 
 
-def rule_for(target: object) -> Rule | None:
+complex_rule = partial(rule, table=COMPLEX_RULES)
+
+
+def is_complex(node: fx.Node) -> bool:
+    value = value_of(node)
+    return isinstance(value, torch.Tensor) and value.dtype.is_complex
+
+
+def rule_for(node: fx.Node) -> Rule | None:
+    target = node.target
     if not isinstance(target, OpOverload) or target.namespace != "aten":
         return None
-    return RULES.get(target.__name__) or RULES.get(target.overloadpacket.__name__)
+    table = COMPLEX_RULES if is_complex(node) or any(map(is_complex, node.all_input_nodes)) else RULES
+    return table.get(target.__name__) or table.get(target.overloadpacket.__name__)
