@@ -5,7 +5,7 @@ import os
 import tempfile
 from functools import partial
 
-from benchmarks import compile_time, decoding, memory, regions, run_time
+from benchmarks import compile_time, decoding, every_cell, memory, regions, run_time
 from benchmarks.harness import PEER
 from benchmarks.workloads import WORKLOADS
 
@@ -17,6 +17,7 @@ def sections(peers):
         "training-cell": run_time.training_cell,
         "python-loop": run_time.python_loop,
         "decoding": decoding.decoding,
+        "plain-cells": every_cell.plain_cells,
         "peak": memory.peak,
         "saved": partial(memory.saved, peers=peers),
         "depth": regions.depth,

@@ -12,7 +12,8 @@ from collections.abc import Callable
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from jitnb.notebook import blocks, cells
+from jitnb.notebook import cells
+from jitnb.notebook.mentions import awaits
 
 _KEY = "jitnb_every_cell"
 _CALL = f"__import__('IPython').get_ipython().meta[{_KEY!r}].run()"
@@ -49,7 +50,7 @@ class EveryCell(ast.NodeTransformer):
             return tree
         self._waiting = cells.with_displays(tree.body, self._shell.ast_node_interactivity), self._flags
         call = ast.parse(_CALL, mode="eval").body
-        return ast.Module([ast.Expr(ast.Await(call) if blocks.awaits(tree) else call)], [])
+        return ast.Module([ast.Expr(ast.Await(call) if any(map(awaits, tree.body)) else call)], [])
 
     def run(self) -> object:
         assert self._waiting

@@ -27,13 +27,13 @@ from jitnb.capture.ownership import is_built_on_torch
 from jitnb.journal.clock import clock_stopped
 from jitnb.journal.origin import Origin
 from jitnb.journal.timesheet import Activity, Timesheet, Watcher, switch
+from jitnb.notebook.mentions import SCOPES, awaits, walk
 from jitnb.notebook.plain import is_plain
 from jitnb.notebook.survey import StatementRole, Survey
 from jitnb.reporting.wording import shorten
 
 Step = Callable[..., Any]
 
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 
@@ -114,31 +114,17 @@ async def run_awaiting(statements: list[ast.stmt], cell: Cell) -> Any:
     return value
 
 
-def awaits(node: ast.AST) -> bool:
-    return any(
-        isinstance(part, ast.Await | ast.AsyncFor | ast.AsyncWith) or getattr(part, "is_async", False)
-        for part in _walk(node, skipping=_SCOPES)
-    )
-
-
-def _walk(node: ast.AST, skipping: tuple[type, ...]) -> Iterator[ast.AST]:
-    yield node
-    if not isinstance(node, skipping):
-        for child in ast.iter_child_nodes(node):
-            yield from _walk(child, skipping)
-
-
 def _leaves_loop(node: ast.AST) -> bool:
     """Whether a `break` or `continue` in `node` belongs to a loop around it."""
     if isinstance(node, ast.Break | ast.Continue):
         return True
-    inner = node.orelse if isinstance(node, _LOOPS) else () if isinstance(node, _SCOPES) else ast.iter_child_nodes(node)
+    inner = node.orelse if isinstance(node, _LOOPS) else () if isinstance(node, SCOPES) else ast.iter_child_nodes(node)
     return any(map(_leaves_loop, inner))
 
 
 def _compiled_step(statements: list[ast.stmt], cell: Cell) -> Step:
     """The statements as a function whose other variables are the namespace's own, compiled."""
-    parts = [part for statement in statements for part in _walk(statement, skipping=_SCOPES + _COMPREHENSIONS)]
+    parts = [part for statement in statements for part in walk(statement, skipping=SCOPES + _COMPREHENSIONS)]
     stored = [part.id for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)]
     assigned = list(dict.fromkeys(stored))
     *body, last = statements
@@ -237,7 +223,7 @@ class _Embedder:
     def statement(self, node: ast.stmt) -> ast.stmt:
         if isinstance(node, ast.Expr | ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value:
             node.value = self._compiling(node.value, self._cell.survey().signs(node.value).functions)
-        elif not isinstance(node, _SCOPES):
+        elif not isinstance(node, SCOPES):
             for clause in (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())):
                 for part in ("body", "orelse", "finalbody"):
                     if getattr(clause, part, None):

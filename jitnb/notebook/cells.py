@@ -13,7 +13,7 @@ from typing import Any
 from IPython.core.interactiveshell import InteractiveShell
 
 import jitnb
-from jitnb.notebook.blocks import awaits
+from jitnb.notebook.mentions import awaits
 from jitnb.reporting.places import label_of, note_cell
 
 _MAGIC_CALL = "get_ipython().run_cell_magic('compile',"

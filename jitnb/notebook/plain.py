@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import functools
 import itertools
 import sys
 import types
@@ -15,6 +16,7 @@ from collections.abc import Iterable, Iterator
 from jitnb.capture.ownership import is_library_class, is_library_file, uses_torch
 from jitnb.capture.twins import original_of
 from jitnb.notebook.callees import is_a
+from jitnb.notebook.mentions import mentions
 
 _MISSING = object()
 _NEXT_NODES = "next_functions"
@@ -24,36 +26,20 @@ _DEPTH = 4  # of containers in containers, and of functions that call functions
 
 def is_plain(statement: ast.stmt, namespace: dict[str, object]) -> bool:
     """Whether each name that it mentions holds a plain value, or is to get its value from the statement itself."""
-    names, attributes, assigned = set(), set(), set()
-    local: set[str] = set()
-    for node in ast.walk(statement):
-        match node:
-            case ast.Name(name, context):
-                names.add(name)
-                if isinstance(context, ast.Store):
-                    assigned.add(name)
-            case ast.Attribute(_, name):
-                attributes.add(name)
-            case ast.For(target) | ast.comprehension(target):
-                local.update(part.id for part in ast.walk(target) if isinstance(part, ast.Name))
-            case ast.arg(name) | ast.FunctionDef(name) | ast.ExceptHandler(_, str(name)):
-                local.add(name)
-    for name in names - local:
+    found = mentions(statement)
+    for name in found.names - found.local:
         value = namespace.get(name, vars(builtins).get(name, _MISSING))
-        if not (name in assigned if value is _MISSING else _is_plain_value(value, attributes, _DEPTH)):
+        if not (name in found.assigned if value is _MISSING else _is_plain_value(value, found.attributes, _DEPTH)):
             return False
     return True
 
 
-def walks_history(statements: list[ast.stmt], namespace: dict[str, object]) -> bool:
-    """Whether they, or a function that they name, go from one of autograd's nodes to the next."""
-    for node in ast.walk(ast.Module(statements, [])):
-        if isinstance(node, ast.Attribute) and node.attr == _NEXT_NODES:
-            return True
-        function = original_of(namespace.get(node.id)) if isinstance(node, ast.Name) else None
-        if type(function) is types.FunctionType and _mentions_nodes(function.__code__):
-            return True
-    return False
+def walks_history(statement: ast.stmt, namespace: dict[str, object]) -> bool:
+    """Whether it, or a function that it names, goes from one of autograd's nodes to the next."""
+    found = mentions(statement)
+    values = (original_of(namespace.get(name)) for name in found.names)
+    codes = (each.__code__ for each in values if type(each) is types.FunctionType)
+    return _NEXT_NODES in found.attributes or any(map(_mentions_nodes, codes))
 
 
 def _mentions_nodes(code: types.CodeType) -> bool:
@@ -89,4 +75,9 @@ def _is_plain_value(value: object, attributes: Iterable[str], depth: int) -> boo
 def _is_torch_free(module: str) -> bool:
     if module.partition(".")[0] in ("torch", "jitnb") or module not in sys.modules:
         return False
-    return module.partition(".")[0] in sys.stdlib_module_names or not uses_torch(vars(sys.modules[module]))
+    return module.partition(".")[0] in sys.stdlib_module_names or not _imports_torch(module)
+
+
+@functools.cache
+def _imports_torch(module: str) -> bool:
+    return uses_torch(vars(sys.modules[module]))

@@ -20,6 +20,7 @@ from jitnb.journal.units import FallbackRecord, Unit
 from jitnb.notebook import blocks, cells
 from jitnb.notebook.bench import Bench
 from jitnb.notebook.cards import Board, Card
+from jitnb.notebook.mentions import awaits
 from jitnb.notebook.plain import walks_history
 from jitnb.notebook.replay import Observer, Replays
 from jitnb.options import Options
@@ -56,8 +57,8 @@ class CellRun:
 
     def run(self, statements: list[ast.stmt]) -> object:
         """The value of the last statement, or if the cell awaits, a coroutine for it."""
-        self._walks_history = walks_history(statements, self._shell.user_ns)
-        if any(map(blocks.awaits, statements)):
+        self._walks_history = any(walks_history(each, self._shell.user_ns) for each in statements)
+        if any(map(awaits, statements)):
             return self._awaiting(statements)
         with self as cell:
             return blocks.Block(statements, cell).run()
