@@ -10,6 +10,8 @@ simply compute what they need where they need it, and LLVM's slow passes for the
 
 from __future__ import annotations
 
+import functools
+import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,6 +23,8 @@ import llvmlite.binding as llvm
 from jitnb.backends.cpu.machine import Processor
 
 _FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
+_TRUTHS = {"false": False, "true": True}
+_NEUTRAL = {"add": "0", "sub": "0", "mul": "1", "udiv": "1"}
 _HAS_SPLAT_SYNTAX = llvm.llvm_version_info >= (18,)
 
 
@@ -28,6 +32,7 @@ class Type(NamedTuple):
     element: str
     lanes: int = 1  # 1 is a scalar
 
+    @functools.cache  # noqa: B019 (there are only so many types)
     def __str__(self) -> str:
         return self.element if self.lanes == 1 else f"<{self.lanes} x {self.element}>"
 
@@ -143,13 +148,18 @@ class _OpenFunction:
     depth: int  # of its outermost scope
     slots: list[str] = field(default_factory=list)  # on the stack
     counter: StackVariable | None = None
+    computes: bool = False  # it has vectors, or a loop whose turns may be short
 
 
 class IrBuilder:
     """One LLVM module. Register names are unique in the whole module."""
 
+    # LLVM does not optimise a function of more lines than this if it only works out sizes and calls others.
+    longest_optimised_driver: float = math.inf
+
     def __init__(self, machine: Processor) -> None:
         self.machine = machine
+        self.makes_long_calls = False  # so long that the speed of the loops around them does not matter
         self._globals: dict[str, str] = {}  # declarations and finished functions, by name
         self._open: list[_OpenFunction] = []
         self._scopes: list[_Nesting] = []
@@ -174,6 +184,8 @@ class IrBuilder:
     def fresh(self, type: Type, stem: str = "v") -> Register:
         name = f"%{stem}{len(self._types)}"
         self._types[name] = type
+        if type.lanes > 1 and self._open:
+            self._open[-1].computes = True
         return Register(self, type, name, len(self._scopes) - 1)
 
     def emit(self, type: Type, instruction: str) -> Register:
@@ -199,9 +211,10 @@ class IrBuilder:
 
     def constant(self, value: float | Sequence[float], type: Type) -> Register:
         """One number in every lane, or a number for each."""
+        is_number = isinstance(value, (int, float)) or not isinstance(value, Sequence)
         if type.lanes == 1:
-            return Register(self, type, _literal(value[0] if isinstance(value, Sequence) else value, type))
-        if not isinstance(value, Sequence):
+            return Register(self, type, _literal(value if is_number else value[0], type))
+        if is_number:
             return self.splat(self.constant(value, type.scalar), type.lanes)
         return Register(self, type, f"<{', '.join(f'{type.element} {_literal(item, type)}' for item in value)}>")
 
@@ -210,8 +223,11 @@ class IrBuilder:
         return self.splat(value, type.lanes) if isinstance(value, Register) else self.constant(value, type)
 
     def unify(self, *operands: Operand) -> list[Register]:
-        types = [operand.type for operand in operands if isinstance(operand, Register)]
-        widest = max(types, key=lambda type: type.lanes, default=I64)
+        widest = None
+        for operand in operands:
+            if isinstance(operand, Register) and (widest is None or operand.type.lanes > widest.lanes):
+                widest = operand.type
+        widest = widest or I64
         return [self.typed(operand, widest) for operand in operands]
 
     def splat(self, value: Register, lanes: int) -> Register:
@@ -230,6 +246,12 @@ class IrBuilder:
             if isinstance(kept, Register) and (instruction, other) in (("add", 0), ("mul", 1)):
                 return kept
         left, right = self.unify(left, right)
+        if instruction in ("and", "or") and left.type == BOOL:
+            for kept, other in ((left, right), (right, left)):
+                if other.name in _TRUTHS:
+                    return kept if _TRUTHS[other.name] == (instruction == "and") else other
+        if right.name == _NEUTRAL.get(instruction):
+            return left
         if instruction in ("udiv", "urem", "sdiv", "srem") and not right.is_constant:  # it might trap
             return self.emit(left.type, f"{instruction} {left}, {right.name}")
         return self.pure(left.type, f"{instruction} {left}, {right.name}", left, right)
@@ -241,6 +263,8 @@ class IrBuilder:
             instruction = "fcmp " + (
                 predicate if len(predicate) == 3 else "une" if predicate == "ne" else "o" + predicate
             )
+        elif left.name == right.name and predicate in ("lt", "gt") and left.type == I64:
+            return self.constant(False, BOOL)
         else:
             instruction = "icmp " + ("s" + predicate if predicate in ("lt", "le", "gt", "ge") else predicate)
         return self.pure(BOOL.vector(left.type.lanes), f"{instruction} {left}, {right.name}", left, right)
@@ -249,6 +273,8 @@ class IrBuilder:
         if_true, if_false = self.unify(if_true, if_false)
         if isinstance(condition, bool):
             return if_true if condition else if_false
+        if condition.name in _TRUTHS or (if_true.name == if_false.name and condition.type == BOOL):
+            return if_false if condition.name == "false" else if_true
         if condition.type.lanes > 1:
             if_true, if_false = (self.splat(value, condition.type.lanes) for value in (if_true, if_false))
         return self.pure(if_true.type, f"select {condition}, {if_true}, {if_false}", condition, if_true, if_false)
@@ -450,7 +476,8 @@ class IrBuilder:
         self._open.pop()
         self._scopes.pop()
         linkage = "" if exported else "internal "
-        head = f"define {linkage}{returns} @{name}({', '.join(map(str, registers))}) #0 {{"
+        effort = "" if function.computes or len(body.lines) <= self.longest_optimised_driver else " noinline optnone"
+        head = f"define {linkage}{returns} @{name}({', '.join(map(str, registers))}){effort} #0 {{"
         self.declare(name, "\n".join([head, *function.slots, *body.lines, "}\n"]))
 
     def defines(self, name: str) -> bool:
@@ -479,8 +506,8 @@ class IrBuilder:
 
     def branches(self, condition: Register | bool) -> Iterator[bool]:
         """If and else, as `for taken in b.branches(condition)`. A `bool` gives only the side that it takes."""
-        if isinstance(condition, bool):
-            yield condition
+        if isinstance(condition, bool) or condition.name in _TRUTHS:
+            yield condition if isinstance(condition, bool) else _TRUTHS[condition.name]
             return
         then, otherwise, end = self._label("then"), self._label("else"), self._label("end")
         with self._scope() as scope:
@@ -497,7 +524,7 @@ class IrBuilder:
         """`for i in range(start, stop, step)`, with a positive step."""
         before, body, latch, end = (self._label(stem) for stem in ("before", "loop", "next", "done"))
         enters = self.typed(start < stop, BOOL)
-        with self._scope(is_loop=True):
+        with self._scope(is_loop=True) as scope:
             counter, following = self.fresh(I64, "i"), self.fresh(I64, "i")
             self.line(f"br label %{before}")
             self._place(before)
@@ -507,6 +534,8 @@ class IrBuilder:
                 f"{counter.name} = phi i64 [{self.typed(start, I64).name}, %{before}], [{following.name}, %{latch}]"
             )
             yield counter
+            if not (self.makes_long_calls and any(line.startswith("  call void %") for line in scope.lines)):
+                self._open[-1].computes = True
             self.line(f"br label %{latch}")
             self._place(latch)
             self.line(f"{following.name} = add nsw {counter}, {self.typed(step, I64).name}")

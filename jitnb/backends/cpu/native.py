@@ -6,8 +6,9 @@ import ctypes
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import llvmlite
@@ -22,6 +23,7 @@ from jitnb.options import cache_directory
 _PIPELINE_VERSION = 3  # of how `_optimised` and `_target_machine` treat a text; part of every cache key
 _MOST_THREADS = 8
 _IS_LLVM_15 = llvm.llvm_version_info < (16,)  # llvmlite 0.44: typed pointers by default, and the old pass manager
+_IDLE: dict[Processor, list[llvm.TargetMachine]] = {}
 
 
 class Compilation:
@@ -121,13 +123,25 @@ def _optimised(text: str, machine: Processor) -> llvm.ModuleRef:
 
 def _emit(module: llvm.ModuleRef, machine: Processor, as_object: bool) -> bytes:
     """Generate machine code, which is most of a compilation's time, and dispose of the module."""
-    with module, _target_machine(machine) as target, ffi.OutputString() as error:
+    with module, _idle_target_machine(machine) as target, ffi.OutputString() as error:
         buffer = _emit_without_lock()(target, module, as_object, error)
         if not buffer:
             raise RuntimeError(f"LLVM could not generate code: {error}")
         code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
         ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
         return code
+
+
+@contextmanager
+def _idle_target_machine(machine: Processor) -> Iterator[llvm.TargetMachine]:
+    """One that no other thread is using. They are kept, since each fills large tables when it is first used."""
+    idle = _IDLE.setdefault(machine, [])
+    try:
+        target = idle.pop()
+    except IndexError:
+        target = _target_machine(machine)
+    yield target
+    idle.append(target)
 
 
 @functools.cache

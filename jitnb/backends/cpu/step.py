@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import sympy
 import torch
 
+from jitnb.backends.cpu import tuning
 from jitnb.backends.cpu.builder import F32, F64, I8, I16, I32, I64, PTR, VOID, Integer, IrBuilder, Register, Type
 from jitnb.backends.cpu.machine import Processor
 from jitnb.loops.ir import Buffer, BufferView, Size
@@ -71,6 +72,8 @@ Argument: TypeAlias = "Buffer | sympy.Symbol | SharedFunction"
 
 
 class StepBuilder(IrBuilder):
+    longest_optimised_driver = tuning.LONGEST_OPTIMISED_DRIVER
+
     def __init__(self, machine: Processor, hints: Hints) -> None:
         super().__init__(machine)
         self.hints = hints

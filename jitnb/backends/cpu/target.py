@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from jitnb.autograd.writes import Draw
+from jitnb.backends.cpu import tuning
 from jitnb.backends.cpu.cache import source_hash
 from jitnb.backends.cpu.machine import Processor, host_machine
 from jitnb.backends.cpu.native import Compilation, Library, assembly
@@ -23,10 +24,11 @@ from jitnb.backends.cpu.step import Argument, SharedFunction, StepBuilder
 from jitnb.backends.cpu.twister import faster_bernoulli
 from jitnb.errors import Unsupported
 from jitnb.journal.graphs import GraphRecord
-from jitnb.loops.ir import Kernel, Step
+from jitnb.loops.ir import Buffer, Kernel, Step
+from jitnb.loops.likeness import likeness
 from jitnb.loops.program import LibraryCall
-from jitnb.loops.routines import Routine
-from jitnb.loops.sizes import Hints, estimate, points_of
+from jitnb.loops.routines import Matmul, Routine
+from jitnb.loops.sizes import Hints, estimate, points_of, product
 from jitnb.loops.target import BuiltRun, BuiltStep, Run, StoredStep, Target
 from jitnb.options import Options
 
@@ -78,13 +80,14 @@ class CpuTarget(Target):
         modules: dict[Step, StepModule] = {}
         codes: dict[Step, StepCode] = {}
         new_shared: dict[SharedFunction, str] = {}
+        writer = _ModuleWriter(machine, hints)
         with Compilation(machine) as compilation:
             for step in dict.fromkeys(step for run in runs for step in run.steps):
                 if isinstance(step, StoredStep):
                     codes[step] = step.code
                     compilation.add_stored(step.code.name)
                 else:
-                    module = modules[step] = step_module(step, machine, hints)
+                    module = modules[step] = writer.module_of(step)
                     codes[step] = StepCode(compilation.add(module.text), module.arguments, module.may_use_threads)
                 for key in codes[step].arguments:
                     if isinstance(key, SharedFunction) and key not in new_shared and (key, machine) not in _LOADED:
@@ -127,6 +130,22 @@ class CpuTarget(Target):
         return {"llvm": llvm, "assembly": lambda: assembly(module().text, machine)}
 
 
+class _ModuleWriter:
+    """Writes one text for all the steps that differ only in their buffers."""
+
+    def __init__(self, machine: Processor, hints: Hints) -> None:
+        self._machine, self._hints = machine, hints
+        self._written: dict[Hashable, tuple[StepModule, list[Buffer]]] = {}
+
+    def module_of(self, step: Kernel | Routine) -> StepModule:
+        pattern, buffers = likeness(step)
+        if (written := self._written.get(pattern)) is None:
+            written = self._written[pattern] = step_module(step, self._machine, self._hints), buffers
+        module, originals = written
+        ours: dict[Argument, Argument] = dict(zip(originals, buffers, strict=True))
+        return module._replace(arguments=[ours.get(argument, argument) for argument in module.arguments])
+
+
 def step_module(step: Kernel | Routine, machine: Processor, hints: Hints) -> StepModule:
     b, heading = StepBuilder(machine, hints), ""
     with b.entry():
@@ -135,6 +154,7 @@ def step_module(step: Kernel | Routine, machine: Processor, hints: Hints) -> Ste
             heading = "".join(f"; {line}\n" for line in str(parts).splitlines())
             emit_kernel(b, parts)
         else:
+            b.makes_long_calls = isinstance(step, Matmul) and b.hint(product(step.right.shape[1:])) >= tuning.LONG_CALLS
             emit_routine(b, step)
     return StepModule(b.text(), list(b.arguments), b.may_use_threads, heading)
 

@@ -33,6 +33,7 @@ MASKED_ABOVE = 24  # size; making a mask on every turn would slow a smaller body
 # Loops
 
 UNROLLED_EXTENT, UNROLLED_COPIES, UNROLLED_SIZE = 4, 16, 1500  # limits that keep compiling quick
+LONGEST_OPTIMISED_DRIVER = 100  # lines; a longer one compiles three times as fast if LLVM does not optimise it
 WORTH_SHARING_WORK = 8  # cost of the work that the copies of an unrolled body have in common
 MANY_ROWS = 1024  # from so many, unrolling a short row repays compiling it
 CACHED_INNER_POINTS = 32  # loops inside the vector axis with so few points keep their data in the cache
@@ -62,6 +63,7 @@ PIXEL_OVERHEAD, SCORE_OVERHEAD = 16, 8  # copying a convolution's input, and a s
 # Matmul
 
 CHUNK_ROWS = 48  # eight tall tiles, which are finished together and then handed to the epilogue
+LONG_CALLS = 1 << 14  # elements of `right`, from which the driver takes next to none of the time
 FEW_ROWS = 8  # so few that the time goes to reading `right`, and a copy of it would double that
 STREAMS = 8  # rows that are read side by side, which the processor then fetches ahead by itself
 STREAM_LEAD = 256  # bytes by which a prefetch runs ahead in a stream, which carries it over the ends of pages
