@@ -10,6 +10,7 @@ from typing import Any
 from jitnb.autograd import Compilers, compile_with_autograd
 from jitnb.backends import registry
 from jitnb.backends.cpu.runtime import release_memory
+from jitnb.caching import compile_cached, is_cacheable
 from jitnb.capture import Compiler
 from jitnb.errors import Unsupported, as_users_code
 from jitnb.graphs.contracts import CapturedGraph
@@ -39,7 +40,8 @@ def compile_graph(captured: CapturedGraph, options: Options, record: GraphRecord
         raise Unsupported(reason)  # unfused, the pure graph would copy a whole tensor for each write to a part of it
     elif isinstance(backend, str | Compilers):
         compilers = registry.compilers_for(options, record)
-        compiled = compile_with_autograd(captured, compilers, options, record)
+        compile_fully = compile_cached if is_cacheable(backend) else compile_with_autograd
+        compiled = compile_fully(captured, compilers, options, record)
     else:
         compiled = as_users_code(backend)(graph, list(captured.inputs))
     return options.observer(graph, compiled, record) if options.observer else compiled

@@ -45,6 +45,11 @@ def is_strict() -> bool:
     return os.environ.get("JITNB_STRICT", "0") not in ("", "0")
 
 
+def caches_graphs() -> bool:
+    """Whether whole graphs are kept on disk, and not only each kernel's machine code."""
+    return os.environ.get("JITNB_GRAPH_CACHE") != "0"
+
+
 def default_backend() -> str:
     return os.environ.get("JITNB_BACKEND") or "auto"
 

@@ -238,6 +238,7 @@ _require(
     "backed_var_to_val constrain_symbol_range create_symbol create_symfloatnode create_symintnode "
     "create_unspecified_symbol guards suppress_guards",
 )
+_require(torch.library, "_impls")
 
 # Autograd
 backward_class_of = _reader(_SampleFunction, "_backward_cls")
@@ -282,6 +283,13 @@ class NamedSource(SymbolSource):
 def storage_id(tensor: torch.Tensor) -> int:
     """The same for tensors that share their storage, and for no others that are alive."""
     return _address_of(tensor.untyped_storage())
+
+
+def python_kernels() -> set[str]:
+    """Those that were registered through `torch.library`, as "aten/sin/CPU", but for `vmap`'s own."""
+    homes = map(sys.modules.get, ("torch._functorch.predispatch", "torch._functorch.vmap"))
+    libraries = filter(None, (getattr(home, "VMAP_DECOMPOSITIONS_LIB", None) for home in homes))
+    return torch.library._impls.difference(*(library._op_impls for library in libraries))
 
 
 def mark_step_called(optimizer: torch.optim.Optimizer) -> None:

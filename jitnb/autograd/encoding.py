@@ -1,4 +1,4 @@
-"""A graph of pure operators to JSON data, and back, for exported programs and for `storing.py`.
+"""A graph of pure operators to JSON data, and back, for exported programs.
 
 `y = aten.mul(x, 2)` becomes `{"name": "y", "op": "aten.mul.Tensor", "args": [{"node": "x"}, 2], ...}`. Decoding trusts
 nothing: it makes only calls of known operators.
@@ -40,13 +40,13 @@ def require(condition: object, fault: str) -> None:
         raise ValueError(fault)
 
 
-def encode_value(value: object, names: Mapping[fx.Node, str] | None = None) -> Any:
+def encode_value(value: object) -> Any:
     if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
         return value
     if isinstance(value, list | tuple):
-        return [encode_value(item, names) for item in value]
+        return [encode_value(item) for item in value]
     if isinstance(value, fx.Node):
-        return {"node": names[value] if names else value.name}
+        return {"node": value.name}
     if isinstance(value, _ENUMS):
         return {"torch": str(value).removeprefix("torch.")}
     require(type(value) in (float, complex, torch.device), f"a {type(value).__name__} cannot be saved in a graph")
@@ -99,20 +99,19 @@ def _decode_target(data: Json) -> Callable[..., Any]:
     return _WRAPPERS[data["wrapper"]](op) if "wrapper" in data else op
 
 
-def encode_graph(graph: fx.Graph, names: Mapping[fx.Node, str] | None = None) -> Json:
-    """`names` replaces the nodes' own."""
+def encode_graph(graph: fx.Graph) -> Json:
     calls = [
         {
-            "name": names[node] if names else node.name,
+            "name": node.name,
             **_encode_target(node),
-            "args": encode_value(node.args, names),
-            "kwargs": {key: encode_value(value, names) for key, value in node.kwargs.items()},
+            "args": encode_value(node.args),
+            "kwargs": {key: encode_value(value) for key, value in node.kwargs.items()},
             "type": notes(node).type_text,
         }
         for node in graph.nodes
         if node.op not in ("placeholder", "output")
     ]
-    return {"nodes": calls, "returns": encode_value(graph.output_node().args[0], names)}
+    return {"nodes": calls, "returns": encode_value(graph.output_node().args[0])}
 
 
 def decode_graph(data: Json, inputs: Sequence[str]) -> fx.Graph:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -60,7 +60,8 @@ def compile_with_autograd(
     captured: CapturedGraph, compilers: Compilers, options: Options, record: GraphRecord
 ) -> Callable[..., Any]:
     with record.timing("autograd"):
-        return assemble(trace_and_partition(captured, compilers, options, record), captured, compilers, record)
+        list_captured(captured, record)
+        return assemble(trace_and_partition(captured, compilers, options), captured, compilers, record)
 
 
 def compile_joint(
@@ -69,14 +70,18 @@ def compile_joint(
     return assemble(_partition(joint, captured, compilers, options), captured, compilers, record)
 
 
-def trace_and_partition(
-    captured: CapturedGraph, compilers: Compilers, options: Options, record: GraphRecord
-) -> Partitioned:
-    # The report has this listing even if tracing fails.
+def decompositions_for(compilers: Compilers, options: Options) -> Decompositions:
+    return {**(philox.DECOMPOSITIONS if options.rng == "philox" else {}), **compilers.decompositions}
+
+
+def list_captured(captured: CapturedGraph, record: GraphRecord) -> None:
+    """First of all, so that the report has this listing even if tracing fails."""
     record.listings["captured"] = listing(captured.module.graph, "captured", captured.labels)
-    decompositions = {**(philox.DECOMPOSITIONS if options.rng == "philox" else {}), **compilers.decompositions}
-    found = _partition(trace_joint(captured.module, captured.inputs, decompositions), captured, compilers, options)
-    return replace(found, listings=record.listings | found.listings)
+
+
+def trace_and_partition(captured: CapturedGraph, compilers: Compilers, options: Options) -> Partitioned:
+    joint = trace_joint(captured.module, captured.inputs, decompositions_for(compilers, options))
+    return _partition(joint, captured, compilers, options)
 
 
 def _partition(joint: Joint, captured: CapturedGraph, compilers: Compilers, options: Options) -> Partitioned:

@@ -14,6 +14,7 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import sympy
@@ -80,6 +81,10 @@ def _writes_input(stage: Stage, callers: set[Buffer]) -> bool:
 
 def _buffers_of(stage: Stage) -> list[Buffer]:
     return list(stage.tensors if isinstance(stage, Run) else dict.fromkeys(reads(stage) + writes(stage)))
+
+
+def _read_timer(counters: list[float]) -> tuple[int, float]:
+    return int(counters[0]), counters[1]
 
 
 def _conform(
@@ -156,7 +161,7 @@ class _DriverWriter(FunctionWriter):
             self.line("_start = _now()")
             self.line(assignment + expression)
             self.line(f"{timer}[1] += _now() - _start; {timer}[0] += 1")
-            clock = lambda: (int(counters[0]), counters[1])
+            clock = partial(_read_timer, counters)
         if call.finds_symbol:
             self.found_at.setdefault(call.results, len(self.lines))
         results = [view for view in tensors_in(call.results) if isinstance(view, BufferView)]

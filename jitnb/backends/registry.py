@@ -12,7 +12,7 @@ from jitnb.autograd import Compilers
 from jitnb.backends import triton
 from jitnb.backends.cpu import CpuTarget
 from jitnb.backends.debugging import GRAPH_COMPILERS
-from jitnb.backends.host import compile_aten
+from jitnb.backends.host import Snapshot, compile_aten, restore_aten
 from jitnb.backends.reference import ReferenceTarget
 from jitnb.graphs.contracts import AtenGraph, CompiledGraph
 from jitnb.journal.graphs import GraphRecord
@@ -51,6 +51,13 @@ def compilers_for(options: Options, record: GraphRecord) -> Compilers:
     generate = partial(_generate, backend, options, record)
     # A CUDA graph reads its inputs where they were when it was recorded, so they must stay there.
     return Compilers(generate, generate, generate, keep_input_writes=True, takes_over_saved=not options.cuda_graphs)
+
+
+def restore(snapshot: Snapshot, graph: AtenGraph, options: Options, record: GraphRecord) -> CompiledGraph:
+    """What `_generate` once gave for a graph on the CPU. No other target takes snapshots."""
+    target = CpuTarget(options)
+    record.backend = target.name
+    return restore_aten(snapshot, graph, target, record, _triton_listings)
 
 
 def _generate(backend: str, options: Options, record: GraphRecord, graph: AtenGraph) -> CompiledGraph:

@@ -1,0 +1,153 @@
+"""Compiles a captured graph as `autograd/pipeline.py` does, but looks on disk before each of the slow steps."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import logging
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import fx
+
+from jitnb.autograd import Compilers, compile_with_autograd
+from jitnb.autograd.joint import fake_mode_of
+from jitnb.autograd.pipeline import (
+    Partitioned,
+    assemble,
+    compile_checked,
+    decompositions_for,
+    list_captured,
+    trace_and_partition,
+)
+from jitnb.backends import registry
+from jitnb.backends.cpu.cache import DiskCache
+from jitnb.caching.keys import Description, circumstances, hash_of, knowledge_of
+from jitnb.caching.packing import Unpackable
+from jitnb.caching.unpacking import Unpacker
+from jitnb.graphs.contracts import AtenCompiler, AtenGraph, CapturedGraph, CompiledGraph
+from jitnb.graphs.notes import value_of
+from jitnb.journal.graphs import GraphRecord, Listing
+from jitnb.loops.target import MissingCode
+from jitnb.options import Options, cache_directory, caches_graphs, is_strict
+from jitnb.torch_private import outside_modes
+
+_LINE_REMARK = re.compile(r"^(    (\w+): .*  # line )\d+(?=(, recomputed)?$)", re.MULTILINE)
+
+
+def is_cacheable(backend: object) -> bool:
+    return caches_graphs() and backend in ("auto", "cpu")
+
+
+def compile_cached(
+    captured: CapturedGraph, compilers: Compilers, options: Options, record: GraphRecord
+) -> Callable[..., Any]:
+    entries = None
+    with record.timing("cache"), _at_worst_a_miss():
+        entries = _Entries(captured, options, record)
+    if entries is None:
+        return compile_with_autograd(captured, compilers, options, record)
+    with record.timing("autograd"):
+        list_captured(captured, record)  # it is not stored, since it shows the lists that tensors are made from
+        found = entries.partitioned(captured, compilers)
+        return assemble(found, captured, compilers, record, entries.compiled)
+
+
+class _Entries:
+    """Those of one captured graph."""
+
+    def __init__(self, captured: CapturedGraph, options: Options, record: GraphRecord) -> None:
+        self._options, self._record = options, record
+        self._disk = DiskCache(cache_directory() / "graphs")
+        self._mode = fake_mode_of([*captured.inputs, *map(value_of, captured.module.graph.nodes)])
+        self._description = Description(captured, dataclasses.replace(options, observer=None), self._mode.shape_env)
+        self._key = self._description.key()
+        self._graph_keys: dict[fx.GraphModule, str] = {}
+
+    def partitioned(self, captured: CapturedGraph, compilers: Compilers) -> Partitioned:
+        with self._record.timing("cache"), _at_worst_a_miss():
+            if self._description.is_complete and (found := self._read_partitioned(compilers)):
+                return found
+        environment = self._mode.shape_env
+        known = len(environment.guards) if environment else 0
+        symbols = len(environment.var_to_range) if environment else 0
+        found = trace_and_partition(captured, compilers, self._options)
+        guards = [guard.expr for guard in environment.guards[known:]] if environment else []
+        bare = dataclasses.replace(found, joint=dataclasses.replace(found.joint, decompositions={}))
+        with self._record.timing("cache"), _at_worst_a_miss():
+            if self._description.is_complete and symbols == (len(environment.var_to_range) if environment else 0):
+                with _at_worst_a_miss():
+                    self._name_graphs(found, self._write(self._key, (guards, knowledge_of(environment), bare)))
+            if not self._graph_keys:  # it must be traced each time, but what tracing gives can be a key in its turn
+                self._description.pack((knowledge_of(environment), bare.joint, bare.parts))
+                self._name_graphs(found, self._description.key())
+        return found
+
+    def _read_partitioned(self, compilers: Compilers) -> Partitioned | None:
+        if (entry := self._read(self._key)) is None:
+            return None
+        (guards, knowledge, found), name = entry
+        environment = self._mode.shape_env
+        # The code is right only for the sizes that tracing assumed, and capture is about to write those down as guards.
+        if not all(environment.evaluate_expr(guard) for guard in guards) or knowledge != knowledge_of(environment):
+            return None
+        found.joint.decompositions = decompositions_for(compilers, self._options)
+        found.listings.update({stage: _with_present_lines(listing) for stage, listing in found.listings.items()})
+        self._name_graphs(found, name)
+        return found
+
+    def _name_graphs(self, found: Partitioned, name: str) -> None:
+        """By what was found, and not by the key: two processes that write at once might partition differently."""
+        modules = [found.parts.forward, *(backward.graph for backward in found.parts.backwards)]
+        self._graph_keys = {module: f"{name} {index}" for index, module in enumerate(modules)}
+
+    def compiled(self, compiler: AtenCompiler, graph: AtenGraph) -> CompiledGraph:
+        record, key = self._record, None
+        with record.timing("cache"), _at_worst_a_miss():
+            if graph.module in self._graph_keys:
+                key = hash_of(self._graph_keys[graph.module], repr(graph.contract), circumstances())
+            if key and (entry := self._read(key)):
+                compiled = registry.restore(entry[0], graph, self._options, record)
+                if (note := f"the {graph.phase} code came from the disk cache") not in record.notes:
+                    record.notes.append(note)
+                return compiled
+        fallbacks = len(record.fallbacks)
+        compiled = compile_checked(compiler, graph)
+        if key and compiled.snapshot and len(record.fallbacks) == fallbacks:
+            with record.timing("cache"), _at_worst_a_miss():
+                self._write(key, compiled.snapshot)
+        return dataclasses.replace(compiled, snapshot=None)
+
+    def _write(self, key: str, content: object) -> str:
+        """Gives a name for the entry's content."""
+        packer = self._description.continued()
+        with outside_modes():
+            root = packer.pack(content)
+        text = json.dumps([root, packer.rows[len(self._description.rows) :]], check_circular=False, separators=",:")
+        self._disk.write(key, payload := zlib.compress(text.encode(), 1))
+        return hash_of(key, payload.hex())
+
+    def _read(self, key: str) -> tuple[Any, str] | None:
+        if (payload := self._disk.read(key)) is None:
+            return None
+        root, rows = json.loads(zlib.decompress(payload))
+        return Unpacker(self._description.objects, rows, self._mode).unpack(root), hash_of(key, payload.hex())
+
+
+def _with_present_lines(listing: Listing) -> Listing:
+    """Its records have this process's origins, but its text has the line numbers of the one that wrote it."""
+    lines = {node.name: node.origin.line for node in listing.nodes if node.origin}
+    return Listing(listing.nodes, _LINE_REMARK.sub(lambda found: f"{found[1]}{lines.get(found[2], '?')}", listing.text))
+
+
+@contextmanager
+def _at_worst_a_miss() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_strict() and not isinstance(error, Unpackable | MissingCode | RecursionError):
+            raise
+        logging.getLogger("jitnb.caching").debug("the disk cache is not used: %r", error)
