@@ -47,7 +47,7 @@ from jitnb.backends.cpu.routines.operands import (
 )
 from jitnb.backends.cpu.routines.rows import add_rows
 from jitnb.backends.cpu.routines.streams import multiply_by_streams
-from jitnb.backends.cpu.routines.tiles import SHORT, multiply, panel_width, stretches_in
+from jitnb.backends.cpu.routines.tiles import SHORT, TALL, multiply, panel_width, stretches_in
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.routines import Matmul
 from jitnb.loops.sizes import ceil_div
@@ -106,7 +106,9 @@ class _MatmulDriver:
             stays_cached = rows * depth * size <= machine.l2_bytes // 2
             is_large = isinstance(columns, int) and isinstance(depth, int) and columns * depth * size > machine.l2_bytes
             if is_large and depth >= 4 * lanes and is_constant(self.batches, 1):
-                fills_lanes = round_up(rows, lanes) * 7 <= rows * 8
+                # A tile of one vector in narrow panels has too few sums to keep a core busy.
+                fills_lanes = round_up(rows, lanes if self.has_wide_panels else self.width) * 7 <= rows * 8
+                fills_lanes &= rows > (tuning.WIDENED_ROWS if right.half else 0)
                 choices.append((stays_cached & fills_lanes & (rows * tuning.SWAPPED_RATIO <= columns), self._swapped))
             is_deep = rows * tuning.DOTS_RATIO <= depth
             # Summing a vector's lanes costs more the shorter the depth is, and transposing the fewer the rows are.
@@ -121,26 +123,30 @@ class _MatmulDriver:
             self._finish(task, 0, task.rows)
 
     def _swapped(self) -> None:
+        """A tile takes one of `right`'s columns from each part of the task's, so memory is read in long streams."""
         b, element, rows, depth = self.b, self.element, self.rows, self.depth
         left, right = self._operands(0)
-        lanes, chunk = b.lanes(element), tuning.CHUNK_ROWS
-        width = b.minimum(round_up(rows, lanes), self.width)
-        private = [chunk * round_up(rows, lanes), chunk * depth if right.half else 0, chunk * rows]
+        lanes, tasks = b.lanes(element), round_up(ceil_div(self.columns, tuning.SWAPPED_COLUMNS), planned_threads())
+        width, chunk = b.minimum(round_up(rows, lanes), self.width), round_up(ceil_div(self.columns, tasks), 4 * TALL)
+        private = [chunk * round_up(rows, lanes), TALL * depth if right.half else 0, chunk * rows]
         scratch = Scratch(b, element, [round_up(rows, width) * depth], private)
         packed = Matrix(scratch.shared()[0], element, width)
         with (
-            each_block(b, depth, 4 * lanes, self.is_threaded) as (along, length, _),
+            each_block(b, depth, 4 * lanes, rows * depth >= tuning.THREADED_COPY) as (along, length, _),
             blocks(b, 0, rows, width) as (row, count),
         ):
             copy(b, packed.moved(row * depth).at(along), left.at(row, along).transposed, length, count)
         with each_block(b, self.columns, chunk, self.is_threaded) as (column, columns, thread):
             turned_memory, right_memory, out_memory = scratch.private(thread)
-            turned = Matrix(turned_memory, element, round_up(rows, lanes))
-            shape, following = (columns, rows, depth), column + columns
-            next_block = right.at(0, following), depth, b.minimum(columns, self.columns - following)
-            ahead = lookahead.aim(b, *next_block, stretches_in(b, element, shape))
-            block = widened(b, right_memory, right.at(0, column).transposed, columns, depth)
-            multiply(b, turned, block, packed, shape, panel_stride=width * depth, ahead=ahead)
+            turned, gap = Matrix(turned_memory, element, round_up(rows, lanes)), ceil_div(columns, TALL)
+            with b.loop(0, gap) as first:
+                count, ahead = ceil_div(columns - first, gap), None
+                block, shape = right.transposed.at(column + first).every(gap), (count, rows, depth)
+                if right.half or not is_constant(rows <= self.width, True):  # the streams would stand still at times
+                    following = block.moved(right.column_stride)
+                    ahead = lookahead.aim(b, following, count, depth, stretches_in(b, element, shape))
+                block = widened(b, right_memory, block, count, depth)
+                multiply(b, turned.at(first).every(gap), block, packed, shape, panel_stride=width * depth, ahead=ahead)
             out = self._out(0, 0, column, Matrix(out_memory, element, chunk))
             copy(b, out, turned.transposed, rows, columns)
             self.epilogue.run(out, 0, rows, column, columns)

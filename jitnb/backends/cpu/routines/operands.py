@@ -40,6 +40,10 @@ class Matrix(NamedTuple):
     def moved(self, elements: Integer) -> Matrix:
         return self._replace(pointer=self.pointer.builder.offset(self.pointer, self.element, elements))
 
+    def every(self, rows: Integer) -> Matrix:
+        """One row in so many."""
+        return self._replace(row_stride=self.row_stride * rows)
+
     def row_starts(self, rows: int) -> list[Register]:
         """Each is found from the one before, which takes the fewest registers."""
         starts = [self]
