@@ -53,18 +53,18 @@ class Matmul(Routine):
 
 @dataclass(frozen=True)
 class Window:
-    stride: tuple[int, int]
-    padding: tuple[int, int]
-    dilation: tuple[int, int]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
     groups: int
 
 
 @dataclass(eq=False)
 class Convolution(Routine):
-    """A 2-d convolution without bias. The epilogue has a row for each pixel, and a column for each channel."""
+    """A 2-d or 3-d convolution without bias. The epilogue has a row for each pixel, and a column for each channel."""
 
-    image: BufferView  # (N, C, H, W), dense and channels-last
-    weight: BufferView  # (out channels, C / groups, kh, kw), with any strides
+    image: BufferView  # (N, C, *extents), dense and channels-last
+    weight: BufferView  # (out channels, C / groups, *taps), with any strides
     out: BufferView  # dense and channels-last
     window: Window
 

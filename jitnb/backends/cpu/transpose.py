@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from jitnb.backends.cpu.builder import Integer, Register, Type
 from jitnb.backends.cpu.step import StepBuilder
@@ -33,7 +33,7 @@ def transpose_here(
     (of, down), (to, across), size = source, target, tile.lanes
     for is_whole in b.branches(b.minimum(rows, columns) >= size):
         if is_whole:
-            for column, vector in enumerate(_transposed([load(size, of, down * row) for row in range(size)])):
+            for column, vector in enumerate(_columns(b, tile, source, load)):
                 b.store(vector, to, across * column)
         elif b.machine.has_avx512:
             # Rows past the last repeat it. Columns past the last are written to its place, before it is.
@@ -46,11 +46,28 @@ def transpose_here(
                 b.store(load(1, of, down * i + j), to, across * j + i)
 
 
+def _columns(b: StepBuilder, tile: Type, source: Strided, load: Callable[..., Register]) -> Iterator[Register]:
+    (of, down), size, half = source, tile.lanes, tile.lanes // 2
+    if b.machine.has_avx512 or tile.bits * size <= 128:
+        yield from _transposed([load(size, of, down * row) for row in range(size)])
+        return
+    # Moving lanes between the halves of a register is slow, but each half can be loaded from its own row.
+    for column in (0, half):
+        halves = [load(half, of, down * row + column) for row in range(size)]
+        yield from _transposed([b.shuffle(low, high, range(size)) for low, high in zip(halves, halves[half:])])
+
+
 def _transposed(vectors: list[Register]) -> list[Register]:
-    """Each round of interleaving rotates the bits of (row, column) by one, so log2(size) rounds swap the two."""
-    b, size = vectors[0].builder, len(vectors)
+    """Transpose each of the squares that lie side by side in `vectors`.
+
+    Each round of interleaving rotates the bits of (row, column) by one, so log2(size) rounds swap the two.
+    """
+    b, size, lanes = vectors[0].builder, len(vectors), vectors[0].type.lanes
     half = size // 2
-    zips = [[lane // 2 + start + size * (lane % 2) for lane in range(size)] for start in (0, half)]
+    zips = [
+        [lane // size * size + lane % size // 2 + start + lanes * (lane % 2) for lane in range(lanes)]
+        for start in (0, half)
+    ]
     for _ in range(size.bit_length() - 1):
         vectors = [b.shuffle(vectors[row], vectors[row + half], picks) for row in range(half) for picks in zips]
     return vectors

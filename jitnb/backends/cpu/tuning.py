@@ -85,10 +85,13 @@ SHALLOWEST_SHARE = 64  # of the depth, for one thread; each share has sums of it
 
 # Convolution and attention
 
-SHORTEST_LINE = 6  # pixels; every line reads all the weights, so shorter ones are done as patches
+DEEPEST_TAPS = 1280  # taps times inputs in a packed panel, so that the L2 cache also holds the next block as it arrives
+LONG_TAP = 64  # inputs, from which one tap makes a run that is long enough
+BAND_PIXELS = 384  # so many repay packing the weights for themselves
+TASKS_PER_THREAD = 4  # so that a thread that is held up leaves work to the others
+CHUNK_PIXELS = 1024  # at most, that are finished together and then handed to the epilogue
 WIDEST_DEPTHWISE = 32  # taps in a row, all of which are unrolled
-BAND_LINES = 8  # lines of the result in one task; neighbouring bands copy some of the same padded lines
-SUMMED_PIXELS = 64  # the depth of one product in the weight gradient
-COPIED_OUTPUTS = 16  # channels of the weight that one task copies
-LONGEST_PATCH = 768  # a longer one is made some rows of taps at a time, to stay in the L1 cache
+SUMMED_PIXELS, SUMMED_COLUMNS = 256, 64  # of the gradient that is packed for one product of the weight's gradient
+SUMMED_ROWS = 576  # inputs times taps of that product, whose sums stay in the L2 cache
+COPIED_INPUTS = 8  # channels of the weight's gradient for which one task adds up the bands' sums
 KEY_BLOCK = 128  # keys whose scores exist at once, to stay in the L1 cache

@@ -16,14 +16,15 @@ from jitnb.loops.formulas import Decline, Formula, Scalar, Shape, axes_for, read
 from jitnb.loops.indexing import index_of
 from jitnb.loops.ir import Apply, BufferView, Load, Quotient, Size, all_values, axes_of
 from jitnb.loops.rules import filters
+from jitnb.loops.rules.padding import padded
 from jitnb.loops.rules.promotion import number_as
 from jitnb.loops.rules.table import rule
-from jitnb.loops.rules.views import roll
+from jitnb.loops.rules.views import flip, roll
 from jitnb.loops.sizes import dense_strides
 from jitnb.loops.values import HALVES
 
-CHANNELS_LAST = (0, 2, 3, 1)
 _THIN = 4  # a product over so few terms is written out, and so fuses with its neighbours
+_FEW_CHANNELS = 4  # fewer would leave most of a convolution's tile idle
 _TINY = 256  # multiplications in one matrix of a batch, below which a routine's set-up costs more than they do
 
 
@@ -135,19 +136,23 @@ def _window(
 ) -> routines.Window:
     """A 1-d convolution is a 2-d one over an image of height 1."""
     is_static = all(isinstance(n, int) for n in (*stride, *padding, *dilation, *extra, groups))
-    if x.ndim > 4 or not is_static or max(extra) >= min(stride):
+    if not is_static or max(extra) >= min(stride):
         raise Decline
-    pair = lambda given, neutral: (neutral, given[0]) if x.ndim == 3 else (given[0], given[-1])
-    return routines.Window(pair(stride, 1), pair(padding, 0), pair(dilation, 1), groups)
+    each = lambda given, neutral: (neutral, given[0]) if x.ndim == 3 else tuple(given) * ((x.ndim - 2) // len(given))
+    return routines.Window(each(stride, 1), each(padding, 0), each(dilation, 1), groups)
 
 
 def _planar(shape: Shape) -> Shape:
-    return shape if len(shape) == 4 else (*shape[:2], 1, shape[2])
+    return shape if len(shape) > 3 else (*shape[:2], 1, shape[2])
+
+
+def _channels_last(shape: Shape) -> tuple[int, ...]:
+    return (0, *range(2, len(_planar(shape))), 1)
 
 
 def _image(b: Builder, x: Formula) -> BufferView:
     """A half type is widened by the kernel that lays the image out."""
-    return b.view(x.widened().reshape(_planar(x.shape)), CHANNELS_LAST)
+    return b.view(x.widened().reshape(_planar(x.shape)), _channels_last(x.shape))
 
 
 def _convolved(
@@ -156,7 +161,7 @@ def _convolved(
     """A convolution and a transposed one are each other's gradient."""
     if x.dtype != weight.dtype:
         raise Decline
-    out = b.allocate(_planar(shape), x.widened().dtype, dense_strides(_planar(shape), CHANNELS_LAST))
+    out = b.allocate(_planar(shape), x.widened().dtype, dense_strides(_planar(shape), _channels_last(shape)))
     routine = routines.ConvolutionImageGradient if transposed else routines.Convolution
     b.offer(
         routine(_image(b, x), b.view(weight.widened().reshape(_planar(weight.shape))), out, window, half=_half_of(x))
@@ -165,6 +170,17 @@ def _convolved(
 
 
 def _correlated(b: Builder, small: Formula, large: Formula, shape: Shape, window: routines.Window) -> Formula:
+    """The gradient of a weight of this shape, whose outputs are the channels of `small`."""
+    outputs, inputs, *taps = _planar(shape)
+    if not all(isinstance(size, int) for size in shape):
+        raise Decline
+    if outputs < _FEW_CHANNELS <= inputs and max(window.stride) == window.groups == 1:  # the outputs are the lanes
+        padding = tuple((size - 1) * gap - margin for size, gap, margin in zip(taps, window.dilation, window.padding))
+        turned = _correlated(b, large, small, (inputs, outputs, *taps), replace(window, padding=padding))
+        return flip(b, turned, range(2, turned.ndim)).transpose(0, 1).reshape(shape)
+    if inputs < _FEW_CHANNELS and outputs != window.groups:  # with padding, a tile has the inputs of only one tap
+        large = padded(large.reshape(_planar(large.shape)), [(margin, margin) for margin in window.padding])
+        window = replace(window, padding=(0,) * len(taps))
     out = b.allocate(_planar(shape), small.widened().dtype)
     b.offer(routines.ConvolutionWeightGradient(_image(b, small), _image(b, large), out, window, half=_half_of(small)))
     return read(out).reshape(shape)
@@ -197,7 +213,9 @@ def convolution_backward(b: Builder, g: Formula, x: Formula, weight: Formula, _:
         weight_gradient = filters.weight_gradient(b, g, x, narrow)
     elif wanted[1]:
         weight_gradient = _correlated(b, *((x, g) if transposed else (g, x)), weight.shape, window())
-    bias_gradient = b.sum(g, [0, *range(2, g.ndim)]) if narrow else b.sum(read(_image(b, g)), [0, 2, 3])
+    bias_gradient = (
+        b.sum(g, [0, *range(2, g.ndim)]) if narrow else b.sum(read(_image(b, g)), _channels_last(g.shape)[:-1])
+    )
     return image_gradient, weight_gradient, bias_gradient
 
 

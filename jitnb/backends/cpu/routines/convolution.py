@@ -2,55 +2,33 @@
 
 from __future__ import annotations
 
-from jitnb.backends.cpu import tuning
-from jitnb.backends.cpu.machine import Processor
-from jitnb.backends.cpu.routines import depthwise, lines, patches
+from jitnb.backends.cpu.routines import depthwise
+from jitnb.backends.cpu.routines.direct import FilterDriver, WeightGradientDriver
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, stencil_of, tensors_of
 from jitnb.backends.cpu.routines.matmul import emit_matmul
-from jitnb.backends.cpu.routines.operands import bytes_of
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.ir import BufferView
-from jitnb.loops.routines import Convolution, ConvolutionImageGradient, ConvolutionWeightGradient, Matmul, Window
-from jitnb.loops.sizes import Hints, estimate
-
-_DRIVERS = {
-    Convolution: (patches.emit_forward, depthwise.emit_filter),
-    ConvolutionImageGradient: (patches.emit_image_gradient, depthwise.emit_filter),
-    ConvolutionWeightGradient: (patches.emit_weight_gradient, depthwise.emit_weight_gradient),
-}
+from jitnb.loops.routines import Convolution, ConvolutionImageGradient, ConvolutionWeightGradient, Matmul
+from jitnb.loops.sizes import product
 
 
 def emit_convolution(b: StepBuilder, step: AnyConvolution) -> None:
-    stencil = stencil_of(step)
-    by_patches, by_channels = _DRIVERS[type(step)]
-    if stencil.size == (1, 1) and stencil.window == Window((1, 1), (0, 0), stencil.window.dilation, 1):
+    stencil, is_of_weight = stencil_of(step), isinstance(step, ConvolutionWeightGradient)
+    window = stencil.window
+    if stencil.taps == window.groups == max(window.stride) == 1 and not any(window.padding):
         emit_matmul(b, _as_matmul(step))
     elif stencil.inputs == stencil.outputs == 1:
-        by_channels(b, step)
-    elif isinstance(step, Convolution) and _suits_lines(step, b.hints, b.machine):
-        lines.emit_forward(b, step)
+        (depthwise.emit_weight_gradient if is_of_weight else depthwise.emit_filter)(b, step)
     else:
-        by_patches(b, step)
-
-
-def _suits_lines(step: Convolution, hints: Hints, machine: Processor) -> bool:
-    """Each line of the result reads all the weights, so they must be in cache and the line not short."""
-    stencil = stencil_of(step)
-    weight_bytes = stencil.taps * stencil.inputs * stencil.outputs * bytes_of(stencil.element)
-    is_plain = stencil.window.groups == stencil.window.dilation[1] == 1
-    return (
-        is_plain
-        and weight_bytes <= machine.l2_bytes // 2
-        and estimate(step.out.shape[3], hints) >= tuning.SHORTEST_LINE
-    )
+        (WeightGradientDriver if is_of_weight else FilterDriver)(b, step).emit()
 
 
 def _as_matmul(step: AnyConvolution) -> Matmul:
     """A 1x1 convolution of channels-last images is a product of matrices as it stands."""
 
     def by_pixel(view: BufferView) -> BufferView:
-        count, channels, height, width = view.shape
-        return BufferView(view.buffer, (1, count * height * width, channels), (0, channels, 1), view.offset)
+        count, channels, *extents = view.shape
+        return BufferView(view.buffer, (1, count * product(extents), channels), (0, channels, 1), view.offset)
 
     def transposed(view: BufferView) -> BufferView:
         (_, rows, columns), (_, row_stride, column_stride) = view.shape, view.strides

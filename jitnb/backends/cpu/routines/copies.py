@@ -48,7 +48,7 @@ class Dimension(NamedTuple):
 def rearrange(b: StepBuilder, element: Type, target: Register, source: Register, dimensions: list[Dimension]) -> None:
     """Copy a tensor of any rank, as blocks whose sides are the dimensions in which each of the two is dense."""
     merged: list[Dimension] = []
-    for outer in sorted(dimensions, key=lambda dimension: dimension.target_stride):
+    for outer in sorted(dimensions, key=lambda dimension: abs(dimension.target_stride)):
         inner = merged[-1] if merged and isinstance(merged[-1].extent, int) else None
         if inner and outer[1:] == (inner.extent * inner.target_stride, inner.extent * inner.source_stride):
             merged[-1] = inner._replace(extent=inner.extent * outer.extent)

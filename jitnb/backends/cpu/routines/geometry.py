@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple, TypeAlias
 
-from jitnb.backends.cpu import tuning
 from jitnb.backends.cpu.builder import Integer, Register, Type
 from jitnb.backends.cpu.routines.copies import Dimension, rearrange
-from jitnb.backends.cpu.routines.operands import Matrix, each_task, element_of, round_up, unravel
-from jitnb.backends.cpu.routines.tiles import panel_width
+from jitnb.backends.cpu.routines.operands import Matrix, element_of
 from jitnb.backends.cpu.step import StepBuilder
+from jitnb.backends.cpu.sweeps import product
 from jitnb.loops.ir import BufferView
 from jitnb.loops.routines import Convolution, ConvolutionImageGradient, ConvolutionWeightGradient, Window
-from jitnb.loops.sizes import ceil_div
+from jitnb.loops.sizes import dense_strides
 
 AnyConvolution: TypeAlias = Convolution | ConvolutionImageGradient | ConvolutionWeightGradient
 
@@ -32,18 +32,18 @@ class Stencil(NamedTuple):
     element: Type
     inputs: int  # channels, in one group
     outputs: int
-    size: tuple[int, int]
+    size: tuple[int, ...]
     window: Window
 
     @property
     def taps(self) -> int:
-        return self.size[0] * self.size[1]
+        return math.prod(self.size)
 
 
 def stencil_of(step: AnyConvolution) -> Stencil:
     weight = tensors_of(step)[1]
-    outputs, inputs, height, width = map(int, weight.shape)
-    return Stencil(element_of(weight), inputs, outputs // step.window.groups, (height, width), step.window)
+    outputs, inputs, *size = map(int, weight.shape)
+    return Stencil(element_of(weight), inputs, outputs // step.window.groups, tuple(size), step.window)
 
 
 class Images(NamedTuple):
@@ -51,18 +51,30 @@ class Images(NamedTuple):
 
     pixels: Matrix  # a row for each
     batch: Integer
-    height: Integer
-    width: Integer
+    extents: tuple[Integer, ...]  # the depth if there is one, the height and the width
+
+    @property
+    def height(self) -> Integer:
+        return self.extents[-2]
+
+    @property
+    def width(self) -> Integer:
+        return self.extents[-1]
 
     @property
     def area(self) -> Integer:
-        return self.height * self.width
+        return product(self.extents)
+
+    @property
+    def strides(self) -> list[Integer]:
+        """Of the batch and of each extent."""
+        return [product([*self.extents[outer:], self.pixels.row_stride]) for outer in range(len(self.extents) + 1)]
 
 
 class Weight(NamedTuple):
     pointer: Register
     element: Type
-    shape: tuple[Integer, ...]  # (outputs, inputs, height, width)
+    shape: tuple[Integer, ...]  # (outputs, inputs, *taps)
     strides: tuple[int, ...]
 
     def part(self, dimension: int, start: Integer, extent: Integer) -> Weight:
@@ -71,43 +83,23 @@ class Weight(NamedTuple):
 
     def copy_to(self, b: StepBuilder, memory: Register, output: int, input: int, tap: int) -> None:
         """`output`, `input` and `tap` are the strides of the copy."""
-        dimensions = map(Dimension, self.shape, (output, input, tap * self.shape[3], tap), self.strides)
+        dimensions = map(Dimension, self.shape, self._copy_strides(output, input, tap), self.strides)
         rearrange(b, self.element, memory, self.pointer, list(dimensions))
 
     def copy_from(self, b: StepBuilder, memory: Register, output: int, input: int, tap: int) -> None:
-        dimensions = map(Dimension, self.shape, self.strides, (output, input, tap * self.shape[3], tap))
+        dimensions = map(Dimension, self.shape, self.strides, self._copy_strides(output, input, tap))
         rearrange(b, self.element, self.pointer, memory, list(dimensions))
 
-
-class PackedWeight:
-    """The weight as the right side of a product: each group's panels of outputs, with a row for each (tap, input)."""
-
-    def __init__(self, b: StepBuilder, weight: Weight, stencil: Stencil) -> None:
-        self._builder, self._weight, self._stencil = b, weight, stencil
-        self.width = min(panel_width(b, weight.element), round_up(stencil.outputs, b.lanes(weight.element)))
-        self.panels = ceil_div(stencil.outputs, self.width)
-        self.panel_stride = stencil.taps * stencil.inputs * self.width
-        self.size = stencil.window.groups * self.panels * self.panel_stride
-
-    def pack(self, memory: Register) -> Matrix:
-        b, stencil, width = self._builder, self._stencil, self.width
-        packed = Matrix(memory, stencil.element, width)
-        with each_task(b, stencil.window.groups * self.panels, self.size >= tuning.THREADED_COPY) as (task, _):
-            group, panel = unravel(task, self.panels)
-            columns = b.minimum(stencil.outputs - panel * width, width)
-            part = self._weight.part(0, group * stencil.outputs + panel * width, columns)
-            part.copy_to(
-                b, packed.moved(task * self.panel_stride).pointer, output=1, input=width, tap=stencil.inputs * width
-            )
-        return packed
+    def _copy_strides(self, output: int, input: int, tap: int) -> list[int]:
+        return [output, input, *(tap * stride for stride in dense_strides(self.shape[2:]))]
 
 
 def operands_in(b: StepBuilder, step: AnyConvolution) -> tuple[Images, Weight, Images]:
     """As `tensors_of`, in registers."""
 
     def images(view: BufferView) -> Images:
-        count, channels, height, width = map(b.size, view.shape)
-        return Images(Matrix(b.pointer(view), element_of(view), channels), count, height, width)
+        count, channels, *extents = map(b.size, view.shape)
+        return Images(Matrix(b.pointer(view), element_of(view), channels), count, tuple(extents))
 
     image, weight, result = tensors_of(step)
     shape, strides = tuple(map(int, weight.shape)), tuple(map(int, weight.strides))

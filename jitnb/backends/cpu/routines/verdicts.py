@@ -56,9 +56,11 @@ def _effort(routine: Routine, hints: Hints) -> int:
 
 
 def _fits(step: AnyConvolution) -> bool:
-    """Leaves are specialised to the weight's shape, and a depthwise one unrolls a row of taps."""
+    """Leaves are specialised to the weight's shape, and a depthwise one is 2-d and unrolls a row of taps."""
     weight = tensors_of(step)[1]
     if not all(isinstance(size, int) for size in (*weight.shape, *weight.strides)):
         return False
     stencil = stencil_of(step)
-    return not (stencil.inputs == stencil.outputs == 1 and stencil.size[1] > tuning.WIDEST_DEPTHWISE)
+    return not (
+        stencil.inputs == stencil.outputs == 1 and (len(stencil.size) > 2 or stencil.size[1] > tuning.WIDEST_DEPTHWISE)
+    )

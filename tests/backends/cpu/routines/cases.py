@@ -120,15 +120,16 @@ def convolution(
     epilogue=False,
 ):
     """`which` is "forward", "image" or "weight"."""
-    size, *sides = ((side, side) if isinstance(side, int) else side for side in (size, stride, padding, dilation))
-    window, channels_last = routines.Window(*sides, groups), (0, 2, 3, 1)
+    rank = len(image_shape) - 2
+    size, *sides = ((side,) * rank if isinstance(side, int) else side for side in (size, stride, padding, dilation))
+    window, channels_last = routines.Window(*sides, groups), (0, *range(2, rank + 2), 1)
     count, inputs, *extents = image_shape
     extents = [(e + 2 * p - d * (k - 1) - 1) // s + 1 for e, k, s, p, d in zip(extents, size, *sides)]
     image, result = case.tensor(image_shape, channels_last), case.tensor((count, outputs, *extents), channels_last)
     weight = case.tensor((outputs, inputs // groups, *size), weight_order)
     case.flops = 2 * result.numel() * weight[0].numel()
     image_view, weight_view, result_view = case.view(image), case.view(weight, may_vary=False), case.view(result)
-    arguments = None, *sides, False, (0, 0), groups
+    arguments = None, *sides, False, (0,) * rank, groups
 
     def gradient(cast, position):
         wanted = [position == index for index in range(3)]
@@ -145,7 +146,7 @@ def convolution(
         plain = case.reference = lambda cast: [aten.convolution(cast(image), cast(weight), *arguments)]
         if epilogue:
             case.step.epilogue, addend = case.adding(result_view, result.numel() // outputs, outputs)
-            case.reference = lambda cast: [plain(cast)[0] + addend.view(count, *extents, -1).permute(0, 3, 1, 2)]
+            case.reference = lambda cast: [plain(cast)[0] + addend.view(count, *extents, -1).movedim(-1, 1)]
     return case
 
 

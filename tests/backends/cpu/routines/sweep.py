@@ -32,12 +32,17 @@ def random_attention(rng):
 
 
 def random_convolution(rng):
+    method = rng.choice(["any", "any", "3-d", "3x3", "1x1", "depthwise"])
+    rank = 3 if method == "3-d" else 2
+
     def pair(*choices):
-        return rng.choice(choices), rng.choice(choices)
+        return tuple(rng.choices(choices, k=rank))
 
     groups, inputs, outputs = rng.choice([1, 1, 1, 3]), size(rng, 150), size(rng, 150)
     window = pair(1, 2, 3, 5), pair(1, 1, 2, 3), pair(0, 1, 3), pair(1, 1, 2)
-    match rng.choice(["any", "any", "3x3", "3x3", "1x1", "depthwise"]):
+    match method:
+        case "3-d":
+            inputs, outputs = size(rng, 30) + 1, size(rng, 40)
         case "3x3":
             groups, inputs, outputs, window = (
                 1,
@@ -49,9 +54,15 @@ def random_convolution(rng):
             groups, window = 1, ((1, 1), 1, (0, 0), (1, 1))
         case "depthwise":
             groups, inputs, outputs = inputs, 1, 1
-    extents = [max(size(rng, 30), d * (k - 1) + 1 - 2 * p) for k, p, d in zip(window[0], *window[2:])]
+    extents = [
+        max(size(rng, 30 if rank == 2 else 9), d * (k - 1) + 1 - 2 * p) for k, p, d in zip(window[0], *window[2:])
+    ]
     which, image = rng.choice(["forward", "image", "weight"]), (rng.choice([1, 2, 7]), groups * inputs, *extents)
-    options = groups, rng.choice([None, (0, 2, 3, 1), rng.sample(range(4), 4)]), rng.random() < 0.5
+    options = (
+        groups,
+        rng.choice([None, (0, *range(2, rank + 2), 1), rng.sample(range(rank + 2), rank + 2)]),
+        rng.random() < 0.5,
+    )
     fixed = {*window[0], *(factor * groups for factor in (inputs, outputs)), inputs, outputs}
     return convolution, (which, image, groups * outputs, *window, *options), {image[0], *extents} - fixed
 
