@@ -21,6 +21,9 @@ OPERATORS_LEFT_TO_A_LIBRARY = 12  # a library call that breaks after fewer runs 
 REPEATED_BLOCKS = 4  # so many modules of one class in a loop share their compiled code, if each does at least
 MULTIPLICATIONS_WORTH_A_REGION = 50_000_000
 MULTIPLICATIONS_PER_READ = 24  # that could be done in the time that a weight takes to come from memory
+MULTIPLICATIONS_THAT_HIDE_A_CALL = 1_000_000_000  # Smaller blocks are inlined after all, once the model has had
+CALLS_BEFORE_INLINING = 1_000  # so many calls, which by then have lost about the time that inlining takes to compile,
+CALLS_BEFORE_INLINING_ON_A_RERUN = 128  # or so many if its cell has been run again, and so is likely to be run often
 DEEP_MODEL = 8  # blocks. One of so many adds little to the peak memory
 WEIGHTS_OF_A_LARGE_MODEL = 20_000_000  # which is not compiled for a call that a library may make only once
 

@@ -73,6 +73,12 @@ def for_new_kind_of_call(function: str, weights: int, is_called_by_a_library: bo
     return Decision(Action.EAGER_CALL, reason)
 
 
+def is_worth_inlining(multiplications: int, calls: int, is_rerun: bool) -> bool:
+    """Whether blocks of this size, which share their code, should now be compiled into their model's graph."""
+    patience = limits.CALLS_BEFORE_INLINING_ON_A_RERUN if is_rerun else limits.CALLS_BEFORE_INLINING
+    return calls >= patience and multiplications < limits.MULTIPLICATIONS_THAT_HIDE_A_CALL
+
+
 def for_loop(function: str, passes: int, operators_per_pass: float, can_split: bool, fullgraph: bool) -> Decision:
     """Whether to go on unrolling a loop."""
     most = limits.OPERATORS_PER_GRAPH if fullgraph else limits.UNROLLED_OPERATORS

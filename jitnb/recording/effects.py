@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from jitnb.graphs.operators import declared_writes, defaults_of, hidden_writes, is_random
+from jitnb.graphs.operators import by_name, declared_writes, defaults_of, hidden_writes, is_random
 from jitnb.recording.inputs import Inputs, Memory, intersect
 from jitnb.recording.refusal import Refusal
 from jitnb.recording.symbols import example
@@ -48,6 +48,11 @@ def _traits(op: OpOverload) -> _Traits:
     may_reject = may_draw and not any(word in name for word in _DRAW_FOR_ANY_VALUES)
     checks_floats = may_reject or any(word in name for word in _CHECK_FLOAT_VALUES)
     return _Traits(tuple(written), may_draw, checks_floats, checks_integers=not op.is_view)
+
+
+def _is_attention_without_dropout(op: OpOverload, args: Arguments, kwargs: Keywords) -> bool:
+    rate = (defaults_of(op) | by_name(op, args, kwargs)).get("dropout_p")
+    return op.namespace == "aten" and type(rate) is float and rate == 0
 
 
 def _written_tensors(op: OpOverload, args: Arguments, kwargs: Keywords) -> Iterator[torch.Tensor]:
@@ -108,7 +113,7 @@ class Effects:
     def observe(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> None:
         traits = _traits(op)
         self.operators += 1
-        self.draws_random |= traits.is_random
+        self.draws_random |= traits.is_random and not _is_attention_without_dropout(op, args, kwargs)
         self.can_raise |= traits.checks_floats or (traits.checks_integers and self._may_reject_integers())
         for tensor in _written_tensors(op, args, kwargs) if traits.written else ():
             self.written_storages.append(storage_id(tensor))

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import nn
 
+from jitnb.capture import policy
 from jitnb.capture.breaks import RegionBreak
 from jitnb.capture.markers import RegionSettings
 from jitnb.capture.running.jumps import Jump, follow
@@ -32,6 +33,7 @@ class Regions:
     def __init__(self, caller: CapturedProgram) -> None:
         self.caller = caller
         self.bodies: dict[Any, Body] = {}
+        self.is_rerun = False  # whether the caller's cell has been run again since it first called a region
 
     def call_site(self, cause: RegionBreak, call: NativeCall) -> Any:
         return _CallSite(self, cause, call).run
@@ -49,11 +51,13 @@ class Regions:
         return new < limit and sum(body.entry.spent for body in bodies) < limit * _CALLS_WITH_NEW_VERSIONS
 
     def renew(self) -> None:
+        self.is_rerun = bool(self.bodies)
         for body in self.bodies.values():
             body.renew()
 
     def reset(self) -> None:
         self.bodies.clear()
+        self.is_rerun = False
 
 
 class Body(CapturedProgram):
@@ -90,6 +94,7 @@ class _CallSite:
         self.is_one_of_many = cause.is_one_of_many
         self.module = cause.module
         self.call = call
+        self.work = cause.work
         self.has_run = False
         self.why_not_reused = ""
         self.body = None if self.settings.reuse_hash_fn else regions.body(self, None)
@@ -108,12 +113,24 @@ class _CallSite:
             place = self.call.record.origin, self.call.variant, self.module
             body.unit.add_region(RegionRecord(self.name, not self.why_not_reused, reason, *place))
             self.has_run, self.why_not_reused = True, ""
+        if self.work and policy.is_worth_inlining(self.work, self.call.variant.hits, self.regions.is_rerun):
+            self._inline_blocks()
         if type(result) is Jump:
             try:
                 raise result.state[0]
             finally:
                 del result, state, callee, args, kwargs  # the traceback keeps this frame
         return result
+
+    def _inline_blocks(self) -> None:
+        """From the next call on. Inputs that are somewhat larger than the one that was traced are covered too."""
+        caller, most, self.work = self.regions.caller, 4 * self.work, 0
+        known = caller.lessons.inlined_blocks
+        blocks = {**known, self.name: max(most, known.get(self.name, 0))}
+        caller.lessons = dataclasses.replace(caller.lessons, inlined_blocks=blocks)
+        self.call.before.drop(self.call.variant)
+        reason = f"{INLINED} it is called often enough to repay compiling each layer"
+        caller.unit.add_region(RegionRecord(self.name, False, reason, self.call.record.origin, module=self.module))
 
     def _hash(self, callee: object, args: tuple[object, ...], kwargs: dict[str, object]) -> int | None:
         assert self.settings.reuse_hash_fn
