@@ -171,3 +171,27 @@ def test_a_changing_subscript_is_an_input():
     torch.testing.assert_close(with_gradients(compiled, x, -2), with_gradients(function, x, -2))
     with pytest.raises(IndexError, match="index 9 is out of bounds"):
         compiled(x, 9)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.GRU(2, 3, 2, dropout=0.3, bidirectional=True),
+        lambda: nn.GRU(2, 3, bias=False),
+        lambda: nn.RNN(2, 3, 2, bidirectional=True),
+        lambda: nn.RNN(2, 3, nonlinearity="relu", bias=False),
+    ],
+)
+def test_long_layers_with_a_loop_of_ours_have_eagers_gradients(make, monkeypatch):
+    layer = make().double()
+    x, first = leaf(50, 4, 2).double(), leaf(layer.num_layers * (1 + layer.bidirectional), 4, 3).double()
+    function = lambda x, first: [each.sin().sum() for each in layer(x, first)]
+
+    def observe(call):
+        torch.manual_seed(0)
+        losses = call(x, first)
+        return losses, [torch.autograd.grad(y, [x, first, *layer.parameters()], retain_graph=True) for y in losses]
+
+    want = observe(function)
+    monkeypatch.setattr("jitnb.recording.whole_calls._run", None)
+    torch.testing.assert_close(observe(jitnb.compile(function, fullgraph=True)), want)
