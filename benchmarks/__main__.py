@@ -5,7 +5,7 @@ import os
 import tempfile
 from functools import partial
 
-from benchmarks import compile_time, decoding, every_cell, memory, regions, run_time
+from benchmarks import compile_time, decoding, every_cell, memory, regions, run_time, steps
 from benchmarks.harness import PEER
 from benchmarks.workloads import WORKLOADS
 
@@ -15,6 +15,7 @@ def sections(peers):
         "speed": partial(run_time.speed, peers=peers),
         "symbolic": run_time.symbolic,
         "training-cell": run_time.training_cell,
+        "whole-step": steps.whole_step,
         "python-loop": run_time.python_loop,
         "decoding": decoding.decoding,
         "plain-cells": every_cell.plain_cells,

@@ -19,7 +19,7 @@ def _copy_bandwidth():
     return 2 * source.nbytes / min(harness.seconds(lambda: target.copy_(source), 20) for _ in range(10))
 
 
-def _kernels_per_call(step, calls):
+def kernels_per_call(step, calls):
     """The wall time of a call, and each kernel with the number of times it ran and the time it took in one."""
     before = harness.facts()["kernels"]
     wall = harness.seconds(step, calls)
@@ -40,7 +40,7 @@ def speed(names, peers=(PEER,)):
         facts = harness.facts()
         assert facts["graphs"] and not facts["breaks"] and not facts["fallbacks"], f"{name} is not one graph"
         times = race(steps)
-        wall, kernels = _kernels_per_call(steps["jitnb"], max(3, int(0.2 / times["jitnb"])))
+        wall, kernels = kernels_per_call(steps["jitnb"], max(3, int(0.2 / times["jitnb"])))
         floor = sum(runs * max(k["flops"] / flops, k["bytes"] / bandwidth) for k, runs, _ in kernels)
         shares = floor / times["jitnb"], sum(seconds for *_, seconds in kernels) / wall
         speed_ups = [times["eager"] / times[contender] for contender in (*peers, "jitnb")]

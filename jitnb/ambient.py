@@ -1,12 +1,17 @@
-"""State that PyTorch keeps for each type of device: autocast and the random generators."""
+"""State that PyTorch keeps for each type of device: autocast and the random generators.
+
+Also the level of forward-mode differentiation that a graph opens.
+"""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
+from torch.autograd import forward_ad
 
 from jitnb.torch_private import is_any_autocast_enabled
 
@@ -17,6 +22,32 @@ DEVICE_TYPES = tuple(dict.fromkeys(["cpu", "cuda", "xpu", "mps", _ACCELERATOR.ty
 def is_autocast_on() -> bool:
     """Whether it is on for any type of device. PyTorch's own test leaves out MPS."""
     return is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
+
+
+_IN_DUAL_LEVEL: set[int] = set()  # the thread whose trace or graph has opened torch's one level
+
+
+def has_dual_level() -> bool:
+    return threading.get_ident() in _IN_DUAL_LEVEL
+
+
+def enter_dual_level() -> torch.Tensor:
+    """A node of a captured graph, as is `exit_dual_level`. Like any other, each gives a tensor."""
+    forward_ad.enter_dual_level()
+    _IN_DUAL_LEVEL.add(threading.get_ident())
+    return torch.empty(0)
+
+
+def exit_dual_level() -> torch.Tensor:
+    close_dual_level()
+    return torch.empty(0)
+
+
+def close_dual_level() -> None:
+    """For a trace or graph that may have been cut short inside the level."""
+    if has_dual_level():
+        _IN_DUAL_LEVEL.clear()
+        forward_ad.exit_dual_level()
 
 
 @dataclass(frozen=True)

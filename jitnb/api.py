@@ -8,12 +8,14 @@ from functools import partial
 from typing import Any
 
 from jitnb.autograd import Compilers, compile_with_autograd
+from jitnb.autograd.wrapper import forward_of
 from jitnb.backends import registry
 from jitnb.backends.cpu.runtime import release_memory
+from jitnb.backends.many import run_for_many
 from jitnb.caching import compile_cached, is_cacheable
 from jitnb.capture import Compiler
 from jitnb.errors import Unsupported, as_users_code
-from jitnb.graphs.contracts import CapturedGraph
+from jitnb.graphs.contracts import CapturedGraph, RunForMany
 from jitnb.journal.book import Journal
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.units import Unit
@@ -47,8 +49,16 @@ def compile_graph(captured: CapturedGraph, options: Options, record: GraphRecord
     return options.observer(graph, compiled, record) if options.observer else compiled
 
 
+def compile_for_many(
+    captured: CapturedGraph, options: Options, record: GraphRecord
+) -> tuple[Callable[..., Any], RunForMany | None]:
+    """For the update of one parameter: the compiled graph, and if it can be had, one launch for many parameters."""
+    run = compile_graph(captured, options, record)
+    return run, run_for_many(forward_of(run), list(captured.inputs))
+
+
 JOURNAL = Journal()
-COMPILER = Compiler(compile_graph, JOURNAL, step_optimizer=FusedSteps(compile_graph))
+COMPILER = Compiler(compile_graph, JOURNAL, step_optimizer=FusedSteps(compile_for_many))
 
 
 def compile(

@@ -219,6 +219,8 @@ class _SampleFunction(torch.autograd.Function):
 # Tensors
 base_of = _reader(torch.Tensor, "_base")
 hooks_of = _reader(torch.Tensor, "_backward_hooks")
+accumulation_hooks_of = _reader(torch.Tensor, "_post_accumulate_grad_hooks")
+use_count = _method(torch.Tensor, "_use_count")  # Python's references count as one
 version_of = _reader(torch.Tensor, "_version")
 has_symbolic_sizes = _reader(torch.Tensor, "_has_symbolic_sizes_strides")
 is_view_tensor = _method(torch.Tensor, "_is_view")
@@ -422,6 +424,17 @@ def without_saved_tensor_hooks() -> Iterator[None]:
             _pop_saved_tensors_default_hooks()
             stack.callback(_push_saved_tensors_default_hooks, *hooks)
         yield
+
+
+def has_saved(node: torch.autograd.graph.Node) -> bool:
+    """Whether one of torch's own nodes has saved a tensor, and so will be freed by a backward pass."""
+    names = [name.removeprefix("_raw") for name in dir(type(node)) if name.startswith("_raw_saved_")]
+    try:
+        with no_dispatch():
+            saved = [getattr(node, name) for name in names if name != "_saved_tensors"]
+    except RuntimeError:  # one has been overwritten
+        return False
+    return any(each is not None for each in pytree.tree_leaves(saved))
 
 
 def is_freed(node: torch.autograd.graph.Node) -> bool:

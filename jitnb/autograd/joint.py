@@ -8,14 +8,14 @@ import inspect
 import re
 import traceback
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from torch.autograd.function import FunctionCtx
 
-from jitnb.ambient import AutocastState, is_autocast_on
+from jitnb.ambient import AutocastState, close_dual_level, is_autocast_on
 from jitnb.autograd import nodes
 from jitnb.autograd.escapes import Escapes
 from jitnb.autograd.plan import (
@@ -36,6 +36,8 @@ from jitnb.autograd.stages import Edge, Group, differentiate, edge_of, find_grou
 from jitnb.autograd.tracer import AtenTracer
 from jitnb.errors import Unsupported
 from jitnb.graphs.notes import RUN_INNER_GRAPH, Notes, Role, annotate, notes, origin_of, role_of, set_backward
+from jitnb.graphs.operators import backward_follows
+from jitnb.graphs.readings import is_mask
 from jitnb.torch_private import (
     SYMBOLIC,
     BelowAutograd,
@@ -59,6 +61,7 @@ from jitnb.torch_private import (
     pytree,
     read_under_create_graph,
     rename_node,
+    saved_values,
     storage_id,
     version_of,
 )
@@ -115,6 +118,7 @@ def tracing_state(mode: FakeTensorMode) -> Iterator[None]:
         stack.enter_context(force_view_replay(True))  # gradients of written views use slices, not `as_strided`
         stack.callback(pause_saved_tensor_hooks, pause_saved_tensor_hooks(True))
         stack.callback(AutocastState.save().restore)
+        stack.callback(close_dual_level)
         yield
 
 
@@ -176,6 +180,7 @@ class Trace:
         self.writes: list[Write] = []
         self.unchecked: list[InputNow | Result] = []
         self.frees_history = False  # whether the forward calls `autograd.grad` without `create_graph=True`
+        self.promises = captured.graph.find_nodes(op="call_function", target=backward_follows)
         self.stages: list[Stage] = []
         self.gradients: list[tuple[Any, Role]] = []
         self.tangents: list[list[fx.Node]] = []
@@ -269,10 +274,10 @@ class Trace:
     def backward(self) -> None:
         """Decide what the wrapper must rebuild, split autograd's graph into stages, and trace them."""
         self._refresh_returned_views()
-        spent = self._detach_spent_results() if self.frees_history else {}
+        spent = self._detach_spent_results()
         self.escapes = Escapes(self.tracer, self.inputs, self.returned)
-        for position, name in spent.items():
-            self.escapes.outputs[position] = Spent(self.escapes.outputs[position], name)
+        for position, history in spent.items():
+            self.escapes.outputs[position] = Spent(self.escapes.outputs[position], *history)
         outside, heads = self._boundaries()
         groups = find_groups(list(heads), outside)
         if not groups:
@@ -290,12 +295,16 @@ class Trace:
         self.trace_stages(_in_forward_order(groups, made, links, rewritten), made, links)
         self._find_unchecked(kept)
 
-    def _detach_spent_results(self) -> dict[int, str]:
+    def _detach_spent_results(self) -> dict[int, tuple[str, tuple[int, ...]]]:
         """Recording has seen to it that a freed history is good for nothing but eager's error."""
-        spent = {}
-        for position, item in enumerate(self.returned):
-            if isinstance(item, torch.Tensor) and any(map(is_freed, autograd_history([item.grad_fn]))):
-                spent[position] = type(item.grad_fn).__name__
+        spent, promised = {}, [result for node in self.promises for result in node.args[1:]]
+        for position, (node, item) in enumerate(zip(nodes.outputs(self.captured.graph), self.returned)):
+            may_be_freed = self.frees_history and isinstance(item, torch.Tensor)
+            if node in promised or may_be_freed and any(map(is_freed, autograd_history([item.grad_fn]))):
+                behind = () if self.promises else autograd_history([item.grad_fn])
+                leaves = {edge_of(each.variable) for each in behind if hasattr(each, "variable")}
+                inputs = tuple(i for i, edge in self.edges.items() if edge[0] in behind or edge in leaves)
+                spent[position] = type(item.grad_fn).__name__, inputs
                 with self.tracer:
                     self.returned[position] = item.detach()
         return spent
@@ -388,7 +397,7 @@ class Trace:
             raise Unsupported(f"the backward cannot be traced: {_first_line(error)}") from error
         for group, found in zip(groups, gradients):
             stage = Stage(type(group.nodes[0]).__name__, zero_fills=group.zero_fills)
-            stage.savers, stage.reserves = savers_of(group), self._reserves(group)
+            stage.savers, stage.reserves = savers_of(group), self._reserves(group, found.values())
             stage.outputs = [made[edge] for edge in group.entries]
             for edge in group.exits:
                 stage.inputs.append(links[edge])
@@ -400,10 +409,24 @@ class Trace:
             self.tangents.append([tangents[edge] for edge in group.entries])
             self.stages.append(stage)
 
-    def _reserves(self, group: Group) -> list[fx.Node]:
+    def _reserves(self, group: Group, gradients: Iterable[torch.Tensor]) -> list[fx.Node]:
+        """What eager saves, and the ordinary pass may not read."""
+        named = lambda *kinds: [node for node in group.nodes if type(node).__name__.startswith(kinds)]
+        reserves = self._nodes_of(fake for node in group.nodes for fake in read_under_create_graph(node))
+        # The pass reads a mask's positions. The mask is saved too, so that overwriting it raises as in eager.
+        saved = self._nodes_of(fake for node in named("Index", "MaskedSelect") for fake in saved_values(node))
+        visible = {*self.inputs, *map(nodes.storage_owner, filter(nodes.is_tensor, self.escapes.results))}
+        reserves += [each for each in saved if is_mask(nodes.value(each)) and nodes.storage_owner(each) in visible]
+        if named("CopySlices"):  # it may drop a whole gradient, whose history a pass with `create_graph=True` keeps
+            sources = lambda node: node.all_input_nodes if nodes.is_backward(node) else ()
+            read = set(map(nodes.storage_owner, nodes.ancestors(self._nodes_of(gradients), sources)))
+            saved = self._nodes_of(fake for node in group.nodes for fake in saved_values(node))
+            reserves += [each for each in saved if nodes.storage_owner(each) not in read]
+        return reserves
+
+    def _nodes_of(self, values: Iterable[object]) -> list[fx.Node]:
         with self.tracer:
-            fakes = [fake for node in group.nodes for fake in read_under_create_graph(node)]
-            return [self.tracer.argument(fake) for fake in fakes if isinstance(fake, FakeTensor)]
+            return [self.tracer.argument(each) for each in values if isinstance(each, FakeTensor)]
 
     def _add_gradient(self, node: fx.Node | None, name: str) -> None:
         self.gradients.append((node, Role("gradient", name)))
@@ -448,6 +471,7 @@ class Trace:
             grad_enabled=grad_enabled,
             autocast=autocast,
             decompositions=self.tracer.decompositions,
+            is_backward_next=bool(self.promises),
         )
 
 

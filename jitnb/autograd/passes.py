@@ -21,6 +21,7 @@ from jitnb.autograd.checkpoints import CheckpointedCall
 from jitnb.autograd.derivatives import Derivative, FakeNode, Request, derive
 from jitnb.autograd.operands import Layout, conformer, is_plain, layout_of, restored, row_by_row
 from jitnb.autograd.plan import Saver
+from jitnb.autograd.spent import FREED
 from jitnb.compiling import compile_in_progress
 from jitnb.graphs.contracts import CompiledGraph, DimOrder
 from jitnb.journal.timesheet import Activity, doing
@@ -37,11 +38,6 @@ from jitnb.torch_private import (
 Tangents = Sequence[torch.Tensor | None]
 # From a graph and the layouts of its inputs to a function that takes those in one list.
 CompileBackward = Callable[[torch.fx.GraphModule, dict[int, DimOrder]], CompiledGraph]
-
-_FREED = (
-    "Trying to backward through the graph a second time (or directly access saved tensors after they have already been "
-    "freed). Specify retain_graph=True if you need to backward through the graph a second time."
-)
 
 
 class HeldTensor(NamedTuple):
@@ -80,7 +76,7 @@ class Held(NamedTuple):
             return self
         running = running_savers(savers, ctx, tangents)
         if running & self.spent:
-            raise RuntimeError(_FREED)
+            raise RuntimeError(FREED)
         if is_backward_keeping_graph():
             return self
         spent = self.spent | running
@@ -179,7 +175,7 @@ class Passes:
         found = self._passes.get(request) or self._add(request, held, given)
         derivative, count = found.derivative, len(self.node.inputs)
         if derivative.reads and not (held.saved and all(held.saved[i] for i in derivative.reads)):
-            raise RuntimeError(_FREED)
+            raise RuntimeError(FREED)
 
         with torch.no_grad(), DisableAutocast():
             conformed = [conform(tangent) for conform, tangent in zip(found.conformers, given)]
@@ -194,7 +190,7 @@ class Passes:
         gradients = [None if each is None else each.detach() for each in outputs[:count]]
         if found.following:
             if not held.histories and any(i < count for i in derivative.next_inputs):
-                raise RuntimeError(_FREED)
+                raise RuntimeError(FREED)
             ends = [*(held.histories or [None] * count), *results, *given]
             sources = [ends[i] for i in derivative.next_inputs] or [_UNREAD_LEAF]
             earlier = held.saved or [None] * len(self.node.saved)

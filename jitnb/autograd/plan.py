@@ -54,10 +54,11 @@ class Detached:
 
 @dataclass(frozen=True, eq=False)
 class Spent:
-    """A result whose history `autograd.grad` has freed within the graph. Differentiating it raises, as in eager."""
+    """A result whose history is freed before the caller can use it. Differentiating it raises, as in eager."""
 
     source: Value
     name: str  # of eager's last node
+    inputs: tuple[int, ...]  # that the node leads to. None before a `backward()`, which needs their nodes to be gone
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +106,7 @@ class Stage:
     gradients: list[int] = field(default_factory=list)  # for each input, a position among the joint graph's outputs
     tangents: list[int] = field(default_factory=list)  # for each output, a position among the joint graph's inputs
     savers: frozenset[Saver] = frozenset()
-    reserves: list[fx.Node] = field(default_factory=list)  # saved for a pass with `create_graph=True` alone
+    reserves: list[fx.Node] = field(default_factory=list)  # saved, though the ordinary pass does not read them
     zero_fills: bool = True  # whether eager, too, puts zeros in place of a tangent that does not arrive
 
 
@@ -133,6 +134,7 @@ class Joint:
     grad_enabled: bool  # the modes in which the graph is called
     autocast: bool
     decompositions: Decompositions
+    is_backward_next: bool = False  # the caller calls `backward()` on the one result that has a history, at once
 
     def __str__(self) -> str:
         roles = "".join(f"#   {position}: {role}\n" for position, role in enumerate(self.output_roles))

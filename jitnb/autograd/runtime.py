@@ -145,7 +145,7 @@ class StageRunner:
             tangents = [self._zeros(i, ctx.shapes[i]) if t is None else t for i, t in enumerate(tangents)]
         tangents = [conform(tangent) for conform, tangent in zip(self._conformers, tangents)]
         if all(map(is_plain, tangents)):
-            compiled = self._compiled or self._compile_once()
+            compiled = self.compiled()
         else:
             self._runtime.setbacks.note("a backward pass whose gradients are batched or a subclass runs uncompiled")
             compiled = CompiledGraph(lambda inputs: self._backward.graph(*inputs))
@@ -202,8 +202,8 @@ class StageRunner:
         self._runtime.setbacks.note(why)
         return self._runtime.replay.values(self._saved, past)
 
-    def _compile_once(self) -> CompiledGraph:
-        self._compiled = self._compile()
+    def compiled(self) -> CompiledGraph:
+        self._compiled = self._compiled or self._compile()
         return self._compiled
 
     def _zeros(self, index: int, shape: Sequence[int]) -> torch.Tensor:

@@ -27,7 +27,7 @@ from jitnb.autograd.plan import (
     Write,
 )
 from jitnb.autograd.runtime import GraphRuntime, StageRunner, attach_function
-from jitnb.autograd.spent import spend_function
+from jitnb.autograd.spent import PendingBackward, spend_function
 from jitnb.autograd.split import Backward, Split
 from jitnb.autograd.views import ViewCall
 from jitnb.autograd.writes import undoing_writes
@@ -49,6 +49,11 @@ def build_wrapper(
         return forward, ""
     source = writer.write(forward, runners, runtime)
     return writer.define("run", source, "<jitnb autograd wrapper>"), source
+
+
+def forward_of(wrapper: Callable[..., object]) -> Callable[..., object]:
+    """The compiled forward graph that a result of `build_wrapper` calls."""
+    return getattr(wrapper, "__globals__", {}).get("forward", wrapper)
 
 
 class _Writer(FunctionWriter):
@@ -74,6 +79,8 @@ class _Writer(FunctionWriter):
         joint, inputs = self.joint, self.split.inputs
         self.globals.update({inputs[position].name: tensor for position, tensor in joint.constants.items()})
         parameters = [node.name for position, node in enumerate(inputs) if position not in joint.constants]
+        if self.is_direct():
+            runtime = None  # no other pass can be asked for
         if runtime and (captured := joint.captured) and not joint.decompositions:  # those may draw other numbers
             shared = self.share("setbacks", runtime.setbacks)
             as_captured = undoing_writes(lambda *args: captured.forward(*args), [write.index for write in joint.writes])
@@ -93,7 +100,9 @@ class _Writer(FunctionWriter):
                 self.write_back(write)
         if counted := [inputs[write.index].name for write in self.split.kept_writes if write.counted]:
             self.lines.append(f"{self.share('increment_versions', increment_versions)}({tuple_text(counted)})")
-        for index, stage in enumerate(joint.stages):
+        if self.is_direct():
+            self.leave_pending(joint.stages[0], self.split.backwards[0], runners[0])
+        for index, stage in enumerate(joint.stages if runtime else ()):
             self.attach(stage, self.split.backwards[index], runners[index], later=joint.stages[index + 1 :])
             for write in joint.writes:
                 if write.new in stage.outputs:
@@ -105,6 +114,29 @@ class _Writer(FunctionWriter):
             restore = f"    {self.share('set_grad_enabled', set_grad_enabled)}({joint.grad_enabled})"
             self.lines = ["try:", *(f"    {line}" for line in self.lines), "finally:", restore]
         return self.source("run", parameters)
+
+    def is_direct(self) -> bool:
+        """Whether `backward()` follows at once, and has only one stage to run, from the loss to the inputs."""
+        joint = self.joint
+        if not joint.is_backward_next or len(joint.stages) != 1 or any(write.tracked for write in joint.writes):
+            return False
+        (stage,) = joint.stages
+        is_from_loss = len(stage.outputs) == 1 and stage.outputs[0] in joint.outputs
+        is_to_inputs = bool(stage.inputs) and all(type(each) is InputNow for each in stage.inputs)
+        return is_from_loss and is_to_inputs and not any(type(each) is RetakenView for each in joint.outputs)
+
+    def leave_pending(self, stage: Stage, backward: Backward, runner: StageRunner) -> None:
+        operands = [self.split.new_values.get(node, node).name for node in (*backward.numbers, *backward.saved)]
+        targets = tuple_text([self.name(value) for value in stage.inputs])
+        parts = f"{self.share('backward', runner.compiled)}, [{', '.join(operands)}], {targets}"
+        (loss,) = stage.outputs
+        self.names[loss] = self.spend(loss, stage.name, f"{self.share('pending', PendingBackward)}({parts})")
+
+    def spend(self, value: Value, name: str, pending: str, inputs: Sequence[int] = ()) -> str:
+        source, leaf = self.name(value), self.share("unread_leaf", torch.empty((), requires_grad=True))
+        links = ", ".join([leaf, *(self.name(InputNow(index)) for index in inputs)])
+        self.set_grad(True)
+        return self.assign("spent", f"{self.share('spend', spend_function(name))}(({source}, {pending}), {links})")
 
     def call_forward(self, forward: Callable[..., object]) -> None:
         if self.differentiable:
@@ -157,7 +189,7 @@ class _Writer(FunctionWriter):
         """The variable that holds `value`, which is computed here if it has not been."""
         if isinstance(value, InputNow):
             return self.split.inputs[value.index].name
-        if isinstance(value, Result):
+        if isinstance(value, Result) and value not in self.names:
             return self.results[value.position].name
         if value not in self.names:
             self.names[value] = self.compute(value)
@@ -173,9 +205,7 @@ class _Writer(FunctionWriter):
             suffix = ".requires_grad_()" if value.requires_grad else ""
             return self.assign("detached", f"{self.name(value.source)}.detach(){suffix}")
         if isinstance(value, Spent):
-            source, leaf = self.name(value.source), self.share("unread_leaf", torch.empty((), requires_grad=True))
-            self.set_grad(True)
-            return self.assign("spent", f"{self.share('spend', spend_function(value.name))}([{source}], {leaf})")
+            return self.spend(value.source, value.name, "None", value.inputs)
         if isinstance(value, StandIn):
             blank = self.share("blank", torch.zeros((), dtype=value.dtype, device=value.device))
             return self.assign("stand_in", f"{blank}.expand({self.text(list(value.shape))}).detach()")

@@ -121,7 +121,7 @@ class Watch:
         unit.seconds += seconds
         boundary.count += 1
         boundary.seconds += seconds
-        return _without_parameters(optimizer) if is_done else optimizer, lambda: loss
+        return steps.with_groups(optimizer, []) if is_done else optimizer, lambda: loss
 
     def _program_of(self, target: object) -> CapturedProgram:
         program = self._found.get(target)
@@ -135,12 +135,6 @@ class Watch:
         if timesheet := this_thread.timesheet:
             timesheet.on_reaching(program.unit)
         return program
-
-
-def _without_parameters(optimizer: Optimizer) -> Optimizer:
-    idle = object.__new__(type(optimizer))
-    vars(idle).update(vars(optimizer), param_groups=[])
-    return idle
 
 
 def _users_line() -> Origin | None:

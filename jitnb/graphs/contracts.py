@@ -124,6 +124,20 @@ class CompiledGraph:
             check((contract.handed_over or {}).get(position), f"input {position} is overwritten without permission")
 
 
+# Runs a graph for many rows of tensors in one launch. It takes them row after row, each row's length, and the floats.
+RunForMany = Callable[[Sequence[torch.Tensor], Sequence[int], Sequence[float]], None]
+
+
+@dataclass(frozen=True)
+class RowOrder:
+    """Which of a row's tensors and which of the floats a launcher takes, in its own order."""
+
+    width: int  # of a row
+    floats: int
+    tensors: Sequence[int]
+    numbers: Sequence[int]
+
+
 AtenCompiler = Callable[[AtenGraph], CompiledGraph]
 # What users write: from a module and its fake inputs to a function of the real inputs.
 GraphCompiler = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]

@@ -18,6 +18,10 @@ HIDDEN_WRITES = dict.fromkeys(
 )
 
 
+def backward_follows(loss: torch.Tensor, *spent: torch.Tensor) -> None:
+    """Ends a captured graph after which `loss.backward()` is called at once, and frees the history of `spent` too."""
+
+
 def is_random(target: object) -> bool:
     """Whether it may draw from torch's generator. Attention counts, because of its dropout."""
     return isinstance(target, OpOverload) and torch.Tag.nondeterministic_seeded in target.tags

@@ -1,5 +1,8 @@
-"""`optimizer.step()` in compiled code: torch's elementwise optimizers update each parameter with one kernel."""
+"""What follows `backward()` in a training step: clipping, the optimizer's step and a moving average of the weights.
 
-from jitnb.optimizers.stepping import FusedSteps
+Each gets one kernel that serves every parameter, so the time to compile it does not grow with the model.
+"""
+
+from jitnb.optimizers.entry import FusedSteps
 
 __all__ = ["FusedSteps"]

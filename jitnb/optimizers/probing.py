@@ -15,10 +15,12 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
+
+from jitnb.optimizers.formulas import Counter, Formula, FormulaWriter, Number
 
 COUNTERS = frozenset({"step", "mu", "mu_product", "eta"})  # the entries of a state that hold one number
 
@@ -75,13 +77,12 @@ class Arithmetic:
         return operands[0]
 
 
-@dataclass(frozen=True)
-class Update:
+class Update(NamedTuple):
     """What the next step does to each parameter of a group that is at one point of its training."""
 
     arithmetic: Arithmetic
     numbers: Sequence[float]
-    counters: Mapping[str, torch.Tensor]  # as they are after the step
+    counters: Mapping[str, torch.Tensor | float]  # as they are after the step
     new_buffers: Mapping[str, float]  # that a first step makes, with what they are filled with
 
 
@@ -90,7 +91,7 @@ class _Notes:
     tensors: int  # the slots that have been given out
     fills: list[float] = field(default_factory=list)  # of the last of them, which the step itself makes
     calls: list[Call] = field(default_factory=list)
-    numbers: list[float] = field(default_factory=list)
+    numbers: list[Any] = field(default_factory=list)
 
     def add(self, function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> Slot:
         keywords = tuple((name, self._operand(each)) for name, each in kwargs.items())
@@ -107,8 +108,8 @@ class _Notes:
             return value.slot
         if isinstance(value, torch.Tensor) and not value.ndim and value.is_cpu:  # a counter, or a learning rate
             value = value.item()
-        if isinstance(value, float):
-            self.numbers.append(float(value))
+        if isinstance(value, float | Number):
+            self.numbers.append(value if isinstance(value, Number) else float(value))
             return Slot("number", len(self.numbers) - 1)
         if value is None or isinstance(value, int | torch.memory_format):
             return value
@@ -140,8 +141,11 @@ class _Probe:
     def __torch_function__(
         cls, function: Callable[..., object], _types: object, args: Sequence[object], kwargs: dict | None = None
     ) -> object:
-        if function is torch.is_complex:
-            return False
+        if function is torch.is_complex or function is torch.is_floating_point:
+            return function is torch.is_floating_point
+        if function.__name__.startswith("_foreach_"):  # on lists of one probe
+            operands = [each[0] if isinstance(each, list) else each for each in args]
+            return [getattr(operands[0], function.__name__.removeprefix("_foreach_"))(*operands[1:], **kwargs or {})]
         if function is torch.zeros_like or function is torch.full_like:
             like: _Probe = args[0]  # type: ignore[assignment]
             return _Probe(like.notes, like.notes.new_buffer(float(args[1]) if args[1:] else 0.0), like)  # type: ignore[arg-type]
@@ -165,8 +169,31 @@ def with_groups(optimizer: Optimizer, groups: list[dict[str, object]]) -> Optimi
     return other
 
 
+def arithmetic_of(function: Callable[..., object], like: torch.Tensor) -> tuple[Arithmetic, list[float]] | None:
+    """Of a function that takes two tensors and updates the first, with its numbers. None if it is not elementwise."""
+    notes = _Notes(2)
+    try:
+        function(*(_Probe(notes, Slot("tensor", index), like) for index in range(2)))
+    except NotElementwise:
+        return None
+    return Arithmetic((), tuple(notes.calls)), notes.numbers
+
+
+def formula_for(
+    optimizer: Optimizer, group: Mapping[str, object], param: torch.Tensor, state: Mapping[str, object], update: Update
+) -> Formula | None:
+    """For the numbers of `update` and of later steps like it. None if the step does more to them than arithmetic."""
+    writer, names = FormulaWriter(), [name for name in state if name in COUNTERS]
+    counters = {name: writer.counter(place, state[name]) for place, name in enumerate(names)}  # type: ignore[arg-type]
+    found = next_update(optimizer, writer.settings(group), param, {**state, **counters})
+    if not found or found.arithmetic != update.arithmetic or found.new_buffers or list(found.counters) != names:
+        return None
+    after: list[Any] = list(found.counters.values())
+    return writer.finish(found.numbers, after) if all(type(each) is Counter for each in after) else None
+
+
 def next_update(
-    optimizer: Optimizer, group: Mapping[str, object], param: torch.Tensor, state: Mapping[str, torch.Tensor]
+    optimizer: Optimizer, group: Mapping[str, object], param: torch.Tensor, state: Mapping[str, Any]
 ) -> Update | None:
     """None if the step is not elementwise. Nothing is changed."""
     if group.get("foreach") and group.get("nesterov"):  # unlike the probed step, that one writes to the gradients
@@ -175,7 +202,7 @@ def next_update(
     notes = _Notes(2 + len(buffers))
     probe, grad, *held = (_Probe(notes, Slot("tensor", index), param) for index in range(notes.tensors))
     probe.grad = grad
-    counters = {name: each.clone() for name, each in state.items() if name in COUNTERS}
+    counters = {name: x.clone() if type(x) is torch.Tensor else x for name, x in state.items() if name in COUNTERS}
     stand_in = with_groups(optimizer, [{**group, "params": [probe], "foreach": False}])
     stand_in.state = defaultdict(dict, {probe: counters | dict(zip(buffers, held))})
     try:

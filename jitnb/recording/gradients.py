@@ -10,8 +10,9 @@ have a say in its result, or can tell that it ran there:
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch.autograd.function import BackwardCFunction
@@ -19,7 +20,7 @@ from torch.autograd.graph import Node
 
 from jitnb.recording.inputs import Inputs
 from jitnb.recording.refusal import Refusal
-from jitnb.torch_private import Arguments, Keywords, autograd_history, is_freed, pytree, storage_id
+from jitnb.torch_private import Arguments, Keywords, autograd_history, has_saved, is_freed, pytree, storage_id
 
 _SIGNATURE = inspect.signature(torch.autograd.grad)
 _INPUT_HISTORY = "torch::autograd::Error"  # the node that stands for all that lies behind an input
@@ -57,16 +58,30 @@ def shows_leaf(results: Sequence[torch.Tensor], leaf: torch.Tensor) -> bool:
     )
 
 
-def shows_freed_history(results: Sequence[torch.Tensor], inputs: Inputs) -> bool:
+def spent_by_backward(loss: torch.Tensor, results: Sequence[torch.Tensor], inputs: Inputs) -> list[torch.Tensor] | None:
+    """The other differentiable results, if `loss.backward()` leaves each history good for nothing but an error."""
+    history = autograd_history([loss.grad_fn])
+    will_be_freed = functools.cache(lambda node: node in history and has_saved(node))
+    differentiable = [each for each in results if each.requires_grad]
+    are_spent = all(_has_freed(each, will_be_freed) for each in differentiable)
+    if not (loss.requires_grad and are_spent) or shows_freed_history(results, inputs, will_be_freed):
+        return None
+    return [each for each in differentiable if each is not loss]
+
+
+def _has_freed(tensor: torch.Tensor, is_freed: Callable[[Node], bool]) -> bool:
+    return any(map(is_freed, autograd_history([tensor.grad_fn])))
+
+
+def shows_freed_history(
+    results: Sequence[torch.Tensor], inputs: Inputs, is_freed: Callable[[Node], bool] = is_freed
+) -> bool:
     """Whether the caller could learn more from a freed history than that differentiating it raises an error.
 
     A result may have such a history if every way back from it to a tensor that the caller has meets a freed node.
     """
     sources = [source.fake for source in inputs.tensors]
-    freed = set(filter(is_freed, autograd_history(each.grad_fn for each in (*results, *sources))))
-    if not freed:
-        return False
-    has_freed = lambda tensor: not freed.isdisjoint(autograd_history([tensor.grad_fn]))
+    has_freed = functools.partial(_has_freed, is_freed=is_freed)
     if any(map(has_freed, sources)):
         return True
     for result in filter(has_freed, results):
@@ -74,19 +89,19 @@ def shows_freed_history(results: Sequence[torch.Tensor], inputs: Inputs) -> bool
         if any(each.requires_grad and storage_id(each) == storage_id(result) for each in others):
             return True
         visible = {each.grad_fn for each in others}
-        for node in _behind(result.grad_fn, freed):
+        for node in _behind(result.grad_fn, is_freed):
             is_leaf_input = id(getattr(node, "variable", None)) in inputs.by_fake
             if is_leaf_input or node in visible or node.name() == _INPUT_HISTORY:
                 return True
     return False
 
 
-def _behind(root: Node, freed: set[Node]) -> set[Node]:
+def _behind(root: Node, is_freed: Callable[[Node], bool]) -> set[Node]:
     """The nodes that a gradient reaches from `root` without running a freed one."""
     found: set[Node] = set()
     pending = [root]
     while pending:
-        if (node := pending.pop()) not in freed:
+        if not is_freed(node := pending.pop()):
             fresh = {following for following, _ in node.next_functions if following is not None} - found
             found |= fresh
             pending += fresh

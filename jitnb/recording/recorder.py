@@ -15,13 +15,14 @@ from torch import fx
 
 from jitnb.graphs.contracts import CapturedGraph
 from jitnb.graphs.notes import annotate, value_of
+from jitnb.graphs.operators import backward_follows
 from jitnb.graphs.readings import READ, Reading, checked_size
 from jitnb.journal.origin import Origin
 from jitnb.recording import modes, operator_warnings, rewrites, rules
 from jitnb.recording.data import DataMode
 from jitnb.recording.effects import Effects, stops_saving_before
 from jitnb.recording.findings import DataSite, Findings, float_arithmetic
-from jitnb.recording.gradients import check_gradient_call, shows_freed_history
+from jitnb.recording.gradients import check_gradient_call, shows_freed_history, spent_by_backward
 from jitnb.recording.graph import GraphBuilder, plain_arguments
 from jitnb.recording.inputs import Inputs, TensorInput
 from jitnb.recording.patches import Patches
@@ -411,6 +412,20 @@ class Recorder:
             raise Refusal("new_leaf", "requires_grad_")
         _call_torch(torch.Tensor.requires_grad_, (fake,), {})
         self._graph.add_operator(torch.Tensor.requires_grad_, (fake,), {}, fake, origin)
+
+    def expect_backward(self, loss: FakeTensor, origin: Origin) -> None:
+        """The graph is to end here, and `loss.backward()` follows. It says so if nothing could tell the difference."""
+
+        def promise(results: Sequence[FakeTensor]) -> None:
+            if (spent := spent_by_backward(loss, results, self._inputs)) is not None:
+                self._graph.add_node(backward_follows, (loss, *spent), {}, None, origin)
+
+        self.before_finish.append(promise)
+
+    @property
+    def has_history(self) -> bool:
+        """Whether a forward pass is under way in the graph."""
+        return bool(self.ops) and any(each.requires_grad and each.kind == "parameter" for each in self._inputs.tensors)
 
     def shows_freed_history(self, results: Sequence[FakeTensor]) -> bool:
         return shows_freed_history(results, self._inputs)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import jitnb
 from tests.autograd.harness import agree, leaf
 
 
@@ -120,3 +121,14 @@ def test_a_shared_result_that_its_operator_saves():
         return curvature, torch.autograd.grad(curvature.square().sum(), [x, u])
 
     agree(scenario)
+
+
+@pytest.mark.parametrize("makes_leaf", [False, True])
+def test_a_second_call_on_a_freed_history_raises_eagers_error(makes_leaf):
+    def function(w):
+        w = w.detach().requires_grad_() if makes_leaf else w
+        y = w.sin().sum()
+        return torch.autograd.grad(y, w), torch.autograd.grad(y, w, allow_unused=True)
+
+    with pytest.raises(RuntimeError, match="a second time"):
+        jitnb.compile(function, backend="check")(leaf(3))

@@ -207,3 +207,16 @@ def test_a_view_of_a_view_has_its_history_from_the_base_once_that_is_written():
         return flat.grad, x.grad
 
     agree(scenario)
+
+
+@pytest.mark.parametrize("select", [lambda x, mask: x[mask], torch.masked_select])
+@pytest.mark.parametrize("is_input", [True, False])
+def test_a_mask_that_is_overwritten_before_the_backward_raises(select, is_input):
+    def function(x, mask):
+        mask = mask if is_input else ~mask
+        return select(x, mask).sum(), mask
+
+    loss, mask = jitnb.compile(function, fullgraph=True)(leaf(5), torch.arange(5) < 3)
+    mask.logical_not_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -247,3 +247,18 @@ def test_nothing_outlives_the_last_pass():
         finally:
             gc.enable()
     assert graphs()
+
+
+@pytest.mark.parametrize("is_view", [False, True])
+def test_the_zero_gradient_of_an_overwritten_view_can_be_differentiated(is_view):
+    def function(x, w):
+        overwritten = (x if is_view else x.sin()).t().zero_()
+        return (overwritten * w).exp()
+
+    def scenario(compile):
+        x, w = leaf(3, 3), leaf(3, 3)
+        y = compile(function)(x.cos().t(), w)
+        (slope,) = torch.autograd.grad((y * y * w).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.sum(), [x, w], allow_unused=True)
+
+    agree(scenario)

@@ -111,7 +111,48 @@ def test_an_interrupt_while_the_kernel_is_compiled_leaves_no_half_made_state(mon
     jitnb.reset()
     param = nn.Parameter(torch.ones(4))
     param.grad, optimizer = torch.ones(4), make_optimizer([param])
-    monkeypatch.setattr("jitnb.optimizers.stepping._capture", interrupt)
+    monkeypatch.setattr("jitnb.optimizers.kernels._capture", interrupt)
     with pytest.raises(KeyboardInterrupt):
         jitnb.compile(lambda: optimizer.step())()
     assert not optimizer.state and torch.equal(param, torch.ones(4))
+
+
+def test_a_steady_step_is_one_launch_and_runs_none_of_torchs_python(monkeypatch):
+    params = [nn.Parameter(torch.ones(size)) for size in (3, 1, 5)]
+    optimizer, calls = optim.AdamW(params), []
+    for param in params:
+        param.grad = torch.ones_like(param)
+    step = jitnb.compile(lambda: optimizer.step())
+    for _ in range(4):
+        step()
+    monkeypatch.setattr("jitnb.optimizers.stepping.next_update", None)
+    optimizer.param_groups[0]["lr"] = 0.5
+    with monkeypatch.context() as patch:
+        patch.setattr("jitnb.optimizers.kernels.increment_versions", calls.append)  # only a launch for many calls it
+        step()
+    assert calls and optimizer.state[params[1]]["step"] == 5
+
+
+@pytest.mark.parametrize("make_optimizer", [optim.Adam, optim.NAdam, partial(optim.SGD, momentum=0.9)])
+def test_changes_between_steady_steps_are_followed(make_optimizer):
+    def scenario(compile):
+        params = [nn.Parameter(torch.randn(2, 3)) for _ in range(3)]
+        optimizer = make_optimizer(params, lr=0.1)
+        group, step = optimizer.param_groups[0], compile(lambda: optimizer.step())
+        changes = [
+            lambda: group.update(weight_decay=0.5),
+            lambda: group.update(weight_decay=0.0, maximize=True),
+            lambda: setattr(params[0], "grad", None),
+            lambda: setattr(params[1], "grad", torch.randn(3, 2).t()),
+            lambda: optimizer.state[params[2]].clear(),
+            lambda: group.update(lr=torch.tensor(0.01)),
+        ]
+        for change in changes:
+            for turn in range(5):
+                for param in params:
+                    param.grad = torch.randn(2, 3)
+                change() if turn == 3 else None
+                step()
+        return params, [each._version > 20 for each in params], optimizer.state_dict()["state"]
+
+    assert fused(agree(scenario, "cpu", fullgraph=False))

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from jitnb.backends.cpu.native import Compilation, provide_symbol
 from jitnb.backends.cpu.openmp import find_pool
 from jitnb.backends.cpu.team import Workspace
 from jitnb.errors import FailedAfterWrite, KernelError
+from jitnb.graphs.contracts import RowOrder, RunForMany
 from jitnb.loops.ir import Buffer, Size
 from jitnb.loops.target import MOST_POINTS, TOO_LARGE, Run
 from jitnb.torch_private import TensorBase
@@ -38,6 +40,16 @@ class NativeStep(NamedTuple):
     address: int
     arguments: Sequence[Buffer | sympy.Symbol | int]  # an int is the address of a shared function
     may_use_threads: bool
+
+
+class _Owner(NamedTuple):
+    """The `self` of a launcher, which reads only the first item."""
+
+    table: int
+    kept_alive: object
+    run: Run
+    steps: Sequence[NativeStep]
+    repeats: list[list[Clock]]  # of each step, in launches for many rows
 
 
 class _Term(NamedTuple):
@@ -156,13 +168,40 @@ def make_launch(run: Run, steps: Sequence[NativeStep], code: object) -> tuple[Ca
         clocks=ctypes.addressof(clocks),
     )
     new_builtin = _python_api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    owner = (ctypes.addressof(plan), plan, table, clocks, code, runtime)
+    owner = _Owner(ctypes.addressof(plan), (plan, table, clocks, code, runtime), run, steps, [[] for _ in steps])
     launch = new_builtin(ctypes.addressof(runtime.method), owner, None)
-    return launch, [functools.partial(_read_clock, clocks, position) for position in range(len(steps))]
+    return launch, [functools.partial(_read_clock, clocks, *each) for each in enumerate(owner.repeats)]
 
 
-def _read_clock(clocks: Any, step: int) -> tuple[int, float]:
-    return clocks[2 * step], load_runtime().seconds(clocks[2 * step + 1])
+def _read_clock(clocks: Any, step: int, repeats: list[Clock]) -> tuple[int, float]:
+    own = clocks[2 * step], load_runtime().seconds(clocks[2 * step + 1])
+    return functools.reduce(lambda a, b: (a[0] + b[0], a[1] + b[1]), (clock() for clock in repeats), own)
+
+
+def launch_for_rows(launch: object, order: RowOrder) -> RunForMany | None:
+    """The same steps for each of many rows, as one longer table. None for another target's launcher."""
+    owner = getattr(launch, "__self__", None)
+    if type(owner) is not _Owner or not isinstance(owner.run.arena_bytes, int):
+        return None
+    run = owner.run
+
+    @functools.cache
+    def launcher(count: int) -> Callable[..., None]:
+        tensors: list[Any] = [object() for _ in range(count * order.width)]
+        lengths, floats = ([sympy.Dummy() for _ in range(size)] for size in (count, order.floats))
+        steps = []
+        for row in range(count):
+            passed = [tensors[row * order.width + each] for each in order.tensors]
+            passed += [lengths[row], *(floats[each] for each in order.numbers)]
+            own = dict(zip((*run.tensors, *run.integers, *run.floats), passed, strict=True))
+            steps += [step._replace(arguments=[own.get(x, x) for x in step.arguments]) for step in owner.steps]
+        whole = replace(run, steps=run.steps * count, tensors=tensors, integers=lengths, floats=floats, counts=())
+        launch, clocks = make_launch(whole, steps, owner)
+        for position, repeats in enumerate(owner.repeats):
+            repeats += clocks[position :: len(run.steps)]
+        return launch
+
+    return lambda tensors, lengths, numbers: launcher(len(lengths))(*tensors, *lengths, *numbers)
 
 
 class _Terms:

@@ -39,21 +39,21 @@ class CompiledRun:
     def __init__(self, run: Run, hints: Hints, device: Device, autotune: bool) -> None:
         self.kernels = [step for step in run.steps if isinstance(step, Kernel)]
         self.clocks = [device.new_clock() for _ in self.kernels]
-        self._run, self._device, self._autotune = run, device, autotune
+        self.run, self.device, self._autotune = run, device, autotune
         self._has_scatter = any(store.collides for kernel in self.kernels for store in kernel.stores)
-        self._hints = hints
+        self.hints = hints
         self._sources: dict[tuple[Kernel, GridLayout], KernelSource] = {}
         self._plans: dict[tuple[Any, ...], LaunchPlan] = {}
         with device.selected(), suppress(KernelError):  # a launch raises it again
             self._plan([0] * len(run.tensors), tuple(hints[symbol] for symbol in run.integers))
 
     def __call__(self, *arguments: Any) -> None:
-        count, device = len(self._run.tensors), self._device
+        count, device = len(self.run.tensors), self.device
         addresses = [tensor.data_ptr() for tensor in arguments[:count]]
         if 0 in addresses and any(tensor.numel() and not tensor.data_ptr() for tensor in arguments[:count]):
             raise KernelError("a kernel was given a tensor that has elements but no memory")
         with device.selected():
-            plan = self._plan(addresses, arguments[count : count + len(self._run.integers)])
+            plan = self._plan(addresses, arguments[count : count + len(self.run.integers)])
             values = [*addresses, *arguments[count:]]
             if plan.offsets:
                 # PyTorch's allocator reuses memory in stream order, so this may be freed before the kernels have run.
@@ -64,7 +64,7 @@ class CompiledRun:
                 clock.run(perform, launches, values)
 
     def _plan(self, addresses: list[int], integers: tuple[int, ...]) -> LaunchPlan:
-        misaligned = tuple([buffer for buffer, address in zip(self._run.tensors, addresses) if address % 16])
+        misaligned = tuple([buffer for buffer, address in zip(self.run.tensors, addresses) if address % 16])
         key = (integers, misaligned, self._has_scatter and torch.are_deterministic_algorithms_enabled())
         plan = self._plans.get(key)
         if plan is None:
@@ -74,10 +74,10 @@ class CompiledRun:
         return plan
 
     def _make_plan(self, integers: tuple[int, ...], misaligned: tuple[Buffer, ...], deterministic: bool) -> LaunchPlan:
-        run, device = self._run, self._device
+        run, device = self.run, self.device
         sizes: Hints = dict(zip(run.integers, integers))
-        if sizes.items() <= self._hints.items():
-            sizes = self._hints  # these also have the symbols that only a buffer's length needs
+        if sizes.items() <= self.hints.items():
+            sizes = self.hints  # these also have the symbols that only a buffer's length needs
         if any(estimate(count, sizes) >= MOST_POINTS for count in run.counts):
             raise KernelError(TOO_LARGE)
         given: list[Slot] = [*run.tensors, *run.integers, *run.floats, *run.arena]

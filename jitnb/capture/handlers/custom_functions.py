@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.autograd.function import once_differentiable
 
+from jitnb.ambient import has_dual_level
 from jitnb.capture.breaks import KINDS, Break, Hint, RegionBreak
 from jitnb.capture.bytecode.instructions import EMPTY
 from jitnb.capture.bytecode.machine import Raised
@@ -101,6 +102,8 @@ def _apply(t: Tracer, cls: Traced, /, *args: Traced, **kwargs: Traced) -> Any:
     with _or_natively(t, "custom_function", f"{real_class(cls).__name__}.apply"):
         if kwargs:
             raise _Untraceable("is passed keyword arguments", Hint.PLAIN_FUNCTION)
+        if has_dual_level():
+            raise _Untraceable("is applied where tensors may have tangents")
         args = tuple(map(t.resolve, args))
         if any(type(each) is Object and issubclass(each.kind, torch.Tensor) for each in args):
             raise Break("unsupported_tensor")

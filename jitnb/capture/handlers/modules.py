@@ -131,15 +131,12 @@ _NATIVE = {
     print: "print",
     markers.graph_break: "requested",
     "torch._dynamo.decorators.graph_break": "requested",
-    torch.Tensor.backward: "backward",
     torch.autograd.backward: "backward",
     torch.Tensor.register_hook: "backward_hook",
     torch.Tensor.register_post_accumulate_grad_hook: "backward_hook",
     "torch.utils.data.dataloader.DataLoader.__iter__": "outside_iterator",
-    nn.Module.zero_grad: "optimizer",
     "torch.nn.utils.clip_grad._no_grad.<locals>._no_grad_wrapper": "optimizer",  # `clip_grad_norm_` and its like
     stand_ins.step: "optimizer",
-    stand_ins.zero_grad: "optimizer",
     "torch.optim.optimizer.Optimizer.profile_hook_step.<locals>.wrapper": "optimizer",
 }
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from jitnb.capture.breaks import Break, native
+from jitnb.capture.breaks import Break, Restart, native
 from jitnb.capture.bytecode.instructions import EMPTY, Op
 from jitnb.capture.handlers import operands, subclasses
 from jitnb.capture.handlers.operands import CHECK_AT_LINE, NotAnOperand, refusals_as_breaks
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
 
 _CLEARED = "its gradient is cleared"  # in the tracer's memo, with the id of an input's fake
+CLEARED_AT = "the step of a zero_grad()"  # in the memo too
 _METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
@@ -90,6 +91,8 @@ def find_attribute(t: Tracer, tensor: Traced, name: str) -> Any:
         raise native("reads an attribute of tensors that has been replaced")
     if name == "grad" and (_CLEARED, id(tensor)) in t.memo:
         return None
+    if name == "grad" and CLEARED_AT in t.memo:  # it must have taken place by now
+        raise Restart(t.memo[CLEARED_AT], Break("optimizer"))
     if found and name == "grad" and (found[0].is_leaf or found[0].retains_grad):
         return t.outside.read(found[0].grad, "{0}.grad", found[1])
     if member is EMPTY:

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from jitnb.ambient import has_dual_level
 from jitnb.capture.breaks import KINDS, Break, Restart
 from jitnb.capture.bytecode import primitives
 from jitnb.capture.bytecode.machine import Raised
@@ -143,6 +144,8 @@ def _transform(t: Tracer, trees: _Trees, name: str, apply: Apply, function: Trac
     recorder = t.recorder
     if not recorder.can_transform:
         raise _Untraceable("is called in a checkpoint or an autograd.Function")
+    if has_dual_level():
+        raise _Untraceable("is called in a dual_level block")
     if name != "vmap" and operands.record(t, torch.is_inference_mode_enabled, (), {}):
         raise _Untraceable("takes a derivative in inference mode")
     transforms.load_rules(name)

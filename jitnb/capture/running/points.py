@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import torch
 from torch.optim import Optimizer
 
-from jitnb.ambient import AutocastState, RandomState
+from jitnb.ambient import AutocastState, RandomState, close_dual_level
+from jitnb.autograd.spent import backward_directly
 from jitnb.capture import limits
 from jitnb.capture.breaks import UNWATCHED
 from jitnb.capture.bytecode.instructions import FUNCTION, HANDLING
-from jitnb.capture.handlers import stand_ins, tensors
+from jitnb.capture.handlers import stand_ins, steps, tensors
 from jitnb.capture.ownership import is_our_file
 from jitnb.capture.running import native
 from jitnb.capture.running.diversions import Handover
@@ -35,11 +37,20 @@ if TYPE_CHECKING:
     from jitnb.capture.running.program import CapturedProgram
 
 
+_BACKWARD = torch.Tensor.backward
+
+
 class OptimizerSteps(Protocol):
     def may_fuse(self, optimizer: Optimizer, options: Options) -> bool: ...
 
     def __call__(self, optimizer: Optimizer, options: Options, unit: Unit, boundary: BreakRecord) -> bool:
         """Do what `optimizer.step()` does, or do nothing and return False."""
+
+    def in_place_of(
+        self, function: object, options: Options, unit: Unit, boundary: BreakRecord
+    ) -> Callable[..., object] | None: ...
+
+    def with_groups(self, optimizer: Optimizer, groups: list[dict[str, object]]) -> Optimizer: ...
 
 
 class Point:
@@ -173,6 +184,8 @@ class NativeCall:
                 result = None
             else:
                 callee, args, kwargs = native.unspread(callee, args, kwargs)
+                if record.kind in ("backward", "optimizer"):
+                    callee = self._quicker(callee, args, kwargs)
                 if not self.through and (outer := self.site.enter(callee)):
                     args, kwargs = self.site.hand_over(callee, args, kwargs)
                 handling = [state[each] for each in self.handling] if self.handling else ()
@@ -201,6 +214,19 @@ class NativeCall:
         else:
             self.program.report_break(self.record)
 
+    def _quicker(self, callee: object, args: Sequence[object], kwargs: dict[str, object]) -> object:
+        """For the other calls of a training step: a function that does the same, or else the callee itself."""
+        function, owner = (callee.__func__, callee.__self__) if type(callee) is MethodType else (callee, None)
+        program, quicker = self.program, None
+        if function is _BACKWARD:
+            quicker = None if args or kwargs or owner is None else backward_directly
+        elif function is stand_ins.zero_grad:
+            is_plain = not args and (not kwargs or kwargs == {"set_to_none": True}) and steps.clears_plainly(owner)
+            quicker = steps.clear_gradients if is_plain else None
+        elif program.step_optimizer and type(function) is FunctionType:
+            quicker = program.step_optimizer.in_place_of(function, program.options, program.unit, self.record)
+        return callee if quicker is None else quicker if owner is None else MethodType(quicker, owner)
+
     def _stepped_by_compiled_optimizer(self, callee: object, args: Sequence[object], kwargs: dict[str, object]) -> bool:
         step, options = self.program.step_optimizer, self.program.options
         if not step or args or kwargs or getattr(callee, "__func__", None) is not stand_ins.step:
@@ -223,6 +249,7 @@ class Redo:
     def run(self, error: BaseException, random_state: RandomState | None, *state: object) -> Any:
         torch.set_grad_enabled(self.grad_mode)
         self.autocast.restore()
+        close_dual_level()
         if isinstance(error, FailedAfterWrite):
             return self.point.interrupt(error.__cause__ or error, state)
         if not isinstance(error, Exception) or is_from_signal_handler(error):

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from jitnb.ambient import close_dual_level
 from jitnb.capture import advice, limits, policy
 from jitnb.capture.breaks import KINDS, Break, Hint, RegionBreak, Restart, native
 from jitnb.capture.bytecode.instructions import DONE, EMPTY, FUNCTION, Op
@@ -111,6 +112,12 @@ class Tracer(Machine):
         self._located: tuple[int, Origin, Place] | None = None
 
     def trace(self, shape: Shape, state: Sequence[object], name: str) -> Stop:
+        try:
+            return self._trace(shape, state, name)
+        finally:
+            close_dual_level()
+
+    def _trace(self, shape: Shape, state: Sequence[object], name: str) -> Stop:
         self._load(shape, state, name)
         self.start = origin_of(self.frames)
         try:

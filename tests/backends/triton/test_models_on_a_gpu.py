@@ -150,3 +150,19 @@ def test_rms_norm_fuses():
 
     agree(scenario, "auto")
     assert not kernels("library")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_optimizers_step_is_one_launch(simulated, dtype):
+    def scenario(compile):
+        params = [nn.Parameter(torch.randn(shape, dtype=dtype)) for shape in [(700, 3), (), (5,), (2, 2)]]
+        optimizer = torch.optim.AdamW(params, 0.1)
+        step = compile(lambda: optimizer.step())
+        for _ in range(3):
+            for param in params:
+                param.grad = torch.randn_like(param)
+            step()
+        return params
+
+    agree(scenario, "triton", fullgraph=False)
+    assert simulated.launches == 3 and not simulated.waits

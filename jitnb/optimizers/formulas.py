@@ -1,0 +1,121 @@
+"""Writes down how an optimizer works out its numbers, so that its Python need not be run again at every step.
+
+The step is probed once with stand-ins for the group's floats and for the counters. They note the arithmetic that is
+done on them, and each comparison becomes a guard. For SGD with momentum that gives
+
+    def formula(group, counters):
+        lr = group["lr"]; ...
+        if not (weight_decay != 0) is False: return None
+        return [momentum, -lr], []
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import c_float
+
+import torch
+
+from jitnb.writing import FunctionWriter
+
+# From a group and the counters' values to the kernel's numbers and the counters' new values. None if it does not apply.
+Formula = Callable[[Mapping[str, object], Sequence[float]], tuple[list[float], list[float]] | None]
+
+
+class Number:
+    """Stands for a float. It is no subclass of one, so that a use which it cannot note fails."""
+
+    def __init__(self, writer: FormulaWriter, code: str, value: float) -> None:
+        self.writer, self.value = writer, value
+        self.name = writer.assign("number", code)
+
+    def __neg__(self) -> Number:
+        return Number(self.writer, f"-{self.name}", -self.value)
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+
+def _operation(name: str, sign: str, is_reflected: bool = False) -> Callable[[Number, Number | float], Number | bool]:
+    def apply(number: Number, other: Number | float) -> Number | bool:
+        writer, operands = number.writer, (other, number) if is_reflected else (number, other)
+        if not all(type(each) in (Number, int, float) for each in operands):
+            return NotImplemented
+        code = f" {sign} ".join(map(writer.text, operands))
+        result = getattr(operator, name)(*(getattr(each, "value", each) for each in operands))
+        if isinstance(result, float):
+            return Number(writer, code, result)
+        writer.require(code if result else f"not {code}")
+        return bool(result)
+
+    return apply
+
+
+for _name, _sign in {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "pow": "**"}.items():
+    setattr(Number, f"__{_name}__", _operation(_name, _sign))
+    setattr(Number, f"__r{_name}__", _operation(_name, _sign, is_reflected=True))
+for _name, _sign in {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items():
+    setattr(Number, f"__{_name}__", _operation(_name, _sign))
+
+
+class Counter:
+    """Stands for a float32 tensor with one element. torch's optimizers check that it is a tensor."""
+
+    __class__ = torch.Tensor  # type: ignore[assignment]
+
+    def __init__(self, number: Number) -> None:
+        self.number = number
+
+    def item(self) -> Number:
+        return self.number
+
+    def __iadd__(self, other: Number | float) -> Counter:
+        self.number = self._rounded(self.number + self._rounded(other))  # type: ignore[operator]
+        return self
+
+    def __imul__(self, other: Number | float) -> Counter:
+        self.number = self._rounded(self.number * self._rounded(other))  # type: ignore[operator]
+        return self
+
+    def _rounded(self, number: Number | float) -> Number:
+        writer = self.number.writer
+        code = f"{writer.share('c_float', c_float)}({writer.text(number)}).value"
+        return Number(writer, code, c_float(getattr(number, "value", number)).value)  # type: ignore[arg-type]
+
+
+class FormulaWriter(FunctionWriter):
+    def __init__(self) -> None:
+        super().__init__(["formula", "group", "counters"])
+
+    def require(self, condition: str) -> None:
+        self.line(f"if not ({condition}): return None")
+
+    def text(self, value: object) -> str:
+        return value.name if type(value) is Number else self.share("constant", value)
+
+    def settings(self, group: Mapping[str, object]) -> dict[str, object]:
+        """The group, with a stand-in for each float."""
+        self.require(f"len(group) == {len(group)}")
+        return {key: self._setting(f"group[{self.text(key)}]", group[key]) for key in group if "param" not in key}
+
+    def _setting(self, code: str, value: object) -> object:
+        if isinstance(value, float):
+            number = Number(self, code, value)
+            self.require(f"isinstance({number.name}, float)")
+            return number
+        if type(value) is tuple or type(value) is list:
+            self.require(f"len({code}) == {len(value)}")
+            return tuple(self._setting(f"{code}[{place}]", each) for place, each in enumerate(value))
+        if value is None or type(value) in (bool, int, str):
+            self.require(f"{code} is {self.text(value)}")
+            return value
+        return object()  # a tensor, say. If the step uses it, the probe fails
+
+    def counter(self, place: int, tensor: torch.Tensor) -> object:
+        return Counter(Number(self, f"counters[{place}]", tensor.item())) if tensor.dtype is torch.float32 else object()
+
+    def finish(self, numbers: Sequence[object], counters: Sequence[Counter]) -> Formula:
+        results = numbers, [each.number for each in counters]
+        self.line("return " + ", ".join(f"[{', '.join(map(self.text, each))}]" for each in results))
+        return self.define("formula", self.source("formula", ["group", "counters"]), "<jitnb optimizer's numbers>")

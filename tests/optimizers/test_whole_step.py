@@ -1,0 +1,230 @@
+"""`backward()` right after its forward pass, and the calls between it and the optimizer's step."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, optim
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+from torch.optim import swa_utils
+
+import jitnb
+from tests.autograd.harness import agree, leaf
+
+
+@pytest.fixture
+def trips(monkeypatch):
+    """The calls of the autograd engine."""
+    calls, run = [], torch.autograd._engine_run_backward
+
+    def counting(roots, *args, **kwargs):
+        if type(roots[0]) is torch.Tensor:  # and not a fake
+            calls.append(None)
+        return run(roots, *args, **kwargs)
+
+    monkeypatch.setattr(torch.autograd, "_engine_run_backward", counting)
+    return calls
+
+
+def message_of(call, *args):
+    with pytest.raises(RuntimeError) as caught:
+        call(*args)
+    return str(caught.value)
+
+
+def training(prepare=lambda model: None, after=lambda model: None, clears=True):
+    def scenario(compile):
+        model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3))
+        optimizer, kept = optim.Adam(model.parameters(), 0.1), prepare(model)
+
+        @compile
+        def step(x, y):
+            logits = model(x)
+            loss = F.cross_entropy(logits, y)
+            if clears:
+                optimizer.zero_grad()
+            loss.backward()
+            result = after(model)
+            optimizer.step()
+            return loss, logits, result
+
+        results = [step(torch.randn(6, 4), torch.randint(3, (6,))) for _ in range(4)]
+        gradients = [(each.grad, each.grad.stride(), each.grad._is_view()) for each in model.parameters()]
+        return results, gradients, model.state_dict(), optimizer.state_dict()["state"], kept and kept[0]
+
+    return scenario
+
+
+@pytest.mark.parametrize("clears", [True, False])
+def test_a_step_makes_no_trip_through_the_engine(trips, clears):
+    agree(training(clears=clears), "cpu", fullgraph=False)
+    assert len(trips) == 4  # eager's
+
+
+def tensor_hook(model):
+    model[0].weight.register_hook(lambda gradient: gradient * 2)
+
+
+def accumulation_hook(model):
+    model[0].bias.register_post_accumulate_grad_hook(lambda param: param.grad.add_(1) is None or None)
+
+
+def node_hook(model):
+    seen, node = [], torch.autograd.graph.get_gradient_edge(model[2].bias).node
+    node.register_prehook(lambda gradients: seen.append(gradients[0].clone()))
+    return seen, node
+
+
+def transposed_weight(model):
+    model[0].weight.data = model[0].weight.data.t().contiguous().t()
+
+
+@pytest.mark.parametrize("prepare", [tensor_hook, accumulation_hook, node_hook, transposed_weight])
+def test_the_engine_delivers_what_it_would_do_more_than_store(prepare):
+    agree(training(prepare), "cpu", fullgraph=False)
+
+
+def test_hooks_that_are_set_after_compiling_are_obeyed():
+    def scenario(compile):
+        w, packed = leaf(3), []
+        step = compile(lambda: w.sin().exp().sum().backward())
+        step()
+        handle = w.register_hook(torch.neg)
+        step()
+        handle.remove()
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: packed.append(0) or x, lambda x: x):
+            step()
+        return w.grad, bool(packed)
+
+    agree(scenario, "cpu", fullgraph=False)
+
+
+def test_two_leaves_do_not_share_one_gradient_and_an_outside_history_is_followed():
+    def scenario(compile):
+        a, b, c = leaf(3), leaf(3), leaf(3)
+        step = compile(lambda h: (a + b + h).sin().sum().backward())
+        step(c)
+        a.grad.zero_()
+        step(c.exp())
+        return a.grad, b.grad, c.grad
+
+    agree(scenario, "cpu", fullgraph=False)
+
+
+def test_a_second_backward_raises_eagers_error():
+    def step(w):
+        hidden = w.sin()
+        loss = hidden.square().sum()
+        loss.backward()
+        return loss, hidden
+
+    def outcomes(function):
+        loss, hidden = function(leaf(3))
+        return message_of(loss.backward), message_of(hidden.sum().backward), loss.grad_fn.__class__.__name__
+
+    assert outcomes(jitnb.compile(step)) == outcomes(step)
+
+
+def test_a_history_that_backward_leaves_usable_stays_usable():
+    def scenario(compile):
+        @compile
+        def step(w):
+            shifted, other = w + 1, w.cos().sum()
+            shifted.sin().sum().backward()
+            return shifted, other
+
+        shifted, other = step(w := leaf(3))
+        shifted.sum().backward()
+        other.backward()
+        return w.grad
+
+    agree(scenario, "cpu", fullgraph=False)
+
+
+def test_a_gradient_that_is_read_after_zero_grad_is_gone():
+    def scenario(compile):
+        model = nn.Linear(2, 2)
+
+        @compile
+        def step(x):
+            loss = model(x).square().sum()
+            model.zero_grad()
+            is_gone = model.bias.grad is None
+            loss.backward()
+            return is_gone
+
+        return [step(torch.randn(2)) for _ in range(3)], model.bias.grad
+
+    agree(scenario, "cpu", fullgraph=False)
+
+
+def test_backward_can_be_called_again_after_an_interrupt(monkeypatch):
+    def interrupt(runner):
+        monkeypatch.setattr("jitnb.autograd.runtime.StageRunner.compiled", compiled)
+        if not losses[1:]:
+            losses.append(None)
+            raise KeyboardInterrupt
+        return compiled(runner)
+
+    def step():
+        losses.append(w.sin().sum())
+        losses[0].backward()
+
+    w, losses, compiled = leaf(3), [], jitnb.autograd.runtime.StageRunner.compiled
+    monkeypatch.setattr("jitnb.autograd.runtime.StageRunner.compiled", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        jitnb.compile(step)()
+    (losses[0] * 2).backward()
+    torch.testing.assert_close(w.grad, 2 * w.cos())
+
+
+@pytest.mark.parametrize(
+    ("clip", "kernels"),
+    [
+        (lambda model: clip_grad_norm_(model.parameters(), 0.1), 2),
+        (lambda model: clip_grad_norm_(list(model.parameters()), 100, norm_type=1), 1),
+        (lambda model: clip_grad_norm_(model[0].weight, max_norm=0.01, norm_type=float("inf")), 2),
+        (lambda model: clip_grad_value_(model.parameters(), 0.01), 1),
+        (lambda model: clip_grad_norm_(model.parameters(), 0.1, 3), 0),
+    ],
+)
+def test_clipping_has_kernels_that_serve_every_gradient(clip, kernels):
+    graphs = agree(training(after=clip), "cpu", fullgraph=False)
+    assert sum(graph.name.startswith("clip_grad") for graph in graphs) == kernels
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_clipping_spreads_what_is_not_finite_as_eager_does(bad):
+    def scenario(compile):
+        a, b = leaf(3), leaf(2)
+        a.grad, b.grad = torch.ones_like(a), torch.tensor([1, bad], dtype=b.dtype)
+        compile(lambda: clip_grad_value_(b, 0.5))() if bad != bad else None
+        return compile(lambda: clip_grad_norm_([a, b], 1))(), a.grad, b.grad
+
+    agree(scenario, "cpu", fullgraph=False)
+
+
+def test_clipping_nothing_warns():
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        jitnb.compile(lambda: clip_grad_norm_(nn.ReLU().parameters(), 1))()
+    assert "empty generator" in str(caught[0].message)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"avg_fn": swa_utils.get_ema_avg_fn(0.9)}, {"multi_avg_fn": swa_utils.get_ema_multi_avg_fn(0.9)}]
+)
+def test_a_moving_average_is_one_kernel(options):
+    def scenario(compile):
+        model = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2))
+        averaged = swa_utils.AveragedModel(model, **options)
+        update = compile(lambda: averaged.update_parameters(model))
+        for _ in range(4):
+            model(torch.randn(4, 3))
+            nn.init.normal_(model[0].weight)
+            update()
+        return copy.deepcopy(averaged.state_dict())
+
+    (graph,) = agree(scenario, "cpu", fullgraph=False)
+    assert [kernel.clock()[0] for kernel in graph.kernels] == [3 * 4]
