@@ -65,7 +65,8 @@ PIXEL_OVERHEAD, SCORE_OVERHEAD = 16, 8  # copying a convolution's input, and a s
 CHUNK_ROWS = 48  # eight tall tiles, which are finished together and then handed to the epilogue
 LONG_CALLS = 1 << 14  # elements of `right`, from which the driver takes next to none of the time
 FEW_ROWS = 8  # so few that the time goes to reading `right`, and a copy of it would double that
-STREAMS = 8  # rows that are read side by side, which the processor then fetches ahead by itself
+STREAMS = 6  # rows that are read side by side, which the processor then fetches ahead by itself
+STREAMED_ROWS = 24  # with up to so many, reading a large `right` in long streams outweighs the speed of tiles
 STREAM_LEAD = 256  # bytes by which a prefetch runs ahead in a stream, which carries it over the ends of pages
 # Fetching an element of `right` costs as much as multiplying it by so many rows; of `left`, by so many columns. That
 # is dearer, since the step before has usually left its rows in the caches of different cores.

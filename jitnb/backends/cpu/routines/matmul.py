@@ -89,11 +89,13 @@ class _MatmulDriver:
         rows, columns, depth, machine = self.rows, self.columns, self.depth, self.b.machine
         size, lanes = bytes_of(self.element), self.b.lanes(self.element)
         choices: list[tuple[Truth, Callable[[], None]]] = []
+        is_large = isinstance(columns, int) and isinstance(depth, int) and columns * depth * size > machine.l2_bytes
+        most_streamed = tuning.STREAMED_ROWS if is_large else tuning.FEW_ROWS
         if right.has_dense_rows and self.step.half:
-            choices.append((rows <= tuning.FEW_ROWS, self._streamed))
+            choices.append((rows <= most_streamed, self._streamed))
         elif right.has_dense_rows:
             # Panels one line wide, or one row's few sums, cannot hide the wait for lines that are read down a column.
-            is_thin = rows < SHORT if self.has_wide_panels else rows <= tuning.FEW_ROWS
+            is_thin = rows < SHORT if self.has_wide_panels else rows <= most_streamed
             choices.append((is_thin & (columns > 4 * self.width), self._streamed))
             is_small = depth * right.row_stride * size <= machine.l1_bytes
             lies_well = (right.row_stride % lanes < 1) & (
@@ -104,7 +106,6 @@ class _MatmulDriver:
             )
         elif left.has_dense_rows and right.transposed.has_dense_rows:
             stays_cached = rows * depth * size <= machine.l2_bytes // 2
-            is_large = isinstance(columns, int) and isinstance(depth, int) and columns * depth * size > machine.l2_bytes
             if is_large and depth >= 4 * lanes and is_constant(self.batches, 1):
                 # A tile of one vector in narrow panels has too few sums to keep a core busy.
                 fills_lanes = round_up(rows, lanes if self.has_wide_panels else self.width) * 7 <= rows * 8
@@ -158,15 +159,15 @@ class _MatmulDriver:
         """
         b, rows = self.b, self.rows
         width = even_block(self.columns, tuning.STREAMED_COLUMNS, self.width)
-        parts, size = ceil_div(self.columns, width), rows * width
+        parts, stride = ceil_div(self.columns, width), spread(self.element, width)
         sharers = choose(self.is_threaded, ceil_div(planned_threads(), self.batches * parts), 1)
         share_depth = round_up(share_of(b, self.depth, tuning.SHALLOWEST_SHARE, sharers), tuning.STREAMS)
-        shares, count = ceil_div(self.depth, share_depth), self.batches * parts
+        shares, count, size = ceil_div(self.depth, share_depth), self.batches * parts, rows * stride
         sums = Matrix(Scratch(b, self.element, [count * shares * size], []).shared()[0], self.element, size)
 
         def task_at(index: Integer, share: Integer) -> _Task:
             batch, part = unravel(index, parts)
-            out = sums.at(index * shares + share)._replace(row_stride=1 if self.is_transposed else width)
+            out = sums.at(index * shares + share)._replace(row_stride=1 if self.is_transposed else stride)
             return _Task(batch, 0, rows, part * width, b.minimum(self.columns - part * width, width), out, [])
 
         with each_task(b, count * shares, self.is_threaded) as (number, _):
@@ -177,7 +178,7 @@ class _MatmulDriver:
             multiply_by_streams(b, task.out, left.at(0, along), right.at(along), shape, self.columns)
         with each_task(b, count, count * size >= tuning.THREADED_COPY) as (index, _):
             task = task_at(index, 0)
-            add_rows(b, sums.at(index * shares), shares, size - width + task.columns)
+            add_rows(b, sums.at(index * shares), shares, size - stride + task.columns)
             out = self._out(task.batch, 0, task.column, task.out)
             if self.step.results:
                 copy(b, out, task.out, rows, task.columns)
@@ -247,9 +248,13 @@ class _MatmulDriver:
                 elif packs:
                     chunk = widened(b, left_memory, chunk, rows, depth)
                 shape, chain = (rows, task.columns, depth), ahead
+                advances = stretches_in(b, self.element, shape)
+                if (packs_left or left.half) and (left.has_dense_rows or left.transposed.has_dense_rows):
+                    next_chunk = left.at(row + rows, along), b.minimum(rows, task.rows - row - rows), depth
+                    chain = lookahead.aim(b, *next_chunk, advances, chain)
                 if not self.is_transposed:
                     place = self._first_row(task) + row, choose(is_last, rows, 0), task.column, task.columns
-                    chain = self.epilogue.aim(*place, stretches_in(b, self.element, shape), ahead)
+                    chain = self.epilogue.aim(*place, advances, chain)
                 multiply(
                     b, task.out.at(row), chunk, block, shape,
                     accumulate=along > 0, panel_stride=panel_stride, ahead=chain, last_width=self.columns,

@@ -20,9 +20,14 @@ _DEEPEST = 4096  # in one call of the leaf, so that Ctrl-C does not wait
 def multiply_by_streams(
     b: StepBuilder, out: Matrix, left: Matrix, right: Matrix, shape: tuple[Integer, ...], whole_width: Integer
 ) -> None:
-    """There are at most `FEW_ROWS` rows. The columns end in a partial vector only if `whole_width` does."""
+    """There are at most `STREAMED_ROWS` rows. The columns end in a partial vector only if `whole_width` does."""
     rows, columns, depth = shape
-    settings = left.format, right.format, is_constant(rows, 1), not is_constant(whole_width % b.lanes(out.element), 0)
+    settings = (
+        left.format,
+        right.format,
+        is_constant(rows, 1),
+        not is_constant(whole_width % (2 * b.lanes(out.element)), 0),
+    )
     fill(b, out, rows, columns)
     with blocks(b, 0, depth, _DEEPEST) as (along, length):
         places = (
@@ -45,8 +50,8 @@ def _add_products(
         Matrix(right_start, of_right.element, right_row),
     )
     out, height = Matrix(out_start, of_left.wide, out_row), 1 if is_one_row else rows
-    vector = out.element.vector(b.lanes(out.element))
-    scales = Matrix(b.stack(out.element, tuning.FEW_ROWS * tuning.STREAMS), out.element, tuning.STREAMS)
+    vector = out.element.vector(2 * b.lanes(out.element))  # two registers, which share each broadcast
+    scales = Matrix(b.stack(out.element, tuning.STREAMED_ROWS * tuning.STREAMS), out.element, tuning.STREAMS)
 
     def add_rows(first: Register, gap: Integer, streams: int) -> None:
         with b.loop(0, height) as row, b.loop(0, streams) as stream:

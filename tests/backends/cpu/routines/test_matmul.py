@@ -27,6 +27,12 @@ def test_few_rows_by_a_large_weight(rows, is_symbolic):
     check(matmul(new_case(symbolic=(rows,) * is_symbolic), 1, rows, 250, 2231, "NT", epilogue=True))
 
 
+@pytest.mark.parametrize("rows, depth, columns", [(19, 700, 250), (2, 75, 4200), (3, 9000, 70)])
+@pytest.mark.parametrize("is_symbolic", [False, True])
+def test_threads_share_the_depth_of_a_streamed_weight(rows, depth, columns, is_symbolic):
+    check(matmul(new_case(symbolic=(rows, depth) * is_symbolic), 1, rows, depth, columns, "NN", epilogue=True))
+
+
 def test_an_epilogue_with_an_operand_too_large_for_the_cache():
     check(matmul(new_case(), 1, 700, 20, 900, epilogue=True))
 
