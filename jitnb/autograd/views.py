@@ -93,6 +93,9 @@ INVERSES: dict[OpOverload, Callable[[WriteBack], fx.Node]] = {
     aten.split.Tensor: _split,
     aten.split_with_sizes.default: _split,
     aten.unbind.int: _unbind,
+    aten.view_as_real.default: lambda w: w.call(
+        aten.complex.default, *(w.call(aten.select.int, w.new, -1, i) for i in (0, 1))
+    ),
 }
 
 

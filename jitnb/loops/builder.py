@@ -7,14 +7,16 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
+from torch import fx
 
 from jitnb.journal.origin import Origin
 from jitnb.loops import indexing, ir, values
 from jitnb.loops.formulas import Decline, Formula, Shape, axes_for, indices_for, read, scalar, where
+from jitnb.loops.program import LibraryCall
 from jitnb.loops.routines import Routine
 from jitnb.loops.sizes import buffer_length, dense_strides, product, same_layout
 from jitnb.loops.symbols import Symbols
@@ -37,6 +39,8 @@ class Builder:
         self.target = target
         self.steps: list[ir.Step] = []
         self.pieced: set[ir.Buffer] = set()  # as in `Program`
+        self.foreign: set[ir.Buffer] = set()  # allocated by the caller or by ATen
+        self.node: fx.Node  # the operator being lowered
         # Of the (first) result of the operator being lowered:
         self.device = torch.device("cpu")
         self.dtype = torch.float32
@@ -218,6 +222,13 @@ class Builder:
             raise Decline
         self.emit(routine)
         self.products.update(view.buffer for view in routine.results)
+
+    def call(self, function: Callable[..., object], args: tuple, shape: Shape, dtype: torch.dtype) -> ir.BufferView:
+        """Add a library call that stands for only a part of the operator's work. It gives one new tensor."""
+        result = self.allocate(shape, dtype)
+        self.foreign.add(result.buffer)
+        self.emit(LibraryCall(function, args, {}, result, False, False))
+        return result
 
     def is_adding_to_product(self, formula: Formula) -> bool:
         """Whether it combines a routine's whole result with another tensor of that size.

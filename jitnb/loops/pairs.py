@@ -112,8 +112,8 @@ class FormedView(BufferView):
     form: Form = Form()
 
 
-def in_form_of(view: BufferView, tensor: torch.Tensor) -> BufferView:
-    form, place = Form.of(tensor), (view.buffer, view.shape, view.strides, view.offset)
+def in_form(view: BufferView, form: Form) -> BufferView:
+    place = view.buffer, view.shape, view.strides, view.offset
     return FormedView(*place, form) if any(form) else BufferView(*place)
 
 

@@ -25,7 +25,7 @@ from jitnb.loops.demands import IGNORED, INPUT_WRITE, find_demands, is_effect, i
 from jitnb.loops.formulas import Decline, Formula, read, scalar
 from jitnb.loops.ir import Buffer, BufferView, Size, all_values
 from jitnb.loops.layouts import is_plain, offset_within, overlaps_itself
-from jitnb.loops.pairs import Complex, Form, contents, form_of, in_form_of
+from jitnb.loops.pairs import Complex, Form, contents, form_of, in_form
 from jitnb.loops.program import Handle, LibraryCall, Program, ProgramOutput
 from jitnb.loops.rules.table import Rule, is_complex, rule_for
 from jitnb.loops.sizes import buffer_length, dense_strides, same_layout
@@ -55,7 +55,7 @@ class _Translator:
         self.owners: dict[fx.Node, fx.Node] = {}  # a view -> the node whose memory it shares
         self.homes: dict[fx.Node, BufferView] = {}  # an owner -> its own memory, in eager's layout
         self.claimed: set[Buffer] = set()  # the memory of two owners must differ, even if their values do not
-        self.foreign: set[Buffer] = set()  # allocated by the caller or by ATen
+        self.foreign = self.builder.foreign
 
     def run(self) -> Program:
         nodes = list(self.module.graph.nodes)
@@ -91,10 +91,9 @@ class _Translator:
             builder.device = value.device
             strides = self.symbols.strides(value) if strides is None else strides
             memory = builder.allocate(self.symbols.shape(value), value.dtype.to_real(), strides, name)
-            found: BufferView | Handle = in_form_of(memory, value)
+            found: BufferView | Handle = in_form(memory, Form.of(value))
         else:
             found = Handle(builder.allocate((0,), torch.uint8, name=name).buffer)
-        self.claimed.add(found.buffer)
         self.foreign.add(found.buffer)
         return found
 
@@ -171,7 +170,7 @@ class _Translator:
             raise Decline
         builder.device, builder.dtype, builder.shape = first.device, first.dtype.to_real(), self._shape(first)
         builder.result_dtypes = {result.dtype.to_real() for result in results}
-        builder.will_be_stored = self.demands[node].memory
+        builder.node, builder.will_be_stored = node, self.demands[node].memory
         args, kwargs = fx.node.map_aggregate(self._with_defaults(node), self._operand)
         lowered = rule.lower(builder, *args, **kwargs)
         if isinstance(recorded, list | tuple):
@@ -258,10 +257,11 @@ class _Translator:
         self.builder.sources = self.sources.get(node) or {node.name: origin_of(node)}
         view = formula.as_view()
         fits = view and view.offset == 0 and same_layout(view.shape, view.strides, strides)
-        if not fits or view.buffer in self.claimed or view.buffer.length != buffer_length(view.shape, strides):
+        is_taken = fits and (view.buffer in self.claimed or view.buffer in self.foreign)
+        if not fits or is_taken or view.buffer.length != buffer_length(view.shape, strides):
             view = self.builder.copy(formula, strides)
         self.claimed.add(view.buffer)
-        return in_form_of(replace(view, strides=strides), value_of(node))
+        return in_form(replace(view, strides=strides), Form.of(value_of(node)))
 
     def _home(self, owner: fx.Node) -> BufferView:
         if owner not in self.homes:
@@ -275,7 +275,7 @@ class _Translator:
             return home
         found = self.values[node].as_view()
         offset = found.offset if found and found.buffer is home.buffer else symbols.size(offset_within(node, owner))
-        return in_form_of(BufferView(home.buffer, symbols.shape(value), symbols.strides(value), offset), value)
+        return in_form(BufferView(home.buffer, symbols.shape(value), symbols.strides(value), offset), Form.of(value))
 
     def _exported(self, argument: object) -> Any:
         if not isinstance(argument, fx.Node) or is_scalar(argument):

@@ -18,6 +18,10 @@ PROGRAMS = {
     "3-d convolution": (lambda x, w, b: F.conv3d(x, w, b, (1, 2, 1), 1), [(2, 3, 4, 5, 6), (9, 3, 3, 2, 3), (9,)]),
     "3-d transposed": (lambda x, w: F.conv_transpose3d(x, w, stride=2), [(1, 8, 3, 2, 4), (8, 6, 2, 3, 2)]),
     "few outputs": (lambda x, w: F.conv2d(x, w, padding=(1, 4), dilation=(2, 1)), [(2, 8, 7, 6), (3, 8, 3, 2)]),
+    "1 x 1 convolutions of large planes": (
+        lambda x, w, b: F.conv2d(F.conv2d(x, w, b).tanh(), w.transpose(0, 1)),
+        [(2, 6, 8, 9), (7, 6, 1, 1), (7,)],
+    ),
     "cross entropy": (lambda x, w: F.cross_entropy(x, LABELS, w.detach().abs()) * w.sum(), [(5, 9), (9,)]),
     "smoothed cross entropy": (lambda x: F.cross_entropy(x, LABELS, label_smoothing=0.1), [(5, 9)]),
     "overlapping max pool": (lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True), [(2, 3, 8, 9)]),

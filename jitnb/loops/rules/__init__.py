@@ -4,6 +4,7 @@ from jitnb.loops.rules import (  # noqa: F401
     activations,
     arithmetic,
     factories,
+    fourier,
     gathering,
     joining,
     losses,
@@ -14,6 +15,7 @@ from jitnb.loops.rules import (  # noqa: F401
     resampling,
     scans,
     scattering,
+    small_matrices,
     views,
     windows,
 )

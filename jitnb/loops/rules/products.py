@@ -20,11 +20,12 @@ from jitnb.loops.rules.padding import padded
 from jitnb.loops.rules.promotion import number_as
 from jitnb.loops.rules.table import rule
 from jitnb.loops.rules.views import flip, roll
-from jitnb.loops.sizes import dense_strides
+from jitnb.loops.sizes import dense_strides, product
 from jitnb.loops.values import HALVES
 
 _THIN = 4  # a product over so few terms is written out, and so fuses with its neighbours
 _FEW_CHANNELS = 4  # fewer would leave most of a convolution's tile idle
+_SMALLEST_PLANE = 64  # pixels, to fill the rows of a matmul
 _TINY = 256  # multiplications in one matrix of a batch, below which a routine's set-up costs more than they do
 
 
@@ -186,11 +187,31 @@ def _correlated(b: Builder, small: Formula, large: Formula, shape: Shape, window
     return read(out).reshape(shape)
 
 
+def _mixes_planes(b: Builder, x: Formula, weight: Formula, settings: Sequence[Any]) -> bool:
+    """Whether it is 1 x 1, and of an image whose channels are large planes, which a matmul reads in place."""
+    stride, padding, _, transposed, _, groups = settings
+    if transposed or groups != 1 or any(padding) or {*stride, *weight.shape[2:]} != {1} or x.dtype in HALVES:
+        return False
+    is_large = b.symbols.estimate(product(x.shape[2:])) >= max(_SMALLEST_PLANE, *map(b.symbols.estimate, weight.shape))
+    return is_large and not b.is_on_gpu and b.natural_order(x) == tuple(range(x.ndim))
+
+
+def _planes(x: Formula) -> Formula:
+    return x.reshape((*x.shape[:2], product(x.shape[2:])))
+
+
+def _mixed(b: Builder, weight: Formula, x: Formula, shape: Shape) -> Formula:
+    matrices = weight.reshape(weight.shape[:2]).expand((x.shape[0], *weight.shape[:2]))
+    return matmul(b, matrices, _planes(x)).reshape(shape)
+
+
 @rule("convolution", needs_memory=True)
 def convolution(b: Builder, x: Formula, weight: Formula, bias: Formula | None, *settings: Any) -> Formula:
     stride, padding, dilation, transposed, extra, groups = settings
     if narrow := filters.as_filter(b, x, weight, b.shape, settings):
         result = filters.filtered(b, x, weight, narrow, b.shape)
+    elif _mixes_planes(b, x, weight, settings):
+        result = _mixed(b, weight, x, b.shape)
     else:
         result = _convolved(b, x, weight, b.shape, _window(x, stride, padding, dilation, extra, groups), transposed)
     if bias is not None:
@@ -202,6 +223,11 @@ def convolution(b: Builder, x: Formula, weight: Formula, bias: Formula | None, *
 def convolution_backward(b: Builder, g: Formula, x: Formula, weight: Formula, _: object, *settings: Any) -> Any:
     stride, padding, dilation, transposed, extra, groups, wanted = settings
     narrow = filters.as_filter(b, x, weight, g.shape, settings[:-1])
+    if not narrow and _mixes_planes(b, x, weight, settings[:-1]):
+        g = read(b.view(g, range(g.ndim)))
+        by_image = matmul(b, _planes(g), _planes(x).transpose(1, 2))
+        weight_gradient = b.sum(by_image, [0]).reshape(weight.shape)
+        return _mixed(b, weight.transpose(0, 1), g, x.shape), weight_gradient, b.sum(_planes(g), [0, 2])
     window = partial(_window, x, stride, padding, dilation, extra, groups)
     # Tracing may record a gradient that was not asked for, which nothing then reads.
     image_gradient = weight_gradient = scalar(0, g.dtype)

@@ -28,6 +28,7 @@ class Rule:
     needs_memory: bool = False  # its operands will be stored, as for a matmul
     can_raise: bool = False  # on some data, so it runs even if nothing reads its result
     unread: int | None = None  # the position of a tensor argument of which only the shape and type matter
+    applies: Callable[[fx.Node], bool] | None = None  # if it is for only some nodes, which can be told beforehand
 
 
 RULES: dict[str, Rule] = {}
@@ -58,4 +59,5 @@ def rule_for(node: fx.Node) -> Rule | None:
     if not isinstance(target, OpOverload) or target.namespace != "aten":
         return None
     table = COMPLEX_RULES if is_complex(node) or any(map(is_complex, node.all_input_nodes)) else RULES
-    return table.get(target.__name__) or table.get(target.overloadpacket.__name__)
+    found = table.get(target.__name__) or table.get(target.overloadpacket.__name__)
+    return found if found and (found.applies is None or found.applies(node)) else None
