@@ -39,7 +39,7 @@ def seconds_to_read(size):
             function = signature(library.address(f"read{streams}"))
             list(pool.map(lambda share: function(share.data_ptr(), len(share)), memory))
 
-        return min(seconds(partial(read, streams), 3) for streams in counts * 2)
+        return min(seconds(partial(read, streams)) for streams in counts * 8)
 
 
 def bytes_a_token(model):

@@ -11,6 +11,7 @@ from jitnb.loops.printer import function_name
 from jitnb.loops.program import LibraryCall, Program
 from jitnb.loops.pruning import copy_in_place, drop_dead_steps, write_back_changes_only
 from jitnb.loops.reuse import overwrite_dead_operands
+from jitnb.loops.siblings import join_sibling_products
 from jitnb.loops.target import Target
 from jitnb.loops.translation import translate
 from jitnb.loops.verifier import verify
@@ -25,6 +26,7 @@ def lower(graph: AtenGraph, target: Target) -> Program:
     copy_in_place(program)
     write_back_changes_only(program)
     drop_dead_steps(program)
+    join_sibling_products(program, target)
     fuse(program)
     overwrite_dead_operands(program)
     operators = {

@@ -51,6 +51,21 @@ class Matmul(Routine):
         return [self.out] if is_kept else []
 
 
+@dataclass(eq=False)
+class JointMatmul(Routine):
+    """Products that have one `left` and no epilogues, computed at once."""
+
+    parts: tuple[Matmul, ...]
+
+    @property
+    def operands(self) -> list[BufferView]:
+        return [self.parts[0].left, *(part.right for part in self.parts)]
+
+    @property
+    def results(self) -> list[BufferView]:
+        return [part.out for part in self.parts]
+
+
 @dataclass(frozen=True)
 class Window:
     stride: tuple[int, ...]

@@ -35,6 +35,8 @@ def flops(step: Step, hints: Hints) -> int:
             return sum(_count([axis.extent for axis in value.axes], hints) for value in terms)
         case routines.Matmul():
             return 2 * _count((*step.out.shape, step.left.shape[-1]), hints)
+        case routines.JointMatmul():
+            return sum(flops(part, hints) for part in step.parts)
         case routines.Convolution():
             return 2 * _count(step.out.shape + step.weight.shape[1:], hints)
         case routines.ConvolutionImageGradient():

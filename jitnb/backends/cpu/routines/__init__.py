@@ -8,6 +8,7 @@ from typing import Any
 from jitnb.backends.cpu.routines.attention import emit_attention, emit_attention_gradient
 from jitnb.backends.cpu.routines.convolution import emit_convolution
 from jitnb.backends.cpu.routines.emptiness import unless_empty
+from jitnb.backends.cpu.routines.joint import emit_joint_matmul
 from jitnb.backends.cpu.routines.matmul import emit_matmul
 from jitnb.backends.cpu.routines.scan import emit_scan
 from jitnb.backends.cpu.step import StepBuilder
@@ -15,6 +16,7 @@ from jitnb.loops import routines
 
 _DRIVERS: dict[type[routines.Routine], Callable[[StepBuilder, Any], None]] = {
     routines.Matmul: emit_matmul,
+    routines.JointMatmul: emit_joint_matmul,
     routines.Convolution: emit_convolution,
     routines.ConvolutionImageGradient: emit_convolution,
     routines.ConvolutionWeightGradient: emit_convolution,

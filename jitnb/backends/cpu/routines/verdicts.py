@@ -11,8 +11,9 @@ from jitnb.backends.cpu import tuning
 from jitnb.backends.cpu.machine import Processor
 from jitnb.backends.cpu.openmp import is_outnumbered
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, stencil_of, tensors_of
+from jitnb.backends.cpu.routines.joint import is_worth_joining
 from jitnb.loops import work
-from jitnb.loops.routines import Attention, Matmul, Routine, Scan
+from jitnb.loops.routines import Attention, JointMatmul, Matmul, Routine, Scan
 from jitnb.loops.sizes import Hints, estimate
 
 _LEAST_EFFORT = 1 << 23  # below this, ATen could gain little more than it costs to call
@@ -22,6 +23,8 @@ _LARGE_SIDE = 512  # with three such sizes, an epilogue saves only a few hundred
 def is_implemented(routine: Routine, hints: Hints, machine: Processor) -> bool:
     if isinstance(routine, Scan):  # ATen's scan takes one element at a time
         return True
+    if isinstance(routine, JointMatmul):
+        return is_worth_joining(routine)
     is_float = routine.results[0].buffer.dtype.is_floating_point
     if not is_float or (isinstance(routine, AnyConvolution) and not _fits(routine)):
         return False

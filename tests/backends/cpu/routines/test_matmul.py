@@ -89,3 +89,18 @@ def test_one_row_is_streamed_with_any_depth_width_and_stride(depth, columns):
     product = lambda row, weight, bias: torch.addmm(bias, row, weight).relu()
     torch.testing.assert_close(jitnb.compile(product)(row, weight, bias), product(row, weight, bias))
     assert {kernel["kind"] for kernel in jitnb.report().to_dict()["kernels"]} == {"generated"}
+
+
+@pytest.mark.parametrize("dtype, rows", [(torch.float32, 1), (torch.bfloat16, 3)], ids=str)
+def test_products_of_one_input_run_as_one_and_see_the_weights_from_before_a_write(dtype, rows):
+    def project(x, weights):
+        products = [x @ weight.T for weight in weights]
+        weights[1].add_(1)
+        return products[0].relu(), products[1], products[2] + 1, x @ weights[1].T
+
+    jitnb.reset()
+    x, *weights = (torch.randint(-3, 4, (size, 250)).to(dtype) for size in (rows, 401, 7, 190))
+    wanted = project(x, [weight.clone() for weight in weights])
+    torch.testing.assert_close(jitnb.compile(project)(x, weights), wanted, rtol=0, atol=0)
+    flops = [kernel["flops"] for kernel in jitnb.report().to_dict()["kernels"]]
+    assert 2 * rows * 250 * (401 + 7 + 190) in flops
