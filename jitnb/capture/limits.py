@@ -24,7 +24,8 @@ MULTIPLICATIONS_PER_READ = 24  # that could be done in the time that a weight ta
 MULTIPLICATIONS_THAT_HIDE_A_CALL = 1_000_000_000  # Smaller blocks are inlined after all, once the model has had
 CALLS_BEFORE_INLINING = 1_000  # so many calls, which by then have lost about the time that inlining takes to compile,
 CALLS_BEFORE_INLINING_ON_A_RERUN = 128  # or so many if its cell has been run again, and so is likely to be run often
-DEEP_MODEL = 8  # blocks. One of so many adds little to the peak memory
+DEEP_MODEL = 8  # blocks. One of so many adds little to the peak memory, and they share their code at any size,
+TENSORS_OF_A_BLOCK = 6  # if each has so many parameters, and so is more than a layer or two
 WEIGHTS_OF_A_LARGE_MODEL = 20_000_000  # which is not compiled for a call that a library may make only once
 
 ITEMS_FORESEEN = 16  # of a list that a loop walks, to see which sizes will vary

@@ -62,12 +62,12 @@ def after_miss(miss: MissFacts) -> Decision:
     return Decision(Action.EAGER_CALL, f"{change}: after {miss.limit} variants, new cases run eagerly")
 
 
-def for_new_kind_of_call(function: str, weights: int, is_called_by_a_library: bool) -> Decision:
+def for_librarys_call(function: str, weights: int) -> Decision:
     """Whether to compile a model for arguments of a new structure. A library runs a prompt once, and then many tokens.
 
-    A second such call shows that the code will be used again, and also which sizes vary.
+    A second such call, or a cache that has begun to grow, shows that code will be used again, and which sizes vary.
     """
-    if weights < limits.WEIGHTS_OF_A_LARGE_MODEL or not is_called_by_a_library:
+    if weights < limits.WEIGHTS_OF_A_LARGE_MODEL:
         return COMPILE
     reason = f"{function} is large and is called by a library, so each kind of call runs eagerly until it comes again"
     return Decision(Action.EAGER_CALL, reason)

@@ -247,6 +247,8 @@ class RecordingMode(FakeTensorMode):
     def like(self, shape: Sequence[int], real: Layout) -> Any:
         """A dense fake whose dimensions lie in memory in the same order as those of `real`."""
         strides = real.strides_for(shape)
+        if real.device == _CPU:
+            return self._new_fake(Prediction(shape, strides, real.dtype))
         with self:
             return torch.empty_strided(shape, strides, dtype=real.dtype, device=real.device)
 

@@ -93,8 +93,12 @@ class Forecast:
         if len(self.shapes) > _SHAPES_FORESEEN:
             del self.shapes[next(iter(self.shapes))]
 
-    def varying(self, shape: Sequence[int]) -> dict[int, Hashable]:
-        is_batch = bool(shape) and shape[0] in self.batch_sizes
+    def varying(self, tensor: torch.Tensor, kind: str) -> dict[int, Hashable]:
+        """A weight or a buffer may have such a shape by chance. But a cache that a layer picks is a "buffer"."""
+        shape, is_data = tensor.shape, kind == "user" and not (tensor.requires_grad and tensor.is_leaf)
+        if not is_data and len(shape) < 3:
+            return {}
+        is_batch = is_data and bool(shape) and shape[0] in self.batch_sizes
         return ({0: "the rows of a batch"} if is_batch else {}) | self.shapes.get(tuple(shape), {})
 
 
@@ -144,7 +148,7 @@ class Policy:
         marks = _marks_of(tensor)
         is_parameter = kind == "parameter" or isinstance(tensor, torch.nn.Parameter)
         rank_varies = len(self.history.note((key, "rank"), tensor.dim())) > 1
-        foreseen = {} if is_parameter else self.history.forecast.varying(tensor.shape)
+        foreseen = {} if is_parameter else self.history.forecast.varying(tensor, kind)
         decisions: list[Varying | None] = []
         for dim, size in enumerate(tensor.shape):
             past = self.history.note((key, "size", dim), size)

@@ -24,7 +24,7 @@ _MAX_ELEMENTS = 1 << 23  # past this, the call is tried in miniature
 _MINIATURE_SIZE = 8
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 # Dummy values would not suit these. Each stays a call of ATen's own kernel, which makes its checks on the real ones.
-_UNFIT = ("empty", "unsafe", "lift", "lu_", "ldl_", "ctc", "embedding_bag", "repeat_interleave", "segment_reduce")
+_UNFIT = ("empty", "unsafe", "lift", "_lu_", "ldl_", "ctc", "embedding_bag", "repeat_interleave", "segment_reduce")
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ def may_be_tried(op: OpOverload) -> bool:
         and not (op.is_view or is_random(op))
         and not unfit.intersection(op.tags)
         and any("Tensor" in str(result.type) for result in schema_of(op).returns)
-        and not any(word in name for word in _UNFIT)
+        and not any(word in f"_{name}" for word in _UNFIT)
         and name != "cholesky"  # a matrix of ones is singular
         and not ("backward" in name and ("pool" in name or "rnn" in name))  # they trust their indices and workspace
     )

@@ -41,6 +41,15 @@ def test_a_loader_shows_whether_its_last_batch_is_short(length, drop_last, shape
     assert count_graphs() == 1 and shape in guards[0]
 
 
+@pytest.mark.parametrize(("length", "shape"), [(10, "(n, 3)"), (8, "(4, 3)")])
+@pytest.mark.parametrize(
+    "source", ["for i in range(0, len(x), 4): f(x[i : i + 4], x[i : i + 4, 0])", "for b in x.split(4): f(b, b[:, 0])"]
+)
+def test_so_does_a_loop_over_slices(source, length, shape):
+    guards = run_as_a_cell(source, x=torch.ones(length, 3))
+    assert count_graphs() == 1 and shape in guards[0]
+
+
 def test_batches_that_are_padded_to_their_longest_row_compile_once():
     f = jitnb.compile(lambda ids, mask: (ids * mask).sum(1))
     for lengths in ([3, 5, 2], [7, 2, 2], [4, 1]):
@@ -107,5 +116,5 @@ def test_a_librarys_large_model_compiles_one_block_and_only_for_the_call_that_co
     model = Decoder()
     torch.testing.assert_close(generate(jitnb.compile(model), "/site-packages/driver.py"), generate(model))
     facts = jitnb.report().to_dict()
-    assert [graph["calls"] for graph in facts["graphs"]] == [16, 4] and not facts["recompiles"]
+    assert [graph["calls"] for graph in facts["graphs"]] == [20, 5] and not facts["recompiles"]
     assert "until it comes again" in facts["fallbacks"][0]["reason"]

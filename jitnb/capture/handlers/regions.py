@@ -54,7 +54,7 @@ def _call_marked(t: Tracer, marked: Object, /, *args: Traced, **kwargs: Traced) 
 
 
 def share_repeated_block(t: Tracer, module: Object, args: Args, path: str) -> None:
-    """Make a region of a module that is one of many alike in a loop, if it is so large that the call costs little.
+    """Make a region of a module that is one of many alike in a loop, if it is large or the model is deep.
 
     This only chooses between two ways of getting the same result, so what it looks at needs no guard.
     """
@@ -75,7 +75,8 @@ def share_repeated_block(t: Tracer, module: Object, args: Args, path: str) -> No
     weights, name = count_weights(module.real), module.kind.__qualname__.rpartition("<locals>.")[2]
     work = places * weights
     is_large = work + limits.MULTIPLICATIONS_PER_READ * weights >= limits.MULTIPLICATIONS_WORTH_A_REGION
-    if is_large and work > t.lessons.inlined_blocks.get(name, -1):
+    is_deep = copies >= limits.DEEP_MODEL and len(list(module.real.parameters())) >= limits.TENSORS_OF_A_BLOCK
+    if (is_large or is_deep) and work > t.lessons.inlined_blocks.get(name, -1):
         is_first = loops[-1].layers.index(module.kind.__name__) == loops[-1].passes - 1
         leave_for_region(t, name, RegionSettings(), path, work if is_first else 0)
 

@@ -24,6 +24,7 @@ from jitnb.recording.policy import Forecast
 Position = tuple[object, ...]  # the keys and indices that lead to a value
 Outline = dict[Position, tuple[int, ...]]  # the shape of each tensor
 
+_MASK_DTYPES = (torch.bool, torch.uint8, torch.int32, torch.int64)
 _NO_DATA = (nn.Module, torch.Tensor, torch.optim.Optimizer, type, types.ModuleType, types.FunctionType)
 
 
@@ -35,29 +36,40 @@ class Lookout:
         self._outlines: deque[Outline] = deque(maxlen=limits.SEGMENTS_KEPT)  # of the arguments of those calls
 
     def meet(self, state: Sequence[object]) -> bool:
-        """Compare a call's arguments with earlier ones. True if none of those had tensors in just these positions."""
+        """Compare a call's arguments with earlier ones. True if nothing shows that such a call will come again."""
         outline = _outline(tuple(state))
         alike = [each for each in self._outlines if each.keys() == outline.keys()]
-        if alike:
-            self._note_differences([alike[-1], outline])
-        elif self._outlines:
-            self._note_caches(self._outlines[-1], outline)
+        self._note_differences([*alike[-1:], outline])
+        is_repeated = bool(alike or (self._outlines and self._note_caches(self._outlines[-1], outline)))
         self._outlines.append(outline)
-        return not alike
+        return not is_repeated
 
     def look_around(self, state: Sequence[object]) -> None:
         """Look at the data that the code is about to be given, and at what the loops around the call have in store."""
         for _, value in _reachable((tuple(state), _globals_of(state[0]) if state else ())):
             if type(value) is dict:
                 self._note_padding(value)
-        for data in _looped_over():
-            if type(data) in (list, tuple):
-                most = limits.ITEMS_FORESEEN
-                self._note_differences([_outline(each) for each in (*data[:most], *data[-1:])])
-            elif type(data) is DataLoader and data.batch_size and not data.drop_last:
-                length = _length_of(data.dataset)
-                if length is None or (length > data.batch_size and length % data.batch_size):
-                    self.forecast.batch_sizes.add(data.batch_size)
+        for head in _heads_of_loops():
+            self._note_slices(head)
+            for data in head:
+                if type(data) in (list, tuple):
+                    ahead = (*data[: limits.ITEMS_FORESEEN], *data[-1:])
+                    self._note_differences([_outline(each) for each in ahead])
+                elif type(data) is DataLoader and data.batch_size and not data.drop_last:
+                    self._note_batches(_length_of(data.dataset), data.batch_size)
+
+    def _note_slices(self, head: list[Any]) -> None:
+        """A loop over `range(0, len(data), 32)` or `data.split(32)`."""
+        numbers = [each if type(each) is int else _length_of(each) for each in head]
+        if any(each is torch.Tensor.split for each in head) or (
+            numbers.count(0) and any(each is range for each in head)
+        ):
+            length, size = [0, 0, *filter(None, numbers)][-2:]
+            self._note_batches(length, size)
+
+    def _note_batches(self, length: int | None, size: int) -> None:
+        if size > 1 and (length is None or (length > size and length % size)):
+            self.forecast.batch_sizes.add(size)
 
     def _note_differences(self, outlines: list[Outline]) -> None:
         for position in outlines[0] if outlines else ():
@@ -67,19 +79,25 @@ class Lookout:
                 for shape in shapes if varying else ():
                     self.forecast.expect(shape, varying)
 
-    def _note_caches(self, before: Outline, now: Outline) -> None:
+    def _note_caches(self, before: Outline, now: Outline) -> bool:
         """A prompt of 20 tokens is followed by one token, and by new tensors that are 20 long. Those will grow."""
         pairs = (pair for position in before.keys() & now.keys() for pair in zip(before[position], now[position]))
-        lengths = {old for old, new in pairs if old != new}
-        for shape in (shape for position, shape in now.items() if position not in before):
-            if dims := [dim for dim, size in enumerate(shape[:-1]) if size in lengths]:
+        lengths = {old for old, new in pairs if old > 1 and new == 1}
+        shapes = {shape for position, shape in now.items() if position not in before}
+        caches = {shape: [dim for dim, size in enumerate(shape[:-1]) if size in lengths] for shape in shapes}
+        for shape, dims in caches.items():
+            if dims:
                 self.forecast.expect(shape, {dims[-1]: "the length of a cache"})
+        for position in before.keys() & now.keys() if any(caches.values()) else ():  # a mask that covers them
+            if before[position] < now[position]:
+                self._note_differences([{position: before[position]}, {position: now[position]}])
+        return any(caches.values())
 
     def _note_padding(self, batch: dict[Any, Any]) -> None:
         """Rows that are padded to the longest: the next batch has another length, and the last is short."""
         for name, mask in batch.items():
             is_mask = type(name) is str and name.endswith("mask") and _is_plain_tensor(mask) and mask.dim() == 2
-            if is_mask and mask.is_cpu and not mask.is_floating_point() and mask.shape not in self.forecast.shapes:
+            if is_mask and mask.is_cpu and mask.dtype in _MASK_DTYPES and mask.shape not in self.forecast.shapes:
                 is_full = mask.all(1)
                 if is_full.any() and not is_full.all():
                     self.forecast.expect(mask.shape, {0: "the rows of a batch", 1: "the longest row"})
@@ -130,17 +148,25 @@ def _globals_of(function: object) -> list[object]:
     return [dict.get(function.__globals__, name) for name in function.__code__.co_names]
 
 
-def _looped_over() -> Iterator[Any]:
-    """The global variables that are named in the heads of the user's running `for` statements."""
+def _heads_of_loops() -> Iterator[list[Any]]:
+    """For each of the user's running `for` statements, the global variables and constants that its line names."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if not is_library_file(frame.f_code.co_filename):
-            steps = list(dis.get_instructions(frame.f_code))
-            loops = [each for each in steps if each.opname == "FOR_ITER" and each.offset < frame.f_lasti < each.argval]
-            lines = {each.positions.lineno for each in loops if each.positions}
-            for step in steps:
-                if step.opname in ("LOAD_NAME", "LOAD_GLOBAL") and step.positions and step.positions.lineno in lines:
-                    yield dict.get(frame.f_globals, step.argval)
+        steps = [] if is_library_file(frame.f_code.co_filename) else list(dis.get_instructions(frame.f_code))
+        for loop in (each for each in steps if each.opname == "FOR_ITER"):
+            if loop.positions and loop.offset < frame.f_lasti < loop.argval:
+                before = (each for each in steps if each.offset < loop.offset and each.positions)
+                head = (each for each in before if each.positions.lineno == loop.positions.lineno)  # type: ignore[union-attr]
+                yield [_named_by(each, frame.f_globals) for each in head]
 
 
-def _length_of(dataset: Any) -> int | None:
-    return len(dataset) if type(dataset) in (TensorDataset, list, torch.Tensor) else None
+def _named_by(step: dis.Instruction, variables: dict[str, object]) -> object:
+    if step.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+        return step.argval
+    if step.opname in ("LOAD_NAME", "LOAD_GLOBAL"):
+        return dict.get(variables, step.argval, range if step.argval == "range" else None)
+    return torch.Tensor.split if step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval == "split" else None
+
+
+def _length_of(data: Any) -> int | None:
+    is_plain = type(data) in (TensorDataset, list) or (_is_plain_tensor(data) and data.dim())
+    return len(data) if is_plain else None

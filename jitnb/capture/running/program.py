@@ -210,13 +210,13 @@ class CapturedProgram:
             self._fall_back("unsupported", reason, self.unit.origin)
             self.unit.eager_runs += 1
             return Jump(self.eagerly, state)
-        if self._waits_for_a_repeat(point, state):
-            self.unit.eager_runs += 1
-            return Jump(self.eagerly, state)
         try:
             with room_to_compile(), clock_stopped(), _COMPILING.held(), compile_in_progress():
                 if point.segments is not tried:  # another thread has been here
                     return Jump(point, state)
+                if self._waits_for_a_repeat(point, state):
+                    self.unit.eager_runs += 1
+                    return Jump(self.eagerly, state)
                 segment = _detached(partial(self._segment_for, point), state)
         except GraphBreakError as error:
             return Jump(THROW, (error.with_traceback(None),))
@@ -279,9 +279,9 @@ class CapturedProgram:
         if foreign_mode() or not self.lookout.meet(state):
             return False
         model = getattr(state[0], "__self__", None) if type(state[0]) is MethodType else state[0]
-        if not issubclass(type(model), nn.Module) or self._is_demanded:
+        if not issubclass(type(model), nn.Module) or self._is_demanded or not is_called_by_a_library():
             return False
-        decision = policy.for_new_kind_of_call(self.name, count_weights(model), is_called_by_a_library())
+        decision = policy.for_librarys_call(self.name, count_weights(model))
         if decision.action is Action.EAGER_CALL:
             self._fall_back("limit", decision.reason, self.unit.origin)
         return decision.action is Action.EAGER_CALL

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from jitnb.capture.tracing.outside import Outside
 
 _PERMANENT = (type, types.ModuleType, types.CodeType)
+_ATOMS = frozenset(map(id, (int, float, bool, str, bytes, type(None))))
 
 
 def has_finalizer(value: object) -> bool:
@@ -35,7 +36,7 @@ def has_finalizer(value: object) -> bool:
     found = [value]
     for each in islice(found, limits.OBJECTS_SEARCHED):  # breadth first: the list grows meanwhile
         kind = type(each)
-        if issubclass(kind, _PERMANENT):
+        if id(kind) in _ATOMS or issubclass(kind, _PERMANENT):
             continue
         if hasattr(kind, "__del__") or any(map(_has_users_callback, weakref.getweakrefs(each))):
             return True
@@ -70,7 +71,7 @@ class Lifetimes:
 
     def watch(self, reals: Iterable[object]) -> None:
         """Live values, or those that a write takes out of an outside container."""
-        for real in reals if self.is_on else ():
+        for real in {id(each): each for each in reals}.values() if self.is_on else ():
             self._watched.add(id(real))
             if has_finalizer(real):
                 self.held.setdefault(id(real), None)
