@@ -1,0 +1,200 @@
+"""Many small programs at odd sizes, to find where compiled code is weakest: `python -m benchmarks.sweep [PATTERN]`."""
+
+import argparse
+import os
+import re
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+import jitnb
+from benchmarks import harness
+from benchmarks.harness import PEER, header, row
+from benchmarks.routines import seconds_per_call
+
+
+class Program(NamedTuple):
+    fn: Callable
+    arguments: list  # a shape stands for random floats, and a function for what it makes
+    trains: bool = False  # the gradients of all the float arguments are taken too
+    symbolic: bool = False
+
+
+def whole(limit, *shape, dtype=torch.int64):
+    return partial(torch.randint, limit, shape, dtype=dtype)
+
+
+def typed(dtype, *shape):
+    return lambda: torch.randn(shape).to(dtype)
+
+
+def many(count, *shape):
+    return lambda: [torch.randn(shape) for _ in range(count)]
+
+
+def standardise(x):
+    return (x - x.mean(0)) / x.std(0)
+
+
+def nbody(p, m):
+    d = p[None] - p[:, None]
+    return (d * (((d * d).sum(-1) + 1e-2) ** -1.5 * m)[..., None]).sum(1)
+
+
+def life(board):
+    near = sum(board.roll((i, j), (0, 1)) for i in (-1, 0, 1) for j in (-1, 0, 1)) - board
+    return ((near == 3) | (near == 2) & (board == 1)).to(board.dtype)
+
+
+PROGRAMS = {
+    # Pointwise work and copies
+    "add": Program(lambda x, y: x + y, [(701, 1013), (701, 1013)]),
+    "add, short rows": Program(lambda x, y: x + y, [(200003, 3), (3,)]),
+    "add, rows of 11": Program(lambda x, y: x * y + 1, [(60001, 11), (60001, 1)]),
+    "add, transposed": Program(lambda x, y: x + y.T, [(701, 1013), (1013, 701)]),
+    "tanh": Program(torch.tanh, [(500009,)]),
+    "log": Program(lambda x: x.abs().log(), [(500009,)]),
+    "exp, float64": Program(torch.exp, [typed(torch.float64, 300007)]),
+    "sine": Program(torch.sin, [(500009,)]),
+    "power": Program(lambda x, y: x.abs() ** y, [(200003,), (200003,)]),
+    "gelu": Program(F.gelu, [(500009,)]),
+    "silu, bfloat16": Program(F.silu, [typed(torch.bfloat16, 700001)]),
+    "remainder": Program(lambda x, y: x % (y + 1), [whole(10**6, 300007), whole(99, 300007)]),
+    "bytes to floats": Program(lambda x: x.permute(2, 0, 1) / 255, [whole(256, 501, 703, 3, dtype=torch.uint8)]),
+    "game of life": Program(life, [whole(2, 501, 703, dtype=torch.uint8)]),
+    "to channels last": Program(lambda x: x.permute(0, 2, 3, 1).contiguous(), [(7, 19, 57, 61)]),
+    "flip": Program(lambda x: x.flip(1), [(701, 1013)]),
+    "every third": Program(lambda x: x[:, ::3] * 2, [(701, 2027)]),
+    "triangle": Program(torch.tril, [(811, 811)]),
+    "repeat": Program(lambda x: x.repeat(3, 5), [(211, 203)]),
+    "repeat each": Program(lambda x: x.repeat_interleave(3, 1), [(409, 503)]),
+    "pixel shuffle": Program(lambda x: F.pixel_shuffle(x, 3), [(3, 27, 83, 85)]),
+    "reflection": Program(lambda x: F.pad(x, (3, 3, 3, 3), "reflect"), [(5, 13, 91, 93)]),
+    "one hot": Program(lambda y: F.one_hot(y, 37).float(), [whole(37, 15013)]),
+    # Joining
+    "cat of 2": Program(lambda x, y: torch.cat([x, y], 1), [(2003, 151), (2003, 77)]),
+    "cat of 30": Program(lambda xs: torch.cat(xs, 1), [many(30, 503, 19)]),
+    "cat of 1,000": Program(torch.cat, [many(1000, 7, 33)]),
+    "stack of 1,000": Program(lambda xs: torch.stack(xs).mean(0), [many(1000, 75)]),
+    "stack of 3, innermost": Program(lambda xs: torch.stack(xs, -1), [many(3, 401, 403)]),
+    "stack of 13, innermost": Program(lambda xs: torch.stack(xs, -1), [many(13, 40009)]),
+    # Reductions
+    "sum": Program(torch.sum, [(1500007,)]),
+    "sum of short rows": Program(lambda x: x.sum(1), [(100003, 9)]),
+    "sum of few columns": Program(lambda x: x.sum(0), [(200003, 5)]),
+    "sum of many columns": Program(lambda x: x.sum(0), [(37, 30011)]),
+    "sum of the middle": Program(lambda x: x.sum(1), [(53, 301, 67)]),
+    "sum of a square's columns": Program(lambda x: x.sum(0), [(1021, 1031)]),
+    "count": Program(lambda x: (x > 0).sum(1), [(701, 1013)]),
+    "any": Program(lambda x: x.any(1), [whole(2, 1409, 2027, dtype=torch.bool)]),
+    "largest in rows": Program(lambda x: x.amax(1), [(701, 1013)]),
+    "largest in columns": Program(lambda x: x.amax(0), [(20011, 43)]),
+    "argmax": Program(lambda x: x.argmax(1), [(20011, 37)]),
+    "norm": Program(lambda x: x.norm(dim=1), [(5003, 131)]),
+    "variance": Program(torch.var, [(900001,)]),
+    "dot": Program(torch.dot, [(700001,), (700001,)]),
+    "standardise 75 columns": Program(standardise, [(20000, 75)]),
+    "standardise 5 columns": Program(standardise, [(200003, 5)]),
+    "softmax": Program(lambda x: x.softmax(1), [(701, 1013)]),
+    "softmax of columns": Program(lambda x: x.softmax(0), [(701, 1013)]),
+    "softmax of channels": Program(lambda x: x.log_softmax(1), [(3, 21, 97, 101)], trains=True),
+    "softmax of one row": Program(lambda x: x.softmax(0), [(50257,)]),
+    "layer norm": Program(lambda x, w: F.layer_norm(x, (77,), w, w), [(7001, 77), (77,)], trains=True),
+    "group norm": Program(lambda x, w: F.group_norm(x, 5, w, w), [(7, 35, 43, 47), (35,)], trains=True),
+    "batch norm": Program(lambda x, w: F.batch_norm(x, None, None, w, w, True), [(3001, 203), (203,)], trains=True),
+    "running sum": Program(lambda x: x.cumsum(0), [(701, 1013)]),
+    "nbody": Program(nbody, [(769, 3), (769,)]),
+    "nbody, symbolic": Program(nbody, [(769, 3), (769,)], symbolic=True),
+    "softmax, symbolic": Program(lambda x: x.softmax(1), [(70001, 7)], symbolic=True),
+    "scale, symbolic": Program(lambda x, y: x * y, [(200003, 3), (3,)], symbolic=True),
+    # Indices
+    "rows by index": Program(lambda x, i: x[i], [(5003, 67), whole(5003, 9001)], trains=True),
+    "columns by index": Program(lambda x, i: x.index_select(1, i), [(503, 1013), whole(1013, 907)]),
+    "gather": Program(lambda x, i: x.gather(1, i), [(503, 1013), whole(1013, 503, 307)], trains=True),
+    "add at rows": Program(lambda x, i: x.new_zeros(997, 45).index_add(0, i, x), [(15013, 45), whole(997, 15013)]),
+    "histogram": Program(lambda x, i: x.new_zeros(251).scatter_add(0, i, x), [(200003,), whole(251, 200003)]),
+    "cross entropy": Program(F.cross_entropy, [(20011, 23), whole(23, 20011)], trains=True),
+    # Images
+    "max pool": Program(lambda x: F.max_pool2d(x, 3, 2, 1), [(5, 23, 75, 77)], trains=True),
+    "average pool": Program(lambda x: F.avg_pool2d(x, 2), [(5, 23, 75, 77)], trains=True),
+    "adaptive pool": Program(lambda x: F.adaptive_avg_pool2d(x, 7), [(5, 67, 45, 47)], trains=True),
+    "nearest": Program(lambda x: F.interpolate(x, scale_factor=2), [(5, 23, 37, 39)], trains=True),
+    "bilinear": Program(lambda x: F.interpolate(x, (211, 307), mode="bilinear"), [(3, 3, 97, 101)], trains=True),
+    "patches": Program(lambda x: F.unfold(x, 3, padding=1), [(3, 13, 41, 43)]),
+    # Products
+    "thin product": Program(torch.mm, [(50021, 7), (7, 5)], trains=True),
+    "matrix by vector": Program(torch.mv, [(1201, 1013), (1013,)]),
+    "Gram matrix": Program(lambda x: x.T @ x, [(20011, 29)]),
+    "small matrices": Program(torch.bmm, [(3001, 9, 9), (3001, 9, 9)]),
+    "convolution": Program(partial(F.conv2d, padding=1), [(3, 45, 29, 31), (53, 45, 3, 3)]),
+    "convolution, trained": Program(partial(F.conv2d, padding=1), [(3, 45, 29, 31), (53, 45, 3, 3)], trains=True),
+    "convolution, 64 channels": Program(partial(F.conv2d, padding=1), [(2, 64, 56, 56), (64, 64, 3, 3)]),
+    "1x1 convolution": Program(F.conv2d, [(3, 45, 57, 59), (29, 45, 1, 1)]),
+    "first convolution": Program(partial(F.conv2d, padding=2), [(37, 1, 28, 28), (20, 1, 5, 5)], trains=True),
+    "last convolution": Program(partial(F.conv2d, padding=1), [(3, 20, 67, 69), (3, 20, 3, 3)]),
+    "last convolution, trained": Program(F.conv2d, [(3, 32, 67, 69), (1, 32, 3, 3)], trains=True),
+    "depthwise": Program(partial(F.conv2d, padding=1, groups=96), [(3, 96, 55, 57), (96, 1, 3, 3)]),
+    "depthwise, small": Program(partial(F.conv2d, padding=2, groups=240), [(9, 240, 11, 11), (240, 1, 5, 5)]),
+    "groups of 4": Program(partial(F.conv2d, padding=1, groups=32), [(3, 128, 27, 29), (128, 4, 3, 3)], trains=True),
+    "groups of 8": Program(partial(F.conv2d, padding=1, groups=16), [(3, 128, 27, 29), (128, 8, 3, 3)]),
+    "transposed": Program(partial(F.conv_transpose2d, stride=2), [(3, 40, 21, 23), (40, 24, 4, 4)], trains=True),
+    "1-d, dilated": Program(partial(F.conv1d, padding=16, dilation=8), [(3, 48, 3001), (48, 48, 5)]),
+    "1-d, long filter": Program(F.conv1d, [(3, 1, 20011), (1, 1, 101)]),
+    "1-d, filter bank": Program(partial(F.conv1d, stride=160), [(3, 1, 48001), (81, 1, 400)]),
+    "3-d": Program(partial(F.conv3d, padding=1), [(1, 16, 13, 21, 23), (24, 16, 3, 3, 3)], trains=True),
+    "patch embedding": Program(partial(F.conv2d, stride=14), [(2, 3, 224, 224), (190, 3, 14, 14)]),
+}
+
+
+def stepper(fn, program, arguments):
+    """One call, which gives a list of tensors."""
+    if not program.trains:
+        return lambda: [fn(*arguments)]
+    floats = [argument.requires_grad_() for argument in arguments if argument.is_floating_point()]
+    upstream = torch.ones_like(result := program.fn(*arguments)) + result.detach().sin()
+    return lambda: [(result := fn(*arguments)).detach(), *torch.autograd.grad(result, floats, upstream)]
+
+
+def measure(program, peers):
+    """The seconds of jitnb's first call, and of each contender's later ones."""
+    harness.reset()
+    torch.manual_seed(0)
+    arguments = [make() if callable(make) else torch.randn(make) for make in program.arguments]
+    call = lambda *arguments: program.fn(*arguments)
+    contenders = {name: harness.compiler(name)(call, dynamic=program.symbolic) for name in (*peers, "jitnb")}
+    steps = {name: stepper(fn, program, arguments) for name, fn in {"eager": call, **contenders}.items()}
+    start = time.perf_counter()
+    results = steps["jitnb"]()
+    first = time.perf_counter() - start
+    harness.require_eagers_results(*([tensor.double() for tensor in each] for each in (results, steps["eager"]())))
+    facts = jitnb.report().to_dict()
+    assert facts["graphs"] and not facts["breaks"] and not facts["fallbacks"], "it is not one graph"
+    rounds = [[seconds_per_call(step) for step in steps.values()] for _ in range(3)]
+    return first, dict(zip(steps, map(min, zip(*rounds))))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression that selects rows")
+    parser.add_argument("--peer", action="store_true", help=f"also time {PEER}, which takes seconds for each row")
+    options = parser.parse_args()
+    os.environ["JITNB_STRICT"] = "1"
+    peers, speed_ups = (PEER,) * options.peer, {}
+    header("Small programs", "Program", "Eager, us", *(f"{x}, speed-up" for x in (*peers, "jitnb")), "First call, s")
+    for name, program in PROGRAMS.items():
+        if re.search(options.pattern, name):
+            first, times = measure(program, peers)
+            eager = times.pop("eager")
+            speed_ups[name] = eager / times["jitnb"]
+            row(name, f"{eager * 1e6:.0f}", *(f"{eager / each:.2f}x" for each in times.values()), f"{first:.2f}")
+    slower = [name for name, speed_up in speed_ups.items() if speed_up < 1]
+    print(f"\nGeometric mean {statistics.geometric_mean(speed_ups.values()):.2f}x. Slower than eager: {slower}")
+
+
+if __name__ == "__main__":
+    main()
