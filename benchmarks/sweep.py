@@ -98,6 +98,7 @@ PROGRAMS = {
     "norm": Program(lambda x: x.norm(dim=1), [(5003, 131)]),
     "variance": Program(torch.var, [(900001,)]),
     "dot": Program(torch.dot, [(700001,), (700001,)]),
+    "mean of columns, from memory": Program(lambda x: x.mean(0), [(150001, 101)]),
     "standardise 75 columns": Program(standardise, [(20000, 75)]),
     "standardise 5 columns": Program(standardise, [(200003, 5)]),
     "softmax": Program(lambda x: x.softmax(1), [(701, 1013)]),

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import torch
+
 from jitnb.backends.cpu import primitives
 from jitnb.backends.cpu.builder import F64, IrBuilder, Register
 from jitnb.loops.ir import Reduce
@@ -14,7 +16,9 @@ class Accumulator:
     def __init__(self, b: IrBuilder, reduce: Reduce, lanes: int, is_long: bool) -> None:
         """A float sum that `is_long` must be `flush`ed every so often, and after its last `add`."""
         self._b, self._reduce = b, reduce
-        self._type = primitives.register_type(reduce.dtype).vector(lanes)
+        # LLVM takes a wide vector of bits apart on every turn of a loop, so bools are kept as bytes.
+        self._dtype = torch.uint8 if reduce.dtype == torch.bool and reduce.op in ("max", "min") else reduce.dtype
+        self._type = primitives.register_type(self._dtype).vector(lanes)
         self._running = b.variable(identity(reduce.op, reduce.dtype), self._type)
         is_float = reduce.dtype.is_floating_point
         self._total = b.variable(0.0, F64.vector(lanes)) if is_long and is_float and reduce.op == "sum" else None
@@ -23,7 +27,7 @@ class Accumulator:
 
     def add(self, value: Register, live: Register | None) -> None:
         b, old = self._b, self._running.value
-        value = b.splat(value, self._type.lanes)
+        value = b.splat(primitives.apply("cast", [value], self._reduce.dtype, self._dtype), self._type.lanes)
         if self._last_nan is None:
             new = self._combine(old, value)
         else:
@@ -46,10 +50,10 @@ class Accumulator:
         if self._last_nan is not None:
             is_nan = b.compare("uno", self._last_nan.value, 0.0)
             return b.select(b.any(is_nan) if across_lanes else is_nan, math.nan, result)
-        return b.convert("fptrunc", result, self._type)
+        return primitives.apply("cast", [result], torch.float64 if self._total else self._dtype, self._reduce.dtype)
 
     def _combine(self, left: Register, right: Register) -> Register:
-        op, dtype = self._reduce.op, self._reduce.dtype
+        op, dtype = self._reduce.op, self._dtype
         if self._last_nan is not None:
             return (self._b.maximum if op == "max" else self._b.minimum)(left, right)
         return primitives.apply(combiner(op, dtype), [left, right], dtype, dtype)

@@ -11,10 +11,10 @@ from jitnb.backends.cpu import tuning
 from jitnb.backends.cpu.accumulators import Accumulator
 from jitnb.backends.cpu.builder import I8, Integer, Register
 from jitnb.backends.cpu.costs import Division, divisions_of
-from jitnb.backends.cpu.lanes import Spread, store_all
+from jitnb.backends.cpu.lanes import Spread, both, store_all
 from jitnb.backends.cpu.parts import Parts
 from jitnb.backends.cpu.points import LoopPoint
-from jitnb.backends.cpu.schedule import Schedule
+from jitnb.backends.cpu.schedule import Fetching, Schedule
 from jitnb.backends.cpu.step import STORED_TYPES, StepBuilder
 from jitnb.backends.cpu.sweeps import AxisRange, cost_of, polled_loop, product, sweep_axis, sweep_vectors
 from jitnb.backends.cpu.transpose import transpose
@@ -49,9 +49,7 @@ class Nest:
     def __init__(self, b: StepBuilder, kernel: Kernel, schedule: Schedule) -> None:
         self.b, self.kernel, self.schedule = b, kernel, schedule
         self.passes, self.ending = passes_of(kernel)
-        values = values_in(kernel)
-        self.loads = [value for value in values if isinstance(value, Load)]
-        self.divisions = divisions_of(values, kernel.stores)
+        self.divisions = divisions_of(values_in(kernel), kernel.stores)
         self.unrolled = [axis for axis in schedule.unrolled if axis in kernel.axes]
         self.reduction_nest = [
             *schedule.reduction_loops,
@@ -171,16 +169,17 @@ class Nest:
             for inner in self._sweep(block, axes, block_ranges, divisions):
                 points = [self._within(row, number, inner, saved) for number, row in enumerate(rows)]
                 for (number, reduce), accumulator in accumulators.items():
-                    accumulator.add(points[number].value(reduce.value), inner.live if self.folds_lanes else None)
+                    accumulator.add(
+                        points[number].value(reduce.value), both(inner.live, inner.fresh) if self.folds_lanes else None
+                    )
                 for (number, here), value in itertools.product(enumerate(points), to_save):
                     b.store(b.splat(here.value(value), schedule.lanes), self._kept_address(here, value, number))
                 if schedule.reduction_loops or blocked:
                     _perform(work, points)
                 else:
                     waiting += points
-                if schedule.fetching_pass is not None and work is self.passes[schedule.fetching_pass]:
-                    for here in points:
-                        self._prefetch(here)
+                if schedule.fetching and work is self.passes[schedule.fetching.during]:
+                    self._prefetch(points, schedule.fetching)
             for accumulator in accumulators.values():
                 accumulator.flush()
         if waiting:
@@ -189,19 +188,16 @@ class Nest:
             rows[number].registers[reduce] = accumulator.result(self.folds_lanes)
         saved.update(to_save)
 
-    def _prefetch(self, point: LoopPoint) -> None:
-        """Ask for what the next row will read here, and for what this row will write. No address can fault."""
-        b, outer, vector = self.b, self.schedule.loops[-1], self.schedule.vector
-        following = point.at(outer, point.axes[outer].plus(Spread.of(1)))
-        later = [store for work in self.passes[(self.schedule.fetching_pass or 0) + 1 :] for store in work.stores]
-        accesses: list[Load | Store] = [*self.loads, *later]
-        for access in accesses:
-            steps = dict(access.index.terms)
-            if (vector, 1) in access.index.terms and outer in steps and all(isinstance(atom, Axis) for atom in steps):
-                first = _first_lane(point, (following if isinstance(access, Load) else point).index(access.index))
-                element = STORED_TYPES[access.buffer.dtype]
-                for lane in range(0, self.schedule.lanes, 512 // element.bits):
-                    b.prefetch(b.offset(point.pointer(access.buffer), element, first + lane))
+    def _prefetch(self, points: list[LoopPoint], fetching: Fetching) -> None:
+        """No address can fault. What a later pass will write is fetched for this row, not for the next."""
+        b, (during, axis, distance, accesses) = self.b, fetching
+        later = [store for work in self.passes[during + 1 :] for store in work.stores if self.folds_lanes]
+        for point, access in itertools.product(points, accesses):
+            ahead = 0 if access in later and axis is not self.schedule.vector else distance
+            first = _first_lane(point, point.index(access.index)) + ahead * b.size(dict(access.index.terms)[axis])
+            element = STORED_TYPES[access.buffer.dtype]
+            for lane in range(0, self.schedule.lanes, 512 // element.bits):
+                b.prefetch(b.offset(point.pointer(access.buffer), element, first + lane), 3 if self.folds_lanes else 2)
 
     def _within(self, row: LoopPoint, number: int, inner: LoopPoint, saved: set[Value]) -> LoopPoint:
         given = {value: partial(self._load_kept, value, number) for value in saved}
@@ -283,11 +279,19 @@ class Nest:
         across, vector = self.schedule.loops[-2:]
         rows, columns = self._range(across, ranges), self._range(vector, ranges)
         with polled_loop(point, across, rows, lanes, self.schedule) as top:
-            height = b.minimum(rows.stop - top, lanes)
+            height: Integer = b.minimum(rows.stop - top, lanes)
+            if self.schedule.overlaps:
+                top, height = b.minimum(top, across.extent - lanes), lanes
             for strip in sweep_vectors(point, vector, columns, self.schedule):
                 left = _first_lane(strip, strip.axes[vector])
                 for plane in self._sweep(strip, self.unrolled, {}):
-                    self._tile(plane, top, height, left, b.minimum(columns.stop - left, lanes))
+                    self._tile(
+                        plane,
+                        top,
+                        height,
+                        left,
+                        lanes if self.schedule.overlaps else b.minimum(columns.stop - left, lanes),
+                    )
 
     def _tile(self, point: LoopPoint, top: Register, height: Integer, left: Integer, width: Integer) -> None:
         b, lanes = self.b, self.schedule.lanes

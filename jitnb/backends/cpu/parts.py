@@ -14,7 +14,7 @@ import torch
 
 from jitnb.backends.cpu.costs import slope
 from jitnb.backends.cpu.machine import Processor
-from jitnb.backends.cpu.schedule import Schedule, choose_schedule
+from jitnb.backends.cpu.schedule import Fetching, Schedule, choose_schedule
 from jitnb.loops import ir
 from jitnb.loops.passes import Pass, passes_of
 from jitnb.loops.sizes import Hints, estimate, points_of
@@ -49,7 +49,7 @@ class Parts:
 
     def _split(self, kernel: ir.Kernel, schedule: Schedule, chunk: ir.Axis) -> None:
         row_axes = _vector_last(kernel.axes, schedule)
-        chunked = replace(schedule, loops=(chunk, *schedule.loops), shared=(chunk,), kept=(), fetching_pass=None)
+        chunked = replace(schedule, loops=(chunk, *schedule.loops), shared=(chunk,), kept=())
         totals: dict[ir.Value, ir.Value] = {}
         passes, ending = passes_of(kernel)
         for original in passes:
@@ -64,7 +64,7 @@ class Parts:
                 combining.stores.append(ir.Store(*total, _combined(reduce.op, ir.Load(*partial, None), chunk)))
                 totals[reduce] = ir.Load(*total, None)
             part = ir.Kernel((chunk, *kernel.axes), kernel.reduction_axes, tuple(work.stores), tuple(work.checks))
-            self.nests.append((part, chunked))
+            self.nests.append((part, replace(chunked, fetching=_fetching_for(part, schedule))))
             self._add(row_axes, (chunk,), combining)
         self._add(kernel.axes, (), _substituted(ending, Rewriter({}, replacements=totals)))
 
@@ -79,6 +79,16 @@ class Parts:
         sizes = [points_of(axes[position:]) for position in range(len(axes) + 1)]
         self.buffers.append(ir.Buffer(f"working{len(self.buffers)}", dtype, sizes[0], torch.device("cpu")))
         return self.buffers[-1], ir.Index(tuple(zip(axes, sizes[1:])), 0)
+
+
+def _fetching_for(part: ir.Kernel, schedule: Schedule) -> Fetching | None:
+    """A part has one of the kernel's passes."""
+    if schedule.fetching is None:
+        return None
+    buffers = {access.buffer for access in (*ir.loads_in(part), *part.stores)}
+    return schedule.fetching._replace(
+        during=0, accesses=tuple(x for x in schedule.fetching.accesses if x.buffer in buffers)
+    )
 
 
 def _vector_last(axes: Iterable[ir.Axis], schedule: Schedule) -> tuple[ir.Axis, ...]:

@@ -31,6 +31,7 @@ class LoopPoint:
         default_factory=dict
     )  # that stay the same for a while
     live: Register | None = None  # the lanes that are inside the vector axis, if not all are
+    fresh: Register | None = None  # the lanes that the vector before did not have, if it overlaps this one
     registers: dict[ir.Value, Register] = field(default_factory=dict)
 
     def inner(self, **changes: object) -> LoopPoint:

@@ -10,8 +10,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
@@ -25,6 +26,15 @@ from jitnb.loops.passes import passes_of, reachable
 from jitnb.loops.sizes import Hints, estimate
 
 
+class Fetching(NamedTuple):
+    """During one pass, prefetch for `accesses` as they will be so many places further along `axis`."""
+
+    during: int
+    axis: Axis
+    distance: int
+    accesses: tuple[Load | Store, ...]
+
+
 @dataclass(frozen=True)
 class Schedule:
     loops: tuple[Axis, ...]  # the parallel axes that are not unrolled, outermost first
@@ -32,7 +42,7 @@ class Schedule:
     unrolled: tuple[Axis, ...]  # tiny axes of either kind: their points are written out, and share subexpressions
     vector: Axis | None  # a parallel or a reduction axis
     lanes: int  # may fill several registers, which gives several accumulators and hides latency
-    always_masked: bool  # one masked body serves whole vectors and the tail alike, which halves the code
+    has_one_body: bool  # it serves whole vectors and the tail alike, which halves the code
     shared: tuple[Axis, ...]  # the loops that are flattened into one range for the threads
     point_cost: float  # of one point of all the axes; times the extents, it says whether to use threads
     chunks: tuple[Axis, Axis] | None = None  # (a new parallel axis, the reduction axis that it cuts up)
@@ -40,7 +50,8 @@ class Schedule:
     transposed: tuple[Load | Store, ...] = ()  # those that run along `across`, and so go through a tile
     staged: tuple[Load, ...] = ()  # strided loads that are first copied to run along `vector`
     kept: tuple[Value, ...] = ()  # costly values that one pass leaves in the cache for a later one
-    fetching_pass: int | None = None  # the pass that does the most arithmetic, and so has time to prefetch the next row
+    fetching: Fetching | None = None
+    overlaps: bool = False  # the tail is no masked vector, but a whole one that goes over some elements again
     optional: OptionalArms = field(default_factory=dict)
 
     @property
@@ -74,8 +85,8 @@ def choose_tile_schedule(kernel: Kernel, machine: Processor, hints: Hints, has_w
     """For an epilogue: its routine has already chosen the tile, the thread and the layout."""
     chooser, column = _Chooser(kernel, machine, hints, may_stage=False), kernel.axes[1]
     lanes = chooser.register_lanes(column) * chooser.registers_per_value(column, (), chooser.cost(column))
-    always_masked = chooser.masks_always(column) and not has_whole_rows
-    return Schedule(kernel.axes, (), (), column, lanes, always_masked, (), 0, optional=optional_arms(kernel))
+    has_one_body = chooser.has_one_body(column, overlaps=False) and not has_whole_rows
+    return Schedule(kernel.axes, (), (), column, lanes, has_one_body, (), 0, optional=optional_arms(kernel))
 
 
 class _Chooser:
@@ -106,21 +117,24 @@ class _Chooser:
         is_static = all(isinstance(axis.extent, int) for axis in self.extent)
         is_big = cost >= tuning.THREADS_PAY_FROM
         steps = {axis: lanes for axis in (vector, across) if axis}
+        chunks = self._chunks(loops, reduction_loops, vector, lanes) if may_split and is_big else None
+        overlaps = self._may_overlap(steps)
         return Schedule(
             loops=loops,
             reduction_loops=reduction_loops,
             unrolled=unrolled,
             vector=vector,
             lanes=lanes,
-            always_masked=self.masks_always(vector),
+            has_one_body=self.has_one_body(vector, overlaps),
             shared=self._shared(loops, steps) if is_big or not is_static else (),
             point_cost=cost / math.prod(self.extent.values()),
-            chunks=self._chunks(loops, reduction_loops, vector, lanes) if may_split and is_big else None,
+            chunks=chunks,
             across=across,
             transposed=transposed,
             staged=tuple(self._staging(vector)),
             kept=self._kept(reduction_loops, vector, lanes, unrolled),
-            fetching_pass=self._fetching_pass(loops, vector),
+            fetching=self._fetching(loops, reduction_loops, vector, chunks),
+            overlaps=overlaps,
             optional=optional_arms(self.kernel),
         )
 
@@ -206,17 +220,29 @@ class _Chooser:
     def _is_inner(self, access: Load | Store) -> bool:
         return not self.kernel.reduction_axes or not access.index.axes.isdisjoint(self.kernel.reduction_axes)
 
-    def masks_always(self, vector: Axis | None) -> bool:
-        """Only AVX-512 masks for free, and even there making the mask slows a very short body.
+    def has_one_body(self, vector: Axis | None, overlaps: bool) -> bool:
+        """Only AVX-512 masks for free. Making a mask, or stepping back for the tail, slows a very short body.
 
         Where a kernel works in place, a row's first load would wait for the masked store before it.
         """
-        loaded = {access.buffer for access in self.accesses if isinstance(access, Load)}
-        if len(self.extent) > 1 and any(store.buffer in loaded for store in self.kernel.stores):
+        if len(self.extent) > 1 and self._works_in_place():
             return False
-        has_inner_loop = bool(self.kernel.reduction_axes) and vector in self.kernel.axes
-        is_long = self.size > tuning.MASKED_ABOVE or has_inner_loop
+        is_long = self.size > tuning.MASKED_ABOVE or (bool(self.kernel.reduction_axes) and vector in self.kernel.axes)
+        if overlaps:
+            return is_long and vector in self.kernel.axes
         return self.machine.has_avx512 and is_long and not self._shuffles(vector)
+
+    def _works_in_place(self) -> bool:
+        loaded = {access.buffer for access in self.accesses if isinstance(access, Load)}
+        return any(store.accumulate or store.buffer in loaded for store in self.kernel.stores)
+
+    def _may_overlap(self, steps: Mapping[Axis, int]) -> bool:
+        """Without AVX-512, masked stores are slow, and masked bytes are moved one by one."""
+        if self.machine.has_avx512 or self.colliding or self._works_in_place():
+            return False
+        divided = [index.axes for index, _ in divisions_of(self.values, self.kernel.stores)]
+        is_long = all(isinstance(axis.extent, int) and axis.extent >= lanes for axis, lanes in steps.items())
+        return is_long and all(axes.isdisjoint(steps) for axes in divided)
 
     def _shuffles(self, vector: Axis | None) -> bool:
         """Whether a long loop has an access with a small stride, whose masks would have to be shuffled too."""
@@ -340,22 +366,55 @@ class _Chooser:
         is_long = len(self.passes) == 1 or length > tuning.SPLIT_PASSES_FROM
         if length < tuning.SPLIT_FROM or not (rows < tuning.FEW_RESULTS or (walks_columns and is_long)):
             return None
-        count = min(length // tuning.CHUNK_TURNS, tuning.MOST_CHUNKS)
+        cached = 4 * length * self.extent[vector] * 8 // self.machine.l2_bytes if vector and walks_columns else 0
+        count = min(length // tuning.CHUNK_TURNS, max(tuning.MOST_CHUNKS, min(cached, length // tuning.LONG_CHUNK)))
         long_axes = (axis for axis in reduction_loops if turns[axis] >= tuning.CUT_AXIS_TURNS)
         cut = next(long_axes, max(reduction_loops, key=turns.__getitem__))
         return Axis("chunk", min(count, max(turns[cut], 2))), cut
 
-    def _fetching_pass(self, loops: tuple[Axis, ...], vector: Axis | None) -> int | None:
-        """The pass that prefetches. Without one, the outer passes only wait for memory while the middle computes."""
-        row = 4 * math.prod(self.extent[axis] for axis in self.kernel.reduction_axes)
-        whole = row * math.prod(self.extent[axis] for axis in loops)
-        suits_cache = row * tuning.PREFETCHED_ROWS < self.machine.l2_bytes < whole * tuning.PREFETCHED_SHARE
-        if len(self.passes) < 2 or vector not in self.kernel.reduction_axes or not suits_cache:
+    # Memory
+
+    def _fetching(
+        self,
+        loops: tuple[Axis, ...],
+        reduction_loops: tuple[Axis, ...],
+        vector: Axis | None,
+        chunks: tuple[Axis, Axis] | None,
+    ) -> Fetching | None:
+        """A processor foresees only a few streams, and only while they are being read."""
+        if vector is None:
             return None
-        is_fixed = lambda value: vector not in value.axes
+        streams = {
+            access.buffer: access
+            for access in self.accesses
+            if (vector, 1) in access.index.terms
+            and all(isinstance(atom, Axis) for atom, _ in access.index.terms)
+            and self._is_inner(access)
+            and self._bytes(access.index.axes) * tuning.PREFETCHED_SHARE > self.machine.l2_bytes
+        }
+        row = self._bytes(self.kernel.reduction_axes)
+        if vector in loops and reduction_loops:  # it walks down columns
+            axis, distance = vector, tuning.COLUMNS_AHEAD
+            if chunks and len(loops) == 1 and 4 * row * self.extent[vector] <= chunks[0].extent * self.machine.l2_bytes:
+                axis, distance = chunks[1], -(-self.extent[chunks[1]] // chunks[0].extent)
+            elif chunks and self.size < tuning.WORTH_PREFETCHING:
+                return None
+        elif loops and len(self.passes) > 1 and row * tuning.PREFETCHED_ROWS < self.machine.l2_bytes:
+            axis, distance = loops[-1], 1  # or the outer passes would only wait for memory while the middle computes
+        else:
+            return None
+        accesses = tuple(access for access in streams.values() if axis in access.index.axes)
+        return Fetching(self._busiest_pass(), axis, distance, accesses) if accesses else None
+
+    def _bytes(self, axes: Iterable[Axis]) -> int:
+        return 4 * math.prod(self.extent[axis] for axis in axes)
+
+    def _busiest_pass(self) -> int:
+        """The one that does the most arithmetic, and so has time to prefetch."""
+        is_fixed = lambda value: value.axes.isdisjoint(self.kernel.reduction_axes)
         costs = [sum(map(operation_cost, reachable(work.roots, is_fixed))) for work in self.passes]
         first_uses = [cost - before for cost, before in zip(costs, [0, *costs])]
-        return first_uses.index(max(first_uses))
+        return first_uses.index(max(first_uses)) if costs else 0
 
     # Work that is not repeated
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
-from jitnb.backends.cpu.builder import Integer, Register
+from jitnb.backends.cpu.builder import BOOL, Integer, Register
 from jitnb.backends.cpu.costs import Division, is_slow, slope
 from jitnb.backends.cpu.lanes import Spread, floor_divide
 from jitnb.backends.cpu.points import LoopPoint
@@ -47,15 +47,34 @@ def sweep_vectors(point: LoopPoint, axis: Axis, span: AxisRange, schedule: Sched
     start, stop = span.start, span.stop
 
     def at(first: Integer, live: Register | None = None) -> LoopPoint:
-        position = Spread.of(first, lanes if span.is_aligned else 1).plus(Spread((), tuple(range(lanes))))
+        position = Spread.of(first, lanes if span.is_aligned and not schedule.overlaps else 1).plus(
+            Spread((), tuple(range(lanes)))
+        )
         return point.at(axis, position, live)
 
-    if isinstance(start, int) and isinstance(stop, int) and stop - start <= lanes:
+    if (
+        isinstance(start, int)
+        and isinstance(stop, int)
+        and stop - start <= lanes
+        and (stop - start == lanes or not schedule.overlaps)
+    ):
         yield at(start, None if stop - start == lanes else b.first_lanes(stop - start, lanes))
     elif span.is_aligned and isinstance(axis.extent, int) and axis.extent % lanes == 0:
         with polled_loop(point, axis, span, lanes, schedule) as first:
             yield at(first)
-    elif schedule.always_masked:
+    elif schedule.overlaps:
+        last = axis.extent - lanes
+        whole = span._replace(
+            stop=stop if schedule.has_one_body else b.minimum(stop, axis.extent - axis.extent % lanes)
+        )
+        with polled_loop(point, axis, whole, lanes, schedule) as first:
+            yield at(b.minimum(first, last) if schedule.has_one_body else first)
+        if not schedule.has_one_body:
+            with b.when((whole.stop < stop) & (start < stop)):
+                yield at(last).inner(
+                    fresh=b.constant([lane >= -axis.extent % lanes for lane in range(lanes)], BOOL.vector(lanes))
+                )
+    elif schedule.has_one_body:
         with polled_loop(point, axis, span, lanes, schedule) as first:
             yield at(first, b.first_lanes(stop - first, lanes))
     else:

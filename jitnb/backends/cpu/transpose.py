@@ -13,11 +13,14 @@ Strided = tuple[Register, Integer]  # a first element, and the distance between 
 def transpose(b: StepBuilder, tile: Type, source: Strided, target: Strided, rows: Integer, columns: Integer) -> None:
     """Transpose in a subroutine, so that a kernel has the code once however many buffers need it."""
 
-    def emit(of: Register, down: Register, to: Register, across: Register, rows: Register, columns: Register) -> None:
-        load = lambda lanes, *place: b.load(tile.vector(lanes), *place)
-        transpose_here(b, tile, (of, down), (to, across), rows, columns, load)
+    is_whole = all(isinstance(side, int) and side == tile.lanes for side in (rows, columns))
 
-    b.subroutine(f"transpose_{tile.suffix}", emit, *source, *target, rows, columns)
+    def emit(of: Register, down: Register, to: Register, across: Register, *sides: Register) -> None:
+        load = lambda lanes, *place: b.load(tile.vector(lanes), *place)
+        height, width = (rows, columns) if is_whole else sides
+        transpose_here(b, tile, (of, down), (to, across), height, width, load)
+
+    b.subroutine(f"transpose_{'whole_' * is_whole}{tile.suffix}", emit, *source, *target, rows, columns)
 
 
 def transpose_here(
@@ -25,8 +28,8 @@ def transpose_here(
     tile: Type,
     source: Strided,
     target: Strided,
-    rows: Register,
-    columns: Register,
+    rows: Integer,
+    columns: Integer,
     load: Callable[..., Register],
 ) -> None:
     """`source` has at least 1 and at most `tile.lanes` rows and columns. `load(lanes, pointer, index)` reads it."""

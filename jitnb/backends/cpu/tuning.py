@@ -43,6 +43,8 @@ LARGEST_ARM = 500  # values; searching a larger arm would slow compiling
 WORTH_KEEPING = 6  # cost of a value, from which a later pass reads it back instead of computing it again
 KEPT_BYTES = 256 << 10  # of those values, so that they stay in the L2 cache
 PREFETCHED_ROWS, PREFETCHED_SHARE = 16, 8  # prefetch if so many rows fit L2, and the data exceeds this part of it
+WORTH_PREFETCHING = 6  # size; in a smaller body a prefetch would be a large part of the work
+COLUMNS_AHEAD = 48  # how far to prefetch along each of many rows that are read side by side
 
 # Threads
 
@@ -52,6 +54,7 @@ WORTH_SHARING_ROW = 512  # elements of a scatter's row; every piece of a row goe
 FEW_RESULTS = 8  # a reduction with fewer leaves threads idle unless it is split into chunks
 SPLIT_FROM, SPLIT_PASSES_FROM = 128, 1024  # turns of a reduction; several passes cost more to split, so the latter
 CHUNK_TURNS, MOST_CHUNKS = 32, 64  # each chunk leaves a partial result that must be stored and combined
+LONG_CHUNK = 256  # turns; while chunks stay so long, there may be more, so that each fits the L2 cache
 CUT_AXIS_TURNS = 8  # an axis with fewer gives too few chunks
 
 # All routines
