@@ -54,7 +54,9 @@ def test_casts(source):
     x = edge_values(source)
     dtypes = [torch.bool, *INTEGERS, torch.float32, torch.float64]
     for dtype, result in zip(dtypes, apply_each(HOST, [("cast", dtype) for dtype in dtypes], x)):
-        torch.testing.assert_close(result, x.to(dtype), rtol=0, atol=0, equal_nan=True)
+        # One at a time: on AArch64, eager's vector loop and its scalar one differ on a float64 that no int32 can hold.
+        wanted = torch.stack([each.to(dtype) for each in x])
+        torch.testing.assert_close(result, wanted, rtol=0, atol=0, equal_nan=True)
 
 
 @on_every_machine
