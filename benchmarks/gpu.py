@@ -158,14 +158,14 @@ def checked_steps(work, contenders, options):
     return steps, faults
 
 
-def seconds_per_call(steps, synchronize):
+def seconds_per_call(steps, synchronize, calls=BATCH):
     def batch(step):
-        for _ in range(BATCH):
+        for _ in range(calls):
             step()
         synchronize()
 
     seconds = harness.race({name: partial(batch, step) for name, step in steps.items()}, rounds=5)
-    return {name: total / BATCH for name, total in seconds.items()}
+    return {name: total / calls for name, total in seconds.items()}
 
 
 def race_in_child(name, device, options, parent):
@@ -175,7 +175,8 @@ def race_in_child(name, device, options, parent):
     steps, faults = checked_steps(work, CONTENDERS, options)
     parent.send(faults)
     parent.recv()  # the GPU is free
-    parent.send(seconds_per_call(steps, torch.get_device_module(device).synchronize))
+    calls = 1 if isinstance(work.fn, Decoder) else BATCH  # its step is a whole loop
+    parent.send(seconds_per_call(steps, torch.get_device_module(device).synchronize, calls))
 
 
 def answer(pipe, deadline):

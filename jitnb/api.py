@@ -58,7 +58,7 @@ def compile_for_many(
 
 
 JOURNAL = Journal()
-COMPILER = Compiler(compile_graph, JOURNAL, step_optimizer=FusedSteps(compile_for_many))
+COMPILER = Compiler(compile_graph, JOURNAL, step_optimizer=FusedSteps(compile_for_many, registry.why_no_kernels))
 
 
 def compile(

@@ -18,6 +18,8 @@ from jitnb.optimizers.stepping import Stepper, has_plain_step
 from jitnb.options import Options
 from jitnb.torch_private import set_grad_enabled
 
+WhyNoKernels = Callable[[Options, set[torch.device]], str | None]
+
 _FUSED: dict[object, Callable[..., object]] = {
     clip_grad.clip_grad_norm_: clipping.clip_grad_norm_,
     clip_grad.clip_grad_value_: clipping.clip_grad_value_,
@@ -28,8 +30,9 @@ _FUSED: dict[object, Callable[..., object]] = {
 class FusedSteps:
     with_groups = staticmethod(with_groups)
 
-    def __init__(self, compile_graph: CompileForMany) -> None:
-        self._compile_graph = compile_graph
+    def __init__(self, compile_graph: CompileForMany, why_no_kernels: WhyNoKernels) -> None:
+        self._compile_graph, self._why_no_kernels = compile_graph, why_no_kernels
+        self._without_kernels: weakref.WeakSet[Stepper] = weakref.WeakSet()
         self._sites: weakref.WeakKeyDictionary[BreakRecord, Site] = weakref.WeakKeyDictionary()
         self._steppers: weakref.WeakKeyDictionary[Optimizer, Stepper] = weakref.WeakKeyDictionary()
 
@@ -43,6 +46,11 @@ class FusedSteps:
         site, stepper = self._site(options, unit, boundary), self._steppers.get(optimizer)
         if not stepper or stepper.site() is not site:
             stepper = self._steppers[optimizer] = Stepper(site)
+            devices = {param.device for group in optimizer.param_groups for param in group["params"]}
+            if self._why_no_kernels(options, devices):
+                self._without_kernels.add(stepper)
+        if stepper in self._without_kernels:  # torch's own step takes many parameters in each call
+            return False
         was_enabled = torch.is_grad_enabled()
         try:
             set_grad_enabled(False)

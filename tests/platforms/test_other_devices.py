@@ -62,10 +62,10 @@ def test_training_is_eagers_and_breaks_and_recompiles_are_reported(monkeypatch):
         step(torch.randn(6, 3))
         return model.state_dict(), [name for name in operators_of(step, torch.randn(6, 3)) if "AdamW.step" in name]
 
-    (got, _), (want, _) = train(jitnb.compile), train(lambda function: function)
+    (got, steps), (want, torchs_steps) = train(jitnb.compile), train(lambda function: function)
     torch.testing.assert_close(got, want, rtol=0, atol=0)
     facts = jitnb.report().to_dict()
-    assert len(facts["recompiles"]) == 1 and not facts["kernels"]
+    assert steps == torchs_steps != [] and len(facts["recompiles"]) == 1 and not facts["kernels"]
 
 
 def test_the_reason_for_mps():

@@ -66,6 +66,23 @@ def test_a_training_step_never_waits_and_launches_less_than_eager(simulated):
     assert any("tl.device_assert" in each["source"] for each in kernels("generated"))
 
 
+def test_an_optimizer_launches_once_for_all_its_parameters(gpu):
+    def train(compile):
+        torch.manual_seed(0)
+        params = [torch.randn(shape, device=DEVICE).requires_grad_() for shape in [(3,), (40, 70), (), (5, 2)]]
+        optimizer = torch.optim.AdamW(params)
+        step = compile(lambda: optimizer.step())
+        for _ in range(3):
+            for param in params:
+                param.grad = torch.randn_like(param)
+            step()
+        return params
+
+    torch.testing.assert_close(train(jitnb.compile(backend="triton")), train(lambda step: step))
+    assert calls("generated") == 3 and not calls("library")
+    assert gpu is None or gpu.launches == 3
+
+
 def test_float32_is_never_computed_in_float64(gpu):
     def function(x):
         ramp = torch.arange(0, 3, 0.5, device=x.device)
