@@ -10,6 +10,7 @@ engine, and stores the gradients.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -69,7 +70,13 @@ def backward_directly(loss: torch.Tensor) -> None:
     node = loss.grad_fn
     if type(getattr(node, "pending", None)) is not PendingBackward or torch.autograd.backward is not _ENGINE:
         return loss.backward()
-    return _finish(node, torch.ones_like(loss))
+    return _finish(node, _one(loss.shape, loss.dtype, loss.device))
+
+
+@functools.cache
+def _one(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.ones(shape, dtype=dtype, device=device)
 
 
 def _finish(node: FunctionCtx, tangent: torch.Tensor) -> None:
@@ -82,6 +89,8 @@ def _finish(node: FunctionCtx, tangent: torch.Tensor) -> None:
         operands.append(tangent)
         with DisableAutocast():  # the graph holds its casts
             gradients = list(compiled.run(operands))
+        address = tangent.data_ptr()  # other steps use this tangent too, so no gradient may be a view of it
+        gradients = [each.clone() if each is not None and each.data_ptr() == address else each for each in gradients]
         if _can_store(targets, gradients):
             _store(targets, gradients)
         else:

@@ -30,6 +30,7 @@ from jitnb.torch_private import (
     OpOverload,
     TorchDispatchMode,
     has_kernel,
+    increment_versions,
     is_dispatched,
     schema_of,
 )
@@ -151,6 +152,18 @@ class AtenTracer(PureGraph, TorchDispatchMode):
             return self._pure(op, args, kwargs)
         result = fresh_like(torch.cat([x, x]).narrow(0, 0, x.shape[0]))
         return self.track(result, self.emit(op, args, kwargs, result))
+
+    def _for_each(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+        """On a CPU, eager's `_foreach_` operators are loops over the plain ones. As such they can be fused."""
+        if schema_of(op).is_mutable:  # eager counts these writes below autograd
+            increment_versions(args[0])
+        if not all(tensor.device.type == "cpu" for tensor in args[0]):
+            return _by_schema(op)(self, op, args, kwargs)
+        name = op.overloadpacket.__name__.removeprefix("_foreach_")
+        rows = [[each[i] if isinstance(each, list | tuple) else each for each in args] for i in range(len(args[0]))]
+        with self:
+            results = [getattr(first, name)(*others, **kwargs) for first, *others in rows]
+        return results if schema_of(op).returns else None
 
     def _query(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         return op(*args, **kwargs)
@@ -344,10 +357,21 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
 }
 
 
+# Their arguments are those of the tensor's method.
+_FOR_EACH = frozenset(
+    f"_foreach_{name}{end}"
+    for name in ("add", "sub", "mul", "div", "lerp", "copy", "neg", "abs", "sqrt", "sign", "zero")
+    for end in ("", "_")
+) - {"_foreach_copy", "_foreach_zero"}
+
+
 @functools.cache
 def _handler(op: OpOverload) -> Callable[..., Any]:
-    if op in _HANDLERS:
-        return _HANDLERS[op]
+    is_loop = op.overloadpacket.__name__ in _FOR_EACH and "out" not in op.__name__
+    return _HANDLERS.get(op) or (AtenTracer._for_each if is_loop else _by_schema(op))
+
+
+def _by_schema(op: OpOverload) -> Callable[..., Any]:
     schema = schema_of(op)
     if not is_dispatched(op.name()) or op.overloadpacket in _QUERIES or op.__name__.startswith("sym_"):
         return AtenTracer._query

@@ -198,7 +198,8 @@ KINDS = {
         "{} runs in PyTorch's autograd engine",
     ),
     "optimizer": _boundary(
-        "`step` and `zero_grad` of an optimizer, scheduler or module; `clip_grad_norm_`", "{} runs outside the graph"
+        "`step` and `zero_grad` of an optimizer, scheduler or module; `clip_grad_norm_`; `update_parameters`",
+        "{} runs outside the graph",
     ),
 }
 

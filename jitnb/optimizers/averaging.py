@@ -37,9 +37,10 @@ def _fused(site: Site, average: Callable[..., None], means: Tensors, news: Tenso
     rows = list(zip(means, news))
     fit = all(all(map(is_plain, row)) and row[0].shape == row[1].shape and are_flat(row) for row in rows)
     on_probes = lambda mean, new: average([mean], [new], float(count))
-    if not (fit and means[0].is_cpu and (found := arithmetic_of(on_probes, means[0]))):
-        return average(means, news, count)
-    (arithmetic, numbers), lengths = found, list(map(torch.Tensor.numel, means))
-    recipe = Recipe("AveragedModel.update_parameters", arithmetic, ("mean", "new"), numbers=len(numbers))
-    with torch.no_grad():
-        return site.kernel(recipe, means[0], lengths)([each for row in rows for each in row], lengths, numbers)
+    if fit and (found := arithmetic_of(on_probes, means[0])):
+        (arithmetic, numbers), lengths = found, list(map(torch.Tensor.numel, means))
+        recipe = Recipe("AveragedModel.update_parameters", arithmetic, ("mean", "new"), numbers=len(numbers))
+        with torch.no_grad():
+            if kernel := site.kernel(recipe, means[0], lengths):
+                return kernel([each for row in rows for each in row], lengths, numbers)
+    return average(means, news, count)

@@ -28,6 +28,10 @@ def _measure(order: float) -> Recipe:
     return Recipe("clip_grad_norm_", measure, ("grad",), ("norm",))
 
 
+def _is_flat(grad: torch.Tensor) -> bool:
+    return grad.numel() > 0 and (grad.is_contiguous() or are_flat([grad]))
+
+
 def _gradients(parameters: Parameters) -> tuple[Any, list[torch.Tensor]]:
     """The parameters in a form that can be walked again, and their gradients unless torch is to clip them."""
     listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
@@ -35,7 +39,7 @@ def _gradients(parameters: Parameters) -> tuple[Any, list[torch.Tensor]]:
         return parameters, []
     grads = [grad for each in listed if (grad := getattr(each, "grad", each)) is not None]
     are_alike = all(is_plain(grad) and grad.is_cpu and grad.dtype is grads[0].dtype for grad in grads)
-    return listed, grads if are_alike and all(are_flat([grad]) for grad in grads) else []
+    return listed, grads if are_alike and all(map(_is_flat, grads)) else []
 
 
 def clip_grad_norm_(
@@ -48,26 +52,30 @@ def clip_grad_norm_(
 ) -> torch.Tensor:
     parameters, grads = _gradients(parameters)
     is_usual = norm_type in (1, 2, torch.inf) and isinstance(max_norm, int | float) and not error_if_nonfinite
-    if not (grads and is_usual):
-        return clip_grad.clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
+    lengths = list(map(torch.Tensor.numel, grads))
     with torch.no_grad():
-        lengths, norms = list(map(torch.Tensor.numel, grads)), grads[0].new_empty(len(grads))
+        if not (grads and is_usual and (measure := site.kernel(_measure(norm_type), grads[0], lengths))):
+            return clip_grad.clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
+        norms = grads[0].new_empty(len(grads))
         rows = [each for row in zip(grads, norms.unbind()) for each in row]
-        site.kernel(_measure(norm_type), norms, lengths)(rows, lengths, ())
+        measure(rows, lengths, ())
         total = torch.linalg.vector_norm(norms, norm_type)
         factor = float(max_norm) / (total + 1e-6)
-        if not factor.item() >= 1:
-            rows[1::2] = [factor] * len(grads)
-            site.kernel(_SCALE, norms, lengths)(rows, lengths, ())
-        else:  # torch multiplies by 1
+        if factor.item() >= 1:  # torch multiplies by 1
             increment_versions(grads)
+        elif scale := site.kernel(_SCALE, norms, lengths):
+            rows[1::2] = [factor] * len(grads)
+            scale(rows, lengths, ())
+        else:
+            torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, total)
     return total
 
 
 def clip_grad_value_(site: Site, parameters: Parameters, clip_value: float, foreach: bool | None = None) -> None:
     parameters, grads = _gradients(parameters)
-    if not (grads and isinstance(clip_value, int | float) and 0 <= clip_value <= torch.finfo(grads[0].dtype).max):
-        return clip_grad.clip_grad_value_(parameters, clip_value, foreach)
+    is_usual = grads and isinstance(clip_value, int | float) and 0 <= clip_value <= torch.finfo(grads[0].dtype).max
+    lengths = list(map(torch.Tensor.numel, grads))
     with torch.no_grad():
-        lengths = list(map(torch.Tensor.numel, grads))
-        return site.kernel(_CLAMP, grads[0], lengths)(grads, lengths, (-float(clip_value), float(clip_value)))
+        if is_usual and (clamp := site.kernel(_CLAMP, grads[0], lengths)):
+            return clamp(grads, lengths, (-float(clip_value), float(clip_value)))
+    return clip_grad.clip_grad_value_(parameters, clip_value, foreach)

@@ -13,12 +13,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from ctypes import c_float
+from ctypes import c_double, c_float
 
 import torch
 
 from jitnb.writing import FunctionWriter
 
+C_TYPES: dict[torch.dtype, type[c_float | c_double]] = {torch.float32: c_float, torch.float64: c_double}  # of counters
 # From a group and the counters' values to the kernel's numbers and the counters' new values. None if it does not apply.
 Formula = Callable[[Mapping[str, object], Sequence[float]], tuple[list[float], list[float]] | None]
 
@@ -60,12 +61,12 @@ for _name, _sign in {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "
 
 
 class Counter:
-    """Stands for a float32 tensor with one element. torch's optimizers check that it is a tensor."""
+    """Stands for a tensor with one element. torch's optimizers check that it is a tensor."""
 
     __class__ = torch.Tensor  # type: ignore[assignment]
 
-    def __init__(self, number: Number) -> None:
-        self.number = number
+    def __init__(self, number: Number, dtype: torch.dtype) -> None:
+        self.number, self._type = number, C_TYPES[dtype]
 
     def item(self) -> Number:
         return self.number
@@ -80,8 +81,8 @@ class Counter:
 
     def _rounded(self, number: Number | float) -> Number:
         writer = self.number.writer
-        code = f"{writer.share('c_float', c_float)}({writer.text(number)}).value"
-        return Number(writer, code, c_float(getattr(number, "value", number)).value)  # type: ignore[arg-type]
+        code = f"{writer.share('rounded', self._type)}({writer.text(number)}).value"
+        return Number(writer, code, self._type(getattr(number, "value", number)).value)  # type: ignore[arg-type]
 
 
 class FormulaWriter(FunctionWriter):
@@ -112,8 +113,8 @@ class FormulaWriter(FunctionWriter):
             return value
         return object()  # a tensor, say. If the step uses it, the probe fails
 
-    def counter(self, place: int, tensor: torch.Tensor) -> object:
-        return Counter(Number(self, f"counters[{place}]", tensor.item())) if tensor.dtype is torch.float32 else object()
+    def counter(self, place: int, tensor: torch.Tensor) -> Counter:
+        return Counter(Number(self, f"counters[{place}]", tensor.item()), tensor.dtype)
 
     def finish(self, numbers: Sequence[object], counters: Sequence[Counter]) -> Formula:
         results = numbers, [each.number for each in counters]

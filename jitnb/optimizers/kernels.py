@@ -52,8 +52,7 @@ class FlatKernel:
         self.variant.hits += 1
         if self.run_for_many:
             self.run_for_many(tensors, lengths, numbers)
-            for position in self.written:
-                increment_versions(tensors[position::width])
+            increment_versions([each for position in self.written for each in tensors[position::width]])
             return
         for row, length in enumerate(lengths):
             flat = lambda each, length=length: each.as_strided((length,), (1,)) if each.ndim else each
@@ -67,28 +66,30 @@ class Site:
         self._compile_graph, self._origin = compile_graph, origin
         self._unit = weakref.proxy(unit)  # which keeps this site alive
         self._options = dataclasses.replace(options, observer=None, cuda_graphs=False)
-        self._kernels: dict[Hashable, FlatKernel] = {}
+        self._kernels: dict[Hashable, FlatKernel | None] = {}
 
-    def kernel(self, recipe: Recipe, like: torch.Tensor, lengths: Sequence[int]) -> FlatKernel:
+    def kernel(self, recipe: Recipe, like: torch.Tensor, lengths: Sequence[int]) -> FlatKernel | None:
+        """None if there is none for this device, say. The report then says why."""
         key = recipe, like.dtype, like.device
         if key not in self._kernels:
             self._kernels[key] = self._new_kernel(recipe, like, lengths)
         return self._kernels[key]
 
-    def _new_kernel(self, recipe: Recipe, like: torch.Tensor, lengths: Sequence[int]) -> FlatKernel:
+    def _new_kernel(self, recipe: Recipe, like: torch.Tensor, lengths: Sequence[int]) -> FlatKernel | None:
         record = GraphRecord(recipe.title, origin=self._origin, is_update=True)
         source = "# No Python is generated here: the graph is run once for each parameter."
         variant, width = VariantRecord(self._origin, graph=record, source=source), len(recipe.vectors + recipe.scalars)
+        kernel: FlatKernel | None
         try:
             with clock_stopped(), compile_in_progress():
                 with record.timing("capture"):
                     captured, written = _capture(recipe, like, record)
                 kernel = FlatKernel(*self._compile_graph(captured, self._options, record), width, written, variant)
-        except Exception as error:  # the call is under way, and must be finished
+        except Exception as error:
             if is_strict() and not isinstance(error, Unsupported):
                 raise
             record.fallbacks.append(f"{recipe.title} runs uncompiled: {error}")
-            kernel = FlatKernel(recipe.function, None, width, (), variant)
+            kernel = None
         scale = statistics.fmean(lengths or [0]) / _TYPICAL_LENGTH  # the report's rates are of an average row
         for each in record.kernels:
             each.bytes_moved, each.flops = round(each.bytes_moved * scale), round(each.flops * scale)

@@ -82,7 +82,7 @@ class Update(NamedTuple):
 
     arithmetic: Arithmetic
     numbers: Sequence[float]
-    counters: Mapping[str, torch.Tensor | float]  # as they are after the step
+    counters: Mapping[str, Any] | list[float]  # as they are after the step. A formula gives only the values
     new_buffers: Mapping[str, float]  # that a first step makes, with what they are filled with
 
 
@@ -188,7 +188,7 @@ def formula_for(
     found = next_update(optimizer, writer.settings(group), param, {**state, **counters})
     if not found or found.arithmetic != update.arithmetic or found.new_buffers or list(found.counters) != names:
         return None
-    after: list[Any] = list(found.counters.values())
+    after: list[Any] = list(dict(found.counters).values())  # type: ignore[arg-type]
     return writer.finish(found.numbers, after) if all(type(each) is Counter for each in after) else None
 
 

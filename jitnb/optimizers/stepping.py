@@ -5,42 +5,38 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import itertools
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
+from ctypes import c_double, c_float
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from jitnb.optimizers.formulas import Formula
+from jitnb.optimizers.formulas import C_TYPES, Formula
 from jitnb.optimizers.kernels import FlatKernel, Recipe, Site, are_flat, is_plain
 from jitnb.optimizers.probing import COUNTERS, Update, formula_for, next_update
 from jitnb.torch_private import global_step_hooks, mark_step_called, step_post_hooks, step_pre_hooks
 
-State = dict[str, torch.Tensor]
+_Head = tuple[Any, ...]  # of a parameter: its group, its position among the tensors, and the keys of its state
 
 _FORMULAS = 6  # that are written for one batch. A step that keeps taking other branches is probed each time
-_TRAITS = attrgetter("__class__", "dtype", "shape", "device")
-
-
-class _Member(NamedTuple):
-    group: int
-    param: torch.Tensor
-    grad: torch.Tensor
-    state: State
+_TRAITS = attrgetter("dtype", "shape", "device")
 
 
 @dataclasses.dataclass(eq=False)
 class _Batch:
-    """Parameters that are due the same update, by their positions among those that have a gradient."""
+    """Parameters that are due the same update. It names their tensors by position in the list that `_survey` gives."""
 
     group: int
-    counters: list[str]
-    flat: list[int] = dataclasses.field(default_factory=list)
-    lengths: list[int] = dataclasses.field(default_factory=list)  # of those
-    others: list[int] = dataclasses.field(default_factory=list)  # for which torch's operators do the arithmetic
+    params: list[int] = dataclasses.field(default_factory=list)
+    flat: list[int] = dataclasses.field(default_factory=list)  # the kernel's operands, row after row
+    lengths: list[int] = dataclasses.field(default_factory=list)
+    others: list[list[int]] = dataclasses.field(default_factory=list)  # rows that torch's operators must update
+    # The memory of each row's counters. Calling `item` and `fill_` on them would take half of a step's Python.
+    counters: list[list[c_float | c_double]] = dataclasses.field(default_factory=list)
     probes: int = 0
     # As of the latest probe.
     update: Update | None = None
@@ -59,75 +55,91 @@ class Stepper:
     def step(self, optimizer: Optimizer, site: Site) -> bool:
         """Do what `optimizer.step()` does, or do nothing and return False. Grad mode must be off."""
         try:
-            members, outline = _survey(optimizer)
+            tensors, heads, outline = _survey(optimizer)
         except (AttributeError, RuntimeError, TypeError):  # a tensor is sparse, or the state holds something else
             return False
-        if outline != self._outline:
-            self._outline, self._batches = None, _batches(members)
+        if outline != self._outline or not all(map(_are_in_step, self._batches)):
+            self._outline, self._batches = None, _batches(tensors, heads)
             self._outline = outline
-        updates = [_update(batch, optimizer, members) for batch in self._batches]
-        if None in updates or all(len(each.arithmetic.calls) == 1 for each in updates if each):  # nothing to fuse
+        is_worth_it = False
+        for batch in self._batches:
+            if not (update := _update(batch, optimizer, tensors)):
+                return False
+            is_worth_it |= len(update.arithmetic.calls) > 1
+        # All are compiled first, since Ctrl-C is most likely to come while one is.
+        if not is_worth_it or not all(
+            each.kernel or _compile(each, optimizer, tensors, site) for each in self._batches
+        ):
             return False
-        for batch in self._batches:  # first, since Ctrl-C is most likely to come while a kernel is compiled
-            if not batch.kernel and batch.update:
-                arithmetic, param = batch.update.arithmetic, members[(batch.flat or batch.others)[0]].param
-                names, title = ("param", "grad", *arithmetic.buffers), f"{type(optimizer).__name__}.step"
-                recipe = Recipe(title, arithmetic, names, numbers=len(batch.update.numbers))
-                batch.kernel = site.kernel(recipe, param, batch.lengths)
         if "step" in vars(optimizer):
             mark_step_called(optimizer)
         for batch in self._batches:
-            _apply(batch, members, optimizer.state)
+            _apply(batch, optimizer, tensors)
         return True
 
 
-def _survey(optimizer: Optimizer) -> tuple[list[_Member], object]:
-    """The parameters that have a gradient, and all that decides how they are batched."""
-    members, names, tensors, counters = [], [], [], []
+def _survey(optimizer: Optimizer) -> tuple[list[torch.Tensor], list[_Head], object]:
+    """Each parameter that has a gradient, followed by that and by its state, and all that decides their batches."""
+    tensors: list[torch.Tensor] = []
+    heads: list[_Head] = []
     for index, group in enumerate(optimizer.param_groups):
         for param in group["params"]:
             if (grad := param.grad) is not None:
-                state = optimizer.state.get(param) or {}
-                members.append(_Member(index, param, grad, state))
-                names.append((index, id(param), param.data_ptr() == grad.data_ptr(), *state))
-                tensors += param, grad
-                for name, each in state.items():
-                    (counters if name in COUNTERS else tensors).append(each)
-    layouts = list(map(_TRAITS, tensors + counters)), list(map(torch.Tensor.stride, tensors))
-    values = [each.item() for each in counters if each.is_cpu]
-    return members, (names, layouts, list(map(values.index, values)))
+                state = optimizer.state.get(param, {})
+                heads.append((index, len(tensors), *state))
+                tensors += param, grad, *state.values()
+    addresses = list(map(torch.Tensor.data_ptr, tensors))
+    distinct = len(set(addresses))
+    for head in heads:
+        addresses[head[1] + 1] = 0  # a gradient moves from step to step
+    layouts = list(map(type, tensors)), list(map(_TRAITS, tensors)), list(map(torch.Tensor.stride, tensors))
+    return tensors, heads, (heads, addresses, distinct, layouts)
 
 
-def _batches(members: Sequence[_Member]) -> list[_Batch]:
+def _batches(tensors: Sequence[torch.Tensor], heads: Sequence[_Head]) -> list[_Batch]:
     batches: dict[object, _Batch] = {}
-    if len({id(member.param) for member in members}) < len(members):
+    if len({id(tensors[head[1]]) for head in heads}) < len(heads):
         return []
-    for position, (group, param, grad, state) in enumerate(members):
-        counters = {name: each for name, each in state.items() if name in COUNTERS}
-        tensors = [param, grad, *(each for name, each in state.items() if name not in COUNTERS)]
-        if not all(is_plain(each) and _TRAITS(each)[1:] == _TRAITS(param)[1:] for each in tensors):
+    for group, start, *names in heads:
+        param, places = tensors[start], dict(zip(("param", "grad", *names), itertools.count(start)))
+        counters = [tensors[places.pop(name)] for name in names if name in COUNTERS]
+        operands = [tensors[place] for place in places.values()]
+        if not all(is_plain(each) and _TRAITS(each) == _TRAITS(param) for each in operands):
             return []
-        if not all(type(each) is torch.Tensor and not each.ndim and each.is_cpu for each in counters.values()):
+        if not all(type(each) is torch.Tensor and not each.ndim and each.is_cpu for each in counters) or not (
+            C_TYPES.keys() >= {each.dtype for each in counters}
+        ):
             return []
-        key = group, param.dtype, param.device, *state, *((each.item(), each.dtype) for each in counters.values())
-        batch = batches.setdefault(key, _Batch(group, list(counters)))
-        if are_flat(tensors):
-            batch.flat.append(position)
+        key = group, param.dtype, param.device, *names, *((each.item(), each.dtype) for each in counters)
+        batch = batches.setdefault(key, _Batch(group))
+        batch.params.append(start)
+        batch.counters.append([C_TYPES[each.dtype].from_address(each.data_ptr()) for each in counters])
+        if are_flat(operands):
+            batch.flat += places.values()
             batch.lengths.append(param.numel())
         else:
-            batch.others.append(position)
+            batch.others.append(list(places.values()))
     return list(batches.values())
 
 
-def _update(batch: _Batch, optimizer: Optimizer, members: Sequence[_Member]) -> Update | None:
+def _are_in_step(batch: _Batch) -> bool:
+    values = [each.value for row in batch.counters for each in row]
+    return values == values[: len(batch.counters[0])] * len(batch.counters)
+
+
+def _update(batch: _Batch, optimizer: Optimizer, tensors: Sequence[torch.Tensor]) -> Update | None:
     """Work out `batch.update` for this step."""
-    group, (_, param, _, state) = optimizer.param_groups[batch.group], members[(batch.flat or batch.others)[0]]
+    group = optimizer.param_groups[batch.group]
     if batch.formula and batch.update:
-        with suppress(ArithmeticError, LookupError, TypeError):  # the real step will say what is wrong
-            if found := batch.formula(group, [state[name].item() for name in batch.counters]):
-                batch.update = Update(batch.update.arithmetic, found[0], dict(zip(batch.counters, found[1])), {})
+        try:
+            if found := batch.formula(group, [each.value for each in batch.counters[0]]):
+                batch.update = Update(batch.update.arithmetic, found[0], found[1], {})
                 return batch.update
+        except (ArithmeticError, LookupError, TypeError):  # the real step will say what is wrong
+            pass
     batch.formula = batch.kernel = None
+    param = tensors[batch.params[0]]
+    state = optimizer.state.get(param, {})
     batch.update = next_update(optimizer, group, param, state)
     if batch.update and 0 < batch.probes <= _FORMULAS:  # a batch that lasts for only one step would not repay it
         batch.formula = formula_for(optimizer, group, param, state, batch.update)
@@ -135,24 +147,36 @@ def _update(batch: _Batch, optimizer: Optimizer, members: Sequence[_Member]) -> 
     return batch.update
 
 
-def _apply(batch: _Batch, members: Sequence[_Member], states: dict[torch.Tensor, State]) -> None:
+def _compile(batch: _Batch, optimizer: Optimizer, tensors: Sequence[torch.Tensor], site: Site) -> FlatKernel | None:
+    assert batch.update
+    arithmetic, title = batch.update.arithmetic, f"{type(optimizer).__name__}.step"
+    recipe = Recipe(title, arithmetic, ("param", "grad", *arithmetic.buffers), numbers=len(batch.update.numbers))
+    batch.kernel = site.kernel(recipe, tensors[batch.params[0]], batch.lengths)
+    return batch.kernel
+
+
+def _apply(batch: _Batch, optimizer: Optimizer, tensors: Sequence[torch.Tensor]) -> None:
     assert batch.update and batch.kernel
     arithmetic, numbers, counters, new_buffers = batch.update
-    tensors: list[torch.Tensor] = []
-    for position in batch.flat + batch.others:
-        _, param, grad, state = members[position]
-        if not state and arithmetic.buffers:
-            state = states[param]
-        for name, value in counters.items():
-            state[name] = state[name].fill_(value) if name in state else value.clone()  # type: ignore[union-attr]
-        for name, fill in new_buffers.items():
-            state[name] = torch.full_like(param, fill)
-        tensors += param, grad, *map(state.__getitem__, arithmetic.buffers)
-    width = batch.kernel.width
-    for start in range(len(batch.flat) * width, len(tensors), width):
-        arithmetic(*tensors[start : start + width], *numbers)
-    if batch.flat:
-        batch.kernel(tensors[: len(batch.flat) * width], batch.lengths, numbers)
+    if isinstance(counters, list):  # from the formula
+        for row in batch.counters:
+            for counter, value in zip(row, counters):
+                counter.value = value
+    elif counters or new_buffers:
+        for param in map(tensors.__getitem__, batch.params):
+            state = optimizer.state[param]
+            state.update({key: state[key].copy_(x) if key in state else x.clone() for key, x in counters.items()})
+            state.update({key: torch.full_like(param, fill) for key, fill in new_buffers.items()})
+    flat, others = [tensors[place] for place in batch.flat], [[tensors[place] for place in row] for row in batch.others]
+    if new_buffers:  # they come last in each row
+        extended = lambda row: [*row, *(optimizer.state[row[0]][name] for name in new_buffers)]
+        width = batch.kernel.width - len(new_buffers)
+        flat = [each for start in range(0, len(flat), width) for each in extended(flat[start : start + width])]
+        others = list(map(extended, others))
+    for row in others:
+        arithmetic(*row, *numbers)
+    if flat:
+        batch.kernel(flat, batch.lengths, numbers)
 
 
 def has_plain_step(optimizer: Optimizer) -> bool:

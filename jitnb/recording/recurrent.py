@@ -111,9 +111,10 @@ def forward(name: str, tensors: Sequence[Tensor], options: Sequence[int]) -> tup
         x, outputs = x if mask is None else x * mask, []
         for is_reversed in range(1 + is_bidirectional):
             index, ordered = len(tape.sweeps), _in_order(x, is_reversed)
-            own, states = weights[index * count : (index + 1) * count], x.new_empty(len(x) + 1, *first.shape[1:])
-            states[0] = first[index]
-            gates = CELLS[name][0](F.linear(ordered, own[0], *own[2:3]), states, own)
+            with torch.inference_mode():  # in which a view or a small operator costs a third less
+                own, states = weights[index * count : (index + 1) * count], x.new_empty(len(x) + 1, *first.shape[1:])
+                states[0] = first[index]
+                gates = CELLS[name][0](F.linear(ordered.contiguous(), own[0], *own[2:3]), states, own)
             tape.sweeps.append(_Sweep(ordered if layer else None, states, gates))
             outputs.append(_in_order(states[1:], is_reversed))
         x = torch.cat(outputs, 2)
@@ -132,9 +133,10 @@ def backward(
         for is_reversed, part in enumerate(arriving.chunk(directions, 2)):
             index = layer * directions + is_reversed
             sweep, own = tape.sweeps[index], slice(index * count, (index + 1) * count)
-            totals = torch.cat([torch.zeros_like(part[:1]), _in_order(part, is_reversed)]).contiguous()
-            totals[-1] += of_last[index]
-            products = [each.flatten(0, 1) for each in CELLS[name][1](sweep, totals, weights[own][1])]
+            with torch.inference_mode():
+                totals = torch.cat([torch.zeros_like(part[:1]), _in_order(part, is_reversed)]).contiguous()
+                totals[-1] += of_last[index]
+                products = [each.flatten(0, 1) for each in CELLS[name][1](sweep, totals, weights[own][1])]
             operands = _in_order(x, is_reversed) if sweep.x is None else sweep.x, sweep.states[:-1]
             found = [product.t() @ operand.flatten(0, 1) for product, operand in zip(products, operands)]
             of_first[index], of_weights[own] = totals[0], found + [each.sum(0) for each in products[: count - 2]]

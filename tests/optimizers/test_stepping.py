@@ -67,6 +67,15 @@ def test_update_is_one_kernel_whatever_the_scheduler_does(make_optimizer, varian
     assert sum(graph.kernels[0].clock()[0] for graph in graphs) == 7 * 4
 
 
+def test_counters_of_float64_share_a_launch():
+    torch.set_default_dtype(torch.float64)
+    try:
+        (graph,) = fused(agree(training(optim.NAdam), "cpu", fullgraph=False))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert [each.hits for each in jitnb.api.JOURNAL.units[0].variants if each.graph is graph] == [7]
+
+
 def test_plain_sgd_has_nothing_to_fuse():
     assert not fused(agree(training(optim.SGD), "cpu", fullgraph=False))
     assert not jitnb.report().to_dict()["recompiles"]

@@ -228,3 +228,52 @@ def test_a_moving_average_is_one_kernel(options):
 
     (graph,) = agree(scenario, "cpu", fullgraph=False)
     assert [kernel.clock()[0] for kernel in graph.kernels] == [3 * 4]
+
+
+def test_foreach_operators_fuse():
+    def scenario(compile):
+        means, news = ([torch.randn(3, 2), torch.randn(5)] for _ in range(2))
+
+        @compile
+        def update(decay):
+            torch._foreach_mul_(means, decay)
+            torch._foreach_add_(means, torch._foreach_sub(news, [1, 2]), alpha=1 - decay)
+            torch._foreach_lerp_(means, news, 0.25)
+
+        return [update(decay) for decay in (0.9, 0.8, 0.7)], means, [each._version > 0 for each in means]
+
+    for graph in agree(scenario, "cpu"):
+        assert [kernel.kind for kernel in graph.kernels] == ["generated"] * 2
+
+
+def test_no_gradient_shares_the_tangent_that_backward_starts_from():
+    def scenario(compile):
+        a, b = leaf(), leaf(3)
+        step = compile(lambda: (b.sin().sum() * 2).exp().add(a).backward())
+        for _ in range(3):
+            step()
+        return a.grad, b.grad
+
+    agree(scenario, "cpu", fullgraph=False)
+
+
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_zero_grad_before_a_graph_that_raises(reads_first):
+    def scenario(compile):
+        w = leaf(3)
+        optimizer = optim.SGD([w])
+
+        @compile
+        def step(index):
+            old = w.grad if reads_first else w
+            optimizer.zero_grad()
+            return old[index] * 2
+
+        w.grad = torch.ones_like(w)
+        step(torch.tensor([1]))
+        w.grad = torch.ones_like(w)
+        with pytest.raises(IndexError):
+            step(torch.tensor([9]))
+        return w.grad
+
+    agree(scenario, "cpu", fullgraph=False)

@@ -12,7 +12,7 @@ from torch.optim.swa_utils import AveragedModel
 from jitnb.capture.breaks import Break
 from jitnb.capture.handlers import stand_ins
 from jitnb.capture.handlers.table import handles, handles_each
-from jitnb.capture.handlers.tensors import CLEARED_AT
+from jitnb.capture.handlers.tensors import CLEARED_AT, HAS_READ_GRAD
 from jitnb.capture.tracing.values import Object, Traced, is_tensor
 from jitnb.recording import guard_kinds as kinds
 from jitnb.torch_private import top_saved_tensor_hooks
@@ -59,14 +59,12 @@ def clear_gradients(optimizer: Optimizer, set_to_none: bool = True) -> None:
 
 @handles_each(stand_ins.zero_grad, nn.Module.zero_grad)
 def _zero_grad(t: Tracer, callee: object, /, *args: Traced, **kwargs: Traced) -> None:
-    """After the forward pass it is a side effect, and so does not part the graph from its `backward()`.
-
-    Effects take place after the graph. Before the forward pass, that would hold the old gradients for too long.
-    """
+    """A side effect before the graph, or after its forward pass. Elsewhere that would free the gradients too late."""
     owner = t.resolve(args[0]) if len(args) == 1 else None
     is_to_none = all(name == "set_to_none" and t.concrete(each) is True for name, each in kwargs.items())
-    is_late = _is_only_for_speed(t) and t.recorder.has_history
-    if not (type(owner) is Object and owner.source and is_to_none and is_late):
+    is_early = callee is stand_ins.zero_grad and not (t.recorder.ops or t.outside.effects or HAS_READ_GRAD in t.memo)
+    has_place = _is_only_for_speed(t) and (is_early or t.recorder.has_history)
+    if not (type(owner) is Object and owner.source and is_to_none and has_place):
         raise Break("optimizer")
     if callee is stand_ins.zero_grad:
         if not clears_plainly(owner.real):
@@ -76,6 +74,8 @@ def _zero_grad(t: Tracer, callee: object, /, *args: Traced, **kwargs: Traced) ->
         callee = clear_gradients
     t.memo.setdefault(CLEARED_AT, t.step)
     t.outside.add_effect("{0}({1})", t.outside.checklist.constant(callee, "zero_grad"), owner)
+    if is_early:
+        t.outside.early_effects.append(t.outside.effects.pop())
 
 
 @handles(AveragedModel.update_parameters)

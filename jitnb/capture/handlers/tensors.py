@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _CLEARED = "its gradient is cleared"  # in the tracer's memo, with the id of an input's fake
 CLEARED_AT = "the step of a zero_grad()"  # in the memo too
+HAS_READ_GRAD = "a gradient has been read"
 _METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
@@ -94,6 +95,7 @@ def find_attribute(t: Tracer, tensor: Traced, name: str) -> Any:
     if name == "grad" and CLEARED_AT in t.memo:  # it must have taken place by now
         raise Restart(t.memo[CLEARED_AT], Break("optimizer"))
     if found and name == "grad" and (found[0].is_leaf or found[0].retains_grad):
+        t.memo[HAS_READ_GRAD] = True
         return t.outside.read(found[0].grad, "{0}.grad", found[1])
     if member is EMPTY:
         if not found:

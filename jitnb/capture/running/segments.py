@@ -79,10 +79,9 @@ class Draft:
         self.tracer = tracer
         self.names = Names()
         self.rebuilder = rebuilder = Rebuilder(tracer, self.names)
-        self.effects = [
-            each.template.format(*["" if value is EMPTY else rebuilder.spell(value) for value in each.operands])
-            for each in tracer.outside.effects
-        ]
+        spell = lambda each: each.template.format(*["" if x is EMPTY else rebuilder.spell(x) for x in each.operands])
+        self.effects = list(map(spell, tracer.outside.effects))
+        self.early_effects = list(map(spell, tracer.outside.early_effects))
         self.shape = shape_of(tracer.frames)
         self.last_line = self._spell_ending(stop)
         state = values_of(tracer.frames, self.shape)
@@ -136,7 +135,7 @@ class Draft:
         if self.recording.ends_in_effect:
             stops_early = names.bind(CheckpointedCall.stops_early, "in_checkpoint")
             body += [f"if {stops_early}(): return Jump(uncompiled, ({parameters}))"]
-        body += ["variant.hits += 1", "if has_moved: follow_moves()"]
+        body += ["variant.hits += 1", "if has_moved: follow_moves()", *self.early_effects]
         if self.recording.graph is not None:
             draws = self.recording.draws_random
             targets = "".join(f"{name}, " for name in self.rebuilder.outputs)
@@ -159,7 +158,7 @@ class Draft:
         """Other than the notebook's namespace. Code that asks whether it is compiled may do so only in eager mode."""
         tables = [each for each in self.tracer.outside.storage if type(each) is Table and type(each.real) is dict]
         stores = sum(len(each.writes) for each in tables if each.real.get("__name__") == "__main__")
-        return len(self.effects) > stores or self.tracer.has_asked_if_compiled
+        return len(self.effects + self.early_effects) > stores or self.tracer.has_asked_if_compiled
 
 
 def line_of(step: Source | Guard, names: Names) -> str:

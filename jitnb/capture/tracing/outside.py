@@ -62,6 +62,7 @@ class Outside:
         self.recorder = Recorder(history, dynamic, self.tool.export)
         self.lifetimes = Lifetimes(self)
         self.effects: list[Effect] = []
+        self.early_effects: list[Effect] = []  # take place before the graph, and again if that is redone
         self.storage: list[Table | Items] = []  # all that is outside
         self.draws = 0  # from Python's random generators
         self.changes = 0  # counts writes to any storage
