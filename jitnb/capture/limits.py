@@ -18,8 +18,8 @@ OPERATORS_WORTH_A_SEGMENT = 6  # a long loop with fewer in each pass is faster i
 
 OPERATORS_LEFT_TO_A_LIBRARY = 12  # a library call that breaks after fewer runs natively as a whole
 
-REPEATED_BLOCKS = 4  # so many modules of one class in a loop share their compiled code, if each does at least
-MULTIPLICATIONS_WORTH_A_REGION = 50_000_000
+REPEATED_BLOCKS = 3  # so many modules of one class in a loop share their compiled code, if each does at least
+MULTIPLICATIONS_WORTH_A_REGION = 150_000_000
 MULTIPLICATIONS_PER_READ = 24  # that could be done in the time that a weight takes to come from memory
 MULTIPLICATIONS_THAT_HIDE_A_CALL = 1_000_000_000  # Smaller blocks are inlined after all, once the model has had
 CALLS_BEFORE_INLINING = 1_000  # so many calls, which by then have lost about the time that inlining takes to compile,
