@@ -95,7 +95,7 @@ class Body:
         tensors = tensors_in((args, kwargs))
         inputs = *closure, *(tensors[position] for position in self.wrapped)
         run = RUN_INNER_GRAPH.get()
-        return self.result.around(run(self.graph.graph, inputs) if run else self.graph(*inputs))
+        return self.result.around(run(self.graph.graph, inputs) if run else self.graph.forward(*inputs))
 
 
 class FlatCall:
