@@ -10,6 +10,7 @@ from tests.programs.program import DTYPES, Program, Statement
 from tests.programs.soundness import replay
 
 FLOATS = ["f32"] * 6 + ["f64"] * 2 + ["f16", "bf16"]
+COMPLEX = ["c64"] * 20 + ["c128"] * 8
 OTHERS = ["i64", "i64", "i32", "i16", "i8", "u8", "b8", "b8"]
 
 
@@ -17,12 +18,13 @@ def generate(seed: int) -> Program:
     rng = random.Random(seed)
     first, second = rng.choice([0, 1, 2, 3, 4, 5, 7, 8, 17, 33, 70, 300, 2500]), rng.choice([1, 2, 6, 19, 64])
     program = Program((), (), (), (first,), rng.choice([None, None, None, True]))
-    program = _with_inputs(program, rng)
+    themes = {theme for theme in ("complex", "mask") if rng.random() < 0.25}
+    program = _with_inputs(program, rng, FLOATS + COMPLEX * ("complex" in themes))
     trial, names = replay(program, first), [statement.result for statement in program.inputs[1:]]
     transformer = random.Random(f"transforms {seed}")
     share = transformer.choice([0, 0, 0, 0.4])  # of the statements that are put under a transform
     length = rng.randint(2, 14)
-    groups = rng.choices(list(GROUPS), [weight for weight, _ in GROUPS.values()], k=length)
+    groups = rng.choices(list(GROUPS), [5 if name in themes else GROUPS[name][0] for name in GROUPS], k=length)
     for group in groups:
         templates = [(kind, text) for kind, texts in GROUPS[group][1].items() for text in texts]
         for _ in range(8):
@@ -45,14 +47,14 @@ def generate(seed: int) -> Program:
     return replace(program, sizes=(first, second if rng.random() < 0.4 and replay(program, second) else first))
 
 
-def _with_inputs(program: Program, rng: random.Random) -> Program:
+def _with_inputs(program: Program, rng: random.Random, inexact: list[str]) -> Program:
     dimensions = rng.sample(
         ["n", *(str(rng.choice([1, 2, 3, 3, 4, 5, 8, 9, 16])) for _ in range(3))], rng.choice([1, 2, 2, 3, 3, 4])
     )
-    trains, usual = rng.random() < 0.5, rng.choice(FLOATS)
+    trains, usual = rng.random() < 0.5, rng.choice(inexact)
     statements = [Statement(f"ids = data(({rng.choice([1, 4, 7, 'n'])},), i64, 0)")]
     for number in range(rng.randint(1, 4)):
-        dtype = rng.choice([usual] * 6 + [rng.choice(FLOATS), rng.choice(OTHERS), rng.choice(OTHERS)])
+        dtype = rng.choice([usual] * 6 + [rng.choice(inexact), rng.choice(OTHERS), rng.choice(OTHERS)])
         shape = [
             rng.choice([size] * 5 + ["1"]) for size in dimensions[rng.choice([0, 0, 0, 1, 1, 2, 4]) if number else 0 :]
         ]
@@ -61,7 +63,7 @@ def _with_inputs(program: Program, rng: random.Random) -> Program:
         text = f"data(({''.join(f'{size}, ' for size in stored)}), {dtype}, {number + 1}{special}){view}".replace(
             ", )", ",)"
         )
-        if trains and dtype in FLOATS and rng.random() < 0.7:
+        if trains and dtype in inexact and rng.random() < 0.7:
             text += ".detach()"  # eager loses the gradient of a leaf that is a view, once its memory is written to
             text += rng.choice([".requires_grad_()", ".requires_grad_()", ".requires_grad_().clone()"])
         if number and rng.random() < 0.15:

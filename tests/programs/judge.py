@@ -10,7 +10,7 @@ import torch
 
 import jitnb
 from tests.programs.program import Program, functions
-from tests.programs.soundness import error_of, replay, storage_of
+from tests.programs.soundness import as_real, error_of, replay, storage_of
 
 NOT_COMPILED = "not compiled"  # right results, but with a break or a fallback
 
@@ -40,7 +40,9 @@ def observe(function: Callable, inputs: list[torch.Tensor], forgive_backward: bo
     filled = {name: tensor for name, tensor in tensors.items() if tensor.numel()}
     owners = {name: first(t, lambda a, b: storage_of(a) is storage_of(b) and b.numel()) for name, t in filled.items()}
     facts = {
-        "type": {name: (t.dtype, tuple(t.shape), t.requires_grad) for name, t in tensors.items()},
+        "type": {
+            name: (t.dtype, tuple(t.shape), t.requires_grad, t.is_conj(), t.is_neg()) for name, t in tensors.items()
+        },
         "strides": {name: [s for s, size in zip(t.stride(), t.shape) if size > 1] for name, t in filled.items()},
         "identity": {name: first(t, lambda a, b: a is b) for name, t in tensors.items()},
         "aliasing": {
@@ -61,7 +63,7 @@ def observe(function: Callable, inputs: list[torch.Tensor], forgive_backward: bo
 def _gradients(tensors: list[torch.Tensor], leaves: list[torch.Tensor]) -> list[torch.Tensor | None]:
     """The loss reads the inputs too: one that was written to has a new history."""
     weights = lambda t: torch.arange(t.numel(), device=t.device).view(t.shape) % 5 - 1.5
-    terms = [(t * weights(t)).sum() for t in tensors if t.requires_grad]
+    terms = [(t * weights(t)).sum() for t in (as_real(t) for t in tensors if t.requires_grad)]
     return list(torch.autograd.grad(terms, leaves, allow_unused=True)) if terms and leaves else []
 
 

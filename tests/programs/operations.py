@@ -23,7 +23,7 @@ TRANSFORMS = [
     "torch.func.jvp(torch.func.grad(lambda v: ({body}).square().sum()), ({a},), ({a} * 2,))[1]",
 ]
 
-# group -> (how often it is drawn, {kind: templates})
+# group -> (how often it is drawn, {kind: templates}). Those at 0 are drawn only in some programs, and then often.
 GROUPS = {
     "arithmetic": (5, {
         "exact": [
@@ -95,6 +95,34 @@ GROUPS = {
             f"{{a}}.index_add({{d}}, {ROWS}, {{a}}.index_select({{d}}, ({ROWS}).flip(0)))",
         ],
     }),
+    "complex": (0, {
+        "exact": [
+            "{a}.conj()", "{a}.conj()", "{a}.real", "{a}.imag", "{a}.conj().imag", "{a}.mH", "{a}.resolve_conj()",
+            "{a}.conj_physical()", "torch.view_as_real({a})", "torch.view_as_complex(torch.stack([{a}, {b}], -1))",
+            "torch.view_as_complex({a}.unflatten(-1, (-1, 2)))", "torch.complex({a}, {b})", "{a} * 1j",
+            "{a} + ({k} - 2j)", "{a} * {b}.conj()", "{a} @ {a}.mH", "{a}.mH @ {b}", "{a}.to(c64)", "{a} ** 3",
+            "torch.vdot({a}.flatten(), {b}.flatten())", "torch.einsum('i...k,j...k->ij...', {a}, {b})",
+        ],
+        "smooth": [
+            "({a} * 0.25j).exp()", "torch.polar({a}, {b})", "{a} / ({b} + 0.1j)", "({a} + 9).log()",
+            "({a} + 9).sqrt()", "torch.fft.fft({a}, dim={d})", "torch.fft.ifft({a}, dim={d}, norm='ortho').real",
+            "torch.fft.rfft({a}, dim={d})", "torch.fft.irfft({a}, dim={d})", "torch.fft.rfftn({a}, dim={ds})",
+            "torch.fft.fftn({a}, dim={ds}).real",
+        ],
+        "sharp": ["{a}.abs()", "({a} + 0.125j).angle()", "{a}.sgn()", "{a}.norm()"],
+    }),
+    "mask": (0, {
+        "sharp": [
+            "{a}[{a}.real > {k}]", "{a}[{b}.real > 0]", "{a}[..., {b}.real < {k}]", "{a}.masked_select({b} != {j})",
+            "{a}[{a}.flatten(1).real.sum(1) > 0]", "{a}[{b} != 0] * {c}[{b} != 0]", "{a}[{a} != {j}].sum()",
+            "{a}.nonzero()", "({a} > {k}).nonzero(as_tuple=True)[-1]", "{a}[torch.where({b} > 0)]",
+            "{a}.index_put(({b} > 0,), {a}[{b} > 0] * 2)", "{a}.detach().unique()",
+            "{a}.detach().unique(return_inverse=True)[1]", "{a}.detach().unique(return_counts=True)[1]",
+            "{a}.detach().flatten().unique_consecutive()", "{a}.repeat_interleave(ids[0] % 3 + 1, {d})",
+            "{a} * {b}.sum().item()", "{a} + ({b}.max().item() * 2 - 1)", "{a} - ({b} > 0).sum().item()",
+            "{a} * float({b}.flatten()[0])", "{a} * len({b}[{b} > 0])",
+        ],
+    }),
     "mutation": (3, {
         "exact": [
             "{a}.add_({other})", "{a}.mul_({other})", "{a} -= {other}", "{a}.copy_({b})", "{a}.zero_()",
@@ -103,9 +131,10 @@ GROUPS = {
             "{a}.diagonal().add_(1)", "{a}[ids % len({a})] = {j}", "{a}.copy_({a}.flip({d}))",
             "{a}.index_put_((ids % len({a}),), {a}[ids.flip(0) % len({a})], accumulate=True)",
             f"{{a}}.scatter_add_({{d}}, {PLACES}, {{a}} * 2)", "{a}.addcmul_({b}, {c})", "{a}.detach().add_(1)",
+            "{a}.imag.mul_({j})",
         ],
         "smooth": ["{a}.sin_()", "{a}.sigmoid_()", "{a}.div_(3)"],
         "sharp": ["{a}.relu_()", "{a}.clamp_(max=1)", "{a}.masked_fill_({b} > 0, {j})",
-                  "{a}[None][{a}[None] < 0] = {j}"],
+                  "{a}[None][{a}[None] < 0] = {j}", "{a}[{b} > 0] *= 2"],
     }),
 }  # fmt: skip

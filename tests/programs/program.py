@@ -18,6 +18,8 @@ DTYPES = {
     "i32": torch.int32,
     "i64": torch.int64,
     "b8": torch.bool,
+    "c64": torch.complex64,
+    "c128": torch.complex128,
 }
 
 PRELUDE = """\
@@ -25,6 +27,8 @@ import torch
 import torch.nn.functional as F
 
 def data(shape, dtype, seed, special=False):
+    if dtype.is_complex:
+        return torch.complex(data(shape, dtype.to_real(), seed, special), data(shape, dtype.to_real(), seed + 100))
     values = torch.randint(-8, 9, shape, generator=torch.Generator().manual_seed(seed)).to(device)
     if not dtype.is_floating_point:
         return values > 0 if dtype == torch.bool else values.to(dtype)
@@ -82,9 +86,13 @@ class Program:
         )
 
 
+def widest(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+
+
 def namespace(precise: bool = False, device: str = "cpu") -> dict:
-    """The globals of a program. With `precise`, every floating type is float64."""
-    names = {name: torch.float64 if precise and dtype.is_floating_point else dtype for name, dtype in DTYPES.items()}
+    """The globals of a program. With `precise`, every floating type is float64 or complex128."""
+    names = {name: widest(dtype) if precise else dtype for name, dtype in DTYPES.items()}
     names |= {"__name__": "random_program", "device": device}
     exec(PRELUDE, names)
     return names

@@ -14,8 +14,13 @@ LARGEST = 1000  # larger floats would cancel, and leave more error than their di
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
 
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def error_of(got: torch.Tensor, want: torch.Tensor) -> float:
     """The largest difference, relative to the largest element. NaNs and infinities must be in the same places."""
+    got, want = as_real(got), as_real(want)
     if not want.is_floating_point():
         return 0.0 if torch.equal(got, want) else torch.inf
     got, want = got.detach().double(), want.detach().double()
@@ -46,19 +51,22 @@ class Trial:
         try:
             exec(statement.text, self.names)
             exec(statement.text, self._precise)
-        except (RuntimeError, IndexError, TypeError, ValueError, ZeroDivisionError):
+        except (RuntimeError, IndexError, TypeError, ValueError, ZeroDivisionError, OverflowError):
             return False
         name = statement.result or statement.operands[0]
         value, precise = self.names[name], self._precise[name]
         if value.numel() > 200_000 or value.dim() > 5:
             return False
+        if value.is_complex() and (value.dtype == torch.complex32 or not value.isfinite().all()):
+            return False  # eager's own kernels disagree on which part of a product with an infinity is NaN
+        storage, value, precise = storage_of(value), as_real(value), as_real(precise)
         if value.is_floating_point():
             tolerance, error = max(self.tolerance, TOLERANCES[value.dtype]), error_of(value, precise)
             if error > tolerance / 8 or (value.detach().nan_to_num(0, 0, 0).abs() > LARGEST).any():
                 return False
             self.tolerance = tolerance
             if inherits or error or statement.kind == "smooth" or (precise.detach() * 2**10).frac().nan_to_num().any():
-                self._rounded.append(storage_of(value))
+                self._rounded.append(storage)
             return True
         return torch.equal(value, precise) and not _cast_is_undefined(statement, operands)
 
@@ -72,7 +80,7 @@ def _overlaps(target: torch.Tensor, *sources: torch.Tensor) -> bool:
 
 def _cast_is_undefined(statement: Statement, operands: list[torch.Tensor]) -> bool:
     casts = ".to(" in statement.text or not statement.result
-    floats = [operand.detach() for operand in operands if casts and operand.is_floating_point()]
+    floats = [operand.detach() for operand in map(as_real, operands) if casts and operand.is_floating_point()]
     return any(not (operand.abs() < 128).all() for operand in floats)
 
 

@@ -1,27 +1,34 @@
 """A few random programs on every back end. `python -m tests.programs` runs many, and shrinks the failures."""
 
+import re
+
 import pytest
 import torch
 
 import jitnb
 from tests.programs.generator import generate
-from tests.programs.judge import judge, judge_backend
+from tests.programs.judge import NOT_COMPILED, judge, judge_backend
 from tests.programs.program import Program, Statement
 from tests.programs.shrinker import shrink
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # random programs broadcast in ways that eager warns of
 
+# Such as a mask that keeps fewer than two elements. The results must be right all the same.
+KNOWN_LIMITS = "tensor's value|depends on data|tensors that overlap"
 SEEDS = {"cpu": range(25), "triton": range(25, 40), "reference": range(60, 66), "aot_eager": range(70, 76)}
 
 
 @pytest.mark.parametrize("backend", SEEDS)
 @pytest.mark.falls_back
+@pytest.mark.breaks
 def test_random_programs_equal_eager(backend):
     if backend == "triton":
         pytest.importorskip("triton")
     generated = 0
     for seed in SEEDS[backend]:
         failure = judge_backend(generate(seed), backend)
+        if failure and failure.kind == NOT_COMPILED and re.search(KNOWN_LIMITS, failure.detail):
+            continue
         assert not failure, f"{failure}\npython -m tests.programs --backend {backend} --seed {seed} --count 1"
         generated += any(k["kind"] == "generated" and k["calls"] for k in jitnb.report().to_dict()["kernels"])
     assert backend == "aot_eager" or generated > len(SEEDS[backend]) / 2
