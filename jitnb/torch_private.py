@@ -67,6 +67,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as 
 from torch._guards import Source as SymbolSource
 from torch._guards import TracingContext
 from torch._library.custom_ops import CustomOpDef
+from torch._library.simple_registry import singleton as operator_registry
 from torch._logging._internal import trace_log
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import fake_tensor
@@ -292,6 +293,11 @@ def python_kernels() -> set[str]:
     homes = map(sys.modules.get, ("torch._functorch.predispatch", "torch._functorch.vmap"))
     libraries = filter(None, (getattr(home, "VMAP_DECOMPOSITIONS_LIB", None) for home in homes))
     return torch.library._impls.difference(*(library._op_impls for library in libraries))
+
+
+def register_fake(name: str, rule: Callable[..., object], library: torch.library.Library) -> None:
+    """As `torch.library.register_fake`, which searches every loaded module for its caller's."""
+    operator_registry.find(f"{library.ns}::{name}").fake_impl.register(rule, "jitnb", lib=library, allow_override=True)
 
 
 def mark_step_called(optimizer: torch.optim.Optimizer) -> None:

@@ -99,8 +99,9 @@ model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ELU(), torch.nn.Laye
 compiled = jitnb.compile(model, backend="aot_eager")
 compiled(torch.ones(3, 4)).sum().backward()
 compiled(torch.ones(5, 4)).sum().backward()
+jitnb.compile(torch.nn.Embedding(4, 4), backend="aot_eager")(torch.arange(3))
 assert len(jitnb.report(compiled).to_dict()["graphs"]) == 2
-assert not {"torch._dynamo", "torch._inductor"} & sys.modules.keys()
+assert not {"torch._dynamo", "torch._inductor", "torch.distributed.tensor"} & sys.modules.keys()
 assert "getattr" not in vars(torch._compile)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -128,7 +128,8 @@ class Effects:
 
     def _may_reject_integers(self) -> bool:
         """An accelerator raises nothing for a bad index or divisor. At most it asserts, after the call has returned."""
-        if any(isinstance(x, torch.Tensor) and not x.is_cpu for x in self.operands):
+        # Outside its mode, a fake's `is_cpu` goes through the dispatcher, which then imports DTensor: 0.3 s.
+        if any(isinstance(x, torch.Tensor) and x.device.type != "cpu" for x in self.operands):
             return False
         return any(not isinstance(x, torch.Tensor) or not x.dtype.is_floating_point for x in self.operands)
 

@@ -22,6 +22,7 @@ from jitnb.torch_private import (
     has_symbolic_sizes,
     is_onednn_enabled,
     pytree,
+    register_fake,
     set_onednn_enabled,
 )
 
@@ -251,7 +252,7 @@ def _dropped_out(name: str, ones: torch.Tensor, p: float) -> torch.Tensor:
 _LIBRARY = torch.library.Library("jitnb", "FRAGMENT")
 _LIBRARY.define("dropped_out(str name, Tensor ones, Scalar p) -> Tensor", tags=(torch.Tag.nondeterministic_seeded,))
 _LIBRARY.impl("dropped_out", _dropped_out, "CPU")
-torch.library.register_fake("jitnb::dropped_out", lambda name, ones, p: torch.empty_like(ones), lib=_LIBRARY)
+register_fake("dropped_out", lambda name, ones, p: torch.empty_like(ones), _LIBRARY)
 
 
 def _dropout_rewrite(name: str) -> Callable[..., Any]:

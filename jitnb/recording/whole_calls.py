@@ -18,7 +18,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from jitnb.ambient import RandomState
 from jitnb.recording import recurrent
-from jitnb.torch_private import FakeTensor
+from jitnb.torch_private import FakeTensor, register_fake
 
 _TOKEN_BYTES = torch.get_rng_state().numel()
 
@@ -125,7 +125,7 @@ for _name, _more, _tags, _real, _fake in [
     _schema = f"{_name}(str name, Tensor[] tensors, Scalar[] options, bool[] wanted{_more}) -> Tensor[]"
     _LIBRARY.define(_schema, tags=_tags)
     _LIBRARY.impl(_name, _real, "CPU")
-    torch.library.register_fake(f"jitnb::{_name}", _fake, lib=_LIBRARY)
+    register_fake(_name, _fake, _LIBRARY)
     _LIBRARY.impl(_name, torch.library.fallthrough_kernel, "Autograd")  # which leaves autograd on inside
 
 

@@ -30,7 +30,8 @@ def work_of(draft: Draft, guards: int, has_native_call: bool) -> Work:
     values = [(node.op, value_of(node)) for node in graph.graph.nodes] if graph else []
     tensors = [(op, each) for op, each in values if isinstance(each, torch.Tensor)]
     taped = sum(op != "placeholder" and each.requires_grad for op, each in tensors)
-    elements = sum(math.inf if has_symbolic_sizes(each) or not each.is_cpu else each.numel() for _, each in tensors)
+    is_unbounded = lambda fake: has_symbolic_sizes(fake) or fake.device.type != "cpu"
+    elements = sum(math.inf if is_unbounded(each) else each.numel() for _, each in tensors)
     return Work(
         segments=1,
         guards=guards,
