@@ -135,7 +135,8 @@ def assemble(
             record.fallbacks.append(reason)
 
     # The engine runs a GPU's backward in a thread of its own, while the caller's waits.
-    waiting = this_thread.clock if any(getattr(each, "is_cuda", False) for each in captured.inputs) else None
+    devices = {each.device.type for each in captured.inputs if isinstance(each, torch.Tensor)}
+    waiting = this_thread.clock if "cuda" in devices else None
 
     def compile_backward(graph: AtenGraph) -> CompiledGraph:
         """The result takes its inputs in one list, whatever the contract."""

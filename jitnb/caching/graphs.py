@@ -26,14 +26,14 @@ from jitnb.autograd.pipeline import (
 from jitnb.backends import registry
 from jitnb.backends.cpu.cache import DiskCache
 from jitnb.caching.keys import Description, circumstances, hash_of, knowledge_of
-from jitnb.caching.packing import Unpackable
+from jitnb.caching.packing import Packer, Unpackable
 from jitnb.caching.unpacking import Unpacker
 from jitnb.graphs.contracts import AtenCompiler, AtenGraph, CapturedGraph, CompiledGraph
 from jitnb.graphs.notes import value_of
 from jitnb.journal.graphs import GraphRecord, Listing
 from jitnb.loops.target import MissingCode
 from jitnb.options import Options, cache_directory, caches_graphs, is_strict
-from jitnb.torch_private import outside_modes
+from jitnb.torch_private import FakeTensorMode, outside_modes
 
 _LINE_REMARK = re.compile(r"^(    (\w+): .*  # line )\d+(?=(, recomputed)?$)", re.MULTILINE)
 
@@ -65,7 +65,8 @@ class _Entries:
         self._mode = fake_mode_of([*captured.inputs, *map(value_of, captured.module.graph.nodes)])
         self._description = Description(captured, dataclasses.replace(options, observer=None), self._mode.shape_env)
         self._key = self._description.key()
-        self._graph_keys: dict[fx.GraphModule, str] = {}
+        # Those that are part of an entry. Any other graph, such as a second derivative's, is described in full.
+        self._graph_names: dict[fx.GraphModule, str] = {}
 
     def partitioned(self, captured: CapturedGraph, compilers: Compilers) -> Partitioned:
         with self._record.timing("cache"), _at_worst_a_miss():
@@ -79,15 +80,12 @@ class _Entries:
         bare = dataclasses.replace(found, joint=dataclasses.replace(found.joint, decompositions={}))
         with self._record.timing("cache"), _at_worst_a_miss():
             if self._description.is_complete and symbols == (len(environment.var_to_range) if environment else 0):
-                with _at_worst_a_miss():
-                    self._name_graphs(found, self._write(self._key, (guards, knowledge_of(environment), bare)))
-            if not self._graph_keys:  # it must be traced each time, but what tracing gives can be a key in its turn
-                self._description.pack((knowledge_of(environment), bare.joint, bare.parts))
-                self._name_graphs(found, self._description.key())
+                content = guards, knowledge_of(environment), bare
+                self._name_graphs(found, self._write(self._key, self._description, content))
         return found
 
     def _read_partitioned(self, compilers: Compilers) -> Partitioned | None:
-        if (entry := self._read(self._key)) is None:
+        if (entry := self._read(self._key, self._description, self._mode)) is None:
             return None
         (guards, knowledge, found), name = entry
         environment = self._mode.shape_env
@@ -102,14 +100,16 @@ class _Entries:
     def _name_graphs(self, found: Partitioned, name: str) -> None:
         """By what was found, and not by the key: two processes that write at once might partition differently."""
         modules = [found.parts.forward, *(backward.graph for backward in found.parts.backwards)]
-        self._graph_keys = {module: f"{name} {index}" for index, module in enumerate(modules)}
+        self._graph_names = {module: f"{name} {index}" for index, module in enumerate(modules)}
 
     def compiled(self, compiler: AtenCompiler, graph: AtenGraph) -> CompiledGraph:
-        record, key = self._record, None
+        record, description, key = self._record, self._description, ""
         with record.timing("cache"), _at_worst_a_miss():
-            if graph.module in self._graph_keys:
-                key = hash_of(self._graph_keys[graph.module], repr(graph.contract), circumstances())
-            if key and (entry := self._read(key)):
+            if (name := self._graph_names.get(graph.module)) is None:
+                description = description.with_traced(graph.module, self._mode.shape_env)
+                name = description.key()
+            key = hash_of(name, graph.phase, repr(graph.contract), circumstances())
+            if entry := self._read(key, description, None):
                 compiled = registry.restore(entry[0], graph, self._options, record)
                 if (note := f"the {graph.phase} code came from the disk cache") not in record.notes:
                     record.notes.append(note)
@@ -118,23 +118,23 @@ class _Entries:
         compiled = compile_checked(compiler, graph)
         if key and compiled.snapshot and len(record.fallbacks) == fallbacks:
             with record.timing("cache"), _at_worst_a_miss():
-                self._write(key, compiled.snapshot)
+                self._write(key, description, compiled.snapshot)
         return dataclasses.replace(compiled, snapshot=None)
 
-    def _write(self, key: str, content: object) -> str:
+    def _write(self, key: str, description: Description, content: object) -> str:
         """Gives a name for the entry's content."""
-        packer = self._description.continued()
+        packer = description.continued(Packer())
         with outside_modes():
             root = packer.pack(content)
-        text = json.dumps([root, packer.rows[len(self._description.rows) :]], check_circular=False, separators=",:")
+        text = json.dumps([root, packer.rows[len(description.rows) :]], check_circular=False, separators=",:")
         self._disk.write(key, payload := zlib.compress(text.encode(), 1))
         return hash_of(key, payload.hex())
 
-    def _read(self, key: str) -> tuple[Any, str] | None:
+    def _read(self, key: str, description: Description, mode: FakeTensorMode | None) -> tuple[Any, str] | None:
         if (payload := self._disk.read(key)) is None:
             return None
         root, rows = json.loads(zlib.decompress(payload))
-        return Unpacker(self._description.objects, rows, self._mode).unpack(root), hash_of(key, payload.hex())
+        return Unpacker(description.objects, rows, mode).unpack(root), hash_of(key, payload.hex())
 
 
 def _with_present_lines(listing: Listing) -> Listing:

@@ -6,6 +6,7 @@ lists, origins and input tensors of the process that reads them, without holding
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import json
 import os
@@ -99,6 +100,15 @@ def _switches() -> tuple[object, ...]:
     )
 
 
+def _patches() -> tuple[str, ...]:
+    """Those of torch's names that stand for someone else's function. Torch's own shape rules may go through them."""
+    homes = (vars(torch), vars(torch.nn.functional), vars(torch.Tensor))
+    functions = [
+        (name, each) for home in homes for name, each in list(home.items()) if type(each) is types.FunctionType
+    ]
+    return tuple(name for name, each in functions if package_of(each.__globals__.get("__name__")) != "torch")
+
+
 def hash_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, check_circular=False).encode()).hexdigest()[:40]
 
@@ -116,10 +126,11 @@ class Description(Packer):
         super().__init__()
         # Whether it says all that tracing depends on. It does not if tracing would run code of the user's.
         self.is_complete = not any(name.startswith("aten/") and _is_traced(name) for name in python_kernels())
+        self.is_complete &= captured.names is not None
         self._is_captured = True
         self._origins: dict[Origin, int] = {}
         self._open: list[object] = []  # the closures that are being described
-        self.pack((circumstances(), options, captured))
+        self.pack((circumstances(), _patches(), options, captured))
         for fake in captured.inputs:
             if isinstance(fake, torch.Tensor):
                 self.is_complete &= getattr(fake, "constant", None) is None
@@ -128,6 +139,12 @@ class Description(Packer):
             guards = tuple(guard.expr for guard in environment.guards)
             self.pack((knowledge_of(environment), guards, tuple(environment.backed_var_to_val.items())))
         self._is_captured = False
+
+    def with_traced(self, module: fx.GraphModule, environment: ShapeEnv | None) -> Description:
+        """Whatever code tracing has run, the ATen graph that it gave determines the rest."""
+        longer = self.continued(copy.copy(self))
+        longer.pack((module, knowledge_of(environment)))
+        return longer
 
     def key(self) -> str:
         return hash_of(self.rows)

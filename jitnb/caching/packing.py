@@ -21,7 +21,7 @@ import struct
 import sys
 import types
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import sympy
 import torch
@@ -44,6 +44,9 @@ from jitnb.torch_private import (
 PACKAGES = frozenset({"jitnb", "torch", "sympy", "builtins", "math", "operator", "_operator", "time"})
 
 
+AnyPacker = TypeVar("AnyPacker", bound="Packer")
+
+
 class Unpackable(Exception):
     """The object means something in this process alone."""
 
@@ -56,9 +59,8 @@ class Packer:
         self._by_identity: dict[int, int] = {}
         self._storages: dict[int, int] = {}
 
-    def continued(self) -> Packer:
-        """A packer whose rows come after these, and refer to these in place of whatever they stand for."""
-        other = Packer()
+    def continued(self, other: AnyPacker) -> AnyPacker:
+        """Make `other` add its rows after these, and refer to these in place of whatever they stand for."""
         for name in vars(other):
             setattr(other, name, copy.copy(getattr(self, name)))
         return other
@@ -264,7 +266,7 @@ _EXACT_METHODS: dict[type, str] = {
     **dict.fromkeys((list, fx.immutable_collections.immutable_list), "_list"),
     **dict.fromkeys((dict, fx.immutable_collections.immutable_dict), "_dict"),
     **dict.fromkeys((types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType), "_named"),
-    **dict.fromkeys((types.MethodType, type(functools.cache(len))), "_named"),
+    **dict.fromkeys((types.MethodType, types.WrapperDescriptorType, type(functools.cache(len))), "_named"),
     complex: "_complex",
     tuple: "_tuple",
     type(...): "_ellipsis",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,10 +24,14 @@ _KINDS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 class Unpacker:
-    def __init__(self, given: Sequence[object], rows: list[Any], mode: FakeTensorMode) -> None:
+    def __init__(self, given: Sequence[object], rows: list[Any], mode: FakeTensorMode | None) -> None:
         """`rows` continue those that the `given` objects of this process have. New fakes and sizes belong to `mode`."""
-        self._rows, self._first, self._mode = rows, len(given), mode
-        self._made: list[Any] = [*given, *[_ABSENT if type(row) is list else row for row in rows]]
+        self._rows, self._first = rows, len(given)
+        self._mode: Any = mode
+        # A report keeps this object for its listings, and must not keep the whole captured graph through it.
+        used = set(itertools.chain.from_iterable(row for row in rows if type(row) is list))
+        self._made: list[Any] = [each if position in used else None for position, each in enumerate(given)]
+        self._made += [_ABSENT if type(row) is list else row for row in rows]
 
     def unpack(self, position: int) -> Any:
         made, pending = self._made, [position]
@@ -63,8 +68,8 @@ class Unpacker:
         unguarded = environment.suppress_guards() if environment else torch.no_grad()
         with outside_modes(), torch.inference_mode(False), DisableAutocast(), self._mode, unguarded:
             fake = storage[0].detach()
-            if fake.is_conj() or fake.is_neg():
-                fake = (negated_view(fake) if fake.is_neg() else fake).conj() if fake.is_conj() else negated_view(fake)
+            fake = fake.conj() if fake.is_conj() else fake
+            fake = negated_view(fake) if fake.is_neg() else fake
             if fake.dtype is not dtype:
                 fake = fake.as_strided((0,), (1,), 0).view(dtype)
             fake = fake.as_strided(*layout)

@@ -40,6 +40,8 @@ class CapturedGraph:
     inputs: Sequence[object]  # a fake tensor or a number for each placeholder
     labels: Mapping[str, str] = field(default_factory=dict)  # the name that reports give to each size symbol
     is_repeated: bool = False  # it is part of a block that a deep model calls once for each layer
+    # What each of torch's names stands for that these calls go through, as `F.relu` does `torch.relu`. None if unknown.
+    names: Mapping[tuple[object, str], object] | None = None
 
     def __str__(self) -> str:
         return listing(self.module.graph, "captured", self.labels).text

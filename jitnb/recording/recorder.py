@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -60,10 +60,11 @@ class Recording:
     labels: dict[str, str]  # for each size symbol
     findings: Findings
     ends_in_effect: bool = False  # a side effect follows the last operator that saves a tensor for backward
+    names: Mapping[tuple[object, str], object] | None = None  # see `CapturedGraph`
 
     def captured(self, is_repeated: bool = False) -> CapturedGraph:
         assert self.graph is not None
-        return CapturedGraph(self.graph, self.example_inputs, self.labels, is_repeated)
+        return CapturedGraph(self.graph, self.example_inputs, self.labels, is_repeated, self.names)
 
 
 @dataclass(frozen=True)
@@ -596,6 +597,7 @@ class Recorder:
             labels,
             self.findings,
             late,
+            dict(self.patches.assumed),
         )
 
     def _pass_on_symbols(self, outputs: Sequence[FakeTensor]) -> None:

@@ -85,6 +85,13 @@ def test_one_change_is_a_miss(program, name):
     assert check(case | {name: next(value for value in CHOICES[name] if value != case[name])}) == []
 
 
+def test_a_patch_of_a_name_that_torch_itself_calls_is_a_miss(work, monkeypatch):
+    function = lambda x: F.relu(x - 0.5) + 1
+    assert [work(function), work(function)] == [EVERYTHING, []]
+    monkeypatch.setattr(torch, "relu", torch.abs)
+    assert work(function) == EVERYTHING
+
+
 def test_numbers_that_python_finds_equal_are_told_apart(work):
     for number in (1, 1.0, True, 0.0, -0.0):
         assert work(lambda x, by=number: 1 / (x * by), torch.ones(3, dtype=torch.int32)) == EVERYTHING[:2]
@@ -100,6 +107,9 @@ def test_a_hit_adds_the_guards_that_tracing_added():
 def test_other_backward_passes_work_after_a_hit():
     check(PLAIN)
     assert FORWARD in check(PLAIN | {"backward": "second order"})
+    check(PLAIN | {"backward": "second order"})
+    (graph,) = JOURNAL.units[0].graphs
+    assert "fusion" not in graph.phases and any("_pass" in node for each in graph.kernels for node in each.nodes)
 
 
 @pytest.mark.no_kernels

@@ -57,7 +57,7 @@ def define_operator():
 
 CHOICES = {
     "program": list(PROGRAMS),
-    "function": ["torch.sin", "torch.tanh", "F.gelu", "F.silu"],
+    "function": ["torch.sin", "torch.tanh", "F.gelu", "F.relu"],
     "number": ["2.0", "2", "2.0000002", "-1.0", "1", "True", "0.0", "-0.0"],
     "dim": [0, 1],
     "slope": [3.0, 5.0],
@@ -74,6 +74,7 @@ CHOICES = {
     "attention": ["FLASH_ATTENTION", "MATH"],
     "deterministic": [False, True],
     "threads": [1, 2],
+    "patch": ["", "sigmoid", "abs"],  # what stands for `torch.relu`, which `F.relu` calls
     "dynamic": [None, True],
     "partitioner": ["min_cut", "save_all"],
     "memory_budget": [1.0, 0.0],
@@ -156,6 +157,8 @@ def _settings(case):
             if read() != value:
                 stack.callback(write, read())
                 write(value)
+        if case["patch"]:
+            stack.enter_context(mock.patch.object(torch, "relu", getattr(torch, case["patch"])))
         stack.enter_context(sdpa_kernel([getattr(SDPBackend, case["attention"]), SDPBackend.MATH]))
         yield
 
