@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from jitnb.ambient import has_dual_level
 from jitnb.autograd import views, writes
 from jitnb.autograd.aliases import Alias, Allocation, PureGraph, fresh_like, layout_of, placement_of
 from jitnb.autograd.nodes import aten, surely_equal, value
@@ -22,6 +23,7 @@ from jitnb.errors import Unsupported
 from jitnb.graphs.notes import annotate
 from jitnb.graphs.operators import HIDDEN_WRITES, by_name, is_random
 from jitnb.graphs.readings import WITHOUT_MASKS, Reading, checked_size, is_mask
+from jitnb.graphs.tangents import NumberTangents
 from jitnb.torch_private import (
     SYMBOLIC,
     Arguments,
@@ -54,6 +56,7 @@ class AtenTracer(PureGraph, TorchDispatchMode):
         self.kept = kept  # composite operators that stay whole
         self.readings: deque[Reading] = deque()  # those that the running call has still to make
         self._positions: dict[fx.Node, fx.Node] = {}  # a mask that has been counted -> its `nonzero`
+        self._number_tangents = NumberTangents()
         self._absent: set[Allocation] = set()  # zeros that stand for a missing tangent
 
     @classmethod
@@ -65,6 +68,8 @@ class AtenTracer(PureGraph, TorchDispatchMode):
     ) -> Any:
         if op is _DEVICE_QUERY:
             return args[0].fake_device
+        if has_dual_level() and (zero := self._number_tangents.real_zero(op, args, kwargs or {})) is not None:
+            return zero
         if (self.readings or self._positions) and (
             result := self._on_data(op, args, kwargs or {})
         ) is not NotImplemented:
@@ -138,6 +143,9 @@ class AtenTracer(PureGraph, TorchDispatchMode):
 
     def _linear(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         """In eager a missing tangent times anything is missing too, and not NaN where the factor is infinite."""
+        if op is aten.mul.Tensor and has_dual_level() and type(args[0]) in (int, float) and not args[0]:  # a number's
+            like = op(*args[::-1])
+            return self._absent_tangent(op, (list(like.shape),), placement_of(like))
         if self._absent:
             buffers = [self.alias(x).buffer if isinstance(x, FakeTensor) else None for x in args[:2]]
             if _STAYS_ABSENT[op](*(buffer in self._absent and not buffer.version for buffer in buffers)):

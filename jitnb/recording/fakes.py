@@ -17,6 +17,8 @@ from typing import Any
 import sympy
 import torch
 
+from jitnb.ambient import has_dual_level
+from jitnb.graphs.tangents import NumberTangents
 from jitnb.recording.miniatures import Prediction, has_miniatures, predict
 from jitnb.recording.policy import INT64_MAX
 from jitnb.recording.refusal import NEEDS_VALUES, Refusal
@@ -92,6 +94,7 @@ class RecordingMode(FakeTensorMode):
         self.observer: Observer | None = None
         self.takes_shortcuts = True
         self._over_one: set[Hashable] = set()  # the symbolic sizes that are known to be
+        self._number_tangents = NumberTangents()
         self._is_nested = False
         self._bug: Exception | None = None
 
@@ -130,6 +133,8 @@ class RecordingMode(FakeTensorMode):
         kwargs = kwargs or {}
         if self._is_nested or not isinstance(func, OpOverload) or _is_metadata_query(func):
             return super().dispatch(func, types, args, kwargs)
+        if has_dual_level() and (zero := self._number_tangents.real_zero(func, args, kwargs)) is not None:
+            return zero
         if func is aten._efficientzerotensor.default:  # a missing tangent, whose own kernels take no fakes
             func = aten.zeros.default
         if self.observer:

@@ -20,7 +20,7 @@ def in_place(x):
 
 @pytest.mark.parametrize("backend", ["check", "cpu"])
 @pytest.mark.parametrize(
-    "function", [lambda x: x.sin().cumsum(1) * x, lambda x: x, lambda x: nn.functional.dropout(x.exp())]
+    "function", [lambda x: x.sin().cumsum(1) * x, in_place, lambda x: x, lambda x: nn.functional.dropout(x.exp())]
 )
 def test_a_dual_level_is_part_of_the_graph(function, backend):
     def scenario(compile):
@@ -49,6 +49,21 @@ def test_a_models_tangent_and_a_missing_one(dynamic):
     agree(scenario, "cpu", dynamic=dynamic)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (1 - x) * 2 + 1,
+        lambda x: (x / 3 - 1.5) ** 2 + 2 / x,
+        lambda x: x.clone().mul_(2).div_(4).sub_(1),
+        lambda x: x * torch.ones(()) + x.sum() * 0.5,
+        lambda x: torch.where(x > 0, x, 0.0).clamp(max=2),
+    ],
+)
+def test_a_number_has_no_tangent_even_beside_infinity(function):
+    x = torch.tensor([1.0, -2.0, torch.inf])
+    agree(lambda compile: compile(lambda x, v: tuple(directional(function, x, v)))(x, torch.rand(3)), "cpu")
+
+
 class Doubling(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())
     jvp = staticmethod(lambda ctx, tangent: tangent * 2)
@@ -56,7 +71,7 @@ class Doubling(torch.autograd.Function):
 
 @pytest.mark.breaks
 @pytest.mark.falls_back
-@pytest.mark.parametrize("function", [Doubling.apply, in_place, lambda x: x * 2 if x.sum() > 0 else x])
+@pytest.mark.parametrize("function", [Doubling.apply, lambda x: x * 2 if x.sum() > 0 else x])
 def test_a_block_that_cannot_be_one_graph_runs_in_python(function):
     whole = lambda x: directional(function, x.sin(), x)
     x = torch.rand(3)
