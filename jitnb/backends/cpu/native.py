@@ -23,7 +23,7 @@ from jitnb.options import cache_directory
 _PIPELINE_VERSION = 3  # of how `_optimised` and `_target_machine` treat a text; part of every cache key
 _MOST_THREADS = 8
 _IS_LLVM_15 = llvm.llvm_version_info < (16,)  # llvmlite 0.44: typed pointers by default, and the old pass manager
-_IDLE: dict[Processor, list[llvm.TargetMachine]] = {}
+_IDLE: dict[tuple[Processor, bool], list[llvm.TargetMachine]] = {}
 
 
 class Compilation:
@@ -41,17 +41,18 @@ class Compilation:
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def add(self, identity: str, make_text: Callable[[], str] | None = None) -> str:
+    def add(self, identity: str, make_text: Callable[[], str] | None = None, optimises: bool = True) -> str:
         """Start on a module. Gives its name, which is also the new name of its function `step`, if it has one.
 
         `identity` is the module's text, or else something that determines the text that `make_text` would give.
         """
         machine = self._machine
-        versions = (_PIPELINE_VERSION, llvmlite.__version__, llvm.llvm_version_info)
+        versions = (_PIPELINE_VERSION, optimises, llvmlite.__version__, llvm.llvm_version_info)
         described = f"{versions} {machine.triple} {machine.cpu} {machine.feature_string}\n{identity}"
         name = "step_" + hashlib.sha256(described.encode()).hexdigest()[:40]
         if name not in self._code:
-            self._code[name] = self._cache.read(name) or self._start(name, make_text() if make_text else identity)
+            stored = self._cache.read(name)
+            self._code[name] = stored or self._start(name, make_text() if make_text else identity, optimises)
         return name
 
     def add_stored(self, name: str) -> None:
@@ -65,11 +66,11 @@ class Compilation:
         codes = [self._code[name] for name in dict.fromkeys(names)]
         return Library([code.result() if isinstance(code, Future) else code for code in codes], self._machine)
 
-    def _start(self, name: str, text: str) -> Future[bytes]:
+    def _start(self, name: str, text: str, optimises: bool) -> Future[bytes]:
         module = _optimised(text.replace("@step(", f"@{name}("), self._machine)
 
         def finish() -> bytes:
-            self._cache.write(name, code := _emit(module, self._machine, as_object=True))
+            self._cache.write(name, code := _emit(module, self._machine, optimises, as_object=True))
             return code
 
         try:
@@ -98,8 +99,8 @@ def provide_symbol(name: str, address: int) -> None:
     llvm.add_symbol(name, address)
 
 
-def assembly(text: str, machine: Processor) -> str:
-    return _emit(_optimised(text, machine), machine, as_object=False).decode()
+def assembly(text: str, machine: Processor, optimises: bool = True) -> str:
+    return _emit(_optimised(text, machine), machine, optimises, as_object=False).decode()
 
 
 def _optimised(text: str, machine: Processor) -> llvm.ModuleRef:
@@ -121,9 +122,9 @@ def _optimised(text: str, machine: Processor) -> llvm.ModuleRef:
     return module
 
 
-def _emit(module: llvm.ModuleRef, machine: Processor, as_object: bool) -> bytes:
+def _emit(module: llvm.ModuleRef, machine: Processor, optimises: bool, as_object: bool) -> bytes:
     """Generate machine code, which is most of a compilation's time, and dispose of the module."""
-    with module, _idle_target_machine(machine) as target, ffi.OutputString() as error:
+    with module, _idle_target_machine(machine, optimises) as target, ffi.OutputString() as error:
         buffer = _emit_without_lock()(target, module, as_object, error)
         if not buffer:
             raise RuntimeError(f"LLVM could not generate code: {error}")
@@ -133,13 +134,13 @@ def _emit(module: llvm.ModuleRef, machine: Processor, as_object: bool) -> bytes:
 
 
 @contextmanager
-def _idle_target_machine(machine: Processor) -> Iterator[llvm.TargetMachine]:
+def _idle_target_machine(machine: Processor, optimises: bool) -> Iterator[llvm.TargetMachine]:
     """One that no other thread is using. They are kept, since each fills large tables when it is first used."""
-    idle = _IDLE.setdefault(machine, [])
+    idle = _IDLE.setdefault((machine, optimises), [])
     try:
         target = idle.pop()
     except IndexError:
-        target = _target_machine(machine)
+        target = _target_machine(machine, optimises)
     yield target
     idle.append(target)
 
@@ -151,7 +152,7 @@ def _emit_without_lock() -> Any:
     return getattr(locked, "_cfn", locked)
 
 
-def _target_machine(machine: Processor) -> llvm.TargetMachine:
+def _target_machine(machine: Processor, optimises: bool = True) -> llvm.TargetMachine:
     _initialise()
     target = llvm.Target.from_triple(machine.triple)
     # On x86, LLVM maps each section wherever there is room, and with the small code model it aborts the process when
@@ -160,7 +161,7 @@ def _target_machine(machine: Processor) -> llvm.TargetMachine:
     reloc = "static" if machine.is_x86 else "pic"
     model = "large" if machine.is_x86 or "-apple-" in machine.triple else "small"
     return target.create_target_machine(
-        machine.cpu, machine.feature_string, opt=2, reloc=reloc, codemodel=model, jit=True
+        machine.cpu, machine.feature_string, opt=2 if optimises else 0, reloc=reloc, codemodel=model, jit=True
     )
 
 

@@ -11,8 +11,8 @@ import torch
 from torch import fx
 
 from jitnb.autograd.writes import Draw
-from jitnb.backends.cpu import tuning
 from jitnb.backends.cpu.cache import source_hash
+from jitnb.backends.cpu.effort import makes_long_calls, not_worth_optimising
 from jitnb.backends.cpu.machine import Processor, host_machine
 from jitnb.backends.cpu.native import Compilation, Library, assembly
 from jitnb.backends.cpu.nest import emit_kernel
@@ -25,16 +25,17 @@ from jitnb.backends.cpu.twister import faster_bernoulli
 from jitnb.errors import Unsupported
 from jitnb.journal.graphs import GraphRecord
 from jitnb.loops.ir import Buffer, Kernel, Step
-from jitnb.loops.likeness import likeness
+from jitnb.loops.likeness import Likeness, likeness
 from jitnb.loops.program import LibraryCall
-from jitnb.loops.routines import Matmul, Routine
-from jitnb.loops.sizes import Hints, estimate, points_of, product
+from jitnb.loops.routines import Routine
+from jitnb.loops.sizes import Hints, estimate, points_of
 from jitnb.loops.target import BuiltRun, BuiltStep, Run, StoredStep, Target
 from jitnb.options import Options
 
 _BERNOULLI = Draw(torch.ops.aten.bernoulli_.float)
 # ATen gives a thread at least 32,768 elements. From this many, several of them outrun one thread's fused kernel.
 _MOST_POINTS_ALONE = 1 << 18
+_NOT_OPTIMISED = "; not optimised by LLVM, since it takes a tiny share of the graph's time\n"
 # The address of each shared function, and what keeps it in memory. There are only so many, so they stay.
 _LOADED: dict[tuple[SharedFunction, Processor], tuple[int, Library]] = {}
 
@@ -50,6 +51,7 @@ class StepCode(NamedTuple):
     name: str  # of its module, in the disk cache too
     arguments: list[Argument]
     may_use_threads: bool
+    is_optimised: bool
 
 
 class CpuTarget(Target):
@@ -81,14 +83,20 @@ class CpuTarget(Target):
         codes: dict[Step, StepCode] = {}
         new_shared: dict[SharedFunction, str] = {}
         writer = _ModuleWriter(machine, hints)
+        steps = list(dict.fromkeys(step for run in runs for step in run.steps))
+        minor = not_worth_optimising([step for step in steps if not isinstance(step, StoredStep)], machine, hints)
+        patterns = {step: likeness(step) for step in steps if not isinstance(step, StoredStep)}
+        major = {each.pattern for step, each in patterns.items() if step not in minor}
         with Compilation(machine) as compilation:
-            for step in dict.fromkeys(step for run in runs for step in run.steps):
+            for step in steps:
                 if isinstance(step, StoredStep):
                     codes[step] = step.code
                     compilation.add_stored(step.code.name)
                 else:
-                    module = modules[step] = writer.module_of(step)
-                    codes[step] = StepCode(compilation.add(module.text), module.arguments, module.may_use_threads)
+                    module = modules[step] = writer.module_of(step, patterns[step])
+                    optimises = patterns[step].pattern in major
+                    name = compilation.add(module.text, optimises=optimises)
+                    codes[step] = StepCode(name, module.arguments, module.may_use_threads, optimises)
                 for key in codes[step].arguments:
                     if isinstance(key, SharedFunction) and key not in new_shared and (key, machine) not in _LOADED:
                         new_shared[key] = compilation.add(_identity(key, machine), functools.partial(key.text, machine))
@@ -109,7 +117,7 @@ class CpuTarget(Target):
         def built(run: Run) -> BuiltRun:
             natives = [self._native(codes[step], library.address(codes[step].name)) for step in run.steps]
             launch, clocks = make_launch(run, natives, library)
-            listings = [self._listings(module_of(step)) for step in run.steps]
+            listings = [self._listings(module_of(step), codes[step].is_optimised) for step in run.steps]
             return BuiltRun(launch, tuple(map(BuiltStep, clocks, listings, map(codes.get, run.steps))))
 
         return [built(run) for run in runs]
@@ -120,14 +128,14 @@ class CpuTarget(Target):
         ]
         return NativeStep(address, arguments, code.may_use_threads)
 
-    def _listings(self, module: Callable[[], StepModule]) -> dict[str, Callable[[], str]]:
+    def _listings(self, module: Callable[[], StepModule], is_optimised: bool) -> dict[str, Callable[[], str]]:
         machine = self._machine
 
         def llvm() -> str:
             made = module()
-            return made.heading + made.text
+            return made.heading + ("" if is_optimised else _NOT_OPTIMISED) + made.text
 
-        return {"llvm": llvm, "assembly": lambda: assembly(module().text, machine)}
+        return {"llvm": llvm, "assembly": lambda: assembly(module().text, machine, is_optimised)}
 
 
 class _ModuleWriter:
@@ -137,8 +145,8 @@ class _ModuleWriter:
         self._machine, self._hints = machine, hints
         self._written: dict[Hashable, tuple[StepModule, list[Buffer]]] = {}
 
-    def module_of(self, step: Kernel | Routine) -> StepModule:
-        pattern, buffers = likeness(step)
+    def module_of(self, step: Kernel | Routine, like: Likeness) -> StepModule:
+        pattern, buffers = like
         if (written := self._written.get(pattern)) is None:
             written = self._written[pattern] = step_module(step, self._machine, self._hints), buffers
         module, originals = written
@@ -154,7 +162,7 @@ def step_module(step: Kernel | Routine, machine: Processor, hints: Hints) -> Ste
             heading = "".join(f"; {line}\n" for line in str(parts).splitlines())
             emit_kernel(b, parts)
         else:
-            b.makes_long_calls = isinstance(step, Matmul) and b.hint(product(step.right.shape[1:])) >= tuning.LONG_CALLS
+            b.makes_long_calls = makes_long_calls(step, hints)
             emit_routine(b, step)
     return StepModule(b.text(), list(b.arguments), b.may_use_threads, heading)
 

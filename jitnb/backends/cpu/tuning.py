@@ -46,6 +46,12 @@ PREFETCHED_ROWS, PREFETCHED_SHARE = 16, 8  # prefetch if so many rows fit L2, an
 WORTH_PREFETCHING = 6  # size; in a smaller body a prefetch would be a large part of the work
 COLUMNS_AHEAD = 48  # how far to prefetch along each of many rows that are read side by side
 
+# Steps that LLVM does not optimise (`effort.py`)
+
+UNOPTIMISED_SHARE = 0.02  # of a program's cost. Such code takes up to twice as long, unless it waits for memory anyway
+GROWTH = 32  # the share must stay small when every symbolic size is so many times larger
+BYTES_PER_INSTRUCTION = 8  # that a routine reads from the outer caches
+
 # Threads
 
 THREADS_PAY_FROM = 40_000  # total cost; waking the threads takes a few microseconds
