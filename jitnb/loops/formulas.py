@@ -14,7 +14,7 @@ import sympy
 import torch
 
 from jitnb.loops import indexing, values
-from jitnb.loops.ir import Apply, Axis, BufferView, FloatInput, Index, Load, Size, Value
+from jitnb.loops.ir import Apply, Axis, BufferView, FloatInput, Index, Load, Size, Value, remembered
 from jitnb.loops.sizes import product
 from jitnb.loops.values import HALVES, Rewriter, is_well_typed
 
@@ -28,6 +28,11 @@ class Decline(Exception):
 
 
 def axes_for(shape: Sequence[Size]) -> list[Axis | None]:
+    return list(_axes_for(tuple(shape)))
+
+
+@remembered
+def _axes_for(shape: Shape) -> list[Axis | None]:
     return [None if size == 1 else Axis(f"d{len(shape) - 1 - dim}", size) for dim, size in enumerate(shape)]
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from jitnb.loops.ir import Atom, Axis, Index, Lookup, Quotient, Remainder, Size, axes_of
+from jitnb.loops.ir import Atom, Axis, Index, Lookup, Quotient, Remainder, Size, axes_of, remembered
 from jitnb.loops.sizes import dense_strides, exact_quotient, surely_at_most, tidy
 
 ZERO = Index((), 0)
 
 
+@remembered
 def index_of(item: Index | Atom | Size) -> Index:
     if isinstance(item, Index):
         return item
@@ -20,6 +21,11 @@ def index_of(item: Index | Atom | Size) -> Index:
 
 def combine(parts: Iterable[tuple[Index | Atom, Size]], offset: Size = 0) -> Index:
     """`offset + sum(part * factor)`."""
+    return _combined(tuple(parts), offset)
+
+
+@remembered
+def _combined(parts: tuple[tuple[Index | Atom, Size], ...], offset: Size) -> Index:
     terms: dict[Atom, Size] = {}
     for part, factor in parts:
         offset = offset + _add_terms(terms, index_of(part), factor)
@@ -66,6 +72,7 @@ def upper_bound(index: Index) -> Size | None:
     return _bound(index, upper=True)
 
 
+@remembered
 def _bound(index: Index, upper: bool) -> Size | None:
     total = index.offset
     for atom, coefficient in index.terms:
@@ -138,6 +145,7 @@ def _common_step(index: Index, divisor: Size) -> tuple[Size, Index, Index] | Non
     return None
 
 
+@remembered
 def quotient(index: Index, divisor: Size) -> Index:
     if divisor == 1:
         return index
@@ -154,6 +162,7 @@ def quotient(index: Index, divisor: Size) -> Index:
     return part if whole is ZERO else combine([(whole, 1), (part, 1)])
 
 
+@remembered
 def remainder(index: Index, divisor: Size) -> Index:
     if divisor == 1:
         return ZERO

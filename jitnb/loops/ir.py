@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -28,6 +28,8 @@ from jitnb.journal.origin import Origin
 Size: TypeAlias = "int | sympy.Expr"
 
 _LIVE: WeakValueDictionary[tuple[object, ...], object] = WeakValueDictionary()
+# For pure functions of sizes and interned nodes. A model's layers ask the same few questions over and over.
+remembered = lru_cache(maxsize=4096)
 
 
 class Interned(type):
@@ -108,6 +110,7 @@ def axes_of(atom: Atom) -> frozenset[Axis]:
     return atom.value.axes if isinstance(atom, Lookup) else atom.index.axes
 
 
+@remembered
 def lookups_in(index: Index) -> tuple[Value, ...]:
     found: list[Value] = []
     for atom, _ in index.terms:
@@ -310,7 +313,10 @@ def roots_of(kernel: Kernel) -> list[Value]:
 
 
 def values_in(kernel: Kernel) -> list[Value]:
-    return all_values(roots_of(kernel))
+    return list(_values_of(tuple(roots_of(kernel))))
+
+
+_values_of = lru_cache(maxsize=1024)(all_values)
 
 
 def loads_in(kernel: Kernel) -> list[Load]:

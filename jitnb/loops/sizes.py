@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache, reduce
+from functools import reduce
 from typing import Any
 
 import sympy
 
-from jitnb.loops.ir import Axis, Size
+from jitnb.loops.ir import Axis, Size, remembered
 from jitnb.strides import span
 
 Hints = Mapping[sympy.Symbol, int]  # each size symbol's value on the first call, which may affect speed but not results
@@ -20,17 +21,19 @@ def tidy(size: Size) -> Size:
     return size if type(size) is int else _expanded(size)
 
 
-@lru_cache(maxsize=4096)
+@remembered
 def _expanded(size: sympy.Expr) -> Size:
     size = sympy.expand(size)
     return int(size) if size.is_Integer else size
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    total: Size = 1
-    for size in sizes:
-        total = total * size
-    return tidy(total)
+    return _product(tuple(sizes))
+
+
+@remembered
+def _product(sizes: tuple[Size, ...]) -> Size:
+    return tidy(math.prod(sizes))
 
 
 def exact_quotient(size: Size, divisor: Size) -> Size | None:
@@ -40,7 +43,7 @@ def exact_quotient(size: Size, divisor: Size) -> Size | None:
     return _symbolic_quotient(size, divisor)
 
 
-@lru_cache(maxsize=4096)
+@remembered
 def _symbolic_quotient(size: Size, divisor: Size) -> Size | None:
     if divisor == 0:
         return None
@@ -50,11 +53,13 @@ def _symbolic_quotient(size: Size, divisor: Size) -> Size | None:
     return tidy(ratio) if is_whole else None
 
 
+@remembered
 def surely_at_most(small: Size, large: Size) -> bool:
     gap = tidy(large - small)
     return gap >= 0 if isinstance(gap, int) else bool(gap.is_nonnegative)
 
 
+@remembered
 def at_least_both(a: Size, b: Size) -> Size:
     """A polynomial that is no less than either size."""
     if surely_at_most(a, b) or surely_at_most(b, a):
@@ -95,11 +100,16 @@ def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> 
     step: Size = 1
     for dim in reversed(range(len(shape)) if order is None else order):
         strides[dim] = step
-        step = tidy(step * shape[dim])
+        step = _product((step, shape[dim]))
     return tuple(strides)
 
 
 def buffer_length(shape: Sequence[Size], strides: Sequence[Size]) -> Size:
+    return _span(tuple(shape), tuple(strides))
+
+
+@remembered
+def _span(shape: tuple[Size, ...], strides: tuple[Size, ...]) -> Size:
     return tidy(span(shape, strides))
 
 
