@@ -48,7 +48,7 @@ COLUMNS_AHEAD = 48  # how far to prefetch along each of many rows that are read 
 
 # Steps that LLVM does not optimise (`effort.py`)
 
-UNOPTIMISED_SHARE = 0.02  # of a program's cost. Such code takes up to twice as long, unless it waits for memory anyway
+UNOPTIMISED_SHARE = 0.012  # of a program's cost. Such code takes two or three times as long
 GROWTH = 32  # the share must stay small when every symbolic size is so many times larger
 BYTES_PER_INSTRUCTION = 8  # that a routine reads from the outer caches
 
