@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from jitnb.forks import forks_put_off
 
 _NEVER = 1 << 30
+_FEW = 10_000
 _MOST_UNCOUNTED = 1_000_000  # objects: about twice as many as torch itself has
 _FROZEN_BY_PYTHON = 1000  # 3.12 freezes a few hundred objects of its own. A program's `gc.freeze()` takes far more.
 
@@ -43,7 +44,8 @@ def collections_put_off() -> Iterator[None]:
     if young in (0, _NEVER) or not gc.isenabled():  # the user's setting, or an outer block's
         yield
         return
-    gc.collect(1)
+    if gc.get_count()[1]:
+        gc.collect(1)  # or the user's middle-aged garbage would be made old too
     try:
         gc.set_threshold(_NEVER, *older)
         yield
@@ -56,6 +58,8 @@ def _collect_after_compile(threshold: int) -> None:
     """The collector does not count what is made old. Compiled code is discarded too, so we keep that count."""
     global _uncounted
     try:
+        if gc.get_count()[0] < _FEW:  # as when a call is refused, which may happen in every turn of a loop
+            return
         _uncounted += max(gc.get_count()[0] - gc.collect(0), 0)
     finally:
         gc.set_threshold(threshold, *gc.get_threshold()[1:])

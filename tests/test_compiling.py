@@ -68,7 +68,7 @@ def test_an_interrupt_in_the_collection_that_ends_a_compile_is_not_lost(interrup
         signal.raise_signal(signal.SIGINT)
 
     with pytest.raises(KeyboardInterrupt), compile_in_progress():
-        gc.collect(1)  # which brings a full collection nearer
+        many = [[] for _ in range(20_000)]  # noqa: F841
         gc.callbacks.append(press)
 
 
@@ -110,9 +110,9 @@ assert "getattr" not in vars(torch._compile)
 def test_the_garbage_of_compiles_is_collected_in_the_end(monkeypatch):
     with compile_in_progress():
         cycle = torch.nn.Identity()
-        cycle.itself, alive = [cycle], weakref.ref(cycle)
+        cycle.itself, alive = [[cycle] for _ in range(20_000)], weakref.ref(cycle)
     del cycle
     monkeypatch.setattr(collector, "_MOST_UNCOUNTED", 100)
     with compile_in_progress():
-        kept = [[] for _ in range(1000)]
+        kept = [[] for _ in range(20_000)]
     assert alive() is None and kept

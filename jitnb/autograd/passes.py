@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -128,6 +129,7 @@ class Setbacks:
     """Where the passes of one graph fall short. Some cost more than eager's, and if those persist, eager takes over."""
 
     note: Callable[[str], None]  # for the report
+    timed: Callable[[], AbstractContextManager[object]]  # the report counts its block as compile time
     debt: int = 0  # in calls. Such a pass adds to it, and each compiled call pays off one.
     _skipped: int = 0
 
@@ -201,7 +203,7 @@ class Passes:
         return gradients
 
     def _add(self, request: Request, held: Held, given: Sequence[torch.Tensor]) -> _Pass:
-        with compile_in_progress():
+        with self._setbacks.timed(), compile_in_progress():
             derivative = derive(self.node, request, lambda i: held.saved[i].read(), given)
         compile = self._compile if len(self._passes) < tuning.KINDS_OF_PASS and not derivative.has_peeked else None
         if compile:

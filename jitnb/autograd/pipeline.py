@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -138,10 +139,15 @@ def assemble(
     devices = {each.device.type for each in captured.inputs if isinstance(each, torch.Tensor)}
     waiting = this_thread.clock if "cuda" in devices else None
 
+    @contextmanager
+    def timed() -> Iterator[None]:
+        with clock_stopped(waiting), record.timing("autograd"):
+            yield
+
     def compile_backward(graph: AtenGraph) -> CompiledGraph:
         """The result takes its inputs in one list, whatever the contract."""
         try:
-            with clock_stopped(waiting), compile_in_progress(), DisableAutocast(), torch.no_grad():
+            with timed(), compile_in_progress(), DisableAutocast(), torch.no_grad():
                 compiled = compile_with(compilers.backward, graph)
             if compilers.takes_over_saved:
                 return compiled
@@ -168,7 +174,7 @@ def assemble(
 
     runtime, runners = None, []
     if joint.stages:
-        runtime = GraphRuntime(joint, compile_pass, Setbacks(note_fallback))
+        runtime = GraphRuntime(joint, compile_pass, Setbacks(note_fallback, timed))
         contracts = _backward_contracts(parts, forward, compilers.takes_over_saved, peak)
         for index, (backward, contract) in enumerate(zip(parts.backwards, contracts)):
             graph = AtenGraph(backward.graph, "backward", contract, record.name, captured.labels)

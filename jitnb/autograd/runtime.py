@@ -182,7 +182,7 @@ class StageRunner:
         runtime = self._runtime
         if runtime.joint.captured is None:
             raise RuntimeError("an edited joint graph gives first derivatives only, and needs all of its tangents")
-        with compile_in_progress():
+        with runtime.setbacks.timed(), compile_in_progress():
             trace = Retrace(runtime.joint, dict(zip(self._backward.numbers, numbers)), runtime.settings)
             group, stage = trace.groups[self._index], self._stage
             saved: list[fx.Node | None] = list(map(trace.twin_of, self._backward.saved))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any
 
 from jitnb.journal.comparison import Trial
@@ -120,6 +122,7 @@ class Unit:
     calls: int = 0
     seconds: float = 0.0  # in calls, compile time aside
     slowest: float = 0.0  # the seconds of the current version's slowest call, which is usually its first
+    graphless_seconds: float = 0.0  # of tracing that gave no graph, since the unit's cell last ran
     graphs: list[GraphRecord] = field(default_factory=list)
     variants: list[VariantRecord] = field(default_factory=list)
     breaks: list[BreakRecord] = field(default_factory=list)
@@ -145,6 +148,24 @@ class Unit:
     def call_number(self) -> int:
         """The calls since the unit's cell last ran or its code was edited."""
         return self.calls - self.history.start.get(self, (0, 0.0))[0]
+
+    @property
+    def compile_seconds(self) -> float:
+        return self.graphless_seconds + sum(graph.compile_seconds for graph in self.graphs)
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        """For a compile. What the new graph's phases do not cover, such as writing guards, is capture's too."""
+        start, count = perf_counter(), self.graphs_compiled
+        try:
+            yield
+        finally:
+            seconds = perf_counter() - start
+            if new := self.graphs[count - self.graphs_compiled :] if self.graphs_compiled > count else []:
+                rest = seconds - sum(graph.compile_seconds for graph in new)
+                new[-1].phases["capture"] = new[-1].phases.get("capture", 0.0) + max(rest, 0.0)
+            else:
+                self.graphless_seconds += seconds
 
     def with_reached(self) -> list[Unit]:
         found = [self]

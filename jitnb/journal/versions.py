@@ -83,6 +83,7 @@ def restart(unit: Unit) -> None:
     history.start = counters(unit) | dict.fromkeys([*unit.graphs, *unit.recompiles, *unit.fallbacks], (0, 0.0))
     history.start.update((each, (each.hits, 0.0)) for each in history.inlined_in)
     unit.slowest, unit.trial, unit.detour = 0.0, Trial(), unit.bench
+    unit.graphless_seconds = 0.0
     for graph in unit.graphs:
         graph.comparison = None
 

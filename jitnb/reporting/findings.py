@@ -46,6 +46,8 @@ def summary(function: Row) -> list[str]:
     parts.append(count(function["calls"], "call"))
     if function["graphs"]:
         parts.append(f"compiled in {duration(function['compile_seconds'])}")
+    elif function["compile_seconds"]:
+        parts.append(f"traced in {duration(function['compile_seconds'])}")
     if function["name"].startswith("<"):  # statements and lambdas have no name by which to find them
         parts.append(f"at {function['where']}")
     if function["is_earlier"]:

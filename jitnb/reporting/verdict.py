@@ -37,7 +37,7 @@ def verdict(unit: Unit, graph_rows: list[Row]) -> Row:
         result.update(eager_seconds=eager, compiled_seconds=compiled, speedup=eager / compiled)
         timings = _side_by_side(compiled, eager)
         if eager > compiled * _NOISE:
-            repay = math.ceil(sum(graph.compile_seconds for graph in unit.graphs) / (eager - compiled))
+            repay = math.ceil(unit.compile_seconds / (eager - compiled))
             result["calls_to_repay"] = repay
             words.append(f"{eager / compiled:.1f}x faster: {timings}. Repays its compile in {count(repay, 'call')}.")
         elif compiled > eager * _NOISE:

@@ -18,7 +18,7 @@ def figures(version: Unit) -> Row:
         "calls": version.calls,
         "seconds": version.seconds,
         "seconds_per_call": seconds / max(calls, 1),
-        "compile_seconds": sum(graph.compile_seconds for graph in version.graphs),
+        "compile_seconds": version.compile_seconds,
         "graphs": len(version.graphs),
         "breaks": sum(not record.is_boundary for record in version.breaks),
         "recompiles": len(version.recompiles),

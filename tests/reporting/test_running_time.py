@@ -3,13 +3,16 @@
 import gc
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import jitnb
+from jitnb import collector
+from jitnb.autograd import passes
 from jitnb.capture.running.diversions import calls_diverted
-from jitnb.journal import clock
+from jitnb.journal import clock, graphs
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.origin import Origin
 from jitnb.journal.timesheet import Activity, Timesheet, keeping
@@ -64,11 +67,12 @@ def test_a_compile_within_a_break_is_not_charged_to_it_but_the_rest_is(leaps):
     assert LEAP < cost < 2 * LEAP
 
 
-def test_the_full_collection_that_a_compile_brings_due_is_not_charged_to_the_call(leaps):
+def test_the_full_collection_that_a_compile_brings_due_is_not_charged_to_the_call(leaps, monkeypatch):
+    monkeypatch.setattr(collector, "_MOST_UNCOUNTED", 10_000)
     kept = []
 
     def make_many_objects(graph, inputs):
-        kept.extend([] for _ in range(len(gc.get_objects())))
+        kept.extend([] for _ in range(20_000))
         return lambda *inputs: kept.extend([] for _ in range(5000)) or graph(*inputs)
 
     def leap_if_full(phase, info):
@@ -184,3 +188,24 @@ def test_an_edit_is_noticed_where_no_graph_starts(leaps):
     today = current_facts(jitnb.report(compiled))
     assert [len(today[table]) for table in ("graphs", "breaks", "recompiles")] == [2, 2, 1]
     assert [row["name"] for row in today["overheads"] if row["seconds"] > LEAP / 2] == ["Python at breaks"]
+
+
+def test_tracing_that_gives_no_graph_shows_as_compile_time():
+    compiled = jitnb.compile(lambda words: words.split(), backend="eager")
+    compiled("no tensors")
+    report = jitnb.report(compiled)
+    (function,) = report.to_dict()["functions"]
+    assert not function["graphs"] and function["compile_seconds"] > 0 and "traced in" in str(report)
+
+
+def test_tracing_a_second_derivative_is_compile_time(leaps, monkeypatch):
+    derive = passes.derive
+    monkeypatch.setattr(passes, "derive", lambda *request: leaps.append("derive") or derive(*request))
+    monkeypatch.setattr(graphs, "time", SimpleNamespace(perf_counter=clock.perf_counter))
+    compiled, x = jitnb.compile(lambda x: x.sin().sum()), torch.ones(3, requires_grad=True)
+    y, before = compiled(x), clock.running_time()
+    torch.autograd.grad(y, x, create_graph=True)
+    assert (
+        leaps
+        and clock.running_time() - before < LEAP < jitnb.report(compiled).to_dict()["functions"][0]["compile_seconds"]
+    )

@@ -211,7 +211,7 @@ class CapturedProgram:
             self.unit.eager_runs += 1
             return Jump(self.eagerly, state)
         try:
-            with room_to_compile(), clock_stopped(), _COMPILING.held(), compile_in_progress():
+            with room_to_compile(), clock_stopped(), _COMPILING.held(), self.unit.timing(), compile_in_progress():
                 if point.segments is not tried:  # another thread has been here
                     return Jump(point, state)
                 if self._waits_for_a_repeat(point, state):
