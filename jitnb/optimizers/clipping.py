@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 from types import GeneratorType
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.nn.utils import clip_grad
@@ -16,7 +16,7 @@ from torch.nn.utils import clip_grad
 from jitnb.optimizers.kernels import Recipe, Site, are_flat, is_plain
 from jitnb.torch_private import increment_versions
 
-Parameters = torch.Tensor | Iterable[torch.Tensor]
+Parameters: TypeAlias = torch.Tensor | Iterable[torch.Tensor]
 
 _SCALE = Recipe("clip_grad_norm_", torch.Tensor.mul_, ("grad",), ("factor",))
 _CLAMP = Recipe("clip_grad_value_", torch.Tensor.clamp_, ("grad",), numbers=2)

@@ -184,7 +184,7 @@ def has_plain_step(optimizer: Optimizer) -> bool:
     step = vars(optimizer).get("step")
     if step is not None and not getattr(step, "_wrapped_by_lr_sched", False):
         return False
-    if not _is_torchs(type(optimizer), type(optimizer).step):
+    if not _is_torchs(type(optimizer), type(optimizer).step):  # type: ignore[arg-type]
         return False
     for group in optimizer.param_groups:
         if group.get("fused") or group.get("capturable") or group.get("differentiable"):

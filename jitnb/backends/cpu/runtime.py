@@ -187,8 +187,8 @@ def launch_for_rows(launch: object, order: RowOrder) -> RunForMany | None:
 
     @functools.cache
     def launcher(count: int) -> Callable[..., None]:
-        tensors: list[Any] = [object() for _ in range(count * order.width)]
-        lengths, floats = ([sympy.Dummy() for _ in range(size)] for size in (count, order.floats))
+        tensors: tuple[Any, ...] = tuple(object() for _ in range(count * order.width))
+        lengths, floats = (tuple(sympy.Dummy() for _ in range(size)) for size in (count, order.floats))
         steps = []
         for row in range(count):
             passed = [tensors[row * order.width + each] for each in order.tensors]

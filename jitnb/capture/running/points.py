@@ -217,7 +217,8 @@ class NativeCall:
     def _quicker(self, callee: object, args: Sequence[object], kwargs: dict[str, object]) -> object:
         """For the other calls of a training step: a function that does the same, or else the callee itself."""
         function, owner = (callee.__func__, callee.__self__) if type(callee) is MethodType else (callee, None)
-        program, quicker = self.program, None
+        program = self.program
+        quicker: Callable[..., object] | None = None
         if function is _BACKWARD:
             quicker = None if args or kwargs or owner is None else backward_directly
         elif function is stand_ins.zero_grad:
