@@ -5,7 +5,7 @@ import os
 import tempfile
 from functools import partial
 
-from benchmarks import compile_time, decoding, every_cell, memory, regions, run_time, steps
+from benchmarks import compile_time, cores, decoding, every_cell, memory, regions, run_time, specialists, steps
 from benchmarks.harness import PEER
 from benchmarks.workloads import WORKLOADS
 
@@ -19,6 +19,8 @@ def sections(peers):
         "python-loop": run_time.python_loop,
         "decoding": decoding.decoding,
         "plain-cells": every_cell.plain_cells,
+        "specialists": specialists.specialists,
+        "cores": cores.cores,
         "peak": memory.peak,
         "saved": partial(memory.saved, peers=peers),
         "depth": regions.depth,

@@ -23,6 +23,7 @@ class Program(NamedTuple):
     arguments: list  # a shape stands for random floats, and a function for what it makes
     trains: bool = False  # the gradients of all the float arguments are taken too
     symbolic: bool = False
+    is_one_graph: bool = True
 
 
 def whole(limit, *shape, dtype=torch.int64):
@@ -79,8 +80,9 @@ PROGRAMS = {
     # Joining
     "cat of 2": Program(lambda x, y: torch.cat([x, y], 1), [(2003, 151), (2003, 77)]),
     "cat of 30": Program(lambda xs: torch.cat(xs, 1), [many(30, 503, 19)]),
-    "cat of 1,000": Program(torch.cat, [many(1000, 7, 33)]),
-    "stack of 1,000": Program(lambda xs: torch.stack(xs).mean(0), [many(1000, 75)]),
+    "cat of 200": Program(torch.cat, [many(200, 7, 33)]),
+    "cat of 1,000": Program(lambda xs: torch.cat(xs), [many(1000, 7, 33)], is_one_graph=False),
+    "stack of 1,000": Program(lambda xs: torch.stack(xs).mean(0), [many(1000, 75)], is_one_graph=False),
     "stack of 3, innermost": Program(lambda xs: torch.stack(xs, -1), [many(3, 401, 403)]),
     "stack of 13, innermost": Program(lambda xs: torch.stack(xs, -1), [many(13, 40009)]),
     # Reductions
@@ -112,7 +114,7 @@ PROGRAMS = {
     "nbody": Program(nbody, [(769, 3), (769,)]),
     "nbody, symbolic": Program(nbody, [(769, 3), (769,)], symbolic=True),
     "softmax, symbolic": Program(lambda x: x.softmax(1), [(70001, 7)], symbolic=True),
-    "scale, symbolic": Program(lambda x, y: x * y, [(200003, 3), (3,)], symbolic=True),
+    "scale, symbolic": Program(lambda x, y: x * y, [(120011, 5), (5,)], symbolic=True),
     # Indices
     "rows by index": Program(lambda x, i: x[i], [(5003, 67), whole(5003, 9001)], trains=True),
     "columns by index": Program(lambda x, i: x.index_select(1, i), [(503, 1013), whole(1013, 907)]),
@@ -174,7 +176,7 @@ def measure(program, peers):
     first = time.perf_counter() - start
     harness.require_eagers_results(*([tensor.double() for tensor in each] for each in (results, steps["eager"]())))
     facts = jitnb.report().to_dict()
-    assert facts["graphs"] and not facts["breaks"] and not facts["fallbacks"], "it is not one graph"
+    assert program.is_one_graph == bool(facts["graphs"] and not facts["breaks"] and not facts["fallbacks"])
     rounds = [[seconds_per_call(step) for step in steps.values()] for _ in range(3)]
     return first, dict(zip(steps, map(min, zip(*rounds))))
 

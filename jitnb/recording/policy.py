@@ -13,6 +13,7 @@ import torch
 
 _MARKS = "_jitnb_marks"
 _SHAPES_FORESEEN = 512
+_SHORT_ROW, _MANY_ROWS = 4, 256
 INT64_MAX = 2**63 - 1
 
 
@@ -65,6 +66,13 @@ def _dimensions(caller: str, tensor: torch.Tensor, dim: int | Sequence[int] | No
         if not -rank <= index < rank:
             raise IndexError(f"{caller}: dimension {index} is out of range for a tensor with {rank} dimensions")
     return [index % rank for index in dims]
+
+
+def _is_short_row(tensor: torch.Tensor, dim: int) -> bool:
+    """Such as a point's coordinates. Their number seldom changes, and kernels that know it are much faster."""
+    return (
+        dim == tensor.dim() - 1 and 0 < tensor.shape[dim] <= _SHORT_ROW and math.prod(tensor.shape[:dim]) >= _MANY_ROWS
+    )
 
 
 def _marks_of(tensor: torch.Tensor) -> dict[int, Range | None]:
@@ -155,7 +163,9 @@ class Policy:
             if dim in foreseen:
                 self.history.expect_change((key, "size", dim))
             varies = len(past) > 1 or self.history.has_changed((key, "size", dim))
-            varies = varies or rank_varies or (self.dynamic is True and kind == "user")
+            varies = (
+                varies or rank_varies or (self.dynamic is True and kind == "user" and not _is_short_row(tensor, dim))
+            )
             by_default = Range() if varies and not is_parameter and self.dynamic is not False else None
             allowed = None if self.history.needs_fixed_sizes else marks.get(dim, by_default)
             fits = allowed is not None and allowed.lower <= size <= (allowed.upper or size)

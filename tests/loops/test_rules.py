@@ -46,6 +46,8 @@ PROGRAMS = {
     "nearest": (lambda x: F.interpolate(x, (7, 4)), [(2, 3, 4, 5)]),
     "nearest to the centre": (lambda x: F.interpolate(x, 8, mode="nearest-exact"), [(2, 3, 5)]),
     "reflection": (lambda x: F.pad(x, (4, 1, 0, 3), "reflect"), [(2, 3, 4, 5)]),
+    "reflection of long rows": (lambda x: F.pad(x, (4, 1, 2, 3), "reflect"), [(2, 3, 4, 35)]),
+    "1x1 convolution": (lambda x, w, b: F.conv2d(x, w, b).relu(), [(2, 9, 8, 9), (7, 9, 1, 1), (7,)]),
     "replication": (lambda x: F.pad(x, (6, 1, 0, 3), "replicate"), [(2, 3, 1, 5)]),
     "blur": (lambda x, w: F.conv2d(x, w, padding=(4, 1), groups=3), [(2, 3, 7, 15), (3, 1, 3, 4)]),
     "narrow groups": (lambda x, w, b: F.conv1d(x, w, b, 2, 1, 3, groups=2), [(2, 6, 41), (4, 3, 5), (4,)]),

@@ -93,6 +93,11 @@ def test_convolution_adds_no_guard_on_its_choice_of_kernel():
     assert compiles(F.conv2d, calls)[-1] == 2
 
 
+def test_many_short_rows_keep_their_length_until_it_changes():
+    calls = [(ramp(*shape),) for shape in ((300, 3), (400, 3), (400, 2), (500, 9))]
+    assert compiles(torch.sin, calls, dynamic=True) == [1, 1, 2, 2]
+
+
 def test_marks():
     first = ramp(4, 3)
     mark_dynamic(first, 0, min=3, max=8)

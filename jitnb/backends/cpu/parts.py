@@ -14,7 +14,7 @@ import torch
 
 from jitnb.backends.cpu.costs import slope
 from jitnb.backends.cpu.machine import Processor
-from jitnb.backends.cpu.schedule import Fetching, Schedule, choose_schedule
+from jitnb.backends.cpu.schedule import Fetching, Schedule, choose_schedule, items_for_all_threads
 from jitnb.loops import ir
 from jitnb.loops.passes import Pass, passes_of
 from jitnb.loops.sizes import Hints, estimate, points_of
@@ -49,7 +49,8 @@ class Parts:
 
     def _split(self, kernel: ir.Kernel, schedule: Schedule, chunk: ir.Axis) -> None:
         row_axes = _vector_last(kernel.axes, schedule)
-        chunked = replace(schedule, loops=(chunk, *schedule.loops), shared=(chunk,), kept=())
+        shared = (chunk, *schedule.shared) if 2 * chunk.extent < items_for_all_threads() else (chunk,)
+        chunked = replace(schedule, loops=(chunk, *schedule.loops), shared=shared, kept=())
         totals: dict[ir.Value, ir.Value] = {}
         passes, ending = passes_of(kernel)
         for original in passes:

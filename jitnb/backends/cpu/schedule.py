@@ -81,6 +81,10 @@ def choose_schedule(
     return _Chooser(kernel, machine, hints, may_stage).choose(may_split)
 
 
+def items_for_all_threads() -> int:
+    return tuning.ITEMS_PER_THREAD * torch.get_num_threads()
+
+
 def choose_tile_schedule(kernel: Kernel, machine: Processor, hints: Hints, has_whole_rows: bool) -> Schedule:
     """For an epilogue: its routine has already chosen the tile, the thread and the layout."""
     chooser, column = _Chooser(kernel, machine, hints, may_stage=False), kernel.axes[1]
@@ -150,6 +154,11 @@ class _Chooser:
         for access in self.accesses:
             each = tuning.TRANSPOSING if access in transposed else access_cost(access, vector, lanes, self.hints)
             total += staging[access] if access in staging else count(access.axes) * each  # type: ignore[index]
+        if vector and vector in nest and not isinstance(vector.extent, int) and not self.machine.has_avx512:
+            stores = (store for store in self.kernel.stores if vector in store.axes)
+            total += sum(
+                tuning.MASKED_STORE * count(store.axes) / self._turns(vector, lanes)[vector] for store in stores
+            )
         if vector in self.kernel.reduction_axes:  # each result is folded across the lanes while the next pass waits
             fold = tuning.AWAITED_FOLD if self.passes[1:] else tuning.FOLD
             total += sum(fold * count(reduce.axes) for reduce in self.reduces)
@@ -339,12 +348,12 @@ class _Chooser:
 
     def _shared(self, loops: tuple[Axis, ...], steps: Mapping[Axis, int]) -> tuple[Axis, ...]:
         shared: list[Axis] = []
-        items = 1
+        items, enough = 1, max(tuning.ENOUGH_ITEMS, items_for_all_threads())
         for axis in loops:
             is_one_step = isinstance(axis.extent, int) and axis.extent <= steps.get(axis, 1)
             # Inside a scatter's loop, each piece would go through all the indices for the sake of a few elements.
             is_short = axis is loops[-1] and bool(self.colliding) and self.extent[axis] < tuning.WORTH_SHARING_ROW
-            if items < tuning.ENOUGH_ITEMS and axis not in self.colliding and not is_one_step and not is_short:
+            if items < enough and axis not in self.colliding and not is_one_step and not is_short:
                 shared.append(axis)
                 items *= -(-self.extent[axis] // steps.get(axis, 1))
         return tuple(shared)
@@ -364,7 +373,8 @@ class _Chooser:
             {vector, *reduction_loops} <= access.index.axes for access in self.accesses
         )
         is_long = len(self.passes) == 1 or length > tuning.SPLIT_PASSES_FROM
-        if length < tuning.SPLIT_FROM or not (rows < tuning.FEW_RESULTS or (walks_columns and is_long)):
+        few = tuning.FEW_LONG_RESULTS if len(self.passes) == 1 and length >= tuning.LONG_RESULT else tuning.FEW_RESULTS
+        if length < tuning.SPLIT_FROM or not (rows < few or (walks_columns and is_long)):
             return None
         cached = 4 * length * self.extent[vector] * 8 // self.machine.l2_bytes if vector and walks_columns else 0
         count = min(length // tuning.CHUNK_TURNS, max(tuning.MOST_CHUNKS, min(cached, length // tuning.LONG_CHUNK)))

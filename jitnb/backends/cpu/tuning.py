@@ -15,6 +15,7 @@ PLAIN_ACCESS = 2  # a load or store of consecutive elements
 SHUFFLED_LOAD, SHUFFLED_STORE = 3, 6  # for each of the vectors that a small stride spreads over
 REPEATING_ACCESS = 8  # one load and a fixed shuffle, as in upsampling
 GATHERED_LANE, STRIDED_LANE, SCATTERED_LANE = 3, 4, 10  # for each lane; a long stride touches a new cache line in each
+MASKED_STORE = 40  # of a row's tail, without AVX-512, if its length is not known
 LOOP_TURN, LOOP_START = 2, 6
 FOLD, AWAITED_FOLD = 14, 30  # combining the lanes of a result; the latter if the next pass waits for it
 TRANSPOSING = 20  # one vector of a tile
@@ -55,9 +56,10 @@ BYTES_PER_INSTRUCTION = 8  # that a routine reads from the outer caches
 # Threads
 
 THREADS_PAY_FROM = 40_000  # total cost; waking the threads takes a few microseconds
-ENOUGH_ITEMS = 64  # for the threads to share evenly
+ENOUGH_ITEMS, ITEMS_PER_THREAD = 64, 8  # for the threads to share evenly: at least so many of each
 WORTH_SHARING_ROW = 512  # elements of a scatter's row; every piece of a row goes through all the indices
 FEW_RESULTS = 8  # a reduction with fewer leaves threads idle unless it is split into chunks
+FEW_LONG_RESULTS, LONG_RESULT = 32, 1024  # the same for one pass of so many turns, which costs little to split
 SPLIT_FROM, SPLIT_PASSES_FROM = 128, 1024  # turns of a reduction; several passes cost more to split, so the latter
 CHUNK_TURNS, MOST_CHUNKS = 32, 64  # each chunk leaves a partial result that must be stored and combined
 LONG_CHUNK = 256  # turns; while chunks stay so long, there may be more, so that each fits the L2 cache
@@ -99,6 +101,7 @@ DEEPEST_TAPS = 1280  # taps times inputs in a packed panel, so that the L2 cache
 LONG_TAP = 64  # inputs, from which one tap makes a run that is long enough
 BAND_PIXELS = 384  # so many repay packing the weights for themselves
 TASKS_PER_THREAD = 4  # so that a thread that is held up leaves work to the others
+CHUNK_COST = 8  # in pixels: finding its boxes, and the rows that their tiles leave idle
 CHUNK_PIXELS = 1024  # at most, that are finished together and then handed to the epilogue
 WIDEST_DEPTHWISE = 32  # taps in a row, all of which are unrolled
 SUMMED_PIXELS, SUMMED_COLUMNS = 256, 64  # of the gradient that is packed for one product of the weight's gradient

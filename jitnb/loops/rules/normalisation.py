@@ -205,6 +205,12 @@ def group_norm_backward(b: Builder, g: Formula, x: Formula, mean: Formula, rstd:
     if _has_short_runs(b, grouped):
         mean, rstd = (_for_each_channel(b, grouped, statistic) for statistic in (mean, rstd))
     unit = (grouped - mean) * rstd
-    gradient = _input_gradient(b, _affine(g, weight, None), unit, rstd, _group_mean(b, grouped))
-    others = [0, *range(3, g.ndim)]
-    return gradient.reshape(x.shape), b.sum(g * unit, others), b.sum(g, others)
+    # One pass sums each channel of each image. The groups' means and the parameters' gradients follow from those sums.
+    sums = [b.sum(term, range(3, g.ndim)) for term in (g * unit, g)]
+    means = [
+        b.store(b.sum(_affine(total, weight, None), [2]) / scalar(product(g.shape[2:]), g.dtype)) for total in sums
+    ]
+    if _has_short_runs(b, grouped):
+        means = [_for_each_channel(b, grouped, each) for each in means]
+    gradient = rstd * (_affine(g, weight, None) - means[1] - unit * means[0])
+    return gradient.reshape(x.shape), *(b.sum(total, [0]) for total in sums)

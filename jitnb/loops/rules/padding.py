@@ -9,10 +9,12 @@ from jitnb.loops import indexing, values
 from jitnb.loops.builder import Builder
 from jitnb.loops.formulas import Decline, Formula, Scalar, indices_for, positions, resized, scalar, where
 from jitnb.loops.ir import Index, Size
-from jitnb.loops.rules.joining import all_of, overlaid, within
+from jitnb.loops.rules.joining import all_of, concatenate, overlaid, within
 from jitnb.loops.rules.promotion import number_as
 from jitnb.loops.rules.table import rule
 from jitnb.loops.sizes import tidy
+
+_LONG_ROW = 32  # from so many elements on, the inside of a row is better copied apart from its edges
 
 Margins = Sequence[tuple[Size, Size]]  # before and after each of the last dimensions
 
@@ -55,7 +57,13 @@ def _pad_from_inside(
     indices = indices_for(b.shape)
     for back, before in enumerate(padding[::2], 1):
         indices[-back] = source(indexing.shifted(indices[-back], -before), x.shape[-back])
-    return Formula(b.shape, x.at(indices))
+    whole, (before, after) = Formula(b.shape, x.at(indices)), padding[:2]
+    has_long_rows = b.natural_order(x)[-1] == x.ndim - 1 and b.symbols.estimate(x.shape[-1]) >= _LONG_ROW
+    if not (b.will_be_stored and has_long_rows and all(isinstance(n, int) and n > 0 for n in (before, after))):
+        return whole
+    indices[-1] = indices_for(shape := resized(b.shape, -1, x.shape[-1]))[-1]
+    edges = whole.narrow(-1, 0, before), whole.narrow(-1, tidy(before + x.shape[-1]), after)
+    return concatenate(b, [edges[0], Formula(shape, x.at(indices)), edges[1]], -1)
 
 
 def _add_reflections(b: Builder, inner: Formula, g: Formula, dim: int, before: int, after: int) -> Formula:

@@ -155,7 +155,7 @@ def _adaptive_average_pool_backward(rank: int, b: Builder, g: Formula, _: Formul
     if blocks := blocks_of(rank, b.shape, g.shape):
         return repeated_in_blocks(b, g, *blocks).widened() / exact_quotient(product(b.shape), g.numel)
     g = _per_element(rank, g.widened(), b.shape)
-    return _resampled(b, g, [partial(_window_taps, g.dtype)] * rank, is_derivative=True)
+    return _resampled(b, g, [partial(_window_taps, g.dtype)] * rank)  # the windows that hold an element form one too
 
 
 # Nearest-neighbour interpolation

@@ -36,6 +36,7 @@ TECHNIQUES = {
     "copy of a strided operand": (lambda x, y: x[:, None] * y[:, 0] - y[:, 1], [(901,), (703, 4)], "\n; then\n"),
     "short rows": (lambda x: x.softmax(-1), [(7001, 7)], "unrolled: r0 < 7"),
     "interleaved stores": (lambda x: torch.stack([x, -x, x * x], -1), [(1001,)], "lanes along i0"),
+    "columns fetched ahead": (lambda x: x.softmax(0), [(21, 3001)], "llvm.prefetch"),
     "roll": (lambda x: x.roll(3, 1) - x.roll(-1, 0), [(67, 203)], "repeat"),
 }
 

@@ -86,23 +86,39 @@ class _Driver:
         work = self.families * self.panels * self.width * (self.taps * self.inputs + tuning.PIXEL_OVERHEAD)
         self.is_threaded: Truth = self.pixels >= ceil_div(tuning.THREADED_WORK * 2, work)
 
-    def cuts(self, chunks: Integer) -> list[Integer]:
-        """How to cut each dimension for at least so many chunks. The outer ones go first, so a chunk is consecutive."""
+    def cuts(self, most_pixels: int, bands: Integer) -> list[Integer]:
+        """Into how many pieces to cut each dimension for the chunks: more than needed, if that evens the bands."""
+        least = round_up(ceil_div(self.pixels, most_pixels), bands)
+        if not isinstance(least, int) or not isinstance(bands, int) or bands == 1:
+            return self._cuts(least)
+
+        def cost(cuts: list[Integer]) -> float:
+            chunks = product(cuts)
+            starts = [self._chunk(cuts, band * chunks // bands).pixels.first for band in range(bands + 1)]
+            return max(map(operator.sub, starts[1:], starts)) + tuning.CHUNK_COST * chunks / bands
+
+        return min((self._cuts(least * more) for more in range(1, 5)), key=cost)
+
+    def _cuts(self, chunks: Integer) -> list[Integer]:
+        """For at least so many chunks. The outer dimensions go first, so that a chunk's pixels are consecutive."""
         cuts = []
         for extent in (self.result.batch, *self.result.extents):
             cuts.append(self.b.minimum(chunks, extent))
             chunks = ceil_div(chunks, extent)
         return cuts
 
+    def _chunk(self, cuts: list[Integer], index: Integer) -> _Chunk:
+        spans, first = list(map(_share, unravel(index, *cuts[1:]), cuts, (self.result.batch, *self.result.extents))), 0
+        for span, extent in zip(spans, (0, *self.result.extents)):
+            first = first * extent + span.first
+        return _Chunk(_Span(first, product([span.length for span in spans])), spans)
+
     @contextmanager
     def chunks(self, cuts: list[Integer], band: Integer, bands: Integer) -> Iterator[tuple[_Chunk, Truth]]:
         """Each chunk of a band, and whether it is the first."""
-        own, extents = _share(band, bands, product(cuts)), (self.result.batch, *self.result.extents)
+        own = _share(band, bands, product(cuts))
         with blocks(self.b, own.first, own.stop, 1) as (index, _):
-            spans, first = list(map(_share, unravel(index, *cuts[1:]), cuts, extents)), 0
-            for span, extent in zip(spans, extents):
-                first = first * extent + span.first
-            yield _Chunk(_Span(first, product([span.length for span in spans])), spans), index <= own.first
+            yield self._chunk(cuts, index), index <= own.first
 
     def part(self, index: Integer, parts: Integer) -> _Span:
         """Its columns."""
@@ -135,7 +151,7 @@ class _Driver:
 
 
 def _share(index: Integer, shares: Integer, extent: Integer) -> _Span:
-    if is_constant(shares, 1):
+    if is_constant(shares, 1) and not isinstance(index, int):  # the index is then 0
         return _Span(0, extent)
     if isinstance(extent, int) and isinstance(shares, int) and extent % shares == 0:
         return _Span(index * (extent // shares), extent // shares)
@@ -167,7 +183,7 @@ class FilterDriver(_Driver):
         most_pixels = 2 * tuning.CHUNK_ROWS
         if any(self.window.padding) or (self.is_reversed and self.taps > 1):
             most_pixels = min(max(self.room // (most_panels * self.width), most_pixels), tuning.CHUNK_PIXELS)
-        cuts = self.cuts(round_up(ceil_div(self.pixels, most_pixels), bands))
+        cuts = self.cuts(most_pixels, bands)
         bands, runs = b.minimum(bands, product(cuts)), self.taps * ceil_div(self.block, LONGEST_RUN)
         scratch = Scratch(b, self.element, [], [most_panels * self.panel_size, self.words(runs * RUN_WORDS)])
         with each_task(b, bands * self.families * parts, self.is_threaded) as (task, thread):
@@ -275,7 +291,7 @@ class WeightGradientDriver(_Driver):
         count, threads = math.prod(self.places), planned_threads()
         wanted = 1 if count >= tuning.TASKS_PER_THREAD * threads else threads // math.gcd(count, threads)
         bands = choose(self.is_threaded, b.minimum(wanted, ceil_div(self.pixels, tuning.SUMMED_PIXELS // 2)), 1)
-        self.pieces = self.cuts(round_up(ceil_div(self.pixels, tuning.SUMMED_PIXELS), bands))
+        self.pieces = self.cuts(tuning.SUMMED_PIXELS, bands)
         self.bands = b.minimum(bands, product(self.pieces))
         self.spans = list(map(ceil_div, (self.result.batch, *self.result.extents), self.pieces))
         # What a chunk sees of the source is packed with a row for each channel, so that a run stays in few cache lines.
