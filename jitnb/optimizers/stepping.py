@@ -93,7 +93,7 @@ def _survey(optimizer: Optimizer) -> tuple[list[torch.Tensor], list[_Head], obje
     for head in heads:
         addresses[head[1] + 1] = 0  # a gradient moves from step to step
     layouts = list(map(type, tensors)), list(map(_TRAITS, tensors)), list(map(torch.Tensor.stride, tensors))
-    return tensors, heads, (heads, addresses, distinct, layouts)
+    return tensors, heads, (heads, addresses, distinct, layouts, any(map(torch.Tensor.is_conj, tensors)))
 
 
 def _batches(tensors: Sequence[torch.Tensor], heads: Sequence[_Head]) -> list[_Batch]:
@@ -104,7 +104,9 @@ def _batches(tensors: Sequence[torch.Tensor], heads: Sequence[_Head]) -> list[_B
         param, places = tensors[start], dict(zip(("param", "grad", *names), itertools.count(start)))
         counters = [tensors[places.pop(name)] for name in names if name in COUNTERS]
         operands = [tensors[place] for place in places.values()]
-        if not all(is_plain(each) and _TRAITS(each) == _TRAITS(param) for each in operands):
+        if any(_TRAITS(each) != _TRAITS(param) or each.is_conj() for each in operands):
+            return []
+        if not all(map(is_plain, operands := list(map(_as_real, operands)))):
             return []
         if not all(type(each) is torch.Tensor and not each.ndim and each.is_cpu for each in counters) or not (
             C_TYPES.keys() >= {each.dtype for each in counters}
@@ -116,10 +118,15 @@ def _batches(tensors: Sequence[torch.Tensor], heads: Sequence[_Head]) -> list[_B
         batch.counters.append([C_TYPES[each.dtype].from_address(each.data_ptr()) for each in counters])
         if are_flat(operands):
             batch.flat += places.values()
-            batch.lengths.append(param.numel())
+            batch.lengths.append(operands[0].numel())
         else:
             batch.others.append(list(places.values()))
     return list(batches.values())
+
+
+def _as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """torch's optimizers take a complex number for two real ones."""
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def _are_in_step(batch: _Batch) -> bool:
@@ -140,9 +147,9 @@ def _update(batch: _Batch, optimizer: Optimizer, tensors: Sequence[torch.Tensor]
     batch.formula = batch.kernel = None
     param = tensors[batch.params[0]]
     state = optimizer.state.get(param, {})
-    batch.update = next_update(optimizer, group, param, state)
+    batch.update = next_update(optimizer, group, _as_real(param), state)
     if batch.update and 0 < batch.probes <= _FORMULAS:  # a batch that lasts for only one step would not repay it
-        batch.formula = formula_for(optimizer, group, param, state, batch.update)
+        batch.formula = formula_for(optimizer, group, _as_real(param), state, batch.update)
     batch.probes += 1
     return batch.update
 
@@ -151,7 +158,7 @@ def _compile(batch: _Batch, optimizer: Optimizer, tensors: Sequence[torch.Tensor
     assert batch.update
     arithmetic, title = batch.update.arithmetic, f"{type(optimizer).__name__}.step"
     recipe = Recipe(title, arithmetic, ("param", "grad", *arithmetic.buffers), numbers=len(batch.update.numbers))
-    batch.kernel = site.kernel(recipe, tensors[batch.params[0]], batch.lengths)
+    batch.kernel = site.kernel(recipe, _as_real(tensors[batch.params[0]]), batch.lengths)
     return batch.kernel
 
 
@@ -166,13 +173,16 @@ def _apply(batch: _Batch, optimizer: Optimizer, tensors: Sequence[torch.Tensor])
         for param in map(tensors.__getitem__, batch.params):
             state = optimizer.state[param]
             state.update({key: state[key].copy_(x) if key in state else x.clone() for key, x in counters.items()})
-            state.update({key: torch.full_like(param, fill) for key, fill in new_buffers.items()})
+            for key, fill in new_buffers.items():
+                state[key] = torch.full_like(param, complex(fill, fill) if param.is_complex() else fill)
     flat, others = [tensors[place] for place in batch.flat], [[tensors[place] for place in row] for row in batch.others]
     if new_buffers:  # they come last in each row
         extended = lambda row: [*row, *(optimizer.state[row[0]][name] for name in new_buffers)]
         width = batch.kernel.width - len(new_buffers)
         flat = [each for start in range(0, len(flat), width) for each in extended(flat[start : start + width])]
         others = list(map(extended, others))
+    if tensors[batch.params[0]].is_complex():
+        flat, others = list(map(_as_real, flat)), [list(map(_as_real, row)) for row in others]
     for row in others:
         arithmetic(*row, *numbers)
     if flat:

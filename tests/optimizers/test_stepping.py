@@ -67,6 +67,21 @@ def test_update_is_one_kernel_whatever_the_scheduler_does(make_optimizer, varian
     assert sum(graph.kernels[0].clock()[0] for graph in graphs) == 7 * 4
 
 
+@pytest.mark.parametrize("make_optimizer", [optim.AdamW, optim.Rprop, partial(optim.SGD, momentum=0.9)])
+def test_complex_parameters_are_updated_by_a_kernel(make_optimizer):
+    def scenario(compile):
+        params = [nn.Parameter(torch.randn(shape, dtype=torch.complex128)) for shape in ((3, 2), ())]
+        optimizer = make_optimizer(params, lr=0.05)
+        for _ in range(4):
+            optimizer.zero_grad()
+            (params[0] * params[1] - 1).abs().sum().backward()
+            compile(lambda: optimizer.step())()
+        return [param.detach() for param in params], copy.deepcopy(optimizer.state_dict()["state"])
+
+    graphs = fused(agree(scenario, "cpu", fullgraph=False))
+    assert graphs and all([kernel.kind for kernel in graph.kernels] == ["generated"] for graph in graphs)
+
+
 def test_counters_of_float64_share_a_launch():
     torch.set_default_dtype(torch.float64)
     try:
