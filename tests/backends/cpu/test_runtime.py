@@ -116,7 +116,7 @@ def test_an_arena_that_is_too_large_or_overflows_is_refused(n):
 
 def test_machine_code_and_the_arena_go_with_the_launcher():
     run = reverse_and_scale()
-    library = weakref.ref(next(item for item in run.launch.__self__ if isinstance(item, Library)))
+    library = weakref.ref(next(item for item in run.launch.__self__.kept_alive if isinstance(item, Library)))
     assert_works(run, 3)
     assert arena_bytes() > 0
     steps = run.steps
