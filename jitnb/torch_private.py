@@ -11,7 +11,7 @@ import inspect
 import sys
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib import import_module
 from operator import attrgetter, methodcaller
@@ -62,6 +62,7 @@ from torch._C._dynamo.eval_frame import get_eval_frame_callback as peer_frame_ca
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
+from torch._functorch import eager_transforms
 from torch._functorch.pyfunctorch import VmapInterpreter, retrieve_current_functorch_interpreter
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as without_functorch
 from torch._guards import Source as SymbolSource
@@ -149,7 +150,9 @@ _SETTINGS = _Unloaded(
     fake_tensor_cache_crosscheck_enabled=False,
     _custom_ops_profile=None,
 )
-_TORCH = _Unloaded("torch", _dynamo=_Unloaded("torch._dynamo", config=_SETTINGS))
+_COMPILED_AUTOGRAD = _Unloaded("torch._dynamo.compiled_autograd", _disable=nullcontext)
+_TORCH = _Unloaded("torch", _dynamo=_Unloaded("torch._dynamo", config=_SETTINGS, compiled_autograd=_COMPILED_AUTOGRAD))
+_require(eager_transforms, "_autograd_grad")
 
 
 def _without_dynamo(function: Any) -> Any:
@@ -167,22 +170,25 @@ def _without_dynamo(function: Any) -> Any:
 
 @contextmanager
 def dynamo_left_unloaded() -> Iterator[None]:
-    """Keep torch from two more imports of Dynamo, neither of which has a use until Dynamo is loaded.
+    """Keep torch from three more imports of Dynamo, none of which has a use until Dynamo is loaded.
 
     It imports Dynamo to hide a function from it, unless `getattr` finds the hidden function cached. And it imports
-    Dynamo to describe a new symbol to its tracing log, unless that log has no handlers.
+    Dynamo to describe a new symbol to its tracing log, unless that log has no handlers. `torch.func.grad` imports it
+    to pause its compiled autograd.
     """
 
     def cached(function: object, name: str, *default: object) -> object:
         is_needless = name == "__dynamo_disable" and "torch._dynamo" not in sys.modules
         return function if is_needless else getattr(function, name, *default)
 
-    scope, handlers = vars(torch._compile), trace_log.handlers
+    scope, handlers, differentiate = vars(torch._compile), trace_log.handlers, eager_transforms._autograd_grad
     try:
         if "torch._dynamo" not in sys.modules:
             scope["getattr"], trace_log.handlers = cached, []
+            eager_transforms._autograd_grad = _without_dynamo(differentiate)
         yield
     finally:
+        eager_transforms._autograd_grad = differentiate
         scope.pop("getattr", None)
         trace_log.handlers = trace_log.handlers or handlers
 

@@ -101,6 +101,8 @@ compiled(torch.ones(3, 4)).sum().backward()
 compiled(torch.ones(5, 4)).sum().backward()
 jitnb.compile(torch.nn.Embedding(4, 4), backend="aot_eager")(torch.arange(3))
 assert len(jitnb.report(compiled).to_dict()["graphs"]) == 2
+gradients = jitnb.compile(torch.func.vmap(torch.func.grad(lambda x: x.square().sum())), backend="aot_eager")
+assert gradients(torch.ones(3, 4)).sum() == 24
 assert not {"torch._dynamo", "torch._inductor", "torch.distributed.tensor"} & sys.modules.keys()
 assert "getattr" not in vars(torch._compile)
 """
