@@ -49,6 +49,11 @@ def _problem_with_torch() -> str:
     return ""
 
 
+def _import_compiler(module: str) -> Any:
+    import_module("jitnb.backends.cpu.target").start_on_launcher()
+    return import_module(module)
+
+
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'jitnb' has no attribute {name!r}")
@@ -56,7 +61,7 @@ def __getattr__(name: str) -> Any:
         if problem := _problem_with_torch():
             value = import_module("jitnb.uncompiled").stand_in(name, problem)
         else:
-            value = getattr(import_module(_HOMES[name]), name)
+            value = getattr(_import_compiler(_HOMES[name]) if name == "compile" else import_module(_HOMES[name]), name)
     globals()[name] = value
     return value
 
@@ -71,4 +76,4 @@ def load_ipython_extension(shell: Any) -> None:
         if problem := _problem_with_torch():
             import_module("jitnb.uncompiled").register(shell, problem)
         else:
-            import_module("jitnb.notebook.magics").register(shell)
+            _import_compiler("jitnb.notebook.magics").register(shell)

@@ -23,12 +23,10 @@ def not_worth_optimising(steps: Sequence[Kernel | Routine], machine: Processor, 
         return set()
     shares, lanes = dict.fromkeys(steps, 0.0), machine.vector_bytes // 4
     for sizes in (hints, {symbol: size * tuning.GROWTH for symbol, size in hints.items()}) if hints else (hints,):
-        # No program is faster than its multiply-adds, or than reading their operands.
-        least = sum(_least_cost(step, lanes, sizes) for step in steps if isinstance(step, Routine))
-        if not least:
-            return set()
+        costs = {step: _own_cost(step, lanes, sizes) + tuning.STEP_START for step in steps}
+        whole = sum(_least_cost(step, lanes, sizes) if isinstance(step, Routine) else costs[step] for step in steps)
         for step in steps:
-            shares[step] = max(shares[step], _own_cost(step, lanes, sizes) / least)
+            shares[step] = max(shares[step], costs[step] / max(whole, 1))
     chosen, total = set(), 0.0
     for step in sorted(steps, key=shares.__getitem__):
         if (total := total + shares[step]) <= tuning.UNOPTIMISED_SHARE:
@@ -42,6 +40,7 @@ def makes_long_calls(step: Kernel | Routine, hints: Hints) -> bool:
 
 
 def _least_cost(routine: Routine, lanes: int, sizes: Hints) -> float:
+    """No routine is faster than its multiply-adds, or than reading its operands."""
     return max(
         work.flops(routine, sizes) / (2 * lanes), work.bytes_moved(routine, sizes) / tuning.BYTES_PER_INSTRUCTION
     )

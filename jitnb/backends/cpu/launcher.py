@@ -7,6 +7,7 @@ same for every run, which is only a table to it, so a deeper model brings no mor
 from __future__ import annotations
 
 import ctypes
+import functools
 
 from jitnb.backends.cpu.builder import BOOL, F64, I8, I32, I64, PTR, VOID, IrBuilder, Register, StackVariable, Type
 from jitnb.backends.cpu.machine import Processor
@@ -54,6 +55,7 @@ class RunTable(ctypes.Structure):
     ]
 
 
+@functools.cache
 def launcher_text(machine: Processor, interface: Interface | None) -> str:
     """A module that exports `jitnb_launch(self, arguments, count)` and `jitnb_ticks()`."""
     b = IrBuilder(machine)

@@ -17,6 +17,7 @@ from llvmlite.binding import ffi
 
 from jitnb.backends.cpu.cache import DiskCache
 from jitnb.backends.cpu.machine import Processor
+from jitnb.forks import forks_put_off
 from jitnb.loops.target import MissingCode
 from jitnb.options import cache_directory
 
@@ -24,6 +25,9 @@ _PIPELINE_VERSION = 3  # of how `_optimised` and `_target_machine` treat a text;
 _MOST_THREADS = 8
 _IS_LLVM_15 = llvm.llvm_version_info < (16,)  # llvmlite 0.44: typed pointers by default, and the old pass manager
 _IDLE: dict[tuple[Processor, bool], list[llvm.TargetMachine]] = {}
+_STARTED_EARLY: dict[str, Future[bytes]] = {}
+if hasattr(os, "register_at_fork"):  # a child has no thread to finish them
+    os.register_at_fork(after_in_child=_STARTED_EARLY.clear)
 
 
 class Compilation:
@@ -46,14 +50,17 @@ class Compilation:
 
         `identity` is the module's text, or else something that determines the text that `make_text` would give.
         """
-        machine = self._machine
-        versions = (_PIPELINE_VERSION, optimises, llvmlite.__version__, llvm.llvm_version_info)
-        described = f"{versions} {machine.triple} {machine.cpu} {machine.feature_string}\n{identity}"
-        name = "step_" + hashlib.sha256(described.encode()).hexdigest()[:40]
+        name = _name_for(identity, self._machine, optimises)
         if name not in self._code:
-            stored = self._cache.read(name)
-            self._code[name] = stored or self._start(name, make_text() if make_text else identity, optimises)
+            code = self._cache.read(name) or _STARTED_EARLY.pop(name, None)
+            self._code[name] = code or self._start(name, make_text() if make_text else identity, optimises)
         return name
+
+    def start_early(self, text: str) -> None:
+        """Compile a module that a later `Compilation` will add, without waiting for it. That ends this one."""
+        if isinstance(code := self._code[name := self.add(text)], Future):
+            _STARTED_EARLY[name] = code
+        self._pool.shutdown(wait=False)
 
     def add_stored(self, name: str) -> None:
         """A module that `add` gave this name to, in this process or another."""
@@ -63,15 +70,21 @@ class Compilation:
             self._code[name] = code
 
     def load(self, names: Iterable[str]) -> Library:
-        codes = [self._code[name] for name in dict.fromkeys(names)]
-        return Library([code.result() if isinstance(code, Future) else code for code in codes], self._machine)
+        return Library([self._finished(name) for name in dict.fromkeys(names)], self._machine)
+
+    def _finished(self, name: str) -> bytes:
+        # The other threads write no files, since after each system call they would wait for the interpreter's lock.
+        if isinstance(code := self._code[name], Future):
+            code = self._code[name] = code.result()
+            self._cache.write(name, code)
+        return code
 
     def _start(self, name: str, text: str, optimises: bool) -> Future[bytes]:
         module = _optimised(text.replace("@step(", f"@{name}("), self._machine)
 
         def finish() -> bytes:
-            self._cache.write(name, code := _emit(module, self._machine, optimises, as_object=True))
-            return code
+            with forks_put_off():
+                return _emit(module, self._machine, optimises, as_object=True)
 
         try:
             return self._pool.submit(finish)
@@ -93,6 +106,12 @@ class Library:
 
     def address(self, symbol: str) -> int:
         return self._engine.get_function_address(symbol)
+
+
+def _name_for(identity: str, machine: Processor, optimises: bool) -> str:
+    versions = (_PIPELINE_VERSION, optimises, llvmlite.__version__, llvm.llvm_version_info)
+    described = f"{versions} {machine.triple} {machine.cpu} {machine.feature_string}\n{identity}"
+    return "step_" + hashlib.sha256(described.encode()).hexdigest()[:40]
 
 
 def provide_symbol(name: str, address: int) -> None:

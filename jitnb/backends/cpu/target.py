@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -13,10 +14,11 @@ from torch import fx
 from jitnb.autograd.writes import Draw
 from jitnb.backends.cpu.cache import source_hash
 from jitnb.backends.cpu.effort import makes_long_calls, not_worth_optimising
+from jitnb.backends.cpu.launcher import launcher_text
 from jitnb.backends.cpu.machine import Processor, host_machine
 from jitnb.backends.cpu.native import Compilation, Library, assembly
 from jitnb.backends.cpu.nest import emit_kernel
-from jitnb.backends.cpu.openmp import NO_POOL, is_outnumbered
+from jitnb.backends.cpu.openmp import NO_POOL, find_pool, is_outnumbered
 from jitnb.backends.cpu.parts import Parts
 from jitnb.backends.cpu.routines import emit_routine, verdicts
 from jitnb.backends.cpu.runtime import NativeStep, load_runtime, make_launch, release_memory
@@ -136,6 +138,14 @@ class CpuTarget(Target):
             return made.heading + ("" if is_optimised else _NOT_OPTIMISED) + made.text
 
         return {"llvm": llvm, "assembly": lambda: assembly(module().text, machine, is_optimised)}
+
+
+@functools.cache
+def start_on_launcher() -> None:
+    """Every program needs the launcher, so LLVM may compile it while the rest of jitnb is imported."""
+    pool = find_pool()
+    with contextlib.suppress(RuntimeError):  # the first program meets the same error, and reports it
+        Compilation(host_machine()).start_early(launcher_text(host_machine(), pool and pool.interface))
 
 
 class _ModuleWriter:

@@ -50,6 +50,7 @@ COLUMNS_AHEAD = 48  # how far to prefetch along each of many rows that are read 
 # Steps that LLVM does not optimise (`effort.py`)
 
 UNOPTIMISED_SHARE = 0.012  # of a program's cost. Such code takes two or three times as long
+STEP_START = 200  # the cost of a step that does nothing
 GROWTH = 32  # the share must stay small when every symbolic size is so many times larger
 BYTES_PER_INSTRUCTION = 8  # that a routine reads from the outer caches
 

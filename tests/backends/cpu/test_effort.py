@@ -19,10 +19,11 @@ def unoptimised(function, *arguments):
     return {each["name"].split("_")[0] for each in kernels if "not optimised" in report.listing(each["id"], "llvm")}
 
 
-def test_only_what_is_minor_beside_the_products_is_left_unoptimised():
+def test_only_what_is_minor_is_left_unoptimised():
     x, w, few, many = torch.randn(64, 256), torch.randn(256, 256), torch.randn(9), torch.randn(50_000)
     assert unoptimised(lambda x, w, few, many: (x @ w, few.sin(), many.cos()), x, w, few, many) == {"mm", "sin"}
-    assert unoptimised(lambda few, many: (few.sin(), many.cos()), few, many) == set()
+    assert unoptimised(lambda few, many: (few.sin(), many.cos()), few, many) == {"sin"}
+    assert unoptimised(lambda few: few.sin(), few) == set()
 
 
 def test_a_step_that_may_outgrow_the_products_is_optimised():
