@@ -44,3 +44,14 @@ def test_code_is_written_for_one_of_several_like_layers(monkeypatch):
     with torch.no_grad():
         torch.testing.assert_close((compiled := jitnb.compile(model))(x), model(x))
     assert len(jitnb.report(compiled).to_dict()["kernels"]) == 8 and len(written) == 2
+
+
+def test_code_is_written_once_for_the_passes_of_a_loop_over_slices(monkeypatch):
+    def function(xs, weight):
+        return torch.stack([(x @ weight + x).softmax(1) for x in xs])
+
+    written, write = [], target.step_module
+    monkeypatch.setattr(target, "step_module", lambda *step: written.append(step) or write(*step))
+    arguments = torch.randn(6, 5, 9, dtype=torch.float64), torch.randn(9, 9, dtype=torch.float64)
+    torch.testing.assert_close((compiled := jitnb.compile(function))(*arguments), function(*arguments))
+    assert len(jitnb.report(compiled).to_dict()["kernels"]) == 12 and len(written) == 2

@@ -86,7 +86,7 @@ def _fetching_for(part: ir.Kernel, schedule: Schedule) -> Fetching | None:
     """A part has one of the kernel's passes."""
     if schedule.fetching is None:
         return None
-    buffers = {access.buffer for access in (*ir.loads_in(part), *part.stores)}
+    buffers = {load.buffer for load in ir.loads_in(part)} | {store.buffer for store in part.stores}
     return schedule.fetching._replace(
         during=0, accesses=tuple(x for x in schedule.fetching.accesses if x.buffer in buffers)
     )

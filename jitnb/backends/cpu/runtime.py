@@ -9,9 +9,10 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import sympy
@@ -40,6 +41,7 @@ class NativeStep(NamedTuple):
     address: int
     arguments: Sequence[Buffer | sympy.Symbol | int]  # an int is the address of a shared function
     may_use_threads: bool
+    shifts: Mapping[int, int] = MappingProxyType({})  # the position of a buffer -> bytes to add to its address
 
 
 class _Owner(NamedTuple):
@@ -151,7 +153,8 @@ def make_launch(run: Run, steps: Sequence[NativeStep], code: object) -> tuple[Ca
         terms.require_below(count, MOST_POINTS)
     for original, step in zip(run.steps, steps, strict=True):
         words += [step.address, original in run.indivisible, len(step.arguments)]
-        words += [word for argument in step.arguments for word in terms.of_argument(argument)]
+        for position, term in enumerate(map(terms.of_argument, step.arguments)):
+            words += term.first, term.second, term.constant + step.shifts.get(position, 0)
     words[:0] = [word for size in terms.sizes for term in size for word in term]
     table, clocks = (ctypes.c_int64 * len(words))(*words), (ctypes.c_int64 * (2 * len(steps)))()
     plan = RunTable(

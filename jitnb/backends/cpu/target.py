@@ -27,7 +27,7 @@ from jitnb.backends.cpu.twister import faster_bernoulli
 from jitnb.errors import Unsupported
 from jitnb.journal.graphs import GraphRecord
 from jitnb.loops.ir import Buffer, Kernel, Step
-from jitnb.loops.likeness import Likeness, likeness
+from jitnb.loops.likeness import Likeness, likeness, rebased
 from jitnb.loops.program import LibraryCall
 from jitnb.loops.routines import Routine
 from jitnb.loops.sizes import Hints, estimate, points_of
@@ -54,6 +54,7 @@ class StepCode(NamedTuple):
     arguments: list[Argument]
     may_use_threads: bool
     is_optimised: bool
+    shifts: dict[int, int]  # as in `NativeStep`
 
 
 class CpuTarget(Target):
@@ -87,7 +88,8 @@ class CpuTarget(Target):
         writer = _ModuleWriter(machine, hints)
         steps = list(dict.fromkeys(step for run in runs for step in run.steps))
         minor = not_worth_optimising([step for step in steps if not isinstance(step, StoredStep)], machine, hints)
-        patterns = {step: likeness(step) for step in steps if not isinstance(step, StoredStep)}
+        moved = {step: rebased(step) for step in steps if not isinstance(step, StoredStep)}
+        patterns = {step: likeness(each) for step, (each, _) in moved.items()}
         major = {each.pattern for step, each in patterns.items() if step not in minor}
         with Compilation(machine) as compilation:
             for step in steps:
@@ -95,10 +97,13 @@ class CpuTarget(Target):
                     codes[step] = step.code
                     compilation.add_stored(step.code.name)
                 else:
-                    module = modules[step] = writer.module_of(step, patterns[step])
+                    like, starts = moved[step]
+                    module = modules[step] = writer.module_of(like, patterns[step])
                     optimises = patterns[step].pattern in major
                     name = compilation.add(module.text, optimises=optimises)
-                    codes[step] = StepCode(name, module.arguments, module.may_use_threads, optimises)
+                    positions = {argument: position for position, argument in enumerate(module.arguments)}
+                    shifts = {positions[x]: n * x.dtype.itemsize for x, n in starts.items() if x in positions}
+                    codes[step] = StepCode(name, module.arguments, module.may_use_threads, optimises, shifts)
                 for key in codes[step].arguments:
                     if isinstance(key, SharedFunction) and key not in new_shared and (key, machine) not in _LOADED:
                         new_shared[key] = compilation.add(_identity(key, machine), functools.partial(key.text, machine))
@@ -112,7 +117,7 @@ class CpuTarget(Target):
 
         def module_of(step: Step) -> Callable[[], StepModule]:
             if isinstance(step, StoredStep):
-                return lambda: step_module(step.original.get(), machine, hints)
+                return lambda: step_module(rebased(step.original.get())[0], machine, hints)
             module = modules[step]
             return lambda: module
 
@@ -128,7 +133,7 @@ class CpuTarget(Target):
         arguments = [
             _LOADED[key, self._machine][0] if isinstance(key, SharedFunction) else key for key in code.arguments
         ]
-        return NativeStep(address, arguments, code.may_use_threads)
+        return NativeStep(address, arguments, code.may_use_threads, code.shifts)
 
     def _listings(self, module: Callable[[], StepModule], is_optimised: bool) -> dict[str, Callable[[], str]]:
         machine = self._machine
