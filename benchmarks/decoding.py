@@ -51,7 +51,7 @@ def bytes_a_token(model):
 
 def tokens_a_second(model, prompt):
     """Of the tokens after the first, whose time is the prompt's."""
-    generate = lambda count: model.generate(prompt, max_new_tokens=count, min_new_tokens=count, pad_token_id=0)
+    generate = lambda count: model.generate(prompt, max_new_tokens=count)
     return TOKENS / (seconds(partial(generate, TOKENS + 1)) - seconds(partial(generate, 1)))
 
 
@@ -62,6 +62,7 @@ def decoding(_):
     header("Decoding, in tokens a second", "Model", "Eager", "jitnb", "Limit", "Memory, GB/s", "Share of the limit")
     for name, dtype in MODELS.items():
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        model.generation_config.eos_token_id = None  # so that no text ends early
         prompt, size, compiled = torch.arange(100, 100 + PROMPT)[None], bytes_a_token(model), jitnb.compile(model)
         for _ in range(CALLS_BEFORE_INLINING // TOKENS + 2):  # until a step is one graph, and no longer one a block
             tokens_a_second(compiled, prompt)

@@ -134,8 +134,8 @@ class AttentionGradient(Routine):
 
 @dataclass(eq=False)
 class Scan(Routine):
-    """Running sums or products down the rows, in order. Floats are accumulated in float64."""
+    """Running sums or products down the rows, in order. Half types are accumulated in float32, others in float64."""
 
-    source: BufferView  # (batch, rows, columns), contiguous; float32, float64 or int64
+    source: BufferView  # (batch, rows, columns), contiguous; floats or int64
     out: BufferView  # the same
     op: str  # "sum" or "prod"

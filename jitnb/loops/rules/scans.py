@@ -1,4 +1,4 @@
-"""Running sums and products. A short one is a kernel; a long one is a routine, if there are many side by side."""
+"""Running sums and products. A short one is a kernel; a long one is a routine."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from jitnb.loops.rules.table import rule
 from jitnb.loops.sizes import dense_strides, product
 
 _SHORT = 8  # a scan written as a kernel takes quadratic time
-_FEWEST_COLUMNS = 8  # to fill the lanes of the routine
 
 
 def _scan(op: str, b: Builder, x: Formula, dim: int, **_: object) -> Formula:
@@ -38,12 +37,10 @@ def _by_masks(op: str, b: Builder, x: Formula, dim: int) -> Formula:
 
 
 def _by_routine(op: str, b: Builder, x: Formula, dim: int) -> Formula:
-    """Along the innermost dimension ATen is as quick, since the running result stays in a register."""
     order = b.natural_order(x)
     sizes, place = [x.shape[each] for each in order], order.index(dim)
     shape = product(sizes[:place]), sizes[place], product(sizes[place + 1 :])
-    is_wide = b.symbols.estimate(shape[2]) >= _FEWEST_COLUMNS
-    if not is_wide or b.device.type != "cpu" or b.dtype not in (torch.float32, torch.float64, torch.int64):
+    if b.device.type != "cpu" or not (b.dtype.is_floating_point or b.dtype == torch.int64):
         raise Decline
     source = b.view(x, order)
     out = b.allocate(x.shape, x.dtype, source.strides)
