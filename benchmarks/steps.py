@@ -36,7 +36,7 @@ def whole_step(names):
             steps = {"eager": lambda f=eager, w=theirs: f(*w.args), "jitnb": lambda f=compiled, w=ours: f(*w.args)}
             first = harness.seconds(steps["jitnb"])
             times, facts = race(steps), harness.facts()
-            assert not facts["fallbacks"] and all(each["is_boundary"] for each in facts["breaks"])
+            assert not facts["fallbacks"] and not facts["breaks"]
             samples = [kernels_per_call(steps["jitnb"], max(3, int(0.1 / times["jitnb"]))) for _ in range(5)]
             inside = [(wall, sum(seconds for *_, seconds in kernels)) for wall, kernels in samples]
             outside = statistics.median(wall - seconds for wall, seconds in inside)
