@@ -22,6 +22,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributions import Distribution
+from torch.optim.swa_utils import AveragedModel
 
 from jitnb.capture.ownership import is_built_on_torch
 from jitnb.capture.twins import is_twin
@@ -232,6 +233,9 @@ class Survey:
 
         if _is_among(callee, torch.autograd.grad, torch.autograd.backward):
             signs.works |= any(word.arg == "create_graph" for word in node.keywords)  # or else it is a boundary
+            return _Guess.TENSOR
+        if _is_among(callee, nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_, AveragedModel.update_parameters):
+            signs.works = True  # each has kernels
             return _Guess.TENSOR
         if callees.is_operator(callee):
             return self._operator(callee.__name__, has_tensors)

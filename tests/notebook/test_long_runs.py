@@ -90,3 +90,16 @@ def test_a_terminal_gets_text():
     printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     assert printed.count("f   waiting for a call") == printed.count("f   1 graph | 0 breaks") == 1
     assert printed.count("k changed 1 -> 2") == 1 and "<div" not in printed
+
+
+def test_clipping_and_averaging_in_a_loop_get_kernels(kernel):
+    kernel.ok(SETUP + "averaged = torch.optim.swa_utils.AveragedModel(model)")
+    kernel.ok(
+        "%%compile -q\n"
+        "for xb, yb in list(loader)[:3]:\n"
+        "    F.cross_entropy(model(xb), yb).backward()\n"
+        "    nn.utils.clip_grad_value_(model.parameters(), 0.1)\n"
+        "    averaged.update_parameters(model)"
+    )
+    names = "{graph['name'] for graph in jitnb.report().to_dict()['graphs']}"
+    assert kernel.value(f"{{'clip_grad_value_', 'AveragedModel.update_parameters'}} <= {names}")
