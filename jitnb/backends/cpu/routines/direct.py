@@ -200,9 +200,8 @@ class FilterDriver(_Driver):
         b, sharers = self.b, choose(self.is_threaded, ceil_div(planned_threads(), self.families), 1)
         rounds = b.minimum(self.pixels // (tuning.BAND_PIXELS * sharers), ceil_div(tuning.TASKS_PER_THREAD, parts))
         more_parts = b.minimum(round_up(parts, sharers), self.panels)
-        return choose(rounds > 0, rounds * sharers, ceil_div(sharers, more_parts)), choose(
-            rounds > 0, parts, more_parts
-        )
+        bands = choose(rounds > 0, rounds * sharers, ceil_div(sharers, more_parts))
+        return bands, choose(rounds > 0, parts, more_parts)
 
     def _pack(self, memory: Register, family: Integer, inputs: _Span, columns: _Span) -> None:
         b, size, (output, input, tap) = self.b, self.tile.columns, self.strides
