@@ -244,7 +244,13 @@ class RegionBreak(Break):
     """The call goes to the compiled code of a region, which other calls share."""
 
     def __init__(
-        self, name: str, settings: RegionSettings, site: Hashable, is_one_of_many: bool, module: str, work: int
+        self,
+        name: str,
+        settings: RegionSettings,
+        site: tuple[Hashable, ...],
+        is_one_of_many: bool,
+        module: str,
+        work: int,
     ) -> None:
         super().__init__("region", name)
         self.settings = settings

@@ -95,6 +95,7 @@ class Forecast:
     # For each varying dimension, a name for what it measures. Sizes of one name can share a symbol.
     shapes: dict[tuple[int, ...], dict[int, Hashable]] = field(default_factory=dict)
     batch_sizes: set[int] = field(default_factory=set)  # of loaders whose last batch may be short
+    counters: set[tuple[Hashable, int]] = field(default_factory=set)  # a cache's own counts, by name and value
 
     def expect(self, shape: Sequence[int], dims: dict[int, Hashable]) -> None:
         self.shapes[tuple(shape)] = dims | self.shapes.pop(tuple(shape), {})

@@ -79,7 +79,8 @@ class Layer(nn.Linear):
     def forward(self, x, cache):
         past = cache.layers[self.index]
         past.keys = super().forward(x) if past.keys is None else torch.cat([past.keys, super().forward(x)], 1)
-        return (x + past.keys.mean(1, keepdim=True)).tanh()
+        past.seen += x.shape[1]
+        return (x + past.keys.sum(1, keepdim=True) / past.seen).tanh()
 
 
 class Decoder(nn.Module):
@@ -97,7 +98,7 @@ class Decoder(nn.Module):
 
 @torch.no_grad()
 def generate(model, file=__file__):
-    cache = types.SimpleNamespace(layers=[types.SimpleNamespace(keys=None) for _ in range(4)])
+    cache = types.SimpleNamespace(layers=[types.SimpleNamespace(keys=None, seen=0) for _ in range(4)])
     namespace = {"model": model, "cache": cache, "x": torch.linspace(0, 1, 15).view(1, 5, 3)}
     exec(compile("for _ in range(6): x = model(x, cache)", file, "exec"), namespace)
     return namespace["x"], [each.keys for each in cache.layers]

@@ -327,3 +327,38 @@ def test_small_blocks_are_inlined_once_the_model_has_been_called_often(
         : 1 + (shared_calls < 7)
     ]
     assert ("called often" in str(jitnb.report(compiled))) == (shared_calls < 7)
+
+
+LIBRARY = """
+import contextlib
+
+@contextlib.contextmanager
+def scaled(settings):
+    settings["scale"] = 2
+    try:
+        yield
+    finally:
+        settings["scale"] = 1
+"""
+
+
+@pytest.mark.parametrize(("fullgraph", "reused"), [(False, 7), (True, 0)])
+def test_a_librarys_with_block_does_not_keep_layers_from_sharing_code(capture, monkeypatch, fullgraph, reused):
+    monkeypatch.setattr(limits, "MULTIPLICATIONS_WORTH_A_REGION", 1)
+    library, settings, model = {}, {}, nn.Sequential(*[Block() for _ in range(8)])
+    exec(compile(LIBRARY, "/site-packages/library.py", "exec"), library)
+
+    def f(x, fails):
+        with library["scaled"](settings):
+            y = model(x) * settings["scale"]
+            if fails:
+                raise KeyError("inside")
+        return y + settings["scale"]
+
+    compiled = capture(f, fullgraph=fullgraph)
+    assert_same(compiled(X, False), f(X, False))
+    assert sum(each.reused for each in capture.journal.units[0].regions) == reused and not capture.breaks
+    if not fullgraph:
+        with pytest.raises(KeyError, match="inside"):
+            compiled(X, True)
+    assert settings == {"scale": 1}

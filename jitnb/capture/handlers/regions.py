@@ -33,7 +33,7 @@ def leave_for_region(t: Tracer, name: str, settings: RegionSettings, path: str, 
         if t.is_in_handler:  # or else the region is itself what is being compiled
             reason = f"{INLINED} it is called in a generator, property, checkpoint or autograd.Function"
             t.inlined_regions.append(RegionRecord(name, False, reason, t.origin))
-    elif site not in t.lessons.inlined_regions:
+    elif t.lessons.inlined_regions.isdisjoint((site, t.place)):
         is_one_of_many = any(len(loop.layers) >= limits.DEEP_MODEL for loop in loops)
         raise RegionBreak(name, settings, site, is_one_of_many, path, work)
     elif not all(each.is_finished for each in t.generators):  # a call that found no room has reported that itself

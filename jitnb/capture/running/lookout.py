@@ -34,15 +34,22 @@ class Lookout:
     def __init__(self) -> None:
         self.forecast = Forecast()
         self._outlines: deque[Outline] = deque(maxlen=limits.SEGMENTS_KEPT)  # of the arguments of those calls
+        self._counts: dict[tuple[Position, str], int] = {}  # the int attributes among the arguments of the last
 
     def meet(self, state: Sequence[object]) -> bool:
         """Compare a call's arguments with earlier ones. True if nothing shows that such a call will come again."""
         outline = _outline(tuple(state))
         alike = [each for each in self._outlines if each.keys() == outline.keys()]
         self._note_differences([*alike[-1:], outline])
-        is_repeated = bool(alike or (self._outlines and self._note_caches(self._outlines[-1], outline)))
+        has_cache = bool(not alike and self._outlines and self._note_caches(self._outlines[-1], outline))
+        counts = _counts(tuple(state))
+        if has_cache:
+            self.forecast.counters = {
+                (name, n) for (at, name), n in counts.items() if self._counts.get((at, name), n) != n
+            }
         self._outlines.append(outline)
-        return not is_repeated
+        self._counts = counts
+        return not (alike or has_cache)
 
     def look_around(self, state: Sequence[object]) -> None:
         """Look at the data that the code is about to be given, and at what the loops around the call have in store."""
@@ -115,6 +122,11 @@ def _is_plain_tensor(value: Any) -> bool:
 
 def _outline(root: object) -> Outline:
     return {position: tuple(value.shape) for position, value in _reachable(root) if _is_plain_tensor(value)}
+
+
+def _counts(root: object) -> dict[tuple[Position, str], int]:
+    tables = [(position, value) for position, value in _reachable(root) if position[-1:] == ("__dict__",)]
+    return {(at, name): n for at, table in tables for name, n in _parts(table) if type(n) is int and type(name) is str}
 
 
 def _reachable(root: object) -> list[tuple[Position, Any]]:

@@ -193,7 +193,8 @@ class Outside:
         key = source.key
         # By text, which tells 0.0 from -0.0 and takes NaN for itself. An int may be too long to have any.
         bits = type(real), real if type(real) in (int, str) else repr(real)
-        if not self.history.has_changed(key) and len(self.history.note(key, bits)) > 1:
+        is_foreseen = type(real) is int and (key.detail, real) in self.history.forecast.counters
+        if not self.history.has_changed(key) and (len(self.history.note(key, bits)) > 1 or is_foreseen):
             self.history.expect_change(key)
         return self.history.has_changed(key) or bool(self.dynamic and not source.is_setting and not source.is_routine)
 

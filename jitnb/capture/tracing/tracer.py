@@ -21,7 +21,7 @@ import torch
 from jitnb.ambient import close_dual_level
 from jitnb.capture import advice, limits, policy
 from jitnb.capture.breaks import KINDS, Break, Hint, RegionBreak, Restart, native
-from jitnb.capture.bytecode.instructions import DONE, EMPTY, FUNCTION, Op
+from jitnb.capture.bytecode.instructions import DONE, EMPTY, FUNCTION, Op, content_key
 from jitnb.capture.bytecode.machine import Machine, Raised
 from jitnb.capture.handlers import calls, iteration
 from jitnb.capture.handlers.table import DECLINE
@@ -38,6 +38,7 @@ from jitnb.capture.tracing.frames import (
     rebuild,
 )
 from jitnb.capture.tracing.lessons import Lessons
+from jitnb.capture.tracing.lifetimes import objects_made_in
 from jitnb.capture.tracing.outside import Outside
 from jitnb.capture.tracing.storage import Table
 from jitnb.capture.tracing.tools import Tool
@@ -51,6 +52,8 @@ from jitnb.recording.sources import Path, Source
 from jitnb.recording.tensor_guards import path_of
 
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
+
+GeneratorContextManager: Any = type(contextmanager(lambda: iter(()))())
 
 
 @dataclass
@@ -231,13 +234,34 @@ class Tracer(Machine):
         return self._resumable is None and len(self.frames) > 1
 
     def restart_for(self, generator: Generator) -> Restart:
-        if isinstance(self._stopped_by, RegionBreak):  # not worth a break
-            self.lessons = replace(self.lessons, inlined_regions=self.lessons.inlined_regions | {self._stopped_by.site})
+        frame, known = generator.frame, self.lessons.native_code
+        if isinstance(region := self._stopped_by, RegionBreak):
+            if region.is_one_of_many and frame.decoded.key not in known and self._is_librarys_with_block(generator):
+                # Python enters and leaves the block, which then lies round the graphs and in none of them.
+                self.lessons = replace(self.lessons, native_code={**known, frame.decoded.key: Break("region")})
+            else:  # not worth a break, in this pass of a loop or any other
+                self.lessons = replace(self.lessons, inlined_regions=self.lessons.inlined_regions | {region.site[0]})
             return Restart()
-        frame = generator.frame
         lazy = native("makes an iterator that outlives the graph", KINDS["live_generator"].hint)
         cause = Break("live_generator", frame.decoded.code.co_name) if frame.is_users else lazy
         return Restart(frame.born, cause)
+
+    def _is_librarys_with_block(self, generator: Generator) -> bool:
+        """Whether `contextlib.contextmanager` has made it into one that is open. `fullgraph` leaves none to Python."""
+        made = objects_made_in(each for frame in self.frames for each in frame.stack)
+        blocks = (each.attributes for each in made if each.kind is GeneratorContextManager and each.attributes)
+        is_block = any(each.entries.get("gen") is generator for each in blocks)
+        return is_block and not (generator.frame.is_users or self.options.fullgraph)
+
+    def _is_in_block_round_regions(self) -> bool:
+        """Whether the running frame is the `__enter__` or `__exit__` of such a block, which was left to Python."""
+        frame = self.frames[-1]
+        manager = frame.slots[0].real if type(frame.slots[0]) in (Lazy, Object) else None
+        if type(manager) is not GeneratorContextManager or frame.is_users:
+            return False
+        code = getattr(vars(manager).get("gen"), "gi_code", None)
+        cause = code and self.lessons.native_code.get(content_key(code))
+        return bool(cause and cause.kind == "region")
 
     # --- the machine's questions
 
@@ -287,6 +311,10 @@ class Tracer(Machine):
         cause.subject = cause.subject or calls.name_of(self, *call)
         if cause.kind in ("tensor_value", "tensor_branch") and (kind := _kind_of_branch(self.frames[-1])):
             cause = Break(kind)
+        if cause.kind == "outside_iterator" and self._is_in_block_round_regions():
+            cause = Break("region", cause.subject)
+            if self.frames[-1].born is not None:
+                raise Restart(self.frames[-1].born, cause)
         if cause.kind != "region" and (library := self._library_call_around(cause)):
             if cause.kind in ("tensor_branch", "assertion") and not is_our_file(
                 self.frames[-1].decoded.code.co_filename
