@@ -38,9 +38,10 @@ from jitnb.loops.rules import products, reductions
 from jitnb.loops.rules.arithmetic import INF, hypot, is_inf, is_nan, scaled_hypot
 from jitnb.loops.rules.promotion import number_as, promoted
 from jitnb.loops.rules.table import COMPLEX_RULES, RULES, complex_rule, rule
-from jitnb.loops.sizes import tidy
+from jitnb.loops.sizes import product, tidy
 
 Number: TypeAlias = "Complex | Formula | complex | Scalar"
+_THIN = 4  # a product over so few terms is written out, as a real one is
 
 
 def lifted(b: Builder, x: Number, dtype: torch.dtype | None = None) -> Complex:
@@ -82,7 +83,7 @@ def _by_parts(real_rule: Callable[..., Any], data: Sequence[int], b: Builder, *a
 
 _REARRANGING = """clone _to_copy lift_fresh_copy alias_copy detach_copy cat.default stack flip roll repeat tril triu
     slice_backward select_backward diag_embed diagonal_backward index_select.default gather.default take index.Tensor
-    sum.default sum.dim_IntList trace cumsum.default"""
+    trace cumsum.default"""
 _REAL_FILLS = "zeros empty.memory_format empty_strided zeros_like new_zeros empty_like ones ones_like eye"
 _DATA_POSITIONS = {
     " ".join(name for name, found in RULES.items() if found.is_view): [0],
@@ -255,10 +256,24 @@ def power(b: Builder, z: Number, exponent: Number) -> Complex:
 # Reductions and products
 
 
+def _cast(b: Builder, x: Complex | Formula) -> Complex:
+    return Complex(*(_part(x, name).to(b.dtype) for name in ("real", "imag")))
+
+
+@complex_rule("sum.default sum.dim_IntList")
+def total(
+    b: Builder, x: Complex | Formula, dims: reductions.Dims = None, keepdim: bool = False, **_: object
+) -> Complex:
+    """Both parts in one pass over memory."""
+    z = _cast(b, x)
+    return Complex.of(b.sum(z.joined(), reductions.dims_of(z.real, dims)))
+
+
 @complex_rule("mean.default mean.dim")
-def mean(b: Builder, x: Number, dims: reductions.Dims = None, keepdim: bool = False, **_: object) -> Complex:
-    total = _by_parts(reductions.mean, [0], b, x, dims)
-    return Complex(total.real + total.imag * 0, total.imag - total.real * 0)  # eager's divisor is complex
+def mean(b: Builder, x: Complex | Formula, dims: reductions.Dims = None, keepdim: bool = False, **_: object) -> Complex:
+    real = _cast(b, x).real
+    count = product(real.shape[dim] for dim in reductions.dims_of(real, dims))
+    return _divide(total(b, x, dims), lifted(b, count))
 
 
 @complex_rule("linalg_vector_norm")
@@ -287,27 +302,34 @@ def _transposed(z: Complex) -> Complex:
 def matmul(b: Builder, left: Complex, right: Complex) -> Complex:
     """One real product with the same count of multiplications, which reads the larger operand where it lies."""
     _common_part_dtype(left, right)
-    if b.symbols.estimate(right.real.numel) > b.symbols.estimate(left.real.numel):
-        return _transposed(matmul(b, _transposed(right), _transposed(left)))
-    if is_negated(left.imag) and not is_negated(left.real):
+    (*batch, rows, terms), columns = left.real.shape, right.real.shape[-1]
+    if isinstance(terms, int) and terms <= _THIN:
+        outer = left.map(lambda part: b.reusable(part).unsqueeze(-1)) * right.map(
+            lambda part: b.reusable(part).unsqueeze(-3)
+        )
+        return outer.map(lambda part: b.sum(part, [-2]).reshape((*batch, rows, columns)))
+    larger = max(left, right, key=lambda z: b.symbols.estimate(z.real.numel))
+    if is_negated(larger.imag) and not is_negated(larger.real):
         return matmul(b, left.conj(), right.conj()).conj()
-    *batch, rows, terms = left.real.shape
-    columns, order = right.real.shape[-1], b.natural_order(left.real)
+    order = b.natural_order(larger.real)
+    is_by_rows = order.index(len(batch)) < order.index(len(batch) + 1)
+    if larger is not left and not is_by_rows:
+        return _transposed(matmul(b, _transposed(right), _transposed(left)))
 
     def matrix(x: Formula, height: Size, width: Size) -> Formula:
         shape = (*batch, tidy(height), tidy(width))
         return x.reshape(shape) if x.reshape(shape).as_view() else read(b.view(x, range(x.ndim))).reshape(shape)
 
-    if order.index(len(batch)) < order.index(len(batch) + 1):  # its rows are in order in memory
+    if larger is left and is_by_rows:
         # Each element on the right becomes the block [[real, imag], [-imag, real]].
         blocks = Complex(right.joined(), Complex(negated(right.imag), right.real).joined()).joined()
         blocks = matrix(blocks.transpose(-2, -1).transpose(-3, -2), 2 * terms, 2 * columns)
-        product = products.matmul(b, matrix(left.joined(), rows, 2 * terms), blocks)
-        return Complex.of(product.reshape((*batch, rows, columns, 2)))
+        result = products.matmul(b, matrix(left.joined(), rows, 2 * terms), blocks)
+        return Complex.of(result.reshape((*batch, rows, columns, 2)))
     # Each part on the left times each part on the right.
     tall = matrix(_transposed(left).joined(), terms, 2 * rows).transpose(-2, -1)
-    product = products.matmul(b, tall, matrix(right.joined(), terms, 2 * columns))
-    both = Complex.of(product.reshape((*batch, rows, 2, columns, 2)).transpose(-3, -2))
+    result = products.matmul(b, tall, matrix(right.joined(), terms, 2 * columns))
+    both = Complex.of(result.reshape((*batch, rows, 2, columns, 2)).transpose(-3, -2))
     by_real, by_imag = Complex.of(both.real), Complex.of(both.imag)
     return Complex(by_real.real - by_imag.imag, by_real.imag + by_imag.real)
 

@@ -24,6 +24,8 @@ from jitnb.torch_private import outside_modes, unset_fake_temporarily
 
 aten = torch.ops.aten
 _LARGEST = 4  # the scheduler unrolls no longer axis, and each element of the result would then repeat all the work
+# Matrices that lie further apart would be gathered element by element, so the batch is first made the inner dimension.
+_LONGEST_STEP, _WORTH_TRANSPOSING = 9, 256
 _DOUBT = 256  # in units of rounding: a relative determinant below this may be 0 in another order of arithmetic
 
 # A row of a right-hand side, or one element of a matrix, is a formula of the shape (*batch, 1, columns or 1).
@@ -49,7 +51,10 @@ def _rows(x: Formula) -> Rows:
 
 
 def _elements(b: Builder, x: Formula) -> Matrix:
-    return [[row.narrow(-1, column, 1) for column in range(x.shape[-1])] for row in _rows(b.reusable(x))]
+    x = b.reusable(x)
+    if x.shape[-2] * x.shape[-1] > _LONGEST_STEP and b.symbols.estimate(x.numel) >= _WORTH_TRANSPOSING:
+        x = read(b.view(x, (x.ndim - 2, x.ndim - 1, *range(x.ndim - 2))))
+    return [[row.narrow(-1, column, 1) for column in range(x.shape[-1])] for row in _rows(x)]
 
 
 def _stacked(parts: Sequence[Formula], dim: int) -> Formula:
