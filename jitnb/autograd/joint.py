@@ -389,7 +389,8 @@ class Trace:
             tangents[edge] = tracer.add_input(_gradient_name(name), torch.empty_like(self.layouts[edge]))
             annotate(tangents[edge], role=Role("tangent", name))
         try:
-            with DisableAutocast(), _python_dispatcher(any(map(_is_symbolic, self.fakes))), tracer:
+            is_symbolic = any(_is_symbolic(nodes.value(node)) for node in tracer.graph.nodes)  # data can give sizes
+            with DisableAutocast(), _python_dispatcher(is_symbolic), tracer:
                 gradients = differentiate(groups, lambda edge: nodes.value(tangents[edge]))
         except Exception as error:  # eager fails only if the user does call `backward()`
             if _is_our_bug(error):

@@ -44,6 +44,7 @@ WHOLE = {
     "arithmetic": lambda x: x * math.sqrt(max(x.var().item(), 1e-3) * 2 + 1) - 1 / float(x.detach().sum()),
     "count": lambda x: x.sin() * ((x > 0).sum().item() + 1) / int((x < 9).sum()),
     "bound": lambda x: torch.where(x > 0, x.clamp(max=x.std().item()), x.mean().item()),
+    "padded": lambda x: F.pad(x[x > 0].sin(), (-1, 2)).exp(),
     "fill": fill,
     "update": update,
     "by_length": by_length,
