@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from jitnb.backends.driver import generate_driver
 from jitnb.graphs.contracts import AtenGraph, CompiledGraph, DimOrder
@@ -65,7 +66,7 @@ def compile_aten(
     stored_runs = {}
     for position, stage in enumerate(stages):
         if isinstance(stage, Run):
-            stored = {}
+            stored: dict[Step, Any] = {}
             for step, made in zip(stage.steps, built[position].steps, strict=True):
                 entry, listings = _entry(step, "generated", phase, hints), _listings(step, made, hints, more_listings)
                 stored[step] = StoredStep(made.code, Later.of(step))
@@ -100,7 +101,9 @@ def restore_aten(
         writer.globals = snapshot.shared | {name: run.launch for name, run in zip(snapshot.runs, built)}
         writer.globals |= {name: target.function_for(call) for name, call in snapshot.replaced.items()}
     function = writer.define(graph.phase, snapshot.source, f"<jitnb {graph.phase}>")
-    loaded = {step: made for run, done in zip(runs, built) for step, made in zip(run.steps, done.steps, strict=True)}
+    loaded: dict[Step, BuiltStep] = {}
+    for run, done in zip(runs, built):
+        loaded.update(zip(run.steps, done.steps, strict=True))
 
     def listing(step: StoredStep, made: BuiltStep, language: str) -> str:
         return _listings(step.original.get(), made, hints, more_listings)[language]()

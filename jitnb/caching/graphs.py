@@ -126,7 +126,8 @@ class _Entries:
         packer = description.continued(Packer())
         with outside_modes():
             root = packer.pack(content)
-        text = json.dumps([root, packer.rows[len(description.rows) :]], check_circular=False, separators=",:")
+        rows = packer.rows[len(description.rows) :]
+        text = json.dumps([root, rows], check_circular=False, separators=(",", ":"))
         self._disk.write(key, payload := zlib.compress(text.encode(), 1))
         return hash_of(key, payload.hex())
 

@@ -67,7 +67,7 @@ class Packer:
 
     def pack(self, thing: Any) -> int:
         """The position of its row."""
-        cls = type(thing)
+        cls: type = type(thing)
         if cls is str or cls is int or thing is None:
             position = self._by_content.get(thing)
             return self._add(thing, thing, thing) if position is None else position
