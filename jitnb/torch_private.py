@@ -22,6 +22,7 @@ import torch
 from torch import _neg_view as negated_view
 from torch._C import DisableTorchFunctionSubclass
 from torch._C import _are_functorch_transforms_active as are_functorch_transforms_active
+from torch._C import _AutoDispatchBelowADInplaceOrView as BelowViewTracking
 from torch._C import _AutoDispatchBelowAutograd as BelowAutograd
 from torch._C import _current_autograd_node as current_autograd_node
 from torch._C import _DisableAutocast as DisableAutocast

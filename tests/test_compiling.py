@@ -100,6 +100,7 @@ compiled = jitnb.compile(model, backend="aot_eager")
 compiled(torch.ones(3, 4)).sum().backward()
 compiled(torch.ones(5, 4)).sum().backward()
 jitnb.compile(torch.nn.Embedding(4, 4), backend="aot_eager")(torch.arange(3))
+jitnb.compile(torch.nn.Tanh(), backend="aot_eager")(model(torch.ones(3, 4)))
 assert len(jitnb.report(compiled).to_dict()["graphs"]) == 2
 gradients = jitnb.compile(torch.func.vmap(torch.func.grad(lambda x: x.square().sum())), backend="aot_eager")
 assert gradients(torch.ones(3, 4)).sum() == 24

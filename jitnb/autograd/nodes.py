@@ -63,6 +63,11 @@ def cannot_raise(node: fx.Node) -> bool:
     return getattr(node.target, "overloadpacket", None) in _FILLS
 
 
+def cloned_value(node: fx.Node) -> torch.Tensor:
+    with value(node).fake_mode:  # outside its mode, a fake makes torch import DTensor
+        return value(node).detach().clone()
+
+
 def storage_owner(node: fx.Node) -> fx.Node:
     """The node whose memory `node` views, or `node` itself."""
     while is_view(node):

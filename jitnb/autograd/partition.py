@@ -153,7 +153,7 @@ def add_copy(node: fx.Node) -> fx.Node:
     with node.graph.inserting_before(min(readers)):
         copy = node.graph.create_node("call_function", aten.clone.default, (node,), name=f"{node.name}_copy")
     name = role_of(node).name if node.op == "placeholder" else notes(node).variable or node.name
-    fill_in(copy, value(node).detach().clone(), Notes(origin_of(min(readers)), f"copy of {name}"))
+    fill_in(copy, nodes.cloned_value(node), Notes(origin_of(min(readers)), f"copy of {name}"))
     for reader in readers:
         reader.replace_input_with(node, copy)
     return copy

@@ -172,5 +172,5 @@ def _unshared(graph: fx.Graph, gradients: list[fx.Node | None]) -> tuple[Any, ..
         viewed = nodes.ancestors([gradient], lambda node: node.args[:1] if nodes.is_view(node) else ())
         if any(owners.get(node, gradient) is not gradient for node in viewed):
             gradients[position] = graph.call_function(aten.clone.default, (gradient,))
-            fill_in(gradients[position], value(gradient).detach().clone(), Notes(origin_of(gradient)))
+            fill_in(gradients[position], nodes.cloned_value(gradient), Notes(origin_of(gradient)))
     return tuple(gradients)

@@ -91,7 +91,13 @@ def stops_saving_before(sequence_number: int, values: list[object]) -> bool:
         except RuntimeError:
             return True
 
-    history = autograd_history(getattr(value, "grad_fn", None) for value in pytree.tree_leaves(values))
+    def last_node(value: object) -> torch.autograd.graph.Node | None:
+        try:
+            return getattr(value, "grad_fn", None)
+        except RuntimeError:  # a view that was taken without grad, and then written to, has no history to give
+            return None
+
+    history = autograd_history(map(last_node, pytree.tree_leaves(values)))
     made = [node for node in history if node.next_functions]  # a leaf's node has the highest number of all
     last = next(filter(saves, sorted(made, key=sequence_number_of, reverse=True)), None)
     return last is not None and sequence_number_of(last) < sequence_number

@@ -28,6 +28,7 @@ from jitnb.recording.trials import Layout, TrialCall, TrialResult, as_sequence, 
 from jitnb.recording.view_rules import VIEW_RULES, Axis
 from jitnb.torch_private import (
     Arguments,
+    BelowViewTracking,
     FakeTensor,
     FakeTensorMode,
     Keywords,
@@ -169,7 +170,7 @@ class RecordingMode(FakeTensorMode):
             axes = None if kwargs else VIEW_RULES[op](list(map(Axis, x.shape, x.stride())), *args[1:])
             if axes is None or not self._are_ordinary(shape := [each.size for each in axes]):
                 return None
-            with in_kernel_invocation_manager(self):
+            with in_kernel_invocation_manager(self), BelowViewTracking():  # which would make torch import DTensor
                 return FakeTensor(self, aten.as_strided.default(x, shape, [each.stride for each in axes]), _CPU)
         predictions = predict(op, args, kwargs)
         if not predictions or (

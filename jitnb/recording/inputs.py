@@ -197,6 +197,7 @@ class Inputs:
                 meta.set_(owner.untyped_storage(), source.offset, source.sizes, source.strides)
             fake = FakeTensor(self._mode, meta, source.device).requires_grad_(source.requires_grad)
             if not source.is_leaf and source.requires_grad:
-                with torch.enable_grad():
+                # A fake that is asked for its device outside its mode makes torch import DTensor.
+                with torch.enable_grad(), self._mode:
                     fake = private.autograd_nodes.DelayedError("a fake tensor has no history to differentiate", 1)(fake)
         return fake

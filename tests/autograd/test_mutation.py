@@ -21,6 +21,20 @@ def test_random_programs(seed):
     assert graphs()
 
 
+def test_a_view_of_a_leaf_is_written_to_without_grad():
+    def f(x):
+        with torch.no_grad():
+            x[1:].add_(1)
+        return x.sin()
+
+    def scenario(compile):
+        x = leaf(3)
+        with torch.no_grad():
+            return compile(f)(x), x
+
+    agree(scenario)
+
+
 @BACKENDS
 def test_outputs_alias_inputs_and_each_other(backend):
     def f(x):
