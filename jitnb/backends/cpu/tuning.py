@@ -88,7 +88,10 @@ CLASHING_STRIDE = 2048  # in bytes; lines a multiple of this apart compete for a
 SHALLOW, MEDIUM, DEEP = 128, 256, 512  # depths of a block: deeper ones store `out` less often, but take more cache
 TALLEST_BAND = 16 * CHUNK_ROWS  # of a task whose result is in working memory; each packs `right` again
 IN_PLACE_ROWS = 4 * CHUNK_ROWS  # with more rows, packing `right` repays its cost
-SWAPPED_RATIO = 24  # columns for each row, from which transposing `left` and `out` costs little
+SWAPPED_RATIO, NARROW_SWAPPED_RATIO = (
+    24,
+    6,
+)  # columns for each row, from which transposing `left` and `out` costs little
 WIDENED_ROWS = 32  # with more, a widened copy of a half-precision `right` beats widening it for each pair of rows
 SWAPPED_COLUMNS = 192  # in one task: enough for long streams, and few enough to transpose the result in cache
 DOTS_ROWS, DOTS_RATIO = 4, 8  # dot products win with so few rows, or with so much depth for each row

@@ -51,8 +51,9 @@ def _dots(
     out = Matrix(out_start, of_left.wide, out_row)
     lanes, vectors = b.lanes(out.element), _vectors_a_step(of_left, of_right)
 
-    def load(format: Format, *place: Register | None) -> list[Register]:
-        return format.load_pairs(lanes, *place) if vectors == 2 else [format.load(lanes, *place)]
+    def load(format: Format, start: Register, along: Register, mask: Register | None) -> list[Register]:
+        place = lanes, start, along, mask
+        return format.load_pairs(*place) if vectors == 2 else [format.load(*place)]
 
     # What follows in each stream is fetched at an even pace, in bytes a step, while all the rows pass by.
     size, passes, quarter = bytes_of(right.element), ceil_div(rows, height), ceil_div(columns, WIDTH)

@@ -110,7 +110,8 @@ class _MatmulDriver:
                 # A tile of one vector in narrow panels has too few sums to keep a core busy.
                 fills_lanes = round_up(rows, lanes if self.has_wide_panels else self.width) * 7 <= rows * 8
                 fills_lanes &= rows > (tuning.WIDENED_ROWS if right.half else 0)
-                choices.append((stays_cached & fills_lanes & (rows * tuning.SWAPPED_RATIO <= columns), self._swapped))
+                ratio = tuning.SWAPPED_RATIO if self.has_wide_panels else tuning.NARROW_SWAPPED_RATIO
+                choices.append((stays_cached & fills_lanes & (rows * ratio <= columns), self._swapped))
             is_deep = rows * tuning.DOTS_RATIO <= depth
             # Summing a vector's lanes costs more the shorter the depth is, and transposing the fewer the rows are.
             choices.append(((rows <= tuning.DOTS_ROWS) | is_deep & stays_cached, self._by_dots))
@@ -193,14 +194,16 @@ class _MatmulDriver:
         elements = sum(math.prod(map(b.hint, view.shape)) for view in (self.step.left, self.step.right, self.step.out))
         block_bytes = min(elements * size // (tuning.SCRATCH_SHARE * planned_threads()), b.machine.l2_bytes // 4)
         deepest: Integer = min(max(block_bytes // (self.width * size), tuning.SHALLOW), tuning.DEEP)
-        left = self._operands(0)[0]
+        left, right = self._operands(0)
         is_read_down = is_constant(left.row_stride, 1) and not left.has_dense_rows
         packs_left = is_read_down and (bool(left.half) or self._repays_packing(left.column_stride * size))
         # `left` is packed once for each block of `right`, so those are made wide. Or else each step reads a new line of
         # it, and narrow panels come back for those lines so often that they must stay in the L1 cache.
         if packs_left or (is_read_down and not self.has_wide_panels):
             deepest = tuning.SHALLOW
-        deepest = choose(self.rows <= 2 * tuning.CHUNK_ROWS, min(deepest, tuning.MEDIUM), deepest)
+        # Few rows wait for `right` to arrive, and a wider block of it is read in longer pieces.
+        for_few_rows = tuning.SHALLOW if right.has_dense_rows and not self.has_wide_panels else tuning.MEDIUM
+        deepest = choose(self.rows <= 2 * tuning.CHUNK_ROWS, min(deepest, for_few_rows), deepest)
         self._by_blocks(deepest, block_bytes, packs=True, packs_left=packs_left)
 
     def _repays_packing(self, stride: Integer) -> bool:

@@ -54,8 +54,8 @@ def _add_products(
     scales = Matrix(b.stack(out.element, tuning.STREAMED_ROWS * tuning.STREAMS), out.element, tuning.STREAMS)
 
     def add_rows(first: Register, gap: Integer, streams: int) -> None:
-        with b.loop(0, height) as row, b.loop(0, streams) as stream:
-            b.store(of_left.load(1, left.at(row, first + stream * gap).pointer), scales.at(row, stream).pointer)
+        with b.loop(0, height) as row, b.loop(0, streams) as number:
+            b.store(of_left.load(1, left.at(row, first + number * gap).pointer), scales.at(row, number).pointer)
         starts = [right.at(first + stream * gap).pointer for stream in range(streams)]
         for column, mask in vectors_of(b, columns, vector.lanes, has_rest):
             factors = [of_right.load(vector.lanes, start, column, mask) for start in starts]
