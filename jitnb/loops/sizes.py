@@ -23,7 +23,10 @@ def tidy(size: Size) -> Size:
 
 @remembered
 def _expanded(size: sympy.Expr) -> Size:
-    size = sympy.expand(size)
+    size = sympy.sympify(size)
+    factors = (factor for term in sympy.Add.make_args(size) for factor in sympy.Mul.make_args(term))
+    if not all(factor.is_Integer or factor.is_Symbol for factor in factors):  # `expand` is slow to find nothing to do
+        size = sympy.expand(size)
     return int(size) if size.is_Integer else size
 
 

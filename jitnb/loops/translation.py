@@ -204,7 +204,7 @@ class _Translator:
             raise Decline
         if formula and any(not isinstance(size, int) and self.symbols.estimate(size) <= 1 for size in formula.shape):
             raise Decline  # whether this size is empty or broadcasts is not known
-        return Complex.of(formula) if is_complex(argument) else formula
+        return Complex.of(formula) if formula and is_complex(argument) else formula
 
     def _conformed(self, formula: Formula | Complex | None, recorded: torch.Tensor | None) -> Formula | Handle | None:
         if recorded is None:
@@ -257,8 +257,8 @@ class _Translator:
         self.builder.sources = self.sources.get(node) or {node.name: origin_of(node)}
         view = formula.as_view()
         fits = view and view.offset == 0 and same_layout(view.shape, view.strides, strides)
-        is_taken = fits and (view.buffer in self.claimed or view.buffer in self.foreign)
-        if not fits or is_taken or view.buffer.length != buffer_length(view.shape, strides):
+        is_taken = view and (view.buffer in self.claimed or view.buffer in self.foreign)
+        if view is None or not fits or is_taken or view.buffer.length != buffer_length(view.shape, strides):
             view = self.builder.copy(formula, strides)
         self.claimed.add(view.buffer)
         return in_form(replace(view, strides=strides), Form.of(value_of(node)))

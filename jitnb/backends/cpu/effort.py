@@ -12,7 +12,7 @@ from jitnb.backends.cpu import tuning
 from jitnb.backends.cpu.costs import access_cost, operation_cost
 from jitnb.backends.cpu.machine import Processor
 from jitnb.loops import work
-from jitnb.loops.ir import Kernel, Load, Reduce, values_in
+from jitnb.loops.ir import Kernel, Load, Reduce, Store, values_in
 from jitnb.loops.routines import Matmul, Routine
 from jitnb.loops.sizes import Hints, estimate, product
 
@@ -54,10 +54,10 @@ def _own_cost(step: Kernel | Routine, lanes: int, sizes: Hints) -> float:
         return _own_cost(step.epilogue, lanes, sizes) if step.epilogue else 0.0
     extents = {axis: max(estimate(axis.extent, sizes), 1) for axis in (*step.axes, *step.reduction_axes)}
     values = values_in(step)
-    accesses = [*(value for value in values if isinstance(value, Load)), *step.stores]
+    accesses: list[Load | Store] = [*(value for value in values if isinstance(value, Load)), *step.stores]
     arithmetic = sum(map(operation_cost, values)) + tuning.LOOP_TURN * (1 + any(type(x) is Reduce for x in values))
     colliding = frozenset().union(*(store.collides for store in step.stores))
-    per_point = [arithmetic + tuning.PLAIN_ACCESS * len(accesses)]
+    per_point: list[float] = [arithmetic + tuning.PLAIN_ACCESS * len(accesses)]
     per_point += [
         (arithmetic + sum(access_cost(access, axis, lanes, sizes) for access in accesses)) / min(extent, lanes)
         for axis, extent in extents.items()
