@@ -67,7 +67,7 @@ def predict(op: OpOverload, args: Arguments, kwargs: Keywords) -> list[Predictio
         trial = try_call(TrialCall.of(op, small, {name: scale.argument(each) for name, each in kwargs.items()}))
         if trial.error or trial.warnings:
             return None
-        return [each and scale.grown(each) for each in trial.results]
+        return [scale.grown(each) if each else None for each in trial.results]
     except _Unfit:
         return None
 

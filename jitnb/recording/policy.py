@@ -6,7 +6,7 @@ In: each value that a trace meets, under its key. Out: whether it is a constant 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -97,8 +97,8 @@ class Forecast:
     batch_sizes: set[int] = field(default_factory=set)  # of loaders whose last batch may be short
     counters: set[tuple[Hashable, int]] = field(default_factory=set)  # a cache's own counts, by name and value
 
-    def expect(self, shape: Sequence[int], dims: dict[int, Hashable]) -> None:
-        self.shapes[tuple(shape)] = dims | self.shapes.pop(tuple(shape), {})
+    def expect(self, shape: Sequence[int], dims: Mapping[int, Hashable]) -> None:
+        self.shapes[tuple(shape)] = dict(dims) | self.shapes.pop(tuple(shape), {})
         if len(self.shapes) > _SHAPES_FORESEEN:
             del self.shapes[next(iter(self.shapes))]
 

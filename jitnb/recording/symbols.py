@@ -62,7 +62,7 @@ def example(number: Any) -> Any:
 
 def identity(size: Size) -> Hashable:
     """Equal for sizes that are written alike. Comparing these assumes nothing, and takes no algebra."""
-    if type(size) is int:
+    if isinstance(size, int):
         return size
     expr = size.node.expr
     return int(expr) if expr.is_Integer else expr
