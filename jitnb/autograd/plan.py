@@ -58,7 +58,7 @@ class Spent:
 
     source: Value
     name: str  # of eager's last node
-    inputs: tuple[int, ...]  # that the node leads to. None before a `backward()`, which needs their nodes to be gone
+    inputs: tuple[int, ...]  # that the node leads to
 
 
 @dataclass(frozen=True, eq=False)

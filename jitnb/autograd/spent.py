@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import torch
 from torch.autograd.function import FunctionCtx
+from torch.autograd.graph import Node
 
 from jitnb.graphs.contracts import CompiledGraph
 from jitnb.journal.timesheet import FOLLOWED, Activity, switch
@@ -42,6 +43,13 @@ class PendingBackward(NamedTuple):
     compile: Callable[[], CompiledGraph]
     operands: list[object]  # all but the tangent. Nothing else holds them, so the kernels can free each in turn
     targets: Sequence[torch.Tensor]  # the inputs that get the gradients
+    holders: list[int]  # of each, as counted before the loss had a node
+
+    @classmethod
+    def of(
+        cls, compile: Callable[[], CompiledGraph], operands: list[object], targets: Sequence[torch.Tensor]
+    ) -> PendingBackward:
+        return cls(compile, operands, targets, list(map(use_count, targets)))
 
 
 class _Spend(torch.autograd.Function):
@@ -49,28 +57,41 @@ class _Spend(torch.autograd.Function):
     def forward(
         ctx: FunctionCtx, boxed: tuple[torch.Tensor, PendingBackward | None], *inputs: torch.Tensor
     ) -> torch.Tensor:
-        tensor, ctx.pending = boxed
+        (tensor, ctx.pending), ctx.gradients = boxed, None
         return tensor.detach()
 
     @staticmethod
-    def backward(ctx: FunctionCtx, tangent: torch.Tensor) -> tuple[None, None]:
-        if ctx.pending is None:
+    def backward(ctx: FunctionCtx, tangent: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        """The engine is left the gradients' only holder, and so need not copy them."""
+        gradients, ctx.gradients = ctx.gradients, None
+        if ctx.pending:  # the `backward()` that was to follow has been interrupted, or is not torch's own
+            gradients = _run(ctx, tangent)
+        if gradients is None:
             raise RuntimeError(FREED)
-        _finish(ctx, tangent)  # the `backward()` that was to follow has been interrupted, or is not torch's own
-        return None, None
+        return None, *gradients
 
 
 def spend_function(name: str) -> Callable[..., torch.Tensor]:
-    """`((tensor, its pending backward or None), a leaf, *inputs) -> tensor`, with a node of this name."""
+    """`((tensor, its pending backward or None), *inputs) -> tensor`, with a node of this name."""
     return raw_apply(_Spend, name)
 
 
 def backward_directly(loss: torch.Tensor) -> None:
     """`loss.backward()`."""
     node = loss.grad_fn
-    if type(getattr(node, "pending", None)) is not PendingBackward or torch.autograd.backward is not _ENGINE:
-        return loss.backward()
-    return _finish(node, _one(loss.shape, loss.dtype, loss.device))
+    pending = getattr(node, "pending", None)
+    if type(pending) is PendingBackward and torch.autograd.backward is _ENGINE:
+        was_enabled = torch.is_grad_enabled()
+        try:
+            set_grad_enabled(False)
+            node.gradients = _run(node, _one(loss.shape, loss.dtype, loss.device))
+            if _can_store(pending.targets, node.gradients) and not _has_node_hooks(node, pending.holders):
+                _store(pending.targets, node.gradients)
+                node.gradients = None
+                return
+        finally:
+            set_grad_enabled(was_enabled)
+    loss.backward()
 
 
 @functools.cache
@@ -79,35 +100,45 @@ def _one(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.T
         return torch.ones(shape, dtype=dtype, device=device)
 
 
-def _finish(node: FunctionCtx, tangent: torch.Tensor) -> None:
-    compile, operands, targets = node.pending
-    outer = switch(Activity()) if FOLLOWED else None
-    was_enabled = torch.is_grad_enabled()
+def _run(node: FunctionCtx, tangent: torch.Tensor) -> list[torch.Tensor | None]:
+    operands, outer = node.pending.operands, switch(Activity()) if FOLLOWED else None
     try:
-        set_grad_enabled(False)
-        compiled, node.pending = compile(), None
+        compiled, node.pending = node.pending.compile(), None
         operands.append(tangent)
         with DisableAutocast():  # the graph holds its casts
-            gradients = list(compiled.run(operands))
-        address = tangent.data_ptr()  # other steps use this tangent too, so no gradient may be a view of it
-        gradients = [each.clone() if each is not None and each.data_ptr() == address else each for each in gradients]
-        if _can_store(targets, gradients):
-            _store(targets, gradients)
-        else:
-            set_grad_enabled(True)
-            _hand_over([gradients], *targets).backward()
+            gradients = compiled.run(operands)
     finally:
-        set_grad_enabled(was_enabled)
         if outer:
             switch(outer)
+    address = tangent.data_ptr()  # other steps use this tangent too, so no gradient may be a view of it
+    return [each.clone() if each is not None and each.data_ptr() == address else each for each in gradients]
+
+
+def _has_node_hooks(node: Node, holders: list[int]) -> bool:
+    """Whether a leaf's own node may have hooks. It holds its leaf, so it is new if nothing but Python held that."""
+    if max(holders) == 1:
+        return False
+    if torch.distributed.is_available() and torch.distributed.is_initialized():  # DDP sets some that cannot be seen
+        return True
+    return any(any(_hook_tables(leaf_node)) for leaf_node, _ in node.next_functions)
+
+
+def _hook_tables(node: Node) -> list[dict[int, object]]:
+    """The only way to them is through the handle of a hook."""
+    metadata = node.metadata
+    if (tables := metadata.get(__name__)) is None:
+        handles = node.register_prehook(abs), node.register_hook(abs)
+        tables = metadata[__name__] = [handle.hooks_dict_ref() for handle in handles]
+        for handle in handles:
+            handle.remove()
+    return tables
 
 
 def _can_store(targets: Sequence[torch.Tensor], gradients: list[torch.Tensor | None]) -> bool:
     """Whether all that the engine would do is to store each gradient in `.grad`, or to add it there."""
     seen = set()
     for target, gradient in zip(targets, gradients):
-        # Hooks on a leaf's own node, as DDP sets, cannot be listed. But a node that is alive holds its leaf.
-        if use_count(target) > 1 or not target.is_leaf or hooks_of(target) or accumulation_hooks_of(target):
+        if not target.is_leaf or hooks_of(target) or accumulation_hooks_of(target):
             return False
         if gradient is None:
             continue
@@ -132,21 +163,3 @@ def _store(targets: Sequence[torch.Tensor], gradients: list[torch.Tensor | None]
             target.grad = gradient.detach() if is_view_tensor(gradient) else gradient
         else:
             earlier.add_(gradient)
-
-
-class _HandOver(torch.autograd.Function):
-    """Lets the engine deliver finished gradients. It is left their only holder, and so need not copy them."""
-
-    @staticmethod
-    def forward(ctx: FunctionCtx, boxed: list[list[torch.Tensor | None]], *targets: torch.Tensor) -> torch.Tensor:
-        (ctx.gradients,) = boxed
-        return targets[0].new_zeros((), dtype=torch.float32)
-
-    @staticmethod
-    def backward(ctx: FunctionCtx, tangent: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        gradients = None, *ctx.gradients
-        ctx.gradients.clear()
-        return gradients
-
-
-_hand_over = raw_apply(_HandOver, "CompiledBackward")

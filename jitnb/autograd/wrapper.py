@@ -127,14 +127,15 @@ class _Writer(FunctionWriter):
 
     def leave_pending(self, stage: Stage, backward: Backward, runner: StageRunner) -> None:
         operands = [self.split.new_values.get(node, node).name for node in (*backward.numbers, *backward.saved)]
-        targets = tuple_text([self.name(value) for value in stage.inputs])
-        parts = f"{self.share('backward', runner.compiled)}, [{', '.join(operands)}], {targets}"
-        (loss,) = stage.outputs
-        self.names[loss] = self.spend(loss, stage.name, f"{self.share('pending', PendingBackward)}({parts})")
+        targets, (loss,) = [self.name(value) for value in stage.inputs], stage.outputs
+        parts = f"{self.share('backward', runner.compiled)}, [{', '.join(operands)}], {tuple_text(targets)}"
+        self.names[loss] = self.spend(
+            loss, stage.name, f"{self.share('pending', PendingBackward.of)}({parts})", targets
+        )
 
-    def spend(self, value: Value, name: str, pending: str, inputs: Sequence[int] = ()) -> str:
-        source, leaf = self.name(value), self.share("unread_leaf", torch.empty((), requires_grad=True))
-        links = ", ".join([leaf, *(self.name(InputNow(index)) for index in inputs)])
+    def spend(self, value: Value, name: str, pending: str, inputs: Sequence[str]) -> str:
+        source = self.name(value)
+        links = ", ".join(inputs) or self.share("unread_leaf", torch.empty((), requires_grad=True))
         self.set_grad(True)
         return self.assign("spent", f"{self.share('spend', spend_function(name))}(({source}, {pending}), {links})")
 
@@ -205,7 +206,7 @@ class _Writer(FunctionWriter):
             suffix = ".requires_grad_()" if value.requires_grad else ""
             return self.assign("detached", f"{self.name(value.source)}.detach(){suffix}")
         if isinstance(value, Spent):
-            return self.spend(value.source, value.name, "None", value.inputs)
+            return self.spend(value.source, value.name, "None", [self.name(InputNow(index)) for index in value.inputs])
         if isinstance(value, StandIn):
             blank = self.share("blank", torch.zeros((), dtype=value.dtype, device=value.device))
             return self.assign("stand_in", f"{blank}.expand({self.text(list(value.shape))}).detach()")

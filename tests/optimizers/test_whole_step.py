@@ -101,6 +101,19 @@ def test_hooks_that_are_set_after_compiling_are_obeyed():
     agree(scenario, "cpu", fullgraph=False)
 
 
+@pytest.mark.parametrize("register", ["register_hook", "register_prehook"])
+def test_a_hook_that_only_an_earlier_loss_keeps_alive_is_called(register):
+    def scenario(compile):
+        w, calls = leaf(3), []
+        step = compile(lambda: (loss := w.sin().sum(), loss.backward())[0])
+        losses = [step(), step()]
+        getattr(torch.autograd.graph.get_gradient_edge(w).node, register)(lambda *_: calls.append(0))
+        losses.append(step())
+        return w.grad, calls
+
+    agree(scenario, "cpu", fullgraph=False)
+
+
 def test_two_leaves_do_not_share_one_gradient_and_an_outside_history_is_followed():
     def scenario(compile):
         a, b, c = leaf(3), leaf(3), leaf(3)
@@ -121,8 +134,9 @@ def test_a_second_backward_raises_eagers_error():
         return loss, hidden
 
     def outcomes(function):
-        loss, hidden = function(leaf(3))
-        return message_of(loss.backward), message_of(hidden.sum().backward), loss.grad_fn.__class__.__name__
+        loss, hidden = function(w := leaf(3))
+        for_inputs = [message_of(torch.autograd.grad, each.sum(), w) for each in (loss, hidden)]
+        return message_of(loss.backward), message_of(hidden.sum().backward), for_inputs, type(loss.grad_fn).__name__
 
     assert outcomes(jitnb.compile(step)) == outcomes(step)
 
