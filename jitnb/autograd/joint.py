@@ -301,7 +301,7 @@ class Trace:
         for position, (node, item) in enumerate(zip(nodes.outputs(self.captured.graph), self.returned)):
             may_be_freed = self.frees_history and isinstance(item, torch.Tensor)
             if node in promised or may_be_freed and any(map(is_freed, autograd_history([item.grad_fn]))):
-                behind = () if self.promises else autograd_history([item.grad_fn])
+                behind = autograd_history([item.grad_fn])
                 leaves = {edge_of(each.variable) for each in behind if hasattr(each, "variable")}
                 inputs = tuple(i for i, edge in self.edges.items() if edge[0] in behind or edge in leaves)
                 spent[position] = type(item.grad_fn).__name__, inputs
