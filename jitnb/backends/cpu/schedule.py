@@ -218,10 +218,11 @@ class _Chooser:
         else:
             return 1
         most = min(most, tuning.MOST_LANES // lanes)
+        only_waits = accumulators == 1 and vector in self.kernel.axes and size < tuning.WORTH_PREFETCHING
         while most > 1:
             wasted = -self.extent[vector] % (lanes * most) - -self.extent[vector] % lanes
             fits = max(accumulators, 3) * most <= self.machine.registers // 2
-            if fits and wasted * tuning.WASTED_LANES <= self.extent[vector]:
+            if fits and wasted * (tuning.WASTED_COLUMNS if only_waits else tuning.WASTED_LANES) <= self.extent[vector]:
                 break
             most //= 2
         return most
@@ -372,6 +373,8 @@ class _Chooser:
         walks_columns = vector in loops and any(
             {vector, *reduction_loops} <= access.index.axes for access in self.accesses
         )
+        if vector and walks_columns and len(loops) > 1 and rows >= tuning.FEW_LONG_RESULTS:
+            walks_columns = 4 * length * self.extent[vector] > self.machine.l2_bytes // 4  # or else they stay cached
         is_long = len(self.passes) == 1 or length > tuning.SPLIT_PASSES_FROM
         few = tuning.FEW_LONG_RESULTS if len(self.passes) == 1 and length >= tuning.LONG_RESULT else tuning.FEW_RESULTS
         if length < tuning.SPLIT_FROM or not (rows < few or (walks_columns and is_long)):
@@ -407,6 +410,8 @@ class _Chooser:
             axis, distance = vector, tuning.COLUMNS_AHEAD
             if chunks and len(loops) == 1 and 4 * row * self.extent[vector] <= chunks[0].extent * self.machine.l2_bytes:
                 axis, distance = chunks[1], -(-self.extent[chunks[1]] // chunks[0].extent)
+            elif not chunks and loops[0] is not vector and 4 * row * self.extent[vector] <= self.machine.l2_bytes:
+                axis, distance = loops[loops.index(vector) - 1], 1
             elif chunks and self.size < tuning.WORTH_PREFETCHING:
                 return None
         elif loops and len(self.passes) > 1 and row * tuning.PREFETCHED_ROWS < self.machine.l2_bytes:

@@ -28,7 +28,7 @@ WIDE_BELOW = 200  # size; a larger body has enough independent work, and widenin
 POINTWISE_WIDE_ABOVE = 20  # size; a smaller body waits for memory, not for arithmetic
 POINTWISE_WIDEST_BELOW, REDUCTION_WIDEST_BELOW = 80, 30  # sizes that get four registers instead of two
 POINTWISE_WIDEST_FROM = 800_000  # total cost, from which four copies of the body repay compiling them
-WASTED_LANES = 16  # widening may leave one lane in so many idle
+WASTED_LANES, WASTED_COLUMNS = 16, 4  # widening may leave one lane in so many idle; the latter in a bare sum of columns
 MASKED_ABOVE = 24  # size; making a mask on every turn would slow a smaller body
 
 # Loops

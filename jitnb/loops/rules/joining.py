@@ -65,7 +65,10 @@ def concatenate(b: Builder, pieces: Sequence[Formula], dim: int) -> Formula:
     for piece in pieces:
         starts.append(tidy(starts[-1] + piece.shape[dim]))
     is_light = len(pieces) <= _MOST_MASKED_PIECES and sum(map(b.cost, pieces)) <= 2 * CHEAP
-    if len(pieces) == 1 or (is_light and not b.will_be_stored):
+    # So short a row is written out, which leaves no masks. Written apart, its pieces would each touch all the memory.
+    length, order = b.shape[dim], b.natural_order(pieces[0])
+    is_short_row = isinstance(length, int) and length <= _MOST_MASKED_PIECES and order[-1] == dim % len(b.shape) > 0
+    if len(pieces) == 1 or (is_light and (is_short_row or not b.will_be_stored)):
         result = None
         for piece, start in zip(pieces, starts):
             indices = indices_for(b.shape)
@@ -75,7 +78,7 @@ def concatenate(b: Builder, pieces: Sequence[Formula], dim: int) -> Formula:
             result = part if result is None else where(Formula(b.shape, inside), part, result)
         assert result is not None
         return result
-    whole = b.allocate(b.shape, b.dtype, dense_strides(b.shape, b.natural_order(pieces[0])))
+    whole = b.allocate(b.shape, b.dtype, dense_strides(b.shape, order))
     b.pieced.add(whole.buffer)
     for piece, start in zip(pieces, starts):
         b.write(_region(whole, piece.shape, dim, start), piece)

@@ -199,6 +199,8 @@ class FilterDriver(_Driver):
         """How many bands and parts. Each band packs all the weights, so a few pixels are rather shared by channels."""
         b, sharers = self.b, choose(self.is_threaded, ceil_div(planned_threads(), self.families), 1)
         rounds = b.minimum(self.pixels // (tuning.BAND_PIXELS * sharers), ceil_div(tuning.TASKS_PER_THREAD, parts))
+        is_mostly_source = self.source.batch * self.source.area >= 2 * self.taps * self.outputs  # so read it only once
+        rounds = b.maximum(rounds, choose(is_mostly_source & (self.pixels >= tuning.CHUNK_ROWS * sharers), 1, 0))
         more_parts = b.minimum(round_up(parts, sharers), self.panels)
         bands = choose(rounds > 0, rounds * sharers, ceil_div(sharers, more_parts))
         return bands, choose(rounds > 0, parts, more_parts)
