@@ -97,8 +97,8 @@ _DATA_POSITIONS = {
 }
 for _names, _positions in _DATA_POSITIONS.items():
     for _name in _names.split():
-        _real = RULES[_name]
-        COMPLEX_RULES[_name] = replace(_real, lower=functools.partial(_by_parts, _real.lower, _positions))
+        _rule = RULES[_name]
+        COMPLEX_RULES[_name] = replace(_rule, lower=functools.partial(_by_parts, _rule.lower, _positions))
 for _name in _REAL_FILLS.split():
     COMPLEX_RULES[_name] = RULES[_name]
 
