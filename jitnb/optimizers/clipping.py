@@ -37,7 +37,7 @@ def _gradients(parameters: Parameters) -> tuple[Any, list[torch.Tensor]]:
     listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
     if not listed and isinstance(parameters, GeneratorType):  # torch warns of an empty one
         return parameters, []
-    grads = [grad for each in listed if (grad := getattr(each, "grad", False)) is not None]
+    grads: list[Any] = [grad for each in listed if (grad := getattr(each, "grad", False)) is not None]
     are_alike = all(is_plain(grad) and grad.is_cpu and grad.dtype is grads[0].dtype for grad in grads)
     return listed, grads if are_alike and all(map(_is_flat, grads)) else []
 
