@@ -62,12 +62,12 @@ def after_miss(miss: MissFacts) -> Decision:
     return Decision(Action.EAGER_CALL, f"{change}: after {miss.limit} variants, new cases run eagerly")
 
 
-def for_librarys_call(function: str, weights: int) -> Decision:
+def for_librarys_call(function: str, weights: int, tokens: int) -> Decision:
     """Whether to compile a model for arguments of a new structure. A library runs a prompt once, and then many tokens.
 
     A second such call, or a cache that has begun to grow, shows that code will be used again, and which sizes vary.
     """
-    if weights < limits.WEIGHTS_OF_A_LARGE_MODEL:
+    if weights < limits.WEIGHTS_OF_A_LARGE_MODEL or weights * tokens >= limits.MULTIPLICATIONS_WORTH_A_COMPILE:
         return COMPILE
     reason = f"{function} is large and is called by a library, so each kind of call runs eagerly until it comes again"
     return Decision(Action.EAGER_CALL, reason)

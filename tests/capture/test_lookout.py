@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import jitnb
-from jitnb.capture import limits
+from jitnb.capture import limits, policy
 
 
 def run_as_a_cell(source, **variables):
@@ -119,3 +119,8 @@ def test_a_librarys_large_model_compiles_one_block_and_only_for_the_call_that_co
     facts = jitnb.report().to_dict()
     assert [graph["calls"] for graph in facts["graphs"]] == [20, 5] and not facts["recompiles"]
     assert "until it comes again" in facts["fallbacks"][0]["reason"]
+
+
+@pytest.mark.parametrize(("weights", "tokens", "waits"), [(10**6, 20, False), (10**8, 20, True), (10**8, 2000, False)])
+def test_only_a_large_models_short_call_waits(weights, tokens, waits):
+    assert (policy.for_librarys_call("model", weights, tokens).action is policy.Action.EAGER_CALL) == waits

@@ -51,6 +51,11 @@ class Lookout:
         self._counts = counts
         return not (alike or has_cache)
 
+    @property
+    def tokens(self) -> int:
+        """The elements of the largest matrix that the last call was given: for a language model, its tokens."""
+        return max((shape[0] * shape[1] for shape in self._outlines[-1].values() if len(shape) == 2), default=0)
+
     def look_around(self, state: Sequence[object]) -> None:
         """Look at the data that the code is about to be given, and at what the loops around the call have in store."""
         for _, value in _reachable((tuple(state), _globals_of(state[0]) if state else ())):

@@ -198,8 +198,9 @@ class CapturedProgram:
 
     def _wake(self) -> None:
         self.resting = None
-        self._reviewed = self.ledger.mark()
-        self.calls_to_review = self._calls_reviewed = min(limits.CALLS_BEFORE_EARLY_REVIEW, limits.CALLS_BEFORE_REVIEW)
+        self._reviewed: dict[VariantRecord, int] = self.ledger.mark()
+        self._calls_reviewed: int = min(limits.CALLS_BEFORE_EARLY_REVIEW, limits.CALLS_BEFORE_REVIEW)
+        self.calls_to_review = self._calls_reviewed
 
     # --- a miss
 
@@ -281,7 +282,7 @@ class CapturedProgram:
         model = getattr(state[0], "__self__", None) if type(state[0]) is MethodType else state[0]
         if not issubclass(type(model), nn.Module) or self._is_demanded or not is_called_by_a_library():
             return False
-        decision = policy.for_librarys_call(self.name, count_weights(model))
+        decision = policy.for_librarys_call(self.name, count_weights(model), self.lookout.tokens)
         if decision.action is Action.EAGER_CALL:
             self._fall_back("limit", decision.reason, self.unit.origin)
         return decision.action is Action.EAGER_CALL
