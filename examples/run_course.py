@@ -142,6 +142,7 @@ def main() -> None:
         if not any(name in path.name for path in NOTEBOOKS):
             parser.error(f"no notebook is called {name!r}: choose from {', '.join(path.stem for path in NOTEBOOKS)}")
     os.environ["JITNB_STRICT"] = "1"  # the kernels inherit it, so a fault of the compiler fails the run
+    os.environ["JITNB_GRAPH_CACHE"] = "0"  # the cards must be those of a first run
     if not arguments.write:
         os.environ["JITNB_RACE"] = "0"  # which kernels run, and so how they round, must not depend on timing
 
