@@ -8,10 +8,14 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from jitnb.journal.origin import Origin
 from jitnb.recording.refusal import is_torch_file
+
+# Where the outermost `collected` keeps the warnings of other threads. Given again inside it, they would pass for ours.
+_OTHERS: ContextVar[list[warnings.WarningMessage]] = ContextVar("warnings of other threads")
 
 
 class OperatorWarning(NamedTuple):
@@ -29,18 +33,21 @@ def collected() -> Iterator[list[warnings.WarningMessage]]:
     """Every warning of this thread. Python's hooks are global, so those of other threads are given again afterwards."""
     thread = threading.get_ident()
     own: list[warnings.WarningMessage] = []
-    others: list[warnings.WarningMessage] = []
+    outermost: list[warnings.WarningMessage] = []
+    others = _OTHERS.get(outermost)
 
     def keep(message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: object) -> None:
         kept = own if threading.get_ident() == thread else others
         kept.append(warnings.WarningMessage(message, category, filename, lineno))
 
+    token = _OTHERS.set(others)
     try:
         with warnings.catch_warnings(action="always"):
             warnings.showwarning = keep  # type: ignore[assignment]
             yield own
     finally:
-        for each in others:
+        _OTHERS.reset(token)
+        for each in outermost:
             warning = OperatorWarning(
                 str(each.message), each.category, each.filename, each.lineno, _module_of(each.filename)
             )
