@@ -208,6 +208,8 @@ def _mixed(b: Builder, weight: Formula, x: Formula, shape: Shape) -> Formula:
 @rule("convolution", needs_memory=True)
 def convolution(b: Builder, x: Formula, weight: Formula, bias: Formula | None, *settings: Any) -> Formula:
     stride, padding, dilation, transposed, extra, groups = settings
+    if transposed and x.dtype in HALVES:  # without oneDNN, eager rounds its sums after every tap
+        raise Decline
     if narrow := filters.as_filter(b, x, weight, b.shape, settings):
         result = filters.filtered(b, x, weight, narrow, b.shape)
     elif _mixes_planes(b, x, weight, settings):
