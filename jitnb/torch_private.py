@@ -418,6 +418,14 @@ def unbatched(tensors: Sequence[torch.Tensor | None]) -> Iterator[tuple[Any, Any
         yield None, None
 
 
+def last_node(value: object) -> torch.autograd.graph.Node | None:
+    """A tensor's `grad_fn`. Some views lose theirs when their base is written to, and torch raises if asked for it."""
+    try:
+        return getattr(value, "grad_fn", None)
+    except RuntimeError:
+        return None
+
+
 def autograd_history(roots: Iterable[torch.autograd.graph.Node | None]) -> set[Any]:
     """These nodes of an autograd graph, and all that lie behind them."""
     found = {root for root in roots if root is not None}

@@ -20,6 +20,7 @@ from jitnb.torch_private import (
     Keywords,
     OpOverload,
     autograd_history,
+    last_node,
     pytree,
     saved_values,
     sequence_number_of,
@@ -90,12 +91,6 @@ def stops_saving_before(sequence_number: int, values: list[object]) -> bool:
             return any(isinstance(value, FakeTensor) for value in saved_values(node))
         except RuntimeError:
             return True
-
-    def last_node(value: object) -> torch.autograd.graph.Node | None:
-        try:
-            return getattr(value, "grad_fn", None)
-        except RuntimeError:  # a view that was taken without grad, and then written to, has no history to give
-            return None
 
     history = autograd_history(map(last_node, pytree.tree_leaves(values)))
     made = [node for node in history if node.next_functions]  # a leaf's node has the highest number of all

@@ -20,7 +20,16 @@ from torch.autograd.graph import Node
 
 from jitnb.recording.inputs import Inputs
 from jitnb.recording.refusal import Refusal
-from jitnb.torch_private import Arguments, Keywords, autograd_history, has_saved, is_freed, pytree, storage_id
+from jitnb.torch_private import (
+    Arguments,
+    Keywords,
+    autograd_history,
+    has_saved,
+    is_freed,
+    last_node,
+    pytree,
+    storage_id,
+)
 
 _SIGNATURE = inspect.signature(torch.autograd.grad)
 _INPUT_HISTORY = "torch::autograd::Error"  # the node that stands for all that lies behind an input
@@ -36,7 +45,7 @@ def check_gradient_call(inputs: Inputs, args: Arguments, kwargs: Keywords, needs
     creates_graph = given.get("create_graph") is True
     if given.get("is_grads_batched") or (given.get("retain_graph") is False if creates_graph else needs_create_graph):
         raise refusal
-    history = autograd_history(getattr(tensor, "grad_fn", None) for tensor in pytree.tree_leaves(given["outputs"]))
+    history = autograd_history(map(last_node, pytree.tree_leaves(given["outputs"])))
     if any(isinstance(node, BackwardCFunction) for node in history):
         raise refusal
     # A result computed in the graph is in no input's history. An input may be, unless the others are leaves.
@@ -60,7 +69,7 @@ def shows_leaf(results: Sequence[torch.Tensor], leaf: torch.Tensor) -> bool:
 
 def spent_by_backward(loss: torch.Tensor, results: Sequence[torch.Tensor], inputs: Inputs) -> list[torch.Tensor] | None:
     """The other differentiable results, if `loss.backward()` leaves each history good for nothing but an error."""
-    history = autograd_history([loss.grad_fn])
+    history = autograd_history([last_node(loss)])
     will_be_freed = functools.cache(lambda node: node in history and has_saved(node))
     differentiable = [each for each in results if each.requires_grad]
     are_spent = all(_has_freed(each, will_be_freed) for each in differentiable)
@@ -70,7 +79,7 @@ def spent_by_backward(loss: torch.Tensor, results: Sequence[torch.Tensor], input
 
 
 def _has_freed(tensor: torch.Tensor, is_freed: Callable[[Node], bool]) -> bool:
-    return any(map(is_freed, autograd_history([tensor.grad_fn])))
+    return any(map(is_freed, autograd_history([last_node(tensor)])))
 
 
 def shows_freed_history(
@@ -88,7 +97,7 @@ def shows_freed_history(
         others = [each for each in (*results, *sources) if each is not result]
         if any(each.requires_grad and storage_id(each) == storage_id(result) for each in others):
             return True
-        visible = {each.grad_fn for each in others}
+        visible = set(map(last_node, others))
         for node in _behind(result.grad_fn, is_freed):
             is_leaf_input = id(getattr(node, "variable", None)) in inputs.by_fake
             if is_leaf_input or node in visible or node.name() == _INPUT_HISTORY:

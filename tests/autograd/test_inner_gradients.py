@@ -132,3 +132,18 @@ def test_a_second_call_on_a_freed_history_raises_eagers_error(makes_leaf):
 
     with pytest.raises(RuntimeError, match="a second time"):
         jitnb.compile(function, backend="check")(leaf(3))
+
+
+@pytest.mark.falls_back("unsupported")
+@pytest.mark.no_kernels
+def test_a_result_whose_history_has_been_lost_is_returned_beside_a_gradient():
+    def function(w):
+        v, doubled = w.detach().requires_grad_(), w * 2
+        piece = doubled.split(2)[0]
+        doubled.mul_(3)
+        return piece, torch.autograd.grad(v.sin().sum(), v)[0]
+
+    w = leaf(4)
+    for got, want in zip(jitnb.compile(function, backend="aot_eager")(w), function(w), strict=True):
+        assert torch.equal(got.detach(), want.detach())
+    assert "no valid history" in jitnb.report().to_dict()["fallbacks"][0]["reason"]

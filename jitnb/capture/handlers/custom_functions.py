@@ -27,7 +27,7 @@ from jitnb.capture.ownership import is_library_file
 from jitnb.capture.tracing import storage
 from jitnb.capture.tracing.values import Lazy, Object, Traced, is_tensor
 from jitnb.recording import TracedFunction
-from jitnb.torch_private import set_grad_enabled
+from jitnb.torch_private import last_node, set_grad_enabled
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -285,7 +285,7 @@ def _check_reentrant_result(t: Tracer, result: Traced, args: Args) -> None:
             raise _Untraceable("is reentrant, and returns a container", Hint.NOT_REENTRANT)
         if not (is_tensor(each) and (each.is_floating_point() or each.is_complex())):
             continue
-        if each.grad_fn is None or t.recorder.key_of(each) is not None or any(each is t.resolve(a) for a in args):
+        if last_node(each) is None or t.recorder.key_of(each) is not None or any(each is t.resolve(a) for a in args):
             raise _Untraceable(
                 "is reentrant, and returns an argument or a tensor that has no history", Hint.NOT_REENTRANT
             )
