@@ -23,7 +23,9 @@ from jitnb.torch_private import negated_view
 
 def negated(x: Formula) -> Formula:
     """Negating twice gives a plain read of memory back."""
-    return Formula(x.shape, x.value.args[0]) if is_negated(x) else (-x.widened()).to(x.dtype)
+    if isinstance(x.value, Apply) and is_negated(x):
+        return Formula(x.shape, x.value.args[0])
+    return (-x.widened()).to(x.dtype)
 
 
 def is_negated(x: Formula) -> bool:

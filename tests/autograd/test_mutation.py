@@ -234,3 +234,26 @@ def test_a_mask_that_is_overwritten_before_the_backward_raises(select, is_input)
     mask.logical_not_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.breaks
+@pytest.mark.parametrize(
+    ("write", "overlaps"),
+    [
+        (lambda y: y.sub_(y[:, :1]), True),
+        (lambda y: y[:, 1:].add_(y[:, :-1]), True),
+        (lambda y: y[::2, ::2].T.add_(y[::2, ::2]), True),
+        (lambda y: y[:, :3].add_(y[:, 3:]), False),
+        (lambda y: y[::2].add_(y[1::2]), False),
+        (lambda y: y[:, 1].mul_(y[:, 1]), False),
+    ],
+)
+def test_a_write_over_its_own_operand_is_done_in_eagers_order(write, overlaps):
+    def function(x):
+        y = x + 1
+        write(y)
+        return y * 2
+
+    x = torch.arange(36.0).reshape(6, 6)
+    assert torch.equal(jitnb.compile(function)(x), function(x))
+    assert [each["kind"] for each in jitnb.report().to_dict()["breaks"]] == ["shared_memory"] * overlaps

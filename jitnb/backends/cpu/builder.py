@@ -211,11 +211,11 @@ class IrBuilder:
 
     def constant(self, value: float | Sequence[float], type: Type) -> Register:
         """One number in every lane, or a number for each."""
-        is_number = isinstance(value, (int, float)) or not isinstance(value, Sequence)
+        if isinstance(value, (int, float)) or not isinstance(value, Sequence):  # the first test is the quick one
+            number = Register(self, type.scalar, _literal(value, type.scalar))
+            return number if type.lanes == 1 else self.splat(number, type.lanes)
         if type.lanes == 1:
-            return Register(self, type, _literal(value if is_number else value[0], type))
-        if is_number:
-            return self.splat(self.constant(value, type.scalar), type.lanes)
+            return self.constant(value[0], type)
         return Register(self, type, f"<{', '.join(f'{type.element} {_literal(item, type)}' for item in value)}>")
 
     def typed(self, value: Operand, type: Type) -> Register:

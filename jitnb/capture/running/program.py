@@ -106,6 +106,8 @@ class CapturedProgram:
         self.root = self  # of a region's program: the compiled function's
         self.ledger = Ledger(unit)
         self.resting: Resting | None = None  # while it does not pay, and so runs eagerly
+        self._reviewed = self.ledger.mark()  # each variant's runs at the last full review
+        self._calls_reviewed = 0  # how many calls the next review will judge
         self._start()
 
     def _start(self) -> None:
@@ -198,8 +200,8 @@ class CapturedProgram:
 
     def _wake(self) -> None:
         self.resting = None
-        self._reviewed: dict[VariantRecord, int] = self.ledger.mark()
-        self._calls_reviewed: int = min(limits.CALLS_BEFORE_EARLY_REVIEW, limits.CALLS_BEFORE_REVIEW)
+        self._reviewed = self.ledger.mark()
+        self._calls_reviewed = min(limits.CALLS_BEFORE_EARLY_REVIEW, limits.CALLS_BEFORE_REVIEW)
         self.calls_to_review = self._calls_reviewed
 
     # --- a miss
