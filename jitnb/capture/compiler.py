@@ -217,7 +217,8 @@ def _identify(target: object) -> tuple[str, Origin, Any]:
     if isinstance(target, nn.Module):
         function = inspect.getattr_static(target.__class__, "forward")
         structure = tuple((name, type(each).__qualname__) for name, each in target.named_modules())
-        structure += tuple((name, getattr(each.data, "shape", None)) for name, each in target.named_parameters())
+        parameters = nn.Module.named_parameters(target)  # the user's class may give that name another meaning
+        structure += tuple((name, getattr(each.data, "shape", None)) for name, each in parameters)
     while isinstance(function, functools.partial):
         function = function.func
     function = inspect.unwrap(getattr(function, "__func__", function))

@@ -362,3 +362,13 @@ def test_a_librarys_with_block_does_not_keep_layers_from_sharing_code(capture, m
         with pytest.raises(KeyError, match="inside"):
             compiled(X, True)
     assert settings == {"scale": 1}
+
+
+@pytest.mark.parametrize("name", ["parameters", "named_parameters"])
+def test_a_block_may_give_torchs_method_names_another_meaning(capture, monkeypatch, name):
+    monkeypatch.setattr(limits, "TENSORS_OF_A_BLOCK", 2)
+    model = nn.Sequential(*[Block() for _ in range(limits.DEEP_MODEL)])
+    for module in (model, *model):
+        setattr(module, name, {"rate": 0.1})
+    assert_same(capture(model)(X), model(X))
+    assert sum(_reuse(capture)) == limits.DEEP_MODEL - 1 and not capture.fallbacks

@@ -60,10 +60,11 @@ def divide_replica(t: Tracer, module: Object, path: str) -> None:
     whole, first_bucket = _gradient_bytes(replica), min(replica.bucket_bytes_cap, limits.FIRST_BUCKET_BYTES)
     largest = min(whole // 2, replica.bucket_bytes_cap * limits.BUCKETS_IN_A_PART)
     if whole > first_bucket and _gradient_bytes(callers[0]) > largest:
-        own, is_divisible = _gradient_bytes(module.real), any(map(_gradient_bytes, module.real.children()))
+        own, is_divisible = _gradient_bytes(module.real), any(map(_gradient_bytes, nn.Module.children(module.real)))
         if own * limits.PARTS_IN_A_BUCKET >= first_bucket and (own <= largest or not is_divisible):
             regions.leave_for_region(t, module.kind.__qualname__, RegionSettings(), path)
 
 
 def _gradient_bytes(module: nn.Module) -> int:
-    return sum(each.nbytes for each in module.parameters() if each.requires_grad and type(each) is nn.Parameter)
+    parameters = regions.parameters_of(module)
+    return sum(each.nbytes for each in parameters if each.requires_grad and type(each) is nn.Parameter)

@@ -75,11 +75,16 @@ def share_repeated_block(t: Tracer, module: Object, args: Args, path: str) -> No
     weights, name = count_weights(module.real), module.kind.__qualname__.rpartition("<locals>.")[2]
     work = places * weights
     is_large = work + limits.MULTIPLICATIONS_PER_READ * weights >= limits.MULTIPLICATIONS_WORTH_A_REGION
-    is_deep = copies >= limits.DEEP_MODEL and len(list(module.real.parameters())) >= limits.TENSORS_OF_A_BLOCK
+    is_deep = copies >= limits.DEEP_MODEL and len(parameters_of(module.real)) >= limits.TENSORS_OF_A_BLOCK
     if (is_large or is_deep) and work > t.lessons.inlined_blocks.get(name, -1):
         is_first = loops[-1].layers.index(module.kind.__name__) == loops[-1].passes - 1
         leave_for_region(t, name, RegionSettings(), path, work if is_first else 0)
 
 
 def count_weights(module: torch.nn.Module) -> int:
-    return sum(each.numel() for each in torch.nn.Module.parameters(module) if not torch.nn.parameter.is_lazy(each))
+    return sum(each.numel() for each in parameters_of(module))
+
+
+def parameters_of(module: torch.nn.Module) -> list[torch.nn.Parameter]:
+    """Those that have a size. The module's own `parameters` may be the user's code, or a dict of settings."""
+    return [each for _, each in torch.nn.Module.named_parameters(module) if not torch.nn.parameter.is_lazy(each)]

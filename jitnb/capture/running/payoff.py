@@ -16,6 +16,7 @@ from torch import nn
 
 from jitnb.capture import limits
 from jitnb.capture.bytecode.instructions import content_key
+from jitnb.capture.handlers.regions import parameters_of
 from jitnb.capture.ownership import is_library_file
 from jitnb.capture.policy import Work
 from jitnb.capture.running.segments import Draft
@@ -102,6 +103,6 @@ def _outline(value: Any) -> Hashable:
     """A function's code, or the order of magnitude of data that is large enough to matter."""
     if type(value) is types.FunctionType:
         return content_key(value.__code__)
-    tensors = value.parameters() if issubclass(type(value), nn.Module) else [value]
+    tensors = parameters_of(value) if issubclass(type(value), nn.Module) else [value]
     elements = sum(each.numel() for each in tensors if type(each) in (torch.Tensor, nn.Parameter))
     return (elements // limits.ELEMENTS_THAT_MATTER).bit_length()
