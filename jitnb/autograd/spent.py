@@ -142,6 +142,8 @@ def _can_store(targets: Sequence[torch.Tensor], gradients: list[torch.Tensor | N
             return False
         if gradient is None:
             continue
+        if target.grad_dtype is not gradient.dtype:
+            return False
         if (earlier := target.grad) is not None:
             if type(earlier) is not torch.Tensor or earlier.layout is not torch.strided:
                 return False

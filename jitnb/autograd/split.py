@@ -154,9 +154,9 @@ def _copy_with_sources(graph: fx.Graph, root: fx.Node, copies: dict[fx.Node, fx.
 
 
 def _unshared(graph: fx.Graph, gradients: list[fx.Node | None]) -> tuple[Any, ...]:
-    """The gradients, with a copy in place of each that views the memory of another.
+    """The gradients, with a copy in place of each that views the memory of another, or of a saved tensor.
 
-    A leaf adopts as its `.grad` any tensor that nobody else holds, so two leaves could end up sharing one.
+    A leaf adopts as its `.grad` any tensor that nobody else holds, and later passes add to that memory in place.
     """
 
     def whole(node: fx.Node) -> fx.Node:
@@ -170,7 +170,8 @@ def _unshared(graph: fx.Graph, gradients: list[fx.Node | None]) -> tuple[Any, ..
         owners.setdefault(whole(gradient), gradient)
     for position, gradient in enumerate(gradients):
         viewed = nodes.ancestors([gradient], lambda node: node.args[:1] if nodes.is_view(node) else ())
-        if any(owners.get(node, gradient) is not gradient for node in viewed):
+        is_saved = any(node.op == "placeholder" and role_of(node).kind == "saved" for node in viewed)
+        if is_saved or any(owners.get(node, gradient) is not gradient for node in viewed):
             gradients[position] = graph.call_function(aten.clone.default, (gradient,))
             fill_in(gradients[position], nodes.cloned_value(gradient), Notes(origin_of(gradient)))
     return tuple(gradients)

@@ -126,6 +126,40 @@ def test_two_leaves_do_not_share_one_gradient_and_an_outside_history_is_followed
     agree(scenario, "cpu", fullgraph=False)
 
 
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_a_saved_tensor_that_is_returned_as_a_gradient_is_not_accumulated_into(is_whole):
+    class Guided(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, w, slope):
+            ctx.save_for_backward(slope)
+            return (w * slope).sum()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return ctx.saved_tensors[0], None
+
+    def scenario(compile):
+        w, slope = leaf(3), leaf(3).detach()
+        loss = lambda: Guided.apply(w, slope).exp()
+        for _ in range(3):
+            compile(lambda: loss().backward())() if is_whole else compile(loss)().backward()
+        return w.grad, slope
+
+    agree(scenario, "cpu", fullgraph=False)
+
+
+def test_a_grad_dtype_that_is_set_after_compiling_is_obeyed():
+    def scenario(compile):
+        w = leaf(3, dtype=torch.float32)
+        step = compile(lambda: w.sin().sum().backward())
+        step()
+        w.grad, w.grad_dtype = None, torch.float64
+        step()
+        return w.grad
+
+    agree(scenario, "cpu", fullgraph=False)
+
+
 def test_a_second_backward_raises_eagers_error():
     def step(w):
         hidden = w.sin()
