@@ -154,8 +154,8 @@ def _entry(program: CapturedProgram, target: Callable[..., object]) -> Any:
         try:
             if top_saved_tensor_hooks(False):
                 result = run_under_hooks(program, target, args, kwargs)
-            elif program.resting:
-                result = program.eagerly.run(target, args, kwargs)
+            elif program.resting:  # `follow` keeps our frames from counting against the recursion limit
+                result = Jump(program.eagerly, (target, args, kwargs))
             else:
                 result = program.entry.run(target, args, kwargs)
             if type(result) is Jump:

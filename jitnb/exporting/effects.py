@@ -16,6 +16,7 @@ from jitnb.capture.tracing.outside import Outside
 from jitnb.capture.tracing.storage import Items, Table
 from jitnb.capture.tracing.values import Number, is_tensor
 from jitnb.exporting.structures import CONSTANTS
+from jitnb.recording import guard_kinds as kinds
 from jitnb.recording.guards import Guard
 from jitnb.recording.sources import Source
 from jitnb.torch_private import own_buffers
@@ -91,18 +92,21 @@ def _is_depended_on(table: Table, key: object, old: object, outside: Outside) ->
             reached.add(step)
     guards = [step for step in steps if isinstance(step, Guard)]
     if old is EMPTY:
-        return any(guard.kind == "absence" and is_about_entry(guard.sources) for guard in guards)
+        return any(guard.kind is kinds.ABSENCE and is_about_entry(guard.sources) for guard in guards)
     if type(old) in (int, float):  # a count that nothing but its own update reads does no harm
-        return any(guard.kind != "type" and not reached.isdisjoint(guard.sources) for guard in guards)
+        return any(guard.kind is not kinds.TYPE and not reached.isdisjoint(guard.sources) for guard in guards)
     return bool(reached)
 
 
 def _changed_items(items: Items, outside: Outside) -> str:
     """A list that is only added to is not read."""
     assert items.source
-    sources = [step.parents if isinstance(step, Source) else step.sources for step in outside.checklist.steps]
-    kinds = [step.kind if isinstance(step, Guard) else "" for step in outside.checklist.steps]
-    if not any(items.source in each and kind not in ("type", "identity") for each, kind in zip(sources, kinds)):
+    reads = [
+        step.parents if isinstance(step, Source) else step.sources
+        for step in outside.checklist.steps
+        if isinstance(step, Source) or step.kind not in (kinds.TYPE, kinds.IDENTITY)
+    ]
+    if not any(items.source in each for each in reads):
         return ""
     now = [(outside.origin_of(each) or (each,))[0] for each in items.all()]
     is_restored = len(now) == len(items.real) and all(map(operator.is_, now, items.real))

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import jitnb
+from jitnb.capture import limits
 from jitnb.reporting import files
 
 expect = pytest.importorskip("playwright.sync_api", reason="browser tests need Playwright").expect
@@ -37,7 +38,9 @@ class Transformer(nn.Module):
 def report(browser):
     torch.manual_seed(0)
     model = jitnb.compile(Transformer())
-    model(torch.randn(4, 8)).backward()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(limits, "REPEATED_BLOCKS", 100)  # so that all the blocks are in one graph
+        model(torch.randn(4, 8)).backward()
     assert len(jitnb.report(model).to_dict()["nodes"]) > 1000
     return jitnb.report(model)
 

@@ -141,7 +141,7 @@ def test_the_switch_turns_it_off(work, folder, monkeypatch):
         lambda patch: patch.setattr(torch, "__version__", "2.99"),
         lambda patch: patch.setattr(keys.llvmlite, "__version__", "0.99"),
         lambda patch: patch.setattr(torch, "get_num_threads", lambda: 77),
-        lambda patch: patch.setattr(torch.backends.mkldnn, "enabled", False),
+        lambda patch: patch.setattr(type(torch.backends.mkldnn), "enabled", False),
         lambda patch: patch.setenv("TORCH_LINEAR_FLATTEN_3D", "1"),
         lambda patch: patch.delitem(RULES, "erf"),
     ],

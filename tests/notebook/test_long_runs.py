@@ -68,9 +68,10 @@ def test_memory_stops_growing_and_a_deleted_model_is_freed(kernel):
         "net = Net(2, 2)\nfor _i in range(500):\n    y = net(x)\nz = y.detach() * 2"
     )
     kernel.ok(
-        "import gc, weakref\nx = torch.ones(2)\n"
+        "import gc, weakref, jitnb\nx = torch.ones(2)\n"
         "def edit(numbers):\n    for n in numbers:\n"
         f"        get_ipython().run_cell({cell!r}.format(n))\n"
+        "    jitnb.recording.trials.try_call.cache_clear()\n"  # it is bounded, but takes thousands of edits to fill
         "    gc.collect()\n    homes = [str(type(each).__module__) for each in gc.get_objects()]\n"
         "    ours = [home for home in homes if home.startswith('jitnb') and '.bytecode.' not in home]\n"
         "    return len(ours), len(homes)"
