@@ -57,7 +57,7 @@ class Trial:
         value, precise = self.names[name], self._precise[name]
         if value.numel() > 200_000 or value.dim() > 5:
             return False
-        if value.is_complex() and (value.dtype == torch.complex32 or not value.isfinite().all()):
+        if value.is_complex() and (value.dtype == torch.complex32 or not value.detach().isfinite().all()):
             return False  # eager's own kernels disagree on which part of a product with an infinity is NaN
         storage, value, precise = storage_of(value), as_real(value), as_real(precise)
         if value.is_floating_point():
