@@ -65,12 +65,12 @@ def after_miss(miss: MissFacts) -> Decision:
 def for_librarys_call(function: str, weights: int, tokens: int) -> Decision:
     """Whether to compile a model for arguments of a new structure. A library runs a prompt once, and then many tokens.
 
-    A second such call, or a cache that has begun to grow, shows that code will be used again, and which sizes vary.
+    A cache that has begun to grow, or else a second such call, shows that code will be used again and which sizes vary.
     """
     if weights < limits.WEIGHTS_OF_A_LARGE_MODEL or weights * tokens >= limits.MULTIPLICATIONS_WORTH_A_COMPILE:
         return COMPILE
-    reason = f"{function} is large and is called by a library, so each kind of call runs eagerly until it comes again"
-    return Decision(Action.EAGER_CALL, reason)
+    what = "a short prompt runs eagerly, and so does each other kind of call until it comes again"
+    return Decision(Action.EAGER_CALL, f"{function} is large and is called by a library, so {what}")
 
 
 def is_worth_inlining(multiplications: int, calls: int, is_rerun: bool) -> bool:

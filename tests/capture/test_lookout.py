@@ -121,6 +121,16 @@ def test_a_librarys_large_model_compiles_one_block_and_only_for_the_call_that_co
     assert "until it comes again" in facts["fallbacks"][0]["reason"]
 
 
+@pytest.mark.falls_back("limit")
+def test_a_prompt_that_ran_eagerly_does_so_every_time(monkeypatch):
+    monkeypatch.setattr(limits, "WEIGHTS_OF_A_LARGE_MODEL", 10)
+    compiled = jitnb.compile(Decoder())
+    first, *later = (generate(compiled, "/site-packages/driver.py") for _ in range(3))
+    for result in later:
+        torch.testing.assert_close(result, first, rtol=0, atol=0)
+    assert [graph["calls"] for graph in jitnb.report().to_dict()["graphs"]] == [15]
+
+
 @pytest.mark.parametrize(("weights", "tokens", "waits"), [(10**6, 20, False), (10**8, 20, True), (10**8, 2000, False)])
 def test_only_a_large_models_short_call_waits(weights, tokens, waits):
     assert (policy.for_librarys_call("model", weights, tokens).action is policy.Action.EAGER_CALL) == waits

@@ -35,21 +35,26 @@ class Lookout:
         self.forecast = Forecast()
         self._outlines: deque[Outline] = deque(maxlen=limits.SEGMENTS_KEPT)  # of the arguments of those calls
         self._counts: dict[tuple[Position, str], int] = {}  # the int attributes among the arguments of the last
+        self._prompts: set[frozenset[Position]] = set()  # where the tensors are in calls that a cache has followed
 
     def meet(self, state: Sequence[object]) -> bool:
-        """Compare a call's arguments with earlier ones. True if nothing shows that such a call will come again."""
+        """Compare a call's arguments with earlier ones. True if it is the first of its kind, or a prompt.
+
+        Prompts are all treated alike, so that a seeded `generate` gives the same text each time that it is called.
+        """
         outline = _outline(tuple(state))
         alike = [each for each in self._outlines if each.keys() == outline.keys()]
         self._note_differences([*alike[-1:], outline])
         has_cache = bool(not alike and self._outlines and self._note_caches(self._outlines[-1], outline))
         counts = _counts(tuple(state))
         if has_cache:
+            self._prompts.add(frozenset(self._outlines[-1]))
             self.forecast.counters = {
                 (name, n) for (at, name), n in counts.items() if self._counts.get((at, name), n) != n
             }
         self._outlines.append(outline)
         self._counts = counts
-        return not (alike or has_cache)
+        return frozenset(outline) in self._prompts or not (alike or has_cache)
 
     @property
     def tokens(self) -> int:
