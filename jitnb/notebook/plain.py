@@ -19,7 +19,10 @@ from jitnb.notebook.callees import is_a
 from jitnb.notebook.mentions import mentions
 
 _MISSING = object()
-_NEXT_NODES = "next_functions"
+# The names by which code looks at autograd's tape. Hooks are also a way to offload what compiled code saves, so they
+# count only where the user has not asked for this very cell to be compiled.
+WALKING = frozenset({"next_functions"})
+WALKING_OR_HOOKING = WALKING | {"saved_tensors_hooks"}
 _ITEMS_LOOKED_AT = 4
 _DEPTH = 4  # of containers in containers, and of functions that call functions
 
@@ -34,17 +37,17 @@ def is_plain(statement: ast.stmt, namespace: dict[str, object]) -> bool:
     return True
 
 
-def walks_history(statement: ast.stmt, namespace: dict[str, object]) -> bool:
-    """Whether it, or a function that it names, goes from one of autograd's nodes to the next."""
+def reads_tape(statement: ast.stmt, namespace: dict[str, object], signs: frozenset[str]) -> bool:
+    """Whether it, or a function that it names, mentions one of these names."""
     found = mentions(statement)
     values = (original_of(namespace.get(name)) for name in found.names)
     codes = (each.__code__ for each in values if type(each) is types.FunctionType)
-    return _NEXT_NODES in found.attributes or any(map(_mentions_nodes, codes))
+    return bool(signs & (found.attributes | found.names)) or any(_mentions(code, signs) for code in codes)
 
 
-def _mentions_nodes(code: types.CodeType) -> bool:
+def _mentions(code: types.CodeType, signs: frozenset[str]) -> bool:
     inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return _NEXT_NODES in code.co_names or any(map(_mentions_nodes, inner))
+    return not signs.isdisjoint(code.co_names) or any(_mentions(each, signs) for each in inner)
 
 
 def _is_plain_value(value: object, attributes: Iterable[str], depth: int) -> bool:

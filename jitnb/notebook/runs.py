@@ -21,7 +21,7 @@ from jitnb.notebook import blocks, cells
 from jitnb.notebook.bench import Bench
 from jitnb.notebook.cards import Board, Card
 from jitnb.notebook.mentions import awaits
-from jitnb.notebook.plain import walks_history
+from jitnb.notebook.plain import WALKING, WALKING_OR_HOOKING, reads_tape
 from jitnb.notebook.replay import Observer, Replays
 from jitnb.options import Options
 from jitnb.reporting import Report
@@ -32,7 +32,7 @@ _WHY_LEFT_OUT = (
     "it works on tensors through a library, a long comprehension or a helper that plots or logs, and calls no module. "
     "Move it into a function of its own under %%compile to have it traced."
 )
-_WHY_HISTORY_IS_KEPT = "this cell walks autograd's nodes, and a compiled graph would have only one."
+_WHY_HISTORY_IS_KEPT = "this cell walks autograd's nodes or hooks what they save, and a graph has only one node."
 
 
 class CellRun:
@@ -57,7 +57,8 @@ class CellRun:
 
     def run(self, statements: list[ast.stmt]) -> object:
         """The value of the last statement, or if the cell awaits, a coroutine for it."""
-        self._walks_history = any(walks_history(each, self._shell.user_ns) for each in statements)
+        signs = WALKING_OR_HOOKING if self._is_implicit else WALKING
+        self._walks_history = any(reads_tape(each, self._shell.user_ns, signs) for each in statements)
         if any(map(awaits, statements)):
             return self._awaiting(statements)
         with self as cell:

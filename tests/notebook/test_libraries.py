@@ -128,6 +128,12 @@ def test_on_gives_an_error_its_own_line(always):
     assert f"Cell In[{outcome.count}], line 3" in outcome.traceback and "File " not in outcome.traceback
 
 
+def test_on_shows_a_cells_own_hooks_what_eager_saves(always):
+    hooks = "torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)"
+    cell = f"w, saved = torch.ones(3, requires_grad=True), []\nwith {hooks}:\n    y = w.sin().cos().sin()\nlen(saved)"
+    assert always.ok(cell).value == "3"
+
+
 def test_a_cell_that_walks_autograds_nodes_sees_eagers_and_says_so(kernel):
     kernel.ok("x = torch.ones(2, requires_grad=True)\ndef second(t): return t.grad_fn.next_functions[0][0].name()")
     outcome = kernel.ok("%%compile\ny = (x * 2).sin()\nprint(second(y))")
