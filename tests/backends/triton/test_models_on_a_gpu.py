@@ -66,17 +66,20 @@ def test_a_training_step_never_waits_and_launches_less_than_eager(simulated):
     assert any("tl.device_assert" in each["source"] for each in kernels("generated"))
 
 
+def after_three_steps(optimizer, compile):
+    params, step = optimizer.param_groups[0]["params"], compile(lambda: optimizer.step())
+    for _ in range(3):
+        for param in params:
+            param.grad = torch.randn_like(param)
+        step()
+    return params
+
+
 def test_an_optimizer_launches_once_for_all_its_parameters(gpu):
     def train(compile):
         torch.manual_seed(0)
         params = [torch.randn(shape, device=DEVICE).requires_grad_() for shape in [(3,), (40, 70), (), (5, 2)]]
-        optimizer = torch.optim.AdamW(params)
-        step = compile(lambda: optimizer.step())
-        for _ in range(3):
-            for param in params:
-                param.grad = torch.randn_like(param)
-            step()
-        return params
+        return after_three_steps(torch.optim.AdamW(params), compile)
 
     torch.testing.assert_close(train(jitnb.compile(backend="triton")), train(lambda step: step))
     assert calls("generated") == 3 and not calls("library")
@@ -173,13 +176,7 @@ def test_rms_norm_fuses():
 def test_an_optimizers_step_is_one_launch(simulated, dtype):
     def scenario(compile):
         params = [nn.Parameter(torch.randn(shape, dtype=dtype)) for shape in [(700, 3), (), (5,), (2, 2)]]
-        optimizer = torch.optim.AdamW(params, 0.1)
-        step = compile(lambda: optimizer.step())
-        for _ in range(3):
-            for param in params:
-                param.grad = torch.randn_like(param)
-            step()
-        return params
+        return after_three_steps(torch.optim.AdamW(params, 0.1), compile)
 
     agree(scenario, "triton", fullgraph=False)
     assert simulated.launches == 3 and not simulated.waits

@@ -21,12 +21,6 @@ def panel_width(b: StepBuilder, element: Type) -> int:
     return b.lanes(element) * (4 if b.machine.registers >= 32 else 2)
 
 
-def cost_per_step(b: StepBuilder, element: Type, rows: int, columns: int) -> int:
-    """In vector multiply-adds. It takes about 8 at once to keep a core busy, so a tile with fewer costs as much."""
-    vectors = ceil_div(columns, b.lanes(element))
-    return ceil_div(rows, TALL) * max(min(rows, TALL) * vectors, 8)
-
-
 def _stretch(b: StepBuilder) -> int:
     """Steps along the depth between advances of a lookahead: some 200 cycles."""
     return 16 if b.machine.registers >= 32 else 32
