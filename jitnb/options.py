@@ -10,6 +10,8 @@ from typing import Any
 
 import platformdirs
 
+FUSING_BACKENDS = ("auto", "cpu", "triton", "reference")  # any other is there to be shown the ordinary graphs
+
 
 @dataclass(frozen=True)
 class Options:

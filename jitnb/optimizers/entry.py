@@ -15,7 +15,7 @@ from jitnb.optimizers import averaging, clipping
 from jitnb.optimizers.kernels import CompileForMany, Site
 from jitnb.optimizers.probing import with_groups
 from jitnb.optimizers.stepping import Stepper, has_plain_step
-from jitnb.options import Options
+from jitnb.options import FUSING_BACKENDS, Options
 from jitnb.torch_private import set_grad_enabled
 
 WhyNoKernels = Callable[[Options, set[torch.device]], str | None]
@@ -73,4 +73,4 @@ class FusedSteps:
 
 def _generates_code(options: Options) -> bool:
     """A back end that studies graphs is better served by torch's own code."""
-    return options.backend in ("auto", "cpu", "triton", "reference") and not torch.is_inference_mode_enabled()
+    return options.backend in FUSING_BACKENDS and not torch.is_inference_mode_enabled()

@@ -24,29 +24,31 @@ C_TYPES: dict[torch.dtype, type[c_float | c_double]] = {torch.float32: c_float, 
 Formula = Callable[[Mapping[str, object], Sequence[float]], tuple[list[float], list[float]] | None]
 
 
-class Number:
+class NotedFloat:
     """Stands for a float. It is no subclass of one, so that a use which it cannot note fails."""
 
     def __init__(self, writer: FormulaWriter, code: str, value: float) -> None:
         self.writer, self.value = writer, value
         self.name = writer.assign("number", code)
 
-    def __neg__(self) -> Number:
-        return Number(self.writer, f"-{self.name}", -self.value)
+    def __neg__(self) -> NotedFloat:
+        return NotedFloat(self.writer, f"-{self.name}", -self.value)
 
     def __bool__(self) -> bool:
         return self != 0
 
 
-def _operation(name: str, sign: str, is_reflected: bool = False) -> Callable[[Number, Number | float], Number | bool]:
-    def apply(number: Number, other: Number | float) -> Number | bool:
+def _operation(
+    name: str, sign: str, is_reflected: bool = False
+) -> Callable[[NotedFloat, NotedFloat | float], NotedFloat | bool]:
+    def apply(number: NotedFloat, other: NotedFloat | float) -> NotedFloat | bool:
         writer, operands = number.writer, (other, number) if is_reflected else (number, other)
-        if not all(type(each) in (Number, int, float) for each in operands):
+        if not all(type(each) in (NotedFloat, int, float) for each in operands):
             return NotImplemented
         code = f" {sign} ".join(map(writer.text, operands))
         result = getattr(operator, name)(*(getattr(each, "value", each) for each in operands))
         if isinstance(result, float):
-            return Number(writer, code, result)
+            return NotedFloat(writer, code, result)
         writer.require(code if result else f"not {code}")
         return bool(result)
 
@@ -54,10 +56,10 @@ def _operation(name: str, sign: str, is_reflected: bool = False) -> Callable[[Nu
 
 
 for _name, _sign in {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "pow": "**"}.items():
-    setattr(Number, f"__{_name}__", _operation(_name, _sign))
-    setattr(Number, f"__r{_name}__", _operation(_name, _sign, is_reflected=True))
+    setattr(NotedFloat, f"__{_name}__", _operation(_name, _sign))
+    setattr(NotedFloat, f"__r{_name}__", _operation(_name, _sign, is_reflected=True))
 for _name, _sign in {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items():
-    setattr(Number, f"__{_name}__", _operation(_name, _sign))
+    setattr(NotedFloat, f"__{_name}__", _operation(_name, _sign))
 
 
 class Counter:
@@ -65,24 +67,24 @@ class Counter:
 
     __class__ = torch.Tensor  # type: ignore[assignment]
 
-    def __init__(self, number: Number, dtype: torch.dtype) -> None:
+    def __init__(self, number: NotedFloat, dtype: torch.dtype) -> None:
         self.number, self._type = number, C_TYPES[dtype]
 
-    def item(self) -> Number:
+    def item(self) -> NotedFloat:
         return self.number
 
-    def __iadd__(self, other: Number | float) -> Counter:
+    def __iadd__(self, other: NotedFloat | float) -> Counter:
         self.number = self._rounded(self.number + self._rounded(other))  # type: ignore[operator]
         return self
 
-    def __imul__(self, other: Number | float) -> Counter:
+    def __imul__(self, other: NotedFloat | float) -> Counter:
         self.number = self._rounded(self.number * self._rounded(other))  # type: ignore[operator]
         return self
 
-    def _rounded(self, number: Number | float) -> Number:
+    def _rounded(self, number: NotedFloat | float) -> NotedFloat:
         writer = self.number.writer
         code = f"{writer.share('rounded', self._type)}({writer.text(number)}).value"
-        return Number(writer, code, self._type(getattr(number, "value", number)).value)  # type: ignore[arg-type]
+        return NotedFloat(writer, code, self._type(getattr(number, "value", number)).value)  # type: ignore[arg-type]
 
 
 class FormulaWriter(FunctionWriter):
@@ -93,7 +95,7 @@ class FormulaWriter(FunctionWriter):
         self.line(f"if not ({condition}): return None")
 
     def text(self, value: object) -> str:
-        return value.name if type(value) is Number else self.share("constant", value)
+        return value.name if type(value) is NotedFloat else self.share("constant", value)
 
     def settings(self, group: Mapping[str, object]) -> dict[str, object]:
         """The group, with a stand-in for each float."""
@@ -102,7 +104,7 @@ class FormulaWriter(FunctionWriter):
 
     def _setting(self, code: str, value: object) -> object:
         if isinstance(value, float):
-            number = Number(self, code, value)
+            number = NotedFloat(self, code, value)
             self.require(f"isinstance({number.name}, float)")
             return number
         if type(value) is tuple or type(value) is list:
@@ -114,7 +116,7 @@ class FormulaWriter(FunctionWriter):
         return object()  # a tensor, say. If the step uses it, the probe fails
 
     def counter(self, place: int, tensor: torch.Tensor) -> Counter:
-        return Counter(Number(self, f"counters[{place}]", tensor.item()), tensor.dtype)
+        return Counter(NotedFloat(self, f"counters[{place}]", tensor.item()), tensor.dtype)
 
     def finish(self, numbers: Sequence[object], counters: Sequence[Counter]) -> Formula:
         results = numbers, [each.number for each in counters]

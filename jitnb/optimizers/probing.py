@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from jitnb.optimizers.formulas import Counter, Formula, FormulaWriter, Number
+from jitnb.optimizers.formulas import Counter, Formula, FormulaWriter, NotedFloat
 
 COUNTERS = frozenset({"step", "mu", "mu_product", "eta"})  # the entries of a state that hold one number
 
@@ -108,8 +108,8 @@ class _Notes:
             return value.slot
         if isinstance(value, torch.Tensor) and not value.ndim and value.is_cpu:  # a counter, or a learning rate
             value = value.item()
-        if isinstance(value, float | Number):
-            self.numbers.append(value if isinstance(value, Number) else float(value))
+        if isinstance(value, float | NotedFloat):
+            self.numbers.append(value if isinstance(value, NotedFloat) else float(value))
             return Slot("number", len(self.numbers) - 1)
         if value is None or isinstance(value, int | torch.memory_format):
             return value

@@ -14,18 +14,18 @@ from jitnb.capture.handlers import stand_ins
 from jitnb.capture.handlers.table import handles, handles_each
 from jitnb.capture.handlers.tensors import CLEARED_AT, HAS_READ_GRAD
 from jitnb.capture.tracing.values import Object, Traced, is_tensor
+from jitnb.options import FUSING_BACKENDS
 from jitnb.recording import guard_kinds as kinds
 from jitnb.torch_private import top_saved_tensor_hooks
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
 
-_OWN_BACKENDS = ("auto", "cpu", "triton", "reference")  # any other is there to be shown the ordinary graphs
 _ZERO_GRAD = Optimizer.zero_grad
 
 
 def _is_only_for_speed(t: Tracer) -> bool:
-    return t.options.backend in _OWN_BACKENDS and not (t.options.observer or t.tool or t.is_in_handler)
+    return t.options.backend in FUSING_BACKENDS and not (t.options.observer or t.tool or t.is_in_handler)
 
 
 def _is_one(size: int | torch.SymInt) -> bool:
