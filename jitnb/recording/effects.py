@@ -7,14 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.lib.stride_tricks import as_strided
 
 from jitnb.graphs.operators import by_name, declared_writes, defaults_of, hidden_writes, is_random
 from jitnb.recording.inputs import Inputs, Memory
+from jitnb.recording.overlap import overlap_in_part
 from jitnb.recording.refusal import Refusal
-from jitnb.recording.symbols import example
 from jitnb.torch_private import (
     Arguments,
     FakeTensor,
@@ -29,7 +27,6 @@ from jitnb.torch_private import (
 )
 
 _CHECK_FLOAT_VALUES = ("linalg", "cholesky", "assert", "binary_cross_entropy", "hist", "quantile", "ctc")
-_ORIGIN = np.empty(1, np.uint8)
 _DRAW_FOR_ANY_VALUES = ("_scaled_dot_product", "native_dropout")
 
 
@@ -67,24 +64,13 @@ def _written_tensors(op: OpOverload, args: Arguments, kwargs: Keywords) -> Itera
 
 
 def _check_overlap(op: OpOverload, written: torch.Tensor, args: Arguments) -> None:
-    """Eager rejects `y[1:] += y[:-1]`, and for `y -= y[:, :1]` its order of work decides. So let eager do it."""
-
-    listed = [item for arg in args if isinstance(arg, list | tuple) for item in arg if isinstance(item, torch.Tensor)]
-    if op.overloadpacket is torch.ops.aten.cat and storage_id(written) in map(storage_id, listed):
+    lists = [arg for arg in args if isinstance(arg, list | tuple)]
+    if op.overloadpacket is torch.ops.aten.cat and storage_id(written) in map(storage_id, lists[0]):
         raise Refusal("raises", "the written tensor may overlap an operand")
-    for other in args:
-        if isinstance(other, torch.Tensor) and other is not written and storage_id(other) == storage_id(written):
-            mine, theirs = _addresses(written), _addresses(other)
-            if mine.__array_interface__ != theirs.__array_interface__ and np.shares_memory(mine, theirs):
-                raise Refusal("shared_memory", "the written tensor overlaps an operand")
-
-
-def _addresses(tensor: torch.Tensor) -> np.ndarray:
-    """An array of bytes that lies from one fixed address as the tensor does in its storage. It must never be read."""
-    width, start = tensor.element_size(), example(tensor.storage_offset()) * tensor.element_size()
-    axes = [(example(n), example(step) * width) for n, step in zip(tensor.shape, tensor.stride()) if example(n) != 1]
-    first = as_strided(_ORIGIN, (start + 1,), (1,))[start:]
-    return as_strided(first, *zip(*axes, (width, 1)))
+    for other in (*args, *next((row for row in zip(*lists) if row[0] is written), ())):  # foreach works row by row
+        is_sharer = isinstance(other, torch.Tensor) and storage_id(other) == storage_id(written)
+        if is_sharer and other is not written and overlap_in_part(written, other):
+            raise Refusal("shared_memory", "the written tensor overlaps an operand")
 
 
 def stops_saving_before(sequence_number: int, values: list[object]) -> bool:

@@ -257,3 +257,30 @@ def test_a_write_over_its_own_operand_is_done_in_eagers_order(write, overlaps):
     x = torch.arange(36.0).reshape(6, 6)
     assert torch.equal(jitnb.compile(function)(x), function(x))
     assert [each["kind"] for each in jitnb.report().to_dict()["breaks"]] == ["shared_memory"] * overlaps
+
+
+@pytest.mark.breaks
+@pytest.mark.parametrize(
+    ("write", "apart", "overlapping"),
+    [
+        (lambda y: y[:, -4:].add_(y[:, :4]), [(3, 9), (5, 12), (4, 8)], (3, 6)),
+        (lambda y: y[-4:, ::2].add_(y[:4, ::2]), [(9, 6), (12, 8), (8, 10)], (6, 6)),
+        (lambda y: y[:, -4:].add_(y[:, 2:6]), [(3, 6)], (3, 7)),
+        (lambda y: y[:3, -4:-1].T.add_(y[:3, :3]), [(5, 9), (4, 11)], (5, 5)),
+        (lambda y: torch._foreach_add_([y[:, -4:]], [y[:, :4]]), [(3, 9), (5, 12)], (3, 6)),
+    ],
+)
+def test_a_write_that_reaches_its_operand_only_at_other_sizes_is_done_in_eagers_order(write, apart, overlapping):
+    def function(x):
+        y = x + 1
+        write(y)
+        return y * 2
+
+    jitnb.reset()
+    compiled = jitnb.compile(function, dynamic=True)
+    for shape in (*apart, overlapping):
+        facts = jitnb.report().to_dict()
+        assert not facts["breaks"] and not facts["recompiles"]
+        x = torch.arange(float(shape[0] * shape[1])).reshape(shape)
+        assert torch.equal(compiled(x), function(x))
+    assert [each["kind"] for each in jitnb.report().to_dict()["breaks"]] == ["shared_memory"]
