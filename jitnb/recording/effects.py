@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 
 from jitnb.graphs.operators import by_name, declared_writes, defaults_of, hidden_writes, is_random
 from jitnb.recording.inputs import Inputs, Memory
-from jitnb.recording.overlap import overlap_in_part
+from jitnb.recording.overlap import overlap
 from jitnb.recording.refusal import Refusal
 from jitnb.torch_private import (
     Arguments,
@@ -27,12 +28,16 @@ from jitnb.torch_private import (
 )
 
 _CHECK_FLOAT_VALUES = ("linalg", "cholesky", "assert", "binary_cross_entropy", "hist", "quantile", "ctc")
+_ELEMENTWISE_WITHOUT_THE_TAG = ("copy_", "masked_fill_", "where")
 _DRAW_FOR_ANY_VALUES = ("_scaled_dot_product", "native_dropout")
 
 
 @dataclass(frozen=True)
 class _Traits:
     written: tuple[tuple[int, str], ...]  # the position and name of each argument that is written
+    updated: frozenset[int]  # the positions of the arguments that are made to be read and then written
+    is_elementwise: bool
+    is_foreach: bool
     is_random: bool
     checks_floats: bool
     checks_integers: bool
@@ -47,7 +52,13 @@ def _traits(op: OpOverload) -> _Traits:
     may_draw = is_custom or is_random(op)
     may_reject = may_draw and not any(word in name for word in _DRAW_FOR_ANY_VALUES)
     checks_floats = may_reject or any(word in name for word in _CHECK_FLOAT_VALUES)
-    return _Traits(tuple(written), may_draw, checks_floats, checks_integers=not op.is_view)
+    # With `out=` its first argument, an operator does what its in-place form does.
+    updated = {position for position, _ in written} | ({0} if hasattr(torch.ops.aten, name + "_") else set())
+    is_foreach = name.startswith("_foreach")
+    is_elementwise = is_foreach or torch.Tag.pointwise in op.tags or name in _ELEMENTWISE_WITHOUT_THE_TAG
+    return _Traits(
+        tuple(written), frozenset(updated), is_elementwise, is_foreach, may_draw, checks_floats, not op.is_view
+    )
 
 
 def _is_attention_without_dropout(op: OpOverload, args: Arguments, kwargs: Keywords) -> bool:
@@ -64,13 +75,16 @@ def _written_tensors(op: OpOverload, args: Arguments, kwargs: Keywords) -> Itera
 
 
 def _check_overlap(op: OpOverload, written: torch.Tensor, args: Arguments) -> None:
-    lists = [arg for arg in args if isinstance(arg, list | tuple)]
-    if op.overloadpacket is torch.ops.aten.cat and storage_id(written) in map(storage_id, lists[0]):
-        raise Refusal("raises", "the written tensor may overlap an operand")
-    for other in (*args, *next((row for row in zip(*lists) if row[0] is written), ())):  # foreach works row by row
-        is_sharer = isinstance(other, torch.Tensor) and storage_id(other) == storage_id(written)
-        if is_sharer and other is not written and overlap_in_part(written, other):
-            raise Refusal("shared_memory", "the written tensor overlaps an operand")
+    traits = _traits(op)
+    if traits.is_foreach:  # it works on one row of its lists at a time
+        rows = zip(*(arg if isinstance(arg, list | tuple) else itertools.repeat(arg) for arg in args))
+        args = next((row for row in rows if any(each is written for each in row)), ())
+    for position, arg in enumerate(args):
+        for other in arg if isinstance(arg, list | tuple) else (arg,):
+            if isinstance(other, torch.Tensor) and storage_id(other) == storage_id(written):
+                may_coincide = traits.is_elementwise or position in traits.updated
+                if not (may_coincide and other is written) and overlap(written, other, may_coincide):
+                    raise Refusal("shared_memory", "the written tensor overlaps an operand")
 
 
 def stops_saving_before(sequence_number: int, values: list[object]) -> bool:

@@ -1,6 +1,7 @@
-"""Decides whether a write lands on part of its own operand, and guards the answer where sizes are symbolic.
+"""Decides whether a write lands on its own operand, and guards the answer where sizes are symbolic.
 
-Eager rejects `y[1:] += y[:-1]`, and for `y -= y[:, :1]` its order of work decides the result. Both are left to eager.
+Eager rejects `y[1:] += y[:-1]` and `y[order] = y`. For `y -= y[:, :1]` and `torch.mm(y, w, out=y)` its order of work
+decides the result. All of these are left to eager.
 """
 
 from __future__ import annotations
@@ -46,11 +47,14 @@ class _Bytes:
         return span(*zip(*kept)) if kept else 1
 
 
-def overlap_in_part(written: torch.Tensor, operand: torch.Tensor) -> bool:
-    """For two fakes of one storage. An answer of False holds for all sizes that pass the guards."""
+def overlap(written: torch.Tensor, operand: torch.Tensor, may_coincide: bool) -> bool:
+    """For two fakes of one storage. An answer of False holds for all sizes that pass the guards.
+
+    `may_coincide` says that it does no harm if they are the very same elements, as in `y *= y`.
+    """
     first, second = sorted((_Bytes.of(written), _Bytes.of(operand)), key=lambda each: example(each.start))
     now = first.map(example), second.map(example)
-    if now[0] == now[1]:
+    if may_coincide and now[0] == now[1]:
         return first != second
     if np.shares_memory(now[0].addresses(), now[1].addresses()):
         return True

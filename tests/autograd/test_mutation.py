@@ -246,6 +246,12 @@ def test_a_mask_that_is_overwritten_before_the_backward_raises(select, is_input)
         (lambda y: y[:, :3].add_(y[:, 3:]), False),
         (lambda y: y[::2].add_(y[1::2]), False),
         (lambda y: y[:, 1].mul_(y[:, 1]), False),
+        (lambda y: y.addmm_(torch.ones(6, 6), y), True),
+        (lambda y: torch.sum(y[None], 0, out=y), True),
+        (lambda y: y.masked_scatter_(y > 3, y), True),
+        (lambda y: torch.cumsum(y, 0, out=y), False),
+        (lambda y: torch.where(y > 3, 2 * y, y, out=y), False),
+        (lambda y: torch._foreach_mul_([y[0], y[1]], [y[0], y[2]]), False),
     ],
 )
 def test_a_write_over_its_own_operand_is_done_in_eagers_order(write, overlaps):
@@ -254,6 +260,7 @@ def test_a_write_over_its_own_operand_is_done_in_eagers_order(write, overlaps):
         write(y)
         return y * 2
 
+    jitnb.reset()
     x = torch.arange(36.0).reshape(6, 6)
     assert torch.equal(jitnb.compile(function)(x), function(x))
     assert [each["kind"] for each in jitnb.report().to_dict()["breaks"]] == ["shared_memory"] * overlaps
@@ -284,3 +291,26 @@ def test_a_write_that_reaches_its_operand_only_at_other_sizes_is_done_in_eagers_
         x = torch.arange(float(shape[0] * shape[1])).reshape(shape)
         assert torch.equal(compiled(x), function(x))
     assert [each["kind"] for each in jitnb.report().to_dict()["breaks"]] == ["shared_memory"]
+
+
+@pytest.mark.breaks
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda y, order: y.__setitem__(order, y),
+        lambda y, order: y.index_add_(0, order, y),
+        lambda y, order: y.scatter_(0, order, y),
+        lambda y, order: torch.index_select(y, 0, order, out=y),
+        lambda y, order: torch.stack([y[1], y[0], y[2]], out=y),
+        lambda y, order: torch.cat([y[1:], y[:1]], out=y),
+    ],
+)
+def test_a_tensor_that_is_rearranged_into_itself_raises_as_in_eager(write):
+    def function(x, order):
+        y = x + 1
+        write(y, order)
+        return y
+
+    for run in (function, jitnb.compile(function)):
+        with pytest.raises(RuntimeError, match="refer to a single memory location"):
+            run(torch.arange(3.0), torch.tensor([2, 0, 1]))

@@ -20,10 +20,10 @@ def as_real(tensor: torch.Tensor) -> torch.Tensor:
 
 def error_of(got: torch.Tensor, want: torch.Tensor) -> float:
     """The largest difference, relative to the largest element. NaNs and infinities must be in the same places."""
-    got, want = as_real(got), as_real(want)
+    got, want = as_real(got.detach()), as_real(want.detach())
     if not want.is_floating_point():
         return 0.0 if torch.equal(got, want) else torch.inf
-    got, want = got.detach().double(), want.detach().double()
+    got, want = got.double(), want.double()
     finite = want.isfinite()
     if not (got.isfinite() == finite).all() or not torch.equal(got[~finite].nan_to_num(), want[~finite].nan_to_num()):
         return torch.inf
@@ -46,7 +46,7 @@ class Trial:
             return False
         operands = [self.names[name] for name in statement.operands]
         inherits = any(storage_of(operand) is storage for operand in operands for storage in self._rounded)
-        if (statement.kind == "sharp" and inherits) or (not statement.result and _overlaps(*operands)):
+        if (statement.kind == "sharp" and inherits) or (not statement.result and _overlaps_itself(operands[0])):
             return False
         try:
             exec(statement.text, self.names)
@@ -71,11 +71,11 @@ class Trial:
         return torch.equal(value, precise) and not _cast_is_undefined(statement, operands)
 
 
-def _overlaps(target: torch.Tensor, *sources: torch.Tensor) -> bool:
+def _overlaps_itself(target: torch.Tensor) -> bool:
     places = torch.arange(storage_of(target).nbytes()).as_strided(
         target.shape, target.stride(), target.storage_offset()
     )
-    return len(places.unique()) < target.numel() or any(storage_of(source) is storage_of(target) for source in sources)
+    return len(places.unique()) < target.numel()
 
 
 def _cast_is_undefined(statement: Statement, operands: list[torch.Tensor]) -> bool:
