@@ -24,6 +24,7 @@ from jitnb.autograd.split import Split, split
 from jitnb.autograd.wrapper import build_wrapper
 from jitnb.compiling import compile_in_progress
 from jitnb.errors import Unsupported, is_users
+from jitnb.frame_stack import call_with_room
 from jitnb.graphs.contracts import AtenCompiler, AtenGraph, CapturedGraph, CompiledGraph, Contract, DimOrder, Phase
 from jitnb.graphs.listing import backward_listing, listing
 from jitnb.journal.clock import clock_stopped, this_thread
@@ -148,7 +149,7 @@ def assemble(
         """The result takes its inputs in one list, whatever the contract."""
         try:
             with timed(), compile_in_progress(), DisableAutocast(), torch.no_grad():
-                compiled = compile_with(compilers.backward, graph)
+                compiled = call_with_room(compile_with, compilers.backward, graph)
             if compilers.takes_over_saved:
                 return compiled
         except KeyboardInterrupt as error:  # where it met the compiler means nothing to the user

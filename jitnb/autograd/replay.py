@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -47,7 +48,11 @@ class Replay:
         # Any tensor but a parameter may come to have this call in its history, and must not be kept alive by it.
         self._detached = [i for i in tensors if role_of(inputs[i]).kind != "parameter"]
         self._draws = [node for node in joint.graph.nodes if nodes.has_effect(node) and not nodes.is_backward(node)]
-        self._devices = sorted({nodes.device_of(node) for node in self._draws} - {None, torch.device("meta")}, key=str)
+
+    @functools.cached_property
+    def _devices(self) -> list[torch.device]:
+        """Found late, since a graph from the disk cache has to make a fake tensor for each."""
+        return sorted({nodes.device_of(node) for node in self._draws} - {None, torch.device("meta")}, key=str)
 
     def remember(self, *inputs: Any) -> Past | None:
         if not CheckpointedCall.in_progress():

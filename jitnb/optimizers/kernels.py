@@ -12,6 +12,7 @@ import torch
 
 from jitnb.compiling import compile_in_progress
 from jitnb.errors import Unsupported
+from jitnb.frame_stack import call_with_room
 from jitnb.graphs.contracts import CapturedGraph, RunForMany
 from jitnb.journal.clock import clock_stopped
 from jitnb.journal.graphs import GraphRecord
@@ -83,8 +84,9 @@ class Site:
         try:
             with clock_stopped(), compile_in_progress():
                 with record.timing("capture"):
-                    captured, written = _capture(recipe, like, record)
-                kernel = FlatKernel(*self._compile_graph(captured, self._options, record), width, written, variant)
+                    captured, written = call_with_room(_capture, recipe, like, record)
+                compiled = call_with_room(self._compile_graph, captured, self._options, record)
+                kernel = FlatKernel(*compiled, width, written, variant)
         except Exception as error:
             if is_strict() and not isinstance(error, Unsupported):
                 raise

@@ -59,6 +59,7 @@ from jitnb.capture.tracing.tools import Tool
 from jitnb.capture.tracing.tracer import Stop, Tracer
 from jitnb.compiling import compile_in_progress
 from jitnb.errors import Unsupported, is_users
+from jitnb.frame_stack import call_with_room
 from jitnb.journal.book import Journal
 from jitnb.journal.clock import clock_stopped
 from jitnb.journal.graphs import GraphRecord
@@ -220,7 +221,7 @@ class CapturedProgram:
                 if self._waits_for_a_repeat(point, state):
                     self.unit.eager_runs += 1
                     return Jump(self.eagerly, state)
-                segment = _detached(partial(self._segment_for, point), state)
+                segment = call_with_room(_detached, partial(self._segment_for, point), state)
         except GraphBreakError as error:
             return Jump(THROW, (error.with_traceback(None),))
         except KeyboardInterrupt as error:  # where it met the compiler means nothing to the user
