@@ -1,5 +1,7 @@
 """Every private torch name that jitnb imports or reads, so that a torch upgrade touches this file alone.
 
+Those that have to do with sympy are in `torch_symbolic.py` and `fixed_sizes.py`.
+
 A torch that lacks one makes this module raise `ImportError`, and then `jitnb.uncompiled` provides the public names.
 """
 
@@ -69,6 +71,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as 
 from torch._guards import Source as SymbolSource
 from torch._guards import TracingContext
 from torch._library.custom_ops import CustomOpDef
+from torch._library.simple_registry import GenericTorchDispatchRuleHolder as DispatchRules
 from torch._library.simple_registry import singleton as operator_registry
 from torch._logging._internal import trace_log
 from torch._ops import OpOverload, OpOverloadPacket
@@ -87,13 +90,7 @@ from torch.autograd import _is_checkpoint_valid as is_pass_to_all_leaves
 from torch.fx._lazy_graph_module import _LazyGraphModule as LazyGraphModule
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.fx.experimental import _config as shape_settings
-from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import (
-    DimDynamic,
-    GuardOnDataDependentSymNode,
-    statically_known_true,
-)
 from torch.optim.optimizer import _global_optimizer_post_hooks as global_post_step_hooks
 from torch.optim.optimizer import _global_optimizer_pre_hooks as global_pre_step_hooks
 from torch.overrides import _get_current_function_mode_stack as function_modes
@@ -101,9 +98,16 @@ from torch.utils import _pytree as pytree
 from torch.utils._device import DeviceContext
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._sympy import functions as sympy_functions
-from torch.utils._sympy.printers import PythonPrinter
 from torch.utils.checkpoint import _checkpoint_hook, _recomputation_hook
+
+from jitnb.deferred import Unloaded, unloaded_class
+from jitnb.fixed_sizes import SYMBOLIC_SHAPES, SYMPY_FUNCTIONS, statically_known_true
+
+# These are imported on first use, since they import sympy.
+DimDynamic = unloaded_class(SYMBOLIC_SHAPES, "DimDynamic")
+GuardOnDataDependentSymNode = unloaded_class(SYMBOLIC_SHAPES, "GuardOnDataDependentSymNode")
+PythonPrinter = unloaded_class("jitnb.torch_symbolic", "ExpressionPrinter")
+sympy_functions: Any = Unloaded(SYMPY_FUNCTIONS)
 
 # The arguments of an operator. Their types follow from its schema, which no type checker can see.
 Arguments = Sequence[Any]
@@ -115,7 +119,7 @@ METHODS_TIED_TO_IDENTITY = ("_register_load_state_dict_pre_hook", "_replicate_fo
 global_step_hooks = (global_pre_step_hooks, global_post_step_hooks)
 
 
-def _require(owner: object, names: str) -> None:
+def require(owner: object, names: str) -> None:
     """Fail on import. During a trace, a missing attribute would be taken for a mistake in the user's code."""
     for name in names.split():
         if not hasattr(owner, name):
@@ -125,38 +129,28 @@ def _require(owner: object, names: str) -> None:
 
 def _reader(sample: object, name: str) -> Callable[[object], Any]:
     """A function that reads this attribute from objects like `sample`."""
-    _require(sample, name)
+    require(sample, name)
     return attrgetter(name)
 
 
-def _method(cls: type, name: str) -> Callable[..., Any]:
-    _require(cls, name)
+def method_of(cls: type, name: str) -> Callable[..., Any]:
+    require(cls, name)
     return getattr(cls, name)
 
 
-class _Unloaded:
-    """Stands for a module of which a few attributes are known. Reading any other imports the module."""
-
-    def __init__(self, module: str, /, **known: object) -> None:
-        vars(self).update(known, __name__=module)
-
-    def __getattr__(self, name: str) -> Any:
-        return vars(self).setdefault(name, getattr(import_module(self.__name__), name))
-
-
-_VALIDATOR = _Unloaded("torch.fx.experimental.validator", translation_validation_enabled=lambda: False)
-_SETTINGS = _Unloaded(
+_VALIDATOR = Unloaded("torch.fx.experimental.validator", translation_validation_enabled=lambda: False)
+_SETTINGS = Unloaded(
     "torch._dynamo.config",
     fake_tensor_cache_enabled=True,
     fake_tensor_cache_crosscheck_enabled=False,
     _custom_ops_profile=None,
 )
-_COMPILED_AUTOGRAD = _Unloaded("torch._dynamo.compiled_autograd", _disable=nullcontext)
-_TORCH = _Unloaded("torch", _dynamo=_Unloaded("torch._dynamo", config=_SETTINGS, compiled_autograd=_COMPILED_AUTOGRAD))
-_require(eager_transforms, "_autograd_grad")
+_COMPILED_AUTOGRAD = Unloaded("torch._dynamo.compiled_autograd", _disable=nullcontext)
+_TORCH = Unloaded("torch", _dynamo=Unloaded("torch._dynamo", config=_SETTINGS, compiled_autograd=_COMPILED_AUTOGRAD))
+require(eager_transforms, "_autograd_grad")
 
 
-def _without_dynamo(function: Any) -> Any:
+def without_dynamo(function: Any) -> Any:
     """A copy of a function that would import Dynamo, which takes a second, only to read its debugging settings."""
 
     def import_(name: str, *rest: Any) -> object:
@@ -186,7 +180,7 @@ def dynamo_left_unloaded() -> Iterator[None]:
     try:
         if "torch._dynamo" not in sys.modules:
             scope["getattr"], trace_log.handlers = cached, []
-            eager_transforms._autograd_grad = _without_dynamo(differentiate)
+            eager_transforms._autograd_grad = without_dynamo(differentiate)
         yield
     finally:
         eager_transforms._autograd_grad = differentiate
@@ -194,21 +188,65 @@ def dynamo_left_unloaded() -> Iterator[None]:
         trace_log.handlers = trace_log.handlers or handlers
 
 
-class ShapeEnv(symbolic_shapes.ShapeEnv):
-    """torch's, less all that would import its compilers."""
+@contextmanager
+def dtensor_left_unloaded() -> Iterator[None]:
+    """Before torch calls a tensor's `__torch_dispatch__`, it imports DTensor to ask whether the tensor is one.
 
-    __init__ = _without_dynamo(symbolic_shapes.ShapeEnv.__init__)
-    _init = _without_dynamo(_method(symbolic_shapes.ShapeEnv, "_init"))
+    That takes half a second. But first it looks for a rule for the tensor's class, so fake tensors are given one.
+    """
 
-    def _get_user_frame(self) -> None:
-        return None
+    def dispatch(cls: Any, *call: object) -> object:
+        return cls.__torch_dispatch__(*call)
+
+    def find(rules: DispatchRules, cls: type) -> object:
+        return usual(rules, cls) or (dispatch if cls is FakeTensor else None)
+
+    usual = DispatchRules.find
+    if "torch.distributed.tensor" in sys.modules or usual.__module__ == __name__:
+        yield
+        return
+    try:
+        setattr(DispatchRules, "find", find)  # noqa: B010
+        yield
+    finally:
+        setattr(DispatchRules, "find", usual)  # noqa: B010
+
+
+class ShapeEnv:
+    """Holds the symbolic sizes of one trace. It turns into torch's class once it is asked for more than is here.
+
+    What is here is all that a trace of fixed sizes asks for, so that such a trace need not import sympy.
+    """
+
+    def __init__(self, **options: bool) -> None:
+        self.settings: Any = tuple(options.items())  # torch's fake tensors use it as a key
+        self.guards: list[Any] = []
+        self.pending_fresh_unbacked_symbols: list[Any] = []
+        self.var_to_range: dict[Any, Any] = {}
+        self.backed_var_to_val: dict[Any, Any] = {}
+        self.replacements: dict[Any, Any] = {}
+        vars(self).update(options)
+
+    def suppress_guards(self) -> nullcontext[None]:
+        return nullcontext()
+
+    ignore_fresh_unbacked_symbols = suppress_guards
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        full, options = import_module("jitnb.torch_symbolic").FullShapeEnv, dict(self.settings)
+        vars(self).clear()
+        self.__class__ = full
+        full.__init__(self, **options)
+        return getattr(self, name)
 
 
 class FakeTensorMode(fake_tensor.FakeTensorMode):
     """torch's, less all that would import its compilers."""
 
-    __init__ = _without_dynamo(fake_tensor.FakeTensorMode.__init__)
-    _dispatch_impl = _without_dynamo(_method(fake_tensor.FakeTensorMode, "_dispatch_impl"))
+    __init__ = without_dynamo(fake_tensor.FakeTensorMode.__init__)
+    _dispatch_impl = without_dynamo(method_of(fake_tensor.FakeTensorMode, "_dispatch_impl"))
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -228,45 +266,39 @@ class _SampleFunction(torch.autograd.Function):
 base_of = _reader(torch.Tensor, "_base")
 hooks_of = _reader(torch.Tensor, "_backward_hooks")
 accumulation_hooks_of = _reader(torch.Tensor, "_post_accumulate_grad_hooks")
-use_count = _method(torch.Tensor, "_use_count")  # Python's references count as one
+use_count = method_of(torch.Tensor, "_use_count")  # Python's references count as one
 version_of = _reader(torch.Tensor, "_version")
 has_symbolic_sizes = _reader(torch.Tensor, "_has_symbolic_sizes_strides")
-is_view_tensor = _method(torch.Tensor, "_is_view")
-is_zero_tensor = _method(torch.Tensor, "_is_zerotensor")
+is_view_tensor = method_of(torch.Tensor, "_is_view")
+is_zero_tensor = method_of(torch.Tensor, "_is_zerotensor")
 _address_of = _reader(torch.UntypedStorage, "_cdata")
 
 # Operators, graphs and symbols
 schema_of = _reader(torch.ops.aten.add.Tensor, "_schema")
 is_defined_in_python = _reader(torch.ops.aten.add.Tensor, "_defined_in_python")
 qualified_name_of = _reader(torch.ops.aten.add, "_qualified_op_name")
-rename_node = _method(torch.fx.Node, "_rename")
-_ENVIRONMENT = ShapeEnv()
-original_expression = _reader(SymNode(1, _ENVIRONMENT, int, 1), "_expr")  # before any equality is applied to it
-_require(SymNode, "expr guard_float hint")
-_require(
-    _ENVIRONMENT,
-    "backed_var_to_val constrain_symbol_range create_symbol create_symfloatnode create_symintnode "
-    "create_unspecified_symbol guards suppress_guards",
-)
-_require(torch.library, "_impls")
+rename_node = method_of(torch.fx.Node, "_rename")
+original_expression = attrgetter("_expr")  # of a `SymNode`, before any equality is applied to it
+require(SymNode, "expr guard_float hint")
+require(torch.library, "_impls")
 
 # Autograd
 backward_class_of = _reader(_SampleFunction, "_backward_cls")
 expected_gradients = _reader(torch.autograd.function.BackwardCFunction, "_input_metadata")  # of a node
 forward_ad_level = _reader(torch.autograd.forward_ad, "_current_level")
-_require(torch.autograd.function.BackwardCFunction, "_sequence_nr")
+require(torch.autograd.function.BackwardCFunction, "_sequence_nr")
 sequence_number_of = methodcaller("_sequence_nr")
 
 # Modules. Guards look these tables up by name in a module's `__dict__`.
 MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _MODULE = torch.nn.Module()
-_require(_MODULE, " ".join(HOOK_TABLES))
+require(_MODULE, " ".join(HOOK_TABLES))
 own_parameters, own_buffers, own_modules = (_reader(_MODULE, name) for name in MEMBER_TABLES)
 forward_pre_hooks, forward_hooks = (_reader(_MODULE, name) for name in HOOK_TABLES[:2])
 non_persistent_buffers = _reader(_MODULE, "_non_persistent_buffers_set")
-call_module = _method(torch.nn.Module, "_call_impl")
-running_replica = _method(torch.nn.parallel.DistributedDataParallel, "_get_active_ddp_module")
+call_module = method_of(torch.nn.Module, "_call_impl")
+running_replica = method_of(torch.nn.parallel.DistributedDataParallel, "_get_active_ddp_module")
 # The wrapper of each hook that `fully_shard` sets on a module, in later releases and in 2.11.
 SHARDING_HOOKS = (
     "torch.distributed.fsdp._fully_shard._fsdp_common._dynamo_disable.<locals>.wrapper",

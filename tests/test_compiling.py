@@ -51,7 +51,7 @@ def test_a_child_that_is_forked_while_another_thread_compiles_can_compile(has_ti
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(30)
             compiled = jitnb.compile(lambda x: x * 2, backend="eager")
-            assert_close(compiled(X), X * 2)
+            assert compiled(X).equal(X * 2)
             assert jitnb.report(compiled).to_dict()["graphs"]
             assert not has_time_to_wait or (gc.get_threshold(), warnings.filters) == settings
             os._exit(0)

@@ -45,7 +45,8 @@ def offences(tree, ours):
 
 
 def test_no_other_file_touches_a_private_name():
-    trees = {path: ast.parse(path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py") if path != HOME}
+    others = set(PACKAGE.rglob("*.py")) - {HOME, PACKAGE / "torch_symbolic.py", PACKAGE / "fixed_sizes.py"}
+    trees = {path: ast.parse(path.read_text(encoding="utf-8")) for path in others}
     torchs = set(re.findall(r'"(_[a-z_]+)"', HOME.read_text(encoding="utf-8")))  # even if a class of ours has one too
     ours = {name for tree in trees.values() for name in names_defined(tree)} - torchs
     found = [f"{path.relative_to(PACKAGE)}: {each}" for path, tree in trees.items() for each in offences(tree, ours)]

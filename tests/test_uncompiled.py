@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+import torch
 
 import jitnb
 
@@ -44,12 +44,6 @@ def test_a_torch_that_lacks_a_name_runs_eagerly_with_one_message(tmp_path):
 
 def test_a_missing_attribute_is_named_as_a_missing_import_is(monkeypatch):
     assert jitnb._problem_with_torch() == ""
-    initialise = ShapeEnv.__init__
-
-    def as_in_an_older_torch(self):
-        initialise(self)
-        del self.backed_var_to_val
-
-    monkeypatch.setattr(ShapeEnv, "__init__", as_in_an_older_torch)
+    monkeypatch.delattr(torch.library, "_impls")
     monkeypatch.delitem(sys.modules, "jitnb.torch_private")
-    assert jitnb._problem_with_torch().endswith("ShapeEnv has no attribute 'backed_var_to_val'")
+    assert jitnb._problem_with_torch().endswith("torch.library has no attribute '_impls'")

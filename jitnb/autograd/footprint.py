@@ -10,13 +10,13 @@ import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch import fx
 
 from jitnb.autograd import nodes
 from jitnb.autograd.plan import Joint
 from jitnb.autograd.split import Backward
+from jitnb.deferred import sympy
 from jitnb.graphs.listing import type_text
 from jitnb.graphs.notes import notes, origin_of, role_of
 from jitnb.journal.graphs import GraphRecord, SavedTensor

@@ -91,7 +91,9 @@ def trace_joint(
         trace = Trace(captured, example_inputs, tracer or AtenTracer(decompositions or {}))
         try:
             trace.forward()
-        except NEEDS_DATA as error:
+        except RuntimeError as error:
+            if not isinstance(error, NEEDS_DATA):
+                raise
             raise Unsupported(f"an operator needs real data: {_first_line(error)}") from error
         trace.backward()
         return trace.finish(grad_enabled, autocast)

@@ -13,7 +13,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch import fx
 
@@ -25,6 +24,7 @@ from jitnb.autograd.partition import add_copy
 from jitnb.autograd.plan import Joint, Value
 from jitnb.autograd.stages import Edge, Group
 from jitnb.autograd.tracer import AtenTracer
+from jitnb.deferred import sympy
 from jitnb.graphs.notes import annotate, copy_node, notes, origin_of, set_value
 from jitnb.torch_private import (
     SYMBOLIC,
@@ -87,8 +87,8 @@ class PeekingTracer(AtenTracer):
     ) -> Any:
         try:
             return super().__torch_dispatch__(op, types, args, kwargs)
-        except NEEDS_DATA:
-            if self.real_value is None:
+        except RuntimeError as error:
+            if self.real_value is None or not isinstance(error, NEEDS_DATA):
                 raise
         operands = self.argument(args)
         with outside_modes():

@@ -8,11 +8,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import sympy
 import torch
 from torch import fx
 
 from jitnb.autograd.nodes import aten, value
+from jitnb.deferred import sympy
 from jitnb.errors import Unsupported
 from jitnb.graphs.notes import annotate, set_value
 from jitnb.torch_private import SYMBOLIC, Arguments

@@ -17,10 +17,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import sympy
 import torch
 
 from jitnb.backends.pages import is_worth_huge_pages, on_huge_pages
+from jitnb.deferred import sympy
 from jitnb.errors import FailedAfterWrite
 from jitnb.loops.ir import Buffer, BufferView, Size
 from jitnb.loops.pairs import FormedView, form_of, tensor_layout

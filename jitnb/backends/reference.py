@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import sympy
 import torch
 
+from jitnb.deferred import sympy
 from jitnb.errors import KernelError
 from jitnb.loops import ir
 from jitnb.loops.routines import Matmul, Routine

@@ -12,11 +12,11 @@ import json
 import os
 import sys
 import types
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import llvmlite
-import sympy
 import torch
 from torch import fx
 
@@ -68,7 +68,6 @@ def circumstances() -> str:
         torch.__version__,
         torch.version.git_version,
         llvmlite.__version__,
-        sympy.__version__,
     )
     processor = machine.triple, machine.cpu, machine.feature_string, machine.l1_bytes, machine.l2_bytes
     threads = torch.get_num_threads(), pool and pool.interface
@@ -135,9 +134,9 @@ class Description(Packer):
             if isinstance(fake, torch.Tensor):
                 self.is_complete &= getattr(fake, "constant", None) is None
                 self.pack((fake, fake.is_leaf, fake.is_inference()))
-        if environment:
-            guards = tuple(guard.expr for guard in environment.guards)
-            self.pack((knowledge_of(environment), guards, tuple(environment.backed_var_to_val.items())))
+        if environment and environment.var_to_range:
+            guards, examples = tuple(guard.expr for guard in environment.guards), environment.backed_var_to_val
+            self.pack((import_module("sympy").__version__, knowledge_of(environment), guards, tuple(examples.items())))
         self._is_captured = False
 
     def with_traced(self, module: fx.GraphModule, environment: ShapeEnv | None) -> Description:

@@ -23,10 +23,10 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-import sympy
 import torch
 from torch import fx
 
+from jitnb.deferred import sympy
 from jitnb.graphs.later import Later
 from jitnb.graphs.notes import is_backward, notes, value_of
 from jitnb.loops.ir import Kernel, values_in

@@ -9,12 +9,12 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch import fx
 
 from jitnb.autograd import nodes
 from jitnb.caching.packing import PACKAGES, Unpackable, package_of
+from jitnb.deferred import sympy
 from jitnb.graphs.later import Later
 from jitnb.graphs.notes import Notes, fill_in, set_backward
 from jitnb.torch_private import DisableAutocast, FakeTensorMode, SymNode, negated_view, outside_modes

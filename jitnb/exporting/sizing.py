@@ -6,9 +6,8 @@ import functools
 import itertools
 from collections.abc import Collection
 
-import sympy
-
 from jitnb.autograd.sizes import OPERATORS
+from jitnb.deferred import sympy
 from jitnb.exporting.arguments import ExampleCall
 from jitnb.exporting.capturing import Capture
 from jitnb.exporting.dimensions import NamedSize

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import sympy
 import torch
 
+from jitnb.deferred import sympy
 from jitnb.loops import indexing, values
 from jitnb.loops.ir import Apply, Axis, BufferView, FloatInput, Index, Load, Size, Value, remembered
 from jitnb.loops.sizes import product

@@ -18,9 +18,9 @@ from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
-import sympy
 import torch
 
+from jitnb.deferred import sympy
 from jitnb.journal.origin import Origin
 
 # A size known only at run time is an expanded polynomial with integer coefficients in integer symbols.

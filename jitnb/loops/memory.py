@@ -9,8 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-import sympy
-
+from jitnb.deferred import sympy
 from jitnb.loops import indexing, ir
 from jitnb.loops.cutting import Lifetime, choose_cuts
 from jitnb.loops.program import LibraryCall, Program, reads, writes

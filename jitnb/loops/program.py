@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import sympy
 import torch
 
+from jitnb.deferred import sympy
 from jitnb.loops.ir import Buffer, BufferView, Kernel, Step, loads_in
 from jitnb.loops.routines import Routine
 from jitnb.loops.symbols import Symbols

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
-import sympy
-
+from jitnb.deferred import sympy
 from jitnb.loops.ir import Axis, Size, remembered
 from jitnb.strides import span
 

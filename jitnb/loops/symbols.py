@@ -9,9 +9,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-import sympy
 import torch
 
+from jitnb.deferred import sympy
 from jitnb.errors import Unsupported
 from jitnb.graphs.notes import is_pinned_low
 from jitnb.loops.ir import Size

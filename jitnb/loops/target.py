@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import sympy
 import torch
 from torch import fx
 
+from jitnb.deferred import sympy
 from jitnb.graphs.later import Later
 from jitnb.graphs.notes import value_of
 from jitnb.journal.graphs import GraphRecord

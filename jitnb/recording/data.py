@@ -11,9 +11,9 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack
 
-import sympy
 import torch
 
+from jitnb.deferred import sympy
 from jitnb.graphs.readings import READ, SIZED_BY_DATA, WITHOUT_MASKS, Reading, counted_dim
 from jitnb.journal.origin import Origin
 from jitnb.recording import oblivious

@@ -14,10 +14,10 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import sympy
 import torch
 
 from jitnb.ambient import has_dual_level
+from jitnb.deferred import sympy
 from jitnb.graphs.tangents import NumberTangents
 from jitnb.recording.miniatures import Prediction, has_miniatures, predict
 from jitnb.recording.policy import INT64_MAX

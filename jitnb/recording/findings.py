@@ -19,9 +19,9 @@ import operator
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 
-import sympy
 import torch
 
+from jitnb.deferred import sympy
 from jitnb.journal.origin import Origin
 from jitnb.recording.symbols import Scalar, SymbolTable, example, expression
 from jitnb.torch_private import SYMBOLIC

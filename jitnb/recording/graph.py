@@ -9,10 +9,10 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch import fx
 
+from jitnb.deferred import sympy
 from jitnb.graphs.notes import Notes, Role, annotate, fill_in, origin_of, set_value, value_of
 from jitnb.journal.origin import Origin
 from jitnb.recording import rules

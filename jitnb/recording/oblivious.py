@@ -10,9 +10,9 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-import sympy
 import torch
 
+from jitnb.deferred import sympy
 from jitnb.recording.policy import INT64_MAX
 from jitnb.torch_private import Arguments, Keywords, OpOverload, pytree, shape_settings, statically_known_true
 

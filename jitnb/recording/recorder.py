@@ -170,12 +170,14 @@ class Recorder:
             if not self._export:
                 return record(function, args, kwargs)
             result = ValueReads(self._mode, record, self.compute).call(function, args, kwargs)
-        except NEEDS_VALUES:  # any test of a size may raise these, once data has decided the size
-            raise Refusal("tensor_value", rules.display_name(function)) from None
         except Refusal as refusal:
             self.last_error = refusal.detail if refusal.kind == "raises" else ""
             if refusal.kind in ("raises", "unsupported_operator"):  # perhaps only for the made-up hints
                 self.findings.note_need(pytree.tree_leaves((args, kwargs)))
+            raise
+        except RuntimeError as error:
+            if isinstance(error, NEEDS_VALUES):  # any test of a size may raise these, once data has decided the size
+                raise Refusal("tensor_value", rules.display_name(function)) from None
             raise
         self._export.on_call(function, args, kwargs, result)
         return result

@@ -12,9 +12,9 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import sympy
 import torch
 
+from jitnb.deferred import sympy
 from jitnb.journal.origin import Origin
 from jitnb.recording.policy import Range, can_be_symbol
 from jitnb.recording.refusal import Refusal
@@ -205,16 +205,8 @@ def spell_call(
     return f"{name_of(function)}({', '.join(operands)})"
 
 
-class _Printer(PythonPrinter):
-    def _print_Float(self, expr: sympy.Float) -> str:
-        return repr(float(expr))
-
-    def _print_Not(self, expr: sympy.Not) -> str:
-        return f"(not ({self._print(expr.args[0])}))"
-
-
 def to_python(expr: sympy.Basic, name_of: Callable[[sympy.Symbol], str], module_name: Callable[[str], str]) -> str:
     """Python source for an expression. `module_name` says what `math` and `torch` are called there."""
-    text = re.sub(r"\b(math|torch)\.", lambda match: module_name(match[1]) + ".", _Printer().doprint(expr))
+    text = re.sub(r"\b(math|torch)\.", lambda match: module_name(match[1]) + ".", PythonPrinter().doprint(expr))
     names = {symbol.name: name_of(symbol) for symbol in expr.free_symbols}
     return re.sub(r"\w+", lambda match: names.get(match[0], match[0]), text)

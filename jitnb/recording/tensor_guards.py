@@ -14,9 +14,9 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import sympy
 import torch
 
+from jitnb.deferred import sympy
 from jitnb.journal.origin import Origin
 from jitnb.journal.quoting import is_public
 from jitnb.journal.units import GuardRecord

@@ -15,7 +15,6 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-import sympy
 import torch
 
 from jitnb.backends.cpu.launcher import ARENA_SLOT, FIRST_ARGUMENT_SLOT, ZERO_SLOT, Environment, RunTable, launcher_text
@@ -23,6 +22,7 @@ from jitnb.backends.cpu.machine import host_machine
 from jitnb.backends.cpu.native import Compilation, provide_symbol
 from jitnb.backends.cpu.openmp import find_pool
 from jitnb.backends.cpu.team import Workspace
+from jitnb.deferred import sympy
 from jitnb.errors import FailedAfterWrite, KernelError
 from jitnb.graphs.contracts import RowOrder, RunForMany
 from jitnb.loops.ir import Buffer, Size

@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
-import sympy
 import torch
 
 from jitnb.backends.cpu import tuning
 from jitnb.backends.cpu.builder import F32, F64, I8, I16, I32, I64, PTR, VOID, Integer, IrBuilder, Register, Type
 from jitnb.backends.cpu.machine import Processor
+from jitnb.deferred import sympy
 from jitnb.loops.ir import Buffer, BufferView, Size
 from jitnb.loops.sizes import Hints, estimate, evaluate
 

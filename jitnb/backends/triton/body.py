@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import sympy
 import torch
 
 from jitnb.backends.triton import primitives
 from jitnb.backends.triton.tiling import GridLayout
+from jitnb.deferred import sympy
 from jitnb.loops import ir
 from jitnb.loops.passes import Pass
 from jitnb.loops.sizes import points_of, tidy

@@ -6,11 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import sympy
-
 from jitnb.backends.triton.devices import Device, Launcher
 from jitnb.backends.triton.source import KernelSource
 from jitnb.backends.triton.tiling import Tiling
+from jitnb.deferred import sympy
 from jitnb.loops.ir import Buffer, Size
 from jitnb.loops.sizes import Hints, ceil_div, estimate
 

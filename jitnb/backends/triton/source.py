@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
-import sympy
-
 from jitnb.backends.triton.compiling import CompileRequest
 from jitnb.backends.triton.primitives import TYPES
 from jitnb.backends.triton.tiling import Tiling
+from jitnb.deferred import sympy
 from jitnb.loops.ir import Buffer
 from jitnb.loops.sizes import Hints
 

@@ -12,7 +12,6 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-import sympy
 import torch
 
 from jitnb import saving
@@ -20,6 +19,7 @@ from jitnb.backends.triton.devices import Gpu
 from jitnb.backends.triton.launches import Launch, Slot, bytes_of, launches_of, perform
 from jitnb.backends.triton.source import KernelSource
 from jitnb.backends.triton.tiling import Blocks, Tiling, neighbours, power_of_two
+from jitnb.deferred import sympy
 from jitnb.loops.sizes import Hints
 from jitnb.options import cache_directory
 

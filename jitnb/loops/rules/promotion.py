@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import sympy
 import torch
 
+from jitnb.deferred import sympy
 from jitnb.loops.builder import Builder
 from jitnb.loops.formulas import Decline, Formula, Operand, Scalar, scalar
 from jitnb.loops.ir import Constant

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import sympy
-
+from jitnb.deferred import sympy
 from jitnb.loops import indexing
 from jitnb.loops.builder import Builder
 from jitnb.loops.formulas import Decline, Formula, indices_for, positions, where

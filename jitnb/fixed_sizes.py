@@ -1,0 +1,107 @@
+"""Keeps torch from importing sympy for a graph whose sizes are all plain ints.
+
+torch's shape rules begin with lines such as `from ...symbolic_shapes import guard_or_false`, and that module imports
+sympy. During a compile, such a statement is given the functions here, which answer for plain values and pass any
+others on to torch's. Only a function's local name is bound to one: no module is replaced or changed.
+"""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from jitnb.deferred import sympy, unloaded_class
+
+SYMBOLIC_SHAPES = "torch.fx.experimental.symbolic_shapes"
+SYMPY_FUNCTIONS = "torch.utils._sympy.functions"
+_PLAIN = frozenset({int, bool, float, type(None)})
+
+
+def _is_plain(value: object) -> bool:
+    if type(value) in _PLAIN:
+        return True
+    if isinstance(value, torch.Tensor):
+        return not (value._has_symbolic_sizes_strides or value.is_nested)
+    return isinstance(value, tuple | list) and all(map(_is_plain, value))
+
+
+def _for_plain_values(name: str, answer: Callable[..., object]) -> Callable[..., Any]:
+    def call(*values: object) -> object:
+        return answer(*values) if _is_plain(values) else getattr(import_module(SYMBOLIC_SHAPES), name)(*values)
+
+    return call
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    return len(a) == len(b) and all(map(_are_equal, a, b)) if isinstance(a, tuple | list) else a == b
+
+
+_ANSWERS: dict[str, Callable[..., object]] = {
+    **dict.fromkeys(("guard_or_false", "guard_or_true", "statically_known_true", "expect_true"), bool),
+    **dict.fromkeys(("guard_int", "guarding_hint_or_throw"), lambda size: size),
+    **dict.fromkeys(("is_nested_int", "is_symbolic", "has_free_symbols", "has_free_unbacked_symbols"), lambda _: False),
+    **dict.fromkeys(("free_unbacked_symbols", "_iterate_exprs", "_iterate_nodes"), lambda _: ()),
+    "has_guarding_hint": lambda _: True,
+    "sym_eq": _are_equal,
+    "sym_and": lambda *truths: functools.reduce(operator.and_, truths),
+    "sym_or": lambda *truths: functools.reduce(operator.or_, truths),
+}
+_STAND_INS: dict[str, Any] = {name: _for_plain_values(name, answer) for name, answer in _ANSWERS.items()}
+statically_known_true = _STAND_INS["statically_known_true"]
+
+
+class _NeverRaised(Exception):
+    """For an `except` of an error about symbols, in a function that makes none."""
+
+
+def _passed_on(name: str) -> Callable[..., Any]:
+    return lambda *args, **kwargs: getattr(import_module(SYMBOLIC_SHAPES), name)(*args, **kwargs)
+
+
+_STAND_INS["GuardOnDataDependentSymNode"] = _NeverRaised
+# These are often imported, and seldom called.
+_STAND_INS |= {name: _passed_on(name) for name in ("compute_unbacked_bindings", "guard_size_oblivious")}
+_SLOW_MODULES: dict[str, dict[str, Any]] = {
+    SYMBOLIC_SHAPES: _STAND_INS,
+    SYMPY_FUNCTIONS: {"Max": unloaded_class(SYMPY_FUNCTIONS, "Max")},
+    "sympy": {},
+}
+
+
+def _stand_in(module: str, names: Sequence[str]) -> object:
+    """What `from module import names` may be given, if anything."""
+    if not names:
+        return sympy if module == "sympy" else None
+    return SimpleNamespace(**_SLOW_MODULES[module]) if _SLOW_MODULES[module].keys() >= set(names) else None
+
+
+@contextmanager
+def sympy_left_unloaded() -> Iterator[None]:
+    """Until the block ends, or something else imports the real module."""
+    usual: Any = builtins.__import__
+    if SYMBOLIC_SHAPES in sys.modules or getattr(usual, "__module__", None) == __name__:
+        yield
+        return
+
+    def import_(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        if name in _SLOW_MODULES and name not in sys.modules:
+            in_torch_function = locals is None and globals and globals.get("__name__", "").split(".")[0] == "torch"
+            if in_torch_function and (stand_in := _stand_in(name, fromlist or ())):
+                return stand_in
+        return usual(name, globals, locals, fromlist, level)
+
+    try:
+        builtins.__import__ = import_
+        yield
+    finally:
+        if builtins.__import__ is import_:  # or else someone's own hook now calls ours, which does no harm
+            builtins.__import__ = usual
