@@ -26,8 +26,9 @@ CALLS_BEFORE_INLINING = 1_000  # so many calls, which by then have lost about th
 CALLS_BEFORE_INLINING_ON_A_RERUN = 128  # or so many if its cell has been run again, and so is likely to be run often
 DEEP_MODEL = 8  # blocks. One of so many adds little to the peak memory, and they share their code at any size,
 TENSORS_OF_A_BLOCK = 6  # if each has so many parameters, and so is more than a layer or two
-WEIGHTS_OF_A_LARGE_MODEL = 20_000_000  # which is not compiled for a call that a library may make only once,
+WEIGHTS_OF_A_LARGE_MODEL = 20_000_000  # which is not compiled for a prompt,
 MULTIPLICATIONS_WORTH_A_COMPILE = 50_000_000_000  # unless that call alone takes seconds
+WEIGHTS_OF_A_SLOW_LAYER = 100_000  # in half precision. Such a layer is compiled by itself during a prompt
 
 ITEMS_FORESEEN = 16  # of a list that a loop walks, to see which sizes will vary
 VALUES_OUTLINED = 1_000  # among a call's arguments, for the same purpose

@@ -62,15 +62,11 @@ def after_miss(miss: MissFacts) -> Decision:
     return Decision(Action.EAGER_CALL, f"{change}: after {miss.limit} variants, new cases run eagerly")
 
 
-def for_librarys_call(function: str, weights: int, tokens: int) -> Decision:
-    """Whether to compile a model for arguments of a new structure. A library runs a prompt once, and then many tokens.
-
-    A cache that has begun to grow, or else a second such call, shows that code will be used again and which sizes vary.
-    """
+def for_prompt(function: str, weights: int, tokens: int) -> Decision:
+    """Whether to compile a model for the call that starts a text. It is followed by many calls of another kind."""
     if weights < limits.WEIGHTS_OF_A_LARGE_MODEL or weights * tokens >= limits.MULTIPLICATIONS_WORTH_A_COMPILE:
         return COMPILE
-    what = "a short prompt runs eagerly, and so does each other kind of call until it comes again"
-    return Decision(Action.EAGER_CALL, f"{function} is large and is called by a library, so {what}")
+    return Decision(Action.EAGER_CALL, f"a short prompt runs in Python, since it would not repay compiling {function}")
 
 
 def is_worth_inlining(multiplications: int, calls: int, is_rerun: bool) -> bool:

@@ -1,4 +1,4 @@
-"""Sizes that can be seen to vary are symbols from the first compile, and a call that may not come again waits."""
+"""Sizes that can be seen to vary are symbols from the first compile, and a large model's prompt runs in Python."""
 
 import types
 
@@ -97,9 +97,9 @@ class Decoder(nn.Module):
 
 
 @torch.no_grad()
-def generate(model, file=__file__):
+def generate(model, file=__file__, length=5, dtype=torch.float32):
     cache = types.SimpleNamespace(layers=[types.SimpleNamespace(keys=None, seen=0) for _ in range(4)])
-    namespace = {"model": model, "cache": cache, "x": torch.linspace(0, 1, 15).view(1, 5, 3)}
+    namespace = {"model": model, "cache": cache, "x": torch.linspace(0, 1, 3 * length, dtype=dtype).view(1, length, 3)}
     exec(compile("for _ in range(6): x = model(x, cache)", file, "exec"), namespace)
     return namespace["x"], [each.keys for each in cache.layers]
 
@@ -111,14 +111,14 @@ def test_a_cache_that_appears_after_a_prompt_is_expected_to_grow():
 
 
 @pytest.mark.falls_back("limit")
-def test_a_librarys_large_model_compiles_one_block_and_only_for_the_call_that_comes_again(monkeypatch):
+def test_a_librarys_large_model_compiles_one_block_and_not_for_its_prompt(monkeypatch):
     monkeypatch.setattr(limits, "WEIGHTS_OF_A_LARGE_MODEL", 10)
     monkeypatch.setattr(limits, "MULTIPLICATIONS_WORTH_A_REGION", 1)
     model = Decoder()
     torch.testing.assert_close(generate(jitnb.compile(model), "/site-packages/driver.py"), generate(model))
     facts = jitnb.report().to_dict()
     assert [graph["calls"] for graph in facts["graphs"]] == [20, 5] and not facts["recompiles"]
-    assert "until it comes again" in facts["fallbacks"][0]["reason"]
+    assert "a short prompt" in facts["fallbacks"][0]["reason"]
 
 
 @pytest.mark.falls_back("limit")
@@ -131,6 +131,39 @@ def test_a_prompt_that_ran_eagerly_does_so_every_time(monkeypatch):
     assert [graph["calls"] for graph in jitnb.report().to_dict()["graphs"]] == [15]
 
 
-@pytest.mark.parametrize(("weights", "tokens", "waits"), [(10**6, 20, False), (10**8, 20, True), (10**8, 2000, False)])
-def test_only_a_large_models_short_call_waits(weights, tokens, waits):
-    assert (policy.for_librarys_call("model", weights, tokens).action is policy.Action.EAGER_CALL) == waits
+@pytest.mark.falls_back("limit")
+def test_a_prompts_half_precision_layers_are_compiled_once_for_every_length(monkeypatch):
+    monkeypatch.setattr(limits, "WEIGHTS_OF_A_LARGE_MODEL", 10)
+    monkeypatch.setattr(limits, "WEIGHTS_OF_A_SLOW_LAYER", 9)
+    model = Decoder().bfloat16()
+    model.last = nn.Linear(3, 3).bfloat16()
+    model.register_forward_hook(lambda self, args, result: self.last(result))
+    for layer in model.layers:
+        layer.inner = nn.Linear(3, 3).bfloat16()
+        layer.register_forward_pre_hook(lambda self, args: (self.inner(args[0]), args[1]))
+    compiled = jitnb.compile(model)
+    for length in (5, 7, 5):
+        got, want = (generate(each, "/site-packages/driver.py", length, torch.bfloat16) for each in (compiled, model))
+        torch.testing.assert_close(got, want)
+    graphs = jitnb.report().to_dict()["graphs"]
+    assert [each["calls"] for each in graphs if each["name"].startswith("Linear")] == [12, 3]  # long rows, and one row
+
+
+def test_a_librarys_other_calls_are_compiled_at_once_and_for_texts_of_any_length(monkeypatch):
+    monkeypatch.setattr(limits, "WEIGHTS_OF_A_LARGE_MODEL", 10)
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Tanh())
+    namespace = {"model": jitnb.compile(model)}
+    for length in (5, 7):
+        namespace["ids"] = ids = torch.arange(length)[None]
+        with torch.no_grad():
+            torch.testing.assert_close(
+                eval(compile("model(ids)", "/site-packages/driver.py", "eval"), namespace), model(ids)
+            )
+    assert [graph["calls"] for graph in jitnb.report().to_dict()["graphs"]] == [2]
+
+
+@pytest.mark.parametrize(
+    ("weights", "tokens", "is_eager"), [(10**6, 20, False), (10**8, 20, True), (10**8, 2000, False)]
+)
+def test_only_a_large_models_short_prompt_runs_in_python(weights, tokens, is_eager):
+    assert (policy.for_prompt("model", weights, tokens).action is policy.Action.EAGER_CALL) == is_eager

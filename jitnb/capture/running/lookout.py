@@ -35,34 +35,23 @@ class Lookout:
         self.forecast = Forecast()
         self._outlines: deque[Outline] = deque(maxlen=limits.SEGMENTS_KEPT)  # of the arguments of those calls
         self._counts: dict[tuple[Position, str], int] = {}  # the int attributes among the arguments of the last
-        self._prompts: set[frozenset[Position]] = set()  # where the tensors are in calls that a cache has followed
 
-    def meet(self, state: Sequence[object]) -> bool:
-        """Compare a call's arguments with earlier ones. True if it is the first of its kind, or a prompt.
-
-        Prompts are all treated alike, so that a seeded `generate` gives the same text each time that it is called.
-        """
-        outline = _outline(tuple(state))
+    def meet(self, state: Sequence[object]) -> None:
+        """Compare a call's arguments with earlier ones."""
+        outline, counts = _outline(tuple(state)), _counts(tuple(state))
         alike = [each for each in self._outlines if each.keys() == outline.keys()]
         self._note_differences([*alike[-1:], outline])
-        has_cache = bool(not alike and self._outlines and self._note_caches(self._outlines[-1], outline))
-        counts = _counts(tuple(state))
-        if has_cache:
-            self._prompts.add(frozenset(self._outlines[-1]))
+        if not alike and self._outlines and self._note_caches(self._outlines[-1], outline):
             self.forecast.counters = {
                 (name, n) for (at, name), n in counts.items() if self._counts.get((at, name), n) != n
             }
         self._outlines.append(outline)
         self._counts = counts
-        return frozenset(outline) in self._prompts or not (alike or has_cache)
-
-    @property
-    def tokens(self) -> int:
-        """The elements of the largest matrix that the last call was given: for a language model, its tokens."""
-        return max((shape[0] * shape[1] for shape in self._outlines[-1].values() if len(shape) == 2), default=0)
 
     def look_around(self, state: Sequence[object]) -> None:
         """Look at the data that the code is about to be given, and at what the loops around the call have in store."""
+        if _is_a_librarys_inference():
+            self._note_texts(state)
         for _, value in _reachable((tuple(state), _globals_of(state[0]) if state else ())):
             if type(value) is dict:
                 self._note_padding(value)
@@ -74,6 +63,16 @@ class Lookout:
                     self._note_differences([_outline(each) for each in ahead])
                 elif type(data) is DataLoader and data.batch_size and not data.drop_last:
                     self._note_batches(_length_of(data.dataset), data.batch_size)
+
+    def _note_texts(self, state: Sequence[object]) -> None:
+        """Rows of integers that a library passes for inference are tokens, and the next text has another length."""
+        integers = [
+            each for _, each in _reachable(tuple(state)) if _is_plain_tensor(each) and each.dtype in _MASK_DTYPES
+        ]
+        lengths = {each.shape[1] for each in integers if each.dim() == 2} - {1}
+        for each in integers:
+            if each.dim() and each.shape[-1] in lengths:
+                self.forecast.expect(each.shape, {each.dim() - 1: ("the length of a text", each.shape[-1])})
 
     def _note_slices(self, head: list[Any]) -> None:
         """A loop over `range(0, len(data), 32)` or `data.split(32)`."""
@@ -121,7 +120,18 @@ class Lookout:
                     self.forecast.expect(mask.shape[:1], {0: "the rows of a batch"})
 
 
-def is_called_by_a_library() -> bool:
+def tokens_of_prompt(state: Sequence[Any]) -> int:
+    """A *prompt* is a library's call for inference with rows of tokens and an empty cache. Other calls give 0."""
+    values = [*state[1], *state[2].values()]
+    holders = (each for each in values if "__dict__" in dict(_parts(each)))
+    is_empty = lambda holder: not any(len(shape) > 1 and all(shape) for shape in _outline(holder).values())
+    rows = [each.shape[0] * each.shape[1] for each in values if _is_plain_tensor(each) and each.dim() in (2, 3)]
+    return max(rows) if rows and any(map(is_empty, holders)) and _is_a_librarys_inference() else 0
+
+
+def _is_a_librarys_inference() -> bool:
+    if torch.is_grad_enabled():
+        return False
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
     return is_third_party_file(next((each for each in files if not (is_our_file(each) or is_torch_file(each))), ""))
 

@@ -34,7 +34,7 @@ from jitnb.capture.running.debuggers import line_watcher
 from jitnb.capture.running.diversions import Handover
 from jitnb.capture.running.enumerations import adopt_enumerations
 from jitnb.capture.running.jumps import MISS, THROW, Jump
-from jitnb.capture.running.lookout import Lookout, is_called_by_a_library
+from jitnb.capture.running.lookout import Lookout, tokens_of_prompt
 from jitnb.capture.running.misses import Miss, explain, nearest_miss, outcome_of
 from jitnb.capture.running.payoff import Ledger, Resting, work_of
 from jitnb.capture.running.points import LoopHead, NativeCall, OptimizerSteps, Point, Redo
@@ -218,9 +218,11 @@ class CapturedProgram:
             with room_to_compile(), clock_stopped(), _COMPILING.held(), self.unit.timing(), compile_in_progress():
                 if point.segments is not tried:  # another thread has been here
                     return Jump(point, state)
-                if self._waits_for_a_repeat(point, state):
+                if self._is_a_short_prompt(point, state):
                     self.unit.eager_runs += 1
-                    return Jump(self.eagerly, state)
+                    return Jump(
+                        Natively(Handover(EagerRun(self.unit), self.regions and self.regions.slow_layers)), state
+                    )
                 segment = call_with_room(_detached, partial(self._segment_for, point), state)
         except GraphBreakError as error:
             return Jump(THROW, (error.with_traceback(None),))
@@ -277,15 +279,16 @@ class CapturedProgram:
             point.add(segment)
         return segment
 
-    def _waits_for_a_repeat(self, point: Point, state: Sequence[Any]) -> bool:
-        if point is not self.root.entry or not self.is_transparent or point.refusals or point.is_broken:
+    def _is_a_short_prompt(self, point: Point, state: Sequence[Any]) -> bool:
+        """The answer depends on this call alone, so a seeded `generate` gives the same text each time."""
+        if point is not self.root.entry or not self.is_transparent or point.is_broken or foreign_mode():
             return False
-        if foreign_mode() or not self.lookout.meet(state):
-            return False
+        if not point.refusals:
+            self.lookout.meet(state)
         model = getattr(state[0], "__self__", None) if type(state[0]) is MethodType else state[0]
-        if not issubclass(type(model), nn.Module) or self._is_demanded or not is_called_by_a_library():
+        if not issubclass(type(model), nn.Module) or self._is_demanded or not (tokens := tokens_of_prompt(state)):
             return False
-        decision = policy.for_librarys_call(self.name, count_weights(model), self.lookout.tokens)
+        decision = policy.for_prompt(self.name, count_weights(model), tokens)
         if decision.action is Action.EAGER_CALL:
             self._fall_back("limit", decision.reason, self.unit.origin)
         return decision.action is Action.EAGER_CALL

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
-from jitnb.capture import policy
+from jitnb.capture import limits, policy
 from jitnb.capture.breaks import RegionBreak
+from jitnb.capture.handlers.regions import parameters_of
 from jitnb.capture.markers import RegionSettings
 from jitnb.capture.running.jumps import Jump, follow
 from jitnb.capture.running.misses import Miss, explain
@@ -22,8 +24,10 @@ from jitnb.capture.running.points import NativeCall, Point
 from jitnb.capture.running.program import CapturedProgram
 from jitnb.capture.running.segments import Segment
 from jitnb.capture.tracing.frames import entry_shape
+from jitnb.journal.timesheet import Activity, Watcher, doing
 from jitnb.journal.units import INLINED, RegionRecord
 
+_HALF_TYPES = (torch.bfloat16, torch.float16)
 _CALLS_WITH_NEW_VERSIONS = 4  # so many times `max_reuse_entries` are kept in all, for other shapes and modes
 
 
@@ -33,6 +37,7 @@ class Regions:
     def __init__(self, caller: CapturedProgram) -> None:
         self.caller = caller
         self.bodies: dict[Any, Body] = {}
+        self.slow_layers = SlowLayers(self)
         self.is_rerun = False  # whether the caller's cell has been run again since it first called a region
 
     def call_site(self, cause: RegionBreak, call: NativeCall) -> Any:
@@ -41,7 +46,7 @@ class Regions:
     def body(self, site: _CallSite, reuse_hash: int | None) -> Body:
         key = site.name, repr(site.settings.options), reuse_hash
         if key not in self.bodies:
-            self.bodies[key] = Body(self.caller, site.name, site.settings, site.is_one_of_many)
+            self.bodies[key] = Body(self.caller, site.name, site.settings, site.is_one_of_many, self.caller.watcher)
         return self.bodies[key]
 
     def has_room(self, name: str, limit: int) -> bool:
@@ -63,11 +68,16 @@ class Regions:
 class Body(CapturedProgram):
     """A region's compiled code. Its graphs and breaks are entered in its caller's unit."""
 
-    def __init__(self, caller: CapturedProgram, name: str, settings: RegionSettings, is_one_of_many: bool) -> None:
+    def __init__(
+        self,
+        caller: CapturedProgram,
+        name: str,
+        settings: RegionSettings,
+        is_one_of_many: bool,
+        watcher: Watcher | None,
+    ) -> None:
         options = dataclasses.replace(caller.options, **dict(settings.options))
-        super().__init__(
-            caller.unit, options, caller.journal, caller.compile_graph, caller.step_optimizer, caller.watcher
-        )
+        super().__init__(caller.unit, options, caller.journal, caller.compile_graph, caller.step_optimizer, watcher)
         self.name = self.subject = name
         self.is_repeated = is_one_of_many or caller.is_repeated
         self.regions, self.ledger, self.root = Regions(self), caller.ledger, caller.root
@@ -85,6 +95,52 @@ class Body(CapturedProgram):
     def report_recompile(self, miss: Miss, segment: Segment, seconds: float) -> None:
         if self.site is None or self.site.has_run:  # a layer that differs from the last is no recompile
             super().report_recompile(miss, segment, seconds)
+
+
+class SlowLayers:
+    """The watcher of a prompt, which runs in Python. It makes regions of layers with large half-precision matrices.
+
+    ATen multiplies those slowly on most processors. Such a layer compiles in a moment, and for prompts of any length.
+    """
+
+    def __init__(self, regions: Regions) -> None:
+        self._regions = regions
+
+    def entry_of(self, module: nn.Module) -> Callable[..., object] | None:
+        if isinstance(module, nn.Embedding) or any(each is not None for each in nn.Module.children(module)):
+            return None
+        weights = [each for each in parameters_of(module) if each.is_cpu and each.dtype in _HALF_TYPES]
+        if sum(each.numel() for each in weights if each.dim() == 2) < limits.WEIGHTS_OF_A_SLOW_LAYER:
+            return None
+        if type(module).__call__ is not nn.Module.__call__:  # it has run by now, and must not run again
+            return None
+        caller, bodies, name = self._regions.caller, self._regions.bodies, type(module).__name__
+        if (key := (name, *(each.shape for each in weights))) not in bodies:
+            settings = RegionSettings(options=(("dynamic", caller.options.dynamic is not False),))
+            bodies[key] = Body(caller, name, settings, is_one_of_many=True, watcher=None)
+            bodies[key].subject = "self"
+
+        def run(*args: object, **kwargs: object) -> object:
+            __tracebackhide__ = True
+            with doing(Activity(caller.unit)):
+                result = follow(Jump(bodies[key].entry, (module, args, kwargs)))
+            if type(result) is Jump:
+                raise result.state[0]
+            return result
+
+        return run
+
+    def resting_unit(self, module: nn.Module) -> None:
+        return None
+
+    def gains(self) -> bool:
+        return False
+
+    def compiled(self, value: object) -> object:
+        return value
+
+    def step(self, optimizer: object, closure: object) -> None:
+        return None
 
 
 class _CallSite:
