@@ -38,6 +38,28 @@ def many(count, *shape):
     return lambda: [torch.randn(shape) for _ in range(count)]
 
 
+def complexes(*shape):
+    return partial(torch.randn, shape, dtype=torch.complex64)
+
+
+def channels_last(*shape):
+    return lambda: torch.randn(shape).contiguous(memory_format=torch.channels_last)
+
+
+def chances(*shape):
+    return lambda: (3 * torch.randn(shape)).softmax(-1)
+
+
+def flags(*shape):
+    return whole(2, *shape, dtype=torch.bool)
+
+
+def nucleus(logits):
+    ranked, order = logits.sort(descending=True)
+    is_dropped = ranked.softmax(-1).cumsum(-1) > 0.9
+    return logits.masked_fill(is_dropped.scatter(1, order, is_dropped), -100)
+
+
 def standardise(x):
     return (x - x.mean(0)) / x.std(0)
 
@@ -77,6 +99,47 @@ PROGRAMS = {
     "pixel shuffle": Program(lambda x: F.pixel_shuffle(x, 3), [(3, 27, 83, 85)]),
     "reflection": Program(lambda x: F.pad(x, (3, 3, 3, 3), "reflect"), [(5, 13, 91, 93)]),
     "one hot": Program(lambda y: F.one_hot(y, 37).float(), [whole(37, 15013)]),
+    "transpose": Program(lambda x: x.T.contiguous(), [(701, 1013)], trains=True),
+    "transpose, bytes": Program(lambda x: x.T.contiguous(), [whole(256, 1401, 1013, dtype=torch.uint8)]),
+    "transpose, bfloat16": Program(lambda x: x.T.contiguous(), [typed(torch.bfloat16, 701, 1013)]),
+    "split heads": Program(lambda x: x.transpose(1, 2).contiguous(), [(7, 197, 6, 52)]),
+    "copy": Program(torch.clone, [(500009,)]),
+    "zeros": Program(torch.zeros_like, [(500009,)]),
+    "roll": Program(lambda x: x.roll((3, -5), (1, 2)), [(7, 57, 59, 23)], trains=True),
+    "zero padding": Program(lambda x: F.pad(x, (1, 2, 1, 2)), [(5, 43, 45, 47)], trains=True),
+    "edge padding": Program(lambda x: F.pad(x, (2, 2, 2, 2), "replicate"), [(5, 43, 27, 29)], trains=True),
+    "circular padding": Program(lambda x: F.pad(x, (1, 1, 1, 1), "circular"), [(5, 13, 91, 93)], trains=True),
+    "reflection, trained": Program(lambda x: F.pad(x, (1, 1, 1, 1), "reflect"), [(5, 33, 61, 63)], trains=True),
+    "differences": Program(torch.diff, [(701, 1013)], trains=True),
+    "masked fill": Program(lambda x, m: x.masked_fill(m, 0), [(701, 1013), flags(701, 1013)], trains=True),
+    "outer product": Program(torch.outer, [(701,), (1013,)], trains=True),
+    "gated unit": Program(F.glu, [(2003, 302)], trains=True),
+    "PReLU": Program(F.prelu, [(7, 35, 43, 47), (35,)], trains=True),
+    # Integers, bools, half types and complex numbers
+    "logic": Program(lambda x, y: x & ~y, [flags(2000003), flags(2000003)]),
+    "compare": Program(torch.gt, [(701, 1013), (701, 1013)]),
+    "hash": Program(lambda x: (x * 2654435761 >> 7) ^ x, [whole(10**6, 300007)]),
+    "integer product": Program(torch.mul, [whole(999, 300007), whole(999, 300007)]),
+    "floor division": Program(lambda x: x // 7, [whole(10**6, 300007)]),
+    "floats to integers": Program(lambda x: x.long(), [(500009,)]),
+    "integers to floats": Program(lambda x: x.float(), [whole(10**6, 500009)]),
+    "floats to bytes": Program(lambda x: (x * 255).clamp(0, 255).byte(), [(500009,)]),
+    "sum of integers": Program(lambda x: x.sum(1), [whole(99, 701, 1013)]),
+    "largest integer": Program(torch.max, [whole(10**6, 500009)]),
+    "count of flags": Program(torch.sum, [flags(2000003)]),
+    "all, columns": Program(lambda x: x.all(0), [flags(1409, 2027)]),
+    "to bfloat16": Program(lambda x: x.bfloat16(), [(700001,)]),
+    "add, float16": Program(torch.add, [typed(torch.float16, 700001), typed(torch.float16, 700001)]),
+    "add, bfloat16": Program(torch.add, [typed(torch.bfloat16, 700001), typed(torch.bfloat16, 700001)]),
+    "relu, bfloat16": Program(F.relu, [typed(torch.bfloat16, 700001)], trains=True),
+    "sum, bfloat16": Program(lambda x: x.sum(1), [typed(torch.bfloat16, 701, 1013)]),
+    "softmax, bfloat16": Program(lambda x: x.softmax(1), [typed(torch.bfloat16, 701, 1013)], trains=True),
+    "layer norm, float16": Program(lambda x: F.layer_norm(x, (771,)), [typed(torch.float16, 701, 771)], trains=True),
+    "complex product": Program(torch.mul, [complexes(301, 1013), complexes(301, 1013)]),
+    "complex add": Program(torch.add, [complexes(301, 1013), complexes(301, 1013)]),
+    "complex sum": Program(torch.sum, [complexes(500009)]),
+    "complex sum of rows": Program(lambda x: x.sum(1), [complexes(501, 1013)]),
+    "complex magnitude": Program(torch.abs, [complexes(300007)]),
     # Joining
     "cat of 2": Program(lambda x, y: torch.cat([x, y], 1), [(2003, 151), (2003, 77)]),
     "cat of 30": Program(lambda xs: torch.cat(xs, 1), [many(30, 503, 19)]),
@@ -85,6 +148,8 @@ PROGRAMS = {
     "stack of 1,000": Program(lambda xs: torch.stack(xs).mean(0), [many(1000, 75)], is_one_graph=False),
     "stack of 3, innermost": Program(lambda xs: torch.stack(xs, -1), [many(3, 401, 403)]),
     "stack of 13, innermost": Program(lambda xs: torch.stack(xs, -1), [many(13, 40009)]),
+    "stack of 13": Program(torch.stack, [many(13, 211, 203)]),
+    "stack of 40 small": Program(torch.stack, [many(40, 7, 33)]),
     # Reductions
     "sum": Program(torch.sum, [(1500007,)]),
     "sum of short rows": Program(lambda x: x.sum(1), [(100003, 9)]),
@@ -97,6 +162,16 @@ PROGRAMS = {
     "largest in rows": Program(lambda x: x.amax(1), [(701, 1013)]),
     "largest in columns": Program(lambda x: x.amax(0), [(20011, 43)]),
     "argmax": Program(lambda x: x.argmax(1), [(20011, 37)]),
+    "argmax of one row": Program(lambda x: x.argmax(-1), [(1, 50257)]),
+    "argmax of channels": Program(lambda x: x.argmax(1), [(3, 21, 97, 101)]),
+    "largest and its place": Program(lambda x: x.max(1).values, [(701, 1013)], trains=True),
+    "product of rows": Program(lambda x: x.prod(1), [(50021, 13)]),
+    "mean of images": Program(lambda x: x.mean((2, 3)), [(17, 509, 7, 7)], trains=True),
+    "mean of channels": Program(lambda x: x.mean((0, 2, 3)), [(17, 67, 23, 25)]),
+    "log of sum of exponentials": Program(lambda x: x.logsumexp(1), [(20011, 13)], trains=True),
+    "cosine similarity": Program(F.cosine_similarity, [(3001, 131), (3001, 131)], trains=True),
+    "distances": Program(lambda x, y: torch.cdist(x, y, 1), [(301, 19), (403, 19)]),
+    "mean squared error": Program(F.mse_loss, [(701, 1013), (701, 1013)], trains=True),
     "norm": Program(lambda x: x.norm(dim=1), [(5003, 131)]),
     "variance": Program(torch.var, [(900001,)]),
     "dot": Program(torch.dot, [(700001,), (700001,)]),
@@ -109,8 +184,15 @@ PROGRAMS = {
     "softmax of one row": Program(lambda x: x.softmax(0), [(50257,)]),
     "layer norm": Program(lambda x, w: F.layer_norm(x, (77,), w, w), [(7001, 77), (77,)], trains=True),
     "group norm": Program(lambda x, w: F.group_norm(x, 5, w, w), [(7, 35, 43, 47), (35,)], trains=True),
+    "group norm, forward": Program(lambda x, w: F.group_norm(x, 5, w, w), [(7, 35, 43, 47), (35,)]),
+    "instance norm": Program(F.instance_norm, [(7, 35, 43, 47)], trains=True),
+    "layer norm, forward": Program(lambda x, w: F.layer_norm(x, (771,), w, w), [(701, 771), (771,)]),
     "batch norm": Program(lambda x, w: F.batch_norm(x, None, None, w, w, True), [(3001, 203), (203,)], trains=True),
     "running sum": Program(lambda x: x.cumsum(0), [(701, 1013)]),
+    "running sum of rows": Program(lambda x: x.cumsum(1), [(701, 1013)], trains=True),
+    "running sum of one row": Program(lambda x: x.cumsum(1), [(1, 50257)]),
+    "running count": Program(lambda x: x.cumsum(1), [flags(701, 513)]),
+    "running maximum": Program(lambda x: x.cummax(1).values, [(301, 1013)]),
     "nbody": Program(nbody, [(769, 3), (769,)]),
     "nbody, symbolic": Program(nbody, [(769, 3), (769,)], symbolic=True),
     "softmax, symbolic": Program(lambda x: x.softmax(1), [(70001, 7)], symbolic=True),
@@ -122,6 +204,33 @@ PROGRAMS = {
     "add at rows": Program(lambda x, i: x.new_zeros(997, 45).index_add(0, i, x), [(15013, 45), whole(997, 15013)]),
     "histogram": Program(lambda x, i: x.new_zeros(251).scatter_add(0, i, x), [(200003,), whole(251, 200003)]),
     "cross entropy": Program(F.cross_entropy, [(20011, 23), whole(23, 20011)], trains=True),
+    "gather, forward": Program(lambda x, i: x.gather(1, i), [(503, 1013), whole(1013, 503, 307)]),
+    "gather from columns": Program(lambda x, i: x.gather(0, i), [(503, 1013), whole(503, 207, 1013)], trains=True),
+    "one of each row": Program(lambda x, i: x[torch.arange(len(i)), i], [(20011, 23), whole(23, 20011)], trains=True),
+    "table lookup": Program(lambda x, i: x[i], [(251,), whole(251, 300007)], trains=True),
+    "embedding": Program(F.embedding, [whole(5003, 31, 129), (5003, 100)], trains=True),
+    "wide rows by index": Program(lambda x, i: x.index_select(0, i), [(2003, 771), whole(2003, 701)]),
+    "scatter": Program(lambda x, i, y: x.scatter(1, i, y), [(503, 1013), whole(1013, 503, 307), (503, 307)]),
+    "add at columns": Program(lambda x, i: x.new_zeros(301, 97).index_add(1, i, x), [(301, 1013), whole(97, 1013)]),
+    "add at places": Program(
+        lambda x, i, j: x.new_zeros(61, 67).index_put((i, j), x, True), [(100003,), whole(61, 100003), whole(67, 100003)]
+    ),
+    "largest in segments": Program(
+        lambda x, i: x.new_zeros(997, 45).scatter_reduce(0, i[:, None].expand_as(x), x, "amax"),
+        [(5003, 45), whole(997, 5003)],
+    ),
+    "buckets": Program(lambda x: torch.bucketize(x, torch.linspace(-3, 3, 101)), [(200003,)]),
+    # Sorting and sampling
+    "top 50 of a vocabulary": Program(lambda x: x.topk(50).indices, [(1, 50257)]),
+    "top 5 of rows": Program(lambda x: x.topk(5).values, [(257, 1000)], trains=True),
+    "top 2 of short rows": Program(lambda x: x.topk(2).indices, [(5003, 8)]),
+    "top 50, bfloat16": Program(lambda x: x.topk(50).indices, [typed(torch.bfloat16, 3, 50257)]),
+    "sort of a vocabulary": Program(lambda x: x.sort(descending=True).indices, [(1, 50257)]),
+    "sort of short rows": Program(lambda x: x.sort().values, [(2003, 37)]),
+    "sort of integers": Program(torch.argsort, [whole(5003, 100003)]),
+    "nucleus": Program(nucleus, [(1, 50257)]),
+    "draw from a vocabulary": Program(lambda p: torch.multinomial(p, 1), [chances(1, 50257)]),
+    "draw from short rows": Program(lambda p: torch.multinomial(p, 1), [chances(33, 65)]),
     # Images
     "max pool": Program(lambda x: F.max_pool2d(x, 3, 2, 1), [(5, 23, 75, 77)], trains=True),
     "average pool": Program(lambda x: F.avg_pool2d(x, 2), [(5, 23, 75, 77)], trains=True),
@@ -129,6 +238,15 @@ PROGRAMS = {
     "nearest": Program(lambda x: F.interpolate(x, scale_factor=2), [(5, 23, 37, 39)], trains=True),
     "bilinear": Program(lambda x: F.interpolate(x, (211, 307), mode="bilinear"), [(3, 3, 97, 101)], trains=True),
     "patches": Program(lambda x: F.unfold(x, 3, padding=1), [(3, 13, 41, 43)]),
+    "max pool, channels last": Program(lambda x: F.max_pool2d(x, 2), [channels_last(5, 23, 75, 77)], trains=True),
+    "max pool, 1-d": Program(lambda x: F.max_pool1d(x, 3), [(17, 23, 1013)]),
+    "wide average pool": Program(lambda x: F.avg_pool2d(x, 5, 1, 2), [(5, 13, 45, 47)], trains=True),
+    "bilinear, shrinking": Program(lambda x: F.interpolate(x, (97, 101), mode="bilinear"), [(3, 3, 411, 407)]),
+    "bilinear, channels last": Program(
+        lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), [channels_last(3, 35, 37, 39)], trains=True
+    ),
+    "nearest, shrinking": Program(lambda x: F.interpolate(x, (97, 101)), [(3, 7, 211, 307)]),
+    "linear, 1-d": Program(lambda x: F.interpolate(x, 3001, mode="linear"), [(7, 13, 1013)]),
     # Products
     "thin product": Program(torch.mm, [(50021, 7), (7, 5)], trains=True),
     "matrix by vector": Program(torch.mv, [(1201, 1013), (1013,)]),
@@ -163,6 +281,12 @@ def stepper(fn, program, arguments):
     return lambda: [(result := fn(*arguments)).detach(), *torch.autograd.grad(result, floats, upstream)]
 
 
+def seeded(step):
+    """The step's results, from one seed and in a type that has a norm."""
+    torch.manual_seed(1)
+    return [tensor.to(torch.promote_types(tensor.dtype, torch.float64)) for tensor in step()]
+
+
 def measure(program, peers):
     """The seconds of jitnb's first call, and of each contender's later ones."""
     harness.reset()
@@ -172,9 +296,9 @@ def measure(program, peers):
     contenders = {name: harness.compiler(name)(call, dynamic=program.symbolic) for name in (*peers, "jitnb")}
     steps = {name: stepper(fn, program, arguments) for name, fn in {"eager": call, **contenders}.items()}
     start = time.perf_counter()
-    results = steps["jitnb"]()
+    results = seeded(steps["jitnb"])
     first = time.perf_counter() - start
-    harness.require_eagers_results(*([tensor.double() for tensor in each] for each in (results, steps["eager"]())))
+    harness.require_eagers_results(results, seeded(steps["eager"]))
     facts = jitnb.report().to_dict()
     assert program.is_one_graph == bool(facts["graphs"] and not facts["breaks"] and not facts["fallbacks"])
     rounds = [[seconds_per_call(step) for step in steps.values()] for _ in range(3)]
