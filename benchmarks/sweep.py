@@ -213,7 +213,8 @@ PROGRAMS = {
     "scatter": Program(lambda x, i, y: x.scatter(1, i, y), [(503, 1013), whole(1013, 503, 307), (503, 307)]),
     "add at columns": Program(lambda x, i: x.new_zeros(301, 97).index_add(1, i, x), [(301, 1013), whole(97, 1013)]),
     "add at places": Program(
-        lambda x, i, j: x.new_zeros(61, 67).index_put((i, j), x, True), [(100003,), whole(61, 100003), whole(67, 100003)]
+        lambda x, i, j: x.new_zeros(61, 67).index_put((i, j), x, True),
+        [(100003,), whole(61, 100003), whole(67, 100003)],
     ),
     "largest in segments": Program(
         lambda x, i: x.new_zeros(997, 45).scatter_reduce(0, i[:, None].expand_as(x), x, "amax"),

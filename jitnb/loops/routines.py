@@ -139,3 +139,12 @@ class Scan(Routine):
     source: BufferView  # (batch, rows, columns), contiguous; floats or int64
     out: BufferView  # the same
     op: str  # "sum" or "prod"
+
+
+@dataclass(eq=False)
+class Ranking(Routine):
+    """The places of each row's smallest keys. Equal keys come in the order that eager's `sort` or `topk` gives them."""
+
+    keys: BufferView  # (rows, length), contiguous; int32 or int64
+    out: BufferView  # (rows, count), contiguous; int64
+    method: str  # "sort", for whole rows; "select and sort"; or "select", which leaves them in no useful order

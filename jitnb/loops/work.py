@@ -45,6 +45,8 @@ def flops(step: Step, hints: Hints) -> int:
             return 2 * _count(step.gradient.shape + step.out.shape[1:], hints)
         case routines.Scan():
             return _count(step.out.shape, hints)
+        case routines.Ranking():
+            return _count(step.keys.shape, hints)
         case routines.Attention():
             return (2 if step.is_causal else 4) * _count((*step.query.shape, step.key.shape[2]), hints)
         case routines.AttentionGradient():

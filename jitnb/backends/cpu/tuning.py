@@ -70,6 +70,7 @@ CUT_AXIS_TURNS = 8  # an axis with fewer gives too few chunks
 
 THREADED_WORK = 1 << 18  # multiply-adds, below which waking threads and sending them the operands does not pay
 THREADED_COPY = 1 << 14  # the same, in elements moved
+THREADED_RANKING = 1 << 11  # the same, in elements sorted
 PIXEL_OVERHEAD, SCORE_OVERHEAD = 16, 8  # copying a convolution's input, and a softmax, counted as multiply-adds
 
 # Matmul
@@ -112,3 +113,7 @@ SUMMED_PIXELS, SUMMED_COLUMNS = 256, 64  # of the gradient that is packed for on
 SUMMED_ROWS = 576  # inputs times taps of that product, whose sums stay in the L2 cache
 COPIED_INPUTS = 8  # channels of the weight's gradient for which one task adds up the bands' sums
 KEY_BLOCK = 128  # keys whose scores exist at once, to stay in the L1 cache
+
+# Sorting
+
+MOST_PICKED_BY_PASSES = 12  # of a top-k; two passes over a short row for each beat partitioning it

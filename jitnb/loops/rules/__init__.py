@@ -16,6 +16,7 @@ from jitnb.loops.rules import (  # noqa: F401
     scans,
     scattering,
     small_matrices,
+    sorting,
     views,
     windows,
 )

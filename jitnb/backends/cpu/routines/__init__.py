@@ -1,4 +1,4 @@
-"""Hand-scheduled code for matmul, convolution, attention and scans. `operands.py` explains drivers and leaves."""
+"""Hand-scheduled code for matmul, convolution, attention, scans and sorts. `operands.py` explains drivers and leaves."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from jitnb.backends.cpu.routines.convolution import emit_convolution
 from jitnb.backends.cpu.routines.emptiness import unless_empty
 from jitnb.backends.cpu.routines.joint import emit_joint_matmul
 from jitnb.backends.cpu.routines.matmul import emit_matmul
+from jitnb.backends.cpu.routines.ranking import emit_ranking
 from jitnb.backends.cpu.routines.scan import emit_scan
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops import routines
@@ -23,6 +24,7 @@ _DRIVERS: dict[type[routines.Routine], Callable[[StepBuilder, Any], None]] = {
     routines.Attention: emit_attention,
     routines.AttentionGradient: emit_attention_gradient,
     routines.Scan: emit_scan,
+    routines.Ranking: emit_ranking,
 }
 
 

@@ -13,7 +13,7 @@ from jitnb.backends.cpu.openmp import is_outnumbered
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, stencil_of, tensors_of
 from jitnb.backends.cpu.routines.joint import is_worth_joining
 from jitnb.loops import work
-from jitnb.loops.routines import Attention, JointMatmul, Matmul, Routine, Scan
+from jitnb.loops.routines import Attention, JointMatmul, Matmul, Ranking, Routine, Scan
 from jitnb.loops.sizes import Hints, estimate
 
 _LEAST_EFFORT = 1 << 23  # below this, ATen could gain little more than it costs to call
@@ -21,7 +21,7 @@ _LARGE_SIDE = 512  # with three such sizes, an epilogue saves only a few hundred
 
 
 def is_implemented(routine: Routine, hints: Hints, machine: Processor) -> bool:
-    if isinstance(routine, Scan):  # ATen's scan takes one element at a time
+    if isinstance(routine, Scan | Ranking):  # ATen takes one element at a time
         return True
     if isinstance(routine, JointMatmul):
         return is_worth_joining(routine)
