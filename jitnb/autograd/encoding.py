@@ -18,6 +18,7 @@ from torch import fx
 from jitnb.autograd import views, writes
 from jitnb.graphs import expressions
 from jitnb.graphs.notes import annotate, notes
+from jitnb.graphs.operators import Draw
 from jitnb.torch_private import OpOverload, is_defined_in_python
 
 Json = Mapping[str, Any]
@@ -28,7 +29,7 @@ _HELPERS: dict[str, Callable[..., Any]] = {
     "write_strided": views.write_strided,
     "write_overlap": views.write_overlap,
 }
-_WRAPPERS: dict[str, Any] = {"draw": writes.Draw, "on_copies": writes.OnCopies}
+_WRAPPERS: dict[str, Any] = {"draw": Draw, "on_copies": writes.OnCopies}
 _NOT_PURE = {"from_file", "save", "_print", "set", "set_", "set_data"}  # they reach files, the terminal or raw storage
 _OUR_OPERATORS = {"whole_call", "whole_call_backward"}  # the others last only as long as their process
 _ENUMS = (torch.dtype, torch.layout, torch.memory_format)

@@ -21,7 +21,7 @@ from jitnb.autograd.nodes import aten, surely_equal, value
 from jitnb.autograd.plan import Decompositions
 from jitnb.errors import Unsupported
 from jitnb.graphs.notes import annotate
-from jitnb.graphs.operators import HIDDEN_WRITES, by_name, is_random
+from jitnb.graphs.operators import HIDDEN_WRITES, Draw, by_name, is_random
 from jitnb.graphs.readings import WITHOUT_MASKS, Reading, checked_size, is_mask
 from jitnb.graphs.tangents import NumberTangents
 from jitnb.torch_private import (
@@ -254,7 +254,7 @@ class AtenTracer(PureGraph, TorchDispatchMode):
         if op.overloadpacket is aten.bernoulli_:
             layout["dtype"] = torch.bool  # the same draws, and a mask that is cheap to save
         fake = torch.empty_strided(**layout)
-        self.write(tensor, self.emit_effect(writes.Draw(op), (*layout.values(), *args[1:]), kwargs, fake))
+        self.write(tensor, self.emit_effect(Draw(op), (*layout.values(), *args[1:]), kwargs, fake))
         return _forget_constant(tensor)
 
     def _dropout(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:

@@ -61,33 +61,6 @@ def new_results(results: object, written: list[torch.Tensor]) -> list[Any]:
     return [r for r in pytree.tree_leaves(results) if r is not None and not any(r is t for t in written)]
 
 
-@dataclass(frozen=True)
-class Draw:
-    """A random fill such as `bernoulli_`, on a new tensor.
-
-    The numbers land in memory order, so the tensor has the strides that eager's had. The operators' own pure
-    forms allocate a contiguous one, and would give another dropout mask for a transposed input.
-    """
-
-    op: OpOverload
-
-    @property
-    def __name__(self) -> str:
-        return f"draw_{self.op.overloadpacket.__name__.strip('_')}"
-
-    def __call__(
-        self,
-        size: list[int],
-        stride: list[int],
-        dtype: torch.dtype,
-        device: torch.device,
-        /,
-        *args: object,
-        **kwargs: object,
-    ) -> torch.Tensor:
-        return self.op(torch.empty_strided(size, stride, dtype=dtype, device=device), *args, **kwargs)
-
-
 def undoing_writes(graph: Callable[..., Any], written: list[int]) -> Callable[..., Any]:
     """`graph`, made to leave its inputs as they were if it raises."""
 

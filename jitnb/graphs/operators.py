@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -46,3 +47,30 @@ def by_name(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]
 def defaults_of(op: OpOverload) -> dict[str, Any]:
     """Every argument's name, in order, with its default or None."""
     return {each.name: each.default_value for each in schema_of(op).arguments}
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A random fill such as `bernoulli_`, on a new tensor.
+
+    The numbers land in memory order, so the tensor has the strides that eager's had. The operators' own pure
+    forms allocate a contiguous one, and would give another dropout mask for a transposed input.
+    """
+
+    op: OpOverload
+
+    @property
+    def __name__(self) -> str:
+        return f"draw_{self.op.overloadpacket.__name__.strip('_')}"
+
+    def __call__(
+        self,
+        size: list[int],
+        stride: list[int],
+        dtype: torch.dtype,
+        device: torch.device,
+        /,
+        *args: object,
+        **kwargs: object,
+    ) -> torch.Tensor:
+        return self.op(torch.empty_strided(size, stride, dtype=dtype, device=device), *args, **kwargs)

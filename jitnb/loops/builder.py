@@ -223,12 +223,20 @@ class Builder:
         self.emit(routine)
         self.products.update(view.buffer for view in routine.results)
 
-    def call(self, function: Callable[..., object], args: tuple, shape: Shape, dtype: torch.dtype) -> ir.BufferView:
+    def call(
+        self, function: Callable[..., object], args: tuple, shape: Shape, dtype: torch.dtype, draws: bool = False
+    ) -> ir.BufferView:
         """Add a library call that stands for only a part of the operator's work. It gives one new tensor."""
         result = self.allocate(shape, dtype)
         self.foreign.add(result.buffer)
-        self.emit(LibraryCall(function, args, {}, result, False, False))
+        self.emit(LibraryCall(function, args, {}, result, draws, False))
         return result
+
+    def take_back_draws(self, start: int) -> None:
+        """A rule has declined after adding the steps from `start` on. Nothing reads them, so let pruning drop them."""
+        for step in self.steps[start:]:
+            if isinstance(step, LibraryCall):
+                step.is_ordered = False
 
     def is_adding_to_product(self, formula: Formula) -> bool:
         """Whether it combines a routine's whole result with another tensor of that size.

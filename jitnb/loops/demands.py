@@ -41,7 +41,7 @@ def is_scalar(node: fx.Node) -> bool:
 
 def is_effect(node: fx.Node) -> bool:
     # Attention's rule declines any dropout.
-    return notes(node).is_effect or (is_random(node.target) and rule_for(node) is None)
+    return notes(node).is_effect or (is_random(node.target) and ((rule := rule_for(node)) is None or rule.draws))
 
 
 def _sums_outer_products(node: fx.Node, operand: fx.Node, owner: fx.Node) -> bool:

@@ -143,10 +143,11 @@ class _Translator:
                 self.owners[node] = self.owners[whole]
         else:
             self.sources[node] = self.builder.sources = self._sources_of(node)
-            rule = rule_for(node)
+            rule, earlier = rule_for(node), len(self.builder.steps)
             try:
                 self.values[node] = self._apply(rule, node)
             except Decline:
+                self.builder.take_back_draws(earlier)
                 self._call_library(node, rule)
                 return
             if is_view(node):
@@ -163,7 +164,9 @@ class _Translator:
     def _apply(self, rule: Rule | None, node: fx.Node) -> Any:
         recorded = value_of(node)
         results = [r for r in (recorded if isinstance(recorded, list | tuple) else [recorded]) if r is not None]
-        if rule is None or is_effect(node) or not results or not is_plain(results[0], self.symbols):
+        if rule is None or not results or not is_plain(results[0], self.symbols):
+            raise Decline
+        if is_effect(node) and not rule.draws:
             raise Decline
         builder, first = self.builder, results[0]
         if not builder.target.handles(first.device) or (not rule.is_view and overlaps_itself(first, self.symbols)):

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from jitnb.autograd.writes import Draw
 from jitnb.backends.cpu.cache import source_hash
 from jitnb.backends.cpu.effort import makes_long_calls, not_worth_optimising
 from jitnb.backends.cpu.launcher import launcher_text
@@ -23,8 +22,9 @@ from jitnb.backends.cpu.parts import Parts
 from jitnb.backends.cpu.routines import emit_routine, verdicts
 from jitnb.backends.cpu.runtime import NativeStep, load_runtime, make_launch, release_memory
 from jitnb.backends.cpu.step import Argument, SharedFunction, StepBuilder
-from jitnb.backends.cpu.twister import faster_bernoulli
+from jitnb.backends.cpu.twister import faster_draw
 from jitnb.errors import Unsupported
+from jitnb.graphs.operators import Draw
 from jitnb.journal.graphs import GraphRecord
 from jitnb.loops.ir import Buffer, Kernel, Step
 from jitnb.loops.likeness import Likeness, likeness, rebased
@@ -34,7 +34,6 @@ from jitnb.loops.sizes import Hints, estimate, points_of
 from jitnb.loops.target import BuiltRun, BuiltStep, Run, StoredStep, Target
 from jitnb.options import Options
 
-_BERNOULLI = Draw(torch.ops.aten.bernoulli_.float)
 # ATen gives a thread at least 32,768 elements. From this many, several of them outrun one thread's fused kernel.
 _MOST_POINTS_ALONE = 1 << 18
 _NOT_OPTIMISED = "; not optimised by LLVM, since it takes a tiny share of the graph's time\n"
@@ -70,7 +69,7 @@ class CpuTarget(Target):
         return verdicts.is_implemented(routine, hints, self._machine)
 
     def function_for(self, call: LibraryCall) -> Callable[..., Any]:
-        return faster_bernoulli(call.function) if call.function == _BERNOULLI else call.function
+        return faster_draw(call.function) if isinstance(call.function, Draw) else call.function
 
     def finish(self, call: Callable[..., Any], graph: fx.GraphModule, record: GraphRecord) -> Callable[..., Any]:
         note = f"kernels run on one thread, and big products are left to ATen: {NO_POOL}"

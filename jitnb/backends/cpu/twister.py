@@ -1,4 +1,4 @@
-"""Dropout masks: the ones that `bernoulli_` would draw from torch's generator, a vector at a time.
+"""Dropout masks and waiting times: what `bernoulli_` and `exponential_` would draw, a vector at a time.
 
 ATen steps its Mersenne Twister (Matsumoto and Nishimura, 1998) one word at a time, which can take a third of a training
 step. This borrows the generator's state, advances it in native code and hands it back. Nothing promises that a build of
@@ -12,26 +12,57 @@ import functools
 import math
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from jitnb.backends.cpu.builder import BOOL, I8, I32, I64, PTR, VOID, IrBuilder, Register
+from jitnb.backends.cpu import maths
+from jitnb.backends.cpu.builder import BOOL, F32, F64, I8, I32, I64, PTR, VOID, IrBuilder, Register
 from jitnb.backends.cpu.machine import Processor, host_machine
 from jitnb.backends.cpu.native import Compilation
+from jitnb.backends.cpu.step import STORED_TYPES
+from jitnb.graphs.operators import Draw
+from jitnb.loops.values import HALVES
+from jitnb.torch_private import OpOverload
 
 _WORDS, _LAG = 624, 397  # word k + 624 follows from words k, k + 1 and k + 397
 _LANES = 16
 # The state tensor, in 64-bit slots: the count of words left (plus 1), the next word's position, and the words.
 _LEFT, _NEXT, _FIRST_WORD = 1, 2, 3
-_FEWEST_ELEMENTS = 2048  # below this, moving the state costs more than is saved
+_FEWEST_ELEMENTS = 1024  # below this, moving the state costs more than is saved
 
 
-def twister_text(machine: Processor) -> str:
-    """A module that exports `jitnb_bernoulli(state, mask, count, threshold)`."""
-    b, words = IrBuilder(machine), I32.vector(_LANES)
-    with b.function("jitnb_bernoulli", [PTR, PTR, I64, I64], exported=True) as (state, mask, count, threshold):
-        stream, flags = b.stack(I32, 2 * _WORDS), b.stack(I8, _WORDS // 2)  # this block of words, and the next
+class Distribution(NamedTuple):
+    """Each element comes from one fraction of 53 bits, and from a number that the caller gives."""
+
+    op: OpOverload
+    dtype: torch.dtype
+    element_of: Callable[[Register, Register], Register]
+    default: float
+    most: float  # of that number. Eager refuses a larger one
+
+
+def _is_below(fraction: Register, probability: Register) -> Register:
+    b = fraction.builder
+    threshold = b.convert("fptosi", b.intrinsic("ceil", probability * 2.0**53), I64)
+    return b.convert("zext", fraction < threshold, I8)
+
+
+def _waiting_time(fraction: Register, rate: Register) -> Register:
+    """Our `log1p` may differ from the C library's in the last digits of a float64, which rounding all but hides."""
+    b = fraction.builder
+    return b.convert("fptrunc", -1.0 / rate * maths.log1p(b.convert("sitofp", fraction, F64) * -(2.0**-53)), F32)
+
+
+BERNOULLI = Distribution(torch.ops.aten.bernoulli_.float, torch.bool, _is_below, 0.5, 1.0)
+EXPONENTIAL = Distribution(torch.ops.aten.exponential_.default, torch.float32, _waiting_time, 1.0, math.inf)
+
+
+def twister_text(machine: Processor, distribution: Distribution) -> str:
+    """A module that exports `jitnb_draw(state, out, count, number)`."""
+    b, words, element = IrBuilder(machine), I32.vector(_LANES), STORED_TYPES[distribution.dtype]
+    with b.function("jitnb_draw", [PTR, PTR, I64, F64], exported=True) as (state, out, count, number):
+        stream, drawn = b.stack(I32, 2 * _WORDS), b.stack(element, _WORDS // 2)  # this block of words, and the next
         with b.loop(0, _WORDS, _LANES) as k:
             b.store(b.convert("trunc", b.load(I64.vector(_LANES), state, k + _FIRST_WORD), I32), stream, k)
         left = b.offset(state, I64, _LEFT)
@@ -42,8 +73,9 @@ def twister_text(machine: Processor) -> str:
             first, wanted = position.value, b.minimum(count - done, _WORDS // 2)
             with b.loop(0, wanted, _LANES // 2) as i:
                 fractions = _fractions(b, _tempered(b, b.load(words, stream, first + 2 * i)))
-                b.store(b.convert("zext", fractions < threshold, I8), flags, i)
-            b.call("llvm.memcpy.p0.p0.i64", VOID, b.offset(mask, I8, done), flags, wanted, b.constant(0, BOOL))
+                b.store(distribution.element_of(fractions, number), drawn, i)
+            size = wanted * distribution.dtype.itemsize
+            b.call("llvm.memcpy.p0.p0.i64", VOID, b.offset(out, element, done), drawn, size, b.constant(0, BOOL))
             position.value = first + 2 * wanted
             with b.when(position.value > _WORDS):
                 position.value -= _WORDS
@@ -75,20 +107,21 @@ def _fractions(b: IrBuilder, words: Register) -> Register:
 
 
 class _Twister:
-    def __init__(self) -> None:
+    def __init__(self, distribution: Distribution) -> None:
+        self._distribution = distribution
         with Compilation(host_machine()) as compilation:
-            self._library = compilation.load([compilation.add(twister_text(host_machine()))])
-        signature = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
-        self._draw = signature(self._library.address("jitnb_bernoulli"))
+            self._library = compilation.load([compilation.add(twister_text(host_machine(), distribution))])
+        signature = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_double)
+        self._draw = signature(self._library.address("jitnb_draw"))
         self._lock = threading.Lock()
 
-    def fill(self, mask: torch.Tensor, probability: float, generator: torch.Generator) -> bool:
+    def fill(self, out: torch.Tensor, number: float, generator: torch.Generator) -> bool:
         """False, with the generator untouched, if another thread drew from it meanwhile."""
         if not self._lock.acquire(blocking=False):
             return False
         try:
             before, after = generator.get_state(), generator.get_state()
-            self._draw(after.data_ptr(), mask.data_ptr(), mask.numel(), math.ceil(probability * 2**53))
+            self._draw(after.data_ptr(), out.data_ptr(), out.numel(), number)
             if is_undisturbed := torch.equal(before, generator.get_state()):
                 generator.set_state(after)
             return is_undisturbed
@@ -97,37 +130,38 @@ class _Twister:
 
     def agrees_with_torch(self) -> bool:
         ours, theirs = (torch.Generator().manual_seed(1) for _ in range(2))
-        mask = torch.empty(_FEWEST_ELEMENTS + 1, dtype=torch.bool, device="cpu")
+        out = torch.empty(_FEWEST_ELEMENTS + 1, dtype=self._distribution.dtype, device="cpu")
         if ours.get_state().numel() < 8 * (_FIRST_WORD + _WORDS):
             return False
         try:
-            self.fill(mask, 0.3, ours)
+            self.fill(out, 0.3, ours)
         except RuntimeError:  # it refused the state
             return False
-        expected = torch.empty_like(mask).bernoulli_(0.3, generator=theirs)
-        return torch.equal(mask, expected) and torch.equal(ours.get_state(), theirs.get_state())
+        expected = self._distribution.op(torch.empty_like(out), 0.3, generator=theirs)
+        return torch.equal(out, expected) and torch.equal(ours.get_state(), theirs.get_state())
 
 
 @functools.cache
-def _checked_twister() -> _Twister | None:
-    twister = _Twister()
+def _checked_twister(distribution: Distribution) -> _Twister | None:
+    twister = _Twister(distribution)
     return twister if twister.agrees_with_torch() else None
 
 
-def faster_bernoulli(draw: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """`draw` is the pure form of `bernoulli_` for a number, and makes a mask of bools."""
-    twister = _checked_twister()
-    if twister is None:
+def faster_draw(draw: Draw) -> Callable[..., torch.Tensor]:
+    """A function that gives what `draw` does."""
+    distribution = next((each for each in (BERNOULLI, EXPONENTIAL) if each.op is draw.op), None)
+    if distribution is None or (twister := _checked_twister(distribution)) is None:
         return draw
 
-    def draw_bernoulli(
-        size: Any, stride: Any, dtype: Any, device: Any, p: float = 0.5, *, generator: Any = None
-    ) -> Any:
-        if device.type == "cpu" and math.prod(size) >= _FEWEST_ELEMENTS and 0 <= p <= 1 and generator is None:
-            mask = torch.empty_strided(size, stride, dtype=dtype, device=device)
-            is_dense = 0 not in stride and mask.untyped_storage().nbytes() == mask.numel()
-            if is_dense and twister.fill(mask, p, torch.default_generator):
-                return mask
-        return draw(size, stride, dtype, device, p, generator=generator)
+    def drawing(size: Any, stride: Any, dtype: Any, device: Any, *numbers: float, generator: Any = None) -> Any:
+        (number,) = numbers or (distribution.default,)
+        is_ours = generator is None and device.type == "cpu" and dtype in (distribution.dtype, *HALVES)
+        if is_ours and math.prod(size) >= _FEWEST_ELEMENTS and 0 < number <= distribution.most:
+            out = torch.empty_strided(size, stride, dtype=distribution.dtype, device=device)
+            is_dense = 0 not in stride and out.untyped_storage().nbytes() == out.nbytes
+            if is_dense and twister.fill(out, number, torch.default_generator):
+                return out if dtype is distribution.dtype else out.to(dtype)  # eager too rounds to float32 first
+        return draw(size, stride, dtype, device, *numbers, generator=generator)
 
-    return draw_bernoulli
+    drawing.__name__ = draw.__name__
+    return drawing

@@ -14,9 +14,10 @@ from torch import fx
 
 from jitnb import saving
 from jitnb.autograd import nodes
-from jitnb.autograd.writes import Draw, OnCopies
+from jitnb.autograd.writes import OnCopies
 from jitnb.graphs.listing import type_text
 from jitnb.graphs.notes import notes
+from jitnb.graphs.operators import Draw
 from jitnb.torch_private import OpOverload
 
 FORMAT = 1

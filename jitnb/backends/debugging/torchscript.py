@@ -10,8 +10,8 @@ import torch
 from torch import fx
 
 from jitnb.autograd import nodes
-from jitnb.autograd.writes import Draw
 from jitnb.errors import Unsupported
+from jitnb.graphs.operators import Draw
 from jitnb.torch_private import OpOverload, unset_fake_temporarily
 
 

@@ -13,6 +13,7 @@ from jitnb.loops.rules import (  # noqa: F401
     products,
     reductions,
     resampling,
+    sampling,
     scans,
     scattering,
     small_matrices,

@@ -87,7 +87,7 @@ def trace(b: Builder, x: Formula) -> Formula:
     return _accumulate("sum", b, Formula(shape, x.at(indices_for(shape) * 2)))
 
 
-def _extreme(op: str, b: Builder, x: Formula, dim: int | None, keepdim: bool) -> tuple[Formula, Formula]:
+def extreme(op: str, b: Builder, x: Formula, dim: int | None, keepdim: bool) -> tuple[Formula, Formula]:
     """The extreme, and the first place that holds it. A NaN beats every number."""
     dims, x = dims_of(x, dim), b.reusable(x).widened()
     best = b.reduce(op, x, dims)
@@ -97,10 +97,10 @@ def _extreme(op: str, b: Builder, x: Formula, dim: int | None, keepdim: bool) ->
     return best, b.reduce("min", where(x.eq(best) | is_nan(x), Formula(x.shape, place), beyond), dims)
 
 
-rule("max.dim")(partial(_extreme, "max"))
-rule("min.dim")(partial(_extreme, "min"))
-rule("argmax")(lambda *args: _extreme("max", *args)[1])
-rule("argmin")(lambda *args: _extreme("min", *args)[1])
+rule("max.dim")(partial(extreme, "max"))
+rule("min.dim")(partial(extreme, "min"))
+rule("argmax")(lambda *args: extreme("max", *args)[1])
+rule("argmin")(lambda *args: extreme("min", *args)[1])
 
 
 def _variance(b: Builder, x: Formula, dims: Dims, correction: Scalar | None, keepdim: bool) -> tuple[Formula, Formula]:

@@ -27,6 +27,7 @@ class Rule:
     is_view: bool = False  # the result shares the first argument's memory
     needs_memory: bool = False  # its operands will be stored, as for a matmul
     can_raise: bool = False  # on some data, so it runs even if nothing reads its result
+    draws: bool = False  # it makes a library call that draws the random numbers that eager would
     unread: int | None = None  # the position of a tensor argument of which only the shape and type matter
     applies: Callable[[fx.Node], bool] | None = None  # if it is for only some nodes, which can be told beforehand
 

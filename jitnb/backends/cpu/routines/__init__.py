@@ -1,4 +1,4 @@
-"""Hand-scheduled code for matmul, convolution, attention, scans and sorts. `operands.py` explains drivers and leaves."""
+"""Hand-scheduled matmul, convolution, attention, scans and sorts. `operands.py` explains drivers and leaves."""
 
 from __future__ import annotations
 

@@ -100,7 +100,7 @@ def _rank(b: StepBuilder, key: Type, method: str, *parameters: Register) -> None
 
 
 def _pick_unless_tied(b: StepBuilder, key: Type, *parameters: Register) -> None:
-    """Find each of a few keys by passes over the row, and return from the leaf. A tie needs eager's method after all."""
+    """Find each of a few keys by passes over the row, and return from the leaf. A tie needs eager's method."""
     source, out, length, count = parameters
     wide, largest = key.vector(b.lanes(key)), (1 << key.bits - 1) - 1
     found, least = b.variable(0), b.variable(0, key)
