@@ -152,3 +152,32 @@ class _Table:
 def test_a_function_whose_variables_are_read_by_name_runs_in_python(capture, f):
     assert_same(capture(lambda x: f(x + 1))(X), X * 4)
     assert capture.kinds == ["unsupported_code"] and capture.graphs
+
+
+class Box:
+    pass
+
+
+def reassign(box, x):
+    box.y = x + 1
+    box.log.append(box.y.sum())
+    box.z = x
+    box.y = box.y * 2
+    box.y = box.y.sin()
+
+
+def delete_between(box, x):
+    box.y = x + 1
+    box.z = x
+    del box.y
+    box.y = x * 2
+
+
+@pytest.mark.parametrize(("function", "results"), [(reassign, 2), (delete_between, 2)])
+def test_only_the_last_value_of_a_variable_leaves_the_graph(capture, function, results):
+    boxes = Box(), Box()
+    for box, run in zip(boxes, (function, capture(function, fullgraph=True))):
+        box.log = []
+        run(box, X)
+    assert_same(*(list(vars(box).items()) for box in boxes))
+    assert capture.variants[0].source.partition("= graph(")[0].splitlines()[-1].count(",") == results

@@ -14,7 +14,7 @@ from jitnb.capture.bytecode.instructions import EMPTY, content_key
 from jitnb.capture.running.jumps import MISS, RELEASE, Jump
 from jitnb.capture.running.rebuilding import Names, Rebuilder
 from jitnb.capture.tracing.frames import is_live, shape_of, values_of
-from jitnb.capture.tracing.storage import Table
+from jitnb.capture.tracing.storage import Table, without_dead_stores
 from jitnb.capture.tracing.tracer import Stop, Tracer
 from jitnb.journal.clock import running_time
 from jitnb.journal.timesheet import charge_to_break
@@ -80,7 +80,7 @@ class Draft:
         self.names = Names()
         self.rebuilder = rebuilder = Rebuilder(tracer, self.names)
         spell = lambda each: each.template.format(*["" if x is EMPTY else rebuilder.spell(x) for x in each.operands])
-        self.effects = list(map(spell, tracer.outside.effects))
+        self.effects = list(map(spell, without_dead_stores(tracer.outside.effects)))
         self.early_effects = list(map(spell, tracer.outside.early_effects))
         self.shape = shape_of(tracer.frames)
         self.last_line = self._spell_ending(stop)
@@ -158,7 +158,8 @@ class Draft:
         """Other than the notebook's namespace. Code that asks whether it is compiled may do so only in eager mode."""
         tables = [each for each in self.tracer.outside.storage if type(each) is Table and type(each.real) is dict]
         stores = sum(len(each.writes) for each in tables if each.real.get("__name__") == "__main__")
-        return len(self.effects + self.early_effects) > stores or self.tracer.has_asked_if_compiled
+        effects = self.tracer.outside.effects + self.tracer.outside.early_effects
+        return len(effects) > stores or self.tracer.has_asked_if_compiled
 
 
 def line_of(step: Source | Guard, names: Names) -> str:

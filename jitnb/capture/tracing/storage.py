@@ -36,6 +36,26 @@ class Effect:
 
     template: str
     operands: tuple[Any, ...]
+    is_inert: bool = False  # it runs no code that could look at what other effects have stored
+    variable: tuple[Table, str] | None = None  # if it assigns to one, or to an attribute or entry that is as plain
+
+
+def without_dead_stores(effects: list[Effect]) -> list[Effect]:
+    """After `x = f(x); x = g(x)` on a global, only the last value need exist, so `f` can fuse with `g`.
+
+    That value takes the place of the first store, which is what decides the order of a dictionary's keys.
+    """
+    kept: list[Effect] = []
+    places: dict[tuple[Table, str] | None, int] = {}
+    for effect in effects:
+        if effect.variable and effect.variable in places:
+            kept[places[effect.variable]] = effect
+            continue
+        if not effect.is_inert:
+            places.clear()
+        places[effect.variable] = len(kept)
+        kept.append(effect)
+    return kept
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +143,9 @@ class Table:
             self.outside.lifetimes.watch([self._lookup(self.real, found[0])] if found else ())
             self.writes.append((key, value))
             template = self.access.delete if value is EMPTY else self.access.set
-            self.outside.effects.append(Effect(template, (self.source, key, value, self.owner)))
+            is_plain = self.access in (DICT, CELL) and value is not EMPTY and type(key) is str
+            variable = (self, key) if is_plain else None
+            self.outside.effects.append(Effect(template, (self.source, key, value, self.owner), is_plain, variable))
         if value is EMPTY and self.is_complete:
             del self.entries[key]
         else:
@@ -277,7 +299,8 @@ class Items:
             if self.base is deque or method not in _ADDING:  # a full deque drops an item for each new one
                 self.outside.lifetimes.watch(self._ends())
             fields = ", ".join(f"{{{i}}}" for i in range(len(args) + 1))
-            self.outside.effects.append(Effect(f"{self.base.__name__}.{method}({fields})", (self.source, *args)))
+            template, is_inert = f"{self.base.__name__}.{method}({fields})", self.base is list and method == "append"
+            self.outside.effects.append(Effect(template, (self.source, *args), is_inert))
         if self.source or self.base is set:
             self.writes.append((method, args))
         return result
