@@ -87,7 +87,8 @@ def shows_freed_history(
 ) -> bool:
     """Whether the caller could learn more from a freed history than that differentiating it raises an error.
 
-    A result may have such a history if every way back from it to a tensor that the caller has meets a freed node.
+    A result may have such a history if some way back from it to each tensor that the caller has meets a freed node.
+    One is enough, since a tensor gets its gradient only when all the ways to it have been run.
     """
     sources = [source.fake for source in inputs.tensors]
     has_freed = functools.partial(_has_freed, is_freed=is_freed)
@@ -98,20 +99,10 @@ def shows_freed_history(
         if any(each.requires_grad and storage_id(each) == storage_id(result) for each in others):
             return True
         visible = set(map(last_node, others))
-        for node in _behind(result.grad_fn, is_freed):
+        freed = filter(is_freed, history := autograd_history([result.grad_fn]))
+        cut_off = autograd_history(following for node in freed for following, _ in node.next_functions)
+        for node in history - cut_off - {result.grad_fn}:
             is_leaf_input = id(getattr(node, "variable", None)) in inputs.by_fake
             if is_leaf_input or node in visible or node.name() == _INPUT_HISTORY:
                 return True
     return False
-
-
-def _behind(root: Node, is_freed: Callable[[Node], bool]) -> set[Node]:
-    """The nodes that a gradient reaches from `root` without running a freed one."""
-    found: set[Node] = set()
-    pending = [root]
-    while pending:
-        if not is_freed(node := pending.pop()):
-            fresh = {following for following, _ in node.next_functions if following is not None} - found
-            found |= fresh
-            pending += fresh
-    return found
