@@ -9,6 +9,8 @@ from typing import Any
 from jitnb.journal.origin import Origin
 from jitnb.journal.units import Unit
 
+_ATOMS = frozenset((str, int, float, bool, type(None)))  # most of what the records hold
+
 
 def relocate(unit: Unit, pairs: list[tuple[CodeType, CodeType]]) -> None:
     """`pairs` holds the old and the new code of each function."""
@@ -34,7 +36,7 @@ class _Mover:
     def move(self, value: Any) -> Any:
         """A record with its origins moved: the same object if it is mutable, else a copy."""
         if type(value) in (list, tuple):
-            moved = [self.move(each) for each in value]
+            moved = [each if type(each) in _ATOMS else self.move(each) for each in value]
             return type(value)(moved) if any(new is not old for new, old in zip(moved, value)) else value
         if type(value) is dict:
             value.update({key: self.move(each) for key, each in value.items()})
@@ -45,7 +47,8 @@ class _Mover:
         return self.seen[id(value)][1]
 
     def _move_record(self, record: Any) -> Any:
-        changes = {name: new for name, old in vars(record).items() if (new := self.move(old)) is not old}
+        fields = [(name, old) for name, old in vars(record).items() if type(old) not in _ATOMS]
+        changes = {name: new for name, old in fields if (new := self.move(old)) is not old}
         if type(record) is Origin and (record.file, record.line) in self.moves:
             changes["file"], changes["line"] = self.moves[record.file, record.line]
         if record.__dataclass_params__.frozen:
