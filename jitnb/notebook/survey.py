@@ -24,6 +24,7 @@ from torch import nn
 from torch.distributions import Distribution
 from torch.optim.swa_utils import AveragedModel
 
+from jitnb.capture import limits
 from jitnb.capture.ownership import is_built_on_torch
 from jitnb.capture.twins import is_twin
 from jitnb.notebook import callees
@@ -43,6 +44,7 @@ class _Guess(enum.Enum):
 
     TENSOR = enum.auto()  # or something that holds tensors
     MEMBERS = enum.auto()  # the layers or the parameters of a model
+    PER_MEMBER = enum.auto()  # a tensor for each of those, such as its gradient
     MEMBER = enum.auto()
     FUNCTION = enum.auto()  # a lambda
     TRANSFORMED = enum.auto()  # what `vmap` or `grad` makes of a function
@@ -81,7 +83,7 @@ _PURE_BUILTINS = (
 _SCOPE_READERS = _names("dir eval exec get_ipython globals locals vars")
 _MODE_SWITCHES = (torch.no_grad, torch.enable_grad, torch.set_grad_enabled, torch.inference_mode, torch.autocast)
 _LAYER_LISTS = (nn.ModuleList, nn.Sequential, nn.ParameterList)
-_UNROLLED_PASSES = 16  # the longest comprehension over data that is worth tracing
+_UNROLLED_PASSES = 16  # the longest loop or comprehension over data that is worth tracing
 
 
 @dataclass
@@ -144,9 +146,11 @@ class Survey:
                 switches = [item.context_expr for item in items]
                 return self._whole(body, all(map(self._is_mode_switch, switches)))
             case ast.For(target, iterable, body, []):
-                over_members = _is_member_list(self._value(iterable))
-                self._assign(target, _Guess.MEMBER)
-                return self._whole(body, over_members and not signs.is_native)
+                items = self._value(iterable)
+                over_members = _is_member_list(items)
+                self._assign(target, _Guess.MEMBER if over_members else _derived_from([items]))
+                is_unrolled = over_members or (_is_short(items) and _is_differentiated_through(statement))
+                return self._whole(body, is_unrolled and not signs.is_native)
             case _:
                 return StatementRole.NATIVE
         return signs.role
@@ -188,8 +192,9 @@ class Survey:
             case ast.Call():
                 return self._call(node)
             case ast.ListComp() | ast.GeneratorExp() | ast.SetComp() | ast.DictComp():
-                for generator in node.generators:
-                    self._comprehension(generator)
+                if all([self._comprehension(generator) for generator in node.generators]):
+                    parts = [self._value(operand) for operand in _operands(node)]
+                    return _Guess.PER_MEMBER if any(map(_is_tensor, parts)) else _derived_from(parts)
             case ast.FormattedValue(value):
                 self._signs.reads_out |= _holds_tensors(self._value(value))
                 return _Guess.OTHER
@@ -204,14 +209,15 @@ class Survey:
         self._signs.works |= any(map(_is_tensor, values))
         return _derived_from(values)
 
-    def _comprehension(self, generator: ast.comprehension) -> None:
+    def _comprehension(self, generator: ast.comprehension) -> bool:
+        """Returns whether it runs over members."""
         iterable = self._value(generator.iter)
         if _is_member_list(iterable):
             self._assign(generator.target, _Guess.MEMBER)
-            return
-        is_short = type(iterable) in (list, tuple, range) and len(iterable[: _UNROLLED_PASSES + 1]) <= _UNROLLED_PASSES
-        self._signs.is_native |= not is_short and not isinstance(generator.iter, ast.Tuple | ast.List)
+            return True
+        self._signs.is_native |= not _is_short(iterable) and not isinstance(generator.iter, ast.Tuple | ast.List)
         self._assign(generator.target, _derived_from([iterable]))
+        return False
 
     def _call(self, node: ast.Call) -> Any:
         signs = self._signs
@@ -233,7 +239,7 @@ class Survey:
 
         if _is_among(callee, torch.autograd.grad, torch.autograd.backward):
             signs.works |= any(word.arg == "create_graph" for word in node.keywords)  # or else it is a boundary
-            return _Guess.TENSOR
+            return _Guess.PER_MEMBER if any(map(_is_member_list, arguments[1:])) else _Guess.TENSOR
         if _is_among(callee, nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_, AveragedModel.update_parameters):
             signs.works = True  # each has kernels
             return _Guess.TENSOR
@@ -277,8 +283,8 @@ class Survey:
             return _Guess.OTHER
         if callee is range and 1 <= len(arguments) <= 2 and all(type(bound) is int for bound in arguments):
             return range(*arguments)
-        if _is_among(callee, enumerate, list, reversed, zip) and any(map(_is_member_list, arguments)):
-            return _Guess.MEMBERS
+        if _is_among(callee, dict, enumerate, list, reversed, tuple, zip) and any(map(_is_member_list, arguments)):
+            return _Guess.PER_MEMBER if has_tensors else _Guess.MEMBERS
         if callee is len or (is_a(callee, types.BuiltinFunctionType) and callee.__module__ == "math"):
             return _Guess.OTHER
         if _is_among(callee, *_PURE_BUILTINS):
@@ -300,8 +306,8 @@ class Survey:
         if is_a(owner, torch.optim.Optimizer) and name == "step":
             self._signs.works = True  # known optimizers' updates become kernels
             return _Guess.OTHER
-        if is_a(owner, nn.Module) and name in _MEMBER_LISTS:
-            return _Guess.MEMBERS
+        if (is_a(owner, nn.Module) or _is_member_list(owner)) and name in _MEMBER_LISTS:
+            return _Guess.PER_MEMBER if _holds_tensors(owner) else _Guess.MEMBERS
         is_custom_function = is_a(owner, type) and issubclass(owner, torch.autograd.Function)
         if (is_custom_function and name == "apply") or is_a(owner, Distribution):
             self._signs.works = True
@@ -317,6 +323,17 @@ def _is_among(value: object, *others: object) -> bool:
 def _is_called_back(value: object) -> bool:
     is_function = is_a(value, (types.FunctionType, types.MethodType)) or is_twin(value)
     return value is _Guess.FUNCTION or is_a(value, nn.Module) or (is_function and callees.is_users(value))
+
+
+def _is_short(items: Any) -> bool:
+    return type(items) in (list, tuple, range) and len(items[: _UNROLLED_PASSES + 1]) <= _UNROLLED_PASSES
+
+
+def _is_differentiated_through(loop: ast.For) -> bool:
+    """The inner loop of meta-learning. Cut into passes, it would put a node on the tape for each weight of each."""
+    parts = list(ast.walk(loop))
+    ends_history = any(isinstance(part, ast.Attribute) and part.attr in ("backward", "detach") for part in parts)
+    return not ends_history and any(isinstance(part, ast.keyword) and part.arg == "create_graph" for part in parts)
 
 
 def _operands(node: ast.expr) -> list[ast.expr]:
@@ -337,22 +354,26 @@ def _first_items(value: Any) -> Iterable[Any]:
 
 
 def _holds_tensors(value: object, depth: int = 2) -> bool:
-    return _is_tensor(value) or (depth > 0 and any(_holds_tensors(item, depth - 1) for item in _first_items(value)))
+    if _is_tensor(value) or value is _Guess.PER_MEMBER:
+        return True
+    return depth > 0 and any(_holds_tensors(item, depth - 1) for item in _first_items(value))
 
 
 def _derived_from(values: list[object]) -> _Guess:
     return _Guess.TENSOR if any(map(_holds_tensors, values)) else _Guess.OTHER
 
 
-def _is_member_list(value: object) -> bool:
-    if value is _Guess.MEMBERS or is_a(value, _LAYER_LISTS):
+def _is_member_list(value: Any) -> bool:
+    if _is_among(value, _Guess.MEMBERS, _Guess.PER_MEMBER) or is_a(value, _LAYER_LISTS):
         return True
-    if not (type(value) is list or type(value) is tuple) or not value:
+    if type(value) not in (list, tuple, dict) or not value:
         return False
-    first = value[0]
-    return is_a(first, (nn.Module, nn.Parameter)) or (
-        type(first) is torch.Tensor and first.requires_grad and first.is_leaf
-    )
+    first = next(iter(_first_items(value)))
+    if type(first) is torch.Tensor:  # weights that an inner loop has updated, or gradients by name, but not a log
+        is_by_name = type(value) is dict and type(next(iter(value))) is str
+        is_few = len(value) <= limits.UNROLLED_LAYERS and first.ndim > 0
+        return (first.requires_grad and first.is_leaf) or (is_few and (first.requires_grad or is_by_name))
+    return is_a(first, (nn.Module, nn.Parameter))
 
 
 def _attribute(owner: object, name: str) -> Any:

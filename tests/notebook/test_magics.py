@@ -252,6 +252,24 @@ def test_tensor_work_that_is_left_out_is_a_fallback(kernel):
     assert not kernel.facts("breaks", "line")
 
 
+def test_the_inner_loop_of_meta_learning_is_one_graph(kernel):
+    kernel.ok(
+        "from torch.func import functional_call\nnet, x = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), torch.ones(2)"
+    )
+    cell = """
+net.zero_grad()
+weights = dict(net.named_parameters())
+for k in range(2):
+    grads = torch.autograd.grad(functional_call(net, weights, x).sum(), list(weights.values()), create_graph=True)
+    weights = {name: w - 0.1 * g for (name, w), g in zip(weights.items(), grads)}
+functional_call(net, weights, x).sum().backward()
+"""
+    kernel.ok(cell + "wanted = net[0].weight.grad")
+    assert kernel.ok("%%compile" + cell).shown.count(" graph") == len(kernel.facts("graphs", "name")) == 1
+    assert kernel.value("torch.allclose(net[0].weight.grad, wanted)")
+    assert not kernel.facts("fallbacks", "line")
+
+
 def test_a_helper_that_uses_other_libraries_is_traced_if_it_returns_a_result_and_else_watched(kernel):
     kernel.ok(
         "import numpy as np\nmodel, x = nn.Linear(3, 3), torch.ones(3)\n"
