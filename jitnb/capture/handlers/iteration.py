@@ -18,7 +18,7 @@ from jitnb.capture.bytecode.instructions import EMPTY, Op
 from jitnb.capture.bytecode.machine import Raised
 from jitnb.capture.handlers import dictionaries, folding, sequences, stand_ins, tensors
 from jitnb.capture.handlers.attributes import special
-from jitnb.capture.handlers.table import Callee, handles, handles_each
+from jitnb.capture.handlers.table import DECLINE, Callee, handles, handles_each
 from jitnb.capture.handlers.world import attributes_of, error, is_error, iterate, kind_of, new_object
 from jitnb.capture.tracing.lifetimes import is_held
 from jitnb.capture.tracing.storage import Items, Table
@@ -156,6 +156,10 @@ def _counter(t: Tracer, number: Traced) -> Any:
 @handles(next)
 def _next(t: Tracer, iterator: Traced, *default: Traced) -> Any:
     iterator = t.resolve(iterator)
+    if (item := _advance_plainly(t, iterator)) is not DECLINE:
+        if item is EMPTY and not default:
+            raise error(t, StopIteration)
+        return default[0] if item is EMPTY else item
     try:
         if type(iterator) is Generator:
             return _resume(t, iterator, None)
@@ -168,6 +172,38 @@ def _next(t: Tracer, iterator: Traced, *default: Traced) -> Any:
         if default and is_error(t, raised, StopIteration):
             return default[0]
         raise
+
+
+def _advance_plainly(t: Tracer, iterator: Traced) -> Any:
+    """The next item, or EMPTY, of an iterator that the trace has made over a container whose items it knows.
+
+    This does what the stand-ins' `__next__` do. Interpreting those would be half of all the steps of many a trace.
+    """
+    if type(iterator) is not Object or iterator.source:
+        return DECLINE
+    if iterator.kind is stand_ins.DictIterator:
+        state = attributes_of(t, iterator).entries
+        entries, part = state["mapping"].table.all(), state["part"]
+        if len(entries) != state["size"] or (key := _advance_plainly(t, state["keys"])) is DECLINE:
+            return DECLINE
+        if key is EMPTY or part == "keys":
+            return key
+        value = entries[key] if key in entries else t.invoke(dict.__getitem__, state["mapping"], key)
+        return value if part == "values" else (key, value)
+    if iterator.kind is not stand_ins.SequenceIterator:
+        return DECLINE
+    table = attributes_of(t, iterator)
+    sequence, index, step = table.entries["sequence"], table.entries["index"], table.entries["step"]
+    is_own_list = type(sequence) is Object and sequence.kind is list and not sequence.source
+    if type(index) is not int or not (is_own_list or type(sequence) in (tuple, range)):
+        return DECLINE
+    items = sequence.items.all() if is_own_list else sequence
+    t.unrolled.add(t.place)
+    if index < 0 or not items[index : index + 1]:  # a range may be too long for `len`
+        table.set("sequence", ())
+        return EMPTY
+    table.set("index", index + step)
+    return items[index]
 
 
 # --- generators
