@@ -68,8 +68,8 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch import eager_transforms
 from torch._functorch.pyfunctorch import VmapInterpreter, retrieve_current_functorch_interpreter
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as without_functorch
+from torch._guards import ShapeGuard, SLoc, TracingContext
 from torch._guards import Source as SymbolSource
-from torch._guards import TracingContext
 from torch._library.custom_ops import CustomOpDef
 from torch._library.simple_registry import GenericTorchDispatchRuleHolder as DispatchRules
 from torch._library.simple_registry import singleton as operator_registry
@@ -150,7 +150,7 @@ _TORCH = Unloaded("torch", _dynamo=Unloaded("torch._dynamo", config=_SETTINGS, c
 require(eager_transforms, "_autograd_grad")
 
 
-def without_dynamo(function: Any) -> Any:
+def without_dynamo(function: Any, **replaced: object) -> Any:
     """A copy of a function that would import Dynamo, which takes a second, only to read its debugging settings."""
 
     def import_(name: str, *rest: Any) -> object:
@@ -158,6 +158,7 @@ def without_dynamo(function: Any) -> Any:
         return _TORCH if module is torch or (module is _SETTINGS and not rest[2]) else module
 
     scope = function.__globals__ | {"torch": _TORCH, "__builtins__": vars(builtins) | {"__import__": import_}}
+    scope |= replaced
     copy = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
@@ -178,8 +179,9 @@ def dynamo_left_unloaded() -> Iterator[None]:
 
     scope, handlers, differentiate = vars(torch._compile), trace_log.handlers, eager_transforms._autograd_grad
     try:
+        trace_log.handlers = []  # it would also read the source of every running frame
         if "torch._dynamo" not in sys.modules:
-            scope["getattr"], trace_log.handlers = cached, []
+            scope["getattr"] = cached
             eager_transforms._autograd_grad = without_dynamo(differentiate)
         yield
     finally:
@@ -245,7 +247,8 @@ class ShapeEnv:
 class FakeTensorMode(fake_tensor.FakeTensorMode):
     """torch's, less all that would import its compilers."""
 
-    __init__ = without_dynamo(fake_tensor.FakeTensorMode.__init__)
+    # It would keep the stack that made it, with each line's text, for an error message.
+    __init__ = without_dynamo(fake_tensor.FakeTensorMode.__init__, traceback=Unloaded("traceback", extract_stack=list))
     _dispatch_impl = without_dynamo(method_of(fake_tensor.FakeTensorMode, "_dispatch_impl"))
 
     @classmethod
@@ -320,6 +323,11 @@ class NamedSource(SymbolSource):
     @property
     def name(self) -> str:
         return self.text
+
+
+def add_guard(environment: ShapeEnv, condition: Any) -> None:
+    """Assume a condition on symbols, and conclude nothing from it."""
+    environment.guards.append(ShapeGuard(condition, SLoc(None, None), False))
 
 
 def storage_id(tensor: torch.Tensor) -> int:

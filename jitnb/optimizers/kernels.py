@@ -105,7 +105,9 @@ def _capture(recipe: Recipe, like: torch.Tensor, record: GraphRecord) -> tuple[C
         recipe.function(*inputs)
         return inputs[0]
 
-    recorder, origin = Recorder(InputHistory(), dynamic=True), record.origin
+    history = InputHistory()
+    history.forecast.expect([_TYPICAL_LENGTH], {0: "the length of a row"})  # so that the vectors share one symbol
+    recorder, origin = Recorder(history, dynamic=True), record.origin
     assert origin is not None
     # All are kept alive, since the recorder tells its inputs apart by their ids.
     examples = {name: like.new_empty(_TYPICAL_LENGTH) for name in recipe.vectors}

@@ -19,7 +19,7 @@ import torch
 from jitnb.ambient import has_dual_level
 from jitnb.deferred import sympy
 from jitnb.graphs.tangents import NumberTangents
-from jitnb.recording.miniatures import Prediction, has_miniatures, predict
+from jitnb.recording.miniatures import Prediction, has_miniatures, is_in_place, predict
 from jitnb.recording.policy import INT64_MAX
 from jitnb.recording.refusal import NEEDS_VALUES, Refusal
 from jitnb.recording.rewrites import RESAMPLERS
@@ -35,6 +35,7 @@ from jitnb.torch_private import (
     OpOverload,
     ShapeEnv,
     UnsupportedOperatorException,
+    add_guard,
     in_kernel_invocation_manager,
     pause_saved_tensor_hooks,
     pytree,
@@ -75,7 +76,12 @@ def _holds(dtype: torch.dtype, number: Scalar) -> bool:
     if isinstance(number, torch.SymInt):
         return limits.max >= INT64_MAX or bool(int(limits.min) <= number <= int(limits.max))
     if isinstance(number, torch.SymFloat):
-        return bool(float(limits.min) <= number <= float(limits.max))
+        if not limits.min <= example(number) <= limits.max:
+            return bool(float(limits.min) <= number <= float(limits.max))
+        # Comparing the symbol would add the same guards, after 10 ms of trying to prove them.
+        add_guard(number.node.shape_env, sympy.Ge(number.node.expr, float(limits.min), evaluate=False))
+        add_guard(number.node.shape_env, sympy.Le(number.node.expr, float(limits.max), evaluate=False))
+        return True
     return limits.min <= number <= limits.max or (is_float and not math.isfinite(number))
 
 
@@ -140,6 +146,8 @@ class RecordingMode(FakeTensorMode):
             func = aten.zeros.default
         if self.observer:
             self._run_ours(self.observer, func, args, kwargs)
+        # With symbols, PyTorch's cache of fake results costs more than it saves, and gives sizes of its slower kind.
+        self.cache_enabled = not self.shape_env.backed_var_to_val
         self._is_nested = True
         try:
             if self.takes_shortcuts and (result := self._run_ours(self._shortcut, func, args, kwargs)) is not None:
@@ -177,6 +185,8 @@ class RecordingMode(FakeTensorMode):
             self.observer and predictions[0] and self._overflows(op, args, kwargs, predictions[0].dtype)
         ):
             return None
+        if is_in_place(op):
+            return args[0]
         fakes = tuple(each and self._new_fake(each) for each in predictions)
         return fakes if len(fakes) > 1 else fakes[0]
 

@@ -28,6 +28,8 @@ _KEEP_SIZES = re.compile(
     "|sum|mean|amax|amin|any|all|cumsum|linalg_vector_norm|(_safe|_log)?_softmax(_backward_data)?|nll_loss_forward"
     "|gelu|(gelu|silu|elu|leaky_relu|threshold|nll_loss|mse_loss)_backward"
 )
+# The value of a number that they take has no say in the result's layout, or in whether they raise.
+_TAKE_ANY_NUMBER = re.compile("(add|sub|mul|addcmul|addcdiv|lerp|eq|ne|lt|le|gt|ge)_?")
 _INDEXINGS = (aten.index.Tensor, aten.index_put.default)  # the same is true of these, unless an index is a mask
 
 
@@ -50,7 +52,16 @@ def has_miniatures(op: OpOverload) -> bool:
     keeps_sizes = (
         torch.Tag.pointwise in op.tags or bool(_KEEP_SIZES.fullmatch(op.overloadpacket.__name__)) or op in _INDEXINGS
     )
-    return keeps_sizes and is_pure and may_be_tried(op)
+    return keeps_sizes and (is_pure or is_in_place(op)) and may_be_tried(op)
+
+
+@functools.cache
+def is_in_place(op: OpOverload) -> bool:
+    """Whether it is elementwise, and writes to its first operand and returns that."""
+    schema = schema_of(op)
+    written = [each.alias_info is not None for each in schema.arguments]
+    writes_first = schema.is_mutable and written[0] and not any(written[1:]) and len(schema.returns) == 1
+    return writes_first and torch.Tag.pointwise in op.tags
 
 
 def predict(op: OpOverload, args: Arguments, kwargs: Keywords) -> list[Prediction | None] | None:
@@ -58,6 +69,8 @@ def predict(op: OpOverload, args: Arguments, kwargs: Keywords) -> list[Predictio
     indices = [each for each in args[1] if each is not None] if op in _INDEXINGS else []
     if any(each.dtype is not torch.int64 for each in indices):
         return None
+    if _TAKE_ANY_NUMBER.fullmatch(op.overloadpacket.__name__):
+        args, kwargs = list(map(example, args)), {name: example(each) for name, each in kwargs.items()}
     try:
         scale = _Scale([each for each in (*args, *indices, *kwargs.values()) if isinstance(each, torch.Tensor)])
         small = [

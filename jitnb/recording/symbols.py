@@ -97,7 +97,7 @@ class SymbolTable:
         self, size: int, allowed: Range, name: str, key: Hashable, accessor: str, origin: Origin | None
     ) -> Any:
         symbol = self.env.create_symbol(size, self._source(), DimDynamic.DYNAMIC)
-        value = self.env.create_symintnode(symbol, hint=size)
+        value = self._number(symbol, size)
         lap, letter = divmod(sum(variable.range is not None for variable in self.variables.values()), 6)
         label = _SIZE_LETTERS[letter] + (str(lap + 1) if lap else "")
         self.variables[symbol] = Variable(value, label, name, origin, key, accessor, allowed)
@@ -105,8 +105,7 @@ class SymbolTable:
 
     def new_number(self, number: float, name: str, origin: Origin | None, **provenance: Any) -> Any:
         symbol = self.env.create_unspecified_symbol(number, self._source(), DimDynamic.DYNAMIC)
-        wrap = self.env.create_symintnode if type(number) is int else self.env.create_symfloatnode
-        value = wrap(symbol, hint=number)
+        value = self._number(symbol, number)
         self.variables[symbol] = Variable(value, name, name, origin, **provenance)
         return value
 
@@ -114,14 +113,20 @@ class SymbolTable:
         """A symbol that the graph computes from data, and that no guard can see. A size is at least 2."""
         name = f"u{len(self._findings)}"
         if is_size:
-            value = self.env.create_symintnode(
-                self.env.create_symbol(hint, self._source(), DimDynamic.DYNAMIC), hint=hint
-            )
+            value = self._number(self.env.create_symbol(hint, self._source(), DimDynamic.DYNAMIC), hint)
             self.variables[value.node.expr] = Variable(value, name, name, origin)
         else:
             value = self.new_number(hint, name, origin)
         self._findings.add(value.node.expr)
         return value
+
+    def _number(self, symbol: sympy.Basic, hint: float) -> Any:
+        from jitnb.recording.size_nodes import adopted  # which imports sympy
+
+        if type(hint) is not int:
+            return self.env.create_symfloatnode(symbol, hint=hint)
+        number = self.env.create_symintnode(symbol, hint=hint)
+        return torch.SymInt(adopted(number.node)) if isinstance(number, torch.SymInt) else number
 
     def _source(self) -> NamedSource:
         return NamedSource(f"symbol{len(self.variables)}")

@@ -47,6 +47,8 @@ def random_call(draw):
             lambda: (torch.permute, x, draw.sample(range(len(shape)), len(shape))),
             lambda: (torch.unsqueeze, x, dim()),
             lambda: (torch.add, x, other()),
+            lambda: (draw.choice([torch.Tensor.mul_, torch.Tensor.div_]), x, other()),
+            lambda: (torch.Tensor.add_, x.long(), draw.choice([2, 0.5, other()])),
             lambda: (torch.lt, other().double(), x),
             lambda: (torch.where, other() > 0, x, other()),
             lambda: (draw.choice([torch.clone, torch.exp, torch.Tensor.half, torch.zeros_like, F.gelu]), x),
