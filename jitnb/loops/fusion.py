@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from jitnb.loops import indexing
 from jitnb.loops.arranging import in_memory_order, with_final_axes, without_divisions
 from jitnb.loops.ir import Axis, Buffer, Kernel, Product, Step, Store
-from jitnb.loops.merging import BufferFacts, CannotFuse, is_scatter, merge, merge_into_epilogue
+from jitnb.loops.merging import BufferFacts, CannotFuse, is_scatter, merge, merge_into_epilogue, merge_into_scatter
 from jitnb.loops.program import LibraryCall, Program, can_raise, reads, writes
 from jitnb.loops.routines import Convolution, Matmul
 from jitnb.loops.sizes import estimate, product
@@ -124,7 +124,7 @@ class _Fuser:
         if any(other is not first and other.ancestors & first.members for other in second.needs):
             raise CannotFuse("another step must run in between")
         if is_scatter(first.kernel) or is_scatter(second.kernel):
-            raise CannotFuse("a scatter runs by itself")
+            return merge_into_scatter(first.kernel, second.kernel, self.memory)
         if not isinstance(second.step, Kernel):
             raise CannotFuse("a matmul or convolution reads its operands from memory")
         if isinstance(first.step, Matmul | Convolution):

@@ -56,7 +56,8 @@ def rebased(step: ir.Kernel | Routine) -> tuple[ir.Kernel | Routine, dict[ir.Buf
     views = {name: view for name, view in vars(step).items() if isinstance(view, ir.BufferView)}
     accesses: list[ir.Load | ir.Store] = [*ir.loads_in(kernel), *kernel.stores] if kernel else []
     places = [(each.buffer, each.index.offset) for each in accesses] + [(x.buffer, x.offset) for x in views.values()]
-    starts: dict[ir.Buffer, int] = {}
+    # A target may go over the whole buffer that a scatter adds to.
+    starts = {store.buffer: 0 for store in (kernel.stores if kernel else ()) if store.collides}
     for buffer, offset in places:
         first = offset if isinstance(offset, int) else 0
         starts[buffer] = min(starts.get(buffer, first), first)

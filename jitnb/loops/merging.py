@@ -66,6 +66,16 @@ def merge_into_epilogue(epilogue: ir.Kernel, guest: ir.Kernel, memory: BufferFac
     raise CannotFuse("the next kernel reads the product in another order")
 
 
+def merge_into_scatter(first: ir.Kernel, second: ir.Kernel, memory: BufferFacts) -> ir.Kernel:
+    """A scatter takes in only the checks of its indices, which saves a pass over them."""
+    host, guest = (first, second) if first.stores else (second, first)
+    for moves in () if guest.stores or guest.reduction_axes else _alignments(host, guest, memory.hints):
+        fused = replace(host, checks=host.checks + Rewriter(moves).kernel(guest, host.axes).checks)
+        _require_safe(fused, memory)
+        return fused
+    raise CannotFuse("a scatter runs by itself")
+
+
 def is_scatter(kernel: ir.Kernel) -> bool:
     return any(s.mask or s.accumulate or s.collides or indexing.strides_of(s.index) is None for s in kernel.stores)
 

@@ -165,6 +165,7 @@ class IrBuilder:
         self._scopes: list[_Nesting] = []
         self._types: dict[str, Type] = {}
         self._labels = 0
+        self._counts: dict[str, Register] = {}  # a mask that `first_lanes` made -> its count
 
     def text(self) -> str:
         width = self.machine.vector_bytes * 8
@@ -310,12 +311,14 @@ class IrBuilder:
         picked = self.constant(picks, I32.vector(len(picks)))
         return self.pure(first.type.vector(len(picks)), f"shufflevector {first}, {second}, {picked}", first, second)
 
+    def part(self, vector: Register, start: int, count: int) -> Register:
+        return self.shuffle(vector, vector, range(start, start + count)) if count > 1 else self.extract(vector, start)
+
     def fold(self, vector: Register, combine: Callable[[Register, Register], Register]) -> Register:
         """Combine the lanes of a vector pairwise, with `combine(left, right)`, into a scalar."""
-        while (half := vector.type.lanes // 2) > 1:
-            low, high = (self.shuffle(vector, vector, range(start, start + half)) for start in (0, half))
-            vector = combine(low, high)
-        return combine(self.extract(vector, 0), self.extract(vector, 1)) if half else vector
+        while half := vector.type.lanes // 2:
+            vector = combine(self.part(vector, 0, half), self.part(vector, half, half))
+        return vector
 
     def any(self, mask: Register) -> Register:
         if mask.type.lanes == 1:
@@ -329,7 +332,9 @@ class IrBuilder:
             return self.constant([lane < count for lane in range(lanes)], BOOL.vector(lanes))
         count = self.maximum(self.minimum(count, lanes), 0)
         if not self.machine.has_avx512:
-            return self.constant(range(lanes), I32.vector(lanes)) < self.convert("trunc", count, I32)
+            mask = self.constant(range(lanes), I32.vector(lanes)) < self.convert("trunc", count, I32)
+            self._counts[mask.name] = count
+            return mask
         word = self.call("llvm.x86.bmi.bzhi.64", I64, -1, count, pure=True)  # its masks are the bits of an integer
         bits = self.convert("trunc", word, Type(f"i{lanes}"))
         return self.pure(BOOL.vector(lanes), f"bitcast {bits} to {BOOL.vector(lanes)}", bits)
@@ -406,7 +411,7 @@ class IrBuilder:
                 self.store(value, address)
         elif mask is not None and address.type.lanes == 1 and (count := self._leading_count(mask)):
             # Narrower plain stores are quick on every processor, and hold up no load of what follows them.
-            self.store(self.shuffle(value, value, range(count)) if count > 1 else self.extract(value, 0), address)
+            self.store(self.part(value, 0, count), address)
         else:
             kind = "store" if address.type.lanes == 1 else "scatter"
             may_be_narrowed = kind == "store" and self.machine.has_avx512 and type.scalar in (I8, I16, I32)
@@ -416,6 +421,22 @@ class IrBuilder:
                 mask = self._opaque(mask)
             name = f"llvm.masked.{kind}.{type.suffix}.{address.type.suffix}"
             self.call(name, VOID, value, address, *self._alignment_and_mask(type, mask))
+
+    def store_by_halves(self, value: Register, pointer: Register, mask: Register | None) -> None:
+        """As `store`, but the tail of a row goes as plain stores of half a vector, a quarter, and so on.
+
+        Without AVX-512 a masked store is slow, and every row of a tensor takes these branches alike.
+        """
+        count = None if mask is None else self._counts.get(mask.name)
+        if count is None:
+            return self.store(value, pointer, mask=mask)
+        with self.when(count >= value.type.lanes):
+            self.store(value, pointer)
+        while width := value.type.lanes // 2:
+            low, high = (self.part(value, start, width) for start in (0, width))
+            with self.when(is_stored := self.compare("ne", count & width, 0)):
+                self.store(low, pointer, count & -2 * width)
+            value = self.select(is_stored, high, low)
 
     def _leading_count(self, mask: Register) -> int:
         """How many lanes are set, if it is a constant of which only the first are; or else 0."""

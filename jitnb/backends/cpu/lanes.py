@@ -208,7 +208,7 @@ def store(b: IrBuilder, value: Register, pointer: Register, spread: Spread, mask
     lanes = max(len(spread.offsets), *(x.type.lanes for x in (value, mask, *spread.parts) if x is not None))
     value = b.splat(value, lanes)
     if lanes == 1 or spread.offsets == tuple(range(spread.offsets[0], spread.offsets[0] + lanes)) and spread.is_regular:
-        b.store(value, _start(b, element, pointer, spread), mask=mask)
+        b.store_by_halves(value, _start(b, element, pointer, spread), mask)
     elif _is_close(spread) and len(set(spread.offsets)) == lanes:
         places = [offset - min(spread.offsets) for offset in spread.offsets]
         for first_place in range(0, max(places) + 1, lanes):

@@ -137,6 +137,8 @@ class Nest:
             yield point
             return
         divisions = self.divisions if divisions is None else divisions
+        if self.schedule.chunks and axes[0] is self.schedule.chunks[1] and axes[0] in self.kernel.axes:  # a scatter's
+            ranges = {**ranges, **self._chunk(point)}
         for inner in sweep_axis(point, axes[0], self._range(axes[0], ranges), self.schedule, divisions):
             yield from self._sweep(inner, axes[1:], ranges, divisions)
 

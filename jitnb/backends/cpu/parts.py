@@ -3,6 +3,7 @@
 Most kernels are one part. If a buffer is read with a long stride, by a reduction or many times over, a first part
 copies it to run along the vector axis. If a reduction is cut into chunks, each pass becomes two parts: one reduces
 every chunk by itself, on any thread, and one combines the chunks. Later passes load the combined results.
+A scatter is cut in the same way.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import torch
 from jitnb.backends.cpu.costs import slope
 from jitnb.backends.cpu.machine import Processor
 from jitnb.backends.cpu.schedule import Fetching, Schedule, choose_schedule, items_for_all_threads
-from jitnb.loops import ir
+from jitnb.loops import indexing, ir, values
 from jitnb.loops.passes import Pass, passes_of
 from jitnb.loops.sizes import Hints, estimate, points_of
 from jitnb.loops.values import Rewriter
@@ -30,7 +31,9 @@ class Parts:
         if schedule.staged:
             kernel = self._stage(kernel, schedule)
             schedule = choose_schedule(kernel, machine, hints, may_stage=False)
-        if schedule.chunks:
+        if schedule.chunks and not kernel.reduction_axes:
+            self._split_scatter(kernel, schedule, schedule.chunks[0])
+        elif schedule.chunks:
             self._split(kernel, schedule, schedule.chunks[0])
         else:
             self.nests.append((kernel, schedule))
@@ -68,6 +71,20 @@ class Parts:
             self.nests.append((part, replace(chunked, fetching=_fetching_for(part, schedule))))
             self._add(row_axes, (chunk,), combining)
         self._add(kernel.axes, (), _substituted(ending, Rewriter({}, replacements=totals)))
+
+    def _split_scatter(self, kernel: ir.Kernel, schedule: Schedule, chunk: ir.Axis) -> None:
+        (store,), place = kernel.stores, ir.Axis("place", kernel.stores[0].buffer.length)
+        partial, index = self._working(store.buffer.dtype, (chunk, place))
+        zero = values.constant(0, partial.dtype)
+        self._add((chunk, place), (), Pass(stores=[ir.Store(partial, index, zero)]))
+        own = replace(store, buffer=partial, index=indexing.combine([(store.index, 1), (chunk, place.extent)]))
+        part = ir.Kernel((chunk, *kernel.axes), (), (own,), kernel.checks)
+        self.nests.append((part, replace(schedule, loops=(chunk, *schedule.loops), shared=(chunk,))))
+        total = ir.Reduce("sum", ir.Load(partial, index, None), (chunk,))
+        is_reached = values.apply("ne", total, zero)  # adding 0 would change a -0
+        self._add(
+            (place,), (chunk,), Pass(stores=[ir.Store(store.buffer, indexing.index_of(place), total, is_reached, True)])
+        )
 
     def _add(self, axes: tuple[ir.Axis, ...], reduction_axes: tuple[ir.Axis, ...], work: Pass) -> None:
         if work.roots:

@@ -12,9 +12,10 @@ from jitnb.backends.cpu.builder import I8, Register
 from jitnb.backends.cpu.lanes import Spread, VectorWrite, both
 from jitnb.backends.cpu.skipping import OptionalArms
 from jitnb.backends.cpu.step import STORED_TYPES, StepBuilder
-from jitnb.loops import ir
+from jitnb.loops import indexing, ir, values
 
 _MODEST = 1 << 61  # indices and constants below this can be subtracted without overflow
+_DEEPEST_CHOICE = 6  # a longer search could take exponential time
 
 
 @dataclass
@@ -193,9 +194,36 @@ class LoopPoint:
         operands = [self.registers[operand] for operand in value.args]
         if value.dtype == torch.bool and (folded := primitives.fold_logic(value.op, operands)) is not None:
             return folded
+        if value.op == "cast" and value.dtype == torch.bfloat16 and _is_a_bfloat16(value.args[0]):
+            return primitives.cut_to_bfloat16(operands[0])
+        if (bounds := _range_test(value)) and all(self.value(x).type.lanes == 1 for x in bounds):
+            return self.b.compare("ult", *map(self.value, bounds))
         if value.op in ("truncdiv", "rem") and self.live is not None and operands[1].type.lanes > 1:
             operands[1] = self.b.select(self.live, operands[1], 1)  # the lanes past the end must not trap
         return primitives.apply(value.op, operands, value.args[-1].dtype, value.dtype)
+
+
+def _range_test(value: ir.Apply) -> tuple[ir.Value, ir.Value] | None:
+    """The `x` and `size` of `(0 <= x) & (x < size)`, as an index from data is checked. That is one unsigned test."""
+    match value:
+        case ir.Apply("and", (ir.Apply("le", (ir.Constant(0, torch.int64), x)), ir.Apply("lt", (same, size)))):
+            limit = values.as_index(size)
+            if same is x and not isinstance(x, ir.Position) and limit and indexing.is_nonnegative(limit):
+                return x, size
+    return None
+
+
+def _is_a_bfloat16(value: ir.Value, depth: int = _DEEPEST_CHOICE) -> bool:
+    """Whether a float32 is only chosen from among bfloat16s, as in a ReLU, a mask or a pool."""
+    if value.dtype != torch.float32 or not depth:
+        return False
+    if isinstance(value, ir.Constant):
+        return values.constant(value.value, torch.bfloat16) is ir.Constant(value.value, torch.bfloat16)
+    if not isinstance(value, ir.Apply):
+        return False
+    if value.op in ("where", "maximum", "minimum", "neg", "abs"):
+        return all(_is_a_bfloat16(operand, depth - 1) for operand in value.args[-2:])
+    return value.op == "cast" and value.args[0].dtype in (torch.bfloat16, torch.bool)
 
 
 def _compares_indices(value: ir.Value) -> bool:

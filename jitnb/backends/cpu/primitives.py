@@ -15,6 +15,8 @@ from jitnb.backends.cpu.builder import BOOL, F16, F32, F64, I16, I32, I64, IrBui
 from jitnb.backends.cpu.step import STORED_TYPES
 from jitnb.loops.values import HALVES
 
+_SMALL, _ANCHOR, _ANCHOR_BITS = 1 << 51, 1.5 * 2**52, 0x4338 << 48
+
 
 def register_type(dtype: torch.dtype) -> Type:
     return BOOL if dtype == torch.bool else STORED_TYPES[dtype]
@@ -41,6 +43,11 @@ def apply(op: str, operands: list[Register], source: torch.dtype, result: torch.
         return quotient if op == "truncdiv" else x - quotient * y
     rules = _ON_FLOATS if source.is_floating_point else _ON_SIGNED if source.is_signed else _ON_UNSIGNED
     return rules[op](*b.unify(*operands))
+
+
+def cut_to_bfloat16(x: Register) -> Register:
+    """For a float32 that needs no rounding."""
+    return x.builder.convert("trunc", x.builder.convert("bitcast", x, I32) >> 16, I16)
 
 
 def accumulate(old: Register, addend: Register, dtype: torch.dtype) -> Register:
@@ -122,13 +129,40 @@ def _quotient(x: Register, y: Register, is_signed: bool) -> Register:
     b, sign = x.builder, "s" if is_signed else "u"
     if x.type.lanes == 1 or (y.is_constant and x.type.bits < 64):  # LLVM multiplies by a reciprocal
         return b.binary(f"{sign}div", x, y)
+    if x.type.bits == 64:
+        quick = _small_integer(_small_double(x) / _small_double(y))
+        return _unless(_is_large(x) | _is_large(y), quick, lambda: b.emit(x.type, f"{sign}div {x}, {y.name}"))
     real = F32 if x.type.bits <= 16 else F64
     ratio = b.convert(f"{sign}itofp", x, real) / b.convert(f"{sign}itofp", y, real)
-    if x.type.bits < 64:
-        return b.convert("trunc", b.convert(f"fpto{sign}i", ratio, I32), x.type)
-    result = b.variable(b.convert(f"fpto{sign}i", ratio, I64))
-    with b.when(b.any(b.intrinsic("fabs", b.convert(f"{sign}itofp", x, real)) >= 2.0**52), likely=False):
-        result.value = b.emit(x.type, f"{sign}div {x}, {y.name}")
+    return b.convert("trunc", b.convert(f"fpto{sign}i", ratio, I32), x.type)
+
+
+# Before AVX-512, x86 converts between int64 and floats one lane at a time. But a *small* integer, one under 2**51 in
+# size, is the low bits of the float64 that is its sum with `_ANCHOR`.
+
+
+def _is_large(x: Register) -> Register:
+    return x.builder.compare("ne", x.builder.binary("lshr", x + _SMALL, 52), 0)
+
+
+def _small_double(x: Register) -> Register:
+    return x.builder.convert("bitcast", x + _ANCHOR_BITS, F64) - _ANCHOR
+
+
+def _small_integer(x: Register) -> Register:
+    return x.builder.convert("bitcast", x.builder.intrinsic("trunc", x) + _ANCHOR, I64) - _ANCHOR_BITS
+
+
+def _converts_by_lanes(x: Register) -> bool:
+    return x.type.lanes > 1 and x.builder.machine.is_x86 and not x.builder.machine.has_avx512
+
+
+def _unless(is_rare: Register, usual: Register, rare: Callable[[], Register]) -> Register:
+    """`usual`, or `rare()` for the whole vector if some lane needs it."""
+    b = usual.builder
+    result = b.variable(usual)
+    with b.when(b.any(is_rare), likely=False):
+        result.value = rare()
     return result.value
 
 
@@ -145,6 +179,9 @@ def _cast(x: Register, source: torch.dtype, result: torch.dtype) -> Register:
     grows = type.bits > x.type.bits
     if source.is_floating_point:
         return b.convert("fpext" if grows else "fptrunc", x, type) if type.is_float else _to_integer(x, result)
+    if type.is_float and source == torch.int64 and _converts_by_lanes(x):
+        quick = b.convert("fptrunc", _small_double(x), type)
+        return _unless(_is_large(x), quick, lambda: b.emit(quick.type, f"sitofp {x} to {quick.type}"))
     if type.is_float:
         return b.convert("sitofp" if source.is_signed else "uitofp", x, type)
     return b.convert("trunc" if not grows else "sext" if source.is_signed else "zext", x, type)
@@ -155,8 +192,15 @@ def _to_integer(x: Register, dtype: torch.dtype) -> Register:
     b = x.builder
     wide = I32 if dtype in (torch.int8, torch.int16, torch.int32, torch.uint16) else I64
     if b.machine.is_x86:
-        fits = b.intrinsic("fabs", x) < 2.0 ** (wide.bits - 1)
-        whole = b.select(fits, b.convert("fptosi", x, wide), -(1 << (wide.bits - 1)))
+        if dtype == torch.uint8 and x.type.scalar == F32:  # beyond an int32, its low bits are 0 either way
+            wide = I32
+        size, type = b.intrinsic("fabs", x), wide.vector(x.type.lanes)
+        checked = lambda whole: b.select(size < 2.0 ** (wide.bits - 1), whole, -(1 << (wide.bits - 1)))
+        if wide == I64 and _converts_by_lanes(x):
+            quick, is_large = _small_integer(b.convert("fpext", x, F64)), b.compare("uge", size, _SMALL)
+            whole = _unless(is_large, quick, lambda: checked(b.emit(type, f"fptosi {x} to {type}")))
+        else:
+            whole = checked(b.convert("fptosi", x, wide))
     else:
         type = wide.vector(x.type.lanes)
         whole = b.call(f"llvm.fptosi.sat.{type.suffix}.{x.type.suffix}", type, x, pure=True)

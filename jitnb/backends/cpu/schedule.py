@@ -45,13 +45,14 @@ class Schedule:
     has_one_body: bool  # it serves whole vectors and the tail alike, which halves the code
     shared: tuple[Axis, ...]  # the loops that are flattened into one range for the threads
     point_cost: float  # of one point of all the axes; times the extents, it says whether to use threads
-    chunks: tuple[Axis, Axis] | None = None  # (a new parallel axis, the reduction axis that it cuts up)
+    chunks: tuple[Axis, Axis] | None = None  # (a new parallel axis, the axis of a reduction or scatter that it cuts)
     across: Axis | None = None  # with `vector`, it forms square tiles
     transposed: tuple[Load | Store, ...] = ()  # those that run along `across`, and so go through a tile
     staged: tuple[Load, ...] = ()  # strided loads that are first copied to run along `vector`
     kept: tuple[Value, ...] = ()  # costly values that one pass leaves in the cache for a later one
     fetching: Fetching | None = None
     overlaps: bool = False  # the tail is no masked vector, but a whole one that goes over some elements again
+    lane_order: tuple[int, ...] = ()  # of the elements in a whole vector, if they are not in their own order
     optional: OptionalArms = field(default_factory=dict)
 
     @property
@@ -68,7 +69,7 @@ class Schedule:
             "unrolled": names(self.unrolled),
             "vectors": self.vector and f"{self.lanes} lanes along {self.vector.name}",
             "threads share": ", ".join(axis.name for axis in self.shared),
-            "reduction split": self.chunks and f"{self.chunks[1].name} into {self.chunks[0].extent} chunks",
+            "split": self.chunks and f"{self.chunks[1].name} into {self.chunks[0].extent} chunks",
             "transposed in tiles": self.across and f"{len(self.transposed)} along {self.across.name}",
             "values kept between passes": len(self.kept),
         }
@@ -121,8 +122,12 @@ class _Chooser:
         is_static = all(isinstance(axis.extent, int) for axis in self.extent)
         is_big = cost >= tuning.THREADS_PAY_FROM
         steps = {axis: lanes for axis in (vector, across) if axis}
-        chunks = self._chunks(loops, reduction_loops, vector, lanes) if may_split and is_big else None
+        shared = self._shared(loops, steps) if is_big or not is_static else ()
+        chunks = None
+        if may_split and is_big:
+            chunks = self._chunks(loops, reduction_loops, vector, lanes) if shared or self.reduces else self._shares()
         overlaps = self._may_overlap(steps)
+        kept = self._kept(reduction_loops, vector, lanes, unrolled)
         return Schedule(
             loops=loops,
             reduction_loops=reduction_loops,
@@ -130,15 +135,16 @@ class _Chooser:
             vector=vector,
             lanes=lanes,
             has_one_body=self.has_one_body(vector, overlaps),
-            shared=self._shared(loops, steps) if is_big or not is_static else (),
+            shared=shared,
             point_cost=cost / math.prod(self.extent.values()),
             chunks=chunks,
             across=across,
             transposed=transposed,
             staged=tuple(self._staging(vector)),
-            kept=self._kept(reduction_loops, vector, lanes, unrolled),
+            kept=kept,
             fetching=self._fetching(loops, reduction_loops, vector, chunks),
             overlaps=overlaps,
+            lane_order=self._lane_order(vector, lanes) if vector and not kept and not across else (),
             optional=optional_arms(self.kernel),
         )
 
@@ -153,6 +159,7 @@ class _Chooser:
         transposed, staging = self._tiling(vector)[1], self._staging(vector)
         for access in self.accesses:
             each = tuning.TRANSPOSING if access in transposed else access_cost(access, vector, lanes, self.hints)
+            each *= 2 if isinstance(access, Store) and access.accumulate else 1
             total += staging[access] if access in staging else count(access.axes) * each  # type: ignore[index]
         if vector and vector in nest and not isinstance(vector.extent, int) and not self.machine.has_avx512:
             stores = (store for store in self.kernel.stores if vector in store.axes)
@@ -221,7 +228,7 @@ class _Chooser:
         only_waits = accumulators == 1 and vector in self.kernel.axes and size < tuning.WORTH_PREFETCHING
         while most > 1:
             wasted = -self.extent[vector] % (lanes * most) - -self.extent[vector] % lanes
-            fits = max(accumulators, 3) * most <= self.machine.registers // 2
+            fits = max(accumulators, 2 if size < tuning.WORTH_PREFETCHING else 3) * most <= self.machine.registers // 2
             if fits and wasted * (tuning.WASTED_COLUMNS if only_waits else tuning.WASTED_LANES) <= self.extent[vector]:
                 break
             most //= 2
@@ -261,6 +268,19 @@ class _Chooser:
             return False
         steps = (slope(access.index, vector, self.hints) for access in self.accesses)
         return any(isinstance(step, int) and 1 < abs(step) <= longest_shuffled_step(lanes) for step in steps)
+
+    def _lane_order(self, vector: Axis, lanes: int) -> tuple[int, ...]:
+        """AVX2 is slow to move lanes between the halves of a register. Where all the data are pairs, as complex numbers
+        are, none need move if a vector takes the second and third quarters of its elements in turn the other way."""
+        moving = [access for access in self.accesses if vector in access.index.axes]
+        sizes = {access.buffer.dtype.itemsize for access in moving}
+        if self.machine.vector_bytes != 32 or sizes not in ({4}, {8}) or lanes % (width := 32 // min(sizes)):
+            return ()
+        if any(dict(access.index.terms).get(vector) != 2 or access.mask for access in moving):
+            return ()
+        quarter = width // 4
+        starts = (first + place * quarter for first in range(0, lanes, width) for place in (0, 2, 1, 3))
+        return tuple(start + lane for start in starts for lane in range(quarter))
 
     # The nest
 
@@ -384,6 +404,18 @@ class _Chooser:
         long_axes = (axis for axis in reduction_loops if turns[axis] >= tuning.CUT_AXIS_TURNS)
         cut = next(long_axes, max(reduction_loops, key=turns.__getitem__))
         return Axis("chunk", min(count, max(turns[cut], 2))), cut
+
+    def _shares(self) -> tuple[Axis, Axis] | None:
+        """Split a scatter that adds many elements to few places, as a histogram does. Each chunk has its own totals."""
+        if len(self.kernel.stores) != 1 or not (store := self.kernel.stores[0]).accumulate or not store.collides:
+            return None
+        crowd = math.prod(self.extent.values()) // max(estimate(store.buffer.length, self.hints), 1)
+        count, cut = min(crowd // tuning.CROWD, tuning.MOST_SHARES), max(self.extent, key=self._colliding_extent)
+        is_few = isinstance(store.buffer.length, int) and count > 1 and self.extent[cut] >= tuning.SPLIT_PASSES_FROM
+        return (Axis("chunk", 1 << count.bit_length() - 1), cut) if is_few else None
+
+    def _colliding_extent(self, axis: Axis) -> int:
+        return self.extent[axis] * (axis in self.colliding)
 
     # Memory
 

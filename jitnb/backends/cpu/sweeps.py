@@ -44,13 +44,12 @@ def sweep_axis(
 
 def sweep_vectors(point: LoopPoint, axis: Axis, span: AxisRange, schedule: Schedule) -> Iterator[LoopPoint]:
     b, lanes = point.b, schedule.lanes
-    start, stop = span.start, span.stop
+    start, stop, in_turn = span.start, span.stop, tuple(range(lanes))
+    order = schedule.lane_order or in_turn
 
     def at(first: Integer, live: Register | None = None) -> LoopPoint:
-        position = Spread.of(first, lanes if span.is_aligned and not schedule.overlaps else 1).plus(
-            Spread((), tuple(range(lanes)))
-        )
-        return point.at(axis, position, live)
+        multiple = lanes if span.is_aligned and not schedule.overlaps else 1
+        return point.at(axis, Spread.of(first, multiple).plus(Spread((), order if live is None else in_turn)), live)
 
     if (
         isinstance(start, int)
@@ -72,7 +71,7 @@ def sweep_vectors(point: LoopPoint, axis: Axis, span: AxisRange, schedule: Sched
         if not schedule.has_one_body:
             with b.when((whole.stop < stop) & (start < stop)):
                 yield at(last).inner(
-                    fresh=b.constant([lane >= -axis.extent % lanes for lane in range(lanes)], BOOL.vector(lanes))
+                    fresh=b.constant([lane >= -axis.extent % lanes for lane in order], BOOL.vector(lanes))
                 )
     elif schedule.has_one_body:
         with polled_loop(point, axis, span, lanes, schedule) as first:

@@ -43,7 +43,7 @@ WORTH_SKIPPING = 12  # cost of an arm of `where`, from which a branch around it 
 LARGEST_ARM = 500  # values; searching a larger arm would slow compiling
 WORTH_KEEPING = 6  # cost of a value, from which a later pass reads it back instead of computing it again
 KEPT_BYTES = 256 << 10  # of those values, so that they stay in the L2 cache
-PREFETCHED_ROWS, PREFETCHED_SHARE = 16, 8  # prefetch if so many rows fit L2, and the data exceeds this part of it
+PREFETCHED_ROWS, PREFETCHED_SHARE = 6, 8  # prefetch if so many rows fit L2, and the data exceeds this part of it
 WORTH_PREFETCHING = 6  # size; in a smaller body a prefetch would be a large part of the work
 COLUMNS_AHEAD = 48  # how far to prefetch along each of many rows that are read side by side
 
@@ -59,6 +59,7 @@ BYTES_PER_INSTRUCTION = 8  # that a routine reads from the outer caches
 THREADS_PAY_FROM = 40_000  # total cost; waking the threads takes a few microseconds
 ENOUGH_ITEMS, ITEMS_PER_THREAD = 64, 8  # for the threads to share evenly: at least so many of each
 WORTH_SHARING_ROW = 512  # elements of a scatter's row; every piece of a row goes through all the indices
+CROWD, MOST_SHARES = 8, 32  # a chunk of a scatter must add so many elements for each total that it clears and sums
 FEW_RESULTS = 8  # a reduction with fewer leaves threads idle unless it is split into chunks
 FEW_LONG_RESULTS, LONG_RESULT = 32, 1024  # the same for one pass of so many turns, which costs little to split
 SPLIT_FROM, SPLIT_PASSES_FROM = 128, 1024  # turns of a reduction; several passes cost more to split, so the latter

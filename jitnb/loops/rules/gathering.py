@@ -42,7 +42,10 @@ def along(b: Builder, x: Formula, dim: int, places: Formula, shape: Shape, wraps
     if not x.ndim:
         raise Decline
     dim, indices = dim % x.ndim, indices_for(shape)
-    found = spread(checked(b, places, x.shape[dim], wraps), shape, dim)
+    places = checked(b, places, x.shape[dim], wraps)
+    if dim == x.ndim - 1:  # every row goes through them all
+        places = b.broadcastable(places, shape)
+    found = spread(places, shape, dim)
     return [*indices[:dim], found, *indices[dim + places.ndim :]]
 
 

@@ -190,7 +190,13 @@ def _nearest(is_centred: bool, is_derivative: bool, rank: int, b: Builder, x: Fo
             raise Decline
         return [Tap(_floor_of_ratio(places, 2 * size, is_centred * size, 2 * count), scalar(1, x.widened().dtype))]
 
-    return _resampled(b, x, [taps] * rank, is_derivative)
+    if is_derivative or b.symbols.estimate(product(b.shape)) > b.symbols.estimate(x.numel):
+        return _resampled(b, x, [taps] * rank, is_derivative)
+    indices = indices_for(b.shape)
+    for dim in range(-rank, 0):  # few elements are wanted, so they are picked out in one pass
+        place = taps(positions(b.shape, dim), x.shape[dim], b.shape[dim])[0].place
+        indices[dim] = values.lookup((b.store(place) if dim == -1 else place).value)
+    return Formula(b.shape, x.at(indices))
 
 
 # Linear interpolation

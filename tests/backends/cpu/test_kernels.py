@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from jitnb.backends.cpu import CpuTarget
 from jitnb.backends.cpu.native import assembly
 from jitnb.backends.cpu.target import step_module
+from jitnb.errors import KernelError
 from jitnb.loops.ir import Apply, Axis, Kernel, Load, Store
 from jitnb.options import Options
 from tests.backends.cpu import random_kernels
@@ -29,8 +30,8 @@ TECHNIQUES = {
     "transposed load": (lambda x, y: x + y.T, [(70, 131), (131, 70)], "transposed in tiles"),
     "transposed store": (lambda x: (x + 1, (x * 2).T.contiguous()), [(70, 131)], "transposed in tiles"),
     "transposed copy": (lambda x: (x - x[0].T).abs().amax(2), [(5, 301, 301)], "transposed in tiles"),
-    "long reduction": (lambda x: x - (x * x).mean(), [(300_007,)], "reduction split"),
-    "column reduction": (lambda x: (x - x.mean(0)) / x.std(0), [(5003, 30)], "reduction split"),
+    "long reduction": (lambda x: x - (x * x).mean(), [(300_007,)], "; split: "),
+    "column reduction": (lambda x: (x - x.mean(0)) / x.std(0), [(5003, 30)], "; split: "),
     "kept row": (lambda x: x.softmax(-1), [(400, 1001)], "values kept between passes"),
     "kept columns": (lambda x: x.softmax(1), [(3, 21, 999)], "values kept between passes"),
     "copy of a strided operand": (lambda x, y: x[:, None] * y[:, 0] - y[:, 1], [(901,), (703, 4)], "\n; then\n"),
@@ -99,6 +100,49 @@ def test_a_sum_does_not_depend_on_the_number_of_threads():
         torch.set_num_threads(count)
         totals.add(run(x)[0].item())
     assert len(totals) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
+def test_lanes_may_take_pairs_out_of_order(dtype):
+    function = lambda z: (z * z.conj().roll(1, 0), z.sum(1), z.sum(0), z * torch.arange(z.shape[1]))
+    for symbolic in (False, True):
+        z = torch.randint(9, (6, 203, 2)).to(dtype.to_real())
+        run, eager, _ = compiled(function, z := torch.view_as_complex(z), symbolic=symbolic)
+        assert_same_with_strides(run(z), eager(z))
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_a_crowded_scatter_is_cut_into_chunks_and_checks_its_indices_as_it_goes(symbolic):
+    def function(x, places):
+        base = torch.full((3, 23), -0.0)
+        return base[0].scatter_add(0, places, x), base.index_put((torch.tensor(2), places), x, accumulate=True)
+
+    x, places = torch.randint(1, 9, (20_011,)).float(), torch.randint(22, (20_011,))
+    run, eager, listing = compiled(function, x, places, symbolic=symbolic)
+    for count in (20_011, 5, 777)[: 1 + 2 * symbolic]:
+        for got, want in zip(run(x[:count], places[:count]), eager(x[:count], places[:count]), strict=True):
+            assert torch.equal(got, want) and torch.equal(got.signbit(), want.signbit())
+    assert listing.count("into 32 chunks") == 2
+    for bad in (23, -24, -(2**63)):
+        with pytest.raises(KernelError):
+            run(x, places.index_fill(0, torch.tensor(20_010), bad))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_a_tail_of_any_length_is_stored_whole_and_no_further(dtype):
+    function = lambda x, y: torch.cat([x, torch.maximum(x, y)], 1)
+    tensors = lambda length: [torch.randint(99, shape).to(dtype) for shape in ((30, length), (length,))]
+    run = compiled(function, *tensors(200), symbolic=True)[0]
+    for x, y in map(tensors, range(2, 70)):
+        assert torch.equal(run(x, y)[0], function(x, y))
+
+
+def test_a_bfloat16_that_is_only_chosen_is_not_rounded_again():
+    x = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16)
+    function = lambda x: (x.relu(), -x.abs(), torch.where(x > 1, x.float(), 0.3).bfloat16())
+    run, eager, listing = compiled(function, x)
+    torch.testing.assert_close(run(x), eager(x), rtol=0, atol=0, equal_nan=True)
+    assert "32767" in listing and "32767" not in compiled(torch.relu, x)[2]
 
 
 @pytest.mark.parametrize("dimension", [0, 1])

@@ -59,6 +59,16 @@ def test_casts(source):
         torch.testing.assert_close(result, wanted, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("source", [torch.int64, torch.float32, torch.float64], ids=str)
+def test_casts_of_whole_vectors_near_each_limit_of_a_quick_method(source):
+    near = torch.tensor([(1 << bits) + step for bits in (8, 24, 31, 32, 51, 52, 62) for step in (-1, 0, 1, 129)])
+    x = torch.cat([near, -near]).repeat_interleave(16).to(source)
+    x = x - 0.5 if source.is_floating_point else x
+    dtypes = [torch.int64, torch.uint8] if source.is_floating_point else [torch.float32, torch.float64]
+    for dtype, result in zip(dtypes, apply_each(HOST, [("cast", dtype) for dtype in dtypes], x)):
+        assert torch.equal(result, x.long().to(dtype))
+
+
 @on_every_machine
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=str)
 def test_every_half_precision_number_and_every_tie(machine, half):
