@@ -68,7 +68,7 @@ KINDS = {
     ),
     "unsupported_tensor": Kind(
         "A sparse, nested or quantized tensor",
-        "{} takes a tensor that is sparse, nested, quantized or has its own dispatch",
+        "{} takes a tensor that is sparse, nested or quantized, or has its own dispatch or `grad_dtype`",
         "Pass a plain dense tensor.",
     ),
     "tensor_identity": Kind(

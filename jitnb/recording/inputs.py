@@ -36,7 +36,7 @@ def why_untraceable(value: Any) -> str:
         return "a lazily conjugated view"
     if not private.has_storage(value) or private.is_functorch_wrapped_tensor(value):
         return "a wrapper without memory of its own"
-    if value.is_leaf and value.requires_grad and getattr(value, "grad_dtype", value.dtype) != value.dtype:
+    if value.is_leaf and value.requires_grad and value.grad_dtype is not value.dtype:
         return "set to have a gradient of another dtype"
     if value.requires_grad and not (value.is_floating_point() or value.is_complex()):
         return "an integer tensor that requires grad"  # as after a differentiable value is written to a view of it

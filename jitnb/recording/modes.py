@@ -142,6 +142,7 @@ class Modes:
         self.assumed: dict[Setting, Any] = {}  # values at the segment's start, to be guarded
         self.changed: dict[Setting, Any] = {}  # values that the traced code has set
         self.grad_mode_uses = 0  # how often the traced code has read or set it
+        self.has_had_grad = GRAD.read()  # whether grad mode has been on at any time
         self.nesting = 0  # autocast blocks entered, less those left
         self._in_graph: dict[Setting, Any] = {}  # values that the graph has set
         self._starts_in_autocast = ANY_AUTOCAST.read()
@@ -169,6 +170,7 @@ class Modes:
             if not args or type(args[-1]) is not type(setting.read()):
                 raise Refusal("raises", f"{setting.name} is given a value of another type")
             self.changed[setting] = args[-1]
+            self.has_had_grad |= setting is GRAD and args[-1]
         elif function in NESTING:
             self.nesting += NESTING[function]
             return 1  # only ever compared with 0, to clear the cache, which `leave_autocast` sees to

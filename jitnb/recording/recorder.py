@@ -622,7 +622,7 @@ class Recorder:
         writer.add_modes(self._modes)
         writer.add_names(self.patches.assumed)
         writer.add_warnings(self._warnings)
-        writer.add_tensors(self._inputs)
+        writer.add_tensors(self._inputs, self._modes.has_had_grad)
         writer.add_numbers(list(self._numbers.values()))
         writer.add_relations()
         guards, speller = writer.guards, writer.speller

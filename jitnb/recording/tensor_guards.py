@@ -198,7 +198,7 @@ class GuardWriter:
             condition = f"not {self._constant(is_an_error)}({self._bind(warning, 'warning')})"
             self._check_mode(condition, f"a {warning.category.__name__}", "a warning", "'an error'")
 
-    def add_tensors(self, inputs: Inputs) -> None:
+    def add_tensors(self, inputs: Inputs, may_differentiate: bool) -> None:
         by_key: dict[Hashable, list[Variable]] = {}
         for variable in self._symbols.variables.values():
             if variable.range:
@@ -206,6 +206,8 @@ class GuardWriter:
         may_save = any(tensor.requires_grad for tensor in inputs.tensors)
         for tensor in inputs.tensors:
             self._add_tensor(tensor, by_key.get(tensor.key, []), may_save)
+            if tensor.requires_grad and may_differentiate:
+                self._add_grad_dtype(tensor)
         self._add_identities(inputs.tensors)
         self._add_overlap(inputs)
 
@@ -248,6 +250,15 @@ class GuardWriter:
             facts.append(f"strides {_tuple([self._symbols.describe(stride) for stride in tensor.strides])}")
         facts += [f"on {tensor.device}"] * (tensor.device.type != "cpu") + ["requires grad"] * tensor.requires_grad
         self._record(name, ", ".join(facts), tensor.origin, is_routine=tensor.kind in ("parameter", "buffer"))
+
+    def _add_grad_dtype(self, tensor: TensorInput) -> None:
+        """A graph gives each input a gradient of the input's own dtype. Only a leaf can ask for another."""
+        code, subject = self.local(tensor.key), Path.of(tensor.key).part(Link.ATTRIBUTE, "grad_dtype")
+        condition = f"{code}.grad_dtype is {self._constant(tensor.dtype)}"
+        if not (tensor.kind == "parameter" and tensor.is_leaf):
+            condition = f"not {code}.is_leaf or {condition}"
+        now = f"{code}.grad_dtype if {code}.is_leaf else {code}.dtype"
+        self._check(kinds.PROPERTY, condition, subject, f"{tensor.name}.grad_dtype", tensor.dtype, now)
 
     def _add_size(self, variable: Variable, code: str) -> str:
         assert variable.range

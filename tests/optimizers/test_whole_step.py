@@ -148,16 +148,29 @@ def test_a_saved_tensor_that_is_returned_as_a_gradient_is_not_accumulated_into(i
     agree(scenario, "cpu", fullgraph=False)
 
 
-def test_a_grad_dtype_that_is_set_after_compiling_is_obeyed():
-    def scenario(compile):
-        w = leaf(3, dtype=torch.float32)
-        step = compile(lambda: w.sin().sum().backward())
-        step()
-        w.grad, w.grad_dtype = None, torch.float64
-        step()
-        return w.grad
+def backward_inside(compile, loss):
+    return compile(lambda w: (loss(w).backward(), w.grad)[1])
 
-    agree(scenario, "cpu", fullgraph=False)
+
+def backward_outside(compile, loss):
+    return lambda w, loss=compile(loss): (loss(w).backward(), w.grad)[1]
+
+
+def gradient_under_no_grad(compile, loss):
+    return torch.no_grad()(compile(torch.enable_grad()(lambda w: torch.autograd.grad(loss(w), w)[0])))
+
+
+@pytest.mark.breaks("unsupported_tensor")
+@pytest.mark.parametrize("wanted", [torch.float64, None])
+@pytest.mark.parametrize("kind", [nn.Parameter, torch.Tensor.requires_grad_])
+@pytest.mark.parametrize("differentiating", [backward_inside, backward_outside, gradient_under_no_grad])
+def test_a_grad_dtype_that_is_set_after_compiling_is_obeyed(differentiating, kind, wanted):
+    jitnb.reset()
+    w, slope = kind(torch.ones(3)), torch.rand(3, dtype=torch.float64)
+    gradient_of = differentiating(jitnb.compile, lambda w: (w * slope).sum())
+    assert gradient_of(w).dtype is torch.float32
+    w.grad, w.grad_dtype = None, wanted
+    torch.testing.assert_close(gradient_of(w), slope, rtol=0, atol=0)
 
 
 def test_a_second_backward_raises_eagers_error():
