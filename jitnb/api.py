@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from jitnb.autograd import Compilers, compile_with_autograd
-from jitnb.autograd.wrapper import forward_of
+from jitnb.autograd.pipeline import Assembled
 from jitnb.backends import registry
 from jitnb.backends.cpu.runtime import release_memory
 from jitnb.backends.many import run_for_many
@@ -41,9 +41,7 @@ def compile_graph(captured: CapturedGraph, options: Options, record: GraphRecord
         record.backend = registry.CAPTURE_ONLY
         raise Unsupported(reason)  # unfused, the pure graph would copy a whole tensor for each write to a part of it
     elif isinstance(backend, str | Compilers):
-        compilers = registry.compilers_for(options, record)
-        compile_fully = compile_cached if is_cacheable(backend) else compile_with_autograd
-        compiled = compile_fully(captured, compilers, options, record)
+        compiled = _compile_fully(captured, options, record).run
     else:
         compiled = as_users_code(backend)(graph, list(captured.inputs))
     return options.observer(graph, compiled, record) if options.observer else compiled
@@ -53,8 +51,15 @@ def compile_for_many(
     captured: CapturedGraph, options: Options, record: GraphRecord
 ) -> tuple[Callable[..., Any], RunForMany | None]:
     """For the update of one parameter: the compiled graph, and if it can be had, one launch for many parameters."""
-    run = compile_graph(captured, options, record)
-    return run, run_for_many(forward_of(run), list(captured.inputs))
+    if reason := registry.why_no_kernels(options, devices_of(captured.module)):
+        raise Unsupported(reason)
+    run, forward = _compile_fully(captured, options, record)
+    return run, run_for_many(forward.run, list(captured.inputs))
+
+
+def _compile_fully(captured: CapturedGraph, options: Options, record: GraphRecord) -> Assembled:
+    compile_with = compile_cached if is_cacheable(registry.resolve(options.backend)) else compile_with_autograd
+    return compile_with(captured, registry.compilers_for(options, record), options, record)
 
 
 JOURNAL = Journal()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -58,9 +58,14 @@ class Partitioned:
     saved_bytes: SavedBytes | None = None
 
 
+class Assembled(NamedTuple):
+    run: Callable[..., Any]  # does what the captured graph does
+    forward: CompiledGraph  # which `run` calls
+
+
 def compile_with_autograd(
     captured: CapturedGraph, compilers: Compilers, options: Options, record: GraphRecord
-) -> Callable[..., Any]:
+) -> Assembled:
     with record.timing("autograd"):
         list_captured(captured, record)
         return assemble(trace_and_partition(captured, compilers, options), captured, compilers, record)
@@ -69,7 +74,7 @@ def compile_with_autograd(
 def compile_joint(
     joint: Joint, captured: CapturedGraph, compilers: Compilers, options: Options, record: GraphRecord
 ) -> Callable[..., Any]:
-    return assemble(_partition(joint, captured, compilers, options), captured, compilers, record)
+    return assemble(_partition(joint, captured, compilers, options), captured, compilers, record).run
 
 
 def decompositions_for(compilers: Compilers, options: Options) -> Decompositions:
@@ -121,7 +126,7 @@ def assemble(
     compilers: Compilers,
     record: GraphRecord,
     compile_with: Callable[[AtenCompiler, AtenGraph], CompiledGraph] = compile_checked,
-) -> Callable[..., Any]:
+) -> Assembled:
     """Compile the forward graph now and each backward graph when it is first needed, and wrap them."""
     joint, parts, peak = found.joint, found.parts, found.eager_peak
     record.listings.update(found.listings)
@@ -182,7 +187,9 @@ def assemble(
             orders = {position - len(backward.numbers): order for position, order in contract.input_orders.items()}
             runners.append(StageRunner(runtime, index, backward, orders, partial(compile_backward, graph)))
     run, record.wrapper = build_wrapper(joint, parts, forward.run, runners, runtime)
-    return following_sizes(run, found.saved_bytes, captured.labels, record) if found.saved_bytes else run
+    if found.saved_bytes:
+        run = following_sizes(run, found.saved_bytes, captured.labels, record)
+    return Assembled(run, forward)
 
 
 def _backward_contracts(parts: Split, forward: CompiledGraph, hands_over: bool, peak: int | None) -> Iterator[Contract]:

@@ -51,11 +51,6 @@ def build_wrapper(
     return writer.define("run", source, "<jitnb autograd wrapper>"), source
 
 
-def forward_of(wrapper: Callable[..., object]) -> Callable[..., object]:
-    """The compiled forward graph that a result of `build_wrapper` calls."""
-    return getattr(wrapper, "__globals__", {}).get("forward", wrapper)
-
-
 class _Writer(FunctionWriter):
     def __init__(self, joint: Joint, split: Split) -> None:
         super().__init__(["run", *(node.name for node in (*split.inputs, *split.outputs))])

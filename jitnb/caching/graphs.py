@@ -16,6 +16,7 @@ from torch import fx
 from jitnb.autograd import Compilers, compile_with_autograd
 from jitnb.autograd.joint import fake_mode_of
 from jitnb.autograd.pipeline import (
+    Assembled,
     Partitioned,
     assemble,
     compile_checked,
@@ -44,7 +45,7 @@ def is_cacheable(backend: object) -> bool:
 
 def compile_cached(
     captured: CapturedGraph, compilers: Compilers, options: Options, record: GraphRecord
-) -> Callable[..., Any]:
+) -> Assembled:
     entries = None
     with record.timing("cache"), _at_worst_a_miss():
         entries = _Entries(captured, options, record)

@@ -40,7 +40,7 @@ from jitnb.torch_private import peer_frame_callback, top_saved_tensor_hooks
 class Compiler:
     """`compile_graph(captured_graph, options, record)` makes a callable of each graph that is found.
 
-    `step_optimizer(optimizer, options, unit, boundary)` is offered each `optimizer.step()`, and says if it did it.
+    `step_optimizer(options, unit, boundary, optimizer)` is offered each `optimizer.step()`, and says if it did it.
     """
 
     def __init__(

@@ -115,13 +115,13 @@ class Watch:
             unit.add_break(BreakRecord("optimizer", unit.origin, kind.reason.format("step()"), kind.hint, True))
         boundary, start = unit.breaks[0], running_time()
         with doing(Activity(unit)):
-            is_done = steps(optimizer, self._options, unit, boundary)
+            is_done = steps(self._options, unit, boundary, optimizer)
         seconds = running_time() - start
         unit.calls += 1
         unit.seconds += seconds
         boundary.count += 1
         boundary.seconds += seconds
-        return steps.with_groups(optimizer, []) if is_done else optimizer, lambda: loss
+        return steps.altered(optimizer, param_groups=[]) if is_done else optimizer, lambda: loss
 
     def _program_of(self, target: object) -> CapturedProgram:
         program = self._found.get(target)

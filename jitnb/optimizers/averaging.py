@@ -8,7 +8,7 @@ import torch
 from torch.optim import swa_utils
 
 from jitnb.optimizers.kernels import Recipe, Site, are_flat, is_plain
-from jitnb.optimizers.probing import arithmetic_of
+from jitnb.optimizers.probing import altered, arithmetic_of
 
 Tensors = list[torch.Tensor]
 
@@ -27,9 +27,7 @@ def update_parameters(site: Site, averaged: swa_utils.AveragedModel, model: torc
             mean.copy_(of_one(mean, new, count))
         return None
 
-    stand_in = object.__new__(type(averaged))
-    vars(stand_in).update(vars(averaged), multi_avg_fn=lambda *args: _fused(site, average, *args))
-    return update(stand_in, model)
+    return update(altered(averaged, multi_avg_fn=lambda *args: _fused(site, average, *args)), model)
 
 
 def _fused(site: Site, average: Callable[..., None], means: Tensors, news: Tensors, count: torch.Tensor) -> None:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer, swa_utils
 from jitnb.journal.units import BreakRecord, Unit
 from jitnb.optimizers import averaging, clipping
 from jitnb.optimizers.kernels import CompileForMany, Site
-from jitnb.optimizers.probing import with_groups
+from jitnb.optimizers.probing import altered
 from jitnb.optimizers.stepping import Stepper, has_plain_step
 from jitnb.options import FUSING_BACKENDS, Options
 from jitnb.torch_private import set_grad_enabled
@@ -28,7 +28,7 @@ _FUSED: dict[object, Callable[..., object]] = {
 
 
 class FusedSteps:
-    with_groups = staticmethod(with_groups)
+    altered = staticmethod(altered)
 
     def __init__(self, compile_graph: CompileForMany, why_no_kernels: WhyNoKernels) -> None:
         self._compile_graph, self._why_no_kernels = compile_graph, why_no_kernels
@@ -39,7 +39,7 @@ class FusedSteps:
     def may_fuse(self, optimizer: Optimizer, options: Options) -> bool:
         return _generates_code(options) and has_plain_step(optimizer)
 
-    def __call__(self, optimizer: Optimizer, options: Options, unit: Unit, boundary: BreakRecord) -> bool:
+    def __call__(self, options: Options, unit: Unit, boundary: BreakRecord, optimizer: Optimizer) -> bool:
         """Do what `optimizer.step()` does, or do nothing and return False."""
         if not self.may_fuse(optimizer, options):
             return False

@@ -15,12 +15,14 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.optim import Optimizer
 
 from jitnb.optimizers.formulas import Counter, Formula, FormulaWriter, NotedFloat
+
+T = TypeVar("T")
 
 COUNTERS = frozenset({"step", "mu", "mu_product", "eta"})  # the entries of a state that hold one number
 
@@ -162,10 +164,10 @@ for _name in _ELEMENTWISE & set(dir(torch.Tensor)):
     setattr(_Probe, _name, _noting(getattr(torch.Tensor, _name)))
 
 
-def with_groups(optimizer: Optimizer, groups: list[dict[str, object]]) -> Optimizer:
-    """An optimizer with the same class and settings, that steps other parameters."""
-    other = object.__new__(type(optimizer))
-    vars(other).update(vars(optimizer), param_groups=groups)
+def altered(original: T, **attributes: object) -> T:
+    """An object that shares all but these attributes with `original`. `copy.copy` would drop some of an optimizer's."""
+    other = object.__new__(type(original))
+    vars(other).update(vars(original), **attributes)
     return other
 
 
@@ -203,7 +205,7 @@ def next_update(
     probe, grad, *held = (_Probe(notes, Slot("tensor", index), param) for index in range(notes.tensors))
     probe.grad = grad
     counters = {name: x.clone() if type(x) is torch.Tensor else x for name, x in state.items() if name in COUNTERS}
-    stand_in = with_groups(optimizer, [{**group, "params": [probe], "foreach": False}])
+    stand_in = altered(optimizer, param_groups=[{**group, "params": [probe], "foreach": False}])
     stand_in.state = defaultdict(dict, {probe: counters | dict(zip(buffers, held))})
     try:
         inspect.unwrap(type(optimizer).step)(stand_in)

@@ -43,14 +43,14 @@ _BACKWARD = torch.Tensor.backward
 class OptimizerSteps(Protocol):
     def may_fuse(self, optimizer: Optimizer, options: Options) -> bool: ...
 
-    def __call__(self, optimizer: Optimizer, options: Options, unit: Unit, boundary: BreakRecord) -> bool:
+    def __call__(self, options: Options, unit: Unit, boundary: BreakRecord, optimizer: Optimizer) -> bool:
         """Do what `optimizer.step()` does, or do nothing and return False."""
 
     def in_place_of(
         self, function: object, options: Options, unit: Unit, boundary: BreakRecord
     ) -> Callable[..., object] | None: ...
 
-    def with_groups(self, optimizer: Optimizer, groups: list[dict[str, object]]) -> Optimizer: ...
+    def altered(self, original: Optimizer, **attributes: object) -> Optimizer: ...
 
 
 class Point:
@@ -166,32 +166,37 @@ class NativeCall:
         ]
         self.stub: Any = native.stub_for(None, shape[-1].decoded, 0) if is_ours else None
         self.stub_owner: Any = None
+        self.method: object = None  # a method of a training step, which takes no arguments,
+        self.shortcut: Callable[[Any], bool] | None = None  # and what does its work or else returns False
+        program = self.program
+        if record.kind == "backward":
+            self.method, self.shortcut = _BACKWARD, backward_directly
+        elif record.kind == "optimizer" and program.step_optimizer:
+            self.method = stand_ins.step
+            self.shortcut = partial(program.step_optimizer, program.options, program.unit, record)
 
     def run(self, callee: object, args: Sequence[object], kwargs: dict[str, object], state: tuple[object, ...]) -> Any:
-        if self.function is not None:
-            function = state[self.function]
-            if function.__code__ is not self.stub_owner or function.__globals__ is not self.stub.__globals__:
-                self.stub = native.stub_for(function, self.shape[-1].decoded, self.shape[-1].position)
-                self.stub_owner = function.__code__
-        record, start = self.record, running_time()
+        record, start, outer = self.record, running_time(), None
         self.after.reached_by = record
         record.last_call = self.variant.last_call = self.program.unit.calls
-        if self.through:
-            callee, args, kwargs = self.through, native.unspread(callee, args, kwargs), {}
-        outer = None
+        may_cut_short = type(callee) is MethodType and callee.__func__ is self.method and not (args or kwargs)
         try:
-            if record.is_boundary and self._stepped_by_compiled_optimizer(callee, args, kwargs):
-                result = None
-            else:
-                callee, args, kwargs = native.unspread(callee, args, kwargs)
-                if record.kind in ("backward", "optimizer"):
-                    callee = self._quicker(callee, args, kwargs)
-                if not self.through and (outer := self.site.enter(callee)):
-                    args, kwargs = self.site.hand_over(callee, args, kwargs)
-                handling = [state[each] for each in self.handling] if self.handling else ()
-                result = native.call_through(self.stub, handling, callee, args, kwargs)
+            if may_cut_short and self.shortcut(callee.__self__):  # type: ignore[attr-defined, misc]
+                return Jump(self.after, (*state, None))
+            may_cut_short, stub = False, self._stub_in(state)
+            callee, args, kwargs = native.unspread(callee, args, kwargs)
+            if self.through:
+                callee, args, kwargs = self.through, (callee, args, kwargs), {}
+            elif record.kind == "optimizer":
+                callee = self._quicker(callee, args, kwargs)
+            if not self.through and (outer := self.site.enter(callee)):
+                args, kwargs = self.site.hand_over(callee, args, kwargs)
+            handling = [state[each] for each in self.handling] if self.handling else ()
+            result = native.call_through(stub, handling, callee, args, kwargs)
         except BaseException as caught:
             error, self.has_raised = native.hide_our_frames(caught), True
+            if may_cut_short:
+                native.add_frame(error, self._stub_in(state))
         else:
             if record.kind == "raises":
                 self._note_success()
@@ -202,6 +207,14 @@ class NativeCall:
             record.seconds += running_time() - start
             record.count += 1
         return self.program.catch(rebuild(self.shape, state), error)
+
+    def _stub_in(self, state: tuple[Any, ...]) -> native.Stub:
+        if self.function is not None:
+            function = state[self.function]
+            if function.__code__ is not self.stub_owner or function.__globals__ is not self.stub.__globals__:
+                self.stub = native.stub_for(function, self.shape[-1].decoded, self.shape[-1].position)
+                self.stub_owner = function.__code__
+        return self.stub
 
     def interrupt(self, error: BaseException, state: tuple[object, ...]) -> Jump:
         return self.program.catch(
@@ -219,21 +232,12 @@ class NativeCall:
         function, owner = (callee.__func__, callee.__self__) if type(callee) is MethodType else (callee, None)
         program = self.program
         quicker: Callable[..., object] | None = None
-        if function is _BACKWARD:
-            quicker = None if args or kwargs or owner is None else backward_directly
-        elif function is stand_ins.zero_grad:
+        if function is stand_ins.zero_grad:
             is_plain = not args and (not kwargs or kwargs == {"set_to_none": True}) and steps.clears_plainly(owner)
             quicker = steps.clear_gradients if is_plain else None
         elif program.step_optimizer and type(function) is FunctionType:
             quicker = program.step_optimizer.in_place_of(function, program.options, program.unit, self.record)
         return callee if quicker is None else quicker if owner is None else MethodType(quicker, owner)
-
-    def _stepped_by_compiled_optimizer(self, callee: object, args: Sequence[object], kwargs: dict[str, object]) -> bool:
-        step, options = self.program.step_optimizer, self.program.options
-        if not step or args or kwargs or getattr(callee, "__func__", None) is not stand_ins.step:
-            return False
-        owner = getattr(callee, "__self__", None)
-        return isinstance(owner, Optimizer) and step(owner, options, self.program.unit, self.record)
 
 
 class Redo:
