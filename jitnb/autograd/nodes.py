@@ -42,6 +42,16 @@ def is_tensor(node: fx.Node) -> bool:
     return isinstance(value(node), torch.Tensor)
 
 
+def is_dense(node: fx.Node) -> bool:
+    """Whether a tensor's elements fill its memory, in any order. Asking adds no guard."""
+    fake, extent = value(node), 1
+    for stride, size in sorted(zip(fake.stride(), fake.shape), key=lambda pair: tuple(map(hint, pair))):
+        if not surely_equal([size], [1]) and not surely_equal([stride], [extent]):
+            return False
+        extent *= size
+    return True
+
+
 def is_view(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.args[0])

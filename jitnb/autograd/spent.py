@@ -10,7 +10,6 @@ engine, and stores the gradients.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ import torch
 from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import Node
 
+from jitnb.ambient import is_autocast_on
 from jitnb.graphs.contracts import CompiledGraph
 from jitnb.journal.timesheet import FOLLOWED, Activity, switch
 from jitnb.torch_private import (
@@ -27,7 +27,6 @@ from jitnb.torch_private import (
     is_view_tensor,
     raw_apply,
     set_grad_enabled,
-    use_count,
 )
 
 FREED = (
@@ -42,14 +41,10 @@ _ENGINE = torch.autograd.backward
 class PendingBackward(NamedTuple):
     compile: Callable[[], CompiledGraph]
     operands: list[object]  # all but the tangent. Nothing else holds them, so the kernels can free each in turn
+    one: torch.Tensor  # the tangent
     targets: Sequence[torch.Tensor]  # the inputs that get the gradients
-    holders: list[int]  # of each, as counted before the loss had a node
-
-    @classmethod
-    def of(
-        cls, compile: Callable[[], CompiledGraph], operands: list[object], targets: Sequence[torch.Tensor]
-    ) -> PendingBackward:
-        return cls(compile, operands, targets, list(map(use_count, targets)))
+    holders: int  # the most that any of them had before the loss had a node
+    are_apart: bool  # whether the targets are dense, and no two get the same tensor. If not, the engine makes copies
 
 
 class _Spend(torch.autograd.Function):
@@ -58,7 +53,7 @@ class _Spend(torch.autograd.Function):
         ctx: FunctionCtx, boxed: tuple[torch.Tensor, PendingBackward | None], *inputs: torch.Tensor
     ) -> torch.Tensor:
         (tensor, ctx.pending), ctx.gradients = boxed, None
-        return tensor.detach()
+        return tensor
 
     @staticmethod
     def backward(ctx: FunctionCtx, tangent: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -72,52 +67,59 @@ class _Spend(torch.autograd.Function):
 
 
 def spend_function(name: str) -> Callable[..., torch.Tensor]:
-    """`((tensor, its pending backward or None), *inputs) -> tensor`, with a node of this name."""
+    """`((tensor, its pending backward or None), *inputs)` gives the tensor a node of this name, and returns it."""
     return raw_apply(_Spend, name)
 
 
-def backward_directly(loss: torch.Tensor) -> None:
-    """`loss.backward()`."""
+def backward_directly(loss: torch.Tensor) -> bool:
+    """Do what `loss.backward()` does, or return False. The engine then does what is left."""
     node = loss.grad_fn
     pending = getattr(node, "pending", None)
-    if type(pending) is PendingBackward and torch.autograd.backward is _ENGINE:
-        was_enabled = torch.is_grad_enabled()
-        try:
-            set_grad_enabled(False)
-            node.gradients = _run(node, _one(loss.shape, loss.dtype, loss.device))
-            if _can_store(pending.targets, node.gradients) and not _has_node_hooks(node, pending.holders):
-                _store(pending.targets, node.gradients)
-                node.gradients = None
-                return
-        finally:
-            set_grad_enabled(was_enabled)
-    loss.backward()
-
-
-@functools.cache
-def _one(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    with torch.inference_mode(False):
-        return torch.ones(shape, dtype=dtype, device=device)
+    if type(pending) is not PendingBackward or torch.autograd.backward is not _ENGINE:
+        return False
+    gradients = node.gradients = _run(node, pending.one)
+    if not pending.are_apart or (pending.holders > 1 and _has_node_hooks(node)):
+        return False
+    earlier_ones = []
+    for target, gradient in zip(pending.targets, gradients):
+        if not target.is_leaf or hooks_of(target) or accumulation_hooks_of(target):
+            return False
+        earlier_ones.append(earlier := target.grad)
+        if earlier is not None:
+            if type(earlier) is not torch.Tensor or earlier.layout is not torch.strided or earlier.requires_grad:
+                return False
+        elif gradient is not None and gradient.stride() != target.stride():
+            return False  # the engine would make a copy
+    for target, gradient, earlier in zip(pending.targets, gradients, earlier_ones):
+        if gradient is None:
+            continue
+        if earlier is None:
+            target.grad = gradient.detach() if is_view_tensor(gradient) else gradient
+        else:
+            earlier.add_(gradient)
+    node.gradients = None
+    return True
 
 
 def _run(node: FunctionCtx, tangent: torch.Tensor) -> list[torch.Tensor | None]:
     operands, outer = node.pending.operands, switch(Activity()) if FOLLOWED else None
+    was_enabled = torch.is_grad_enabled()
     try:
+        set_grad_enabled(False)
         compiled, node.pending = node.pending.compile(), None
         operands.append(tangent)
-        with DisableAutocast():  # the graph holds its casts
-            gradients = compiled.run(operands)
+        if is_autocast_on():
+            with DisableAutocast():  # the graph holds its casts
+                return compiled.run(operands)
+        return compiled.run(operands)
     finally:
+        set_grad_enabled(was_enabled)
         if outer:
             switch(outer)
-    address = tangent.data_ptr()  # other steps use this tangent too, so no gradient may be a view of it
-    return [each.clone() if each is not None and each.data_ptr() == address else each for each in gradients]
 
 
-def _has_node_hooks(node: Node, holders: list[int]) -> bool:
-    """Whether a leaf's own node may have hooks. It holds its leaf, so it is new if nothing but Python held that."""
-    if max(holders) == 1:
-        return False
+def _has_node_hooks(node: Node) -> bool:
+    """Whether a leaf's own node may have hooks. Such a node holds its leaf, so it is new if only Python held that."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():  # DDP sets some that cannot be seen
         return True
     return any(any(_hook_tables(leaf_node)) for leaf_node, _ in node.next_functions)
@@ -132,36 +134,3 @@ def _hook_tables(node: Node) -> list[dict[int, object]]:
         for handle in handles:
             handle.remove()
     return tables
-
-
-def _can_store(targets: Sequence[torch.Tensor], gradients: list[torch.Tensor | None]) -> bool:
-    """Whether all that the engine would do is to store each gradient in `.grad`, or to add it there."""
-    seen = set()
-    for target, gradient in zip(targets, gradients):
-        if not target.is_leaf or hooks_of(target) or accumulation_hooks_of(target):
-            return False
-        if gradient is None:
-            continue
-        if target.grad_dtype is not gradient.dtype:
-            return False
-        if (earlier := target.grad) is not None:
-            if type(earlier) is not torch.Tensor or earlier.layout is not torch.strided:
-                return False
-        elif id(gradient) in seen or gradient.stride() != target.stride() or not _is_dense(target):
-            return False  # the engine would make a copy
-        seen.add(id(gradient))
-    return True
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
-
-
-def _store(targets: Sequence[torch.Tensor], gradients: list[torch.Tensor | None]) -> None:
-    for target, gradient in zip(targets, gradients):
-        if gradient is None:
-            continue
-        if (earlier := target.grad) is None:
-            target.grad = gradient.detach() if is_view_tensor(gradient) else gradient
-        else:
-            earlier.add_(gradient)

@@ -32,7 +32,7 @@ from jitnb.autograd.split import Backward, Split
 from jitnb.autograd.views import ViewCall
 from jitnb.autograd.writes import undoing_writes
 from jitnb.graphs.notes import role_of
-from jitnb.torch_private import DisableAutocast, increment_versions, set_grad_enabled
+from jitnb.torch_private import DisableAutocast, increment_versions, set_grad_enabled, use_count
 from jitnb.writing import FunctionWriter, tuple_text
 
 
@@ -123,13 +123,29 @@ class _Writer(FunctionWriter):
     def leave_pending(self, stage: Stage, backward: Backward, runner: StageRunner) -> None:
         operands = [self.split.new_values.get(node, node).name for node in (*backward.numbers, *backward.saved)]
         targets, (loss,) = [self.name(value) for value in stage.inputs], stage.outputs
-        parts = f"{self.share('backward', runner.compiled)}, [{', '.join(operands)}], {tuple_text(targets)}"
-        self.names[loss] = self.spend(
-            loss, stage.name, f"{self.share('pending', PendingBackward.of)}({parts})", targets
-        )
+        graph = backward.graph.graph
+        tangent, gradients = nodes.placeholders(graph)[-1], list(filter(None, nodes.outputs(graph)))
+        fake = nodes.value(tangent)
+        with torch.inference_mode(False):
+            one = self.share("one", torch.ones([1] * fake.ndim, dtype=fake.dtype, device=fake.device))
+        if tangent in map(nodes.storage_owner, gradients):  # every step starts from the same tensor
+            one += ".clone()"
+        are_dense = all(nodes.is_dense(node) for node in self.split.inputs if node.name in targets)
+        held = self.assign("targets", tuple_text(targets))
+        parts = [
+            self.share("backward", runner.compiled),
+            f"[{', '.join(operands)}]",
+            one,
+            held,
+            f"max(map({self.share('use_count', use_count)}, {held}))",
+            str(are_dense and len(set(gradients)) == len(gradients)),
+        ]
+        source = self.name(loss)
+        source += ".detach()" * (source in operands or type(loss) is not Result)
+        pending = f"{self.share('pending', PendingBackward)}({', '.join(parts)})"
+        self.names[loss] = self.spend(source, stage.name, pending, targets)
 
-    def spend(self, value: Value, name: str, pending: str, inputs: Sequence[str]) -> str:
-        source = self.name(value)
+    def spend(self, source: str, name: str, pending: str, inputs: Sequence[str]) -> str:
         links = ", ".join(inputs) or self.share("unread_leaf", torch.empty((), requires_grad=True))
         self.set_grad(True)
         return self.assign("spent", f"{self.share('spend', spend_function(name))}(({source}, {pending}), {links})")
@@ -201,7 +217,8 @@ class _Writer(FunctionWriter):
             suffix = ".requires_grad_()" if value.requires_grad else ""
             return self.assign("detached", f"{self.name(value.source)}.detach(){suffix}")
         if isinstance(value, Spent):
-            return self.spend(value.source, value.name, "None", [self.name(InputNow(index)) for index in value.inputs])
+            inputs = [self.name(InputNow(index)) for index in value.inputs]
+            return self.spend(f"{self.name(value.source)}.detach()", value.name, "None", inputs)
         if isinstance(value, StandIn):
             blank = self.share("blank", torch.zeros((), dtype=value.dtype, device=value.device))
             return self.assign("stand_in", f"{blank}.expand({self.text(list(value.shape))}).detach()")

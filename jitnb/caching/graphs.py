@@ -7,7 +7,7 @@ import json
 import logging
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -43,9 +43,7 @@ def is_cacheable(backend: object) -> bool:
     return caches_graphs() and backend in ("auto", "cpu")
 
 
-def compile_cached(
-    captured: CapturedGraph, compilers: Compilers, options: Options, record: GraphRecord
-) -> Assembled:
+def compile_cached(captured: CapturedGraph, compilers: Compilers, options: Options, record: GraphRecord) -> Assembled:
     entries = None
     with record.timing("cache"), _at_worst_a_miss():
         entries = _Entries(captured, options, record)

@@ -38,7 +38,6 @@ def _fused(site: Site, average: Callable[..., None], means: Tensors, news: Tenso
     if fit and (found := arithmetic_of(on_probes, means[0])):
         (arithmetic, numbers), lengths = found, list(map(torch.Tensor.numel, means))
         recipe = Recipe("AveragedModel.update_parameters", arithmetic, ("mean", "new"), numbers=len(numbers))
-        with torch.no_grad():
-            if kernel := site.kernel(recipe, means[0], lengths):
-                return kernel([each for row in rows for each in row], lengths, numbers)
+        if kernel := site.kernel(recipe, means[0], lengths):
+            return kernel.launch([each for row in rows for each in row], lengths, numbers)
     return average(means, news, count)

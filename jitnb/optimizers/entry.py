@@ -16,7 +16,6 @@ from jitnb.optimizers.kernels import CompileForMany, Site
 from jitnb.optimizers.probing import altered
 from jitnb.optimizers.stepping import Stepper, has_plain_step
 from jitnb.options import FUSING_BACKENDS, Options
-from jitnb.torch_private import set_grad_enabled
 
 WhyNoKernels = Callable[[Options, set[torch.device]], str | None]
 
@@ -32,7 +31,6 @@ class FusedSteps:
 
     def __init__(self, compile_graph: CompileForMany, why_no_kernels: WhyNoKernels) -> None:
         self._compile_graph, self._why_no_kernels = compile_graph, why_no_kernels
-        self._without_kernels: weakref.WeakSet[Stepper] = weakref.WeakSet()
         self._sites: weakref.WeakKeyDictionary[BreakRecord, Site] = weakref.WeakKeyDictionary()
         self._steppers: weakref.WeakKeyDictionary[Optimizer, Stepper] = weakref.WeakKeyDictionary()
 
@@ -41,22 +39,14 @@ class FusedSteps:
 
     def __call__(self, options: Options, unit: Unit, boundary: BreakRecord, optimizer: Optimizer) -> bool:
         """Do what `optimizer.step()` does, or do nothing and return False."""
-        if not self.may_fuse(optimizer, options):
+        if not has_plain_step(optimizer) or options.backend not in FUSING_BACKENDS:
             return False
-        site, stepper = self._site(options, unit, boundary), self._steppers.get(optimizer)
-        if not stepper or stepper.site() is not site:
-            stepper = self._steppers[optimizer] = Stepper(site)
+        stepper = self._steppers.get(optimizer)
+        if not stepper or stepper.boundary() is not boundary:
+            stepper = self._steppers[optimizer] = Stepper(boundary, self._site(options, unit, boundary))
             devices = {param.device for group in optimizer.param_groups for param in group["params"]}
-            if self._why_no_kernels(options, devices):
-                self._without_kernels.add(stepper)
-        if stepper in self._without_kernels:  # torch's own step takes many parameters in each call
-            return False
-        was_enabled = torch.is_grad_enabled()
-        try:
-            set_grad_enabled(False)
-            return stepper.step(optimizer, site)
-        finally:
-            set_grad_enabled(was_enabled)
+            stepper.is_off = bool(self._why_no_kernels(options, devices))  # torch takes many parameters in each call
+        return not stepper.is_off and stepper.step(optimizer)
 
     def in_place_of(
         self, function: object, options: Options, unit: Unit, boundary: BreakRecord

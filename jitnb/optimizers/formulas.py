@@ -14,6 +14,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_double, c_float
+from typing import Any
 
 import torch
 
@@ -74,17 +75,19 @@ class Counter:
         return self.number
 
     def __iadd__(self, other: NotedFloat | float) -> Counter:
-        self.number = self._rounded(self.number + self._rounded(other))  # type: ignore[operator]
+        self.number = self._rounded(self.number + self._rounded(other))
         return self
 
     def __imul__(self, other: NotedFloat | float) -> Counter:
-        self.number = self._rounded(self.number * self._rounded(other))  # type: ignore[operator]
+        self.number = self._rounded(self.number * self._rounded(other))
         return self
 
-    def _rounded(self, number: NotedFloat | float) -> NotedFloat:
+    def _rounded(self, number: NotedFloat | float) -> Any:
+        if not isinstance(number, NotedFloat):
+            return self._type(number).value
         writer = self.number.writer
-        code = f"{writer.share('rounded', self._type)}({writer.text(number)}).value"
-        return NotedFloat(writer, code, self._type(getattr(number, "value", number)).value)  # type: ignore[arg-type]
+        code = f"{writer.share('rounded', self._type)}({number.name}).value"
+        return NotedFloat(writer, code, self._type(number.value).value)
 
 
 class FormulaWriter(FunctionWriter):

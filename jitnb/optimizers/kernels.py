@@ -47,17 +47,19 @@ class FlatKernel:
     written: Sequence[int]  # positions in a row
     variant: VariantRecord  # its hits are launches, each for many rows
 
-    def __call__(self, tensors: list[torch.Tensor], lengths: Sequence[int], numbers: Sequence[float]) -> None:
+    def launch(self, tensors: list[torch.Tensor], lengths: Sequence[int], numbers: Sequence[float]) -> None:
         """`tensors` holds row after row. The vectors of each must be `are_flat`."""
         width = self.width
         self.variant.hits += 1
         if self.run_for_many:
             self.run_for_many(tensors, lengths, numbers)
-            increment_versions([each for position in self.written for each in tensors[position::width]])
+            for position in self.written:
+                increment_versions(tensors[position::width])
             return
-        for row, length in enumerate(lengths):
-            flat = lambda each, length=length: each.as_strided((length,), (1,)) if each.ndim else each
-            self.run(*map(flat, tensors[row * width : (row + 1) * width]), *numbers)
+        with torch.no_grad():
+            for row, length in enumerate(lengths):
+                flat = lambda each, length=length: each.as_strided((length,), (1,)) if each.ndim else each
+                self.run(*map(flat, tensors[row * width : (row + 1) * width]), *numbers)
 
 
 class Site:
@@ -82,7 +84,7 @@ class Site:
         variant, width = VariantRecord(self._origin, graph=record, source=source), len(recipe.vectors + recipe.scalars)
         kernel: FlatKernel | None
         try:
-            with clock_stopped(), compile_in_progress():
+            with clock_stopped(), compile_in_progress(), torch.no_grad():
                 with record.timing("capture"):
                     captured, written = call_with_room(_capture, recipe, like, record)
                 compiled = call_with_room(self._compile_graph, captured, self._options, record)

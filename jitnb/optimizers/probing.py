@@ -84,7 +84,7 @@ class Update(NamedTuple):
 
     arithmetic: Arithmetic
     numbers: Sequence[float]
-    counters: Mapping[str, Any] | list[float]  # as they are after the step. A formula gives only the values
+    counters: Mapping[str, Any]  # as they are after the step
     new_buffers: Mapping[str, float]  # that a first step makes, with what they are filled with
 
 
@@ -190,7 +190,7 @@ def formula_for(
     found = next_update(optimizer, writer.settings(group), param, {**state, **counters})
     if not found or found.arithmetic != update.arithmetic or found.new_buffers or list(found.counters) != names:
         return None
-    after: list[Any] = list(dict(found.counters).values())  # type: ignore[arg-type]
+    after = list(found.counters.values())
     return writer.finish(found.numbers, after) if all(type(each) is Counter for each in after) else None
 
 

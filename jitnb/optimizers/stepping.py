@@ -1,4 +1,8 @@
-"""Makes an optimizer's step with one launch for all the parameters that are due the same update."""
+"""Makes an optimizer's step with one launch for all the parameters that are due the same update.
+
+A step follows large kernels, so its Python meets cold caches, where each function that it calls costs microseconds.
+The usual step, which is like the last one, therefore calls few: `_survey`, the batch's formula, and its kernel.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from jitnb.journal.units import BreakRecord
 from jitnb.optimizers.formulas import C_TYPES, Formula
 from jitnb.optimizers.kernels import FlatKernel, Recipe, Site, are_flat, is_plain
 from jitnb.optimizers.probing import COUNTERS, Update, formula_for, next_update
@@ -23,7 +28,9 @@ from jitnb.torch_private import global_step_hooks, mark_step_called, step_post_h
 _Head = tuple[Any, ...]  # of a parameter: its group, its position among the tensors, and the keys of its state
 
 _FORMULAS = 6  # that are written for one batch. A step that keeps taking other branches is probed each time
-_TRAITS = attrgetter("dtype", "shape", "device")
+_TRAITS = attrgetter("__class__", "dtype", "shape", "is_cpu")
+_OPERAND_TRAITS = attrgetter("dtype", "shape", "device")
+_VALUE = attrgetter("value")
 
 
 @dataclasses.dataclass(eq=False)
@@ -31,15 +38,16 @@ class _Batch:
     """Parameters that are due the same update. It names their tensors by position in the list that `_survey` gives."""
 
     group: int
+    is_complex: bool
     params: list[int] = dataclasses.field(default_factory=list)
     flat: list[int] = dataclasses.field(default_factory=list)  # the kernel's operands, row after row
     lengths: list[int] = dataclasses.field(default_factory=list)
     others: list[list[int]] = dataclasses.field(default_factory=list)  # rows that torch's operators must update
-    # The memory of each row's counters. Calling `item` and `fill_` on them would take half of a step's Python.
-    counters: list[list[c_float | c_double]] = dataclasses.field(default_factory=list)
+    # The memory of the counters, row after row. Calling `item` and `fill_` would take half of a step's Python.
+    counters: list[c_float | c_double] = dataclasses.field(default_factory=list)
     probes: int = 0
     # As of the latest probe.
-    update: Update | None = None
+    update: Update = dataclasses.field(init=False)
     formula: Formula | None = None
     kernel: FlatKernel | None = None
 
@@ -47,35 +55,64 @@ class _Batch:
 class Stepper:
     """The steps of one optimizer at one line. It holds none of the optimizer's tensors."""
 
-    def __init__(self, site: Site) -> None:
-        self.site = weakref.ref(site)  # its kernels go when the compiled code does
+    def __init__(self, boundary: BreakRecord, site: Site) -> None:
+        self.boundary, self._site = weakref.ref(boundary), weakref.proxy(site)  # they go when the compiled code does
         self._outline: object = None
         self._batches: list[_Batch] = []  # none if torch must make the step
+        self._has_kernels = False
+        self.is_off = False
 
-    def step(self, optimizer: Optimizer, site: Site) -> bool:
-        """Do what `optimizer.step()` does, or do nothing and return False. Grad mode must be off."""
+    def step(self, optimizer: Optimizer) -> bool:
+        """Do what `optimizer.step()` does, or do nothing and return False."""
         try:
             tensors, heads, outline = _survey(optimizer)
         except (AttributeError, RuntimeError, TypeError):  # a tensor is sparse, or the state holds something else
             return False
-        if outline != self._outline or not all(map(_are_in_step, self._batches)):
+        if outline != self._outline:
             self._outline, self._batches = None, _batches(tensors, heads)
             self._outline = outline
-        is_worth_it = False
+        results = []
         for batch in self._batches:
-            if not (update := _update(batch, optimizer, tensors)):
+            counts, rows = list(map(_VALUE, batch.counters)), len(batch.params)
+            if (first := counts[: len(counts) // rows]) * rows != counts:  # some have been stepped without the others
+                self._batches = _batches(tensors, heads)
+                return self.step(optimizer)
+            try:
+                found = batch.formula and batch.formula(optimizer.param_groups[batch.group], first)
+            except (ArithmeticError, LookupError, TypeError):  # the real step will say what is wrong
+                found = None
+            if not found:
+                self._has_kernels = False
+                if not _probe(batch, optimizer, tensors):
+                    return False
+            if batch.is_complex and any(map(torch.Tensor.is_conj, tensors)):
                 return False
-            is_worth_it |= len(update.arithmetic.calls) > 1
-        # All are compiled first, since Ctrl-C is most likely to come while one is.
-        if not is_worth_it or not all(
-            each.kernel or _compile(each, optimizer, tensors, site) for each in self._batches
-        ):
+            results.append(found)
+        if not (results and (self._has_kernels or self._compile(optimizer, tensors))):
             return False
-        if "step" in vars(optimizer):
+        if "step" in optimizer.__dict__:
             mark_step_called(optimizer)
-        for batch in self._batches:
-            _apply(batch, optimizer, tensors)
+        for batch, found in zip(self._batches, results):
+            if found:
+                for counter, count in zip(batch.counters, found[1] * len(batch.params)):
+                    counter.value = count
+            if found and batch.kernel and not (batch.others or batch.is_complex):
+                batch.kernel.launch(list(map(tensors.__getitem__, batch.flat)), batch.lengths, found[0])
+            else:
+                _apply(batch, optimizer, tensors, found and found[0])
         return True
+
+    def _compile(self, optimizer: Optimizer, tensors: Sequence[torch.Tensor]) -> bool:
+        """All are compiled before any is launched, since Ctrl-C is most likely to come while one is."""
+        if all(len(batch.update.arithmetic.calls) <= 1 for batch in self._batches):  # there is nothing to fuse
+            return False
+        for batch in self._batches:
+            arithmetic, title = batch.update.arithmetic, f"{type(optimizer).__name__}.step"
+            names, like = ("param", "grad", *arithmetic.buffers), tensors[batch.params[0]].real
+            recipe = Recipe(title, arithmetic, names, numbers=len(batch.update.numbers))
+            batch.kernel = self._site.kernel(recipe, like, batch.lengths)
+        self._has_kernels = all(batch.kernel for batch in self._batches)
+        return self._has_kernels
 
 
 def _survey(optimizer: Optimizer) -> tuple[list[torch.Tensor], list[_Head], object]:
@@ -92,8 +129,7 @@ def _survey(optimizer: Optimizer) -> tuple[list[torch.Tensor], list[_Head], obje
     distinct = len(set(addresses))
     for head in heads:
         addresses[head[1] + 1] = 0  # a gradient moves from step to step
-    layouts = list(map(type, tensors)), list(map(_TRAITS, tensors)), list(map(torch.Tensor.stride, tensors))
-    return tensors, heads, (heads, addresses, distinct, layouts, any(map(torch.Tensor.is_conj, tensors)))
+    return tensors, heads, (heads, addresses, distinct, *map(_TRAITS, tensors), *map(torch.Tensor.stride, tensors))
 
 
 def _batches(tensors: Sequence[torch.Tensor], heads: Sequence[_Head]) -> list[_Batch]:
@@ -104,18 +140,18 @@ def _batches(tensors: Sequence[torch.Tensor], heads: Sequence[_Head]) -> list[_B
         param, places = tensors[start], dict(zip(("param", "grad", *names), itertools.count(start)))
         counters = [tensors[places.pop(name)] for name in names if name in COUNTERS]
         operands = [tensors[place] for place in places.values()]
-        if any(_TRAITS(each) != _TRAITS(param) or each.is_conj() for each in operands):
+        if any(_OPERAND_TRAITS(each) != _OPERAND_TRAITS(param) for each in operands):
             return []
-        if not all(map(is_plain, operands := list(map(_as_real, operands)))):
+        if not all(map(is_plain, operands := [_as_real(x.conj() if x.is_conj() else x) for x in operands])):
             return []
         if not all(type(each) is torch.Tensor and not each.ndim and each.is_cpu for each in counters) or not (
             C_TYPES.keys() >= {each.dtype for each in counters}
         ):
             return []
         key = group, param.dtype, param.device, *names, *((each.item(), each.dtype) for each in counters)
-        batch = batches.setdefault(key, _Batch(group))
+        batch = batches.setdefault(key, _Batch(group, param.is_complex()))
         batch.params.append(start)
-        batch.counters.append([C_TYPES[each.dtype].from_address(each.data_ptr()) for each in counters])
+        batch.counters += [C_TYPES[each.dtype].from_address(each.data_ptr()) for each in counters]
         if are_flat(operands):
             batch.flat += places.values()
             batch.lengths.append(operands[0].numel())
@@ -129,46 +165,26 @@ def _as_real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def _are_in_step(batch: _Batch) -> bool:
-    values = [each.value for row in batch.counters for each in row]
-    return values == values[: len(batch.counters[0])] * len(batch.counters)
+@torch.no_grad()
+def _probe(batch: _Batch, optimizer: Optimizer, tensors: Sequence[torch.Tensor]) -> bool:
+    """Work out `batch.update` for this step, by running torch's Python."""
+    group, param = optimizer.param_groups[batch.group], tensors[batch.params[0]]
+    state, batch.formula = optimizer.state.get(param, {}), None
+    if not (update := next_update(optimizer, group, param.real, state)):
+        return False
+    if 0 < batch.probes <= _FORMULAS:  # a batch that lasts for only one step would not repay it
+        batch.formula = formula_for(optimizer, group, param.real, state, update)
+    batch.update, batch.probes = update, batch.probes + 1
+    return True
 
 
-def _update(batch: _Batch, optimizer: Optimizer, tensors: Sequence[torch.Tensor]) -> Update | None:
-    """Work out `batch.update` for this step."""
-    group = optimizer.param_groups[batch.group]
-    if batch.formula and batch.update:
-        try:
-            if found := batch.formula(group, [each.value for each in batch.counters[0]]):
-                batch.update = Update(batch.update.arithmetic, found[0], found[1], {})
-                return batch.update
-        except (ArithmeticError, LookupError, TypeError):  # the real step will say what is wrong
-            pass
-    batch.formula = batch.kernel = None
-    param = tensors[batch.params[0]]
-    state = optimizer.state.get(param, {})
-    batch.update = next_update(optimizer, group, _as_real(param), state)
-    if batch.update and 0 < batch.probes <= _FORMULAS:  # a batch that lasts for only one step would not repay it
-        batch.formula = formula_for(optimizer, group, _as_real(param), state, batch.update)
-    batch.probes += 1
-    return batch.update
-
-
-def _compile(batch: _Batch, optimizer: Optimizer, tensors: Sequence[torch.Tensor], site: Site) -> FlatKernel | None:
-    assert batch.update
-    arithmetic, title = batch.update.arithmetic, f"{type(optimizer).__name__}.step"
-    recipe = Recipe(title, arithmetic, ("param", "grad", *arithmetic.buffers), numbers=len(batch.update.numbers))
-    batch.kernel = site.kernel(recipe, _as_real(tensors[batch.params[0]]), batch.lengths)
-    return batch.kernel
-
-
-def _apply(batch: _Batch, optimizer: Optimizer, tensors: Sequence[torch.Tensor]) -> None:
-    assert batch.update and batch.kernel
+@torch.no_grad()
+def _apply(batch: _Batch, optimizer: Optimizer, tensors: Sequence[torch.Tensor], given: list[float] | None) -> None:
+    """`given` has the numbers if the formula gave them. The state then needs no more than its counters' new values."""
+    assert batch.kernel
     arithmetic, numbers, counters, new_buffers = batch.update
-    if isinstance(counters, list):  # from the formula
-        for row in batch.counters:
-            for counter, value in zip(row, counters):
-                counter.value = value
+    if given is not None:
+        numbers = given
     elif counters or new_buffers:
         for param in map(tensors.__getitem__, batch.params):
             state = optimizer.state[param]
@@ -181,20 +197,20 @@ def _apply(batch: _Batch, optimizer: Optimizer, tensors: Sequence[torch.Tensor])
         width = batch.kernel.width - len(new_buffers)
         flat = [each for start in range(0, len(flat), width) for each in extended(flat[start : start + width])]
         others = list(map(extended, others))
-    if tensors[batch.params[0]].is_complex():
+    if batch.is_complex:
         flat, others = list(map(_as_real, flat)), [list(map(_as_real, row)) for row in others]
     for row in others:
         arithmetic(*row, *numbers)
     if flat:
-        batch.kernel(flat, batch.lengths, numbers)
+        batch.kernel.launch(flat, batch.lengths, numbers)
 
 
 def has_plain_step(optimizer: Optimizer) -> bool:
     """All that can be told before the gradients are there."""
-    step = vars(optimizer).get("step")
+    step = optimizer.__dict__.get("step")
     if step is not None and not getattr(step, "_wrapped_by_lr_sched", False):
         return False
-    if not _is_torchs(type(optimizer), type(optimizer).step):  # type: ignore[arg-type]
+    if torch.is_inference_mode_enabled() or not _is_torchs(type(optimizer), type(optimizer).step):  # type: ignore[arg-type]
         return False
     for group in optimizer.param_groups:
         if group.get("fused") or group.get("capturable") or group.get("differentiable"):

@@ -153,7 +153,8 @@ def backward_inside(compile, loss):
 
 
 def backward_outside(compile, loss):
-    return lambda w, loss=compile(loss): (loss(w).backward(), w.grad)[1]
+    compiled = compile(loss)
+    return lambda w: (compiled(w).backward(), w.grad)[1]
 
 
 def gradient_under_no_grad(compile, loss):
