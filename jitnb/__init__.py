@@ -49,9 +49,11 @@ def _problem_with_torch() -> str:
     return ""
 
 
-def _import_compiler(module: str) -> Any:
-    import_module("jitnb.backends.cpu.target").start_on_launcher()
-    return import_module(module)
+def _load(module: str, will_compile: bool) -> Any:
+    load = import_module("jitnb.loading").load
+    if will_compile:
+        load("jitnb.backends.cpu.runtime").start_on_launcher()
+    return load(module)
 
 
 def __getattr__(name: str) -> Any:
@@ -61,7 +63,7 @@ def __getattr__(name: str) -> Any:
         if problem := _problem_with_torch():
             value = import_module("jitnb.uncompiled").stand_in(name, problem)
         else:
-            value = getattr(_import_compiler(_HOMES[name]) if name == "compile" else import_module(_HOMES[name]), name)
+            value = getattr(_load(_HOMES[name], will_compile=name == "compile"), name)
     globals()[name] = value
     return value
 
@@ -76,4 +78,4 @@ def load_ipython_extension(shell: Any) -> None:
         if problem := _problem_with_torch():
             import_module("jitnb.uncompiled").register(shell, problem)
         else:
-            _import_compiler("jitnb.notebook.magics").register(shell)
+            _load("jitnb.notebook.magics", will_compile=True).register(shell)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from jitnb.backends.driver import generate_driver
-from jitnb.graphs.contracts import AtenGraph, CompiledGraph, DimOrder
+from jitnb.backends.snapshots import MoreListings, Snapshot, listings_of, not_run
+from jitnb.graphs.contracts import AtenGraph, CompiledGraph
 from jitnb.graphs.later import Later
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.kernels import KernelRecord
@@ -19,26 +19,8 @@ from jitnb.loops.memory import plan
 from jitnb.loops.printer import step_text
 from jitnb.loops.program import LibraryCall
 from jitnb.loops.sizes import Hints
-from jitnb.loops.target import BuiltStep, Run, StoredStep, Target
+from jitnb.loops.target import Run, StoredStep, Target
 from jitnb.torch_private import unset_fake_temporarily
-from jitnb.writing import FunctionWriter
-
-MoreListings = Callable[[Step, Hints], dict[str, Callable[[], str]]]
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """A compiled graph as plain data, from which `restore_aten` makes it again without lowering anything."""
-
-    source: str  # of the driver
-    shared: dict[str, object]  # the driver's globals, but for those that the target gives:
-    runs: dict[str, Run]  # a launcher for each of these, whose steps are `StoredStep`s,
-    replaced: dict[str, LibraryCall]  # and a faster function for each of these
-    # A generated kernel's clock and listings come with its code, so its record here has only blanks for them.
-    kernels: list[tuple[KernelRecord, StoredStep | None]]
-    hints: Hints
-    output_orders: Mapping[int, DimOrder]
-    overwrites: tuple[int, ...]
 
 
 def compile_aten(
@@ -68,7 +50,7 @@ def compile_aten(
         if isinstance(stage, Run):
             stored: dict[Step, Any] = {}
             for step, made in zip(stage.steps, built[position].steps, strict=True):
-                entry, listings = _entry(step, "generated", phase, hints), _listings(step, made, hints, more_listings)
+                entry, listings = _entry(step, "generated", phase, hints), listings_of(step, made, hints, more_listings)
                 stored[step] = StoredStep(made.code, Later.of(step))
                 kernels.append((replace(entry, listings=dict.fromkeys(listings, str)), stored[step]))
                 record.kernels.append(replace(entry, clock=made.clock, listings=listings))
@@ -91,44 +73,6 @@ def compile_aten(
     return CompiledGraph(function, program.orders, overwrites, driver.source, snapshot)
 
 
-def restore_aten(
-    snapshot: Snapshot, graph: AtenGraph, target: Target, record: GraphRecord, more_listings: MoreListings
-) -> CompiledGraph:
-    """Raises `MissingCode`, with the record as it was, if the target has lost some of the code."""
-    runs, hints, writer = list(snapshot.runs.values()), snapshot.hints, FunctionWriter()
-    with unset_fake_temporarily():
-        built = target.build(runs, hints) if runs else []
-        writer.globals = snapshot.shared | {name: run.launch for name, run in zip(snapshot.runs, built)}
-        writer.globals |= {name: target.function_for(call) for name, call in snapshot.replaced.items()}
-    function = writer.define(graph.phase, snapshot.source, f"<jitnb {graph.phase}>")
-    loaded: dict[Step, BuiltStep] = {}
-    for run, done in zip(runs, built):
-        loaded.update(zip(run.steps, done.steps, strict=True))
-
-    def listing(step: StoredStep, made: BuiltStep, language: str) -> str:
-        return _listings(step.original.get(), made, hints, more_listings)[language]()
-
-    for entry, step in snapshot.kernels:
-        if step:
-            made = loaded[step]
-            entry.clock = made.clock
-            entry.listings = {language: partial(listing, step, made, language) for language in entry.listings}
-        record.kernels.append(entry)
-    function = target.finish(function, graph.module, record)
-    return CompiledGraph(function, snapshot.output_orders, snapshot.overwrites, snapshot.source)
-
-
-def _listings(step: Step, made: BuiltStep, hints: Hints, more: MoreListings) -> dict[str, Callable[[], str]]:
-    loops = {"loops": partial(step_text, step)}
-    # A Triton kernel's source is its Triton; for machine code, the loops say more than LLVM's text does.
-    listings = made.listings | loops if "triton" in made.listings else loops | made.listings
-    return listings | (more(step, hints) | listings)
-
-
 def _entry(step: Step, kind: str, phase: str, hints: Hints) -> KernelRecord:
     moved, flops = work.bytes_moved(step, hints), work.flops(step, hints)
-    return KernelRecord(step.name, kind, phase, step.origins, step.nodes, _not_run, {}, moved, flops, step.boundary)
-
-
-def _not_run() -> tuple[int, float]:
-    return 0, 0.0
+    return KernelRecord(step.name, kind, phase, step.origins, step.nodes, not_run, {}, moved, flops, step.boundary)

@@ -12,7 +12,6 @@ from types import FunctionType
 import torch
 
 from jitnb.backends.cpu import runtime
-from jitnb.backends.triton import rows
 from jitnb.graphs.contracts import RowOrder, RunForMany
 
 
@@ -45,4 +44,8 @@ def run_for_many(driver: Callable[..., object], inputs: list[object]) -> RunForM
         [each - width for each in positions if each >= width],
     )
     order = RowOrder(width, len(inputs) - width, tensors, numbers)
-    return runtime.launch_for_rows(launch, order) or rows.launch_for_rows(launch, order)
+    if on_cpu := runtime.launch_for_rows(launch, order):
+        return on_cpu
+    from jitnb.backends.triton import rows  # only now, since it is slow to import
+
+    return rows.launch_for_rows(launch, order)

@@ -12,10 +12,11 @@ from jitnb.autograd import Compilers
 from jitnb.backends import triton
 from jitnb.backends.cpu import CpuTarget
 from jitnb.backends.debugging import GRAPH_COMPILERS
-from jitnb.backends.host import Snapshot, compile_aten, restore_aten
 from jitnb.backends.reference import ReferenceTarget
+from jitnb.backends.snapshots import Snapshot, restore_aten
 from jitnb.graphs.contracts import AtenGraph, CompiledGraph
 from jitnb.journal.graphs import GraphRecord
+from jitnb.loading import load_for_compile
 from jitnb.loops.ir import Kernel, Step
 from jitnb.loops.sizes import Hints
 from jitnb.loops.target import Target, devices_of
@@ -61,13 +62,15 @@ def restore(snapshot: Snapshot, graph: AtenGraph, options: Options, record: Grap
 
 
 def _generate(backend: str, options: Options, record: GraphRecord, graph: AtenGraph) -> CompiledGraph:
+    with record.timing("fusion"):
+        host = load_for_compile("jitnb.backends.host")
     devices = devices_of(graph.module)
     target, notes = _target_for(backend, options, devices)
     record.backend = target.name
     record.notes += [note for note in notes if note and note not in record.notes]
     if (reason := why_no_kernels(options, devices)) and reason not in record.fallbacks:
         record.fallbacks.append(reason)
-    return compile_aten(graph, target, record, _triton_listings)
+    return host.compile_aten(graph, target, record, _triton_listings)
 
 
 def why_no_kernels(options: Options, devices: set[torch.device]) -> str | None:

@@ -25,10 +25,10 @@ from jitnb.autograd.pipeline import (
     trace_and_partition,
 )
 from jitnb.backends import registry
-from jitnb.backends.cpu.cache import DiskCache
 from jitnb.caching.keys import Description, circumstances, hash_of, knowledge_of
 from jitnb.caching.packing import Packer, Unpackable
 from jitnb.caching.unpacking import Unpacker
+from jitnb.disk import DiskCache
 from jitnb.graphs.contracts import AtenCompiler, AtenGraph, CapturedGraph, CompiledGraph
 from jitnb.graphs.notes import value_of
 from jitnb.journal.graphs import GraphRecord, Listing

@@ -13,22 +13,20 @@ import os
 import sys
 import types
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import llvmlite
 import torch
 from torch import fx
 
-from jitnb import __version__
 from jitnb.ambient import AutocastState
 from jitnb.backends import triton
 from jitnb.backends.cpu.machine import host_machine
 from jitnb.backends.cpu.openmp import find_pool
-from jitnb.caching.packing import PACKAGES, Packer, Unpackable, package_of
+from jitnb.caching.packing import Packer, Unpackable, package_of
 from jitnb.graphs.contracts import CapturedGraph
 from jitnb.journal.origin import Origin
-from jitnb.loops.rules.table import RULES
+from jitnb.loading import SOURCE_HASH
 from jitnb.options import Options
 from jitnb.recording.modes import ATTENTION_KERNELS
 from jitnb.torch_private import (
@@ -40,30 +38,18 @@ from jitnb.torch_private import (
     schema_of,
 )
 
-
-def _hash_of_source() -> str:
-    digest = hashlib.sha256(__version__.encode())
-    for folder, _, names in sorted(os.walk(Path(__file__).parents[1])):
-        for name in sorted(name for name in names if name.endswith(".py")):
-            with open(os.path.join(folder, name), "rb") as file:
-                digest.update(file.read())
-    return digest.hexdigest()
-
-
-_SOURCE = _hash_of_source()  # now, since an upgrade may replace the files while this process goes on with the old code
+_RULES = "jitnb.loops.rules"  # which a hit does not import
 _VARIABLES = ("JITNB_", "TORCH_", "ATEN_", "ONEDNN_", "DNNL_")
 _IDLE_VARIABLES = ("JITNB_CACHE_DIR", "JITNB_GRAPH_CACHE", "JITNB_DEBUG_DIR")
 
 
 def circumstances() -> str:
     """The software, the processor and the settings that are in force. Raises if the user has changed the compiler."""
-    if any(
-        package_of(rule.lower.__module__) not in PACKAGES for rule in RULES.values() if hasattr(rule.lower, "__code__")
-    ):
+    if _RULES in sys.modules and not import_module(_RULES).are_as_shipped():
         raise Unpackable("a rule of the user's")
     machine, pool = host_machine(), find_pool()
     software = (
-        _SOURCE,
+        SOURCE_HASH,
         sys.version,
         torch.__version__,
         torch.version.git_version,
@@ -76,7 +62,7 @@ def circumstances() -> str:
     flushes_denormals = sys.float_info.min / 2 == 0
     variables = sorted(each for each in os.environ.items() if each[0].startswith(_VARIABLES))
     variables = [each for each in variables if each[0] not in _IDLE_VARIABLES]
-    others = _switches(), flushes_denormals, variables, triton.unavailable_reason(), len(RULES)
+    others = _switches(), flushes_denormals, variables, triton.unavailable_reason()
     return repr((software, processor, threads, modes, defaults, others))
 
 

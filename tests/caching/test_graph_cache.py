@@ -15,8 +15,8 @@ import jitnb
 from jitnb.api import JOURNAL
 from jitnb.autograd import pipeline
 from jitnb.backends import host
-from jitnb.backends.cpu.cache import DiskCache
 from jitnb.caching import keys
+from jitnb.disk import DiskCache
 from jitnb.loops.rules.table import RULES, Rule
 from tests.caching.__main__ import in_a_new_process
 from tests.caching.variations import CHOICES, PLAIN, PROGRAMS, check, neighbour, random_case
@@ -137,7 +137,7 @@ def test_the_switch_turns_it_off(work, folder, monkeypatch):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda patch: patch.setattr(keys, "_SOURCE", "edited"),
+        lambda patch: patch.setattr(keys, "SOURCE_HASH", "edited"),
         lambda patch: patch.setattr(torch, "__version__", "2.99"),
         lambda patch: patch.setattr(keys.llvmlite, "__version__", "0.99"),
         lambda patch: patch.setattr(torch, "get_num_threads", lambda: 77),

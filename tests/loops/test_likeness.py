@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import jitnb
-from jitnb.backends.cpu import target
+from jitnb.backends.cpu import modules
 from jitnb.loops.ir import Apply, Axis, Buffer, Constant, Index, Kernel, Load, Lookup, Store
 from jitnb.loops.likeness import likeness
 
@@ -37,8 +37,8 @@ def test_any_other_difference_shows(change):
 
 
 def test_code_is_written_for_one_of_several_like_layers(monkeypatch):
-    written, write = [], target.step_module
-    monkeypatch.setattr(target, "step_module", lambda *step: written.append(step) or write(*step))
+    written, write = [], modules.step_module
+    monkeypatch.setattr(modules, "step_module", lambda *step: written.append(step) or write(*step))
     layers = [each for _ in range(4) for each in (torch.nn.Linear(9, 9), torch.nn.LayerNorm(9))]
     model, x = torch.nn.Sequential(*layers), torch.randn(5, 9)
     with torch.no_grad():
@@ -50,8 +50,8 @@ def test_code_is_written_once_for_the_passes_of_a_loop_over_slices(monkeypatch):
     def function(xs, weight):
         return torch.stack([(x @ weight + x).softmax(1) for x in xs])
 
-    written, write = [], target.step_module
-    monkeypatch.setattr(target, "step_module", lambda *step: written.append(step) or write(*step))
+    written, write = [], modules.step_module
+    monkeypatch.setattr(modules, "step_module", lambda *step: written.append(step) or write(*step))
     arguments = torch.randn(6, 5, 9, dtype=torch.float64), torch.randn(9, 9, dtype=torch.float64)
     torch.testing.assert_close((compiled := jitnb.compile(function))(*arguments), function(*arguments))
     assert len(jitnb.report(compiled).to_dict()["kernels"]) == 12 and len(written) == 2

@@ -15,8 +15,8 @@ import llvmlite
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
-from jitnb.backends.cpu.cache import DiskCache
 from jitnb.backends.cpu.machine import Processor
+from jitnb.disk import DiskCache
 from jitnb.forks import forks_put_off
 from jitnb.loops.target import MissingCode
 from jitnb.options import cache_directory
@@ -50,7 +50,7 @@ class Compilation:
 
         `identity` is the module's text, or else something that determines the text that `make_text` would give.
         """
-        name = _name_for(identity, self._machine, optimises)
+        name = name_for(identity, self._machine, optimises)
         if name not in self._code:
             code = self._cache.read(name) or _STARTED_EARLY.pop(name, None)
             self._code[name] = code or self._start(name, make_text() if make_text else identity, optimises)
@@ -62,19 +62,15 @@ class Compilation:
             _STARTED_EARLY[name] = code
         self._pool.shutdown(wait=False)
 
-    def add_stored(self, name: str) -> None:
-        """A module that `add` gave this name to, in this process or another."""
-        if name not in self._code:
-            if (code := self._cache.read(name)) is None:
-                raise MissingCode(name)
-            self._code[name] = code
-
     def load(self, names: Iterable[str]) -> Library:
+        """Modules that `add` gave these names to, in this process or another. Raises `MissingCode`."""
         return Library([self._finished(name) for name in dict.fromkeys(names)], self._machine)
 
     def _finished(self, name: str) -> bytes:
         # The other threads write no files, since after each system call they would wait for the interpreter's lock.
-        if isinstance(code := self._code[name], Future):
+        if (code := self._code.get(name) or self._cache.read(name)) is None:
+            raise MissingCode(name)
+        if isinstance(code, Future):
             code = self._code[name] = code.result()
             self._cache.write(name, code)
         return code
@@ -108,7 +104,7 @@ class Library:
         return self._engine.get_function_address(symbol)
 
 
-def _name_for(identity: str, machine: Processor, optimises: bool) -> str:
+def name_for(identity: str, machine: Processor, optimises: bool = True) -> str:
     versions = (_PIPELINE_VERSION, optimises, llvmlite.__version__, llvm.llvm_version_info)
     described = f"{versions} {machine.triple} {machine.cpu} {machine.feature_string}\n{identity}"
     return "step_" + hashlib.sha256(described.encode()).hexdigest()[:40]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -19,14 +20,17 @@ import torch
 
 from jitnb.backends.cpu.launcher import ARENA_SLOT, FIRST_ARGUMENT_SLOT, ZERO_SLOT, Environment, RunTable, launcher_text
 from jitnb.backends.cpu.machine import host_machine
-from jitnb.backends.cpu.native import Compilation, provide_symbol
+from jitnb.backends.cpu.native import Compilation, name_for, provide_symbol
 from jitnb.backends.cpu.openmp import find_pool
 from jitnb.backends.cpu.team import Workspace
 from jitnb.deferred import sympy
+from jitnb.disk import DiskCache
 from jitnb.errors import FailedAfterWrite, KernelError
 from jitnb.graphs.contracts import RowOrder, RunForMany
+from jitnb.loading import SOURCE_HASH
 from jitnb.loops.ir import Buffer, Size
 from jitnb.loops.target import MOST_POINTS, TOO_LARGE, Run
+from jitnb.options import cache_directory
 from jitnb.torch_private import TensorBase
 
 _LARGEST_WORD = (1 << 63) - 1
@@ -35,6 +39,22 @@ _FORKED_WITHOUT_EXEC = 0x40
 _WORKSPACE_KEY = "jitnb.workspace"
 
 Clock = Callable[[], tuple[int, float]]
+
+
+class SharedCode(NamedTuple):
+    """The machine code of a `SharedFunction`."""
+
+    name: str
+
+
+class StepCode(NamedTuple):
+    """All that it takes to load a step, in this process or a later one."""
+
+    name: str  # of its module, in the disk cache too
+    arguments: list[Buffer | sympy.Symbol | SharedCode]
+    may_use_threads: bool
+    is_optimised: bool
+    shifts: dict[int, int]  # as in `NativeStep`
 
 
 class NativeStep(NamedTuple):
@@ -68,8 +88,7 @@ class _Runtime:
     """The launcher, loaded and linked to CPython and to PyTorch's OpenMP library."""
 
     def __init__(self) -> None:
-        pool = find_pool()
-        text = launcher_text(host_machine(), pool and pool.interface)
+        pool, text = find_pool(), _launcher_text()
         for name in set(re.findall(r"declare \S+ @jitnb_(\w+)", text)):
             function = pool.functions[name] if pool and name in pool.functions else ctypes.pythonapi[name]
             provide_symbol(f"jitnb_{name}", ctypes.cast(function, ctypes.c_void_p).value or 0)
@@ -108,6 +127,24 @@ class _Runtime:
 
 
 load_runtime = functools.cache(_Runtime)
+
+
+@functools.cache
+def start_on_launcher() -> None:
+    """Every program needs the launcher, so LLVM may compile it while the rest of jitnb is imported."""
+    with contextlib.suppress(RuntimeError):  # the first program meets the same error, and reports it
+        Compilation(host_machine()).start_early(_launcher_text())
+
+
+@functools.cache
+def _launcher_text() -> str:
+    """Writing it takes longer than loading a model's code does, so the text is kept on disk too."""
+    machine, interface = host_machine(), (pool := find_pool()) and pool.interface
+    disk = DiskCache(cache_directory() / "cpu")
+    key = "launcher_" + name_for(f"{SOURCE_HASH} {interface} {sys.version}", machine)
+    if (stored := disk.read(key)) is None:
+        disk.write(key, stored := launcher_text(machine, interface).encode())
+    return stored.decode()
 
 
 def _was_forked() -> bool:

@@ -13,7 +13,8 @@ import torch
 
 from jitnb.backends.triton.clocks import CaptureLog, EventClock
 from jitnb.backends.triton.compiling import CompileRequest, compile_request
-from jitnb.backends.triton.offline import TYPICAL_CAPABILITY, unavailable_reason
+from jitnb.backends.triton.installed import unavailable_reason
+from jitnb.backends.triton.offline import TYPICAL_CAPABILITY
 from jitnb.backends.triton.tiling import TYPICAL_PROCESSORS, Tiling, for_interpreter
 from jitnb.loops.target import WallClock
 

@@ -5,7 +5,6 @@ Triton compiles in a child process: a process that was started with `TRITON_INTE
 
 from __future__ import annotations
 
-import importlib.util
 import json
 import os
 import re
@@ -18,6 +17,7 @@ from functools import cache
 from jitnb.backends.triton import compiling
 from jitnb.backends.triton.compiling import CompileRequest
 from jitnb.backends.triton.emit import emit
+from jitnb.backends.triton.installed import unavailable_reason
 from jitnb.backends.triton.tiling import TYPICAL_PROCESSORS, choose_tiling
 from jitnb.loops.ir import Kernel
 from jitnb.loops.sizes import Hints
@@ -30,13 +30,6 @@ TYPICAL_CAPABILITY = 90  # sm_90, the H100
 class Binary:
     ptx: str
     cubin: bytes
-
-
-def unavailable_reason() -> str | None:
-    """Why Triton cannot be used here, if it cannot. This does not import it, which is slow."""
-    if sys.modules.get("triton") is not None or importlib.util.find_spec("triton") is not None:
-        return None
-    return "Triton is not installed; on Linux, `pip install triton` adds it"
 
 
 def requests_for(kernel: Kernel, hints: Hints, processors: int = TYPICAL_PROCESSORS) -> list[CompileRequest]:

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from jitnb.backends.cpu import cache as cache_module
+from jitnb import disk as cache_module
 from jitnb.backends.cpu import native
-from jitnb.backends.cpu.cache import DiskCache
+from jitnb.disk import DiskCache
 from tests.backends.cpu.by_hand import HOST, NARROWER, apply_each
 
 SAMPLE = Path(__file__).with_name("sample-v1.entry")

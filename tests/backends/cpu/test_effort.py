@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import jitnb
-from jitnb.backends.cpu import target
+from jitnb.backends.cpu import modules
 from tests.backends.cpu import random_kernels
 from tests.backends.cpu.by_hand import HOST, NARROWER
 
@@ -34,6 +34,6 @@ def test_a_step_that_may_outgrow_the_products_is_optimised():
 
 @pytest.mark.parametrize("machine", NARROWER.values(), ids=NARROWER)
 def test_random_kernels_without_optimisation(monkeypatch, machine):
-    monkeypatch.setattr(target, "not_worth_optimising", lambda steps, *_: set(steps))
+    monkeypatch.setattr(modules, "not_worth_optimising", lambda steps, *_: set(steps))
     for seed in range(300, 325):
         random_kernels.check(seed, machine)

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from jitnb.backends.cpu import CpuTarget
+from jitnb.backends.cpu.modules import step_module
 from jitnb.backends.cpu.native import assembly
-from jitnb.backends.cpu.target import step_module
 from jitnb.errors import KernelError
 from jitnb.loops.ir import Apply, Axis, Kernel, Load, Store
 from jitnb.options import Options

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from jitnb.backends.cpu.modules import step_module
 from jitnb.backends.cpu.native import assembly
 from jitnb.backends.cpu.step import SharedFunction
-from jitnb.backends.cpu.target import step_module
 from tests.backends.cpu.by_hand import AARCH64
 from tests.backends.cpu.routines.cases import attention, convolution, matmul
 from tests.backends.cpu.routines.checking import check, narrower_machine, new_case

@@ -7,7 +7,6 @@ only a directory that no other user can write to is trusted. Whatever goes wrong
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import os
 from pathlib import Path
@@ -69,13 +68,6 @@ class DiskCache:
             return True
         status = self._directory.stat()
         return status.st_uid == os.getuid() and not status.st_mode & 0o022
-
-
-@functools.cache
-def source_hash() -> str:
-    """A hash of this back end's source, for the keys of entries that depend on how it generates code."""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 def _entry(key: str, payload: bytes) -> bytes:
