@@ -252,7 +252,7 @@ def _exp_range(x: Register) -> tuple[float, float]:
 def _scaled(x: Register, n: Register, biased: Register) -> Register:
     """x * 2^n, with n in both forms of `_split_exponent`. It may be subnormal, or overflow."""
     b = x.builder
-    if b.machine.has_avx512 and x.type.lanes * x.type.bits >= 512:
+    if "avx512f" in b.machine.features and x.type.lanes * x.type.bits >= 512:
         return _by_register(_scale_avx512, x, n)
     whole = _to_bits(biased) - _to_bits(b.constant(_rounder(x), x.type))
     return x * _power_of_two(whole >> 1, x.type) * _power_of_two(whole - (whole >> 1), x.type)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from jitnb.backends.cpu.machine import host_machine, narrowed
+from jitnb.backends.cpu.machine import Processor, host_machine, narrowed
 from jitnb.loops.routines import Matmul
 from tests.backends.cpu.fences import fenced
 from tests.backends.cpu.routines.cases import Case
@@ -21,6 +21,16 @@ def narrower_machine(level):
     if not (host_machine().is_x86 and "avx2" in host_machine().features):
         pytest.skip("only an x86 processor with AVX2 can run the code of narrower ones")
     return narrowed(host_machine(), level)
+
+
+class _Emulated(Processor):
+    has_avx512 = True
+
+
+def emulated_avx512():
+    """Code is written as for AVX-512, with its widths, tiles and masks. LLVM then splits each vector for AVX2."""
+    machine = narrower_machine("avx2")
+    return _Emulated(machine.triple, "haswell", machine.features, l1_bytes=48 << 10, l2_bytes=1 << 20)
 
 
 def check(case, machine=None, hints=None):

@@ -6,7 +6,7 @@ from jitnb.backends.cpu.native import assembly
 from jitnb.backends.cpu.step import SharedFunction
 from tests.backends.cpu.by_hand import AARCH64
 from tests.backends.cpu.routines.cases import attention, convolution, matmul
-from tests.backends.cpu.routines.checking import check, narrower_machine, new_case
+from tests.backends.cpu.routines.checking import check, emulated_avx512, narrower_machine, new_case
 
 # Together these use every kind of leaf.
 CASES = [
@@ -25,6 +25,11 @@ CASES = [
 def test_narrower_x86(level):
     for make, *arguments in CASES:
         check(make(new_case(), *arguments), narrower_machine(level))
+
+
+def test_the_vectors_and_tiles_of_avx512():
+    for make, *arguments in [*CASES, (matmul, 1, 100, 70, 150, "TN"), (convolution, "forward", (1, 20, 7, 7), 70)]:
+        check(make(new_case(), *arguments), emulated_avx512())
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
