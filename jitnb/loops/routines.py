@@ -25,6 +25,7 @@ class Routine(Step):
     # The operator's type, if that is float16 or bfloat16. Sums are then taken in float32, and so are results that
     # have yet to be rounded. An operand that is float32 stands for its values rounded to this type.
     half: torch.dtype | None = None
+    is_sparse: bool = False  # a hint that many elements of the first operand are zeros, as after a ReLU
 
     @property
     def operands(self) -> list[BufferView]:

@@ -72,6 +72,7 @@ CUT_AXIS_TURNS = 8  # an axis with fewer gives too few chunks
 THREADED_WORK = 1 << 18  # multiply-adds, below which waking threads and sending them the operands does not pay
 THREADED_COPY = 1 << 14  # the same, in elements moved
 THREADED_RANKING = 1 << 11  # the same, in elements sorted
+TRANSPOSED_ROWS = 64  # of the target at a time, whose lines then stay in the L1 cache until they are full
 PIXEL_OVERHEAD, SCORE_OVERHEAD = 16, 8  # copying a convolution's input, and a softmax, counted as multiply-adds
 
 # Matmul
@@ -109,6 +110,8 @@ BAND_PIXELS = 384  # so many repay packing the weights for themselves
 TASKS_PER_THREAD = 4  # so that a thread that is held up leaves work to the others
 CHUNK_COST = 8  # in pixels: finding its boxes, and the rows that their tiles leave idle
 CHUNK_PIXELS = 1024  # at most, that are finished together and then handed to the epilogue
+SPARSE_RUNS = 9  # of 64 inputs, in a packed panel whose zeros are skipped: about a quarter of the L2 cache
+SPARSE_ROWS = 32  # of a matmul, from which skipping zeros repays packing the weight
 WIDEST_DEPTHWISE = 32  # taps in a row, all of which are unrolled
 SUMMED_PIXELS, SUMMED_COLUMNS = 256, 64  # of the gradient that is packed for one product of the weight's gradient
 SUMMED_ROWS = 576  # inputs times taps of that product, whose sums stay in the L2 cache

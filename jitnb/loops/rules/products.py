@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import fx
 
 from jitnb.loops import routines
 from jitnb.loops.builder import CHEAP, Builder
@@ -27,6 +28,26 @@ _THIN = 4  # a product over so few terms is written out, and so fuses with its n
 _FEW_CHANNELS = 4  # fewer would leave most of a convolution's tile idle
 _SMALLEST_PLANE = 64  # pixels, to fill the rows of a matmul
 _TINY = 256  # multiplications in one matrix of a batch, below which a routine's set-up costs more than they do
+_MAKE_ZEROS = {"relu", "threshold_backward"}
+_KEEP_ZEROS = {
+    "view",
+    "_unsafe_view",
+    "clone",
+    "_to_copy",
+    "mul",
+    "pow",
+    "native_dropout",
+    "getitem",
+    "constant_pad_nd",
+}
+
+
+def _is_sparse(node: object, reach: int = 5) -> bool:
+    """Whether it comes from a ReLU or its gradient, so that about half its elements are likely to be zeros."""
+    if not isinstance(node, fx.Node) or reach == 0:
+        return False
+    name = getattr(node.target, "__name__", "").partition(".")[0]
+    return name in _MAKE_ZEROS or (name in _KEEP_ZEROS and any(_is_sparse(each, reach - 1) for each in node.args))
 
 
 def _half_of(x: Formula) -> torch.dtype | None:
@@ -62,7 +83,7 @@ def _product(b: Builder, left: Formula, right: Formula) -> Formula:
     batch = () if left.ndim == 3 else (1,)
     out = b.allocate((*batch, *shape), left.widened().dtype)
     left_view, right_view = (b.view(_before_rounding(x).reshape(batch + x.shape)) for x in (left, right))
-    b.offer(routines.Matmul(left_view, right_view, out, half=_half_of(left)))
+    b.offer(routines.Matmul(left_view, right_view, out, half=_half_of(left), is_sparse=_is_sparse(b.node.args[-2])))
     return read(out).reshape(shape)
 
 
@@ -164,9 +185,8 @@ def _convolved(
         raise Decline
     out = b.allocate(_planar(shape), x.widened().dtype, dense_strides(_planar(shape), _channels_last(shape)))
     routine = routines.ConvolutionImageGradient if transposed else routines.Convolution
-    b.offer(
-        routine(_image(b, x), b.view(weight.widened().reshape(_planar(weight.shape))), out, window, half=_half_of(x))
-    )
+    operands = _image(b, x), b.view(weight.widened().reshape(_planar(weight.shape)))
+    b.offer(routine(*operands, out, window, half=_half_of(x), is_sparse=_is_sparse(b.node.args[0])))
     return read(out).reshape(shape)
 
 

@@ -6,17 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 from jitnb.backends.cpu.routines.attention import emit_attention, emit_attention_gradient
-from jitnb.backends.cpu.routines.convolution import emit_convolution
+from jitnb.backends.cpu.routines.convolution import emit_convolution, emit_product
 from jitnb.backends.cpu.routines.emptiness import unless_empty
 from jitnb.backends.cpu.routines.joint import emit_joint_matmul
-from jitnb.backends.cpu.routines.matmul import emit_matmul
 from jitnb.backends.cpu.routines.ranking import emit_ranking
 from jitnb.backends.cpu.routines.scan import emit_scan
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops import routines
 
 _DRIVERS: dict[type[routines.Routine], Callable[[StepBuilder, Any], None]] = {
-    routines.Matmul: emit_matmul,
+    routines.Matmul: emit_product,
     routines.JointMatmul: emit_joint_matmul,
     routines.Convolution: emit_convolution,
     routines.ConvolutionImageGradient: emit_convolution,

@@ -12,20 +12,20 @@ of the target into boxes, and makes two lists for each. The other multiplies, wi
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Generic, NamedTuple, TypeVar
 
 from jitnb.backends.cpu.builder import I64, PTR, VOID, Integer, Register, Type
 from jitnb.backends.cpu.routines import lookahead
 from jitnb.backends.cpu.routines.operands import blocks, call_leaf, leaf
-from jitnb.backends.cpu.routines.tiles import SHORT, TALL
+from jitnb.backends.cpu.routines.tiles import SHORT, TALL, tiles_over
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops.sizes import ceil_div
 
 LONGEST_RUN = 64  # the end of a longer loop is mispredicted, and a lookahead advances only between runs
 RUN_WORDS = 3
-_LISTED_PIXELS = 32 * TALL
+LISTED_PIXELS = 40 * TALL
 
 Number = TypeVar("Number", Register, Integer)
 
@@ -74,17 +74,23 @@ class Panels(NamedTuple, Generic[Number]):
 
 
 def multiply_boxes(
-    b: StepBuilder, tile: Tile, panels: Panels[Integer], sides: Sequence[Side[Integer]], spacings: Sequence[int]
+    b: StepBuilder,
+    emit: Callable[..., None],
+    tile: Tile,
+    panels: Panels[Integer],
+    sides: Sequence[Side[Integer]],
+    spacings: Sequence[int],
 ) -> None:
+    """`emit` writes the leaf that multiplies, as `multiply_list` does."""
     given = b.stack(I64, len(panels))  # the leaf that multiplies has no registers to spare for them
     for word, value in enumerate(panels):
         b.store(b.typed(value, I64), given, word)
-    multiplier = leaf(b, _multiply_list, (tile,), [given, given, 0, 0])
+    multiplier = leaf(b, emit, (tile,), [given, given, 0, 0])
     call_leaf(b, _list_boxes, (tuple(spacings),), multiplier, given, *(number for side in sides for number in side))
     b.count_leaf()
 
 
-def _panels_at(b: StepBuilder, given: Register) -> Panels[Register]:
+def panels_at(b: StepBuilder, given: Register) -> Panels[Register]:
     """What is not used is dropped by LLVM."""
     pointers = Panels._fields.index("number")
     return Panels(*(b.load(PTR if word < pointers else I64, given, word) for word in range(len(Panels._fields))))
@@ -153,11 +159,11 @@ def _each_pair(b: StepBuilder, progressions: Sequence[_Progression]) -> Iterator
 def _list_boxes(
     b: StepBuilder, spacings: tuple[int, ...], multiplier: Register, given: Register, *rest: Register
 ) -> None:
-    numbers, listed = iter(rest), b.stack(I64, 2 * (_LISTED_PIXELS + SHORT))
+    numbers, listed = iter(rest), b.stack(I64, 2 * (LISTED_PIXELS + SHORT))
     sides = [Side(*(next(numbers) for _ in Side._fields)) for _ in spacings]
     with ExitStack() as loops:
         pixels, taps = zip(*(loops.enter_context(_stretches(b, *each)) for each in zip(sides, spacings)))
-        panels, across, words = _panels_at(b, given), taps[-1].length, b.variable(0)
+        panels, across, words = panels_at(b, given), taps[-1].length, b.variable(0)
         joined = b.select(panels.joins_taps > 0, across, 1)
         with (
             _each_pair(b, [*taps[:-1], taps[-1]._replace(length=across - joined + 1)]) as (seen, weight),
@@ -175,7 +181,7 @@ def _list_boxes(
             for word, offset in enumerate(offsets):
                 b.store(offset, pair, word)
             held.value += 1
-            with b.when(held.value >= b.minimum(left.value, _LISTED_PIXELS), likely=False):
+            with b.when(held.value >= b.minimum(left.value, LISTED_PIXELS), likely=False):
                 for word in range(2, 2 * SHORT):  # a tile that has too few pixels repeats the last
                     b.store(offsets[word % 2], pair, word)
                 b.call(multiplier, VOID, b.frame, given, listed, held.value, words.value)
@@ -183,11 +189,11 @@ def _list_boxes(
                 held.value = 0
 
 
-def _multiply_list(
+def multiply_list(
     b: StepBuilder, tile: Tile, given: Register, listed: Register, pixels: Register, words: Register
 ) -> None:
     element, columns, by_dots = tile
-    panels, lanes = _panels_at(b, given), b.lanes(element)
+    panels, lanes = panels_at(b, given), b.lanes(element)
     vector, starts = element.vector(lanes), range(0, columns, 1 if by_dots else lanes)
     masks = [None if by_dots or start + lanes <= columns else b.first_lanes(columns - start, lanes) for start in starts]
     stride = lanes if by_dots else 1
@@ -227,12 +233,7 @@ def _multiply_list(
         for total, target, start, mask in results:
             b.store(total.value, target, start, mask)
 
-    # As few tiles as can be, of 6, 5 and 4 rows. Those cover any number from 4 on, but 7.
-    covered = b.select(b.compare("eq", pixels, 7), 8, b.maximum(pixels, SHORT))
-    spare = (TALL - covered % TALL) % TALL
-    middling = covered - spare // 2 * SHORT
-    tall = middling - spare % 2 * (TALL - 1)
-    tiles = [(TALL, 0, tall), (TALL - 1, tall, middling), (SHORT, middling, covered)]
+    tiles = tiles_over(b.select(b.compare("eq", pixels, 7), 8, b.maximum(pixels, SHORT)))
     for height, start, stop in [(SHORT, 0, pixels)] if by_dots else tiles:
         with b.loop(start, stop, height) as top, b.loop(0, panels.number) as panel:
             multiply_tile(b.offset(listed, I64, top * 2), height, panel)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import NamedTuple
 
+from jitnb.backends.cpu import tuning
 from jitnb.backends.cpu.builder import Integer, Register, Type
 from jitnb.backends.cpu.routines.formats import Format
 from jitnb.backends.cpu.routines.operands import Matrix, blocks, call_leaf, is_constant
@@ -89,7 +90,11 @@ def _transpose(b: StepBuilder, to: Format, of: Format, *parameters: Register) ->
     """The source has dense columns, and the target is of the type to compute in."""
     target, source, rows, columns = _matrices(to, of, parameters)
     lanes, source = b.lanes(of.wide), source._replace(row_stride=1)
-    with b.loop(0, columns, lanes) as column, b.loop(0, rows, lanes) as row:
+    with (
+        blocks(b, 0, rows, tuning.TRANSPOSED_ROWS) as (top, height),
+        b.loop(0, columns, lanes) as column,
+        b.loop(top, top + height, lanes) as row,
+    ):
         places = (
             (source.at(row, column).pointer, source.column_stride),
             (target.at(row, column).pointer, target.row_stride),

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from jitnb.backends.cpu import tuning
 from jitnb.backends.cpu.builder import I64, Integer, Register, Truth
 from jitnb.backends.cpu.routines import lookahead
-from jitnb.backends.cpu.routines.boxes import LONGEST_RUN, RUN_WORDS, Panels, Side, Tile, multiply_boxes
+from jitnb.backends.cpu.routines.boxes import LONGEST_RUN, RUN_WORDS, Panels, Side, Tile, multiply_boxes, multiply_list
 from jitnb.backends.cpu.routines.copies import copy
 from jitnb.backends.cpu.routines.epilogues import Epilogue
 from jitnb.backends.cpu.routines.geometry import AnyConvolution, operands_in, stencil_of
@@ -46,7 +46,7 @@ from jitnb.loops.sizes import ceil_div, dense_strides
 _FEW_COLUMNS = 3  # whose dot products with a short tile's rows fit 16 registers
 
 
-class _Span(NamedTuple):
+class Span(NamedTuple):
     first: Integer
     length: Integer
 
@@ -56,8 +56,8 @@ class _Span(NamedTuple):
 
 
 class _Chunk(NamedTuple):
-    pixels: _Span  # counted through all the images
-    spans: list[_Span]  # the same in each dimension, the batch first
+    pixels: Span  # counted through all the images
+    spans: list[Span]  # the same in each dimension, the batch first
 
 
 class _Driver:
@@ -74,7 +74,7 @@ class _Driver:
         # For each dimension: taps, stride, padding and dilation. The batch is one more, with one tap.
         self.windows = [(1, 1, 0, 1), *zip(self.stencil.size, window.stride, window.padding, window.dilation)]
         # Groups that fit a panel each are done together. Wider ones are separate *families* of panels.
-        self.tile = Tile(self.element, min(self.outputs, panel_width(b, self.element)))
+        self.tile = Tile(self.element, min(self.outputs, self.widest_panel()))
         self.families = self.window.groups if self.outputs > self.tile.columns else 1
         self.panel_step = self.inputs if self.window.groups > self.families else 0  # in the source's channels
         self.columns = self.outputs * self.window.groups // self.families
@@ -85,6 +85,9 @@ class _Driver:
         self.room = b.machine.l2_bytes // 4 // bytes_of(self.element)
         work = self.families * self.panels * self.width * (self.taps * self.inputs + tuning.PIXEL_OVERHEAD)
         self.is_threaded: Truth = self.pixels >= ceil_div(tuning.THREADED_WORK * 2, work)
+
+    def widest_panel(self) -> int:
+        return panel_width(self.b, self.element)
 
     def cuts(self, most_pixels: int, bands: Integer) -> list[Integer]:
         """Into how many pieces to cut each dimension for the chunks: more than needed, if that evens the bands."""
@@ -111,7 +114,7 @@ class _Driver:
         spans, first = list(map(_share, unravel(index, *cuts[1:]), cuts, (self.result.batch, *self.result.extents))), 0
         for span, extent in zip(spans, (0, *self.result.extents)):
             first = first * extent + span.first
-        return _Chunk(_Span(first, product([span.length for span in spans])), spans)
+        return _Chunk(Span(first, product([span.length for span in spans])), spans)
 
     @contextmanager
     def chunks(self, cuts: list[Integer], band: Integer, bands: Integer) -> Iterator[tuple[_Chunk, Truth]]:
@@ -120,15 +123,15 @@ class _Driver:
         with blocks(self.b, own.first, own.stop, 1) as (index, _):
             yield self._chunk(cuts, index), index <= own.first
 
-    def part(self, index: Integer, parts: Integer) -> _Span:
+    def part(self, index: Integer, parts: Integer) -> Span:
         """Its columns."""
         if is_constant(parts, 1):
-            return _Span(0, self.columns)
+            return Span(0, self.columns)
         panels, size = _share(index, parts, self.panels), self.tile.columns
         first, length = panels.first * size, panels.length * size
-        return _Span(first, self.b.minimum(length, self.columns - first) if self.columns % size else length)
+        return Span(first, self.b.minimum(length, self.columns - first) if self.columns % size else length)
 
-    def first_input(self, family: Integer, columns: _Span) -> Integer:
+    def first_input(self, family: Integer, columns: Span) -> Integer:
         """The first of the source's channels that these columns are made from."""
         return (columns.first // self.outputs if self.panel_step else family) * self.inputs
 
@@ -136,26 +139,26 @@ class _Driver:
         self, panels: Panels[Integer], columns: Integer, sides: Sequence[Side[Integer]], spacings: Sequence[int]
     ) -> None:
         b, size = self.b, self.tile.columns
-        multiply_boxes(b, self.tile, panels._replace(number=columns // size), sides, spacings)
+        multiply_boxes(b, multiply_list, self.tile, panels._replace(number=columns // size), sides, spacings)
         if self.columns % size:
             with b.when(columns % size > 0):
                 weights = b.offset(panels.weights, self.element, columns // size * panels.weight_step)
                 last = panels._replace(
                     weights=weights, target=b.offset(panels.target, self.element, columns // size * size)
                 )
-                multiply_boxes(b, self.tile._replace(columns=self.columns % size), last, sides, spacings)
+                multiply_boxes(b, multiply_list, self.tile._replace(columns=self.columns % size), last, sides, spacings)
 
     def words(self, count: Integer) -> Integer:
         """So many 64-bit words, in elements."""
         return count * (I64.bits // self.element.bits)
 
 
-def _share(index: Integer, shares: Integer, extent: Integer) -> _Span:
+def _share(index: Integer, shares: Integer, extent: Integer) -> Span:
     if is_constant(shares, 1) and not isinstance(index, int):  # the index is then 0
-        return _Span(0, extent)
+        return Span(0, extent)
     if isinstance(extent, int) and isinstance(shares, int) and extent % shares == 0:
-        return _Span(index * (extent // shares), extent // shares)
-    return _Span(first := index * extent // shares, (index + 1) * extent // shares - first)
+        return Span(index * (extent // shares), extent // shares)
+    return Span(first := index * extent // shares, (index + 1) * extent // shares - first)
 
 
 class FilterDriver(_Driver):
@@ -165,8 +168,7 @@ class FilterDriver(_Driver):
         super().__init__(b, step)
         self.epilogue, taps, lanes = Epilogue(b, step), self.taps, b.lanes(self.element)
         self.spacings = self.window.stride if self.is_reversed else (1,) * len(self.window.stride)
-        deepest = max(min(tuning.MEDIUM, tuning.DEEPEST_TAPS // taps), 1)
-        self.block = min(even_block(self.inputs, deepest, lanes if deepest >= lanes else 1), self.inputs)
+        self.block = self.input_block()
         # The strides of a packed panel: (output, input, tap).
         self.strides = 1, self.width, self.block * self.width
         if self.outputs <= _FEW_COLUMNS and self.inputs % lanes == self.block % lanes == 0:
@@ -179,21 +181,27 @@ class FilterDriver(_Driver):
         b, fewest_parts = self.b, ceil_div(self.panels, max(self.room // self.panel_size, 1))
         most_panels = ceil_div(self.panels, fewest_parts)
         bands, parts = self._grid(fewest_parts)
-        # A chunk stays in the cache for the epilogue. But if it has edges, each needs enough pixels to fill tiles.
-        most_pixels = 2 * tuning.CHUNK_ROWS
-        if any(self.window.padding) or (self.is_reversed and self.taps > 1):
-            most_pixels = min(max(self.room // (most_panels * self.width), most_pixels), tuning.CHUNK_PIXELS)
-        cuts = self.cuts(most_pixels, bands)
+        cuts = self.cuts(self.chunk_pixels(most_panels), bands)
         bands, runs = b.minimum(bands, product(cuts)), self.taps * ceil_div(self.block, LONGEST_RUN)
         scratch = Scratch(b, self.element, [], [most_panels * self.panel_size, self.words(runs * RUN_WORDS)])
         with each_task(b, bands * self.families * parts, self.is_threaded) as (task, thread):
             band, family, part = unravel(task, self.families, parts)
             columns, (packed, listed) = self.part(part, parts), scratch.private(thread)
             with blocks(b, 0, self.inputs, self.block) as block:
-                self._pack(packed, family, inputs := _Span(*block), columns)
+                self._pack(packed, family, inputs := Span(*block), columns)
                 ahead = self._aim_at_next_block(inputs, columns, self.pixels // bands)
                 with self.chunks(cuts, band, bands) as (chunk, _):
                     self._convolve(chunk, family, inputs, columns, packed, listed, ahead)
+
+    def input_block(self) -> int:
+        deepest, lanes = max(min(tuning.MEDIUM, tuning.DEEPEST_TAPS // self.taps), 1), self.b.lanes(self.element)
+        return min(even_block(self.inputs, deepest, lanes if deepest >= lanes else 1), self.inputs)
+
+    def chunk_pixels(self, panels: int) -> int:
+        """A chunk stays in the cache for the epilogue. But if it has edges, each needs enough pixels to fill tiles."""
+        if any(self.window.padding) or (self.is_reversed and self.taps > 1):
+            return min(max(self.room // (panels * self.width), 2 * tuning.CHUNK_ROWS), tuning.CHUNK_PIXELS)
+        return 2 * tuning.CHUNK_ROWS
 
     def _grid(self, parts: int) -> tuple[Integer, Integer]:
         """How many bands and parts. Each band packs all the weights, so a few pixels are rather shared by channels."""
@@ -205,7 +213,7 @@ class FilterDriver(_Driver):
         bands = choose(rounds > 0, rounds * sharers, ceil_div(sharers, more_parts))
         return bands, choose(rounds > 0, parts, more_parts)
 
-    def _pack(self, memory: Register, family: Integer, inputs: _Span, columns: _Span) -> None:
+    def _pack(self, memory: Register, family: Integer, inputs: Span, columns: Span) -> None:
         b, size, (output, input, tap) = self.b, self.tile.columns, self.strides
         with b.loop(0, ceil_div(columns.length, size)) as panel:
             first, packed = columns.first + panel * size, b.offset(memory, self.element, panel * self.panel_size)
@@ -219,7 +227,7 @@ class FilterDriver(_Driver):
                     b, packed, output, input, tap
                 )
 
-    def _aim_at_next_block(self, inputs: _Span, columns: _Span, pixels: Integer) -> Register | None:
+    def _aim_at_next_block(self, inputs: Span, columns: Span, pixels: Integer) -> Register | None:
         """Prefetch what will be packed next: further inputs, or else the first ones of the next columns."""
         b, weight, is_last = self.b, self.weight, inputs.stop >= self.inputs
         if self.window.groups > 1 or self.taps * self.inputs * self.outputs <= self.room:
@@ -232,9 +240,11 @@ class FilterDriver(_Driver):
         rows, along = reversed(spans) if self.is_reversed else spans
         lines = 1 if weight.strides[1] == self.taps else self.taps  # of a channels-last weight, each tap is one
         block = Matrix(weight.part(0, *rows).part(1, *along).pointer, self.element, weight.strides[0] // lines)
-        return lookahead.aim(b, block, rows[1] * lines, along[1] * self.taps // lines, self._runs_in(pixels, columns))
+        return lookahead.aim(
+            b, block, rows[1] * lines, along[1] * self.taps // lines, self.advances_in(pixels, columns)
+        )
 
-    def _runs_in(self, pixels: Integer, columns: _Span) -> Integer:
+    def advances_in(self, pixels: Integer, columns: Span) -> Integer:
         """About how often a lookahead advances. The edges have fewer runs, so this errs low."""
         runs = max(self.taps * self.block * 3 // (4 * LONGEST_RUN * math.prod(self.spacings)), 1)
         return pixels // TALL * (columns.length // self.tile.columns) * runs
@@ -243,15 +253,15 @@ class FilterDriver(_Driver):
         self,
         chunk: _Chunk,
         family: Integer,
-        inputs: _Span,
-        columns: _Span,
+        inputs: Span,
+        columns: Span,
         packed: Register,
         listed: Register,
         ahead: Register | None,
     ) -> None:
         b, (pixel, pixels), (output, input, tap) = self.b, chunk.pixels, self.strides
         column, is_last = family * self.outputs + columns.first, inputs.stop >= self.inputs
-        advances = self._runs_in(pixels, columns)
+        advances = self.advances_in(pixels, columns)
         ahead = self.epilogue.aim(pixel, choose(is_last, pixels, 0), column, columns.length, advances, ahead)
         source = self.source.pixels.at(0, self.first_input(family, columns) + inputs.first).pointer
         is_dense = self.window.groups == self.window.dilation[-1] == self.spacings[-1] == 1
@@ -296,7 +306,7 @@ class WeightGradientDriver(_Driver):
         self.bands = b.minimum(bands, product(self.pieces))
         self.spans = list(map(ceil_div, (self.result.batch, *self.result.extents), self.pieces))
         # What a chunk sees of the source is packed with a row for each channel, so that a run stays in few cache lines.
-        *outer, lines, across = (seen.length for seen in self._seen([_Span(0, span) for span in self.spans]))
+        *outer, lines, across = (seen.length for seen in self._seen([Span(0, span) for span in self.spans]))
         plane = (lines - 1) * self.source.width + across
         self.packed_strides = [*(product([*outer[n + 1 :], plane]) for n in range(len(outer))), self.source.width, 1]
         self.channel_stride = spread(self.element, product([*outer, plane]))
@@ -324,20 +334,20 @@ class WeightGradientDriver(_Driver):
                 of_bands = Matrix(scratch.shared()[0], element, count * size).moved(index * size + first * row)
                 with b.when(length > 0):
                     add_rows(b, of_bands, bands, length * row)
-                    self._store(family, columns, _Span(inputs.first + first, length), of_bands.pointer)
+                    self._store(family, columns, Span(inputs.first + first, length), of_bands.pointer)
 
-    def _place(self, index: Integer) -> tuple[Integer, _Span, _Span]:
+    def _place(self, index: Integer) -> tuple[Integer, Span, Span]:
         """Of a block: its family, columns and inputs."""
         (family, part, which), block = unravel(index, *self.places[1:]), self.block
         length = self.b.minimum(self.inputs - which * block, block) if self.inputs % block else block
-        return family, self.part(part, self.places[1]), _Span(which * block, length)
+        return family, self.part(part, self.places[1]), Span(which * block, length)
 
-    def _seen(self, spans: list[_Span]) -> Iterator[_Span]:
+    def _seen(self, spans: list[Span]) -> Iterator[Span]:
         """The places of the source that these of the result see, with the padding."""
         for span, (taps, stride, padding, dilation) in zip(spans, self.windows):
-            yield _Span(span.first * stride - padding, (span.length - 1) * stride + (taps - 1) * dilation + 1)
+            yield Span(span.first * stride - padding, (span.length - 1) * stride + (taps - 1) * dilation + 1)
 
-    def _pack_source(self, memory: Register, seen: list[_Span], channels: _Span) -> None:
+    def _pack_source(self, memory: Register, seen: list[Span], channels: Span) -> None:
         """A plane at a time, as one stretch from the first pixel that is seen to the last."""
         b, source = self.b, self.source
         *outer, (top, bottom), (left, right) = (
@@ -356,8 +366,8 @@ class WeightGradientDriver(_Driver):
         self,
         chunk: _Chunk,
         family: Integer,
-        columns: _Span,
-        inputs: _Span,
+        columns: Span,
+        inputs: Span,
         sums: Register,
         memory: list[Register],
         is_first: Truth,
@@ -371,7 +381,7 @@ class WeightGradientDriver(_Driver):
             with blocks(b, 0, columns.length, size) as (column, length):
                 copy(b, read.moved(column // size * panel_step), gradients.at(0, column), pixels, length)
         others = (columns.length // size - 1) * self.panel_step if self.panel_step else 0
-        taken = _Span(self.first_input(family, columns) + inputs.first, others + inputs.length)
+        taken = Span(self.first_input(family, columns) + inputs.first, others + inputs.length)
         self._pack_source(channels, seen, taken)
         advances = ceil_div(inputs.length * self.taps, TALL) * ceil_div(columns.length, size) * chunk.spans[-2].length
         ahead = lookahead.aim(b, gradients.at(pixels), pixels, columns.length, advances)
@@ -397,6 +407,6 @@ class WeightGradientDriver(_Driver):
             sides.append(Side(0, taps, extent, span.length, dilation, 0 - view.first, stride, 1, *step))
         self.multiply(panels, columns.length, sides, (1,) * len(sides))
 
-    def _store(self, family: Integer, columns: _Span, inputs: _Span, sums: Register) -> None:
+    def _store(self, family: Integer, columns: Span, inputs: Span, sums: Register) -> None:
         part = self.weight.part(0, family * self.outputs + columns.first, columns.length).part(1, *inputs)
         part.copy_from(self.b, sums, 1, self.taps * self.widest, self.widest)

@@ -242,7 +242,7 @@ class _MatmulDriver:
                 right_memory, left_memory = task.memory
                 block, panel_stride = pack_panels(b, right_memory, block, depth, task.columns)
             ahead = self._aim_at_next_block(task, right, along, depth, is_last)
-            with blocks(b, 0, task.rows, tuning.CHUNK_ROWS) as (row, rows):
+            with blocks(b, 0, task.rows, even_block(task.rows, tuning.CHUNK_ROWS, TALL)) as (row, rows):
                 chunk = left.at(row, along)
                 if packs_left:
                     dense = Matrix(left_memory, self.element, tuning.CHUNK_ROWS)

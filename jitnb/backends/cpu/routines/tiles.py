@@ -125,9 +125,16 @@ def _panel(b: StepBuilder, element: Type, vectors: int, masked: bool, *parameter
             for part, (total, mask) in enumerate(zip(totals, masks)):
                 b.store(total.value, target, part * lanes, mask)
 
-    # Tall and short tiles together cover any even number of rows but 2. What is left goes one row at a time.
-    even = b.select(rows < SHORT, 0, rows & -2)
-    tall = even - (TALL - even % TALL) % TALL * 2
-    for height, start, stop in ((TALL, 0, tall), (SHORT, tall, even), (1, even, rows)):
+    # Tiles cover any number of rows from 4 on, but 7. What is left goes one row at a time.
+    covered = b.select(rows < SHORT, 0, b.select(b.compare("eq", rows, 7), TALL, rows))
+    for height, start, stop in (*tiles_over(covered), (1, covered, rows)):
         with b.loop(start, stop, height) as top:
             tile(top, height)
+
+
+def tiles_over(rows: Register) -> list[tuple[int, Integer, Integer]]:
+    """As few tiles as can be, of 6, 5 and 4 rows: each height, and the rows where its tiles start and stop."""
+    spare = (TALL - rows % TALL) % TALL
+    middling = rows - spare // 2 * SHORT
+    tall = middling - spare % 2 * (TALL - 1)
+    return [(TALL, 0, tall), (TALL - 1, tall, middling), (SHORT, middling, rows)]

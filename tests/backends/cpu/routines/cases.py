@@ -80,6 +80,13 @@ class Case:
         return lambda: built.launch(*arguments)
 
 
+def with_zeros(case):
+    """The first operand becomes a ReLU's result, and the routine is told so."""
+    case.tensors[case.step.operands[0].buffer].relu_()
+    case.step.is_sparse = True
+    return case
+
+
 def matmul(case, batch, rows, depth, columns, layout="NT", gap=0, epilogue=False):
     """`layout` has a letter for each operand: N(ormal), T(ransposed), S(trided both ways) or B(roadcast)."""
 

@@ -6,8 +6,8 @@ import sys
 import torch
 
 from jitnb.backends.cpu.machine import host_machine, narrowed
-from tests.backends.cpu.routines.cases import attention, convolution, matmul
-from tests.backends.cpu.routines.checking import check, new_case
+from tests.backends.cpu.routines.cases import attention, convolution, matmul, with_zeros
+from tests.backends.cpu.routines.checking import check, emulated_avx512, new_case
 
 
 def size(rng, largest):
@@ -32,7 +32,7 @@ def random_attention(rng):
 
 
 def random_convolution(rng):
-    method = rng.choice(["any", "any", "3-d", "3x3", "1x1", "depthwise"])
+    method = rng.choice(["any", "any", "3-d", "3x3", "1x1", "depthwise", "sparse"])
     rank = 3 if method == "3-d" else 2
 
     def pair(*choices):
@@ -52,6 +52,13 @@ def random_convolution(rng):
             )
         case "1x1":
             groups, window = 1, ((1, 1), 1, (0, 0), (1, 1))
+        case "sparse":
+            groups, inputs, outputs, window = (
+                1,
+                64 * rng.randint(1, 4),
+                64 * rng.randint(1, 4),
+                (pair(1, 2, 3), *window[1:]),
+            )
         case "depthwise":
             groups, inputs, outputs = inputs, 1, 1
     extents = [
@@ -64,7 +71,8 @@ def random_convolution(rng):
         rng.random() < 0.5,
     )
     fixed = {*window[0], *(factor * groups for factor in (inputs, outputs)), inputs, outputs}
-    return convolution, (which, image, groups * outputs, *window, *options), {image[0], *extents} - fixed
+    make = (lambda *given: with_zeros(convolution(*given))) if method == "sparse" and which != "weight" else convolution
+    return make, (which, image, groups * outputs, *window, *options), {image[0], *extents} - fixed
 
 
 KINDS = {"matmul": random_matmul, "attention": random_attention, "convolution": random_convolution}
@@ -87,7 +95,7 @@ def check_random(kind, seed, machine=None):
 def main(count=300, first=0, kind=None):
     machines = [None]
     if "avx2" in host_machine().features:
-        machines += [None, narrowed(host_machine(), "avx2"), narrowed(host_machine(), "sse2")]
+        machines += [emulated_avx512(), narrowed(host_machine(), "avx2"), narrowed(host_machine(), "sse2")]
     for seed in range(int(first), int(first) + int(count)):
         check_random(kind or list(KINDS)[seed % len(KINDS)], seed, machines[seed % len(machines)])
     print("all agree with ATen")
