@@ -14,7 +14,6 @@ from benchmarks.harness import header, row, seconds
 from jitnb.backends.cpu.builder import I32, I64, PTR, IrBuilder
 from jitnb.backends.cpu.machine import host_machine
 from jitnb.backends.cpu.native import Compilation
-from jitnb.capture.limits import CALLS_BEFORE_INLINING
 
 MODELS = {"HuggingFaceTB/SmolLM2-135M-Instruct": torch.bfloat16, "openai-community/gpt2": torch.float32}
 PROMPT, TOKENS, ROUNDS = 20, 64, 3
@@ -64,8 +63,7 @@ def decoding(_):
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
         model.generation_config.eos_token_id = None  # so that no text ends early
         prompt, size, compiled = torch.arange(100, 100 + PROMPT)[None], bytes_a_token(model), jitnb.compile(model)
-        for _ in range(CALLS_BEFORE_INLINING // TOKENS + 2):  # until a step is one graph, and no longer one a block
-            tokens_a_second(compiled, prompt)
+        tokens_a_second(compiled, prompt)  # compiles it
         rounds = [
             (tokens_a_second(model, prompt), tokens_a_second(compiled, prompt), 1 / seconds_to_read(size))
             for _ in range(ROUNDS)

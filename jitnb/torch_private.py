@@ -271,6 +271,7 @@ hooks_of = _reader(torch.Tensor, "_backward_hooks")
 accumulation_hooks_of = _reader(torch.Tensor, "_post_accumulate_grad_hooks")
 use_count = method_of(torch.Tensor, "_use_count")  # Python's references count as one
 version_of = _reader(torch.Tensor, "_version")
+address_of_tensor = _reader(torch.Tensor, "_cdata")  # of its C++ object
 has_symbolic_sizes = _reader(torch.Tensor, "_has_symbolic_sizes_strides")
 is_view_tensor = method_of(torch.Tensor, "_is_view")
 is_zero_tensor = method_of(torch.Tensor, "_is_zerotensor")

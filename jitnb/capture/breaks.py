@@ -244,20 +244,13 @@ class RegionBreak(Break):
     """The call goes to the compiled code of a region, which other calls share."""
 
     def __init__(
-        self,
-        name: str,
-        settings: RegionSettings,
-        site: tuple[Hashable, ...],
-        is_one_of_many: bool,
-        module: str,
-        work: int,
+        self, name: str, settings: RegionSettings, site: tuple[Hashable, ...], is_one_of_many: bool, module: str
     ) -> None:
         super().__init__("region", name)
         self.settings = settings
         self.site = site
         self.is_one_of_many = is_one_of_many
         self.module = module  # the path of the module that is called, or is running
-        self.work = work  # the block's multiplications, if this call is to decide when its like are inlined. Or else 0
 
 
 @dataclass

@@ -21,9 +21,6 @@ OPERATORS_LEFT_TO_A_LIBRARY = 12  # a library call that breaks after fewer runs 
 REPEATED_BLOCKS = 3  # so many modules of one class in a loop share their compiled code, if each does at least
 MULTIPLICATIONS_WORTH_A_REGION = 150_000_000
 MULTIPLICATIONS_PER_READ = 24  # that could be done in the time that a weight takes to come from memory
-MULTIPLICATIONS_THAT_HIDE_A_CALL = 1_000_000_000  # Smaller blocks are inlined after all, once the model has had
-CALLS_BEFORE_INLINING = 1_000  # so many calls, which by then have lost about the time that inlining takes to compile,
-CALLS_BEFORE_INLINING_ON_A_RERUN = 128  # or so many if its cell has been run again, and so is likely to be run often
 DEEP_MODEL = 8  # blocks. One of so many adds little to the peak memory, and they share their code at any size,
 TENSORS_OF_A_BLOCK = 6  # if each has so many parameters, and so is more than a layer or two
 WEIGHTS_OF_A_LARGE_MODEL = 20_000_000  # which is not compiled for a prompt,
@@ -42,6 +39,11 @@ FAILURES_OF_A_CHECK = 3  # then it leaves the graph, and is a break
 SPLITS_PER_POINT = 4  # breaks that may be put in for guards that keep failing
 SPLITS_WITHOUT_A_MODEL = 3  # a function that needs more is bookkeeping, and is left to Python
 SEGMENTS_KEPT = 64  # at one resume point, those of earlier edits included
+
+CHECKS_WORTH_A_SEAL = 60  # a segment with so many guards on things that seldom change gets seals (`running/seals.py`),
+RUNS_BEFORE_SEALING = 32  # once it has run so often
+FREE_SEALS, RUNS_PER_SEAL = 256, 256  # Making one takes as long as 20 runs of its guards, so further ones are rationed
+SEALS_KEPT = 1_024  # for one segment
 
 CALLS_BEFORE_REVIEW = 512  # stay compiled at a small loss, so that a small example still shows its kernels
 CALLS_BEFORE_EARLY_REVIEW = 16  # and after twice as many, and so on. Those reviews act only if

@@ -69,12 +69,6 @@ def for_prompt(function: str, weights: int, tokens: int) -> Decision:
     return Decision(Action.EAGER_CALL, f"a short prompt runs in Python, since it would not repay compiling {function}")
 
 
-def is_worth_inlining(multiplications: int, calls: int, is_rerun: bool) -> bool:
-    """Whether blocks of this size, which share their code, should now be compiled into their model's graph."""
-    patience = limits.CALLS_BEFORE_INLINING_ON_A_RERUN if is_rerun else limits.CALLS_BEFORE_INLINING
-    return calls >= patience and multiplications < limits.MULTIPLICATIONS_THAT_HIDE_A_CALL
-
-
 def for_loop(function: str, passes: int, operators_per_pass: float, can_split: bool, fullgraph: bool) -> Decision:
     """Whether to go on unrolling a loop."""
     most = limits.OPERATORS_PER_GRAPH if fullgraph else limits.UNROLLED_OPERATORS

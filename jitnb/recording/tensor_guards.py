@@ -50,6 +50,7 @@ PROPERTIES: dict[str, Callable[[TensorInput, bool], object]] = {
     ),
     "is_leaf": lambda x, _: x.is_leaf if x.requires_grad and (x.is_leaf_read or x.memory.is_written) else None,
 }
+_METADATA = {"device", "dtype", "layout", "is_neg()", "is_conj()", "is_inference()"}
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,8 @@ class NumberInput:
 class Guards:
     checks: list[Guard] = field(default_factory=list)
     conditions: list[str] = field(default_factory=list)  # the Python of each check
+    # The conditions that a tensor's class and its C++ object alone decide, each with that tensor's local variable.
+    of_metadata: dict[str, str] = field(default_factory=dict)
     records: list[GuardRecord] = field(default_factory=list)
     arguments: list[str] = field(default_factory=list)  # an expression for each input of the graph
     epilogue: list[str] = field(default_factory=list)  # statements to run after the graph: modes, warnings
@@ -213,6 +216,7 @@ class GuardWriter:
 
     def _add_tensor(self, tensor: TensorInput, variables: list[Variable], may_save: bool) -> None:
         path, name, code = Path.of(tensor.key), tensor.name, self.local(tensor.key)
+        first = len(self.guards.checks)
         is_same_class = f"type({code}) is {self._constant(tensor.cls)}"
         self._check(kinds.TENSOR, is_same_class, path, f"type({name})", tensor.cls, f"type({code})", code)
         properties = {text: wanted(tensor, may_save) for text, wanted in PROPERTIES.items()}
@@ -242,6 +246,9 @@ class GuardWriter:
             condition = f"{code}{text} == {_tuple([self.speller.number(number) for number in numbers])}"
             old = _tuple([self._symbols.describe(number) for number in numbers])
             self._check(kind, condition, subject, name + text, old, code + text)
+        if all(type(number) is int for number in (*tensor.sizes, *tensor.strides)):
+            made = zip(self.guards.conditions[first:], self.guards.checks[first:])
+            self.guards.of_metadata |= {text: code for text, check in made if _is_of_metadata(check, path)}
 
         facts = [f"{name} is {_show(tensor.dtype)}", f"shape {shape}", *bounds]
         if _is_contiguous(tensor):
@@ -370,6 +377,10 @@ class GuardWriter:
         name = ", ".join(root.name for root in roots)
         self._check(kinds.NUMBER, condition, path_of(roots[0]), name, join(old), join(new))
         return roots[0]
+
+
+def _is_of_metadata(check: Guard, tensor: Path) -> bool:
+    return check.subject in (tensor, tensor.part(Link.SIZE)) or check.subject.detail in _METADATA
 
 
 def _is_contiguous(tensor: TensorInput) -> bool:

@@ -306,29 +306,6 @@ def test_the_layers_of_an_unmodified_transformer_share_their_code(capture, monke
     assert _reuse(capture) == [False] + [True] * 7
 
 
-@pytest.mark.parametrize(
-    ("hides_a_call", "is_rerun", "shared_calls"), [(10**9, False, 5), (10**9, True, 3), (1, True, 7)]
-)
-def test_small_blocks_are_inlined_once_the_model_has_been_called_often(
-    monkeypatch, hides_a_call, is_rerun, shared_calls
-):
-    monkeypatch.setattr(limits, "MULTIPLICATIONS_WORTH_A_REGION", 1)
-    monkeypatch.setattr(limits, "MULTIPLICATIONS_THAT_HIDE_A_CALL", hides_a_call)
-    monkeypatch.setattr(limits, "CALLS_BEFORE_INLINING", 5)
-    monkeypatch.setattr(limits, "CALLS_BEFORE_INLINING_ON_A_RERUN", 3)
-    jitnb.reset()
-    model = nn.Sequential(*[Block() for _ in range(4)]).requires_grad_(False)
-    compiled = jitnb.compile(model, backend="eager")
-    for _ in range(7):
-        compiled = jitnb.compile(model, backend="eager") if is_rerun else compiled
-        assert_same(compiled(X), model(X))
-    variants = jitnb.api.JOURNAL.units[0].variants
-    assert [each.hits for each in variants if each.graph] == [4 * shared_calls, 7 - shared_calls][
-        : 1 + (shared_calls < 7)
-    ]
-    assert ("called often" in str(jitnb.report(compiled))) == (shared_calls < 7)
-
-
 LIBRARY = """
 import contextlib
 

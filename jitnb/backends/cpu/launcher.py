@@ -57,7 +57,7 @@ class RunTable(ctypes.Structure):
 
 @functools.cache
 def launcher_text(machine: Processor, interface: Interface | None) -> str:
-    """A module that exports `jitnb_launch(self, arguments, count)` and `jitnb_ticks()`."""
+    """A module that exports `jitnb_launch(self, arguments, count)`, `jitnb_recall(none, table)` and `jitnb_ticks()`."""
     b = IrBuilder(machine)
     define_team(b, interface)
     define_poll(b)
@@ -75,7 +75,32 @@ def launcher_text(machine: Processor, interface: Interface | None) -> str:
         # `owner` is a tuple that keeps the code and the table alive. Its first item is the table's address.
         address = b.call("jitnb_PyLong_AsVoidPtr", PTR, b.call("jitnb_PyTuple_GetItem", PTR, owner, 0))
         _launch(b, Fields(b, RunTable, address), arguments, count)
+    with b.function("jitnb_recall", [PTR, PTR], PTR, exported=True) as (none, table):
+        _recall(b, none, table)
     return b.text()
+
+
+def _recall(b: IrBuilder, none: Register, table: Register) -> None:
+    """Checks a seal, which `capture/running/seals.py` describes. It stops at the first word that differs."""
+    with b.when(b.compare("ne", table, none)):
+        start = b.call("jitnb_PyBytes_AsString", PTR, table)
+        words, objects = b.load(I64, start), b.load(I64, start, 1)
+        found = b.call("jitnb_PyTuple_New", PTR, objects)  # first, since it may start a collection
+        with b.when(b.compare("eq", found, 0), likely=False):
+            b.leave(found)
+        with b.loop(2, words * 2 + 2, 2) as at:
+            now, before = b.load(I64, b.load(PTR, start, at)), b.load(I64, start, at + 1)
+            with b.when(b.compare("ne", now, before), likely=False):
+                b.call("jitnb_Py_DecRef", VOID, found)
+                b.call("jitnb_Py_IncRef", VOID, none)
+                b.leave(none)
+        with b.loop(0, objects) as position:
+            value = b.load(PTR, start, words * 2 + 2 + position)
+            b.call("jitnb_Py_IncRef", VOID, value)
+            b.call("jitnb_PyTuple_SetItem", I32, found, position, value)
+        b.leave(found)
+    b.call("jitnb_Py_IncRef", VOID, none)
+    b.leave(none)
 
 
 def _launch(b: IrBuilder, table: Fields, arguments: Register, count: Register) -> None:

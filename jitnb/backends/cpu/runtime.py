@@ -34,7 +34,7 @@ from jitnb.options import cache_directory
 from jitnb.torch_private import TensorBase
 
 _LARGEST_WORD = (1 << 63) - 1
-_METH_FASTCALL = 0x80
+_METH_O, _METH_FASTCALL = 0x08, 0x80
 _FORKED_WITHOUT_EXEC = 0x40
 _WORKSPACE_KEY = "jitnb.workspace"
 
@@ -95,6 +95,7 @@ class _Runtime:
         with Compilation(host_machine()) as compilation:
             self._library = compilation.load([compilation.add(text)])
         self.method = _MethodDefinition(b"launch", self._library.address("jitnb_launch"), _METH_FASTCALL, None)
+        self.recall = _MethodDefinition(b"recall", self._library.address("jitnb_recall"), _METH_O, None)
         self.environment = Environment(
             data_ptr=TensorBase.data_ptr,
             numel=TensorBase.numel,
@@ -145,6 +146,15 @@ def _launcher_text() -> str:
     if (stored := disk.read(key)) is None:
         disk.write(key, stored := launcher_text(machine, interface).encode())
     return stored.decode()
+
+
+def load_recall() -> Callable[[bytes | None], tuple[object, ...] | None]:
+    return _new_builtin(load_runtime().recall, None)
+
+
+def _new_builtin(method: _MethodDefinition, owner: object) -> Any:
+    new = _python_api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    return new(ctypes.addressof(method), ctypes.py_object(owner), None)
 
 
 def _was_forked() -> bool:
@@ -207,9 +217,8 @@ def make_launch(run: Run, steps: Sequence[NativeStep], code: object) -> tuple[Ca
         words=ctypes.addressof(table),
         clocks=ctypes.addressof(clocks),
     )
-    new_builtin = _python_api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     owner = _Owner(ctypes.addressof(plan), (plan, table, clocks, code, runtime), run, steps, [[] for _ in steps])
-    launch = new_builtin(ctypes.addressof(runtime.method), owner, None)
+    launch = _new_builtin(runtime.method, owner)
     return launch, [functools.partial(_read_clock, clocks, *each) for each in enumerate(owner.repeats)]
 
 

@@ -31,8 +31,8 @@ from jitnb.torch_private import HOOK_TABLES, MEMBER_TABLES, call_module, get_tra
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
 
-_NO_HOOKS = "not (" + " or ".join(f"{{0}}['{name}']" for name in HOOK_TABLES) + ")"
-_NO_GLOBAL_HOOKS = _NO_HOOKS.replace("['", "['_global")
+NO_HOOKS = "not (" + " or ".join(f"{{0}}['{name}']" for name in HOOK_TABLES) + ")"
+NO_GLOBAL_HOOKS = NO_HOOKS.replace("['", "['_global")
 _MODULE_GLOBALS = vars(sys.modules[nn.Module.__module__])
 
 
@@ -89,14 +89,14 @@ def _has_no_hooks(t: Tracer, module: Object) -> bool:
     if any(_MODULE_GLOBALS["_global" + name] for name in HOOK_TABLES):
         return False
     everywhere, show = (checklist.constant(_MODULE_GLOBALS, "every module"),), lambda _: "a hook"
-    checklist.guard(kinds.ABSENCE, _NO_GLOBAL_HOOKS, everywhere, "has no hooks", "no hook", show=show)
+    checklist.guard(kinds.ABSENCE, NO_GLOBAL_HOOKS, everywhere, "has no hooks", "no hook", show=show)
     if own.source is None or any(name in own.entries for name in HOOK_TABLES):
         return not any(own.get(name) is EMPTY or t.resolve(own.get(name)).table.all() for name in HOOK_TABLES)
     if not all(name in own.real for name in HOOK_TABLES):
         raise Break("raises")
     if any(own.real[name] for name in HOOK_TABLES):
         return False
-    checklist.guard(kinds.ABSENCE, _NO_HOOKS, (own.source,), "has no hooks", "no hook", show=show, is_routine=True)
+    checklist.guard(kinds.ABSENCE, NO_HOOKS, (own.source,), "has no hooks", "no hook", show=show, is_routine=True)
     return True
 
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
 
 
-def leave_for_region(t: Tracer, name: str, settings: RegionSettings, path: str, work: int = 0) -> None:
+def leave_for_region(t: Tracer, name: str, settings: RegionSettings, path: str) -> None:
     """If this returns, the call is inlined."""
     loops = [loop for frame in t.frames for _, loop in frame.open_loops() if loop.is_over_layers]
     laps = tuple(loop.passes for loop in loops)
@@ -35,7 +35,7 @@ def leave_for_region(t: Tracer, name: str, settings: RegionSettings, path: str, 
             t.inlined_regions.append(RegionRecord(name, False, reason, t.origin))
     elif t.lessons.inlined_regions.isdisjoint((site, t.place)):
         is_one_of_many = any(len(loop.layers) >= limits.DEEP_MODEL for loop in loops)
-        raise RegionBreak(name, settings, site, is_one_of_many, path, work)
+        raise RegionBreak(name, settings, site, is_one_of_many, path)
     elif not all(each.is_finished for each in t.generators):  # a call that found no room has reported that itself
         t.inlined_regions.append(RegionRecord(name, False, f"{INLINED} a generator is half run", t.origin))
 
@@ -73,12 +73,10 @@ def share_repeated_block(t: Tracer, module: Object, args: Args, path: str) -> No
     # Each weight is used once for each place in the input: each token, or each pixel of a batch of images.
     places = math.prod(sizes[:1] + sizes[2:] if len(sizes) > 3 else sizes[:-1])
     weights, name = count_weights(module.real), module.kind.__qualname__.rpartition("<locals>.")[2]
-    work = places * weights
-    is_large = work + limits.MULTIPLICATIONS_PER_READ * weights >= limits.MULTIPLICATIONS_WORTH_A_REGION
+    is_large = (places + limits.MULTIPLICATIONS_PER_READ) * weights >= limits.MULTIPLICATIONS_WORTH_A_REGION
     is_deep = copies >= limits.DEEP_MODEL and len(parameters_of(module.real)) >= limits.TENSORS_OF_A_BLOCK
-    if (is_large or is_deep) and work > t.lessons.inlined_blocks.get(name, -1):
-        is_first = loops[-1].layers.index(module.kind.__name__) == loops[-1].passes - 1
-        leave_for_region(t, name, RegionSettings(), path, work if is_first else 0)
+    if is_large or is_deep:
+        leave_for_region(t, name, RegionSettings(), path)
 
 
 def count_weights(module: torch.nn.Module) -> int:

@@ -40,6 +40,7 @@ from jitnb.capture.running.payoff import Ledger, Resting, work_of
 from jitnb.capture.running.points import LoopHead, NativeCall, OptimizerSteps, Point, Redo
 from jitnb.capture.running.recursion import room_to_compile
 from jitnb.capture.running.relocation import relocate
+from jitnb.capture.running.seals import Recall
 from jitnb.capture.running.segments import Draft, Segment
 from jitnb.capture.running.uncompiled import Interpretation, Natively, charged_as_eager, unwind
 from jitnb.capture.tracing.frames import (
@@ -100,6 +101,7 @@ class CapturedProgram:
         self.eagerly = Natively(Handover(EagerRun(unit), None))
         self.name = unit.name
         self.tool: Tool | None = None
+        self.recall: Callable[[], Recall] | None = None  # loads the native code that checks a seal
         self.is_repeated = False  # whether it is a block that a deep model calls once for each layer
         self.has_parameters = False  # whether any of its graphs takes a model's
         self.regions: Regions | None = None  # without them, every region is inlined
@@ -395,10 +397,10 @@ class CapturedProgram:
             links["next_point"] = LoopHead(after, cause) if is_watched else after
         if stop.call and cause:
             call = NativeCall(point, record, draft.shape, after, cause)
+            links["call_natively"] = call
             if isinstance(stop.cause, RegionBreak):
                 assert self.regions
-                call.through = self.regions.call_site(stop.cause, call)
-            links["call_natively"] = call
+                links["call_natively"] = self.regions.call_site(stop.cause, call)
         if draft.recording.graph is not None:
             record.graph = GraphRecord(self._graph_name(), draft.recording.ops, record.origin)
             self.has_parameters |= draft.recording.has_parameters
@@ -408,7 +410,8 @@ class CapturedProgram:
             links["uncompiled"] = UnderCheckpoint(point, record.graph)
         if point.reached_by and not point.reached_by.is_boundary:
             links["point"] = point
-        segment = draft.finish(record, partial(self.follow_code, point, record), **links)
+        recall = self.root.recall if record.graph and record.graph.backend in ("auto", "cpu") else None
+        segment = draft.finish(record, partial(self.follow_code, point, record), recall, **links)
         for region in draft.tracer.inlined_regions:
             self.unit.add_region(replace(region, variant=record))
         self.unit.add_variant(record)

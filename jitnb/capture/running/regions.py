@@ -14,12 +14,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from jitnb.capture import limits, policy
+from jitnb.capture import limits
 from jitnb.capture.breaks import RegionBreak
 from jitnb.capture.handlers.regions import parameters_of
 from jitnb.capture.markers import RegionSettings
-from jitnb.capture.running.jumps import Jump, follow
+from jitnb.capture.running.jumps import MISS, Jump, follow
 from jitnb.capture.running.misses import Miss, explain
+from jitnb.capture.running.native import unspread
 from jitnb.capture.running.points import NativeCall, Point
 from jitnb.capture.running.program import CapturedProgram
 from jitnb.capture.running.segments import Segment
@@ -38,10 +39,9 @@ class Regions:
         self.caller = caller
         self.bodies: dict[Any, Body] = {}
         self.slow_layers = SlowLayers(self)
-        self.is_rerun = False  # whether the caller's cell has been run again since it first called a region
 
-    def call_site(self, cause: RegionBreak, call: NativeCall) -> Any:
-        return _CallSite(self, cause, call).run
+    def call_site(self, cause: RegionBreak, call: NativeCall) -> _CallSite:
+        return _CallSite(self, cause, call)
 
     def body(self, site: _CallSite, reuse_hash: int | None) -> Body:
         key = site.name, repr(site.settings.options), reuse_hash
@@ -56,13 +56,11 @@ class Regions:
         return new < limit and sum(body.entry.spent for body in bodies) < limit * _CALLS_WITH_NEW_VERSIONS
 
     def renew(self) -> None:
-        self.is_rerun = bool(self.bodies)
         for body in self.bodies.values():
             body.renew()
 
     def reset(self) -> None:
         self.bodies.clear()
-        self.is_rerun = False
 
 
 class Body(CapturedProgram):
@@ -144,18 +142,34 @@ class SlowLayers:
 
 
 class _CallSite:
+    """The target of a segment's jump, in place of the native call that leads to a region."""
+
     def __init__(self, regions: Regions, cause: RegionBreak, call: NativeCall) -> None:
         self.regions = regions
         self.name, self.settings, self.place = cause.subject, cause.settings, cause.site
         self.is_one_of_many = cause.is_one_of_many
         self.module = cause.module
-        self.call = call
-        self.work = cause.work
+        self.call, call.through = call, self._run_slowly
+        self.interrupt = call.interrupt
         self.has_run = False
         self.why_not_reused = ""
         self.body = None if self.settings.reuse_hash_fn else regions.body(self, None)
 
-    def run(self, callee: object, args: Sequence[object], kwargs: dict[str, object]) -> Any:
+    def run(self, callee: object, args: Sequence[object], kwargs: dict[str, object], state: tuple[object, ...]) -> Any:
+        """A region that is one segment runs none of the user's code, and so needs no frame for its caller."""
+        call, body = self.call, self.body
+        if body and self.has_run and not self.settings.verify_reuse_hash and body.entry.segments:
+            function, positional, keywords = unspread(callee, args, kwargs)
+            result = body.entry.run(function, tuple(positional), dict(keywords))
+            if type(result) is not Jump:
+                call.after.reached_by, call.variant.last_call = call.record, body.unit.calls
+                return Jump(call.after, (*state, result))
+            if result is not MISS:
+                callee, args, kwargs = result, (), {}
+        return call.run(callee, args, kwargs, state)
+
+    def _run_slowly(self, callee: object, args: Sequence[object], kwargs: dict[str, object]) -> Any:
+        """`callee` is a jump if the region has begun already."""
         state = callee, tuple(args), dict(kwargs)
         body = self.body or self.regions.body(self, self._hash(*state))
         if self.settings.verify_reuse_hash:
@@ -163,30 +177,18 @@ class _CallSite:
         body.site = self
         if isinstance(callee, nn.Module):
             body.subject = "self"
-        result = follow(Jump(body.entry, state))
+        result = follow(callee if type(callee) is Jump else Jump(body.entry, state))
         if not self.has_run or self.why_not_reused:
             reason = self.why_not_reused or "its guards hold for this call"
             place = self.call.record.origin, self.call.variant, self.module
             body.unit.add_region(RegionRecord(self.name, not self.why_not_reused, reason, *place))
             self.has_run, self.why_not_reused = True, ""
-        if self.work and policy.is_worth_inlining(self.work, self.call.variant.hits, self.regions.is_rerun):
-            self._inline_blocks()
         if type(result) is Jump:
             try:
                 raise result.state[0]
             finally:
                 del result, state, callee, args, kwargs  # the traceback keeps this frame
         return result
-
-    def _inline_blocks(self) -> None:
-        """From the next call on. Inputs that are somewhat larger than the one that was traced are covered too."""
-        caller, most, self.work = self.regions.caller, 4 * self.work, 0
-        known = caller.lessons.inlined_blocks
-        blocks = {**known, self.name: max(most, known.get(self.name, 0))}
-        caller.lessons = dataclasses.replace(caller.lessons, inlined_blocks=blocks)
-        self.call.before.drop(self.call.variant)
-        reason = f"{INLINED} it is called often enough to repay compiling each layer"
-        caller.unit.add_region(RegionRecord(self.name, False, reason, self.call.record.origin, module=self.module))
 
     def _hash(self, callee: object, args: tuple[object, ...], kwargs: dict[str, object]) -> int | None:
         assert self.settings.reuse_hash_fn

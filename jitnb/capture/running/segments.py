@@ -5,14 +5,18 @@ rebuilds the live values, and says what comes next. A warm call runs that functi
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from types import CodeType
 from typing import Any
 
 from jitnb.ambient import RandomState
 from jitnb.autograd.checkpoints import CheckpointedCall
+from jitnb.capture import limits
 from jitnb.capture.bytecode.instructions import EMPTY, content_key
+from jitnb.capture.running import words
 from jitnb.capture.running.jumps import MISS, RELEASE, Jump
 from jitnb.capture.running.rebuilding import Names, Rebuilder
+from jitnb.capture.running.seals import Check, Recall, Sealer
 from jitnb.capture.tracing.frames import is_live, shape_of, values_of
 from jitnb.capture.tracing.storage import Table, without_dead_stores
 from jitnb.capture.tracing.tracer import Stop, Tracer
@@ -120,18 +124,24 @@ class Draft:
         state = self.rebuilder.spell_tuple(values_of(frames, self.shape))
         return f"Jump(call_natively, ({operands}, {state}))" if stop.call else f"Jump(next_point, {state})"
 
-    def finish(self, record: VariantRecord, moved: Callable[..., None], **links: object) -> Segment:
+    def finish(
+        self, record: VariantRecord, moved: Callable[..., None], recall: Callable[[], Recall] | None, **links: object
+    ) -> Segment:
         """`links` are the globals `graph`, `redo`, `uncompiled`, `point`, and `next_point` or `call_natively`."""
         names, recorder, inputs = self.names, self.tracer.recorder, self.tracer.outside.inputs
         spell = lambda key: names.of(inputs[key].source)
         guards = recorder.guards(spell, names.bind)
-        parameters = "".join(f"{each.template}, " for each in self.tracer.parameters)
-        checks = [line_of(step, names) for step in self.steps]
-        checks += [f"if not ({condition}): return MISS" for condition in guards.conditions]
-        body = ["try:", *[f"    {line}" for line in checks or ["pass"]], "except Exception:", "    return MISS"]
+        live = [each.template for each in self.tracer.parameters]
+        parameters = "".join(f"{each}, " for each in live)
+        written = {each.source for each in self.tracer.outside.storage if each.writes}
+        checks = [_check_of(step, names, written) for step in self.steps]
+        for condition in guards.conditions:
+            tensor = guards.of_metadata.get(condition, "")
+            checks.append(Check(f"if not ({condition}): return MISS", words.of_tensor if tensor else None, (tensor,)))
+        before, body = [], []
         if "point" in links:  # Python's own work on the break's result, such as NumPy's, is among these checks
             now, charge = names.bind(running_time, "now"), names.bind(charge_to_break, "charge")
-            body = [f"resumed = {now}()", *body, f"{charge}(point.reached_by, resumed)"]
+            before, body = [f"resumed = {now}()"], [f"{charge}(point.reached_by, resumed)"]
         if self.recording.ends_in_effect:
             stops_early = names.bind(CheckpointedCall.stops_early, "in_checkpoint")
             body += [f"if {stops_early}(): return Jump(uncompiled, ({parameters}))"]
@@ -148,7 +158,11 @@ class Draft:
             f"{name} = {recorder.source(each, spell, names.bind)}" for name, each in self.rebuilder.symbols.items()
         ]
         body += [*self.rebuilder.lines, *self.effects, self.last_line]
-        record.source = "\n    ".join([f"def segment({parameters.rstrip(', ')}):", *body]) + "\n"
+        write, lines = partial(_source, live, before, body), [each.line for each in checks]
+        if recall and words.ARE_KNOWN and len(checks) >= limits.CHECKS_WORTH_A_SEAL:
+            links["sealer"] = Sealer(live, checks, write, names.namespace, recall)
+            write = partial(_source, live, before, ["if variant.hits >= sealer.due: sealer.note(locals())", *body])
+        record.source = write([], lines)
         record.guards = [*guards.records, *[_record_of(step) for step in self.steps if isinstance(step, Guard)]]
         record.has_effects = bool(self.recording.written or guards.epilogue) or self._changes_an_object()
         names.namespace.update(links)
@@ -160,6 +174,19 @@ class Draft:
         stores = sum(len(each.writes) for each in tables if each.real.get("__name__") == "__main__")
         effects = self.tracer.outside.effects + self.tracer.outside.early_effects
         return len(effects) > stores or self.tracer.has_asked_if_compiled
+
+
+def _source(parameters: list[str], before: list[str], after: list[str], opening: list[str], checks: list[str]) -> str:
+    guarded = ["try:", *[f"    {line}" for line in checks or ["pass"]], "except Exception:", "    return MISS"]
+    return "\n    ".join([f"def segment({', '.join(parameters)}):", *opening, *before, *guarded, *after]) + "\n"
+
+
+def _check_of(step: Source | Guard, names: Names, written: set[Source | None]) -> Check:
+    template, operands = (step.template, step.parents) if isinstance(step, Source) else (step.condition, step.sources)
+    rule = words.rule_for(template) if written.isdisjoint(operands) else None
+    line = line_of(step, names)  # first, since variables are numbered as they are met
+    result = names.of(step) if isinstance(step, Source) else ""
+    return Check(line, rule, tuple(map(names.of, operands)), result)
 
 
 def line_of(step: Source | Guard, names: Names) -> str:

@@ -18,7 +18,5 @@ class Lessons:
     native_code: Mapping[bytes, Break] = field(default_factory=dict)  # functions that are left to Python
     native_places: Mapping[Place, Break] = field(default_factory=dict)  # operations whose guards kept failing
     inlined_regions: frozenset[Hashable] = frozenset()  # the places and laps of calls that found no room
-    # By class: the blocks that are inlined, since they are called often, if they do at most so many multiplications.
-    inlined_blocks: Mapping[str, int] = field(default_factory=dict)
     data_breaks: frozenset[object] = frozenset()  # the places whose look at data Python needs the result of
     failed_checks: frozenset[str] = frozenset()  # the messages of the graph's assertions that keep failing
