@@ -98,6 +98,8 @@ def apply(op: str, *args: ir.Value) -> ir.Value:
 
 def _simplified(op: str, args: tuple[ir.Value, ...]) -> ir.Value | None:
     first, last = args[0], args[-1]
+    if op == "where" and _is_zero_unless(first, args[1]) and last is constant(0, last.dtype):
+        return args[1]
     if op == "where":
         return args[1] if first is TRUE or args[1] is last else last if first is FALSE else None
     if op == "not":
@@ -114,6 +116,11 @@ def _simplified(op: str, args: tuple[ir.Value, ...]) -> ir.Value | None:
     if op in _COMPARISONS and first.dtype == torch.int64:
         return _decided_by_bounds(op, first, last)
     return None
+
+
+def _is_zero_unless(condition: ir.Value, value: ir.Value) -> bool:
+    value = value.args[0] if isinstance(value, ir.Apply) and value.op == "cast" else value
+    return isinstance(value, ir.Load) and value.mask is condition
 
 
 def is_well_typed(value: ir.Apply) -> bool:

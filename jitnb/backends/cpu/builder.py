@@ -25,6 +25,7 @@ from jitnb.backends.cpu.machine import Processor
 _FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
 _TRUTHS = {"false": False, "true": True}
 _NEUTRAL = {"add": "0", "sub": "0", "mul": "1", "udiv": "1"}
+_WIDEST_VALUE, _PAGE = 512, 4096  # in bytes
 _HAS_SPLAT_SYNTAX = llvm.llvm_version_info >= (18,)
 
 
@@ -165,6 +166,7 @@ class IrBuilder:
         self._scopes: list[_Nesting] = []
         self._types: dict[str, Type] = {}
         self._labels = 0
+        self._factors: dict[str, list[Register]] = {}  # a mask -> the scalar and the vector whose `and` it is
         self._counts: dict[str, Register] = {}  # a mask that `first_lanes` made -> its count
 
     def text(self) -> str:
@@ -246,6 +248,9 @@ class IrBuilder:
         for kept, other in ((left, right), (right, left)):
             if isinstance(kept, Register) and (instruction, other) in (("add", 0), ("mul", 1)):
                 return kept
+        is_and = instruction == "and" and isinstance(left, Register) and isinstance(right, Register)
+        if is_and and (mask := self._factored(left, right)) is not None:  # type: ignore[arg-type]
+            return mask
         left, right = self.unify(left, right)
         if instruction in ("and", "or") and left.type == BOOL:
             for kept, other in ((left, right), (right, left)):
@@ -256,6 +261,17 @@ class IrBuilder:
         if instruction in ("udiv", "urem", "sdiv", "srem") and not right.is_constant:  # it might trap
             return self.emit(left.type, f"{instruction} {left}, {right.name}")
         return self.pure(left.type, f"{instruction} {left}, {right.name}", left, right)
+
+    def _factored(self, left: Register, right: Register) -> Register | None:
+        """The `and` of masks of which some parts are the same in all lanes. `load` has a quicker way for those."""
+        parts = [part for mask in (left, right) for part in self._factors.get(mask.name, [mask])]
+        scalars, vectors = ([part for part in parts if (part.type.lanes > 1) == kind] for kind in (False, True))
+        if left.type.scalar != BOOL or not scalars or not vectors:
+            return None
+        whole, lanes = (functools.reduce(Register.__and__, group) for group in (scalars, vectors))
+        mask = self.binary("and", self.splat(whole, lanes.type.lanes), lanes)
+        self._factors[mask.name] = [whole, lanes]
+        return mask
 
     def compare(self, predicate: str, left: Operand, right: Operand) -> Register:
         """By "eq", "ne", "lt", "le", "gt" or "ge"; or by any predicate of LLVM's, such as "ult" and "uno"."""
@@ -383,15 +399,21 @@ class IrBuilder:
         if mask is None and address.type.lanes == 1:
             instruction = f"load {type}, {address}, align {type.bits // 8}"
             return self.pure(type, instruction, address) if pure else self.emit(type, instruction)
-        if mask is not None and type.lanes == address.type.lanes:  # reading zeros instead is cheaper than a branch
-            self.declare("zeros", "@zeros = private constant i64 0, align 8")
-            address = self.select(mask, address, Register(self, PTR, "@zeros"))
-        if type.lanes == 1:
-            return self.load(type, address, pure=pure)
+        if mask is not None and mask.type.lanes == 1 == address.type.lanes:
+            return self.load(type, self._or_zeros(mask, address), pure=pure)
         if address.type.lanes == 1:
+            assert mask is not None
+            if mask.name in self._factors:
+                whole, mask = self._factors[mask.name]
+                address = self._or_zeros(whole, address)
+            has_instruction = self.machine.has_avx512 or (self.machine.vector_bytes == 32 and type.bits >= 32)
+            is_few = mask.is_constant and 0 < mask.name.count("true") <= 4 and not mask.name.startswith("splat")
+            if self.machine.is_x86 and not has_instruction and not is_few:
+                return self.select(mask, self.load(type, self._readable(type, address, mask)), 0)
             arguments = (address, *self._alignment_and_mask(type, mask), self.constant(0, type))
             return self.call(f"llvm.masked.load.{type.suffix}.p0", type, *arguments, pure=pure)
         assert isinstance(index, Register)
+        address = address if mask is None else self._or_zeros(mask, address)
         result = self.constant(0, type)
         for lane in range(type.lanes):  # on most processors this is quicker than their gather instruction
             if mask is None:
@@ -400,6 +422,28 @@ class IrBuilder:
                 item = self.load(type.scalar, self.extract(address, lane), pure=pure)
             result = self.pure(type, f"insertelement {result}, {item}, i32 {lane}", result, item)
         return result
+
+    def _or_zeros(self, mask: Register, address: Register) -> Register:
+        """Reading zeros instead is cheaper than a branch or a masked load."""
+        self.declare("zeros", f"@zeros = private constant [{_WIDEST_VALUE} x i8] zeroinitializer, align 64")
+        return self.select(mask, address, Register(self, PTR, "@zeros"))
+
+    def _readable(self, type: Type, address: Register, mask: Register) -> Register:
+        """Where a whole vector can be read that has the lanes of `mask`, which LLVM would load one by one.
+
+        That is in place unless the vector crosses into another page, since memory is protected only by whole pages.
+        """
+        size, word = type.lanes * type.bits // 8, Type(f"i{type.lanes}")
+        if not self.defines(name := f"copy_lanes_{type.suffix}"):
+            with self.function(name, [PTR, PTR, word]) as (copy, source, bits), self.loop(0, type.lanes) as lane:
+                is_wanted = self.convert("trunc", self.convert("zext", bits, I64) >> lane, BOOL)
+                self.store(self.load(type.scalar, source, lane, is_wanted), copy, lane)
+        address = self._or_zeros(self.any(mask), address)
+        found = self.variable(address)
+        with self.when((self.convert("ptrtoint", address, I64) & _PAGE - 1) > _PAGE - size, likely=False):
+            found.value = copy = self.stack(type, 1)
+            self.call(name, VOID, copy, address, self.pure(word, f"bitcast {mask} to {word}", mask))
+        return found.value
 
     def store(self, value: Register, pointer: Register, index: Integer = 0, mask: Register | None = None) -> None:
         """Consecutive elements, or a scatter from the lowest lane up if `index` is a vector."""

@@ -66,6 +66,12 @@ class Spread(NamedTuple):
             return self._offsets(b)
         return _total(self.parts) + self._offsets(b) if any(self.offsets) else _total(self.parts)
 
+    def narrowed(self, b: IrBuilder) -> Register:
+        """Its low 32 bits, with no vector of 64-bit lanes on the way."""
+        if not self.parts or max(map(abs, self.offsets)) >= 1 << 31:
+            return b.convert("trunc", self.value(b), I32)
+        return b.convert("trunc", _total(self.parts), I32) + b.constant(self.offsets, I32.vector(len(self.offsets)))
+
     def _offsets(self, b: IrBuilder) -> Register:
         return b.constant(self.offsets, I64.vector(len(self.offsets)))
 

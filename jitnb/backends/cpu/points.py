@@ -196,6 +196,8 @@ class LoopPoint:
             return folded
         if value.op == "cast" and value.dtype == torch.bfloat16 and _is_a_bfloat16(value.args[0]):
             return primitives.cut_to_bfloat16(operands[0])
+        if value.op == "cast" and value.dtype == torch.int32 and isinstance(place := value.args[0], ir.Position):
+            return self.index(place.index).narrowed(self.b)
         if (bounds := _range_test(value)) and all(self.value(x).type.lanes == 1 for x in bounds):
             return self.b.compare("ult", *map(self.value, bounds))
         if value.op in ("truncdiv", "rem") and self.live is not None and operands[1].type.lanes > 1:

@@ -18,6 +18,7 @@ import torch
 
 from jitnb.backends.cpu import tuning
 from jitnb.backends.cpu.costs import access_cost, divisions_of, operation_cost, slope
+from jitnb.backends.cpu.edges import Stretch, stretches_along
 from jitnb.backends.cpu.lanes import longest_shuffled_step
 from jitnb.backends.cpu.machine import Processor
 from jitnb.backends.cpu.skipping import OptionalArms, optional_arms
@@ -52,6 +53,7 @@ class Schedule:
     kept: tuple[Value, ...] = ()  # costly values that one pass leaves in the cache for a later one
     fetching: Fetching | None = None
     overlaps: bool = False  # the tail is no masked vector, but a whole one that goes over some elements again
+    stretches: tuple[Stretch, ...] = ()  # of the vector axis, each with a loop of its own
     lane_order: tuple[int, ...] = ()  # of the elements in a whole vector, if they are not in their own order
     optional: OptionalArms = field(default_factory=dict)
 
@@ -68,6 +70,7 @@ class Schedule:
             "reduction loops": names(self.reduction_loops),
             "unrolled": names(self.unrolled),
             "vectors": self.vector and f"{self.lanes} lanes along {self.vector.name}",
+            "rows cut at": ", ".join(str(stretch.start) for stretch in self.stretches[1:]),
             "threads share": ", ".join(axis.name for axis in self.shared),
             "split": self.chunks and f"{self.chunks[1].name} into {self.chunks[0].extent} chunks",
             "transposed in tiles": self.across and f"{len(self.transposed)} along {self.across.name}",
@@ -118,7 +121,9 @@ class _Chooser:
         across, transposed = self._tiling(vector)
         if across and vector:
             loops = (*(axis for axis in loops if axis not in (across, vector)), across, vector)
-        lanes = self.register_lanes(vector) * (1 if across else self.registers_per_value(vector, unrolled, cost))
+        stretches = () if across else self._stretches(vector, loops, cost)
+        registers = 1 if across or stretches else self.registers_per_value(vector, unrolled, cost)
+        lanes = self.register_lanes(vector) * registers
         is_static = all(isinstance(axis.extent, int) for axis in self.extent)
         is_big = cost >= tuning.THREADS_PAY_FROM
         steps = {axis: lanes for axis in (vector, across) if axis}
@@ -135,7 +140,7 @@ class _Chooser:
             vector=vector,
             lanes=lanes,
             has_one_body=self.has_one_body(vector, overlaps),
-            shared=shared,
+            shared=tuple(axis for axis in shared if axis is not vector or not stretches),
             point_cost=cost / math.prod(self.extent.values()),
             chunks=chunks,
             across=across,
@@ -144,6 +149,7 @@ class _Chooser:
             kept=kept,
             fetching=self._fetching(loops, reduction_loops, vector, chunks),
             overlaps=overlaps,
+            stretches=stretches,
             lane_order=self._lane_order(vector, lanes) if vector and not kept and not across else (),
             optional=optional_arms(self.kernel),
         )
@@ -224,8 +230,10 @@ class _Chooser:
             most = 4 if size < tuning.POINTWISE_WIDEST_BELOW and cost > tuning.POINTWISE_WIDEST_FROM else 2
         else:
             return 1
-        most = min(most, tuning.MOST_LANES // lanes)
+        most = min(most, (tuning.MOST_LANES if self.machine.has_avx512 else tuning.MOST_MASKED_LANES) // lanes)
         only_waits = accumulators == 1 and vector in self.kernel.axes and size < tuning.WORTH_PREFETCHING
+        if only_waits and isinstance(vector.extent, int) and vector.extent <= tuning.MOST_LANES:
+            return 1 << (-(-vector.extent // lanes) - 1).bit_length()  # a whole row, whose unused registers are dropped
         while most > 1:
             wasted = -self.extent[vector] % (lanes * most) - -self.extent[vector] % lanes
             fits = max(accumulators, 2 if size < tuning.WORTH_PREFETCHING else 3) * most <= self.machine.registers // 2
@@ -268,6 +276,16 @@ class _Chooser:
             return False
         steps = (slope(access.index, vector, self.hints) for access in self.accesses)
         return any(isinstance(step, int) and 1 < abs(step) <= longest_shuffled_step(lanes) for step in steps)
+
+    def _stretches(self, vector: Axis | None, loops: tuple[Axis, ...], cost: float) -> tuple[Stretch, ...]:
+        """Each stretch is one more copy of the body to compile, and threads must have enough rows to share."""
+        if vector is None or loops[-1:] != (vector,) or self.kernel.reduction_axes or cost < tuning.THREADS_PAY_FROM:
+            return ()
+        is_divided = any(vector in index.axes for index, _ in divisions_of(self.values, self.kernel.stores))
+        if is_divided or math.prod(self.extent[axis] for axis in loops[:-1]) < tuning.ENOUGH_ITEMS:
+            return ()
+        found = stretches_along(vector, self.values)
+        return found if len(found) * self.size <= tuning.STRETCHED_SIZE else ()
 
     def _lane_order(self, vector: Axis, lanes: int) -> tuple[int, ...]:
         """AVX2 is slow to move lanes between the halves of a register. Where all the data are pairs, as complex numbers

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from jitnb.backends.cpu.builder import BOOL, Integer, Register
 from jitnb.backends.cpu.costs import Division, is_slow, slope
+from jitnb.backends.cpu.edges import Stretch
 from jitnb.backends.cpu.lanes import Spread, floor_divide
 from jitnb.backends.cpu.points import LoopPoint
 from jitnb.backends.cpu.schedule import Schedule
@@ -34,6 +35,9 @@ def sweep_axis(
     elif axis is not schedule.vector:
         with polled_loop(point, axis, span, 1, schedule) as counter:
             yield point.at(axis, Spread.of(counter))
+    elif schedule.stretches:
+        for stretch in schedule.stretches:
+            yield from _sweep_stretch(point, axis, stretch, schedule)
     elif slow := _slow_divisions(point, axis, divisions):
         with _strips(point, axis, span, schedule.lanes, schedule) as (start, stop):
             for stretch, part in _stretches(point, axis, AxisRange(start, stop), slow):
@@ -82,6 +86,27 @@ def sweep_vectors(point: LoopPoint, axis: Axis, span: AxisRange, schedule: Sched
             yield at(first)
         with b.when(tail < stop):
             yield at(tail, b.first_lanes(stop - tail, lanes))
+
+
+def _sweep_stretch(point: LoopPoint, axis: Axis, stretch: Stretch, schedule: Schedule) -> Iterator[LoopPoint]:
+    b, lanes, (start, stop, answers) = point.b, schedule.lanes, stretch
+    point = point.inner()
+    point.registers |= {test: b.constant(answer, BOOL) for test, answer in answers.items()}
+
+    def at(first: Integer, count: int = lanes) -> LoopPoint:
+        live = None if count == lanes else b.first_lanes(count, lanes)
+        return point.at(axis, Spread.of(first).plus(Spread((), tuple(range(lanes)))), live)
+
+    rest = (stop - start) % lanes
+    if stop - start >= lanes:
+        with polled_loop(point, axis, AxisRange(start, stop - rest), lanes, schedule) as first:
+            yield at(first)
+    if stop - start > lanes and rest and schedule.overlaps:
+        yield at(stop - lanes)
+    elif rest == 1:
+        yield point.at(axis, Spread.of(stop - 1))
+    elif rest:
+        yield at(stop - rest, rest)
 
 
 @contextmanager

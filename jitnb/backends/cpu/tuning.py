@@ -24,6 +24,7 @@ THROUGH_MEMORY = 20  # writing a vector that will have left the nearest caches w
 # Vectors that fill several registers, so that dependent instructions overlap
 
 MOST_LANES = 64  # a mask is made from one word
+MOST_MASKED_LANES = 32  # without AVX-512, LLVM takes a wider mask apart lane by lane
 WIDE_BELOW = 200  # size; a larger body has enough independent work, and widening it would only slow compiling
 POINTWISE_WIDE_ABOVE = 20  # size; a smaller body waits for memory, not for arithmetic
 POINTWISE_WIDEST_BELOW, REDUCTION_WIDEST_BELOW = 80, 30  # sizes that get four registers instead of two
@@ -39,6 +40,7 @@ WORTH_SHARING_WORK = 8  # cost of the work that the copies of an unrolled body h
 MANY_ROWS = 1024  # from so many, unrolling a short row repays compiling it
 CACHED_INNER_POINTS = 32  # loops inside the vector axis with so few points keep their data in the cache
 SHORTEST_STRETCH = 6  # elements between two wraps of a remainder, below which cutting the loop there does not pay
+STRETCHED_SIZE = 200  # the size times the stretches between a row's edges, up to which each gets a loop without masks
 WORTH_SKIPPING = 12  # cost of an arm of `where`, from which a branch around it pays
 LARGEST_ARM = 500  # values; searching a larger arm would slow compiling
 WORTH_KEEPING = 6  # cost of a value, from which a later pass reads it back instead of computing it again

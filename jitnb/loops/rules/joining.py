@@ -13,12 +13,13 @@ from dataclasses import replace
 from jitnb.loops import indexing, values
 from jitnb.loops.builder import CHEAP, Builder
 from jitnb.loops.formulas import Formula, Shape, indices_for, read, scalar, where
-from jitnb.loops.ir import BufferView, Index, Size, Value
+from jitnb.loops.ir import BufferView, Index, Load, Size, Value, all_values
 from jitnb.loops.rules.table import rule
 from jitnb.loops.rules.views import slice_start, wrapped
 from jitnb.loops.sizes import dense_strides, tidy
 
 _MOST_MASKED_PIECES = 4
+_SHORT_ROW = 256  # elements
 _SMALL_SHARE = 8  # a piece this many times smaller than the whole is written in place
 
 
@@ -65,9 +66,12 @@ def concatenate(b: Builder, pieces: Sequence[Formula], dim: int) -> Formula:
     for piece in pieces:
         starts.append(tidy(starts[-1] + piece.shape[dim]))
     is_light = len(pieces) <= _MOST_MASKED_PIECES and sum(map(b.cost, pieces)) <= 2 * CHEAP
-    # So short a row is written out, which leaves no masks. Written apart, its pieces would each touch all the memory.
+    # Written apart, the pieces of short rows would each touch all the memory. The shortest rows need no masks.
     length, order = b.shape[dim], b.natural_order(pieces[0])
-    is_short_row = isinstance(length, int) and length <= _MOST_MASKED_PIECES and order[-1] == dim % len(b.shape) > 0
+    loads = (value for value in all_values([piece.value for piece in pieces]) if isinstance(value, Load))
+    are_given = all(load.buffer in b.foreign for load in loads)  # or else a step could write its result in place
+    longest = _SHORT_ROW if are_given else _MOST_MASKED_PIECES
+    is_short_row = isinstance(length, int) and length <= longest and order[-1] == dim % len(b.shape) > 0
     if len(pieces) == 1 or (is_light and (is_short_row or not b.will_be_stored)):
         result = None
         for piece, start in zip(pieces, starts):
@@ -120,7 +124,9 @@ def diagonal_scatter(b: Builder, base: Formula, piece: Formula, offset: int, fir
     row, column = indices[first], indices[second]
     others = [index for dim, index in enumerate(indices) if dim not in (first % len(indices), second % len(indices))]
     inside = values.apply("eq", values.position(indexing.shifted(row, offset)), values.position(column))
-    return overlaid(b.shape, base, b.store(piece), [*others, row if offset >= 0 else column], inside)
+    piece, place = b.store(piece).to(base.dtype), row if offset >= 0 else column
+    on_diagonal = Formula(b.shape, piece.at([*others, place], within(place, piece.shape[-1])))
+    return where(Formula(b.shape, inside), on_diagonal, base)
 
 
 @rule("diag_embed")

@@ -9,12 +9,12 @@ from jitnb.loops import indexing, values
 from jitnb.loops.builder import Builder
 from jitnb.loops.formulas import Decline, Formula, Scalar, indices_for, positions, resized, scalar, where
 from jitnb.loops.ir import Index, Size
-from jitnb.loops.rules.joining import all_of, concatenate, overlaid, within
+from jitnb.loops.rules.joining import all_of, overlaid, within
 from jitnb.loops.rules.promotion import number_as
 from jitnb.loops.rules.table import rule
 from jitnb.loops.sizes import tidy
 
-_LONG_ROW = 32  # from so many elements on, the inside of a row is better copied apart from its edges
+_LONG_ROW = 8  # from so many elements on, the inside of a row is better copied apart from its edges
 
 Margins = Sequence[tuple[Size, Size]]  # before and after each of the last dimensions
 
@@ -62,8 +62,9 @@ def _pad_from_inside(
     if not (b.will_be_stored and has_long_rows and all(isinstance(n, int) and n > 0 for n in (before, after))):
         return whole
     indices[-1] = indices_for(shape := resized(b.shape, -1, x.shape[-1]))[-1]
-    edges = whole.narrow(-1, 0, before), whole.narrow(-1, tidy(before + x.shape[-1]), after)
-    return concatenate(b, [edges[0], Formula(shape, x.at(indices)), edges[1]], -1)
+    inside = indices_for(b.shape)
+    inside[-1] = indexing.shifted(inside[-1], -before)
+    return overlaid(b.shape, whole, Formula(shape, x.at(indices)), inside, within(inside[-1], x.shape[-1]))
 
 
 def _add_reflections(b: Builder, inner: Formula, g: Formula, dim: int, before: int, after: int) -> Formula:

@@ -61,9 +61,10 @@ def _resampled(b: Builder, x: Formula, samplers: Sequence[Sampler], is_derivativ
     for dim, sampler in sorted(zip(range(-len(samplers), 0), samplers), key=lambda pair: pair[0], reverse=grows):
         shape, is_innermost = resized(x.shape, dim, b.shape[dim]), order[-1] == x.ndim + dim
         layout = (order[-1], *order[:-1]) if is_innermost else order  # so that a tap is a run of elements
-        x = read(b.view(x, layout)) if is_innermost else b.reusable(x)
         operand, result = (shape, x.shape) if is_derivative else (x.shape, shape)
         taps = sampler(positions(result, dim), operand[dim], result[dim])
+        is_read_once = not is_derivative and b.symbols.estimate(len(taps) * shape[dim] - x.shape[dim]) <= 0
+        x = read(b.view(x, layout)) if is_innermost else x if is_read_once and len(taps) <= 2 else b.reusable(x)
         x = _spread(b, x, dim, taps, shape, layout) if is_derivative else _collected(x, dim, taps, shape)
         x = read(b.view(x, order)) if is_innermost else x
     return x

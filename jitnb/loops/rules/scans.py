@@ -7,13 +7,13 @@ from functools import partial
 import torch
 
 from jitnb.loops.builder import Builder
-from jitnb.loops.formulas import Decline, Formula, positions, read, where
-from jitnb.loops.ir import BufferView
+from jitnb.loops.formulas import Decline, Formula, apply, positions, read, scalar, where
+from jitnb.loops.ir import REDUCTIONS, BufferView
 from jitnb.loops.routines import Scan
 from jitnb.loops.rules.table import rule
 from jitnb.loops.sizes import dense_strides, product
 
-_SHORT = 8  # a scan written as a kernel takes quadratic time
+_SHORT = 8  # a scan written as a kernel may take quadratic time
 
 
 def _scan(op: str, b: Builder, x: Formula, dim: int, **_: object) -> Formula:
@@ -23,17 +23,18 @@ def _scan(op: str, b: Builder, x: Formula, dim: int, **_: object) -> Formula:
         raise Decline
     if length == 1:
         return x
-    return (_by_masks if isinstance(length, int) and length <= _SHORT else _by_routine)(op, b, x, dim % x.ndim)
+    return (_written_out if isinstance(length, int) and length <= _SHORT else _by_routine)(op, b, x, dim % x.ndim)
 
 
-def _by_masks(op: str, b: Builder, x: Formula, dim: int) -> Formula:
-    """A masked reduction for each element, which takes quadratic time."""
+def _written_out(op: str, b: Builder, x: Formula, dim: int) -> Formula:
+    """Every running result of a row, of which each element picks its own."""
     is_wider = b.dtype == torch.float32 and not b.is_on_gpu  # as eager accumulates
-    terms = b.store(x).to(torch.float64 if is_wider else b.dtype).widened()
-    shape = (*x.shape, x.shape[dim])
-    terms = terms.unsqueeze(-1).transpose(dim, -1).expand(shape)
-    is_earlier = positions(shape, -1) <= positions(shape, dim)
-    return b.reduce(op, where(is_earlier, terms, int(op == "prod")), [-1]).reshape(x.shape)
+    terms, place = b.store(x).to(torch.float64 if is_wider else b.dtype).widened(), positions(x.shape, dim)
+    running = result = scalar(int(op == "prod"), terms.dtype)
+    for step in range(x.shape[dim]):
+        running = apply(REDUCTIONS[op], running, terms.narrow(dim, step, 1))
+        result = where(place.eq(step), running, result) if step else running
+    return result
 
 
 def _by_routine(op: str, b: Builder, x: Formula, dim: int) -> Formula:

@@ -13,14 +13,14 @@ import torch
 
 from jitnb.loops import indexing, values
 from jitnb.loops.builder import Builder
-from jitnb.loops.formulas import Decline, Formula, Shape, indices_for, maximum, scalar, where
+from jitnb.loops.formulas import Decline, Formula, Shape, indices_for, maximum, read, scalar, where
 from jitnb.loops.ir import Index, Size, Value
 from jitnb.loops.rules.arithmetic import is_nan
 from jitnb.loops.rules.joining import all_of, overlaid, within
 from jitnb.loops.rules.padding import padded
 from jitnb.loops.rules.resampling import blocks_of, repeated_in_blocks
 from jitnb.loops.rules.table import rule
-from jitnb.loops.sizes import tidy
+from jitnb.loops.sizes import dense_strides, product, tidy
 
 _FEW_TAPS, _MOST_TAPS = 9, 27  # a window is written out whole up to the first, and never past the second
 
@@ -88,7 +88,7 @@ def _flat_places(shape: Shape, rank: int) -> Formula:
 def _best_in_windows(shape: Shape, x: Formula, places: Formula, sweeps: Sequence[Sweep]) -> tuple[Formula, Formula]:
     """Each window's maximum, and its element of `places`. The first of equal maxima wins, but the last NaN."""
     lowest = scalar(-math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).min, x.dtype)
-    best, winner, is_first = lowest, scalar(0, torch.int64), scalar(True, torch.bool)
+    best, winner, is_first = lowest, scalar(0, places.dtype), scalar(True, torch.bool)
     for indices, inside in _taps(shape, x, sweeps):
         tap, is_inside = overlaid(shape, lowest, x, indices, inside), Formula(shape, inside)
         wins = is_inside & (is_first | (tap > best) | is_nan(tap))
@@ -99,7 +99,9 @@ def _best_in_windows(shape: Shape, x: Formula, places: Formula, sweeps: Sequence
 
 def _max_pool(rank: int, b: Builder, x: Formula, *window: Any) -> tuple[Formula, Formula]:
     x, sweeps = b.reusable(x).widened(), _sweeps(rank, *window[:4])
-    places = _flat_places(x.shape, rank)
+    places, count = _flat_places(x.shape, rank), product(x.shape[-rank:])
+    if isinstance(count, int) and count < 2**31:  # as narrow as the elements, they fill half as many registers
+        places = places.to(torch.int32)
     *earlier, last = _stages(x.shape, b.shape, sweeps)
     for shape, part in earlier:
         x, places = map(b.store, _best_in_windows(shape, x, places, part))
@@ -125,10 +127,23 @@ def _adaptive_max_pool_backward(rank: int, b: Builder, g: Formula, _: Formula, w
     return where(winners.eq(_flat_places(b.shape, rank)), g, 0)
 
 
+def _added_to_winners(rank: int, b: Builder, g: Formula, winners: Formula) -> Formula:
+    """Where windows overlap, that is far less work than to ask, for each element, which of them it has won."""
+    planes, count = b.shape[:-rank], product(b.shape[-rank:])
+    order = [dim for dim in b.natural_order(winners) if dim <= len(planes)]
+    total = b.copy(scalar(0, g.dtype).expand((*planes, count)), dense_strides((*planes, count), order))
+    place = values.lookup(where((winners >= 0) & (winners < count), winners, 0).value)
+    b.scatter(total, [*indices_for(g.shape)[:-rank], place], g, None, add=True)
+    return read(total).reshape(b.shape)
+
+
 def _max_pool_backward(rank: int, b: Builder, g: Formula, x: Formula, *window: Any) -> Formula:
+    sweeps = _sweeps(rank, *window[:4])
+    if any(sweep.size > sweep.stride for sweep in sweeps) and not b.is_on_gpu:
+        return _added_to_winners(rank, b, g.widened(), window[-1])
     g, winners = b.reusable(g).widened(), b.store(window[-1])
     place, total = _flat_places(b.shape, rank), scalar(0, g.dtype)
-    for indices, covers in _windows_over(b.shape, g, _sweeps(rank, *window[:4])):
+    for indices, covers in _windows_over(b.shape, g, sweeps):
         has_won = Formula(b.shape, covers) & Formula(b.shape, winners.at(indices, covers)).eq(place)
         total = total + where(has_won, Formula(b.shape, g.at(indices, covers)), 0)
     return total

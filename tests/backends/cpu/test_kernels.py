@@ -1,5 +1,6 @@
 """Programs that need each of the scheduler's techniques: the results are eager's, and the technique was used."""
 
+import itertools
 import math
 
 import pytest
@@ -14,6 +15,7 @@ from jitnb.loops.ir import Apply, Axis, Kernel, Load, Store
 from jitnb.options import Options
 from tests.backends.cpu import random_kernels
 from tests.backends.cpu.by_hand import AARCH64, HOST, NARROWER, buffer_for, index, on_every_machine
+from tests.backends.cpu.fences import fenced
 from tests.backends.cpu.test_maths import BINARY, UNARY
 from tests.comparing import assert_same_with_strides
 from tests.loops.tracing import build
@@ -39,6 +41,11 @@ TECHNIQUES = {
     "interleaved stores": (lambda x: torch.stack([x, -x, x * x], -1), [(1001,)], "lanes along i0"),
     "columns fetched ahead": (lambda x: x.softmax(0), [(21, 3001)], "llvm.prefetch"),
     "roll": (lambda x: x.roll(3, 1) - x.roll(-1, 0), [(67, 203)], "repeat"),
+    "margins": (lambda x: F.pad(x, (1, 11, 2, 0), value=3.0), [(30, 40, 37)], "rows cut at: 1, 38"),
+    "reflected margins": (lambda x: F.pad(x, (2, 9, 1, 1), "reflect"), [(30, 40, 16)], "rows cut at: 2, 18"),
+    "joined rows": (lambda x, y: torch.cat([x, y.flip(1), x], 1), [(3000, 19), (3000, 7)], "rows cut at: 19, 26"),
+    "flipped margins": (lambda x: F.pad(x, (3, 9)).flip(1), [(2000, 50)], "rows cut at: 9, 59"),
+    "a whole row of columns": (lambda x: x.sum(0), [(9001, 37)], "64 lanes along i0"),
 }
 
 
@@ -135,6 +142,16 @@ def test_a_tail_of_any_length_is_stored_whole_and_no_further(dtype):
     run = compiled(function, *tensors(200), symbolic=True)[0]
     for x, y in map(tensors, range(2, 70)):
         assert torch.equal(run(x, y)[0], function(x, y))
+
+
+@on_every_machine
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32], ids=str)
+def test_masked_lanes_are_not_read_from_a_page_beyond_the_tensor(machine, dtype):
+    function = lambda x: F.pad(x, (9, 21, 1, 1))
+    run = compiled(function, torch.ones(3, 45, dtype=dtype), machine=machine, symbolic=True)[0]
+    for at_end, length in itertools.product((False, True), (2, 7, 45)):
+        x = fenced(3 * length, dtype, at_end).view(3, length).copy_(torch.randint(1, 99, (3, length)))
+        assert torch.equal(run(x)[0], function(x))
 
 
 def test_a_bfloat16_that_is_only_chosen_is_not_rounded_again():

@@ -10,6 +10,7 @@ from jitnb.backends.cpu.routines.operands import (
     each_block,
     each_task,
     even_block,
+    is_constant,
     matrix_of,
     planned_threads,
     round_up,
@@ -30,7 +31,8 @@ def emit_scan(b: StepBuilder, step: Scan) -> None:
     format, is_threaded = matrix_of(b, step.out).format, batches * rows * columns >= tuning.THREADED_COPY
     if b.hint(step.out.shape[2]) < _LANES // 2:
         size, chains = round_up(ceil_div(tuning.THREADED_COPY, rows), _CHAINS), batches * columns
-        settings = format, step.op, min(b.hint(step.out.shape[0] * step.out.shape[2]), _CHAINS) or 1
+        count = min(b.hint(step.out.shape[0] * step.out.shape[2]), _CHAINS) or 1
+        settings = format, step.op, count, is_constant(columns, 1)
         with each_block(b, chains, size, is_threaded) as (first, count, _):
             places = b.pointer(step.source), b.pointer(step.out)
             call_leaf(b, _scan_chains, settings, *places, rows, columns, first, first + count)
@@ -70,9 +72,12 @@ def _scan(b: StepBuilder, format: Format, op: str, *parameters: Register) -> Non
             format.store(b.convert("fptrunc", result, format.wide), out, row * stride + column, mask)
 
 
-def _scan_chains(b: StepBuilder, format: Format, op: str, count: int, *parameters: Register) -> None:
+def _scan_chains(
+    b: StepBuilder, format: Format, op: str, count: int, is_innermost: bool, *parameters: Register
+) -> None:
     """Columns are numbered through all the batches. Those past `stop` repeat the last one."""
-    source, out, rows, columns, start, stop = parameters
+    source, out, rows, width, start, stop = parameters
+    columns = 1 if is_innermost else width  # which saves a division for each
     with b.loop(start, stop, count) as first:
         places = [unravel(b.minimum(first + chain, stop - 1), columns) for chain in range(count)]
         tops = [batch * rows * columns + column for batch, column in places]
