@@ -35,6 +35,7 @@ from jitnb.autograd.plan import (
 from jitnb.autograd.stages import Edge, Group, differentiate, edge_of, find_groups, savers_of
 from jitnb.autograd.tracer import AtenTracer
 from jitnb.errors import Unsupported
+from jitnb.graphs.histories import split_sum
 from jitnb.graphs.notes import RUN_INNER_GRAPH, Notes, Role, annotate, notes, origin_of, role_of, set_backward
 from jitnb.graphs.operators import backward_follows
 from jitnb.graphs.readings import is_mask
@@ -297,16 +298,18 @@ class Trace:
         self.trace_stages(_in_forward_order(groups, made, links, rewritten), made, links)
         self._find_unchecked(kept)
 
-    def _detach_spent_results(self) -> dict[int, tuple[str, tuple[int, ...]]]:
+    def _detach_spent_results(self) -> dict[int, tuple[str, tuple[int, ...], tuple[int, ...]]]:
         """Recording has seen to it that a freed history is good for nothing but eager's error."""
         spent, promised = {}, [result for node in self.promises for result in node.args[1:]]
         for position, (node, item) in enumerate(zip(nodes.outputs(self.captured.graph), self.returned)):
             may_be_freed = self.frees_history and isinstance(item, torch.Tensor)
             if node in promised or may_be_freed and any(map(is_freed, autograd_history([item.grad_fn]))):
-                behind = autograd_history([item.grad_fn])
+                added, others = split_sum(item)
+                behind = autograd_history(others)
                 leaves = {edge_of(each.variable) for each in behind if hasattr(each, "variable")}
                 inputs = tuple(i for i, edge in self.edges.items() if edge[0] in behind or edge in leaves)
-                spent[position] = type(item.grad_fn).__name__, inputs
+                addends = tuple(i for leaf in added for i, edge in self.edges.items() if edge == edge_of(leaf))
+                spent[position] = type(item.grad_fn).__name__, inputs, addends
                 with self.tracer:
                     self.returned[position] = item.detach()
         return spent

@@ -59,6 +59,7 @@ class Spent:
     source: Value
     name: str  # of eager's last node
     inputs: tuple[int, ...]  # that the node leads to
+    addends: tuple[int, ...]  # inputs that were only added to it, and that a gradient can still reach
 
 
 @dataclass(frozen=True, eq=False)

@@ -71,6 +71,22 @@ def spend_function(name: str) -> Callable[..., torch.Tensor]:
     return raw_apply(_Spend, name)
 
 
+class _Add(torch.autograd.Function):
+    """For `x @ w + b`: adding frees nothing, so `b` can still be reached. The engine sums over what was broadcast."""
+
+    @staticmethod
+    def forward(ctx: FunctionCtx, boxed: tuple[torch.Tensor], *terms: torch.Tensor) -> torch.Tensor:
+        return boxed[0]
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, tangent: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, *[tangent] * len(ctx.next_functions)
+
+
+def add_function(name: str) -> Callable[..., torch.Tensor]:
+    return raw_apply(_Add, name)
+
+
 def backward_directly(loss: torch.Tensor) -> bool:
     """Do what `loss.backward()` does, or return False. The engine then does what is left."""
     node = loss.grad_fn

@@ -27,7 +27,7 @@ from jitnb.autograd.plan import (
     Write,
 )
 from jitnb.autograd.runtime import GraphRuntime, StageRunner, attach_function
-from jitnb.autograd.spent import PendingBackward, spend_function
+from jitnb.autograd.spent import PendingBackward, add_function, spend_function
 from jitnb.autograd.split import Backward, Split
 from jitnb.autograd.views import ViewCall
 from jitnb.autograd.writes import undoing_writes
@@ -218,7 +218,11 @@ class _Writer(FunctionWriter):
             return self.assign("detached", f"{self.name(value.source)}.detach(){suffix}")
         if isinstance(value, Spent):
             inputs = [self.name(InputNow(index)) for index in value.inputs]
-            return self.spend(f"{self.name(value.source)}.detach()", value.name, "None", inputs)
+            spent = self.spend(f"{self.name(value.source)}.detach()", value.name, "None", inputs)
+            if not value.addends:
+                return spent
+            terms = ", ".join([spent, *(self.name(InputNow(index)) for index in value.addends)])
+            return self.assign("sum", f"{self.share('add', add_function(value.name))}(({spent}.detach(),), {terms})")
         if isinstance(value, StandIn):
             blank = self.share("blank", torch.zeros((), dtype=value.dtype, device=value.device))
             return self.assign("stand_in", f"{blank}.expand({self.text(list(value.shape))}).detach()")

@@ -18,6 +18,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
+from jitnb.graphs.histories import split_sum
 from jitnb.recording.inputs import Inputs
 from jitnb.recording.refusal import Refusal
 from jitnb.torch_private import (
@@ -88,7 +89,8 @@ def shows_freed_history(
     """Whether the caller could learn more from a freed history than that differentiating it raises an error.
 
     A result may have such a history if some way back from it to each tensor that the caller has meets a freed node.
-    One is enough, since a tensor gets its gradient only when all the ways to it have been run.
+    One is enough, since a tensor gets its gradient only when all the ways to it have been run. A leaf that was
+    only added to the result, as a bias is, needs none.
     """
     sources = [source.fake for source in inputs.tensors]
     has_freed = functools.partial(_has_freed, is_freed=is_freed)
@@ -101,8 +103,11 @@ def shows_freed_history(
         visible = set(map(last_node, others))
         freed = filter(is_freed, history := autograd_history([result.grad_fn]))
         cut_off = autograd_history(following for node in freed for following, _ in node.next_functions)
+        behind_other_terms = autograd_history(split_sum(result)[1])
         for node in history - cut_off - {result.grad_fn}:
-            is_leaf_input = id(getattr(node, "variable", None)) in inputs.by_fake
-            if is_leaf_input or node in visible or node.name() == _INPUT_HISTORY:
+            if id(getattr(node, "variable", None)) in inputs.by_fake:
+                if node in behind_other_terms:
+                    return True
+            elif node in visible or node.name() == _INPUT_HISTORY:
                 return True
     return False
