@@ -104,8 +104,6 @@ class Stepper:
 
     def _compile(self, optimizer: Optimizer, tensors: Sequence[torch.Tensor]) -> bool:
         """All are compiled before any is launched, since Ctrl-C is most likely to come while one is."""
-        if all(len(batch.update.arithmetic.calls) <= 1 for batch in self._batches):  # there is nothing to fuse
-            return False
         for batch in self._batches:
             arithmetic, title = batch.update.arithmetic, f"{type(optimizer).__name__}.step"
             names, like = ("param", "grad", *arithmetic.buffers), tensors[batch.params[0]].real

@@ -45,6 +45,7 @@ def fused(graphs):
 @pytest.mark.parametrize(
     ("make_optimizer", "variants"),
     [
+        (optim.SGD, 1),
         (partial(optim.SGD, weight_decay=0.1), 1),
         (partial(optim.SGD, momentum=0.9, dampening=0.1, weight_decay=0.1), 2),
         (partial(optim.SGD, momentum=0.9, nesterov=True, maximize=True), 2),
@@ -89,11 +90,6 @@ def test_counters_of_float64_share_a_launch():
     finally:
         torch.set_default_dtype(torch.float32)
     assert [each.hits for each in jitnb.api.JOURNAL.units[0].variants if each.graph is graph] == [7]
-
-
-def test_plain_sgd_has_nothing_to_fuse():
-    assert not fused(agree(training(optim.SGD), "cpu", fullgraph=False))
-    assert not jitnb.report().to_dict()["recompiles"]
 
 
 def test_a_step_that_writes_to_the_gradients_still_does():
