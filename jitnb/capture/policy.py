@@ -103,7 +103,7 @@ class Work:
     guards: int = 0  # with the reads that lead to them
     native_calls: int = 0
     graphs: int = 0
-    backward_graphs: int = 0  # those of the graphs that put a node on autograd's tape
+    backward_graphs: int = 0  # the nodes that the graphs put on autograd's tape: about one for each result
     python_steps: int = 0  # the calls, attribute reads and the like that eager code would make in place of the segments
     operators: int = 0
     backward_operators: int = 0  # those of the operators that eager code would put on the tape

@@ -21,6 +21,7 @@ from jitnb.capture.ownership import is_library_file
 from jitnb.capture.policy import Work
 from jitnb.capture.running.segments import Draft
 from jitnb.graphs.notes import value_of
+from jitnb.graphs.operators import backward_follows
 from jitnb.journal.units import Unit, VariantRecord
 from jitnb.torch_private import has_symbolic_sizes
 
@@ -28,17 +29,20 @@ from jitnb.torch_private import has_symbolic_sizes
 def work_of(draft: Draft, guards: int, has_native_call: bool) -> Work:
     """For one run of a segment."""
     graph, operators = draft.recording.graph, draft.recording.ops
-    values = [(node.op, value_of(node)) for node in graph.graph.nodes] if graph else []
+    nodes = list(graph.graph.nodes) if graph else []
+    values = [(node.op, value_of(node)) for node in nodes]
     tensors = [(op, each) for op, each in values if isinstance(each, torch.Tensor)]
     taped = sum(op != "placeholder" and each.requires_grad for op, each in tensors)
     is_unbounded = lambda fake: has_symbolic_sizes(fake) or fake.device.type != "cpu"
     elements = sum(math.inf if is_unbounded(each) else each.numel() for _, each in tensors)
+    results = [value_of(node) for node in nodes[-1].all_input_nodes] if nodes else []
+    is_on_tape = not any(node.target is backward_follows for node in nodes)
     return Work(
         segments=1,
         guards=guards,
         native_calls=has_native_call,
         graphs=graph is not None,
-        backward_graphs=taped > 0,
+        backward_graphs=is_on_tape * sum(getattr(each, "requires_grad", False) for each in results),
         python_steps=draft.tracer.calls,
         operators=operators,
         backward_operators=taped,
