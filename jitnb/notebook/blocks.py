@@ -27,7 +27,7 @@ from jitnb.capture.ownership import is_built_on_torch
 from jitnb.journal.clock import clock_stopped
 from jitnb.journal.origin import Origin
 from jitnb.journal.timesheet import Activity, Timesheet, Watcher, switch
-from jitnb.notebook.mentions import SCOPES, awaits, walk
+from jitnb.notebook.mentions import SCOPES, awaits, names_attribute, walk
 from jitnb.notebook.plain import is_plain
 from jitnb.notebook.survey import StatementRole, Survey
 from jitnb.reporting.wording import shorten
@@ -36,6 +36,8 @@ Step = Callable[..., Any]
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
+# Each pass of an inner loop puts its own nodes on autograd's tape. So many runs repay compiling all its passes as one.
+_REPEATS_WORTH_UNROLLING = 500
 
 
 @dataclass
@@ -55,15 +57,16 @@ class Cell:
     walks_history: bool  # it looks at autograd's nodes, of which a compiled graph would have only one
     names_given: Counter[str] = field(default_factory=Counter)
 
-    def survey(self) -> Survey:
-        return Survey(self.namespace, self.is_compiled)
+    def survey(self, unrolls: bool = False) -> Survey:
+        return Survey(self.namespace, self.is_compiled, unrolls)
 
 
 class Block:
     """Consecutive statements, none of which awaits or leaves a loop around them."""
 
-    def __init__(self, statements: list[ast.stmt], cell: Cell) -> None:
+    def __init__(self, statements: list[ast.stmt], cell: Cell, repeats: int = 1) -> None:
         self._unplanned = list(statements)
+        self._repeats = repeats  # about how often the loops around it will run it
         self._steps: list[tuple[Origin, Step]] = []
         self._cell = cell
 
@@ -85,8 +88,9 @@ class Block:
         if self._cell.walks_history and self._cell.survey().role(self._unplanned[0]) is StatementRole.WORK:
             self._cell.leave_out(self._unplanned[0].lineno)
         if self._cell.walks_history or is_plain(self._unplanned[0], self._cell.namespace):
-            return _native_step(self._unplanned.pop(0), self._cell, is_known_plain=True)
-        roles = map(self._cell.survey().role, self._unplanned)
+            return _native_step(self._unplanned.pop(0), self._cell, self._repeats, is_known_plain=True)
+        unrolls = self._repeats >= _REPEATS_WORTH_UNROLLING and names_attribute(self._unplanned, "backward")
+        roles = map(self._cell.survey(unrolls).role, self._unplanned)
         # A run starts with work and ends with the last work before a statement that must run as usual.
         length = 0
         for index, role in enumerate(roles):
@@ -95,7 +99,7 @@ class Block:
             if role is StatementRole.WORK:
                 length = index + 1
         taken = self._unplanned[: length or 1]
-        step = _compiled_step(taken, self._cell) if length else _native_step(taken[0], self._cell)
+        step = _compiled_step(taken, self._cell) if length else _native_step(taken[0], self._cell, self._repeats)
         del self._unplanned[: len(taken)]
         return step
 
@@ -149,11 +153,11 @@ def _compiled_step(statements: list[ast.stmt], cell: Cell) -> Step:
     return cell.compile(function, statements[0].lineno)
 
 
-def _native_step(statement: ast.stmt, cell: Cell, is_known_plain: bool = False) -> Step:
+def _native_step(statement: ast.stmt, cell: Cell, repeats: int = 1, is_known_plain: bool = False) -> Step:
     embedder, may_leave_out = _Embedder(cell), False
     if not is_known_plain:
         may_leave_out = cell.survey().may_leave_out_work(statement)
-        statement = embedder.statement(statement)
+        statement = embedder.statement(statement, repeats)
     if isinstance(statement, ast.Expr):
         tree: ast.mod = ast.Expression(statement.value)
     else:
@@ -220,14 +224,15 @@ class _Embedder:
         self._cell = cell
         self._embedded: dict[str, Any] = {}
 
-    def statement(self, node: ast.stmt) -> ast.stmt:
+    def statement(self, node: ast.stmt, repeats: int) -> ast.stmt:
         if isinstance(node, ast.Expr | ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value:
             node.value = self._compiling(node.value, self._cell.survey().signs(node.value).functions)
         elif not isinstance(node, SCOPES):
+            repeats *= self._cell.survey().passes(node) if isinstance(node, _LOOPS) else 1
             for clause in (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())):
                 for part in ("body", "orelse", "finalbody"):
                     if getattr(clause, part, None):
-                        setattr(clause, part, self._body(getattr(clause, part)))
+                        setattr(clause, part, self._body(getattr(clause, part), repeats))
         return node
 
     def link(self, code: types.CodeType) -> types.CodeType:
@@ -238,14 +243,14 @@ class _Embedder:
 
         return code.replace(co_consts=tuple(map(linked, code.co_consts))) if self._embedded else code
 
-    def _body(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+    def _body(self, statements: list[ast.stmt], repeats: int) -> list[ast.stmt]:
         body: list[ast.stmt] = []
         for is_pinned, group in itertools.groupby(statements, lambda node: _leaves_loop(node) or awaits(node)):
             members = list(group)
             if is_pinned:
-                body += map(self.statement, members)
+                body += [self.statement(member, repeats) for member in members]
             else:
-                call = self._call(Block(members, self._cell).run, members[0], [])
+                call = self._call(Block(members, self._cell, repeats).run, members[0], [])
                 body.append(ast.copy_location(ast.Expr(call), members[0]))
         return body
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
@@ -58,3 +58,8 @@ def walk(node: ast.AST, skipping: tuple[type, ...]) -> Iterator[ast.AST]:
     if not isinstance(node, skipping):
         for child in ast.iter_child_nodes(node):
             yield from walk(child, skipping)
+
+
+def names_attribute(statements: Iterable[ast.stmt], *names: str) -> bool:
+    parts = (part for statement in statements for part in ast.walk(statement))
+    return any(isinstance(part, ast.Attribute) and part.attr in names for part in parts)

@@ -29,6 +29,7 @@ from jitnb.capture.ownership import is_built_on_torch
 from jitnb.capture.twins import is_twin
 from jitnb.notebook import callees
 from jitnb.notebook.callees import is_a
+from jitnb.notebook.mentions import names_attribute
 
 
 class StatementRole(enum.IntEnum):
@@ -83,7 +84,9 @@ _PURE_BUILTINS = (
 _SCOPE_READERS = _names("dir eval exec get_ipython globals locals vars")
 _MODE_SWITCHES = (torch.no_grad, torch.enable_grad, torch.set_grad_enabled, torch.inference_mode, torch.autocast)
 _LAYER_LISTS = (nn.ModuleList, nn.Sequential, nn.ParameterList)
-_UNROLLED_PASSES = 16  # the longest loop or comprehension over data that is worth tracing
+_UNROLLED_PASSES = 16  # the longest comprehension over data that is worth tracing
+_UNROLLED_STEPS = 32  # the same for a loop that is differentiated through
+_PASSES_IF_UNKNOWN = 100
 
 
 @dataclass
@@ -108,8 +111,9 @@ class Signs:
 class Survey:
     """Follows consecutive statements, remembering what each would assign."""
 
-    def __init__(self, namespace: dict[str, object], is_compiled: Callable[[object], object]) -> None:
+    def __init__(self, namespace: dict[str, object], is_compiled: Callable[[object], object], unrolls: bool) -> None:
         self._namespace = namespace
+        self._unrolls = unrolls  # the short loops that a later `backward()` goes through
         self._is_compiled = is_compiled
         self._assigned: dict[str, Any] = {}
         self._signs = Signs()
@@ -125,6 +129,13 @@ class Survey:
             return False
         signs = self.signs(statement.value)
         return signs.hands_over or (signs.works and not signs.is_foreign)
+
+    def passes(self, loop: ast.For | ast.AsyncFor | ast.While) -> int:
+        items: Any = None if isinstance(loop, ast.While) else self._value(loop.iter)
+        if type(items) is range:
+            return len(items[:1_000_000])  # `len` has a limit
+        is_sized = type(items) in (list, tuple) or (type(items) is torch.Tensor and items.ndim and not items.is_nested)
+        return len(items) if is_sized else _PASSES_IF_UNKNOWN
 
     def role(self, statement: ast.stmt) -> StatementRole:
         signs = self._signs = Signs()
@@ -149,11 +160,17 @@ class Survey:
                 items = self._value(iterable)
                 over_members = _is_member_list(items)
                 self._assign(target, _Guess.MEMBER if over_members else _derived_from([items]))
-                is_unrolled = over_members or (_is_short(items) and _is_differentiated_through(statement))
+                is_unrolled = over_members or self._is_differentiated_through(statement, items)
                 return self._whole(body, is_unrolled and not signs.is_native)
             case _:
                 return StatementRole.NATIVE
         return signs.role
+
+    def _is_differentiated_through(self, loop: ast.For, items: object) -> bool:
+        """The steps of a recurrent layer or a solver, or the inner loop of meta-learning."""
+        if not _is_short(items, _UNROLLED_STEPS) or names_attribute([loop], "backward", "detach", "item"):
+            return False
+        return self._unrolls or any(getattr(part, "arg", "") == "create_graph" for part in ast.walk(loop))
 
     def _whole(self, body: list[ast.stmt], may_compile: bool) -> StatementRole:
         """A compound statement is compiled whole, or else runs in Python with its parts surveyed later."""
@@ -186,7 +203,10 @@ class Survey:
                 return _attribute(self._value(owner), name)
             case ast.Subscript(owner, index):
                 container = self._value(owner)
-                return _item(container, self._value(index))
+                position = self._value(index)
+                is_weight = is_a(container, torch.Tensor) and container.requires_grad
+                self._signs.works |= is_weight and _is_tensor(position)  # an embedding, written by hand
+                return _item(container, position)
             case ast.BinOp() | ast.UnaryOp() | ast.Compare():
                 return self._arithmetic(_operands(node))
             case ast.Call():
@@ -215,7 +235,9 @@ class Survey:
         if _is_member_list(iterable):
             self._assign(generator.target, _Guess.MEMBER)
             return True
-        self._signs.is_native |= not _is_short(iterable) and not isinstance(generator.iter, ast.Tuple | ast.List)
+        self._signs.is_native |= not _is_short(iterable, _UNROLLED_PASSES) and not isinstance(
+            generator.iter, ast.Tuple | ast.List
+        )
         self._assign(generator.target, _derived_from([iterable]))
         return False
 
@@ -325,15 +347,8 @@ def _is_called_back(value: object) -> bool:
     return value is _Guess.FUNCTION or is_a(value, nn.Module) or (is_function and callees.is_users(value))
 
 
-def _is_short(items: Any) -> bool:
-    return type(items) in (list, tuple, range) and len(items[: _UNROLLED_PASSES + 1]) <= _UNROLLED_PASSES
-
-
-def _is_differentiated_through(loop: ast.For) -> bool:
-    """The inner loop of meta-learning. Cut into passes, it would put a node on the tape for each weight of each."""
-    parts = list(ast.walk(loop))
-    ends_history = any(isinstance(part, ast.Attribute) and part.attr in ("backward", "detach") for part in parts)
-    return not ends_history and any(isinstance(part, ast.keyword) and part.arg == "create_graph" for part in parts)
+def _is_short(items: Any, most: int) -> bool:
+    return type(items) in (list, tuple, range) and len(items[: most + 1]) <= most
 
 
 def _operands(node: ast.expr) -> list[ast.expr]:

@@ -270,6 +270,22 @@ functional_call(net, weights, x).sum().backward()
     assert not kernel.facts("fallbacks", "line")
 
 
+@pytest.mark.parametrize(("steps", "calls"), [(3, 3 * 4), (500, 500)])
+def test_the_steps_of_a_recurrence_are_one_graph_if_it_is_trained_for_long(kernel, steps, calls):
+    cell = f"""
+w = torch.eye(2).requires_grad_()
+for step in range({steps}):
+    h = w[torch.tensor([1, 0])]
+    for t in range(4):
+        h = (h @ w).tanh()
+    h.sum().backward()
+"""
+    kernel.ok(cell + "wanted = w.grad")
+    assert f"| {calls} calls |" in kernel.ok("%%compile" + cell).shown
+    assert kernel.value("torch.allclose(w.grad, wanted)")
+    assert steps < 500 or len(kernel.facts("graphs", "name")) == 1
+
+
 def test_a_helper_that_uses_other_libraries_is_traced_if_it_returns_a_result_and_else_watched(kernel):
     kernel.ok(
         "import numpy as np\nmodel, x = nn.Linear(3, 3), torch.ones(3)\n"
