@@ -11,7 +11,7 @@ import builtins
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from types import SimpleNamespace
@@ -23,6 +23,7 @@ from jitnb.deferred import sympy, unloaded_class
 
 SYMBOLIC_SHAPES = "torch.fx.experimental.symbolic_shapes"
 SYMPY_FUNCTIONS = "torch.utils._sympy.functions"
+_SYMPY_TENSORS = "sympy.tensor.tensor"  # sympy's first sum imports it for one `isinstance`
 _PLAIN = frozenset({int, bool, float, type(None)})
 
 
@@ -71,14 +72,18 @@ _STAND_INS["GuardOnDataDependentSymNode"] = _NeverRaised
 # These are often imported, and seldom called.
 _STAND_INS |= {name: _passed_on(name) for name in ("compute_unbacked_bindings", "guard_size_oblivious")}
 _SLOW_MODULES: dict[str, dict[str, Any]] = {
+    "sympy": {},
     SYMBOLIC_SHAPES: _STAND_INS,
     SYMPY_FUNCTIONS: {"Max": unloaded_class(SYMPY_FUNCTIONS, "Max")},
-    "sympy": {},
+    _SYMPY_TENSORS: {name: unloaded_class(_SYMPY_TENSORS, name) for name in ("TensExpr", "TensAdd")},
 }
 
 
-def _stand_in(module: str, names: Sequence[str]) -> object:
+@functools.cache
+def _stand_in(importer: str, module: str, names: tuple[str, ...]) -> object:
     """What `from module import names` may be given, if anything."""
+    if importer.partition(".")[0] != ("sympy" if module == _SYMPY_TENSORS else "torch"):
+        return None
     if not names:
         return sympy if module == "sympy" else None
     return SimpleNamespace(**_SLOW_MODULES[module]) if _SLOW_MODULES[module].keys() >= set(names) else None
@@ -86,17 +91,15 @@ def _stand_in(module: str, names: Sequence[str]) -> object:
 
 @contextmanager
 def sympy_left_unloaded() -> Iterator[None]:
-    """Until the block ends, or something else imports the real module."""
     usual: Any = builtins.__import__
-    if SYMBOLIC_SHAPES in sys.modules or getattr(usual, "__module__", None) == __name__:
+    if all(name in sys.modules for name in _SLOW_MODULES) or getattr(usual, "__module__", None) == __name__:
         yield
         return
 
     def import_(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
-        if name in _SLOW_MODULES and name not in sys.modules:
-            in_torch_function = locals is None and globals and globals.get("__name__", "").split(".")[0] == "torch"
-            if in_torch_function and (stand_in := _stand_in(name, fromlist or ())):
-                return stand_in
+        is_avoidable = name in _SLOW_MODULES and name not in sys.modules and globals and locals is None  # in a function
+        if is_avoidable and (stand_in := _stand_in(globals.get("__name__", ""), name, tuple(fromlist or ()))):
+            return stand_in
         return usual(name, globals, locals, fromlist, level)
 
     try:

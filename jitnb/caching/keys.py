@@ -7,6 +7,7 @@ lists, origins and input tensors of the process that reads them, without holding
 from __future__ import annotations
 
 import copy
+import functools
 import hashlib
 import json
 import os
@@ -60,8 +61,8 @@ def circumstances() -> str:
     modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), AutocastState.save()
     defaults = torch.is_autocast_cache_enabled(), torch.get_default_dtype(), torch.get_default_device()
     flushes_denormals = sys.float_info.min / 2 == 0
-    variables = sorted(each for each in os.environ.items() if each[0].startswith(_VARIABLES))
-    variables = [each for each in variables if each[0] not in _IDLE_VARIABLES]
+    names = sorted(name for name in os.environ if name.startswith(_VARIABLES) and name not in _IDLE_VARIABLES)
+    variables = [(name, os.environ[name]) for name in names]
     others = _switches(), flushes_denormals, variables, triton.unavailable_reason()
     return repr((software, processor, threads, modes, defaults, others))
 
@@ -110,7 +111,7 @@ class Description(Packer):
     def __init__(self, captured: CapturedGraph, options: Options, environment: ShapeEnv | None) -> None:
         super().__init__()
         # Whether it says all that tracing depends on. It does not if tracing would run code of the user's.
-        self.is_complete = not any(name.startswith("aten/") and _is_traced(name) for name in python_kernels())
+        self.is_complete = not _is_any_traced(frozenset(python_kernels()))
         self.is_complete &= captured.names is not None
         self._is_captured = True
         self._origins: dict[Origin, int] = {}
@@ -169,9 +170,11 @@ class Description(Packer):
         return self.pack(None) if self._is_captured and node.op != "placeholder" else super()._value_of(node)
 
 
-def _is_traced(kernel: str) -> bool:
-    """Whether tracing would run a kernel that was registered from Python, such as "aten/sin/Autograd"."""
-    return not kernel.endswith(("/Meta", "/CUDA", "/MPS", "/XPU"))  # PyTorch registers some of these itself
+@functools.lru_cache(maxsize=1)
+def _is_any_traced(kernels: frozenset[str]) -> bool:
+    """Whether tracing would run one of the kernels that were registered from Python, such as "aten/sin/Autograd"."""
+    untraced = "/Meta", "/CUDA", "/MPS", "/XPU"  # PyTorch registers some of these itself
+    return any(name.startswith("aten/") and not name.endswith(untraced) for name in kernels)
 
 
 def _parts_of(thing: Any) -> tuple[object, ...] | None:

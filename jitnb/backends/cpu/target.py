@@ -17,7 +17,7 @@ from jitnb.backends.cpu.runtime import NativeStep, SharedCode, StepCode, load_ru
 from jitnb.errors import Unsupported
 from jitnb.graphs.operators import Draw
 from jitnb.journal.graphs import GraphRecord
-from jitnb.loading import load_for_compile
+from jitnb.loading import load, load_for_compile
 from jitnb.loops.ir import Kernel, Step
 from jitnb.loops.program import LibraryCall
 from jitnb.loops.routines import Routine
@@ -49,7 +49,7 @@ class CpuTarget(Target):
     def function_for(self, call: LibraryCall) -> Callable[..., Any]:
         if not isinstance(call.function, Draw):
             return call.function
-        return load_for_compile("jitnb.backends.cpu.twister").faster_draw(call.function)
+        return load("jitnb.backends.cpu.twister").faster_draw(call.function)
 
     def finish(self, call: Callable[..., Any], graph: fx.GraphModule, record: GraphRecord) -> Callable[..., Any]:
         note = f"kernels run on one thread, and big products are left to ATen: {NO_POOL}"
