@@ -78,7 +78,7 @@ class SavedBytes:
 def saved_bytes(joint: Joint, saved: Sequence[SavedTensor], kept_by_eager: Collection[fx.Node]) -> SavedBytes | None:
     """None unless they vary, and can be told from the inputs."""
     if not any(notes(node).is_symbol for node in joint.graph.nodes):
-        return None  # sympy's first sum would import much more of it
+        return None
     names = {each.node for each in saved}
     ours = {node.name: _byte_formula(nodes.value(node)) for node in joint.graph.nodes if node.name in names}
     eager = sympy.Add(*(_byte_formula(nodes.value(node)) for node in kept_by_eager if node.op != "placeholder"))
@@ -105,14 +105,22 @@ def following_sizes(
         nonlocal largest
         sizes = [inputs[index] if axis is None else inputs[index].shape[axis] for index, axis in places.values()]
         if math.prod(sizes) > largest:
-            largest, values = math.prod(sizes), dict(zip(places, map(sympy.Integer, sizes)))
-            evaluate = functools.cache(lambda formula: int(formula.xreplace(values)))
+            largest, values = math.prod(sizes), dict(zip(places, sizes))
+            evaluate = functools.cache(functools.partial(_value_of, values))
             record.saved = [dataclasses.replace(each, bytes=evaluate(ours[each.node])) for each in record.saved]
             record.eager_saved_bytes = evaluate(eager)
             record.sizes = ", ".join(f"{labels.get(str(symbol), symbol)} = {size}" for symbol, size in values.items())
         return run(*inputs)
 
     return measuring
+
+
+def _value_of(values: Mapping[sympy.Symbol, int], formula: sympy.Expr) -> int:
+    """Sums and products are done in Python, which is far quicker than sympy."""
+    if (formula.is_Add or formula.is_Mul) and all(part.is_integer for part in formula.args):
+        parts = [_value_of(values, part) for part in formula.args]
+        return sum(parts) if formula.is_Add else math.prod(parts)
+    return int(formula.xreplace({symbol: sympy.Integer(values[symbol]) for symbol in formula.free_symbols}))
 
 
 def _byte_formula(fake: object) -> sympy.Expr:
