@@ -36,7 +36,9 @@ class Compilation:
     def __init__(self, machine: Processor) -> None:
         self._machine = machine
         self._cache = DiskCache(cache_directory() / "cpu")
-        self._pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "jitnb-llvm")
+        helpers = min(os.cpu_count() or 1, _MOST_THREADS) - 1  # one core is the caller's
+        self._pool = ThreadPoolExecutor(max(helpers, 1), "jitnb-llvm")
+        self._jobs: dict[str, Callable[[], bytes]] = {}  # what the pool was given, in case the caller gets to it first
         self._code: dict[str, bytes | Future[bytes]] = {}
 
     def __enter__(self) -> Compilation:
@@ -64,6 +66,11 @@ class Compilation:
 
     def load(self, names: Iterable[str]) -> Library:
         """Modules that `add` gave these names to, in this process or another. Raises `MissingCode`."""
+        while self._jobs:  # the pool starts on the oldest, and the caller on the newest
+            name, job = self._jobs.popitem()
+            if isinstance(code := self._code[name], Future) and code.cancel():
+                self._code[name] = code = job()
+                self._cache.write(name, code)
         return Library([self._finished(name) for name in dict.fromkeys(names)], self._machine)
 
     def _finished(self, name: str) -> bytes:
@@ -82,6 +89,7 @@ class Compilation:
             with forks_put_off():
                 return _emit(module, self._machine, optimises, as_object=True)
 
+        self._jobs[name] = finish
         try:
             return self._pool.submit(finish)
         except RuntimeError:  # no thread can be started, as when Python is exiting
