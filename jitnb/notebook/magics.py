@@ -15,6 +15,7 @@ from IPython.display import display
 
 import jitnb
 from jitnb import api
+from jitnb.journal.clock import running_time
 from jitnb.notebook import cells, flags
 from jitnb.notebook.always import EveryCell
 from jitnb.notebook.cards import Board
@@ -41,7 +42,7 @@ class CompileMagics(magic.Magics):
         self._replays = Replays()
         shell.events.register("post_execute", self._replays.run)  # before the ticker, which shows what they find
         self._board = Board(shell, api.JOURNAL)
-        self._every_cell = EveryCell(shell, self._run)
+        self._every_cell = EveryCell(shell, self._run_implicitly)
 
     @magic.no_var_expand
     @magic.cell_magic("compile")
@@ -51,17 +52,19 @@ class CompileMagics(magic.Magics):
         Deleting the `%%compile` line changes only the speed and the report. Functions and classes compile on their
         first call, from any cell. A loop stays in Python, and its body compiles once.
         """
-        chosen = flags.parse_flags(line, self.shell.user_ns)
+        start, chosen = running_time(), flags.parse_flags(line, self.shell.user_ns)
         if chosen.help:
             print(self.compile_cell.__doc__)
             return None
         if wrapper := _WRAPPING_MAGIC.match(body):
             return self.shell.run_cell_magic(wrapper[1], wrapper[2] or "", f"%%compile {line}\n{body[wrapper.end() :]}")
         statements, file = cells.parse(self.shell, body)
-        return self._run(statements, file, chosen, is_implicit=False)  # `CallRewriter` has written any `await`
+        run = CellRun(self.shell, file, chosen, self._board, self._replays, is_implicit=False)
+        return run.run(statements, start)  # `CallRewriter` has written any `await`
 
-    def _run(self, statements: list[ast.stmt], file: str, chosen: Namespace, is_implicit: bool = True) -> object:
-        return CellRun(self.shell, file, chosen, self._board, self._replays, is_implicit).run(statements)
+    def _run_implicitly(self, statements: list[ast.stmt], file: str, chosen: Namespace) -> object:
+        start = running_time()
+        return CellRun(self.shell, file, chosen, self._board, self._replays, is_implicit=True).run(statements, start)
 
     @magic.line_magic("jitnb")
     def command(self, line: str) -> None:

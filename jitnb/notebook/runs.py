@@ -14,6 +14,7 @@ from IPython.display import display
 import jitnb
 from jitnb import api
 from jitnb.capture.running.diversions import calls_diverted
+from jitnb.journal.clock import running_time
 from jitnb.journal.origin import Origin
 from jitnb.journal.timesheet import Activity, Timesheet, keeping
 from jitnb.journal.units import FallbackRecord, Unit
@@ -43,6 +44,7 @@ class CellRun:
     ) -> None:
         self._shell, self._flags, self._board, self._replays = shell, flags, board, replays
         self._file, self._is_implicit = file, is_implicit
+        self._own_work = Origin(file, 0)  # the part that is charged with the time outside the cell's statements
         observer = Observer(replays, flags.check, flags.bench) if flags.check or flags.bench else None
         self._options = Options(
             backend=flags.backend, fullgraph=flags.fullgraph, dynamic=flags.dynamic, observer=observer
@@ -52,11 +54,13 @@ class CellRun:
         self._timesheet = Timesheet(self._reach, Origin(file, 1))
         self._running = ExitStack()
         self._walks_history = False
+        self._start = 0.0
         # The statements that run as usual though they work on tensors. It has nothing but fallbacks.
         self._left_out = Unit(_LEFT_OUT, Origin(file, 0, file))
 
-    def run(self, statements: list[ast.stmt]) -> object:
-        """The value of the last statement, or if the cell awaits, a coroutine for it."""
+    def run(self, statements: list[ast.stmt], start: float) -> object:
+        """The value of the last statement, or if the cell awaits, a coroutine for it. `start` is the magic's."""
+        self._start = start
         signs = WALKING_OR_HOOKING if self._is_implicit else WALKING
         self._walks_history = any(reads_tape(each, self._shell.user_ns, signs) for each in statements)
         if any(map(awaits, statements)):
@@ -76,7 +80,8 @@ class CellRun:
         watch = None if self._walks_history else api.COMPILER.watch(self._options)
         running = self._shell.displayhook.exec_result
         self._running.enter_context(calls_diverted())
-        self._running.enter_context(keeping(self._timesheet, Activity(Origin(self._file, 0), watch)))
+        self._timesheet.charge(self._own_work, running_time() - self._start)
+        self._running.enter_context(keeping(self._timesheet, Activity(self._own_work, watch)))
         return blocks.Cell(
             self._file,
             self._shell.user_ns,
@@ -96,7 +101,9 @@ class CellRun:
         has_worked = bool(self._timesheet.units or self._left_out.fallbacks)
         try:
             if error is None:
+                start = running_time()
                 self._board.owners.settle(list(self._own))  # a cell that failed has not made all that it will
+                self._timesheet.charge(self._own_work, running_time() - start)
                 self._replays.run()
             else:
                 cells.show_plainly(self._shell, error, self._file)

@@ -18,9 +18,7 @@ def describe_shares(timesheet: Timesheet) -> str:
     text = f"{timesheet.compiled_seconds / total:.0%} of this cell's {duration(total)} ran compiled"
     if timesheet.compile_seconds >= _WORTH_NAMING * total:
         text += f", not counting {duration(timesheet.compile_seconds)} of compiling"
-    # Line 0 is the magic's own work between the statements.
-    named = [part for part in uncompiled if not isinstance(part, Origin) or part.line]
-    largest = max(named, key=uncompiled.__getitem__, default=None)
+    largest = max(uncompiled, key=uncompiled.__getitem__, default=None)
     if largest is None or uncompiled[largest] < _WORTH_NAMING * total:
         return f"{text}."
     part = _describe(largest, timesheet.lines[largest])
@@ -29,6 +27,8 @@ def describe_shares(timesheet: Timesheet) -> str:
 
 def _describe(part: BreakRecord | EagerRun | Origin, statement: Origin) -> str:
     """`statement` is the cell's own line that was running. It stands in for a line that is in no cell."""
+    if isinstance(part, Origin) and not part.line:
+        return "the magic's own work: reading the cell, and looking after its statements."
     origin = part.unit.origin if isinstance(part, EagerRun) else part.origin if isinstance(part, BreakRecord) else part
     spot = place(origin if label_of(origin.file).startswith("In[") else statement)
     what = f"{part.unit.name} " if isinstance(part, EagerRun) else ""
