@@ -26,6 +26,7 @@ from jitnb.backends.cpu.machine import host_machine
 from jitnb.backends.cpu.openmp import find_pool
 from jitnb.caching.packing import Packer, Unpackable, package_of
 from jitnb.graphs.contracts import CapturedGraph
+from jitnb.graphs.notes import value_of
 from jitnb.journal.origin import Origin
 from jitnb.loading import SOURCE_HASH
 from jitnb.options import Options
@@ -56,7 +57,7 @@ def circumstances() -> str:
         torch.version.git_version,
         llvmlite.__version__,
     )
-    processor = machine.triple, machine.cpu, machine.feature_string, machine.l1_bytes, machine.l2_bytes
+    processor = [sorted(each) if isinstance(each, frozenset) else each for each in vars(machine).values()]
     threads = torch.get_num_threads(), pool and pool.interface
     modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), AutocastState.save()
     defaults = torch.is_autocast_cache_enabled(), torch.get_default_dtype(), torch.get_default_device()
@@ -166,8 +167,16 @@ class Description(Packer):
         return super()._dataclass(thing)
 
     def _value_of(self, node: fx.Node) -> int:
-        """The values of a captured graph follow from its inputs."""
-        return self.pack(None) if self._is_captured and node.op != "placeholder" else super()._value_of(node)
+        """The values of a captured graph follow from its inputs, but their layouts may follow from any setting too."""
+        if self._is_captured and node.op != "placeholder":
+            return self.pack(repr(_layouts(value_of(node))))
+        return super()._value_of(node)
+
+
+def _layouts(value: object) -> object:
+    if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested:
+        return value.dtype, [each if type(each) is int else each.node.hint for each in (*value.shape, *value.stride())]
+    return list(map(_layouts, value)) if isinstance(value, tuple | list) else None
 
 
 @functools.lru_cache(maxsize=1)

@@ -34,6 +34,11 @@ PROGRAMS = {
     "transform": "g = torch.func.grad(lambda row: {function}(row * {number}).sum())\n"
     "return torch.func.vmap(g, {dim})(x.detach()) * w.sum() * s",
     "checkpoint": "return checkpoint(lambda y: {function}(y @ w) * {number}, x, use_reentrant=False).sum({dim}) * s",
+    "images": "image = (x[:, None, :, None] * w[:2, None]).expand(8, -1, -1, -1, -1).flatten(0, 1)\n"
+    "image = {function}(image).contiguous(memory_format=torch.channels_last)\n"
+    "y = F.conv2d(image, w.reshape(2, 2, 2, 2).contiguous() * {number})\n"
+    "return F.max_pool2d(y.relu(), 2).sum({dim}) * s, y",
+    "ranking": "y = {function}(x @ w) * {number}\nreturn y.topk(2, {dim}).values * s, y.sort({dim}).values",
     "recurrent": "h = x.new_zeros(1, 1, 4)\n"
     "return torch.rnn_tanh(x[:, None] * {number}, h, [w, w], False, 1, 0.0, True, False, False)[{dim}] * s",
 }
@@ -73,6 +78,8 @@ CHOICES = {
     "default_dtype": ["float32", "float64"],
     "attention": ["FLASH_ATTENTION", "MATH"],
     "deterministic": [False, True],
+    "onednn": [True, False],
+    "nnpack": [True, False],
     "threads": [1, 2],
     "patch": ["", "sigmoid", "abs"],  # what stands for `torch.relu`, which `F.relu` calls
     "dynamic": [None, True],
@@ -152,11 +159,13 @@ def _settings(case):
         for read, write, value in [
             (torch.get_default_dtype, torch.set_default_dtype, getattr(torch, case["default_dtype"])),
             (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms, case["deterministic"]),
+            (torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled, case["onednn"]),
             (torch.get_num_threads, torch.set_num_threads, case["threads"]),
         ]:
             if read() != value:
                 stack.callback(write, read())
                 write(value)
+        stack.enter_context(torch.backends.nnpack.flags(case["nnpack"]))
         if case["patch"]:
             stack.enter_context(mock.patch.object(torch, "relu", getattr(torch, case["patch"])))
         stack.enter_context(sdpa_kernel([getattr(SDPBackend, case["attention"]), SDPBackend.MATH]))

@@ -90,6 +90,16 @@ def test_the_card_names_the_largest_part_that_was_not_compiled(kernel):
     assert outcome.shown.endswith(f"was time.sleep() at In[{outcome.count}]:3: time.sleep(0.5)")
 
 
+def test_the_card_names_the_magics_own_time(kernel):
+    kernel.ok("import time, unittest.mock\nx, transform = torch.ones(4), get_ipython().transform_ast")
+    kernel.ok("slowed = lambda tree: time.sleep(0.2) or transform(tree)")
+    kernel.ok("patch = unittest.mock.patch.object(get_ipython(), 'transform_ast', slowed)\npatch.start()")
+    try:
+        assert "was the magic's own work" in kernel.ok("%%compile\ny = x.tanh() + 1").shown
+    finally:
+        kernel.ok("patch.stop()")
+
+
 def test_a_checkpoint_at_the_top_level_is_traced(kernel):
     kernel.ok("from torch.utils.checkpoint import checkpoint\nblock, x = nn.Linear(4, 4), torch.ones(4)")
     kernel.ok("%%compile\nh = checkpoint(block, x, use_reentrant=False)")
