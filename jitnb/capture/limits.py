@@ -16,7 +16,8 @@ PASSES_ALWAYS_UNROLLED = 16
 UNROLLED_LAYERS = 256  # a loop over this many modules is unrolled whatever it holds
 OPERATORS_WORTH_A_SEGMENT = 6  # a long loop with fewer in each pass is faster in Python
 
-OPERATORS_LEFT_TO_A_LIBRARY = 12  # a library call that breaks after fewer runs natively as a whole
+OPERATORS_LEFT_TO_A_LIBRARY = 12  # a library call that breaks after fewer runs natively as a whole,
+OPERATORS_LEFT_AT_A_BOUNDARY = 2  # or after so few if the report will show no break, as for `backward()`
 
 REPEATED_BLOCKS = 3  # so many modules of one class in a loop share their compiled code, if each does at least
 MULTIPLICATIONS_WORTH_A_REGION = 150_000_000

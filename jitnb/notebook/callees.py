@@ -21,6 +21,7 @@ from jitnb.capture.ownership import is_built_on_torch, is_library_file
 from jitnb.capture.twins import original_of
 
 T = TypeVar("T")
+_TRACED_MODULES = (checkpoint.__name__, torch.autograd.functional.__name__)
 
 
 def is_a(value: object, kinds: type[T] | tuple[type[T], ...]) -> TypeGuard[T]:
@@ -51,7 +52,7 @@ def is_worth_tracing(callee: object, is_given_work: bool) -> bool:
         return issubclass(callee, Distribution)
     if (function := _function_of(callee)) is None:
         return False
-    if function.__name__ == "forward" or function.__module__ == checkpoint.__name__ or is_transform(callee):
+    if function.__name__ == "forward" or function.__module__ in _TRACED_MODULES or is_transform(callee):
         return True
     if not is_users(function):  # a library's methods tend to be whole procedures
         return "." not in function.__qualname__ and is_built_on_torch(function)

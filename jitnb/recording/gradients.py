@@ -44,7 +44,7 @@ def check_gradient_call(inputs: Inputs, args: Arguments, kwargs: Keywords, needs
     except TypeError:
         raise refusal from None
     creates_graph = given.get("create_graph") is True
-    if given.get("is_grads_batched") or (given.get("retain_graph") is False if creates_graph else needs_create_graph):
+    if given.get("retain_graph") is False if creates_graph else needs_create_graph:
         raise refusal
     history = autograd_history(map(last_node, pytree.tree_leaves(given["outputs"])))
     if any(isinstance(node, BackwardCFunction) for node in history):

@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 from torch import nn
+from torch.autograd import functional
 
 import jitnb
 from tests.autograd.harness import agree, leaf
@@ -147,3 +148,34 @@ def test_a_result_whose_history_has_been_lost_is_returned_beside_a_gradient():
     for got, want in zip(jitnb.compile(function, backend="aot_eager")(w), function(w), strict=True):
         assert torch.equal(got.detach(), want.detach())
     assert "no valid history" in jitnb.report().to_dict()["fallbacks"][0]["reason"]
+
+
+def layered(w):
+    return lambda x: torch.softmax(torch.tanh(x @ w).cumsum(-1), -1)[..., 1:] * x.norm()
+
+
+@pytest.mark.parametrize(
+    "derivative",
+    [
+        lambda f, x: functional.jacobian(f, x, vectorize=True),
+        lambda f, x: functional.jacobian(f, x, vectorize=True, create_graph=True),
+        lambda f, x: functional.hessian(lambda y: f(y).square().sum(), x, vectorize=True),
+    ],
+)
+def test_batched_gradients_stay_in_the_graph(derivative):
+    def scenario(compile):
+        w = leaf(3, 3)
+        function = compile(lambda x: derivative(layered(w), x))
+        results = [function(torch.randn(rows, 3, dtype=torch.float64)) for rows in (2, 4)]
+        return results, results[0].requires_grad and torch.autograd.grad(results[0].square().sum(), w)
+
+    agree(scenario, "cpu", dynamic=False)
+
+
+def test_what_a_library_computes_before_a_boundary_is_compiled():
+    def scenario(compile):
+        w = leaf(3, 3)
+        return compile(lambda x: functional.vjp(lambda y: (y @ w).sin().sum(), x))(leaf(3))
+
+    # With a budget, `autograd.grad` is a boundary, which the report does not count as running eagerly.
+    assert sum(graph.ops for graph in agree(scenario, "cpu", fullgraph=False, memory_budget=0.5)) >= 3

@@ -378,11 +378,12 @@ class Tracer(Machine):
 
     def _library_call_around(self, cause: Break) -> TracedFrame | None:
         """The outermost frame of a library that is better called natively than resumed in its middle."""
-        found = None
+        found, is_boundary = None, KINDS[cause.kind].is_boundary
+        most = limits.OPERATORS_LEFT_AT_A_BOUNDARY if is_boundary else limits.OPERATORS_LEFT_TO_A_LIBRARY
         for frame in reversed(self.frames):
             if frame.is_users or frame.is_forward or frame.born is None:
                 break
-            if self.recorder.ops - frame.ops_before > limits.OPERATORS_LEFT_TO_A_LIBRARY:
+            if self.recorder.ops - frame.ops_before > most:
                 break
             if cause.kind == "raises" and not is_our_file(frame.decoded.code.co_filename):
                 break  # stay where the guards that led to the exception are kept
