@@ -92,9 +92,11 @@ def _transpose(b: StepBuilder, to: Format, of: Format, *parameters: Register) ->
     lanes, source = b.lanes(of.wide), source._replace(row_stride=1)
     with (
         blocks(b, 0, rows, tuning.TRANSPOSED_ROWS) as (top, height),
-        b.loop(0, columns, lanes) as column,
-        b.loop(top, top + height, lanes) as row,
+        b.loop(0, columns, lanes) as left,
+        b.loop(top, top + height, lanes) as first,
     ):
+        # The last square overlaps the one before, since a part of one is much slower.
+        row, column = (b.minimum(start, b.maximum(end - lanes, 0)) for start, end in ((first, rows), (left, columns)))
         places = (
             (source.at(row, column).pointer, source.column_stride),
             (target.at(row, column).pointer, target.row_stride),
