@@ -14,12 +14,12 @@ from collections.abc import Callable
 
 import torch
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 
 
 def is_worth_huge_pages(size: int, device: torch.device) -> bool:
     """From two huge pages up, at least one lies wholly inside."""
-    return sys.platform == "linux" and device.type == "cpu" and size >= 2 * _HUGE_PAGE
+    return sys.platform == "linux" and device.type == "cpu" and size >= 2 * HUGE_PAGE
 
 
 @functools.cache
@@ -31,7 +31,7 @@ def _madvise() -> Callable[..., int]:
 def on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
     """Give a new, dense tensor back. It is only advice, which the system is free to ignore."""
     start = tensor.data_ptr()
-    first, end = -(-start // _HUGE_PAGE) * _HUGE_PAGE, (start + tensor.nbytes) // _HUGE_PAGE * _HUGE_PAGE
+    first, end = -(-start // HUGE_PAGE) * HUGE_PAGE, (start + tensor.nbytes) // HUGE_PAGE * HUGE_PAGE
     if first < end:
         _madvise()(first, end - first, getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL))
     return tensor

@@ -15,9 +15,13 @@ from jitnb.backends.cpu.openmp import Interface
 from jitnb.backends.cpu.signals import define_poll, schedule_check, ticks
 from jitnb.backends.cpu.step import OUT_OF_MEMORY, StepContext
 from jitnb.backends.cpu.team import MAX_THREADS, Fields, MemoryBlock, Workspace, atomic_add, define_team
+from jitnb.backends.pages import HUGE_PAGE
 
 ZERO_SLOT, ARENA_SLOT, FIRST_ARGUMENT_SLOT = range(3)
 _LARGEST_KEPT_BLOCK = 512 << 20  # one huge call must not hold on to its memory for good
+# On a huge page, a packed block spreads evenly over the L2 cache's sets, and needs one entry of the TLB.
+_WORTH_A_HUGE_PAGE = 128 << 10
+_MADV_HUGEPAGE = 14
 
 
 class Environment(ctypes.Structure):
@@ -239,13 +243,26 @@ def _workspace(b: IrBuilder, environment: Fields) -> Fields:
 
 def _grow(b: IrBuilder, context: Fields, block: Fields, size: Register) -> None:
     """Gives `size` bytes at a multiple of 64, or null. What the block held is lost."""
+    has_huge_pages = "linux" in b.machine.triple
+
+    def alignment(capacity: Register) -> Register:
+        return b.select(capacity > _WORTH_A_HUGE_PAGE, HUGE_PAGE if has_huge_pages else 64, 64)
+
+    def start() -> Register:
+        unit = alignment(block["capacity"])
+        return b.convert("inttoptr", (b.convert("ptrtoint", block["allocation"], I64) + unit - 1) & -unit, PTR)
+
     with b.when(size >= block["capacity"], likely=False):
         b.call("jitnb_PyMem_RawFree", VOID, block["allocation"])
-        block["allocation"], block["capacity"] = b.call("jitnb_PyMem_RawMalloc", PTR, size + 128), size + 1
+        unit = alignment(size + 1)
+        block["allocation"], block["capacity"] = b.call("jitnb_PyMem_RawMalloc", PTR, size + 2 * unit), size + 1
         with b.when(b.compare("eq", block["allocation"], 0)):
             block["capacity"], context["failure"] = 0, OUT_OF_MEMORY
             b.leave(_null(b))
-    b.leave(b.convert("inttoptr", (b.convert("ptrtoint", block["allocation"], I64) + 63) & -64, PTR))
+        if has_huge_pages:
+            with b.when(unit > 64):
+                b.call("jitnb_madvise", I32, start(), (size + unit) & -unit, b.constant(_MADV_HUGEPAGE, I32))
+    b.leave(start())
 
 
 def _free_blocks(b: IrBuilder, workspace: Fields, above: int) -> None:
