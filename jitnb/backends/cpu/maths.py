@@ -33,6 +33,13 @@ def exp(x: Register) -> Register:
     return x.builder.select(x < _exp_range(x)[0], 0.0, _scaled(near_one, n, biased))
 
 
+def exp_of_negative(x: Register) -> Register:
+    """Half the work of `exp`, for a softmax. `x` is not above 0, and most results that would be subnormal are 0."""
+    x = x.builder.maximum(-_FORMATS[x.type.bits].bias * math.log(2), x)
+    _, biased, r = _split_exponent(x)
+    return _horner(r, (1.0, 1.0, *polynomials.EXP[x.type.bits])) * _power_of_two(_to_bits(biased), x.type)
+
+
 def expm1(x: Register) -> Register:
     b, form = x.builder, _FORMATS[x.type.bits]
     _, biased, r = _split_exponent(b.maximum(-40.0, b.minimum((form.bias + 1.25) * math.log(2), x)))

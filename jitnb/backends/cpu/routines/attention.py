@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from jitnb.backends.cpu import tuning
 from jitnb.backends.cpu.builder import Integer, Register
@@ -98,17 +99,19 @@ class _Heads:
         A head's rows are short and far apart, so no processor sees them coming.
         """
         b, (batch, head, query, queries), chain = self.b, place, None
-        is_last = query + queries >= self.queries
-        wraps = is_last & (head + 1 >= self.heads)
-        batch, head = batch + choose(wraps, 1, 0), choose(wraps, 0, head + choose(is_last, 1, 0))
+        is_last, wraps = query + queries >= self.queries, head + 1 >= self.heads
+        following = batch + choose(wraps, 1, 0), choose(wraps, 0, head + 1)
         keys = b.minimum(self.keys, tuning.KEY_BLOCK)
         advances = 2 * stretches_in(b, self.element, (keys, self.panel, self.features))
         for view in of_queries:
-            rows = matrix_of(b, view, batch, head).at(choose(is_last, 0, query + queries))
-            chain = lookahead.aim(b, rows, queries, self.features, advances, chain)
+            rows = matrix_of(b, view, *map(partial(choose, is_last), following, (batch, head)))
+            chain = lookahead.aim(
+                b, rows.at(choose(is_last, 0, query + queries)), queries, self.features, advances, chain
+            )
+        share = ceil_div(keys, ceil_div(self.queries, self.panel))  # one panel has too few advances for them all
         for view in (self.step.key, self.step.value):
-            rows = matrix_of(b, view, batch, head // self.group)
-            chain = lookahead.aim(b, rows, choose(is_last, keys, 0), self.features, advances, chain)
+            rows = matrix_of(b, view, following[0], following[1] // self.group).at(query // self.panel * share)
+            chain = lookahead.aim(b, rows, share, self.features, advances, chain)
         return chain
 
     @contextmanager
@@ -157,7 +160,7 @@ def emit_attention(b: StepBuilder, step: Attention) -> None:
         fill(b, heads.dense(sums), 1, panel)
         totals, weights = Matrix(total_memory, element, features), heads.dense(memory[0]).transposed
         place = batch, head, query, queries
-        ahead = heads.aim_past(place, [step.query])
+        ahead = heads.aim_past(place, [step.query, step.out])
         with heads.score_blocks(place, query_lanes, memory, ahead) as (key, keys, _, values, scores):
             call_leaf(b, softmax.exponentiate, (heads.layout,), *scores, maxima, sums, factors)
             with b.when(key > 0):

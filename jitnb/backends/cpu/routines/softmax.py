@@ -61,11 +61,11 @@ def exponentiate(b: StepBuilder, layout: ScoreLayout, *parameters: Register) -> 
     with b.loop(0, keys) as key:
         row = b.offset(scores.products, layout.element, key * layout.queries)
         for part, shift, total in zip(parts, shifts, totals):
-            weight = maths.exp(b.load(vector, row, part) - shift)
+            weight = maths.exp_of_negative(b.load(vector, row, part) - shift)
             b.store(rounded(weight, layout.half), row, part)
             total.value += weight
     for part, maximum, shift, total in zip(parts, highest, shifts, totals):
-        factor = maths.exp(b.load(vector, maxima, part) - shift)
+        factor = maths.exp_of_negative(b.load(vector, maxima, part) - shift)
         b.store(factor, factors, part)
         b.store(maximum.value, maxima, part)
         b.store(b.fma(b.load(vector, sums, part), factor, total.value), sums, part)
