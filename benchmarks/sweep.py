@@ -57,7 +57,7 @@ def flags(*shape):
 def nucleus(logits):
     ranked, order = logits.sort(descending=True)
     is_dropped = ranked.softmax(-1).cumsum(-1) > 0.9
-    return logits.masked_fill(is_dropped.scatter(1, order, is_dropped), -100)
+    return logits.masked_fill(is_dropped.scatter(1, order, is_dropped), -100).logsumexp(-1)
 
 
 def standardise(x):
@@ -104,12 +104,15 @@ PROGRAMS = {
     "transpose, bfloat16": Program(lambda x: x.T.contiguous(), [typed(torch.bfloat16, 701, 1013)]),
     "split heads": Program(lambda x: x.transpose(1, 2).contiguous(), [(7, 197, 6, 52)]),
     "copy": Program(torch.clone, [(500009,)]),
-    "zeros": Program(torch.zeros_like, [(500009,)]),
+    "ones": Program(torch.ones_like, [(500009,)]),
     "roll": Program(lambda x: x.roll((3, -5), (1, 2)), [(7, 57, 59, 23)], trains=True),
     "zero padding": Program(lambda x: F.pad(x, (1, 2, 1, 2)), [(5, 43, 45, 47)], trains=True),
     "edge padding": Program(lambda x: F.pad(x, (2, 2, 2, 2), "replicate"), [(5, 43, 27, 29)], trains=True),
     "circular padding": Program(lambda x: F.pad(x, (1, 1, 1, 1), "circular"), [(5, 13, 91, 93)], trains=True),
     "reflection, trained": Program(lambda x: F.pad(x, (1, 1, 1, 1), "reflect"), [(5, 33, 61, 63)], trains=True),
+    "padding, bytes": Program(lambda x: F.pad(x, (4, 4, 4, 4)), [whole(256, 129, 3, 32, 32, dtype=torch.uint8)]),
+    "padding, bfloat16": Program(lambda x: F.pad(x, (1, 1, 1, 1)), [typed(torch.bfloat16, 5, 43, 45, 47)]),
+    "diagonal matrices": Program(torch.diag_embed, [(301, 43)]),
     "differences": Program(torch.diff, [(701, 1013)], trains=True),
     "masked fill": Program(lambda x, m: x.masked_fill(m, 0), [(701, 1013), flags(701, 1013)], trains=True),
     "outer product": Program(torch.outer, [(701,), (1013,)], trains=True),
@@ -127,7 +130,7 @@ PROGRAMS = {
     "sum of integers": Program(lambda x: x.sum(1), [whole(99, 701, 1013)]),
     "largest integer": Program(torch.max, [whole(10**6, 500009)]),
     "count of flags": Program(torch.sum, [flags(2000003)]),
-    "all, columns": Program(lambda x: x.all(0), [flags(1409, 2027)]),
+    "all, columns": Program(lambda x: ~x.all(0), [flags(1409, 2027)]),
     "to bfloat16": Program(lambda x: x.bfloat16(), [(700001,)]),
     "add, float16": Program(torch.add, [typed(torch.float16, 700001), typed(torch.float16, 700001)]),
     "add, bfloat16": Program(torch.add, [typed(torch.bfloat16, 700001), typed(torch.bfloat16, 700001)]),
@@ -143,7 +146,7 @@ PROGRAMS = {
     # Joining
     "cat of 2": Program(lambda x, y: torch.cat([x, y], 1), [(2003, 151), (2003, 77)]),
     "cat of 30": Program(lambda xs: torch.cat(xs, 1), [many(30, 503, 19)]),
-    "cat of 200": Program(torch.cat, [many(200, 7, 33)]),
+    "cat of 200": Program(torch.cat, [many(200, 7, 33)], is_one_graph=False),
     "cat of 1,000": Program(lambda xs: torch.cat(xs), [many(1000, 7, 33)], is_one_graph=False),
     "stack of 1,000": Program(lambda xs: torch.stack(xs).mean(0), [many(1000, 75)], is_one_graph=False),
     "stack of 3, innermost": Program(lambda xs: torch.stack(xs, -1), [many(3, 401, 403)]),
@@ -154,6 +157,7 @@ PROGRAMS = {
     "sum": Program(torch.sum, [(1500007,)]),
     "sum of short rows": Program(lambda x: x.sum(1), [(100003, 9)]),
     "sum of few columns": Program(lambda x: x.sum(0), [(200003, 5)]),
+    "sum of 33 columns": Program(lambda x: x.sum(0), [(19001, 33)]),
     "sum of many columns": Program(lambda x: x.sum(0), [(37, 30011)]),
     "sum of the middle": Program(lambda x: x.sum(1), [(53, 301, 67)]),
     "sum of a square's columns": Program(lambda x: x.sum(0), [(1021, 1031)]),
@@ -185,12 +189,14 @@ PROGRAMS = {
     "layer norm": Program(lambda x, w: F.layer_norm(x, (77,), w, w), [(7001, 77), (77,)], trains=True),
     "group norm": Program(lambda x, w: F.group_norm(x, 5, w, w), [(7, 35, 43, 47), (35,)], trains=True),
     "group norm, forward": Program(lambda x, w: F.group_norm(x, 5, w, w), [(7, 35, 43, 47), (35,)]),
+    "group norm, small images": Program(lambda x, w: F.group_norm(x, 32, w, w), [(17, 256, 7, 7), (256,)], trains=True),
     "instance norm": Program(F.instance_norm, [(7, 35, 43, 47)], trains=True),
     "layer norm, forward": Program(lambda x, w: F.layer_norm(x, (771,), w, w), [(701, 771), (771,)]),
     "batch norm": Program(lambda x, w: F.batch_norm(x, None, None, w, w, True), [(3001, 203), (203,)], trains=True),
     "running sum": Program(lambda x: x.cumsum(0), [(701, 1013)]),
     "running sum of rows": Program(lambda x: x.cumsum(1), [(701, 1013)], trains=True),
     "running sum of one row": Program(lambda x: x.cumsum(1), [(1, 50257)]),
+    "running sum of short rows": Program(lambda x: x.cumsum(1), [(50011, 7)]),
     "running count": Program(lambda x: x.cumsum(1), [flags(701, 513)]),
     "running maximum": Program(lambda x: x.cummax(1).values, [(301, 1013)]),
     "nbody": Program(nbody, [(769, 3), (769,)]),
@@ -240,6 +246,9 @@ PROGRAMS = {
     "bilinear": Program(lambda x: F.interpolate(x, (211, 307), mode="bilinear"), [(3, 3, 97, 101)], trains=True),
     "patches": Program(lambda x: F.unfold(x, 3, padding=1), [(3, 13, 41, 43)]),
     "max pool, channels last": Program(lambda x: F.max_pool2d(x, 2), [channels_last(5, 23, 75, 77)], trains=True),
+    "overlapping pool, channels last": Program(
+        lambda x: F.max_pool2d(x, 3, 2, 1), [channels_last(5, 64, 45, 47)], trains=True
+    ),
     "max pool, 1-d": Program(lambda x: F.max_pool1d(x, 3), [(17, 23, 1013)]),
     "wide average pool": Program(lambda x: F.avg_pool2d(x, 5, 1, 2), [(5, 13, 45, 47)], trains=True),
     "bilinear, shrinking": Program(lambda x: F.interpolate(x, (97, 101), mode="bilinear"), [(3, 3, 411, 407)]),

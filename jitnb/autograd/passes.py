@@ -93,6 +93,8 @@ def needed_inputs(ctx: FunctionCtx) -> tuple[bool, ...]:
 def leaves_work(savers: frozenset[Saver], ctx: FunctionCtx, tangents: Tangents) -> bool:
     """Whether eager would keep saved tensors for a later pass to other inputs. Mostly one input settles it."""
     edges, free = ctx.next_functions, _sharing(savers, None)
+    if not savers or (len(edges) == 1 and all(tangent is not None for tangent in tangents)):
+        return False  # a sole input is wanted, or this would not run; and asking about a leaf is slow
     for index, (target, _) in enumerate(edges):
         if free >> index & 1 and will_run(target) and not (free := free & ~_sharing(savers, index)):
             return False

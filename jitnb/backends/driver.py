@@ -47,6 +47,7 @@ def generate_driver(
     launchers: Mapping[int, Callable[..., object]],
     device_clocks: Mapping[LibraryCall, DeviceClock | None],
     name: str,
+    takes_addresses: bool,
 ) -> Driver:
     """`launchers` has the launch function of each run, by its position in `stages`."""
     writer = _DriverWriter(program, stages)
@@ -58,7 +59,7 @@ def generate_driver(
         for position in positions:
             stage = stages[position]
             if isinstance(stage, Run):
-                writer.launch(stage, launchers[position])
+                writer.launch(stage, launchers[position], takes_addresses)
             else:
                 clocks[stage] = writer.call(stage, device_clocks[stage])
             if dead := [b.name for b in _buffers_of(stage) if last_use[b] == position and b not in kept]:
@@ -133,13 +134,12 @@ class _DriverWriter(FunctionWriter):
         self.lines[:0] = [f"[{', '.join(self.parameters)}] = _inputs", "_inputs.clear()"]
         return self.source(name, ["_inputs"])
 
-    def launch(self, run: Run, launcher: Callable[..., object]) -> None:
+    def launch(self, run: Run, launcher: Callable[..., object], takes_addresses: bool) -> None:
         for buffer in run.tensors:
             if buffer not in self.defined:
                 self._allocate(buffer)
-        arguments = [self._memory(buffer) for buffer in run.tensors] + [
-            self._size(s) for s in run.integers + run.floats
-        ]
+        arguments = [buffer.name if takes_addresses else self._memory(buffer) for buffer in run.tensors]
+        arguments += map(self._size, run.integers + run.floats)
         steps = ", ".join(step.name for step in run.steps)
         self.line(f"{self._constant(launcher, 'run')}({', '.join(arguments)})  # {steps}")
 

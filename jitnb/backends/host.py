@@ -43,7 +43,7 @@ def compile_aten(
             if (function := target.function_for(call)) is not call.function:
                 replaced[id(function)] = replace(call)
             call.function, clocks[call] = function, target.clock_for(call)
-        driver = generate_driver(program, stages, launchers, clocks, phase)
+        driver = generate_driver(program, stages, launchers, clocks, phase, target.takes_addresses)
     kernels: list[tuple[KernelRecord, StoredStep | None]] = []
     stored_runs = {}
     for position, stage in enumerate(stages):

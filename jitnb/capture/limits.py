@@ -7,7 +7,7 @@ CALLS_PER_OPERATOR = 500  # and so many more for each tensor operator that they 
 ITEMS_READ = 5_000  # a call that needs all of a longer container runs natively
 OBJECTS_SEARCHED = 200  # for a finalizer, among all that a dropped value holds
 OPERATORS_PER_GRAPH = 20_000
-OPERANDS = 256  # tensors from outside in one list. Each costs a millisecond to trace, and guards on every call
+OPERANDS = 64  # tensors from outside in one list. Each costs a millisecond to trace, and guards on every call
 DRAWS = 16  # from Python's `random`, in one segment
 
 UNROLLED_OPERATORS = 2_000  # of one loop, over all its passes

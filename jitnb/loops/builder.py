@@ -202,9 +202,14 @@ class Builder:
             self.emit(ir.Kernel(axes, (), (), (condition.value,)))
 
     def scatter(
-        self, view: ir.BufferView, indices: Sequence[ir.Index], source: Formula, mask: Formula | None, add: bool
+        self, view: ir.BufferView, indices: Sequence[ir.Index], source: Formula, mask: Formula | None, reduction: str
     ) -> None:
-        """Write each element of `source` to `view` at `indices`, which are in terms of the source's axes."""
+        """Write each element of `source` to `view` at `indices`, which are in terms of the source's axes.
+
+        It is combined with what is there by `reduction`, or replaces it if that is empty.
+        """
+        if reduction and reduction not in self.target.scatter_reductions:
+            raise Decline
         place = read(view).at(indices)
         assert isinstance(place, ir.Load)
         axes = _live_axes(source.shape)
@@ -212,7 +217,10 @@ class Builder:
         distinct = {index.terms[0][0] for index in indices if len(index.terms) == 1}
         condition = None if mask is None or mask.value is values.TRUE else mask.expand(source.shape).value
         collides = frozenset(axis for axis in axes if axis not in distinct)
-        self.emit(ir.Kernel(axes, (), (ir.Store(view.buffer, place.index, source.value, condition, add, collides),)))
+        store = ir.Store(
+            view.buffer, place.index, source.value, condition, bool(reduction), collides, reduction or "sum"
+        )
+        self.emit(ir.Kernel(axes, (), (store,)))
 
     def offer(self, routine: Routine) -> None:
         """Add a routine to the program, or raise `Decline` if its operator must be a library call."""

@@ -249,6 +249,7 @@ class Store:
     accumulate: bool = False  # add to what is there
     # A scatter: points that differ along these axes may write one element, so they go in order, or atomically.
     collides: frozenset[Axis] = frozenset()
+    reduction: str = "sum"  # how it accumulates: one of the target's `scatter_reductions`
 
     @property
     def operands(self) -> list[Value]:

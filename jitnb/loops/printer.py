@@ -91,7 +91,8 @@ class _KernelPrinter:
     def _store(self, store: ir.Store) -> str:
         condition = f"if {self._value(store.mask)}: " if store.mask else ""
         place = f"{store.buffer.name}[{self._index(store.index)}]"
-        return f"{condition}{place} {'+' * store.accumulate}= {self._value(store.value, bare=True)}"
+        sign = {"sum": "+"}.get(store.reduction, store.reduction) * store.accumulate
+        return f"{condition}{place} {sign}= {self._value(store.value, bare=True)}"
 
     def _say(self, axes: frozenset[ir.Axis], line: str) -> None:
         (self.lines if self.inner.isdisjoint(axes) else self.loop).append(line)

@@ -96,6 +96,8 @@ def devices_of(graph: fx.GraphModule) -> set[torch.device]:
 
 class Target(ABC):
     name: str
+    scatter_reductions: tuple[str, ...] = ("sum",)  # the keys of `REDUCTIONS` by which its stores can accumulate
+    takes_addresses = False  # its launches use only `data_ptr()`, so a complex tensor need not be viewed as a real one
 
     @abstractmethod
     def handles(self, device: torch.device) -> bool:

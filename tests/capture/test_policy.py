@@ -199,9 +199,13 @@ def test_a_checkpoint_recomputes_a_call_that_has_since_been_left_to_python(soon,
 
 @pytest.mark.breaks("limit")
 @pytest.mark.falls_back("limit")
-def test_an_operator_on_hundreds_of_outside_tensors_is_left_to_python(capture):
+@pytest.mark.parametrize(
+    "join",
+    [torch.stack, lambda xs: torch.stack(*[xs]), lambda xs: torch.stack((*xs,)), lambda xs: torch.stack([*xs, xs[0]])],
+)
+def test_an_operator_on_very_many_outside_tensors_is_left_to_python(capture, join):
     def f(samples):
-        return torch.stack(samples).sum(0) * len(samples)
+        return join(samples).sum(0) * len(samples)
 
     samples = list(torch.randn(limits.OPERANDS + 1, 2))
     assert_same(capture(f)(samples), f(samples))

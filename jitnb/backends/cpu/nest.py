@@ -337,7 +337,7 @@ def _perform(work: Pass, points: list[LoopPoint]) -> None:
     store_all(points[0].b, [write for store, write in writes if not store.accumulate])
     for store, write in writes:
         if store.accumulate:
-            points[0].accumulate(write, store.buffer.dtype)
+            points[0].accumulate(write, store)
 
 
 def _first_lane(point: LoopPoint, position: Spread) -> Integer:

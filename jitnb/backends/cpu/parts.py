@@ -75,16 +75,15 @@ class Parts:
     def _split_scatter(self, kernel: ir.Kernel, schedule: Schedule, chunk: ir.Axis) -> None:
         (store,), place = kernel.stores, ir.Axis("place", kernel.stores[0].buffer.length)
         partial, index = self._working(store.buffer.dtype, (chunk, place))
-        zero = values.constant(0, partial.dtype)
-        self._add((chunk, place), (), Pass(stores=[ir.Store(partial, index, zero)]))
+        start = values.constant(values.identity(store.reduction, partial.dtype), partial.dtype)
+        self._add((chunk, place), (), Pass(stores=[ir.Store(partial, index, start)]))
         own = replace(store, buffer=partial, index=indexing.combine([(store.index, 1), (chunk, place.extent)]))
         part = ir.Kernel((chunk, *kernel.axes), (), (own,), kernel.checks)
         self.nests.append((part, replace(schedule, loops=(chunk, *schedule.loops), shared=(chunk,))))
-        total = ir.Reduce("sum", ir.Load(partial, index, None), (chunk,))
-        is_reached = values.apply("ne", total, zero)  # adding 0 would change a -0
-        self._add(
-            (place,), (chunk,), Pass(stores=[ir.Store(store.buffer, indexing.index_of(place), total, is_reached, True)])
-        )
+        total = ir.Reduce(store.reduction, ir.Load(partial, index, None), (chunk,))
+        is_reached = values.apply("ne", total, start)  # adding 0 would change a -0
+        final = replace(store, index=indexing.index_of(place), value=total, mask=is_reached, collides=frozenset())
+        self._add((place,), (chunk,), Pass(stores=[final]))
 
     def _add(self, axes: tuple[ir.Axis, ...], reduction_axes: tuple[ir.Axis, ...], work: Pass) -> None:
         if work.roots:

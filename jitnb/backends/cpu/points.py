@@ -71,9 +71,11 @@ class LoopPoint:
         mask = both(mask, None if is_scalar else self.live)
         return VectorWrite(self.to_memory(value, store.buffer.dtype), self.pointer(store.buffer), spread, mask)
 
-    def accumulate(self, write: VectorWrite, dtype: torch.dtype) -> None:
+    def accumulate(self, write: VectorWrite, store: ir.Store) -> None:
+        dtype = store.buffer.dtype
         old = lanes.load(self.b, STORED_TYPES[dtype], write.pointer, write.spread, write.mask, pure=False)
-        total = primitives.accumulate(self.from_memory(old, dtype), self.from_memory(write.value, dtype), dtype)
+        terms = [self.from_memory(each, dtype) for each in (old, write.value)]
+        total = primitives.accumulate(store.reduction, terms, dtype)
         lanes.store(self.b, *write._replace(value=self.to_memory(total, dtype)))
 
     def check(self, condition: ir.Value) -> None:

@@ -13,7 +13,7 @@ import torch
 from jitnb.backends.cpu import maths
 from jitnb.backends.cpu.builder import BOOL, F16, F32, F64, I16, I32, I64, IrBuilder, Register, Type
 from jitnb.backends.cpu.step import STORED_TYPES
-from jitnb.loops.values import HALVES
+from jitnb.loops.values import HALVES, combiner
 
 _SMALL, _ANCHOR, _ANCHOR_BITS = 1 << 51, 1.5 * 2**52, 0x4338 << 48
 
@@ -50,10 +50,9 @@ def cut_to_bfloat16(x: Register) -> Register:
     return x.builder.convert("trunc", x.builder.convert("bitcast", x, I32) >> 16, I16)
 
 
-def accumulate(old: Register, addend: Register, dtype: torch.dtype) -> Register:
-    if dtype in HALVES:
-        return _narrow(_widen(old, dtype) + _widen(addend, dtype), dtype)
-    return old | addend if dtype == torch.bool else old + addend
+def accumulate(reduction: str, terms: list[Register], dtype: torch.dtype) -> Register:
+    wide = torch.float32 if dtype in HALVES else dtype
+    return _cast(apply(combiner(reduction, wide), [_cast(x, dtype, wide) for x in terms], wide, wide), wide, dtype)
 
 
 def fold_logic(op: str, operands: list[Register]) -> Register | None:

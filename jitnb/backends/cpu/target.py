@@ -36,6 +36,8 @@ _LOADED: dict[SharedCode, tuple[int, Library]] = {}
 
 class CpuTarget(Target):
     name = "cpu"
+    scatter_reductions = ("sum", "max", "min")
+    takes_addresses = True
 
     def __init__(self, options: Options, machine: Processor | None = None) -> None:
         self._machine = machine or host_machine()

@@ -45,7 +45,7 @@ WORTH_SKIPPING = 12  # cost of an arm of `where`, from which a branch around it 
 LARGEST_ARM = 500  # values; searching a larger arm would slow compiling
 WORTH_KEEPING = 6  # cost of a value, from which a later pass reads it back instead of computing it again
 KEPT_BYTES = 256 << 10  # of those values, so that they stay in the L2 cache
-PREFETCHED_ROWS, PREFETCHED_SHARE = 6, 8  # prefetch if so many rows fit L2, and the data exceeds this part of it
+PREFETCHED_ROWS, PREFETCHED_SHARE = 16, 8  # prefetch if so many rows fit L2, and the data exceeds this part of it
 WORTH_PREFETCHING = 6  # size; in a smaller body a prefetch would be a large part of the work
 COLUMNS_AHEAD = 48  # how far to prefetch along each of many rows that are read side by side
 

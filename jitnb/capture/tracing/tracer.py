@@ -21,6 +21,7 @@ import torch
 from jitnb.ambient import close_dual_level
 from jitnb.capture import advice, limits, policy
 from jitnb.capture.breaks import KINDS, Break, Hint, RegionBreak, Restart, native
+from jitnb.capture.bytecode import primitives
 from jitnb.capture.bytecode.instructions import DONE, EMPTY, FUNCTION, Op, content_key
 from jitnb.capture.bytecode.machine import Machine, Raised
 from jitnb.capture.handlers import calls, iteration
@@ -333,13 +334,17 @@ class Tracer(Machine):
         raise self._stop(call, cause)
 
     def _outside_operands(self, function: Traced, args: Sequence[Traced]) -> int:
-        """The length of the outside list of tensors that an operator such as `torch.stack` is given."""
-        items: Any = args[0].real if args and type(args[0]) in (Lazy, Object) else None  # type: ignore[union-attr]
-        if type(items) not in (list, tuple) or not items or not issubclass(type(items[0]), torch.Tensor):
-            return 0
+        """How many tensors from outside an operator such as `torch.stack` is given, in a list or one by one."""
+        if function is primitives.call_spread:
+            function, args = args[1] if args[0] is EMPTY else args[0], _unguarded_items(args[2])
         callee = function.real if type(function) is Lazy else function
-        is_operator = type(callee) is types.BuiltinFunctionType and callee is not len and is_handled(callee)
-        return len(items) if is_operator and not (self.options.fullgraph or self.tool) else 0
+        if type(callee) is not types.BuiltinFunctionType or callee is len or not args:
+            return 0
+        items = _unguarded_items(args[0]) or args
+        if len(items) <= limits.OPERANDS or not is_handled(callee) or self.options.fullgraph or self.tool:
+            return 0
+        reals = (each.real if type(each) is Lazy else each for each in items if not is_tensor(each))
+        return sum(issubclass(type(each), torch.Tensor) for each in reals)
 
     def _cut_loops(self, heads: Sequence[tuple[bytes, int]], cause: Break | None) -> Restart:
         self.lessons = replace(self.lessons, cut_loops={**self.lessons.cut_loops, **dict.fromkeys(heads, cause)})
@@ -509,6 +514,14 @@ def _feeds_a_loop(frames: list[TracedFrame]) -> bool:
         if step.op is Op.APPLY and step.arg[0] is iter and following.op is Op.LOOP:
             return True
     return False
+
+
+def _unguarded_items(value: Any) -> Sequence[Any]:
+    """What a list or tuple holds now, real or traced. Nothing, for any other value."""
+    if type(value) is Object and value.kind is list and value.real is None:
+        return value.items.contents()
+    real = value.real if type(value) is Lazy or type(value) is Object else value
+    return real if type(real) in (list, tuple) else ()
 
 
 def _known(value: Traced) -> Any:

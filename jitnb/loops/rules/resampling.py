@@ -88,7 +88,7 @@ def _collected(x: Formula, dim: int, taps: list[Tap], shape: Shape) -> Formula:
 def _spread(b: Builder, g: Formula, dim: int, taps: list[Tap], shape: Shape, layout: Sequence[int]) -> Formula:
     total = b.copy(scalar(0, g.dtype).expand(shape), dense_strides(shape, layout))
     for tap in taps:
-        b.scatter(total, _at_tap(g.shape, dim, tap), g * tap.weight, tap.counts, add=True)
+        b.scatter(total, _at_tap(g.shape, dim, tap), g * tap.weight, tap.counts, "sum")
     return read(total)
 
 

@@ -10,10 +10,11 @@ import torch
 from jitnb.loops.builder import Builder
 from jitnb.loops.formulas import Decline, Formula, Operand, Scalar, indices_for, read, resized, scalar, where
 from jitnb.loops.ir import Index, Load, Size, all_values
+from jitnb.loops.rules.arithmetic import divide
 from jitnb.loops.rules.gathering import along, elementwise, subscripted
 from jitnb.loops.rules.promotion import number_as
 from jitnb.loops.rules.table import rule
-from jitnb.loops.values import HALVES
+from jitnb.loops.values import HALVES, identity
 
 
 def scattered(
@@ -21,12 +22,17 @@ def scattered(
 ) -> Formula:
     if add and b.dtype in (*HALVES, torch.bool):
         raise Decline  # a kernel does no arithmetic in these types
-    source, home = source.to(b.dtype), base.as_view()
-    if home and any(isinstance(value, Load) and value.buffer is home.buffer for value in all_values([source.value])):
-        source = read(b.copy(source))  # so that it is ready before the base's memory is taken over
+    source = _ready(b, source.to(b.dtype), base)
     result = b.copy(base.expand(b.shape))
-    b.scatter(result, indices, source, mask, add)
+    b.scatter(result, indices, source, mask, "sum" if add else "")
     return read(result)
+
+
+def _ready(b: Builder, source: Formula, base: Formula) -> Formula:
+    """A source that reads the base is stored first, since the base's memory may be taken over."""
+    home = base.as_view()
+    loads = (value for value in all_values([source.value]) if isinstance(value, Load))
+    return read(b.copy(source)) if home and any(load.buffer is home.buffer for load in loads) else source
 
 
 def _source(b: Builder, source: Operand) -> Formula:
@@ -41,6 +47,25 @@ def _scatter(add: bool, b: Builder, x: Formula, dim: int, places: Formula, sourc
 
 rule("scatter.src scatter.value", can_raise=True)(partial(_scatter, False))
 rule("scatter_add.default", can_raise=True)(partial(_scatter, True))
+
+
+@rule("scatter_reduce.two", can_raise=True)
+def scatter_reduce(
+    b: Builder, x: Formula, dim: int, places: Formula, source: Formula, how: str, include_self: bool
+) -> Formula:
+    reduction = {"sum": "sum", "mean": "sum", "amax": "max", "amin": "min"}.get(how)
+    if reduction is None or b.dtype in (*HALVES, torch.bool) or not source.ndim:
+        raise Decline
+    indices, corner = elementwise(b, x, dim, places), Formula(places.shape, source.at(indices_for(places.shape)))
+    everywhere = lambda number: scalar(number, b.dtype).expand(places.shape)
+    corner, result = _ready(b, corner, x), b.copy(x)
+    if not include_self:
+        b.scatter(result, indices, everywhere(identity(reduction, b.dtype)), None, "")
+    b.scatter(result, indices, corner, None, reduction)
+    if how != "mean":
+        return read(result)
+    counts = scattered(b, scalar(int(include_self), b.dtype), indices, everywhere(1), add=True)
+    return divide(b, read(result), where(counts.eq(0), 1, counts), None if b.dtype.is_floating_point else "floor")
 
 
 def _write_slices(

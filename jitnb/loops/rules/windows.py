@@ -133,7 +133,7 @@ def _added_to_winners(rank: int, b: Builder, g: Formula, winners: Formula) -> Fo
     order = [dim for dim in b.natural_order(winners) if dim <= len(planes)]
     total = b.copy(scalar(0, g.dtype).expand((*planes, count)), dense_strides((*planes, count), order))
     place = values.lookup(where((winners >= 0) & (winners < count), winners, 0).value)
-    b.scatter(total, [*indices_for(g.shape)[:-rank], place], g, None, add=True)
+    b.scatter(total, [*indices_for(g.shape)[:-rank], place], g, None, "sum")
     return read(total).reshape(b.shape)
 
 

@@ -135,6 +135,21 @@ def test_a_crowded_scatter_is_cut_into_chunks_and_checks_its_indices_as_it_goes(
             run(x, places.index_fill(0, torch.tensor(20_010), bad))
 
 
+@pytest.mark.parametrize(("dtype", "count"), [(torch.float32, 9001), (torch.float64, 40), (torch.int32, 9001)], ids=str)
+def test_scatters_that_reduce(dtype, count):
+    def function(base, x, places):
+        ways = ("sum", "amax", "amin", "mean")
+        rows = places[:, None].expand_as(x)
+        wide = [base.scatter_reduce(0, rows, x, way, include_self=False) for way in ways]
+        return *wide, *(base[:, 0].scatter_reduce(0, places, x[:, 1], way) for way in ways)
+
+    base, x = (torch.randint(-999, 999, (rows, 11)).to(dtype) for rows in (13, count))
+    x[7, 1] = math.nan if dtype.is_floating_point else 0
+    arguments = base, x, torch.randint(12, (count,))
+    run, eager, _ = compiled(function, *arguments)
+    assert_same_with_strides(run(*arguments), eager(*arguments))
+
+
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.float64], ids=str)
 def test_a_tail_of_any_length_is_stored_whole_and_no_further(dtype):
     function = lambda x, y: torch.cat([x, torch.maximum(x, y)], 1)
