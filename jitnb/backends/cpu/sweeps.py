@@ -36,8 +36,8 @@ def sweep_axis(
         with polled_loop(point, axis, span, 1, schedule) as counter:
             yield point.at(axis, Spread.of(counter))
     elif schedule.stretches:
-        for stretch in schedule.stretches:
-            yield from _sweep_stretch(point, axis, stretch, schedule)
+        for each in schedule.stretches:
+            yield from _sweep_stretch(point, axis, each, schedule)
     elif slow := _slow_divisions(point, axis, divisions):
         with _strips(point, axis, span, schedule.lanes, schedule) as (start, stop):
             for stretch, part in _stretches(point, axis, AxisRange(start, stop), slow):

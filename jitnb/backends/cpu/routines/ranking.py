@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 
 from jitnb.backends.cpu import tuning
 from jitnb.backends.cpu.builder import BOOL, I32, I64, VOID, Integer, Register, Type
-from jitnb.backends.cpu.lanes import both
 from jitnb.backends.cpu.routines.operands import Scratch, call_leaf, element_of
 from jitnb.backends.cpu.routines.rows import vectors_of
 from jitnb.backends.cpu.step import StepBuilder
@@ -110,11 +109,11 @@ def _pick_unless_tied(b: StepBuilder, key: Type, *parameters: Register) -> None:
         smallest, copies = b.variable(largest, wide), b.variable(0)
         for first, mask in vectors_of(b, length, wide.lanes):
             keys = b.load(wide, source, first, mask)
-            is_left = both((keys > least.value) | b.compare("eq", found.value, 0), mask)
+            is_left = ((keys > least.value) | b.compare("eq", found.value, 0)) & (mask is None or mask)
             smallest.value = b.minimum(b.select(is_left, keys, largest), smallest.value)
         least.value, place = b.fold(smallest.value, b.minimum), b.variable(0)
         for first, mask in vectors_of(b, length, wide.lanes):
-            matches = _bits(both(b.compare("eq", b.load(wide, source, first, mask), least.value), mask))
+            matches = _bits(b.compare("eq", b.load(wide, source, first, mask), least.value) & (mask is None or mask))
             copies.value += b.intrinsic("ctpop", matches)
             place.value = b.select(matches > 0, first + _lowest(matches), place.value)
         until(copies.value > 1)

@@ -31,8 +31,8 @@ def emit_scan(b: StepBuilder, step: Scan) -> None:
     format, is_threaded = matrix_of(b, step.out).format, batches * rows * columns >= tuning.THREADED_COPY
     if b.hint(step.out.shape[2]) < _LANES // 2:
         size, chains = round_up(ceil_div(tuning.THREADED_COPY, rows), _CHAINS), batches * columns
-        count = min(b.hint(step.out.shape[0] * step.out.shape[2]), _CHAINS) or 1
-        settings = format, step.op, count, is_constant(columns, 1)
+        at_once = min(b.hint(step.out.shape[0] * step.out.shape[2]), _CHAINS) or 1
+        settings = format, step.op, at_once, is_constant(columns, 1)
         with each_block(b, chains, size, is_threaded) as (first, count, _):
             places = b.pointer(step.source), b.pointer(step.out)
             call_leaf(b, _scan_chains, settings, *places, rows, columns, first, first + count)
