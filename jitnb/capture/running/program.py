@@ -222,9 +222,8 @@ class CapturedProgram:
                     return Jump(point, state)
                 if self._is_a_short_prompt(point, state):
                     self.unit.eager_runs += 1
-                    return Jump(
-                        Natively(Handover(EagerRun(self.unit), self.regions and self.regions.slow_layers)), state
-                    )
+                    layers = self.regions.slow_layers if self.regions else None
+                    return Jump(Natively(Handover(EagerRun(self.unit), layers)), state)
                 segment = call_with_room(_detached, partial(self._segment_for, point), state)
         except GraphBreakError as error:
             return Jump(THROW, (error.with_traceback(None),))
