@@ -10,7 +10,7 @@ from typing import Any
 from jitnb.autograd import Compilers, compile_with_autograd
 from jitnb.autograd.pipeline import Assembled
 from jitnb.backends import registry
-from jitnb.backends.cpu.runtime import load_recall, release_memory
+from jitnb.backends.cpu import runtime
 from jitnb.backends.many import run_for_many
 from jitnb.caching import compile_cached, is_cacheable
 from jitnb.capture import Compiler
@@ -64,7 +64,7 @@ def _compile_fully(captured: CapturedGraph, options: Options, record: GraphRecor
 
 JOURNAL = Journal()
 COMPILER = Compiler(
-    compile_graph, JOURNAL, step_optimizer=FusedSteps(compile_for_many, registry.why_no_kernels), recall=load_recall
+    compile_graph, JOURNAL, step_optimizer=FusedSteps(compile_for_many, registry.why_no_kernels), runtime=runtime
 )
 
 
@@ -125,7 +125,7 @@ def reset() -> None:
     """Forget all compiled code and the journal. The disk cache stays."""
     COMPILER.reset()
     JOURNAL.clear()
-    release_memory()
+    runtime.release_memory()
 
 
 @contextmanager

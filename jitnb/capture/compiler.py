@@ -21,9 +21,9 @@ from jitnb.capture.running.checkpointed import run_under_hooks
 from jitnb.capture.running.jumps import MISS, Jump, follow
 from jitnb.capture.running.misses import nearest_miss
 from jitnb.capture.running.points import OptimizerSteps
+from jitnb.capture.running.postponing import Runtime
 from jitnb.capture.running.program import CapturedProgram
 from jitnb.capture.running.regions import Regions
-from jitnb.capture.running.seals import Recall
 from jitnb.capture.tracing.tools import Tool
 from jitnb.capture.tracing.tracer import Tracer
 from jitnb.capture.twins import is_twin, original_of, twin_of
@@ -50,12 +50,12 @@ class Compiler:
         journal: Journal,
         step_optimizer: OptimizerSteps | None = None,
         tool: Tool | None = None,
-        recall: Callable[[], Recall] | None = None,
+        runtime: Runtime | None = None,
     ) -> None:
         self._compile_graph = compile_graph
         self._journal = journal
         self._tool = tool
-        self._recall = recall
+        self._runtime = runtime
         self._step_optimizer = step_optimizer
         self._by_identity: dict[Any, CapturedProgram] = {}  # the most recently used comes last
         self._programs: weakref.WeakSet[CapturedProgram] = weakref.WeakSet()
@@ -115,7 +115,7 @@ class Compiler:
             program = CapturedProgram(unit, options, self._journal, self._compile_graph, self._step_optimizer, watch)
             if isinstance(target, nn.Module):
                 program.subject = "self"
-            program.regions, program.tool, program.recall = Regions(program), self._tool, self._recall
+            program.regions, program.tool, program.runtime = Regions(program), self._tool, self._runtime
             self._programs.add(program)
         if origin.file != program.unit.origin.file:  # its cell has been edited
             restart(program.unit)

@@ -22,6 +22,7 @@ OPERATORS_LEFT_AT_A_BOUNDARY = 2  # or after so few if the report will show no b
 REPEATED_BLOCKS = 3  # so many modules of one class in a loop share their compiled code, if each does at least
 MULTIPLICATIONS_WORTH_A_REGION = 150_000_000
 MULTIPLICATIONS_PER_READ = 24  # that could be done in the time that a weight takes to come from memory
+BYTES_POSTPONED = 8 << 20  # of regions' results, while their kernels wait (`running/postponing.py`)
 DEEP_MODEL = 8  # blocks. One of so many adds little to the peak memory, and they share their code at any size,
 TENSORS_OF_A_BLOCK = 6  # if each has so many parameters, and so is more than a layer or two
 WEIGHTS_OF_A_LARGE_MODEL = 20_000_000  # which is not compiled for a prompt,

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from types import MappingProxyType
+from types import BuiltinFunctionType, FunctionType, MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -225,6 +225,14 @@ def make_launch(run: Run, steps: Sequence[NativeStep], code: object) -> tuple[Ca
 def _read_clock(clocks: Any, step: int, repeats: list[Clock]) -> tuple[int, float]:
     own = clocks[2 * step], load_runtime().seconds(clocks[2 * step + 1])
     return functools.reduce(lambda a, b: (a[0] + b[0], a[1] + b[1]), (clock() for clock in repeats), own)
+
+
+def with_launches_given_to(driver: Any, take: Callable[..., None]) -> Any:
+    """A copy of a driver that calls `take(launch, *arguments)` in place of each launch. None for any other callable."""
+    scope = driver.__globals__ if type(driver) is FunctionType else {}
+    is_launch = lambda each: type(each) is BuiltinFunctionType and type(each.__self__) is _Owner
+    diverted = {name: functools.partial(take, each) for name, each in scope.items() if is_launch(each)}
+    return FunctionType(driver.__code__, scope | diverted) if diverted else None
 
 
 def launch_for_rows(launch: object, order: RowOrder) -> RunForMany | None:

@@ -38,9 +38,9 @@ from jitnb.capture.running.lookout import Lookout, tokens_of_prompt
 from jitnb.capture.running.misses import Miss, explain, nearest_miss, outcome_of
 from jitnb.capture.running.payoff import Ledger, Resting, work_of
 from jitnb.capture.running.points import LoopHead, NativeCall, OptimizerSteps, Point, Redo
+from jitnb.capture.running.postponing import Runtime, postponed
 from jitnb.capture.running.recursion import room_to_compile
 from jitnb.capture.running.relocation import relocate
-from jitnb.capture.running.seals import Recall
 from jitnb.capture.running.segments import Draft, Segment
 from jitnb.capture.running.uncompiled import Interpretation, Natively, charged_as_eager, unwind
 from jitnb.capture.tracing.frames import (
@@ -101,7 +101,7 @@ class CapturedProgram:
         self.eagerly = Natively(Handover(EagerRun(unit), None))
         self.name = unit.name
         self.tool: Tool | None = None
-        self.recall: Callable[[], Recall] | None = None  # loads the native code that checks a seal
+        self.runtime: Runtime | None = None
         self.is_repeated = False  # whether it is a block that a deep model calls once for each layer
         self.has_parameters = False  # whether any of its graphs takes a model's
         self.regions: Regions | None = None  # without them, every region is inlined
@@ -409,7 +409,11 @@ class CapturedProgram:
             links["uncompiled"] = UnderCheckpoint(point, record.graph)
         if point.reached_by and not point.reached_by.is_boundary:
             links["point"] = point
-        recall = self.root.recall if record.graph and record.graph.backend in ("auto", "cpu") else None
+        runtime = self.root.runtime if record.graph and record.graph.backend in ("auto", "cpu") else None
+        is_among_regions = self.root is not self or (point.reached_by and point.reached_by.kind == "region")
+        if runtime and record.graph and is_among_regions:
+            links["postponed"] = postponed(links["graph"], draft.recording, record.graph, runtime)
+        recall = runtime.load_recall if runtime else None
         segment = draft.finish(record, partial(self.follow_code, point, record), recall, **links)
         for region in draft.tracer.inlined_regions:
             self.unit.add_region(replace(region, variant=record))

@@ -18,7 +18,8 @@ from jitnb.capture import limits
 from jitnb.capture.breaks import RegionBreak
 from jitnb.capture.handlers.regions import parameters_of
 from jitnb.capture.markers import RegionSettings
-from jitnb.capture.running.jumps import MISS, Jump, follow
+from jitnb.capture.running import postponing
+from jitnb.capture.running.jumps import MISS, Jump, follow, interrupted
 from jitnb.capture.running.misses import Miss, explain
 from jitnb.capture.running.native import unspread
 from jitnb.capture.running.points import NativeCall, Point
@@ -83,6 +84,11 @@ class Body(CapturedProgram):
         self.site: _CallSite | None = None  # the one that is compiling
         self.versions_by_call: Counter[int] = Counter()  # how many each call of the compiled function has added
         self.last_call = 0  # of the compiled function, in which this ran
+        self.latest: dict[_CallSite, Segment] = {}  # since layers of two kinds may take turns
+
+    def renew(self) -> None:
+        super().renew()
+        self.latest.clear()
 
     def admits(self, point: Point, miss: Miss | None) -> bool:
         if point is not self.entry or self.site is None:
@@ -155,18 +161,40 @@ class _CallSite:
         self.why_not_reused = ""
         self.body = None if self.settings.reuse_hash_fn else regions.body(self, None)
 
-    def run(self, callee: object, args: Sequence[object], kwargs: dict[str, object], state: tuple[object, ...]) -> Any:
-        """A region that is one segment runs none of the user's code, and so needs no frame for its caller."""
+    def run(self, *call: Any) -> Any:
+        """Go on from region to region for as long as their kernels can be postponed."""
+        jump: Any = Jump(self, call)
+        try:
+            while type(jump) is Jump and type(jump.target) is _CallSite:
+                jump = jump.target.enter(*jump.state)
+                between = jump.target.segments if type(jump.target) is Point and postponing.may_go_on() else ()
+                if not between or between[0].postponing is None:
+                    break
+                if (result := between[0].run(*jump.state, *between[0].postponing)) is MISS:
+                    break
+                jump = result
+        except BaseException as error:
+            postponing.catch_up()
+            if isinstance(error, Exception):
+                raise
+            return interrupted(jump, error)
+        late = postponing.catch_up()
+        return interrupted(jump, late) if late else jump
+
+    def enter(self, callee: object, args: Sequence[object], kwargs: dict[str, object], state: tuple[Any, ...]) -> Jump:
+        """Try the segment that served here last. It runs none of the user's code, and needs no frame for its caller."""
         call, body = self.call, self.body
-        if body and self.has_run and not self.settings.verify_reuse_hash and body.entry.segments:
+        if body and (segment := body.latest.get(self)) and segment in body.entry.segments:
+            if segment.postponing is None and postponing.is_behind():
+                return Jump(self, (callee, args, kwargs, state))
             function, positional, keywords = unspread(callee, args, kwargs)
-            result = body.entry.run(function, tuple(positional), dict(keywords))
+            result = segment.run(function, tuple(positional), dict(keywords), *segment.postponing or ())
             if type(result) is not Jump:
                 call.after.reached_by, call.variant.last_call = call.record, body.unit.calls
                 return Jump(call.after, (*state, result))
             if result is not MISS:
                 callee, args, kwargs = result, (), {}
-        return call.run(callee, args, kwargs, state)
+        return Jump(call, (callee, args, kwargs, state))
 
     def _run_slowly(self, callee: object, args: Sequence[object], kwargs: dict[str, object]) -> Any:
         """`callee` is a jump if the region has begun already."""
@@ -178,6 +206,8 @@ class _CallSite:
         if isinstance(callee, nn.Module):
             body.subject = "self"
         result = follow(callee if type(callee) is Jump else Jump(body.entry, state))
+        if body.entry.segments and type(callee) is not Jump and not self.settings.verify_reuse_hash:
+            body.latest[self] = body.entry.segments[0]
         if not self.has_run or self.why_not_reused:
             reason = self.why_not_reused or "its guards hold for this call"
             place = self.call.record.origin, self.call.variant, self.module

@@ -46,6 +46,9 @@ class Segment:
         namespace.update(has_moved=self._moves, follow_moves=self._follow_moves)
         exec(compile(record.source, f"{__file__}:segment", "exec"), namespace)
         self.run: Callable[..., Any] = namespace["segment"]
+        # The further arguments with which `run` reads no tensor's values, if there are any. See `postponing.py`.
+        graph = namespace.get("postponed")
+        self.postponing = (graph,) if graph else None if record.graph else ()
 
     def _adopt(self, name: str, code: CodeType) -> bool:
         """Accept a function that has been defined again with the same content, and expect it from now on."""
@@ -127,7 +130,7 @@ class Draft:
     def finish(
         self, record: VariantRecord, moved: Callable[..., None], recall: Callable[[], Recall] | None, **links: object
     ) -> Segment:
-        """`links` are the globals `graph`, `redo`, `uncompiled`, `point`, and `next_point` or `call_natively`."""
+        """`links` are globals: `graph`, `postponed`, `redo`, `uncompiled`, `point`, `next_point`, `call_natively`."""
         names, recorder, inputs = self.names, self.tracer.recorder, self.tracer.outside.inputs
         spell = lambda key: names.of(inputs[key].source)
         guards = recorder.guards(spell, names.bind)
@@ -158,6 +161,7 @@ class Draft:
             f"{name} = {recorder.source(each, spell, names.bind)}" for name, each in self.rebuilder.symbols.items()
         ]
         body += [*self.rebuilder.lines, *self.effects, self.last_line]
+        live += ["graph"] * bool(links.get("postponed"))
         write, lines = partial(_source, live, before, body), [each.line for each in checks]
         if recall and words.ARE_KNOWN and len(checks) >= limits.CHECKS_WORTH_A_SEAL:
             links["sealer"] = Sealer(live, checks, write, names.namespace, recall)
@@ -178,7 +182,8 @@ class Draft:
 
 def _source(parameters: list[str], before: list[str], after: list[str], opening: list[str], checks: list[str]) -> str:
     guarded = ["try:", *[f"    {line}" for line in checks or ["pass"]], "except Exception:", "    return MISS"]
-    return "\n    ".join([f"def segment({', '.join(parameters)}):", *opening, *before, *guarded, *after]) + "\n"
+    signature = ", ".join(parameters).replace("graph", "graph=graph")
+    return "\n    ".join([f"def segment({signature}):", *opening, *before, *guarded, *after]) + "\n"
 
 
 def _check_of(step: Source | Guard, names: Names, written: set[Source | None]) -> Check:

@@ -1,0 +1,83 @@
+"""Holds back the kernels of consecutive region calls, so that the Python between them runs in one stretch.
+
+A layer of a language model streams megabytes of weights through the processor's caches. The guards of the next layer
+would then wait for memory at every step, and take five times as long. So a graph that can be *postponed* only allocates
+its results, and its launch waits in a queue. No segment reads a tensor's values outside its graph, and the queue is
+emptied before any other code runs.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+from jitnb.capture import limits
+from jitnb.capture.running.seals import Recall
+from jitnb.errors import is_from_signal_handler
+from jitnb.journal.graphs import GraphRecord
+from jitnb.recording import Recording
+
+Graph = Callable[..., tuple[object, ...]]
+
+
+class Runtime(Protocol):
+    """What segments ask of the CPU back end."""
+
+    def load_recall(self) -> Recall: ...
+
+    def with_launches_given_to(self, graph: Graph, take: Callable[..., None]) -> Graph | None: ...
+
+
+class _Queue(threading.local):
+    def __init__(self) -> None:
+        self.launches: deque[Callable[[], None]] = deque()
+        self.bytes = 0  # of their results. Their inputs stay alive meanwhile, such as the cache that they replace
+
+
+_queue = _Queue()
+
+
+def postponed(graph: Graph, recording: Recording, record: GraphRecord, runtime: Runtime) -> Graph | None:
+    """None unless the graph is one launch that can neither fail on its data nor change anything but its results."""
+    is_pure = not (recording.can_raise or recording.written or recording.draws_random)
+    if not is_pure or any(kernel.kind != "generated" for kernel in record.kernels):
+        return None
+    allocate = runtime.with_launches_given_to(graph, lambda *call: _queue.launches.append(partial(*call)))
+    if allocate is None:
+        return None
+
+    def run(*inputs: object) -> tuple[object, ...]:
+        results = allocate(*inputs)
+        _queue.bytes += sum([getattr(each, "nbytes", 0) for each in results])
+        return results
+
+    return run
+
+
+def is_behind() -> bool:
+    return bool(_queue.launches)
+
+
+def may_go_on() -> bool:
+    return is_behind() and _queue.bytes < limits.BYTES_POSTPONED
+
+
+def catch_up() -> BaseException | None:
+    """Run all the launches that wait. Gives an interrupt that came meanwhile, or a failure to find working memory.
+
+    The results have been handed out already, so a launch that is interrupted starts again.
+    """
+    launches, _queue.bytes, first = _queue.launches, 0, None
+    while True:
+        try:
+            while launches:
+                launches[0]()
+                launches.popleft()
+            return first
+        except BaseException as error:
+            first = first or error
+            if isinstance(error, Exception) and not is_from_signal_handler(error):
+                launches.clear()
