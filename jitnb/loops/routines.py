@@ -143,6 +143,18 @@ class Scan(Routine):
 
 
 @dataclass(eq=False)
+class Recurrence(Routine):
+    """A recurrent layer's loop over time, for any sizes. It is part of a library call, and no step of a program."""
+
+    cell: str  # the name of torch's function
+    gates: int
+    is_backward: bool
+    sizes: BufferView  # int64: the steps, batch, hidden units and input features, and whether to keep each step's gates
+    tensors: tuple[BufferView, ...]  # as the target's code for it describes them
+    written = ()
+
+
+@dataclass(eq=False)
 class Ranking(Routine):
     """The places of each row's smallest keys. Equal keys come in the order that eager's `sort` or `topk` gives them."""
 

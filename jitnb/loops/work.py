@@ -51,5 +51,5 @@ def flops(step: Step, hints: Hints) -> int:
             return (2 if step.is_causal else 4) * _count((*step.query.shape, step.key.shape[2]), hints)
         case routines.AttentionGradient():
             return flops(step.forward, hints) * 5 // 2
-    assert isinstance(step, LibraryCall)
+    assert isinstance(step, LibraryCall | routines.Recurrence)
     return 0

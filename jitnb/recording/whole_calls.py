@@ -3,7 +3,7 @@
 No fake tensor can follow these kernels: they loop over a length, or hand their backward a workspace whose size depends
 on data. So the forward call records PyTorch's own autograd history, and hangs it on a token that the backward call is
 passed. The token's data is the random state, from which the forward is run again if the history has been lost.
-For the layers that `recurrent.py` has a quicker way for, its tape takes the place of the history.
+The CPU back end has a quicker way for recurrent layers, in `backends/cpu/recurrent.py`.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import saved_tensors_hooks
 
 from jitnb.ambient import RandomState
-from jitnb.recording import recurrent
 from jitnb.torch_private import FakeTensor, register_fake
 
 _TOKEN_BYTES = torch.get_rng_state().numel()
@@ -49,11 +48,6 @@ def _with_history(name: str, tensors: list[Tensor], options: Sequence[int], want
 
 def _forward(name: str, tensors: list[Tensor], options: Sequence[int], wanted: list[bool]) -> list[Tensor]:
     token = torch.get_rng_state()
-    if recurrent.can_run(name, tensors):
-        with torch.no_grad():
-            outputs, tape = recurrent.forward(name, tensors, options)
-        token.tape = tape if any(wanted) else None
-        return [*outputs, token]
     if not any(wanted):
         return [*(result.contiguous() for result in _run(name, tensors, options)), token]
     results, _ = token.history = _with_history(name, tensors, options, wanted)
@@ -84,10 +78,6 @@ def _contiguous_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _backward(*args: Any) -> list[Tensor]:
-    name, tensors, _, wanted, token, gradients = args
-    if tape := getattr(token, "tape", None):
-        with torch.no_grad():
-            return recurrent.backward(name, tape, tensors, wanted, gradients)
     return _contiguous_copies(_differentiate(False, *args)[0])  # two biases may get the same tensor
 
 

@@ -174,18 +174,24 @@ def test_a_changing_subscript_is_an_input():
 
 
 @pytest.mark.parametrize(
-    "make",
+    ("make", "batch"),
     [
-        lambda: nn.GRU(2, 3, 2, dropout=0.3, bidirectional=True),
-        lambda: nn.GRU(2, 3, bias=False),
-        lambda: nn.RNN(2, 3, 2, bidirectional=True),
-        lambda: nn.RNN(2, 3, nonlinearity="relu", bias=False),
+        (lambda: nn.GRU(2, 3, 2, dropout=0.3, bidirectional=True), 4),
+        (lambda: nn.GRU(2, 41, bias=False), 29),  # several tasks, the last of them narrow, and on several threads
+        (lambda: nn.LSTM(2, 3, 2, dropout=0.3, bidirectional=True), 1),
+        (lambda: nn.LSTM(2, 41), 29),
+        (lambda: nn.RNN(2, 3, 2, bidirectional=True), 4),
+        (lambda: nn.RNN(2, 3, nonlinearity="relu", bias=False), 4),
     ],
 )
-def test_long_layers_with_a_loop_of_ours_have_eagers_gradients(make, monkeypatch):
+def test_long_layers_with_a_loop_of_ours_have_eagers_gradients(make, batch, monkeypatch):
     layer = make().double()
-    x, first = leaf(50, 4, 2).double(), leaf(layer.num_layers * (1 + layer.bidirectional), 4, 3).double()
-    function = lambda x, first: [each.sin().sum() for each in layer(x, first)]
+    x = leaf(50, batch, 2).double()
+    first = leaf(2, layer.num_layers * (1 + layer.bidirectional), batch, layer.hidden_size).double()
+
+    def function(x, first):
+        output, last = layer(x, tuple(first) if layer.mode == "LSTM" else first[0])
+        return [each.sin().sum() for each in (output, last[0], last[-1])]
 
     def observe(call):
         torch.manual_seed(0)
@@ -195,3 +201,11 @@ def test_long_layers_with_a_loop_of_ours_have_eagers_gradients(make, monkeypatch
     want = observe(function)
     monkeypatch.setattr("jitnb.recording.whole_calls._run", None)
     torch.testing.assert_close(observe(jitnb.compile(function, fullgraph=True)), want)
+
+
+@pytest.mark.no_kernels
+def test_a_long_layer_with_weights_of_the_wrong_shape_raises_eagers_error():
+    weights = [torch.ones(9, 2), torch.ones(9, 2)]
+    function = lambda x, first: torch.gru(x, first, weights, False, 1, 0.0, False, False, False)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        jitnb.compile(function)(torch.ones(50, 1, 2), torch.ones(1, 1, 3))

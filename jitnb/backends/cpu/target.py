@@ -49,6 +49,9 @@ class CpuTarget(Target):
         return _generator().is_implemented(routine, hints, self._machine)
 
     def function_for(self, call: LibraryCall) -> Callable[..., Any]:
+        if call.function in (torch.ops.jitnb.whole_call.default, torch.ops.jitnb.whole_call_backward.default):
+            layers = load_for_compile("jitnb.backends.cpu.recurrent").RecurrentLayers(self._machine, self.build)
+            return getattr(layers, call.function.__name__.removesuffix(".default"))
         if not isinstance(call.function, Draw):
             return call.function
         return load("jitnb.backends.cpu.twister").faster_draw(call.function)

@@ -10,6 +10,7 @@ from jitnb.backends.cpu.routines.convolution import emit_convolution, emit_produ
 from jitnb.backends.cpu.routines.emptiness import unless_empty
 from jitnb.backends.cpu.routines.joint import emit_joint_matmul
 from jitnb.backends.cpu.routines.ranking import emit_ranking
+from jitnb.backends.cpu.routines.recurrence import emit_recurrence
 from jitnb.backends.cpu.routines.scan import emit_scan
 from jitnb.backends.cpu.step import StepBuilder
 from jitnb.loops import routines
@@ -22,6 +23,7 @@ _DRIVERS: dict[type[routines.Routine], Callable[[StepBuilder, Any], None]] = {
     routines.ConvolutionWeightGradient: emit_convolution,
     routines.Attention: emit_attention,
     routines.AttentionGradient: emit_attention_gradient,
+    routines.Recurrence: emit_recurrence,
     routines.Scan: emit_scan,
     routines.Ranking: emit_ranking,
 }
