@@ -92,11 +92,12 @@ class Block:
         unrolls = self._repeats >= _REPEATS_WORTH_UNROLLING and names_attribute(self._unplanned, "backward")
         roles = map(self._cell.survey(unrolls).role, self._unplanned)
         # A run starts with work and ends with the last work before a statement that must run as usual.
+        # Clearing may stand before the first or after the last.
         length = 0
         for index, role in enumerate(roles):
-            if role is StatementRole.NATIVE or (role is StatementRole.PASSIVE and not length):
+            if role is StatementRole.NATIVE or (role is StatementRole.PASSIVE and not index):
                 break
-            if role is StatementRole.WORK:
+            if role is StatementRole.WORK or (role is StatementRole.CLEARING and length):
                 length = index + 1
         taken = self._unplanned[: length or 1]
         step = _compiled_step(taken, self._cell) if length else _native_step(taken[0], self._cell, self._repeats)

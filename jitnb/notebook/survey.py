@@ -36,8 +36,9 @@ class StatementRole(enum.IntEnum):
     """In rising order: a group of statements has the highest role among them."""
 
     PASSIVE = 0  # can be compiled, but gains nothing alone: `b, t = x.shape`, or a call of compiled code
-    WORK = 1
-    NATIVE = 2  # runs as usual: an import, a plot, the construction of a model
+    CLEARING = 1  # an optimizer's `zero_grad()`, which gains if it is compiled along with the work next to it
+    WORK = 2
+    NATIVE = 3  # runs as usual: an import, a plot, the construction of a model
 
 
 class _Guess(enum.Enum):
@@ -94,6 +95,7 @@ class Signs:
     """What was seen in one statement or expression."""
 
     works: bool = False
+    clears: bool = False
     reads_out: bool = False  # turns a tensor into Python values
     calls_out: bool = False  # calls something unknown, but gives it no tensor
     is_native: bool = False
@@ -105,7 +107,7 @@ class Signs:
     def role(self) -> StatementRole:
         if self.is_native or (not self.works and (self.reads_out or self.calls_out)):
             return StatementRole.NATIVE
-        return StatementRole.WORK if self.works else StatementRole.PASSIVE
+        return StatementRole.WORK if self.works else StatementRole.CLEARING if self.clears else StatementRole.PASSIVE
 
 
 class Survey:
@@ -324,6 +326,7 @@ class Survey:
     def _method(self, owner: object, name: str) -> _Guess | None:
         """The result of a method that training loops are known to call; None for any other."""
         if is_a(owner, (torch.optim.Optimizer, nn.Module)) and name == "zero_grad":
+            self._signs.clears |= is_a(owner, torch.optim.Optimizer)
             return _Guess.OTHER
         if is_a(owner, torch.optim.Optimizer) and name == "step":
             self._signs.works = True  # known optimizers' updates become kernels
