@@ -6,10 +6,11 @@ import dataclasses
 import json
 import logging
 import re
+import weakref
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -25,7 +26,7 @@ from jitnb.autograd.pipeline import (
     trace_and_partition,
 )
 from jitnb.backends import registry
-from jitnb.caching.keys import Description, circumstances, hash_of, knowledge_of
+from jitnb.caching.keys import Description, Outline, circumstances, hash_of, knowledge_of
 from jitnb.caching.packing import Packer, Unpackable
 from jitnb.caching.unpacking import Unpacker
 from jitnb.disk import DiskCache
@@ -55,6 +56,19 @@ def compile_cached(captured: CapturedGraph, compilers: Compilers, options: Optio
         return assemble(found, captured, compilers, record, entries.compiled)
 
 
+class _Place(NamedTuple):
+    """Where a graph's entries are, and all that it takes to read them."""
+
+    key: str
+    description: Description
+    mode: FakeTensorMode
+
+
+# Of the graphs in this process that have sizes which vary. A key has the examples of those, so a graph that is captured
+# again, because one of Python's values has changed, would not find the entries that serve it.
+_VARYING: weakref.WeakKeyDictionary[GraphRecord, _Place] = weakref.WeakKeyDictionary()
+
+
 class _Entries:
     """Those of one captured graph."""
 
@@ -69,7 +83,7 @@ class _Entries:
 
     def partitioned(self, captured: CapturedGraph, compilers: Compilers) -> Partitioned:
         with self._record.timing("cache"), _at_worst_a_miss():
-            if self._description.is_complete and (found := self._read_partitioned(compilers)):
+            if self._description.is_complete and (found := self._find_partitioned(compilers)):
                 return found
         environment = self._mode.shape_env
         known = len(environment.guards) if environment else 0
@@ -83,11 +97,32 @@ class _Entries:
                 self._name_graphs(found, self._write(self._key, self._description, content))
         return found
 
-    def _read_partitioned(self, compilers: Compilers) -> Partitioned | None:
-        if (entry := self._read(self._key, self._description, self._mode)) is None:
+    def _find_partitioned(self, compilers: Compilers) -> Partitioned | None:
+        place, forerunner = _Place(self._key, self._description, self._mode), self._record.forerunner()
+        found = self._read_partitioned(place, compilers)
+        if not (self._mode.shape_env and self._mode.shape_env.var_to_range):
+            return found
+        earlier = _VARYING.get(forerunner) if forerunner and forerunner.ops == self._record.ops else None
+        if not found and earlier and self._adopts(earlier) and (found := self._read_partitioned(earlier, compilers)):
+            place, self._description = earlier, earlier.description
+        _VARYING[self._record] = place
+        return found
+
+    def _adopts(self, place: _Place) -> bool:
+        """Whether that is this graph, for sizes that include the present ones. If so, its guards become ours."""
+        ours, theirs = self._mode.shape_env, place.mode.shape_env
+        if Outline(place.description).key() != Outline(self._description).key():
+            return False
+        guards = [guard.expr for guard in theirs.guards]
+        if not all(guard.xreplace(ours.backed_var_to_val) == True for guard in guards):  # noqa: E712 (sympy's)
+            return False
+        return all(map(ours.evaluate_expr, guards)) and knowledge_of(ours) == knowledge_of(theirs)
+
+    def _read_partitioned(self, place: _Place, compilers: Compilers) -> Partitioned | None:
+        if (entry := self._read(*place)) is None:
             return None
         (guards, knowledge, found), name = entry
-        environment = self._mode.shape_env
+        environment = place.mode.shape_env
         # The code is right only for the sizes that tracing assumed, and capture is about to write those down as guards.
         if not all(environment.evaluate_expr(guard) for guard in guards) or knowledge != knowledge_of(environment):
             return None

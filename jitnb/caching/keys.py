@@ -35,6 +35,7 @@ from jitnb.torch_private import (
     OpOverload,
     OpOverloadPacket,
     ShapeEnv,
+    original_expression,
     python_kernels,
     pytree,
     schema_of,
@@ -117,7 +118,8 @@ class Description(Packer):
         self._is_captured = True
         self._origins: dict[Origin, int] = {}
         self._open: list[object] = []  # the closures that are being described
-        self.pack((circumstances(), _patches(), options, captured))
+        self.subject = circumstances(), _patches(), options, captured
+        self.pack(self.subject)
         for fake in captured.inputs:
             if isinstance(fake, torch.Tensor):
                 self.is_complete &= getattr(fake, "constant", None) is None
@@ -171,6 +173,24 @@ class Description(Packer):
         if self._is_captured and node.op != "placeholder":
             return self.pack(repr(_layouts(value_of(node))))
         return super()._value_of(node)
+
+
+class Outline(Description):
+    """Equal for graphs from the same lines that differ at most in what is known of the sizes that vary."""
+
+    def __init__(self, whole: Description) -> None:
+        *surroundings, options, captured = whole.subject
+        super().__init__(captured, options, None)
+        self.pack(tuple(surroundings))
+
+    def _symbolic(self, number: torch.SymInt | torch.SymFloat | torch.SymBool) -> int:
+        return self._value(number, "symbolic", (type(number), original_expression(number.node)))
+
+    def _dataclass(self, thing: Any) -> int:
+        return Packer._dataclass(self, thing)
+
+    def _value_of(self, node: fx.Node) -> int:
+        return Packer._value_of(self, node)
 
 
 def _layouts(value: object) -> object:

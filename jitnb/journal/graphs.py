@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -60,6 +60,7 @@ class GraphRecord:
     comparison: Comparison | None = None  # against eager, where the user asked for it
     is_update: bool = False  # an optimizer's, which runs within the boundary of its `step()`
     is_reused: bool = False  # in a current version: it was compiled before the cell last ran, or the last edit
+    forerunner: Callable[[], GraphRecord | None] = lambda: None  # a weak reference to the graph whose guards failed
     _timed: float = 0.0
 
     @property

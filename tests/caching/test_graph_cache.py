@@ -246,3 +246,16 @@ def test_code_is_not_used_with_another_writers_partition(work, folder, monkeypat
     (shared,) = before.keys() & set(folder.iterdir())
     shared.write_bytes(before[shared])
     assert work(function) == ["lower", "lower"]
+
+
+def test_a_graph_that_is_captured_again_at_other_sizes_uses_the_entries_and_guards_of_the_first():
+    def function(x, mode):
+        assert mode
+        return x[::3].reshape(-1).sin().sum()
+
+    jitnb.reset()
+    compiled = jitnb.compile(function, dynamic=True, fullgraph=True)
+    for rows, mode in ((9, "first"), (12, "second"), (3, "second")):
+        x = torch.randn(rows, 4, requires_grad=True)
+        torch.testing.assert_close(*((y := each(x, mode), torch.autograd.grad(y, x)) for each in (compiled, function)))
+    assert [FORWARD in graph.notes for graph in JOURNAL.units[0].graphs] == [False, True, False]

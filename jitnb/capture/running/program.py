@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 import traceback
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -402,6 +403,8 @@ class CapturedProgram:
                 links["call_natively"] = self.regions.call_site(stop.cause, call)
         if draft.recording.graph is not None:
             record.graph = GraphRecord(self._graph_name(), draft.recording.ops, record.origin)
+            if point.segments and (latest := point.segments[0].record.graph):
+                record.graph.forerunner = weakref.ref(latest)
             self.has_parameters |= draft.recording.has_parameters
             record.graph.phases["capture"], record.graph.region = seconds, self.entry.shape[0].module
             links["graph"] = self._compile_graph(draft.recording, record.graph, record)
