@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from jitnb.autograd import philox
+from jitnb.autograd import philox, tuning
 from jitnb.autograd.footprint import SavedBytes, eager_peak, following_sizes, saved_bytes, saved_tensors
 from jitnb.autograd.joint import trace_joint
 from jitnb.autograd.partition import choose_saved, find_needs
@@ -96,7 +96,8 @@ def _partition(joint: Joint, captured: CapturedGraph, compilers: Compilers, opti
         joint.verify()
     labels = captured.labels
     # One block's excess is a small part of a model's peak, and a cut to avoid it would cost time in every layer.
-    peak = lambda: None if captured.is_repeated else eager_peak(joint.graph)
+    slack = tuning.SLACK_OF_A_WHOLE_STEP if joint.is_backward_next else 0
+    peak = lambda: None if captured.is_repeated else eager_peak(joint.graph) + slack
     if not joint.stages:
         parts = split(joint, (), compilers.keep_input_writes)
         return Partitioned(joint, parts, peak(), {"inference": listing(parts.forward.graph, "inference", labels)})

@@ -17,13 +17,13 @@ import torch
 from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import Node
 
-from jitnb.ambient import is_autocast_on
 from jitnb.graphs.contracts import CompiledGraph
 from jitnb.journal.timesheet import FOLLOWED, Activity, switch
 from jitnb.torch_private import (
     DisableAutocast,
     accumulation_hooks_of,
     hooks_of,
+    is_any_autocast_enabled,
     is_view_tensor,
     raw_apply,
     set_grad_enabled,
@@ -124,7 +124,7 @@ def _run(node: FunctionCtx, tangent: torch.Tensor) -> list[torch.Tensor | None]:
         set_grad_enabled(False)
         compiled, node.pending = node.pending.compile(), None
         operands.append(tangent)
-        if is_autocast_on():
+        if is_any_autocast_enabled():
             with DisableAutocast():  # the graph holds its casts
                 return compiled.run(operands)
         return compiled.run(operands)
@@ -138,15 +138,13 @@ def _has_node_hooks(node: Node) -> bool:
     """Whether a leaf's own node may have hooks. Such a node holds its leaf, so it is new if only Python held that."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():  # DDP sets some that cannot be seen
         return True
-    return any(any(_hook_tables(leaf_node)) for leaf_node, _ in node.next_functions)
+    return any(any(each.metadata.get(__name__) or _hook_tables(each)) for each, _ in node.next_functions)
 
 
 def _hook_tables(node: Node) -> list[dict[int, object]]:
-    """The only way to them is through the handle of a hook."""
-    metadata = node.metadata
-    if (tables := metadata.get(__name__)) is None:
-        handles = node.register_prehook(abs), node.register_hook(abs)
-        tables = metadata[__name__] = [handle.hooks_dict_ref() for handle in handles]
-        for handle in handles:
-            handle.remove()
+    """The only way to them is through the handle of a hook, so they are kept on the node."""
+    handles = node.register_prehook(abs), node.register_hook(abs)
+    tables = node.metadata[__name__] = [handle.hooks_dict_ref() for handle in handles]
+    for handle in handles:
+        handle.remove()
     return tables

@@ -9,6 +9,8 @@ LIBRARY_PRICE = 64.0  # anything else, such as a matrix product. These are recom
 LOWEST_PRICE_EXPONENT = -40.0  # here recomputing any real tensor costs less than saving a few bytes
 BUDGET_SEARCH_STEPS = 12  # each solves one minimum cut, and together they find the scale to within 1%
 
+SLACK_OF_A_WHOLE_STEP = 1 << 20  # bytes above eager's peak, with which a small model's backward is a single launch
+
 # A backward pass other than the ordinary one, as with `create_graph=True`, is compiled for the sizes at hand.
 SIZES_OF_PASS = 4  # for this many sizes. It is still traced for others, but runs operator by operator.
 KINDS_OF_PASS = 8  # likewise for the passes of one node, which differ in the gradients that arrive and that are wanted

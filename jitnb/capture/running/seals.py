@@ -120,6 +120,8 @@ class Sealer:
         if "unsealed" not in namespace:
             namespace.update(recall=self._load_recall(), unsealed=FunctionType(segment.__code__, namespace))
             self._modules = [each for each in self._parameters if issubclass(type(variables[each]), nn.Module)]
+            # A function may have its model in a closure or a global.
+            self._modules = self._modules or [x for x in self._parameters[:1] if type(variables[x]) is FunctionType]
         tables = f"seals_{len(namespace)}"  # a new name, since another thread may be starting on the earlier code
         namespace[tables] = self._tables = {}
         unsettled, sealed = set(variables) - set(self._modules), set()
