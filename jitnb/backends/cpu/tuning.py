@@ -115,6 +115,7 @@ CHUNK_PIXELS = 1024  # at most, that are finished together and then handed to th
 SPARSE_RUNS = 9  # of 64 inputs, in a packed panel whose zeros are skipped: about a quarter of the L2 cache
 SPARSE_ROWS = 32  # of a matmul, from which skipping zeros repays packing the weight
 WIDEST_DEPTHWISE = 32  # taps in a row, all of which are unrolled
+WHOLE_LINE = 14  # pixels of a depthwise line whose sums fit the registers at once, so that padding can be left out
 SUMMED_PIXELS, SUMMED_COLUMNS = 256, 64  # of the gradient that is packed for one product of the weight's gradient
 SUMMED_ROWS = 576  # inputs times taps of that product, whose sums stay in the L2 cache
 COPIED_INPUTS = 8  # channels of the weight's gradient for which one task adds up the bands' sums

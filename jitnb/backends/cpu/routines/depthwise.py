@@ -7,7 +7,7 @@ at a time, so that a pixel that is loaded once serves every tap that sees it.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from jitnb.backends.cpu.routines.operands import (
     each_block,
     each_task,
     even_block,
+    is_constant,
     planned_threads,
     round_up,
     share_of,
@@ -47,23 +48,26 @@ class _LineLayout(NamedTuple):
     links: tuple[tuple[int, int, int], ...]  # in a span and a row of taps: (source pixel, tap, target pixel)
     taps_across: int
     is_masked: bool
+    is_whole: bool  # the span is the whole line, and no link leaves the source
 
 
-def _layout(b: StepBuilder, stencil: Stencil, target: Images, is_reversed: bool) -> _LineLayout:
+def _layout(b: StepBuilder, stencil: Stencil, source: Images, target: Images, is_reversed: bool) -> _LineLayout:
     window, (rows, taps_across) = stencil.window, stencil.size
     stride, padding, dilation = window.stride[1], window.padding[1], window.dilation[1]
     multiple = stride if is_reversed else 1
-    span = even_block(target.width if isinstance(target.width, int) else 8, 8, multiple)
+    is_whole = isinstance(source.width, int) and is_constant(target.width <= tuning.WHOLE_LINE, True)
+    span = target.width if is_whole else even_block(target.width if isinstance(target.width, int) else 8, 8, multiple)
     pairs = [(tap * dilation - padding, tap, x) for tap in range(taps_across) for x in range(span)]
     if is_reversed:
         links = [((x - shift) // stride, tap, x) for shift, tap, x in pairs if (x - shift) % stride == 0]
     else:
         links = [(x * stride + shift, tap, x) for shift, tap, x in pairs]
+    links = sorted(link for link in links if not is_whole or 0 <= link[0] < source.width)
     downwards = window.stride[0], window.padding[0], window.dilation[0]
     spans = span, span // stride if is_reversed else span * stride
     is_masked = window.groups % b.lanes(stencil.element) != 0
     return _LineLayout(
-        stencil.element, rows, *downwards, is_reversed, *spans, tuple(sorted(links)), taps_across, is_masked
+        stencil.element, rows, *downwards, is_reversed, *spans, tuple(links), taps_across, is_masked, is_whole
     )
 
 
@@ -73,7 +77,7 @@ def emit_filter(b: StepBuilder, step: AnyConvolution) -> None:
     is_reversed = isinstance(step, ConvolutionImageGradient)
     if is_reversed:
         source, target = target, source
-    channels, layout = step.window.groups, _layout(b, stencil, target, is_reversed)
+    channels, layout = step.window.groups, _layout(b, stencil, source, target, is_reversed)
     stride = round_up(channels, b.lanes(stencil.element))
     (taps,) = Scratch(b, stencil.element, [stencil.taps * stride], []).shared()
     weight.copy_to(b, taps, output=1, input=0, tap=stride)
@@ -86,7 +90,7 @@ def emit_filter(b: StepBuilder, step: AnyConvolution) -> None:
 def emit_weight_gradient(b: StepBuilder, step: AnyConvolution) -> None:
     """The lines are cut into shares, each with sums of its own."""
     (image, weight, result), stencil = operands_in(b, step), stencil_of(step)
-    element, lines, layout = stencil.element, result.batch * result.height, _layout(b, stencil, result, False)
+    element, lines, layout = stencil.element, result.batch * result.height, _layout(b, stencil, image, result, False)
     stride, share_lines = round_up(step.window.groups, b.lanes(element)), share_of(b, lines, 4, 4 * planned_threads())
     shares, size = ceil_div(lines, share_lines), stencil.taps * stride
     sums = Matrix(Scratch(b, element, [shares * size], []).shared()[0], element, size)
@@ -110,6 +114,12 @@ def _line_arguments(source: Images, target: Images, line: Integer) -> list[Integ
     return [sources.pointer, source.height, source.width, targets.pointer, target.width, y, targets.row_stride]
 
 
+class _LineSpan(NamedTuple):
+    first: Integer  # target pixel
+    source: Integer  # the source pixel that its links count from
+    is_inside: bool  # it reaches past the end of neither line, so no address needs a check
+
+
 class _Line:
     """The loops and addresses of a leaf."""
 
@@ -120,11 +130,17 @@ class _Line:
         self.zeros, self.spare = (b.stack(layout.element, self.vector.lanes) for _ in range(2))
         b.store(b.constant(0, self.vector), self.zeros)
 
-    @contextmanager
-    def spans(self) -> Iterator[tuple[Register, Register]]:
-        """The first target pixel of each, and the source pixel that its links count from."""
-        with self.b.loop(0, ceil_div(self.pixels, self.layout.span)) as index:
-            yield index * self.layout.span, index * self.layout.source_span
+    def spans(self) -> Iterator[_LineSpan]:
+        """`for span in line.spans()` writes a loop, with its body once for the inside and once for the ends."""
+        b, layout = self.b, self.layout
+        if layout.is_whole:
+            yield _LineSpan(0, 0, True)
+            return
+        with b.loop(0, ceil_div(self.pixels, layout.span)) as index:
+            first, source = index * layout.span, index * layout.source_span
+            sees_pixels = (source + layout.links[0][0] >= 0) & (source + layout.links[-1][0] < self.width)
+            for is_inside in b.branches(sees_pixels & (first + layout.span <= self.pixels)):
+                yield _LineSpan(first, source, is_inside)
 
     @contextmanager
     def channel_vectors(self) -> Iterator[tuple[Register, Register | None]]:
@@ -147,50 +163,48 @@ class _Line:
                 line = b.offset(self.sources, layout.element, y * self.width * self.channels + channel)
                 yield taps.row_starts(layout.taps_across), line
 
-    def addresses(
-        self, line: Register, first: Register, xs: Iterable[int], limit: Register, beyond: Register
-    ) -> dict[int, Register]:
-        """Of the pixels `first + x` of a line that has `limit` of them."""
-        b, pixels = self.b, Matrix(line, self.layout.element, self.channels).at(first)
-        return {x: b.select(b.compare("ult", first + x, limit), pixels.at(x).pointer, beyond) for x in xs}
+    def address(self, line: Register, first: Integer, x: int, limit: Register, beyond: Register | None) -> Register:
+        """Of the pixel `first + x` of a line that has `limit` of them. `beyond` stands in for it, if it may be outside."""
+        pointer = Matrix(line, self.layout.element, self.channels).at(first).at(x).pointer
+        return pointer if beyond is None else self.b.select(self.b.compare("ult", first + x, limit), pointer, beyond)
 
-    def target_addresses(self, first: Register, channel: Register, beyond: Register) -> Iterable[Register]:
-        line = self.b.offset(self.targets, self.layout.element, channel)
-        return self.addresses(line, first, range(self.layout.span), self.pixels, beyond).values()
+    def target_addresses(self, span: _LineSpan, channel: Register, beyond: Register) -> list[Register]:
+        line, stand_in = self.b.offset(self.targets, self.layout.element, channel), None if span.is_inside else beyond
+        return [self.address(line, span.first, x, self.pixels, stand_in) for x in range(self.layout.span)]
 
-    def links(self, line: Register, first: Register, mask: Register | None) -> Iterator[tuple[Register, int, int]]:
+    def links(self, line: Register, span: _LineSpan, mask: Register | None) -> Iterator[tuple[Register, int, int]]:
         """`_LineLayout.links`, with each source pixel loaded."""
-        addresses = self.addresses(line, first, sorted({link[0] for link in self.layout.links}), self.width, self.zeros)
-        for source, links in itertools.groupby(self.layout.links, key=lambda link: link[0]):
-            pixel = self.b.load(self.vector, addresses[source], 0, mask)
+        for x, links in itertools.groupby(self.layout.links, key=lambda link: link[0]):
+            address = self.address(line, span.source, x, self.width, None if span.is_inside else self.zeros)
+            pixel = self.b.load(self.vector, address, 0, mask)
             yield from ((pixel, tap, target) for _, tap, target in links)
 
 
 def _filter_line(b: StepBuilder, layout: _LineLayout, *parameters: Register) -> None:
     line = _Line(b, layout, parameters)
-    with line.spans() as (first, first_source), line.channel_vectors() as (channel, mask):
-        sums = [b.variable(0, line.vector) for _ in range(layout.span)]
-        with line.tap_rows(channel) as (taps, sources):
-            weights = [b.load(line.vector, tap, 0, mask) for tap in taps]
-            for pixel, tap, x in line.links(sources, first_source, mask):
-                sums[x].value = b.fma(pixel, weights[tap], sums[x].value)
-        for total, address in zip(sums, line.target_addresses(first, channel, line.spare)):
-            b.store(total.value, address, 0, mask)
+    for span in line.spans():
+        with line.channel_vectors() as (channel, mask):
+            sums = [b.variable(0, line.vector) for _ in range(layout.span)]
+            with line.tap_rows(channel) as (taps, sources):
+                weights = [b.load(line.vector, tap, 0, mask) for tap in taps]
+                for pixel, tap, x in line.links(sources, span, mask):
+                    sums[x].value = b.fma(pixel, weights[tap], sums[x].value)
+            for total, address in zip(sums, line.target_addresses(span, channel, line.spare)):
+                b.store(total.value, address, 0, mask)
 
 
 def _correlate_line(b: StepBuilder, layout: _LineLayout, *parameters: Register) -> None:
-    line = _Line(b, layout, parameters)
+    line, copies = _Line(b, layout, parameters), 2 if layout.taps_across * 3 <= b.machine.registers else 1
     with line.channel_vectors() as (channel, mask), line.tap_rows(channel) as (taps, sources):
-        # Two sums for each tap, so that fewer wait for one another.
-        sums = [[b.variable(0, line.vector) for _ in range(2)] for _ in taps]
-        with line.spans() as (first, first_source):
-            addresses = line.target_addresses(first, channel, line.zeros)
+        # Two sums for each tap if they fit the registers, so that fewer wait for one another.
+        sums = [[b.variable(0, line.vector) for _ in range(copies)] for _ in taps]
+        for span in line.spans():
+            addresses = line.target_addresses(span, channel, line.zeros)
             gradients = [b.load(line.vector, address, 0, mask) for address in addresses]
-            # A zero that stands in for a gradient past the line's end would turn an infinite pixel into NaN.
-            for is_whole in b.branches(first + layout.span <= line.pixels):
-                for pixel, tap, x in line.links(sources, first_source, mask):
-                    total = sums[tap][x % 2]
-                    more = b.fma(pixel, gradients[x], total.value)
-                    total.value = more if is_whole else b.select(first + x < line.pixels, more, total.value)
-        for address, (even, odd) in zip(taps, sums):
-            b.store(b.load(line.vector, address) + (even.value + odd.value), address)
+            for pixel, tap, x in line.links(sources, span, mask):
+                total = sums[tap][x % copies]
+                more = b.fma(pixel, gradients[x], total.value)
+                # A zero that stands in for a gradient past the line's end would turn an infinite pixel into NaN.
+                total.value = b.select(span.is_inside or span.first + x < line.pixels, more, total.value)
+        for address, totals in zip(taps, sums):
+            b.store(sum((total.value for total in totals), b.load(line.vector, address)), address)
