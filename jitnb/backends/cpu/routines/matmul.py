@@ -312,6 +312,8 @@ class _MatmulDriver:
         threads, panels = planned_threads(), ceil_div(self.columns, self.width)
         best: tuple[Integer, ...] = ()
         grids = [(bands, threads // bands) for bands in range(1, threads + 1) if threads % bands == 0]
+        if not is_constant(self.batches, 1):  # a few cuts in each may be enough to fill the last round
+            grids += [(bands, 1) for bands, _ in grids[1:-1]]
         for bands, sharers in [(1, 1), *(grids if splits_rows else grids[:1])]:
             rounds = ceil_div(self.batches * bands * sharers, threads)
             # Each band reads all of its columns of `right`, and each sharer all of its rows of `left`.
