@@ -1,10 +1,12 @@
 """Speed once compiled."""
 
+import math
 import statistics
 from collections import defaultdict
 
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 import jitnb
 from benchmarks import harness
@@ -27,9 +29,37 @@ def kernels_per_call(step, calls):
     return wall, [(b, (b["calls"] - a["calls"]) / calls, (b["seconds"] - a["seconds"]) / calls) for a, b in pairs]
 
 
+def product_flops(step):
+    """Of one eager call's matmuls, convolutions and attention, with the terms that meet padding or a ReLU's zeros."""
+
+    def attention(products, query, key, is_causal):
+        return 2 * products * math.prod(query) * key[2] // (1 + is_causal)
+
+    aten = torch.ops.aten
+    formulas = {  # PyTorch has none for the CPU's attention
+        aten._scaled_dot_product_flash_attention_for_cpu: (
+            lambda query, key, value, dropout=0, is_causal=False, **_: attention(2, query, key, is_causal)
+        ),
+        aten._scaled_dot_product_flash_attention_for_cpu_backward: (
+            lambda gradient, query, key, *rest, **_: attention(4, query, key, rest[-1])
+        ),
+    }
+    with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+        step()
+    return counter.get_total_flops()
+
+
+def _against_peak(seconds, times):
+    """`seconds` is what the products would take if the processor did nothing but multiply-adds."""
+    if not seconds:
+        return "", "", ""
+    return f"{seconds / times['eager']:.0%}", f"{seconds / times['jitnb']:.0%}", f"{times['eager'] / seconds:.2f}x"
+
+
 def speed(names, peers=(PEER,)):
     flops, bandwidth = fma_limit() * 1e9, _copy_bandwidth()
     columns = ["Eager, us", *(f"{name}, speed-up" for name in (*peers, "jitnb")), "Share of the limit", "In kernels"]
+    columns += ["Eager's share of the peak", "jitnb's", "Bound on a speed-up"]
     header(f"Speed (limits: {flops / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.0f} GB/s)", "Workload", *columns)
     groups = defaultdict(list)
     for name in names:
@@ -45,7 +75,8 @@ def speed(names, peers=(PEER,)):
         shares = floor / times["jitnb"], sum(seconds for *_, seconds in kernels) / wall
         speed_ups = [times["eager"] / times[contender] for contender in (*peers, "jitnb")]
         groups[WORKLOADS[name][0]].append(speed_ups)
-        row(name, f"{times['eager'] * 1e6:.1f}", *(f"{x:.2f}x" for x in speed_ups), *(f"{x:.0%}" for x in shares))
+        cells = [*(f"{x:.2f}x" for x in speed_ups), *(f"{x:.0%}" for x in shares)]
+        row(name, f"{times['eager'] * 1e6:.1f}", *cells, *_against_peak(product_flops(steps["eager"]) / flops, times))
     header("Geometric means", "Group", "jitnb against eager", *(f"against {peer}" for peer in peers))
     for group, rows in groups.items():
         *theirs, ours = (statistics.geometric_mean(column) for column in zip(*rows))
@@ -93,6 +124,7 @@ def python_loop(_):
 
 _SET_UP = """
 import torch, torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.workloads import GPT
 model, ids = GPT(), torch.randint(512, (4, 128))
 optimizer = torch.optim.AdamW(model.parameters())
