@@ -164,7 +164,7 @@ class _Line:
                 yield taps.row_starts(layout.taps_across), line
 
     def address(self, line: Register, first: Integer, x: int, limit: Register, beyond: Register | None) -> Register:
-        """Of the pixel `first + x` of a line that has `limit` of them. `beyond` stands in for it, if it may be outside."""
+        """Of the pixel `first + x` in a line of `limit` pixels. `beyond` stands in for it, if it may be outside."""
         pointer = Matrix(line, self.layout.element, self.channels).at(first).at(x).pointer
         return pointer if beyond is None else self.b.select(self.b.compare("ult", first + x, limit), pointer, beyond)
 
