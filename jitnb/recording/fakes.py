@@ -25,7 +25,7 @@ from jitnb.recording.refusal import NEEDS_VALUES, Refusal
 from jitnb.recording.rewrites import RESAMPLERS
 from jitnb.recording.symbols import Scalar, example, expression, identity, specialize
 from jitnb.recording.trials import Layout, TrialCall, TrialResult, as_sequence, may_be_tried, try_any_size, try_call
-from jitnb.recording.view_rules import VIEW_RULES, Axis
+from jitnb.recording.view_rules import VIEW_RULES, parts_of
 from jitnb.torch_private import (
     Arguments,
     BelowViewTracking,
@@ -174,12 +174,7 @@ class RecordingMode(FakeTensorMode):
         if not (op in VIEW_RULES or has_miniatures(op)) or not self._are_ordinary((*args, *kwargs.values())):
             return None
         if op in VIEW_RULES:
-            x = args[0]
-            axes = None if kwargs else VIEW_RULES[op](list(map(Axis, x.shape, x.stride())), *args[1:])
-            if axes is None or not self._are_ordinary(shape := [each.size for each in axes]):
-                return None
-            with in_kernel_invocation_manager(self), BelowViewTracking():  # which would make torch import DTensor
-                return FakeTensor(self, aten.as_strided.default(x, shape, [each.stride for each in axes]), _CPU)
+            return None if kwargs else self._views(op, args[0], args[1:])
         predictions = predict(op, args, kwargs)
         if not predictions or (
             self.observer and predictions[0] and self._overflows(op, args, kwargs, predictions[0].dtype)
@@ -189,6 +184,17 @@ class RecordingMode(FakeTensorMode):
             return args[0]
         fakes = tuple(each and self._new_fake(each) for each in predictions)
         return fakes if len(fakes) > 1 else fakes[0]
+
+    def _views(self, op: OpOverload, x: FakeTensor, arguments: Arguments) -> FakeTensor | list[FakeTensor] | None:
+        parts = parts_of(op, x, arguments)
+        if not parts or not self._are_ordinary([axis.size for part in parts for axis in part.axes]):
+            return None
+        views, start = [], x.storage_offset()
+        with in_kernel_invocation_manager(self), BelowViewTracking():  # which would make torch import DTensor
+            for axes, offset in parts:
+                shape, strides = [each.size for each in axes], [each.stride for each in axes]
+                views.append(FakeTensor(self, aten.as_strided.default(x, shape, strides, start + offset), _CPU))
+        return views if op in (aten.split.Tensor, aten.unbind.int) else views[0]
 
     def _new_fake(self, like: Prediction) -> FakeTensor:
         with in_kernel_invocation_manager(self), self.shape_env.suppress_guards():

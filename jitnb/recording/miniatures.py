@@ -27,10 +27,12 @@ _KEEP_SIZES = re.compile(
     "(add|b|baddb)?mm|_to_copy|clone|(zeros|ones)_like|embedding|index_(select|add)|native_layer_norm(_backward)?"
     "|sum|mean|amax|amin|any|all|cumsum|linalg_vector_norm|(_safe|_log)?_softmax(_backward_data)?|nll_loss_forward"
     "|gelu|(gelu|silu|elu|leaky_relu|threshold|nll_loss|mse_loss)_backward"
+    "|(add)?mv|dot|arg(max|min)|std|var|mse_loss|binary_cross_entropy_with_logits|log_sigmoid_(for|back)ward|flip|roll"
 )
 # The value of a number that they take has no say in the result's layout, or in whether they raise.
 _TAKE_ANY_NUMBER = re.compile("(add|sub|mul|addcmul|addcdiv|lerp|eq|ne|lt|le|gt|ge)_?")
 _INDEXINGS = (aten.index.Tensor, aten.index_put.default)  # the same is true of these, unless an index is a mask
+_CAT = aten.cat.default  # and of this, but for one size, which is a sum
 
 
 class Prediction(NamedTuple):
@@ -49,19 +51,17 @@ def has_miniatures(op: OpOverload) -> bool:
     is_pure = not schema.is_mutable and all(
         str(each.type) == "Tensor" and not each.alias_info for each in schema.returns
     )
-    keeps_sizes = (
-        torch.Tag.pointwise in op.tags or bool(_KEEP_SIZES.fullmatch(op.overloadpacket.__name__)) or op in _INDEXINGS
-    )
+    name = op.overloadpacket.__name__.removesuffix("_")
+    keeps_sizes = torch.Tag.pointwise in op.tags or bool(_KEEP_SIZES.fullmatch(name)) or op in (*_INDEXINGS, _CAT)
     return keeps_sizes and (is_pure or is_in_place(op)) and may_be_tried(op)
 
 
 @functools.cache
 def is_in_place(op: OpOverload) -> bool:
-    """Whether it is elementwise, and writes to its first operand and returns that."""
+    """Whether it writes to its first operand and returns that."""
     schema = schema_of(op)
     written = [each.alias_info is not None for each in schema.arguments]
-    writes_first = schema.is_mutable and written[0] and not any(written[1:]) and len(schema.returns) == 1
-    return writes_first and torch.Tag.pointwise in op.tags
+    return schema.is_mutable and written[0] and not any(written[1:]) and len(schema.returns) == 1
 
 
 def predict(op: OpOverload, args: Arguments, kwargs: Keywords) -> list[Prediction | None] | None:
@@ -72,7 +72,8 @@ def predict(op: OpOverload, args: Arguments, kwargs: Keywords) -> list[Predictio
     if _TAKE_ANY_NUMBER.fullmatch(op.overloadpacket.__name__):
         args, kwargs = list(map(example, args)), {name: example(each) for name, each in kwargs.items()}
     try:
-        scale = _Scale([each for each in (*args, *indices, *kwargs.values()) if isinstance(each, torch.Tensor)])
+        operands = args[0] if op is _CAT else (*args, *indices, *kwargs.values())
+        scale = _Scale([each for each in operands if isinstance(each, torch.Tensor)])
         small = [
             scale.sizes(each) if parameter.name == "normalized_shape" else scale.argument(each)
             for each, parameter in zip(args, schema_of(op).arguments)
@@ -80,9 +81,19 @@ def predict(op: OpOverload, args: Arguments, kwargs: Keywords) -> list[Predictio
         trial = try_call(TrialCall.of(op, small, {name: scale.argument(each) for name, each in kwargs.items()}))
         if trial.error or trial.warnings:
             return None
+        if op is _CAT:
+            return [_joined(operands, (*args[1:], *kwargs.values(), 0)[0], *trial.results)]
         return [scale.grown(each) if each else None for each in trial.results]
     except _Unfit:
         return None
+
+
+def _joined(tensors: Sequence[torch.Tensor], dim: int, small: Layout | None) -> Prediction:
+    """Each of the tensors has the same sizes as the others, but along `dim`."""
+    assert small is not None
+    shape = list[Size](tensors[0].shape)
+    shape[dim] = sum(each.shape[dim] for each in tensors)
+    return Prediction(shape, small.strides_for(shape), small.dtype)
 
 
 class _Scale:

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from jitnb.recording.policy import INT64_MAX
 from jitnb.recording.symbols import Size, example, identity, is_same
-from jitnb.torch_private import OpOverload
+from jitnb.torch_private import OpOverload, statically_known_true
 
 aten = torch.ops.aten
 
@@ -23,6 +24,13 @@ class Axis(NamedTuple):
 
 
 Axes = list[Axis]
+
+
+class Part(NamedTuple):
+    """A view that may begin further on in memory than its base does."""
+
+    axes: Axes
+    offset: Size = 0
 
 
 def _has(axes: Axes, *dims: int) -> bool:
@@ -98,7 +106,63 @@ def _quotient(above: list[Size], below: list[Size]) -> Size:
     return math.prod(above) // math.prod(rest) if rest else math.prod(above)
 
 
-VIEW_RULES: dict[OpOverload, Callable[..., Axes | None]] = {
+def _position(index: Size, size: Size) -> Size | None:
+    """Counted from the start, if it is known to be from 0 to `size`."""
+    position = index + size if example(index) < 0 else index
+    is_negative = statically_known_true(index < 0)
+    is_inside = statically_known_true(position >= 0) and statically_known_true(position <= size)
+    return position if is_inside and (is_negative or statically_known_true(index >= 0)) else None
+
+
+def _select(axes: Axes, dim: int, index: Size) -> Part | None:
+    if not _has(axes, dim) or (position := _position(index, axes[dim].size)) is None:
+        return None
+    size, stride = axes.pop(dim)
+    return Part(axes, position * stride) if statically_known_true(position < size) else None
+
+
+def _slice(axes: Axes, dim: int = 0, start: Size | None = None, end: Size | None = None, step: Size = 1) -> Part | None:
+    if not _has(axes, dim) or identity(step) != 1:
+        return None
+    size, stride = axes[dim]
+    start = _position(0 if start is None else start, size)
+    end = size if end is None or identity(end) == INT64_MAX else _position(end, size)
+    if start is None or end is None or not statically_known_true(start < end):
+        return None
+    axes[dim] = Axis(end - start, stride)
+    return Part(axes, start * stride)
+
+
+def _split(axes: Axes, length: Size, dim: int = 0) -> tuple[Part | None, ...] | None:
+    if (
+        not _has(axes, dim)
+        or type(size := identity(axes[dim].size)) is not int
+        or type(length) is not int
+        or length < 1
+    ):
+        return None
+    return tuple(_slice(axes.copy(), dim, start, min(start + length, size)) for start in range(0, size, length))
+
+
+def _unbind(axes: Axes, dim: int = 0) -> tuple[Part | None, ...] | None:
+    if not _has(axes, dim) or type(size := identity(axes[dim].size)) is not int:
+        return None
+    return tuple(_select(axes.copy(), dim, index) for index in range(size))
+
+
+def parts_of(op: OpOverload, x: torch.Tensor, arguments: Sequence[object]) -> list[Part] | None:
+    """One for each of the view's results."""
+    found = VIEW_RULES[op](list(map(Axis, x.shape, x.stride())), *arguments)
+    parts = found if type(found) is tuple else [Part(found) if type(found) is list else found]
+    return list(parts) if all(parts) else None
+
+
+# A rule gives the axes of a view that begins where its base does, or a `Part`, or a tuple of them.
+VIEW_RULES: dict[OpOverload, Callable[..., Any]] = {
+    aten.select.int: _select,
+    aten.slice.Tensor: _slice,
+    aten.split.Tensor: _split,
+    aten.unbind.int: _unbind,
     aten.view.default: _view,
     aten._unsafe_view.default: _view,
     aten.permute.default: _permute,

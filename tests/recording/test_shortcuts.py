@@ -38,6 +38,7 @@ def random_call(draw):
     shape = [draw.choice([1, 1, 4, 5, 6, 7]) for _ in range(draw.randint(1, 4))]
     x, dim = strided(draw, shape), lambda: draw.randint(-len(shape), len(shape))
     other = lambda: strided(draw, [draw.choice([n] * 6 + [1, 1, 3]) for n in shape[draw.randrange(len(shape)) :]])
+    longer = lambda dim: strided(draw, [9 if i == dim % len(shape) else n for i, n in enumerate(shape)])
     return draw.choice(
         [
             lambda: (torch.Tensor.view, x, regrouped(draw, shape)),
@@ -46,6 +47,16 @@ def random_call(draw):
             lambda: (torch.transpose, x, dim(), dim()),
             lambda: (torch.permute, x, draw.sample(range(len(shape)), len(shape))),
             lambda: (torch.unsqueeze, x, dim()),
+            lambda: (torch.select, x, dim(), draw.randint(-7, 7)),
+            lambda: (torch.ops.aten.slice.Tensor, x, dim(), *draw.choices([None, None, -5, -2, -1, 0, 1, 2, 5], k=2)),
+            lambda: (lambda x, dim: x.unbind(dim)[-1], x, dim()),
+            lambda: (lambda x, *how: x.split(*how)[-1], x, draw.randint(0, 5), dim()),
+            lambda: (lambda x, y, dim: torch.cat([x, y, x], dim), x, longer(along := dim()), along),
+            lambda: (draw.choice([torch.argmax, torch.var]), x, dim()),
+            lambda: (torch.roll, x, 2, dim()),
+            lambda: (torch.flip, x, [dim()]),
+            lambda: (draw.choice([torch.mv, torch.dot, F.binary_cross_entropy_with_logits]), x, other()),
+            lambda: (torch.Tensor.index_add_, x, (along := dim()), torch.zeros(9, dtype=torch.int64), longer(along)),
             lambda: (torch.add, x, other()),
             lambda: (draw.choice([torch.Tensor.mul_, torch.Tensor.div_]), x, other()),
             lambda: (torch.Tensor.add_, x.long(), draw.choice([2, 0.5, other()])),
@@ -64,7 +75,8 @@ def layout(x):
     return [example(n) for n in x.shape], [example(n) for n in x.stride()], example(x.storage_offset()), x.dtype
 
 
-@pytest.mark.parametrize(("dynamic", "calls"), [(False, 800), (True, 150)])
+@pytest.mark.filterwarnings("ignore:var")
+@pytest.mark.parametrize(("dynamic", "calls"), [(False, 1200), (True, 250)])
 def test_a_shortcut_gives_eagers_layout_and_never_hides_an_error(monkeypatch, dynamic, calls):
     taken, shortcut = [], RecordingMode._shortcut
     monkeypatch.setattr(RecordingMode, "_shortcut", lambda *args: taken.append(shortcut(*args)) or taken[-1])
@@ -78,7 +90,7 @@ def test_a_shortcut_gives_eagers_layout_and_never_hides_an_error(monkeypatch, dy
         taken.clear()
         try:
             want = function(*args)
-        except (RuntimeError, IndexError):
+        except (RuntimeError, IndexError, ValueError):
             with contextlib.suppress(Refusal):
                 recorder.call(function, fakes, {}, origin)
                 assert taken == [None]  # torch's own fake `view` lets a few through

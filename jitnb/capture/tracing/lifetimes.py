@@ -33,13 +33,16 @@ _ATOMS = frozenset(map(id, (int, float, bool, str, bytes, type(None))))
 
 def has_finalizer(value: object) -> bool:
     """Whether releasing the value, or something near the top of what it holds, may run code."""
-    found = [value]
+    found, plain = [value], set()  # the ids of classes that have no `__del__`, which is slow to find out
     for each in islice(found, limits.OBJECTS_SEARCHED):  # breadth first: the list grows meanwhile
         kind = type(each)
         if id(kind) in _ATOMS or issubclass(kind, _PERMANENT):
             continue
-        if hasattr(kind, "__del__") or any(map(_has_users_callback, weakref.getweakrefs(each))):
+        if id(kind) not in plain and hasattr(kind, "__del__"):
             return True
+        if any(map(_has_users_callback, weakref.getweakrefs(each))):
+            return True
+        plain.add(id(kind))
         if kind is types.FunctionType:
             found += each.__closure__ or ()  # type: ignore[attr-defined]
         elif not issubclass(kind, torch.Tensor):
