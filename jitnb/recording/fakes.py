@@ -63,7 +63,7 @@ def _is_plainly_safe(op: OpOverload, layouts: list[Layout]) -> bool:
 
 def _is_row_major(layout: Layout) -> bool:
     if 1 in layout.shape:  # the stride of such a dimension is free, and yet has a say in the result's
-        return layout.strides == tuple(math.prod(layout.shape[dim + 1 :]) for dim in range(len(layout.shape)))
+        return layout.is_contiguous
     return list(layout.strides) == sorted(layout.strides, reverse=True)
 
 
@@ -101,6 +101,7 @@ class RecordingMode(FakeTensorMode):
         self.observer: Observer | None = None
         self.takes_shortcuts = True
         self._over_one: set[Hashable] = set()  # the symbolic sizes that are known to be
+        self.example_layouts: dict[TrialCall, list[Layout | None]] = {}  # see `_with_example_sizes`
         self._number_tangents = NumberTangents()
         self._is_nested = False
         self._bug: Exception | None = None
@@ -302,20 +303,25 @@ def _is_metadata_query(op: OpOverload) -> bool:
 # resamplers take no symbols. These rules take the layout from the present sizes, and guard only what the shape needs.
 
 
-def _with_example_sizes(mode: RecordingMode, op: OpOverload, args: Arguments) -> Any:
+def _with_example_sizes(mode: RecordingMode, op: OpOverload, args: Arguments) -> list[Any]:
+    """The layout of each result."""
+
     def static(value: object) -> Any:
         if isinstance(value, torch.Tensor):
             layout = Layout.of(value)
             return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=layout.device)
         return [static(item) for item in value] if isinstance(value, list | tuple) else example(value)
 
-    with mode:
-        return op(*static(args))
+    if (call := TrialCall.of(op, args, {})) not in mode.example_layouts:
+        with mode:
+            results = as_sequence(op(*static(args)))
+        mode.example_layouts[call] = [None if each is None else Layout.of(each) for each in results]
+    return mode.example_layouts[call]
 
 
 def _convolution(mode: RecordingMode, op: OpOverload, *args: Any) -> Any:
     x, weight, bias, stride, padding, dilation, transposed, extra, groups = args
-    layout = Layout.of(_with_example_sizes(mode, op, args))
+    (layout,) = _with_example_sizes(mode, op, args)
     channels = weight.shape[1] * groups if transposed else weight.shape[0]
     required = [x.shape[1] == (weight.shape[0] if transposed else weight.shape[1] * groups)]
     required += [] if bias is None else [bias.shape[0] == channels]
@@ -336,11 +342,11 @@ def _convolution_backward(mode: RecordingMode, op: OpOverload, *args: Any) -> An
     gradient, x, weight = args[:3]
     results = _with_example_sizes(mode, op, args)
     shapes = (x.shape, weight.shape, gradient.shape[1:2])
-    return tuple(None if got is None else mode.like(shape, Layout.of(got)) for got, shape in zip(results, shapes))
+    return tuple(None if got is None else mode.like(shape, got) for got, shape in zip(results, shapes))
 
 
 def _resample(mode: RecordingMode, op: OpOverload, *args: Any) -> Any:
-    layout = Layout.of(_with_example_sizes(mode, op, args))
+    (layout,) = _with_example_sizes(mode, op, args)
     shape = args[2] if "backward" in op.__name__ else (*args[0].shape[:2], *args[1])
     if not all(size > 0 for size in shape[1:]):
         raise RuntimeError("a size to resample is not positive")

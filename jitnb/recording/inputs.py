@@ -96,6 +96,7 @@ class Inputs:
         self.tensors: list[TensorInput] = []
         self.by_fake: dict[int, TensorInput] = {}
         self.memories: dict[int, Memory] = {}  # by fake storage
+        self._foreign: list[Memory] = []
         self._by_real: dict[int, TensorInput] = {}
         self._by_real_storage: weakref.WeakKeyDictionary[Any, Memory] = weakref.WeakKeyDictionary()
         self._shared_sizes: dict[Hashable, Any] = {}
@@ -118,6 +119,8 @@ class Inputs:
             tensor.is_leaf, tensor.is_inference(), memory, bool(hooks_of(tensor)),
         )  # fmt: skip
         new.fake = self.make_fake(new)
+        if memory.is_foreign and not memory.tensors:
+            self._foreign.append(memory)
         memory.tensors.append(new)
         self.tensors.append(new)
         self.by_fake[id(new.fake)] = self._by_real[id(tensor)] = new
@@ -135,7 +138,7 @@ class Inputs:
         return memory
 
     def _foreign_neighbours(self, memory: Memory) -> list[Memory]:
-        others = [other for other in self.memories.values() if memory.is_foreign or other.is_foreign]
+        others = self.memories.values() if memory.is_foreign else self._foreign
         return [other for other in others if other is not memory and intersect(other.span, memory.span)]
 
     def check_write(self, memory: Memory, with_history: bool) -> None:

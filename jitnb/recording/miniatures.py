@@ -28,6 +28,7 @@ _KEEP_SIZES = re.compile(
     "|sum|mean|amax|amin|any|all|cumsum|linalg_vector_norm|(_safe|_log)?_softmax(_backward_data)?|nll_loss_forward"
     "|gelu|(gelu|silu|elu|leaky_relu|threshold|nll_loss|mse_loss)_backward"
     "|(add)?mv|dot|arg(max|min)|std|var|mse_loss|binary_cross_entropy_with_logits|log_sigmoid_(for|back)ward|flip|roll"
+    "|native_batch_norm(_backward)?|_native_batch_norm_legit(_functional|_no_training)?"
 )
 # The value of a number that they take has no say in the result's layout, or in whether they raise.
 _TAKE_ANY_NUMBER = re.compile("(add|sub|mul|addcmul|addcdiv|lerp|eq|ne|lt|le|gt|ge)_?")
@@ -47,13 +48,10 @@ class _Unfit(Exception):
 
 @functools.cache
 def has_miniatures(op: OpOverload) -> bool:
-    schema = schema_of(op)
-    is_pure = not schema.is_mutable and all(
-        str(each.type) == "Tensor" and not each.alias_info for each in schema.returns
-    )
+    has_new_results = all(str(each.type) == "Tensor" and not each.alias_info for each in schema_of(op).returns)
     name = op.overloadpacket.__name__.removesuffix("_")
     keeps_sizes = torch.Tag.pointwise in op.tags or bool(_KEEP_SIZES.fullmatch(name)) or op in (*_INDEXINGS, _CAT)
-    return keeps_sizes and (is_pure or is_in_place(op)) and may_be_tried(op)
+    return keeps_sizes and (has_new_results or is_in_place(op)) and may_be_tried(op)
 
 
 @functools.cache
@@ -136,6 +134,8 @@ class _Scale:
         return Layout(shape, tuple(small), tensor.dtype, tensor.device)
 
     def grown(self, small: Layout) -> Prediction:
+        if small.shape == (0,):  # the statistics that a batch norm saves outside training
+            return Prediction(small.shape, small.strides, small.dtype)
         if small.device.type != "cpu" or not all(size in self._large for size in small.shape):
             raise _Unfit
         shape, strides = [self._large[size] for size in small.shape], list[Size](small.strides)

@@ -21,6 +21,7 @@ from jitnb.strides import span
 from jitnb.torch_private import Arguments, Keywords, OpOverload, no_dispatch, schema_of
 
 _MAX_ELEMENTS = 1 << 23  # past this, the call is tried in miniature
+_MAX_ELEMENTS_CONVOLVED = 1 << 15  # the same for a convolution of contiguous tensors, whose result always is too
 _MINIATURE_SIZE = 8
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 # Dummy values would not suit these. Each stays a call of ATen's own kernel, which makes its checks on the real ones.
@@ -46,6 +47,11 @@ class Layout:
     @property
     def is_dense(self) -> bool:
         return self.extent == math.prod(self.shape)
+
+    @property
+    def is_contiguous(self) -> bool:
+        """In the strict sense: the stride of a dimension of size 1 counts too."""
+        return self.strides == tuple(math.prod(self.shape[dim + 1 :]) for dim in range(len(self.shape)))
 
     def strides_for(self, shape: Sequence[int]) -> list[Any]:
         """Dense strides for other sizes, in the same order. A dimension of size 1 keeps its place in that order."""
@@ -146,13 +152,15 @@ def may_be_tried(op: OpOverload) -> bool:
 def try_any_size(call: TrialCall, predicted: Sequence[Layout | None], wants_errors: bool) -> TrialResult:
     """Shrinking may itself break a rule, as of `groups`, so only a trial at full size can find fault with a call."""
     layouts = [*call.layouts, *filter(None, predicted)]
-    if sum(layout.extent for layout in layouts) <= _MAX_ELEMENTS:
+    is_convolution = "convolution" in call.op.__name__
+    is_plain = is_convolution and all(each.is_contiguous and each.device.type == "cpu" for each in layouts)
+    if sum(layout.extent for layout in layouts) <= (_MAX_ELEMENTS_CONVOLVED if is_plain else _MAX_ELEMENTS):
         return try_call(call)
     large = {size for layout in layouts for size in layout.shape if size > _MINIATURE_SIZE}
     small = try_call(call.with_leaves(functools.partial(_shrunk, large)))
     if small.error or small.warnings:
         return try_call(call) if wants_errors else TrialResult()
-    if "convolution" in call.op.__name__:  # its kernel, and with that its layout, is chosen by size
+    if is_convolution:  # its kernel, and with that its layout, is chosen by size
         return TrialResult()
     return TrialResult(tuple(map(_regrown, small.results, predicted)))
 

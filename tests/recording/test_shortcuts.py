@@ -53,6 +53,7 @@ def random_call(draw):
             lambda: (lambda x, *how: x.split(*how)[-1], x, draw.randint(0, 5), dim()),
             lambda: (lambda x, y, dim: torch.cat([x, y, x], dim), x, longer(along := dim()), along),
             lambda: (draw.choice([torch.argmax, torch.var]), x, dim()),
+            lambda: (F.batch_norm, strided(draw, [3, *shape]), *torch.ones(4, shape[0]), draw.random() < 0.5),
             lambda: (torch.roll, x, 2, dim()),
             lambda: (torch.flip, x, [dim()]),
             lambda: (draw.choice([torch.mv, torch.dot, F.binary_cross_entropy_with_logits]), x, other()),

@@ -43,10 +43,27 @@ def test_no_device_is_given_an_index_that_the_cpu_rejects(tried):
     assert (devices(3), devices(0)) == ((["cpu", "meta"], False), (["cpu"], True))
 
 
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("channels_first", [True, False])
+def test_a_convolution_of_contiguous_tensors_needs_no_full_trial(monkeypatch, tried, rank, channels_first):
+    monkeypatch.setattr(trials, "_MAX_ELEMENTS_CONVOLVED", 0)
+    convolve, transpose = (getattr(F, f"conv{kind}{rank}d") for kind in ("", "_transpose"))
+    for batch, channels, filters, width in itertools.product((1, 17), (1, 9), (1, 10), (1, 3)):
+        x = ramp(batch, channels, *[9] * rank)
+        x = x if channels_first else x.movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)
+        check(convolve, (x, ramp(filters, channels, *[width] * rank)), {})
+        check(transpose, (x, ramp(channels, filters, *[width] * rank)), {})
+    largest = max(size for call in tried for layout in call.layouts for size in layout.shape)
+    assert largest == (8 if channels_first else 17)
+    for weight in (ramp(10, 12, *[3] * rank), ramp(10, 9, *[10] * rank), ramp(10, 9, *[3] * rank).double()):
+        with pytest.raises(Refusal, match="^raises: "):
+            Traced(convolve)(ramp(2, 9, *[9] * rank), weight)
+
+
 def test_a_large_call_is_tried_in_miniature(monkeypatch, tried):
     monkeypatch.setattr(trials, "_MAX_ELEMENTS", 100)
     x = transposed(ramp(2, 20, 30))
-    for function in (F.logsigmoid, lambda x: F.layer_norm(x, (30,)), lambda x: x.softmax(1)):
+    for function in (lambda x: x.cumprod(1), lambda x: F.layer_norm(x, (30,)), lambda x: x.softmax(1)):
         check(function, (x,), {})
     assert max(size for call in tried for layout in call.layouts for size in layout.shape) == 8
     check(F.group_norm, (x, 5), {})  # which 8 channels do not suit

@@ -46,8 +46,8 @@ def has_finalizer(value: object) -> bool:
         if kind is types.FunctionType:
             found += each.__closure__ or ()  # type: ignore[attr-defined]
         elif not issubclass(kind, torch.Tensor):
-            parts = islice(each, limits.OBJECTS_SEARCHED) if kind in (list, tuple) else gc.get_referents(each)  # type: ignore[call-overload]
-            found += islice(parts, limits.OBJECTS_SEARCHED)
+            parts: Any = each if kind in (list, tuple) else gc.get_referents(each)
+            found += islice(parts, max(limits.OBJECTS_SEARCHED - len(found), 0))
     return False
 
 
