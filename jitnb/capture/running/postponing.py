@@ -45,7 +45,7 @@ def postponed(graph: Graph, recording: Recording, record: GraphRecord, runtime: 
     is_pure = not (recording.can_raise or recording.written or recording.draws_random)
     if not is_pure or any(kernel.kind != "generated" for kernel in record.kernels):
         return None
-    allocate = runtime.with_launches_given_to(graph, lambda *call: _queue.launches.append(partial(*call)))
+    allocate = runtime.with_launches_given_to(graph, _put_off)
     if allocate is None:
         return None
 
@@ -55,6 +55,10 @@ def postponed(graph: Graph, recording: Recording, record: GraphRecord, runtime: 
         return results
 
     return run
+
+
+def _put_off(launch: Callable[..., None], *arguments: object) -> None:
+    _queue.launches.append(partial(launch, *arguments))
 
 
 def is_behind() -> bool:
