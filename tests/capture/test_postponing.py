@@ -1,12 +1,11 @@
 """The kernels of consecutive regions run after the Python between them, and no other code can tell."""
 
-import collections
-
 import pytest
 import torch
 from torch import nn
 
 import jitnb
+from jitnb.backends.cpu import runtime
 from jitnb.capture import limits
 from jitnb.capture.running import postponing
 
@@ -82,17 +81,15 @@ def test_python_sees_finished_values(is_inside, batches):
 
 
 def test_an_interrupt_leaves_no_result_unwritten(monkeypatch):
-    class Interrupted(collections.deque):
-        def __getitem__(self, index):
-            if len(self) == 3 and not hasattr(self, "has_raised"):
-                self.has_raised = True
-                raise KeyboardInterrupt
-            return super().__getitem__(index)
+    def interrupted_once(records):
+        monkeypatch.undo()
+        postponing._queue.launch_all = runtime.load_launch_all()
+        raise KeyboardInterrupt
 
+    monkeypatch.setattr(runtime, "load_launch_all", lambda: interrupted_once)
     model, got, want = Model(Block() for _ in range(4)), [], []
     compiled = jitnb.compile(model)
     compiled(X, [])
-    monkeypatch.setattr(postponing._queue, "launches", Interrupted())
     with pytest.raises(KeyboardInterrupt):
         compiled(X + 5, got)
     model(X + 5, want)

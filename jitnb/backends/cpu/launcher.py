@@ -18,6 +18,7 @@ from jitnb.backends.cpu.team import MAX_THREADS, Fields, MemoryBlock, Workspace,
 from jitnb.backends.pages import HUGE_PAGE
 
 ZERO_SLOT, ARENA_SLOT, FIRST_ARGUMENT_SLOT = range(3)
+_WORDS_OF_A_SIZE = 9  # three terms
 _LARGEST_KEPT_BLOCK = 512 << 20  # one huge call must not hold on to its memory for good
 # On a huge page, a packed block spreads evenly over the L2 cache's sets, and needs one entry of the TLB.
 _WORTH_A_HUGE_PAGE = 128 << 10
@@ -61,7 +62,13 @@ class RunTable(ctypes.Structure):
 
 @functools.cache
 def launcher_text(machine: Processor, interface: Interface | None) -> str:
-    """A module that exports `jitnb_launch(self, arguments, count)`, `jitnb_recall(none, table)` and `jitnb_ticks()`."""
+    """A module that exports `jitnb_ticks()` and these built-in functions:
+
+    - `launch(*arguments)` runs its owner's table.
+    - `prepare(*arguments)` gives that launch as bytes instead: a *record*, which is the table's address and the slots.
+    - `launch_all(records)` runs records that have been joined, with one team of threads.
+    - `recall(table)` checks a seal.
+    """
     b = IrBuilder(machine)
     define_team(b, interface)
     define_poll(b)
@@ -75,10 +82,19 @@ def launcher_text(machine: Processor, interface: Interface | None) -> str:
         workspace = b.call("jitnb_PyCapsule_GetPointer", PTR, capsule, _null(b))
         _free_blocks(b, Fields(b, Workspace, workspace), above=0)
         b.call("jitnb_PyMem_RawFree", VOID, workspace)
+    with b.function("fill", [PTR, PTR, I64], PTR) as (record, arguments, count):
+        _fill(b, record, arguments, count)
+    with b.function("execute", [PTR, I64], PTR) as (records, length):
+        _execute(b, records, length)
     with b.function("jitnb_launch", [PTR, PTR, I64], PTR, exported=True) as (owner, arguments, count):
-        # `owner` is a tuple that keeps the code and the table alive. Its first item is the table's address.
-        address = b.call("jitnb_PyLong_AsVoidPtr", PTR, b.call("jitnb_PyTuple_GetItem", PTR, owner, 0))
-        _launch(b, Fields(b, RunTable, address), arguments, count)
+        record, length = _prepared(b, owner, arguments, count)
+        b.leave(b.call("execute", PTR, record, length))
+    with b.function("jitnb_prepare", [PTR, PTR, I64], PTR, exported=True) as (owner, arguments, count):
+        record, length = _prepared(b, owner, arguments, count)
+        b.leave(b.call("jitnb_PyByteArray_FromStringAndSize", PTR, record, length * 8))
+    with b.function("jitnb_launch_all", [PTR, PTR], PTR, exported=True) as (_, records):
+        length = b.call("jitnb_PyByteArray_Size", I64, records) // 8
+        b.leave(b.call("execute", PTR, b.call("jitnb_PyByteArray_AsString", PTR, records), length))
     with b.function("jitnb_recall", [PTR, PTR], PTR, exported=True) as (none, table):
         _recall(b, none, table)
     return b.text()
@@ -107,17 +123,49 @@ def _recall(b: IrBuilder, none: Register, table: Register) -> None:
     b.leave(none)
 
 
-def _launch(b: IrBuilder, table: Fields, arguments: Register, count: Register) -> None:
+def _prepared(b: IrBuilder, owner: Register, arguments: Register, count: Register) -> tuple[Register, Register]:
+    """A record on the stack, and its length in words."""
+    # `owner` is a tuple that keeps the code and the table alive. Its first item is the table's address.
+    address = b.call("jitnb_PyLong_AsVoidPtr", PTR, b.call("jitnb_PyTuple_GetItem", PTR, owner, 0))
+    length = _record_length(Fields(b, RunTable, address))
+    record = b.emit(PTR, f"alloca i64, {length}")
+    b.store(address, record)
+    with b.when(b.compare("eq", b.call("fill", PTR, record, arguments, count), 0), likely=False):
+        b.leave(_null(b))
+    return record, length
+
+
+def _record_length(table: Fields) -> Register:
+    return table["tensors"] + table["integers"] + table["floats"] + table["sizes"] + (1 + FIRST_ARGUMENT_SLOT)
+
+
+def _fill(b: IrBuilder, record: Register, arguments: Register, count: Register) -> None:
+    """Gives null if it has raised."""
+    table, slots = Fields(b, RunTable, b.load(PTR, record)), b.offset(record, I64, 1)
     environment = Fields(b, Environment, table["environment"])
     with b.when(b.compare("ne", count, table["tensors"] + table["integers"] + table["floats"])):
         _raise(b, environment["type_error"], environment["count_message"])
-    first_size = count + FIRST_ARGUMENT_SLOT
-    slots = b.emit(PTR, f"alloca i64, {first_size + table['sizes']}")
-    frame = b.emit(PTR, f"alloca i64, {table['widest_frame'] + 1}")
     b.store(b.constant(0, I64), slots, ZERO_SLOT)
     _unpack(b, table, environment, arguments, count, b.offset(slots, I64, FIRST_ARGUMENT_SLOT))
-    threads = b.variable(1)
-    with b.when((table["may_use_threads"] & environment["has_threads"]) > 0):
+    cursor = b.variable(table["words"])
+    with b.loop(0, table["sizes"]) as size:
+        x, y, z = (_term(b, cursor, slots) for _ in range(3))
+        product = _unless_overflowing(b, environment, "smul", x, y)
+        b.store(_unless_overflowing(b, environment, "sadd", product, z), slots, count + FIRST_ARGUMENT_SLOT + size)
+    b.leave(record)
+
+
+def _execute(b: IrBuilder, records: Register, length: Register) -> None:
+    environment = Fields(b, Environment, Fields(b, RunTable, b.load(PTR, records))["environment"])
+    position, may_use_threads, widest = b.variable(0), b.variable(0), b.variable(0)
+    with b.repeat() as until:
+        until(position.value >= length)
+        table = Fields(b, RunTable, b.load(PTR, records, position.value))
+        may_use_threads.value |= table["may_use_threads"]
+        widest.value = b.maximum(widest.value, table["widest_frame"])
+        position.value += _record_length(table)
+    frame, threads = b.emit(PTR, f"alloca i64, {widest.value + 1}"), b.variable(1)
+    with b.when((may_use_threads.value & environment["has_threads"]) > 0):
         wanted = _take_integer(b, b.call("jitnb_PyObject_CallNoArgs", PTR, environment["get_num_threads"]))
         threads.value = b.minimum(wanted, MAX_THREADS)
 
@@ -127,14 +175,17 @@ def _launch(b: IrBuilder, table: Fields, arguments: Register, count: Register) -
     context["threads"], context["failure"] = threads.value, 0
     context["interrupted"], workspace["main_thread"] = 0, environment["main_thread"]
     b.store(workspace.pointer, frame)
-    cursor = b.variable(table["words"])
-    with b.loop(0, table["sizes"]) as size:
-        x, y, z = (_term(b, cursor, slots) for _ in range(3))
-        product = _unless_overflowing(b, environment, "smul", x, y)
-        b.store(_unless_overflowing(b, environment, "sadd", product, z), slots, first_size + size)
-    arena = b.call("grow", PTR, workspace.pointer, workspace.address("arena"), _term(b, cursor, slots))
-    b.store(arena, slots, ARENA_SLOT)
-    started = _run_steps(b, table, workspace, cursor, slots, frame)
+    schedule_check(b, workspace, ticks(b))
+    position.value, past_first_write = 0, b.variable(0)
+    with b.repeat() as until:
+        until((position.value >= length) | ((context["failure"] | context["interrupted"]) > 0))
+        table = Fields(b, RunTable, b.load(PTR, records, position.value))
+        slots = b.offset(records, I64, position.value + 1)
+        cursor = b.variable(b.offset(table["words"], I64, table["sizes"] * _WORDS_OF_A_SIZE))
+        arena = b.call("grow", PTR, workspace.pointer, workspace.address("arena"), _term(b, cursor, slots))
+        b.store(arena, slots, ARENA_SLOT)
+        past_first_write.value = _run_steps(b, table, workspace, cursor, slots, frame) - 1 - table["first_write"]
+        position.value += _record_length(table)
     b.call("disband", VOID, workspace.pointer)
     _free_blocks(b, workspace, above=_LARGEST_KEPT_BLOCK)
 
@@ -142,9 +193,7 @@ def _launch(b: IrBuilder, table: Fields, arguments: Register, count: Register) -
         b.leave(_null(b))
     with b.when(b.compare("eq", context["failure"], OUT_OF_MEMORY), likely=False):
         # A step asks for its memory before it writes anything, so only the steps before the last one count.
-        error = b.select(
-            started - 1 > table["first_write"], environment["failed_after_write"], environment["kernel_error"]
-        )
+        error = b.select(past_first_write.value > 0, environment["failed_after_write"], environment["kernel_error"])
         _raise(b, error, environment["too_large_message"])
     with b.when(context["failure"] > 0):
         _raise(b, environment["kernel_error"], environment["check_message"])
@@ -194,7 +243,6 @@ def _run_steps(
     """Gives the number of steps that were started."""
     context = Fields(b, StepContext, workspace.pointer)
     step, started = b.variable(0), b.variable(ticks(b))
-    schedule_check(b, workspace, started.value)
     with b.repeat() as until:
         until((step.value >= table["steps"]) | ((context["failure"] | context["interrupted"]) > 0))
         with b.when(started.value >= workspace["next_check"], likely=False):

@@ -94,8 +94,11 @@ class _Runtime:
             provide_symbol(f"jitnb_{name}", ctypes.cast(function, ctypes.c_void_p).value or 0)
         with Compilation(host_machine()) as compilation:
             self._library = compilation.load([compilation.add(text)])
-        self.method = _MethodDefinition(b"launch", self._library.address("jitnb_launch"), _METH_FASTCALL, None)
-        self.recall = _MethodDefinition(b"recall", self._library.address("jitnb_recall"), _METH_O, None)
+        conventions = {"launch": _METH_FASTCALL, "prepare": _METH_FASTCALL, "launch_all": _METH_O, "recall": _METH_O}
+        self._methods = {
+            name: _MethodDefinition(name.encode(), self._library.address(f"jitnb_{name}"), flags, None)
+            for name, flags in conventions.items()
+        }
         self.environment = Environment(
             data_ptr=TensorBase.data_ptr,
             numel=TensorBase.numel,
@@ -116,6 +119,10 @@ class _Runtime:
             os.register_at_fork(after_in_child=self._adapt_to_fork)
         self._ticks = ctypes.PYFUNCTYPE(ctypes.c_int64)(self._library.address("jitnb_ticks"))
         self._first_reading = self._ticks(), time.perf_counter()
+
+    def builtin(self, name: str, owner: object = None) -> Any:
+        new = _python_api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+        return new(ctypes.addressof(self._methods[name]), ctypes.py_object(owner), None)
 
     def _adapt_to_fork(self) -> None:
         self.environment.main_thread = threading.get_ident()  # the thread that forks is the child's main one
@@ -149,12 +156,12 @@ def _launcher_text() -> str:
 
 
 def load_recall() -> Callable[[bytes | None], tuple[object, ...] | None]:
-    return _new_builtin(load_runtime().recall, None)
+    return load_runtime().builtin("recall")
 
 
-def _new_builtin(method: _MethodDefinition, owner: object) -> Any:
-    new = _python_api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    return new(ctypes.addressof(method), ctypes.py_object(owner), None)
+@functools.cache
+def load_launch_all() -> Callable[[bytearray], None]:
+    return load_runtime().builtin("launch_all")
 
 
 def _was_forked() -> bool:
@@ -218,7 +225,7 @@ def make_launch(run: Run, steps: Sequence[NativeStep], code: object) -> tuple[Ca
         clocks=ctypes.addressof(clocks),
     )
     owner = _Owner(ctypes.addressof(plan), (plan, table, clocks, code, runtime), run, steps, [[] for _ in steps])
-    launch = _new_builtin(runtime.method, owner)
+    launch = runtime.builtin("launch", owner)
     return launch, [functools.partial(_read_clock, clocks, *each) for each in enumerate(owner.repeats)]
 
 
@@ -228,10 +235,13 @@ def _read_clock(clocks: Any, step: int, repeats: list[Clock]) -> tuple[int, floa
 
 
 def with_launches_given_to(driver: Any, take: Callable[..., None]) -> Any:
-    """A copy of a driver that calls `take(launch, *arguments)` in place of each launch. None for any other callable."""
+    """A copy of a driver that calls `take(prepare, *arguments)` in place of a launch. None for any other callable."""
     scope = driver.__globals__ if type(driver) is FunctionType else {}
-    is_launch = lambda each: type(each) is BuiltinFunctionType and type(each.__self__) is _Owner
-    diverted = {name: functools.partial(take, each) for name, each in scope.items() if is_launch(each)}
+    diverted = {
+        name: functools.partial(take, load_runtime().builtin("prepare", each.__self__))
+        for name, each in scope.items()
+        if type(each) is BuiltinFunctionType and type(each.__self__) is _Owner
+    }
     return FunctionType(driver.__code__, scope | diverted) if diverted else None
 
 

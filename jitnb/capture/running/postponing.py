@@ -9,7 +9,6 @@ emptied before any other code runs.
 from __future__ import annotations
 
 import threading
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Protocol
@@ -28,12 +27,16 @@ class Runtime(Protocol):
 
     def load_recall(self) -> Recall: ...
 
+    def load_launch_all(self) -> Callable[[bytearray], None]: ...
+
     def with_launches_given_to(self, graph: Graph, take: Callable[..., None]) -> Graph | None: ...
 
 
 class _Queue(threading.local):
     def __init__(self) -> None:
-        self.launches: deque[Callable[[], None]] = deque()
+        self.records = bytearray()  # of the launches, for `launch_all`
+        self.launches: list[tuple[object, ...]] = []  # which keep the code and the tensors alive
+        self.launch_all: Callable[[bytearray], None]
         self.bytes = 0  # of their results. Their inputs stay alive meanwhile, such as the cache that they replace
 
 
@@ -45,7 +48,7 @@ def postponed(graph: Graph, recording: Recording, record: GraphRecord, runtime: 
     is_pure = not (recording.can_raise or recording.written or recording.draws_random)
     if not is_pure or any(kernel.kind != "generated" for kernel in record.kernels):
         return None
-    allocate = runtime.with_launches_given_to(graph, _put_off)
+    allocate = runtime.with_launches_given_to(graph, partial(_put_off, runtime.load_launch_all()))
     if allocate is None:
         return None
 
@@ -57,12 +60,15 @@ def postponed(graph: Graph, recording: Recording, record: GraphRecord, runtime: 
     return run
 
 
-def _put_off(launch: Callable[..., None], *arguments: object) -> None:
-    _queue.launches.append(partial(launch, *arguments))
+def _put_off(launch_all: Callable[[bytearray], None], prepare: Callable[..., bytearray], *arguments: object) -> None:
+    record, queue = prepare(*arguments), _queue
+    queue.launches.append((prepare, arguments))
+    queue.launch_all = launch_all
+    queue.records += record
 
 
 def is_behind() -> bool:
-    return bool(_queue.launches)
+    return bool(_queue.records)
 
 
 def may_go_on() -> bool:
@@ -72,16 +78,18 @@ def may_go_on() -> bool:
 def catch_up() -> BaseException | None:
     """Run all the launches that wait. Gives an interrupt that came meanwhile, or a failure to find working memory.
 
-    The results have been handed out already, so a launch that is interrupted starts again.
+    Their results have been handed out already, so after an interrupt they all start again.
     """
-    launches, _queue.bytes, first = _queue.launches, 0, None
-    while True:
+    queue, first, empty = _queue, None, (bytearray(), [], 0)
+    records, launches = queue.records, queue.launches
+    queue.records, queue.launches, queue.bytes = empty  # a signal's handler may call compiled code
+    while records:  # Python handles no signal between the line above and the call below
         try:
-            while launches:
-                launches[0]()
-                launches.popleft()
-            return first
+            queue.launch_all(records)
+            break
         except BaseException as error:
             first = first or error
             if isinstance(error, Exception) and not is_from_signal_handler(error):
-                launches.clear()
+                break
+    launches.clear()
+    return first

@@ -173,12 +173,12 @@ class _CallSite:
                 if (result := between[0].run(*jump.state, *between[0].postponing)) is MISS:
                     break
                 jump = result
+            late = postponing.catch_up() if postponing.is_behind() else None
         except BaseException as error:
             postponing.catch_up()
             if isinstance(error, Exception):
                 raise
             return interrupted(jump, error)
-        late = postponing.catch_up()
         return interrupted(jump, late) if late else jump
 
     def enter(self, callee: object, args: Sequence[object], kwargs: dict[str, object], state: tuple[Any, ...]) -> Jump:
