@@ -13,7 +13,17 @@ from types import CodeType
 from typing import Any
 
 from jitnb.capture.bytecode import primitives as p
-from jitnb.capture.bytecode.instructions import DONE, EMPTY, FUNCTION, HANDLING, Decoded, Handler, Instruction, Op
+from jitnb.capture.bytecode.instructions import (
+    DONE,
+    EMPTY,
+    FUNCTION,
+    HANDLING,
+    JUMPS,
+    Decoded,
+    Handler,
+    Instruction,
+    Op,
+)
 
 VERSION = sys.version_info[:2]
 IS_SUPPORTED = sys.implementation.name == "cpython" and (3, 11) <= VERSION <= (3, 14)
@@ -63,6 +73,7 @@ def _apply(function: Callable[..., object], operands: int, *constants: object) -
     return Op.APPLY, (function, operands, constants)
 
 
+_LOOP = Op.LOOP  # which is slow to read
 POP: Step = Op.POP, None
 NULL, SWAP, THIS_FUNCTION = (Op.CONST, EMPTY), (Op.SWAP, 2), (Op.PEEK, FUNCTION)
 TRUTH, NOT, END = _apply(bool, 1), _apply(operator.not_, 1), (Op.UNREACHABLE, None)
@@ -139,13 +150,14 @@ _FIXED: dict[str, list[Step]] = {
     ],
 }
 
+_PLAIN_NAMES = {name: re.sub("_BORROW|_FORWARD|_BACKWARD|_NO_INTERRUPT", "", name) for name in dis.opmap}
+
 
 def _name_of(instruction: dis.Instruction) -> str:
     """The opcode's name, less the marks of variants that differ only in speed."""
     if instruction.opname == "CALL_INTRINSIC_1":
         return instruction.argrepr.removeprefix("INTRINSIC_")
-    name = instruction.opname.replace("_BORROW", "")
-    return name.replace("_FORWARD", "").replace("_BACKWARD", "").removesuffix("_NO_INTERRUPT")
+    return _PLAIN_NAMES[instruction.opname]
 
 
 class _Translation:
@@ -161,31 +173,29 @@ class _Translation:
     def lay_out(self) -> Decoded:
         """Translate each opcode, mark the heads of loops, and turn byte offsets into positions."""
         heads = {each.argval: each.offset for each in self.source if _is_back_edge(each)}
-        steps: list[tuple[Op, Any, int, int]] = []
-        starts, ends, line = {}, {}, self.code.co_firstlineno
+        translated: list[list[Step]] = []
+        starts, ends, count = {}, {}, 0
         for index, each in enumerate(self.source):
-            line = (each.positions and each.positions.lineno) or line
-            starts[each.offset] = len(steps)
-            head: list[Step] = [(Op.LOOP, heads[each.offset])] if each.offset in heads else []
-            steps += [(op, arg, line, each.offset) for op, arg in head + self.translate(index)]
-            ends[each.offset] = len(steps) - 1
-        handlers = self.handlers(starts)
-        instructions = []
-        for op, arg, line, offset in steps:
-            if op is Op.LOOP:
-                arg = ends[arg]
-            elif op in (Op.JUMP, Op.JUMP_IF_TRUE, Op.JUMP_IF_FALSE):
-                arg = starts[arg]
-            instructions.append(Instruction(op, arg, line, handlers.get(offset)))
+            steps = self.translate(index)
+            translated.append([(Op.LOOP, heads[each.offset]), *steps] if each.offset in heads else steps)
+            starts[each.offset] = count
+            count += len(translated[-1])
+            ends[each.offset] = count - 1
+        handlers, instructions, line = self.handlers(starts), [], self.code.co_firstlineno
+        for each, steps in zip(self.source, translated):
+            line, handler = (each.positions and each.positions.lineno) or line, handlers.get(each.offset)
+            for op, arg in steps:
+                position = ends[arg] if op is _LOOP else starts[arg] if op in JUMPS else arg
+                instructions.append(Instruction(op, position, line, handler))
         return Decoded(self.code, instructions, self.names)
 
     def handlers(self, starts: dict[int, int]) -> dict[int, Handler]:
         # The handlers that CPython wraps round every generator and `yield from` are the interpreter's own business.
-        names = {each.offset: _name_of(each) for each in self.source}
+        opcodes = {each.offset: each for each in self.source}
         return {
             offset: Handler(starts[entry.target], entry.depth, entry.lasti)
             for entry in self.exception_table
-            if names[entry.target] not in ("STOPITERATION_ERROR", "CLEANUP_THROW")
+            if _name_of(opcodes[entry.target]) not in ("STOPITERATION_ERROR", "CLEANUP_THROW")
             for offset in range(entry.start, entry.end, 2)
         }
 

@@ -31,24 +31,35 @@ _PERMANENT = (type, types.ModuleType, types.CodeType)
 _ATOMS = frozenset(map(id, (int, float, bool, str, bytes, type(None))))
 
 
-def has_finalizer(value: object) -> bool:
-    """Whether releasing the value, or something near the top of what it holds, may run code."""
-    found, plain = [value], set()  # the ids of classes that have no `__del__`, which is slow to find out
+def has_finalizer(value: object, looked_at: dict[int, list[object] | None] | None = None) -> bool:
+    """Whether releasing the value, or something near the top of what it holds, may run code.
+
+    `looked_at` keeps each result of `_parts_of` by id, for searches of values that hold much in common.
+    """
+    found, looked_at = [value], {} if looked_at is None else looked_at
     for each in islice(found, limits.OBJECTS_SEARCHED):  # breadth first: the list grows meanwhile
-        kind = type(each)
-        if id(kind) in _ATOMS or issubclass(kind, _PERMANENT):
+        if id(type(each)) in _ATOMS:
             continue
-        if id(kind) not in plain and hasattr(kind, "__del__"):
+        if id(each) not in looked_at:
+            looked_at[id(each)] = _parts_of(each)
+        if (parts := looked_at[id(each)]) is None:
             return True
-        if any(map(_has_users_callback, weakref.getweakrefs(each))):
-            return True
-        plain.add(id(kind))
-        if kind is types.FunctionType:
-            found += each.__closure__ or ()  # type: ignore[attr-defined]
-        elif not issubclass(kind, torch.Tensor):
-            parts: Any = each if kind in (list, tuple) else gc.get_referents(each)
-            found += islice(parts, max(limits.OBJECTS_SEARCHED - len(found), 0))
+        found += parts
     return False
+
+
+def _parts_of(value: Any) -> list[object] | None:
+    """The first of the objects that it holds, or None if its own release may run code."""
+    kind = type(value)
+    if issubclass(kind, _PERMANENT):
+        return []
+    if hasattr(kind, "__del__") or any(map(_has_users_callback, weakref.getweakrefs(value))):
+        return None
+    if kind is types.FunctionType:
+        return list(value.__closure__ or ())
+    if issubclass(kind, torch.Tensor):
+        return []
+    return list(islice(value if kind in (list, tuple) else gc.get_referents(value), limits.OBJECTS_SEARCHED))
 
 
 def _has_users_callback(reference: weakref.ref[object]) -> bool:
@@ -74,9 +85,10 @@ class Lifetimes:
 
     def watch(self, reals: Iterable[object]) -> None:
         """Live values, or those that a write takes out of an outside container."""
+        looked_at: dict[int, list[object] | None] = {}
         for real in {id(each): each for each in reals}.values() if self.is_on else ():
             self._watched.add(id(real))
-            if has_finalizer(real):
+            if has_finalizer(real, looked_at):
                 self.held.setdefault(id(real), None)
 
     def has_dropped_one(self, frames: Sequence[Frame]) -> bool:
