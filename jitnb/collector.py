@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from jitnb.forks import forks_put_off
 
 _NEVER = 1 << 30
-_FEW = 10_000
+_FEW = 2_000  # objects. Even the segment between two regions makes more, and those would bring a full collection due
 _MOST_UNCOUNTED = 1_000_000  # objects: about twice as many as torch itself has
 _FROZEN_BY_PYTHON = 1000  # 3.12 freezes a few hundred objects of its own. A program's `gc.freeze()` takes far more.
 

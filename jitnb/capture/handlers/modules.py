@@ -8,7 +8,7 @@ import re
 import sys
 import typing
 import warnings
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -59,28 +59,25 @@ def _path_of(t: Tracer, module: Object) -> str:
     """For the report, and so unguarded: its name in the outermost running module that holds it, or else its own."""
     for frame in t.frames:
         owner = frame.slots[0].real if type(frame.slots[0]) in (Lazy, Object) else None
-        if (
-            issubclass(type(owner), nn.Module)
-            and (path := _paths_in(t, owner, frame.module).get(id(module.real))) is not None
-        ):
+        if issubclass(type(owner), nn.Module) and (path := _path_in(t, owner, frame.module, module.real)) is not None:
             return path
     if module.source is None or module.real is None:
         return t.frames[-1].module
     path = re.sub(r"\[(\d+)\]", r".\1", module.source.name)
-    return _paths_in(t, module.real, path)[id(module.real)]
+    return _path_in(t, module.real, path, module.real) or path
 
 
-def _paths_in(t: Tracer, owner: Traced, prefix: str) -> dict[int, str]:
-    if (key := (_paths_in, id(owner), prefix)) not in t.memo:
-        paths, found = {}, [(prefix, owner)]
-        for path, each in found:
-            if id(each) not in paths and each is not None:
-                paths[id(each)], t.module_classes[path] = path, type(each).__name__
-                members = object.__getattribute__(each, "__dict__").get("_modules")
-                if type(members) in (dict, OrderedDict):
-                    found += [(f"{path}.{name}".lstrip("."), member) for name, member in members.items()]
-        t.memo[key] = paths
-    return t.memo[key]
+def _path_in(t: Tracer, owner: Traced, prefix: str, module: object) -> str | None:
+    """The walk goes breadth first, and no further than it must: a deep model is traced once between each two layers."""
+    paths, pending = t.memo.setdefault((_path_in, id(owner), prefix), ({}, deque([(prefix, owner)])))
+    while pending and id(module) not in paths:
+        path, each = pending.popleft()
+        if id(each) not in paths and each is not None:
+            paths[id(each)], t.module_classes[path] = path, type(each).__name__
+            members = object.__getattribute__(each, "__dict__").get("_modules")
+            if type(members) in (dict, OrderedDict):
+                pending += [(f"{path}.{name}".lstrip("."), member) for name, member in members.items()]
+    return paths.get(id(module))
 
 
 def _has_no_hooks(t: Tracer, module: Object) -> bool:

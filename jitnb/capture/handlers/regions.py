@@ -76,7 +76,9 @@ def share_repeated_block(t: Tracer, module: Object, args: Args, path: str) -> No
     is_large = (places + limits.MULTIPLICATIONS_PER_READ) * weights >= limits.MULTIPLICATIONS_WORTH_A_REGION
     is_deep = copies >= limits.DEEP_MODEL and len(parameters_of(module.real)) >= limits.TENSORS_OF_A_BLOCK
     if is_large or is_deep:
-        leave_for_region(t, name, RegionSettings(), path)
+        # A version for each layer that differs costs what inlining it would, and rounds the same on every call.
+        most = min(max(copies, RegionSettings.max_reuse_entries), limits.SEGMENTS_KEPT)
+        leave_for_region(t, name, RegionSettings(most), path)
 
 
 def count_weights(module: torch.nn.Module) -> int:

@@ -66,13 +66,12 @@ class Lookout:
 
     def _note_texts(self, state: Sequence[object]) -> None:
         """Rows of integers that a library passes for inference are tokens, and the next text has another length."""
-        integers = [
-            each for _, each in _reachable(tuple(state)) if _is_plain_tensor(each) and each.dtype in _MASK_DTYPES
-        ]
-        lengths = {each.shape[1] for each in integers if each.dim() == 2} - {1}
-        for each in integers:
-            if each.dim() and each.shape[-1] in lengths:
-                self.forecast.expect(each.shape, {each.dim() - 1: ("the length of a text", each.shape[-1])})
+        tensors = [each for _, each in _reachable(tuple(state)) if _is_plain_tensor(each)]
+        lengths = {each.shape[1] for each in tensors if each.dim() == 2 and each.dtype in _MASK_DTYPES} - {1}
+        for each in tensors:
+            sizes = each.shape if each.dtype in _MASK_DTYPES else each.shape[:-1]  # the last is the number of features
+            if dims := [dim for dim, size in enumerate(sizes) if size in lengths and (dim or each.dim() == 1)]:
+                self.forecast.expect(each.shape, {dims[-1]: ("the length of a text", sizes[dims[-1]])})
 
     def _note_slices(self, head: list[Any]) -> None:
         """A loop over `range(0, len(data), 32)` or `data.split(32)`."""
