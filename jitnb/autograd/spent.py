@@ -97,24 +97,31 @@ def backward_directly(loss: torch.Tensor) -> bool:
     if not pending.are_apart or (pending.holders > 1 and _has_node_hooks(node)):
         return False
     earlier_ones = []
-    for target, gradient in zip(pending.targets, gradients):
+    for target in pending.targets:
         if not target.is_leaf or hooks_of(target) or accumulation_hooks_of(target):
             return False
         earlier_ones.append(earlier := target.grad)
-        if earlier is not None:
-            if type(earlier) is not torch.Tensor or earlier.layout is not torch.strided or earlier.requires_grad:
-                return False
-        elif gradient is not None and gradient.stride() != target.stride():
-            return False  # the engine would make a copy
+        if earlier is not None and (
+            type(earlier) is not torch.Tensor or earlier.layout is not torch.strided or earlier.requires_grad
+        ):
+            return False
     for target, gradient, earlier in zip(pending.targets, gradients, earlier_ones):
         if gradient is None:
             continue
-        if earlier is None:
+        if earlier is not None:
+            earlier.add_(gradient)
+        elif gradient.stride() == target.stride() or _has_layout_of(target, gradient):
             target.grad = gradient.detach() if is_view_tensor(gradient) else gradient
         else:
-            earlier.add_(gradient)
+            target.grad = gradient.new_empty_strided(target.shape, target.stride()).copy_(gradient)
     node.gradients = None
     return True
+
+
+def _has_layout_of(target: torch.Tensor, gradient: torch.Tensor) -> bool:
+    """As the engine judges it. If not, it stores a copy."""
+    dimensions = zip(target.shape, target.stride(), gradient.stride())
+    return all(found != 0 if size == 1 else found == wanted for size, wanted, found in dimensions)
 
 
 def _run(node: FunctionCtx, tangent: torch.Tensor) -> list[torch.Tensor | None]:

@@ -44,6 +44,7 @@ def test_500_steps_follow_eager_and_compile_nothing_after_the_first_epoch(kernel
     after_one, after_all = kernel.value("graphs")
     assert after_one == after_all > 0
     assert "0 breaks" in ours.shown and "500 calls" in ours.shown and "fallback" not in ours.shown
+    assert kernel.facts("graphs", "line")[0] == 4  # the compiled statements start with `zero_grad()`
 
 
 def test_an_interrupt_leaves_the_variables_of_one_pass(kernel):

@@ -81,9 +81,21 @@ def transposed_weight(model):
     model[0].weight.data = model[0].weight.data.t().contiguous().t()
 
 
-@pytest.mark.parametrize("prepare", [tensor_hook, accumulation_hook, node_hook, transposed_weight])
+@pytest.mark.parametrize("prepare", [tensor_hook, accumulation_hook, node_hook])
 def test_the_engine_delivers_what_it_would_do_more_than_store(prepare):
     agree(training(prepare), "cpu", fullgraph=False)
+
+
+def test_a_gradient_in_another_layout_is_stored_as_the_engine_would(trips):
+    def scenario(compile):
+        weights = leaf(2, 3), leaf(3, 2).detach().t().requires_grad_(), leaf(1, 3), leaf(3, 1)
+        turned = lambda: sum((w.t() * torch.ones(w.t().shape).cumsum(0)).sum() for w in weights)
+        compile(lambda: turned().exp().backward())()
+        return [(w.grad, [n for n, size in zip(w.grad.stride(), w.shape) if size > 1]) for w in weights]
+
+    agree(scenario, "cpu", fullgraph=False)
+    agree(training(transposed_weight), "cpu", fullgraph=False)
+    assert len(trips) == 1 + 4  # eager's
 
 
 def test_hooks_that_are_set_after_compiling_are_obeyed():
@@ -255,6 +267,18 @@ def test_backward_can_be_called_again_after_an_interrupt(monkeypatch):
 def test_clipping_has_kernels_that_serve_every_gradient(clip, kernels):
     graphs = agree(training(after=clip), "cpu", fullgraph=False)
     assert sum(graph.name.startswith("clip_grad") for graph in graphs) == kernels
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.bfloat16, 1), (torch.float32, 1.2e19), (torch.float32, 1e-30)])
+def test_clipping_with_few_digits_and_at_the_ends_of_the_range(dtype, scale):
+    def scenario(compile):
+        params = [leaf(2, dtype=dtype) for _ in range(3)]
+        for param in params:
+            param.grad = torch.full_like(param, scale)
+        clip = compile(lambda: clip_grad_norm_(params, 0.5))
+        return clip(), clip(), [param.grad for param in params]
+
+    agree(scenario, "cpu", fullgraph=False)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
