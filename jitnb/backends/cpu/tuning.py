@@ -109,6 +109,7 @@ SHALLOWEST_SHARE = 64  # of the depth, for one thread; each share has sums of it
 DEEPEST_TAPS = 1280  # taps times inputs in a packed panel, so that the L2 cache also holds the next block as it arrives
 LONG_TAP = 64  # inputs, from which one tap makes a run that is long enough
 BAND_PIXELS = 384  # so many repay packing the weights for themselves
+SLOW_PACKING_PIXELS = 768  # for each thread; so many repay packing in the order in which a tile reads
 TASKS_PER_THREAD = 4  # so that a thread that is held up leaves work to the others
 CHUNK_COST = 8  # in pixels: finding its boxes, and the rows that their tiles leave idle
 CHUNK_PIXELS = 1024  # at most, that are finished together and then handed to the epilogue

@@ -174,7 +174,9 @@ class FilterDriver(_Driver):
         if self.outputs <= _FEW_COLUMNS and self.inputs % lanes == self.block % lanes == 0:
             self.tile, self.strides = self.tile._replace(by_dots=True), (taps * self.block, 1, self.block)
         elif self.inputs >= tuning.LONG_TAP and self.weight.strides[1] == taps and not self.is_reversed:
-            self.strides = 1, taps * self.width, self.width  # from PyTorch's usual layout, this is one transposition
+            count, _, *extents = map(b.hint, step.out.shape)
+            if not self.repays_slow_packing(count * math.prod(extents)):
+                self.strides = 1, taps * self.width, self.width  # from PyTorch's usual layout, one transposition
         self.panel_size = taps * self.block * self.width
 
     def emit(self) -> None:
@@ -192,6 +194,9 @@ class FilterDriver(_Driver):
                 ahead = self._aim_at_next_block(inputs, columns, self.pixels // bands)
                 with self.chunks(cuts, band, bands) as (chunk, _):
                     self._convolve(chunk, family, inputs, columns, packed, listed, ahead)
+
+    def repays_slow_packing(self, pixels: int) -> bool:
+        return pixels >= tuning.SLOW_PACKING_PIXELS * planned_threads()
 
     def input_block(self) -> int:
         deepest, lanes = max(min(tuning.MEDIUM, tuning.DEEPEST_TAPS // self.taps), 1), self.b.lanes(self.element)

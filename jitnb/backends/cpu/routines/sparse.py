@@ -44,6 +44,9 @@ class SparseDriver(FilterDriver):
     def widest_panel(self) -> int:
         return _VECTORS * self.b.lanes(self.element)
 
+    def repays_slow_packing(self, pixels: int) -> bool:
+        return False  # the weights are read from the L1 cache, where their order does not matter
+
     def input_block(self) -> int:
         return even_block(self.inputs, tuning.SPARSE_RUNS // self.taps * LONGEST_RUN, LONGEST_RUN)
 
