@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from jitnb.backends.cpu import tuning
-from jitnb.backends.cpu.builder import Integer, Register
+from jitnb.backends.cpu.builder import I64, Integer, Register
 from jitnb.backends.cpu.routines import lookahead, softmax
 from jitnb.backends.cpu.routines.copies import copy, widened
 from jitnb.backends.cpu.routines.dots import multiply_by_dots
@@ -116,7 +116,12 @@ class _Heads:
 
     @contextmanager
     def score_blocks(
-        self, place: _Place, query_lanes: Matrix, memory: Sequence[Register], ahead: Register | None
+        self,
+        place: _Place,
+        query_lanes: Matrix,
+        memory: Sequence[Register],
+        ahead: Register | None,
+        skips_padding: bool = False,
     ) -> Iterator[tuple[Integer, Integer, Matrix, Matrix, list[Integer]]]:
         """For each block of keys that a panel sees: the first, their number, their rows and their values' rows, and a
         softmax leaf's arguments. `memory` is for the products, the bias, and the widened keys and values.
@@ -129,9 +134,13 @@ class _Heads:
                 widened(b, part, matrix_of(b, view, batch, head // self.group).at(key), keys, self.features)
                 for part, view in zip(copies, (step.key, step.value))
             )
-            multiply(b, self.dense(products), key_rows, query_lanes, (keys, self.panel, self.features), ahead=ahead)
             if step.bias:
                 self.by_lanes(bias, matrix_of(b, step.bias, batch, head).at(query, key), keys, queries)
+            if step.bias and skips_padding:
+                count, rows = b.stack(I64, 1), (x for m in (key_rows, value_rows) for x in (m.pointer, m.row_stride))
+                call_leaf(b, softmax.count_unpadded, (self.layout,), count, bias, keys, queries, self.features, *rows)
+                keys = b.load(I64, count)
+            multiply(b, self.dense(products), key_rows, query_lanes, (keys, self.panel, self.features), ahead=ahead)
             yield (
                 key,
                 keys,
@@ -161,7 +170,13 @@ def emit_attention(b: StepBuilder, step: Attention) -> None:
         totals, weights = Matrix(total_memory, element, features), heads.dense(memory[0]).transposed
         place = batch, head, query, queries
         ahead = heads.aim_past(place, [step.query, step.out])
-        with heads.score_blocks(place, query_lanes, memory, ahead) as (key, keys, _, values, scores):
+        with heads.score_blocks(place, query_lanes, memory, ahead, skips_padding=True) as (
+            key,
+            keys,
+            _,
+            values,
+            scores,
+        ):
             call_leaf(b, softmax.exponentiate, (heads.layout,), *scores, maxima, sums, factors)
             with b.when(key > 0):
                 scale_rows(b, totals, totals, queries, features, factors)

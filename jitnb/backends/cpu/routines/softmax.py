@@ -13,6 +13,7 @@ import torch
 from jitnb.backends.cpu import maths
 from jitnb.backends.cpu.builder import I32, Register, Type
 from jitnb.backends.cpu.routines.formats import Format, rounded
+from jitnb.backends.cpu.routines.rows import vectors_of
 from jitnb.backends.cpu.step import StepBuilder
 
 
@@ -40,6 +41,27 @@ class _Scores:
             queries = b.constant(range(part, part + self.vector.lanes), I32.vector(self.vector.lanes))
             score = b.select(queries >= b.convert("trunc", key - self._diagonal, I32), score, -math.inf)
         return score + b.load(self.vector, self._bias, index) if self._layout.has_bias else score
+
+
+def count_unpadded(b: StepBuilder, layout: ScoreLayout, *parameters: Register) -> None:
+    """How many keys are left, at least 1, without those at the end that the bias hides from every query.
+
+    One whose row or value is not finite stays, since it makes the results NaN.
+    """
+    result, bias, keys, queries, features, key_rows, key_stride, value_rows, value_stride = parameters
+    vector, count = layout.element.vector(b.lanes(layout.element)), b.variable(keys)
+    with b.repeat() as until:
+        last = count.value - 1
+        until(last < 1)
+        is_seen = b.compare("ne", b.load(vector.vector(layout.queries), bias, last * layout.queries), -math.inf)
+        until(b.any(is_seen & b.first_lanes(queries, layout.queries)))
+        total = b.variable(0, vector)
+        for feature, mask in vectors_of(b, features, vector.lanes):
+            key = b.load(vector, key_rows, last * key_stride + feature, mask)
+            total.value += b.fma(key, key, b.load(vector, value_rows, last * value_stride + feature, mask))
+        until(b.any(b.compare("ne", total.value - total.value, 0)))
+        count.value = last
+    b.store(count.value, result)
 
 
 def exponentiate(b: StepBuilder, layout: ScoreLayout, *parameters: Register) -> None:

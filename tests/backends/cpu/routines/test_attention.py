@@ -36,6 +36,16 @@ def test_one_query_with_hidden_keys(hidden):
     check(attention(new_case(symbolic=(150,)), "forward", 2, 4, 1, 150, 24, bias=bias, key_heads=2))
 
 
+@pytest.mark.parametrize("spoilt", [None, "key", "value"])
+def test_padded_keys_count_only_if_they_are_not_finite(spoilt):
+    bias = torch.zeros(3, 1, 21, 150)
+    bias[0, ..., 9:], bias[1, ..., 140:], bias[1, 0, 20, 147], bias[2] = -torch.inf, -torch.inf, 0, -torch.inf
+    case = attention(new_case(), "forward", 3, 2, 21, 150, 20, bias=bias)
+    if spoilt:
+        case.tensors[getattr(case.step, spoilt).buffer][0, 1, 60, 19] = torch.nan
+    check(case)
+
+
 def test_a_nan_spoils_only_the_queries_that_see_it():
     case = attention(new_case(), "forward", 1, 2, 40, 40, 16, is_causal=True)
     case.tensors[case.step.key.buffer][0, 1, 25, 3] = torch.nan

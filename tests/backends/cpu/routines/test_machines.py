@@ -14,6 +14,7 @@ CASES = [
     (matmul, 1, 5, 70, 37, "NT"),
     (attention, "forward", 1, 2, 20, 150, 16, True),
     (attention, "forward", 1, 2, 1, 50, 16),
+    (attention, "forward", 1, 1, 45, 30, 20, False, (torch.arange(30) < 11).log()),
     (attention, "backward", 1, 2, 20, 150, 16, True),
     *((convolution, which, (2, 3, 9, 9), 16) for which in ("forward", "image", "weight")),
     *((convolution, which, (4, 16, 12, 12), 16) for which in ("forward", "weight")),
