@@ -63,8 +63,13 @@ def _resampled(b: Builder, x: Formula, samplers: Sequence[Sampler], is_derivativ
         layout = (order[-1], *order[:-1]) if is_innermost else order  # so that a tap is a run of elements
         operand, result = (shape, x.shape) if is_derivative else (x.shape, shape)
         taps = sampler(positions(result, dim), operand[dim], result[dim])
-        is_read_once = not is_derivative and b.symbols.estimate(len(taps) * shape[dim] - x.shape[dim]) <= 0
-        x = read(b.view(x, layout)) if is_innermost else x if is_read_once and len(taps) <= 2 else b.reusable(x)
+        is_sparse = len(taps) <= 2 and b.symbols.estimate(len(taps) * shape[dim] - x.shape[dim]) <= 0
+        if is_sparse and not is_derivative:  # few elements are wanted, so they are picked from where they lie
+            if is_innermost:
+                taps = [Tap(*(b.store(part) if part.value.axes else part for part in tap)) for tap in taps]
+            x = _collected(x, dim, taps, shape)
+            continue
+        x = read(b.view(x, layout)) if is_innermost else b.reusable(x)
         x = _spread(b, x, dim, taps, shape, layout) if is_derivative else _collected(x, dim, taps, shape)
         x = read(b.view(x, order)) if is_innermost else x
     return x
@@ -191,13 +196,7 @@ def _nearest(is_centred: bool, is_derivative: bool, rank: int, b: Builder, x: Fo
             raise Decline
         return [Tap(_floor_of_ratio(places, 2 * size, is_centred * size, 2 * count), scalar(1, x.widened().dtype))]
 
-    if is_derivative or b.symbols.estimate(product(b.shape)) > b.symbols.estimate(x.numel):
-        return _resampled(b, x, [taps] * rank, is_derivative)
-    indices = indices_for(b.shape)
-    for dim in range(-rank, 0):  # few elements are wanted, so they are picked out in one pass
-        place = taps(positions(b.shape, dim), x.shape[dim], b.shape[dim])[0].place
-        indices[dim] = values.lookup((b.store(place) if dim == -1 else place).value)
-    return Formula(b.shape, x.at(indices))
+    return _resampled(b, x, [taps] * rank, is_derivative)
 
 
 # Linear interpolation

@@ -12,7 +12,6 @@ from jitnb.backends.cpu.routines.operands import (
     even_block,
     is_constant,
     matrix_of,
-    planned_threads,
     round_up,
     unravel,
 )
@@ -23,6 +22,7 @@ from jitnb.loops.sizes import ceil_div
 
 _LANES = 16
 _WIDEST = 1024  # columns in one task, whose running results stay in the L1 cache
+_SHARED_ROW = 8 * _WIDEST  # threads that share a shorter row fetch ahead into the lines that the next one writes
 _CHAINS = 4  # columns that are too few for a vector take turns, since each addition must wait for the one before
 
 
@@ -38,10 +38,9 @@ def emit_scan(b: StepBuilder, step: Scan) -> None:
             call_leaf(b, _scan_chains, settings, *places, rows, columns, first, first + count)
             b.count_leaf()
         return
-    shares = ceil_div(planned_threads(), batches)
-    width = even_block(columns, b.minimum(ceil_div(columns, shares), _WIDEST), _LANES)
+    width = even_block(columns, _WIDEST, _LANES)
     parts = ceil_div(columns, width)
-    with each_task(b, batches * parts, is_threaded) as (task, _):
+    with each_task(b, batches * parts, is_threaded & ((batches > 1) | (columns >= _SHARED_ROW))) as (task, _):
         batch, part = unravel(task, parts)
         source, out = (matrix_of(b, view, batch).at(0, part * width).pointer for view in (step.source, step.out))
         sizes = rows, b.minimum(columns - part * width, width), columns
