@@ -13,7 +13,6 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from jitnb.capture.breaks import KINDS
 from jitnb.capture.ownership import is_library_file
@@ -52,14 +51,14 @@ class Watch:
 
     def __init__(self, programs: Programs, options: Options, owner: Unit | None = None) -> None:
         self._programs, self._options, self._owner = programs, options, owner
-        self._found: WeakIdKeyDictionary = WeakIdKeyDictionary()  # finding a model's program walks all its layers
+        # By the id of a module, function or optimizer. Finding a model's program walks all its layers.
+        self._found: dict[int, tuple[weakref.ref[object], CapturedProgram]] = {}
         self._renewed: set[CapturedProgram] = set()
-        self._resting: dict[int, tuple[weakref.ref[nn.Module], CapturedProgram]] = {}  # by id, which is the quickest
 
     def resting_unit(self, module: nn.Module) -> Unit | None:
         """The module's unit, if compiling it does not pay and this call need not look for a change."""
-        reference, program = self._resting.get(id(module), (None, None))
-        if not (reference and program and reference() is module and (resting := program.resting)):
+        _, program = self._found.get(id(module), (None, None))
+        if not (program and (resting := program.resting)):
             return None
         if resting.calls + 1 >= resting.next_look or program.unit.detour:
             return None
@@ -67,18 +66,14 @@ class Watch:
         return program.unit
 
     def entry_of(self, module: nn.Module) -> Function | None:
-        if id(module) in _under_way.modules or isinstance(module, torch.jit.ScriptModule) or is_twin(module):
+        if id(module) in _under_way.modules:
             return None
-        if module not in self._found and self._programs.is_compiled(module):  # its `forward` is
+        if id(module) not in self._found and self._is_left_alone(module):
             return None
         # A class's own `__call__` has run by now, and has called its parent's.
         has_own_call = type(module).__call__ is not nn.Module.__call__
         target = types.MethodType(nn.Module.__call__, module) if has_own_call else module
-        program = self._program_of(module)
-        if program.resting:
-            forget = functools.partial(self._resting.pop, id(module))
-            self._resting[id(module)] = weakref.ref(module, forget), program
-        entry = self._programs.entry(program, target)
+        entry = self._programs.entry(self._program_of(module), target)
 
         def run(*args: object, **kwargs: object) -> object:
             __tracebackhide__ = True
@@ -89,6 +84,10 @@ class Watch:
                 _under_way.modules.discard(id(module))
 
         return run
+
+    def _is_left_alone(self, module: nn.Module) -> bool:
+        is_compiled = is_twin(module) or self._programs.is_compiled(module)  # the latter if its `forward` is
+        return bool(is_compiled) or isinstance(module, torch.jit.ScriptModule)
 
     def gains(self) -> bool:
         """Whether anything that it has taken over still runs compiled."""
@@ -124,9 +123,10 @@ class Watch:
         return steps.altered(optimizer, param_groups=[]) if is_done else optimizer, lambda: loss
 
     def _program_of(self, target: object) -> CapturedProgram:
-        program = self._found.get(target)
-        if program is None:
-            program = self._found[target] = self._programs.find(target, self._options)
+        found, key = self._found, id(target)
+        if key not in found:
+            found[key] = weakref.ref(target, lambda _: found.pop(key, None)), self._programs.find(target, self._options)
+        _, program = found[key]
         if program not in self._renewed:  # only once, so that objects which a loop makes share a recompile budget
             self._renewed.add(program)
             program.renew()

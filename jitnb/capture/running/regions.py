@@ -111,7 +111,7 @@ class SlowLayers:
         self._regions = regions
 
     def entry_of(self, module: nn.Module) -> Callable[..., object] | None:
-        if isinstance(module, nn.Embedding) or any(each is not None for each in nn.Module.children(module)):
+        if isinstance(module, nn.Embedding) or list(nn.Module.children(module)):
             return None
         weights = [each for each in parameters_of(module) if each.is_cpu and each.dtype in _HALF_TYPES]
         if sum(each.numel() for each in weights if each.dim() == 2) < limits.WEIGHTS_OF_A_SLOW_LAYER:
