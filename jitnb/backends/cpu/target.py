@@ -85,7 +85,7 @@ class CpuTarget(Target):
 
         def listings(step: Any) -> dict[str, Callable[[], str]]:
             module, is_optimised = written.get(step), codes[step].is_optimised
-            original = None if module else step.original
+            original: Any = None if module else step.original
 
             def listing(language: str) -> str:
                 whole = module or _generator().module_alone(original.get(), machine, hints)
