@@ -17,6 +17,7 @@ from importlib import import_module
 from types import CodeType
 from typing import Any
 
+from jitnb import __version__
 from jitnb.collector import new_objects_born_old
 from jitnb.disk import DiskCache
 from jitnb.errors import Unsupported
@@ -25,7 +26,7 @@ from jitnb.options import cache_directory
 
 
 def hash_of_source(root: str = os.path.dirname(__file__)) -> str:
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(__version__.encode())
     for folder, below, names in os.walk(root):
         below[:] = sorted(set(below) - {"__pycache__"})
         for name in sorted(name for name in names if name.endswith(".py")):

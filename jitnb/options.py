@@ -57,4 +57,4 @@ def default_backend() -> str:
 
 
 def cache_directory() -> Path:
-    return Path(os.environ.get("JITNB_CACHE_DIR") or platformdirs.user_cache_dir("jitnb")).expanduser()
+    return Path(os.path.expanduser(os.environ.get("JITNB_CACHE_DIR") or platformdirs.user_cache_dir("jitnb")))
