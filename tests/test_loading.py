@@ -37,7 +37,7 @@ compiled = jitnb.compile(loss)
 assert agree(torch.randn(3, 2, 5, 5))
 loaded = set(sys.modules)
 assert loaded.isdisjoint({"sympy", "torch._dynamo", "torch.distributed.tensor"})
-generator = {"jitnb.loops.lower", "jitnb.loops.rules", "jitnb.backends.cpu.nest", "jitnb.backends.triton.emit"}
+generator = {"jitnb.backends.driver", "jitnb.loops.rules", "jitnb.backends.cpu.nest", "jitnb.backends.triton.emit"}
 assert loaded.isdisjoint(generator) if is_warm else loaded > generator
 assert state() == before
 

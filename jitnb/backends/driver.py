@@ -20,13 +20,14 @@ from typing import Any
 import torch
 
 from jitnb.backends.pages import is_worth_huge_pages, on_huge_pages
+from jitnb.backends.snapshots import conform_result, read_timer
 from jitnb.deferred import sympy
 from jitnb.errors import FailedAfterWrite
 from jitnb.loops.ir import Buffer, BufferView, Size
 from jitnb.loops.pairs import FormedView, form_of, tensor_layout
 from jitnb.loops.printer import function_name
 from jitnb.loops.program import Handle, LibraryCall, Program, ProgramOutput, reads, tensors_in, writes
-from jitnb.loops.sizes import buffer_length, same_layout
+from jitnb.loops.sizes import buffer_length
 from jitnb.loops.target import DeviceClock, Run
 from jitnb.torch_private import PythonPrinter
 from jitnb.writing import FunctionWriter, tuple_text
@@ -84,27 +85,12 @@ def _buffers_of(stage: Stage) -> list[Buffer]:
     return list(stage.tensors if isinstance(stage, Run) else dict.fromkeys(reads(stage) + writes(stage)))
 
 
-def _read_timer(counters: list[float]) -> tuple[int, float]:
-    return int(counters[0]), counters[1]
-
-
-def _conform(
-    tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
-) -> torch.Tensor:
-    """A library's result in the layout that tracing predicted, and that the kernels after it were built for."""
-    if tensor.shape != shape or tensor.dtype != dtype:
-        raise RuntimeError(f"tracing predicted {dtype}{list(shape)}, but ATen gave {tensor.dtype}{list(tensor.shape)}")
-    if same_layout(shape, strides, tensor.stride()):
-        return tensor
-    return tensor.new_empty_strided(shape, strides).copy_(tensor)
-
-
 class _DriverWriter(FunctionWriter):
     def __init__(self, program: Program, stages: Sequence[Stage]) -> None:
         super().__init__()
         self.program = program
         self.parameters = [item.buffer.name if item else f"_number{i}" for i, item in enumerate(program.inputs)]
-        self.globals |= {"_now": time.perf_counter, "_conform": _conform, "math": math, "torch": torch}
+        self.globals |= {"_now": time.perf_counter, "_conform": conform_result, "math": math, "torch": torch}
         self.allocators: dict[tuple[torch.dtype, torch.device], str] = {}
         self.symbols: set[sympy.Symbol] = set()  # those that the function uses
         self.found_at: dict[sympy.Symbol, int] = {}  # how many lines come before a call has given each its value
@@ -161,7 +147,7 @@ class _DriverWriter(FunctionWriter):
             self.line("_start = _now()")
             self.line(assignment + expression)
             self.line(f"{timer}[1] += _now() - _start; {timer}[0] += 1")
-            clock = partial(_read_timer, counters)
+            clock = partial(read_timer, counters)
         if call.finds_symbol:
             self.found_at.setdefault(call.results, len(self.lines))
         results = [view for view in tensors_in(call.results) if isinstance(view, BufferView)]

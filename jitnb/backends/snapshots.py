@@ -6,13 +6,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
+import torch
+
 from jitnb.graphs.contracts import AtenGraph, CompiledGraph, DimOrder
 from jitnb.journal.graphs import GraphRecord
 from jitnb.journal.kernels import KernelRecord
 from jitnb.loops.ir import Step
 from jitnb.loops.printer import step_text
 from jitnb.loops.program import LibraryCall
-from jitnb.loops.sizes import Hints
+from jitnb.loops.sizes import Hints, same_layout
 from jitnb.loops.target import BuiltStep, Run, StoredStep, Target
 from jitnb.torch_private import unset_fake_temporarily
 from jitnb.writing import FunctionWriter
@@ -69,6 +71,24 @@ def listings_of(step: Step, made: BuiltStep, hints: Hints, more: MoreListings) -
     return listings | (more(step, hints) | listings)
 
 
+# Snapshots name these functions, which are here so that reading one imports nothing more.
+
+
 def not_run() -> tuple[int, float]:
     """The clock of a kernel that has no code yet."""
     return 0, 0.0
+
+
+def read_timer(counters: list[float]) -> tuple[int, float]:
+    return int(counters[0]), counters[1]
+
+
+def conform_result(
+    tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> torch.Tensor:
+    """A library's result in the layout that tracing predicted, and that the kernels after it were built for."""
+    if tensor.shape != shape or tensor.dtype != dtype:
+        raise RuntimeError(f"tracing predicted {dtype}{list(shape)}, but ATen gave {tensor.dtype}{list(tensor.shape)}")
+    if same_layout(shape, strides, tensor.stride()):
+        return tensor
+    return tensor.new_empty_strided(shape, strides).copy_(tensor)
