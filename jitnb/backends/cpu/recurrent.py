@@ -16,6 +16,7 @@ from torch import Tensor
 from jitnb.backends.cpu.machine import Processor
 from jitnb.backends.cpu.routines.tiles import panel_width
 from jitnb.backends.cpu.step import STORED_TYPES, StepBuilder
+from jitnb.compiling import compile_in_progress
 from jitnb.journal.clock import clock_stopped
 from jitnb.loops.ir import Buffer, BufferView
 from jitnb.loops.routines import Recurrence
@@ -141,7 +142,7 @@ class RecurrentLayers:
             buffers = tuple(Buffer(f"t{place}", each.dtype, 1, each.device) for place, each in enumerate(tensors))
             first, *others = (BufferView(buffer, (1,), (1,)) for buffer in buffers)
             routine = Recurrence(name, _GATES[name], is_backward, first, tuple(others))
-            with clock_stopped():
+            with clock_stopped(), compile_in_progress():
                 _LAUNCHES[key] = self._build([Run((routine,), buffers, (), (), {}, 0)], {})[0].launch
         _LAUNCHES[key](*tensors)
 
