@@ -17,7 +17,7 @@ from jitnb.loops.ir import Step
 from jitnb.loops.lower import lower
 from jitnb.loops.memory import plan
 from jitnb.loops.printer import step_text
-from jitnb.loops.program import LibraryCall
+from jitnb.loops.program import LibraryCall, can_raise
 from jitnb.loops.sizes import Hints
 from jitnb.loops.target import Run, StoredStep, Target
 from jitnb.torch_private import unset_fake_temporarily
@@ -75,4 +75,6 @@ def compile_aten(
 
 def _entry(step: Step, kind: str, phase: str, hints: Hints) -> KernelRecord:
     moved, flops = work.bytes_moved(step, hints), work.flops(step, hints)
-    return KernelRecord(step.name, kind, phase, step.origins, step.nodes, not_run, {}, moved, flops, step.boundary)
+    return KernelRecord(
+        step.name, kind, phase, step.origins, step.nodes, not_run, {}, moved, flops, step.boundary, can_raise(step)
+    )

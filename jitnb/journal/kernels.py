@@ -22,3 +22,4 @@ class KernelRecord:
     bytes_moved: int = 0  # per call, at the sizes of the first call
     flops: int = 0
     boundary: str = ""  # why fusion stopped here
+    can_raise: bool = True  # on some data, as a kernel does that checks its indices

@@ -58,6 +58,16 @@ def test_all_layers_and_what_follows_them_are_launched_together(batches):
     assert check(Model(Block() for _ in range(4)), batches) == [5]
 
 
+@pytest.mark.parametrize("after", [lambda y: y[:, :].T.T, lambda y: y.masked_fill(y > 1, 0)])
+def test_so_are_layers_that_return_views_or_use_masks(after, batches):
+    assert check(Model(Block(after) for _ in range(4)), batches) == [5]
+
+
+def test_a_graph_with_a_backward_pass_is_not_postponed(batches):
+    with torch.enable_grad():
+        assert not check(Model(Block() for _ in range(4)), batches)
+
+
 def test_layers_of_two_kinds_may_take_turns(batches):
     assert check(Model(Block(after) for after in (torch.sin, torch.cos) * 2), batches) == [5]
 
@@ -67,7 +77,7 @@ def test_only_so_many_bytes_of_results_wait(batches, monkeypatch):
     assert check(Model(Block() for _ in range(4)), batches) == [2, 2]
 
 
-@pytest.mark.parametrize("after", [lambda y: y[torch.tensor([1, 0])], lambda y: torch.linalg.qr(y.T)[0].T + 1])
+@pytest.mark.parametrize("after", [lambda y: y[(y[:, 0] > 0).long()], lambda y: torch.linalg.qr(y.T)[0].T + 1])
 def test_a_layer_that_can_raise_or_calls_aten_waits_for_those_before(after, batches):
     assert check(Model([Block(), Block(), Block(after), Block()]), batches) == [2, 2]
 

@@ -234,15 +234,18 @@ def _read_clock(clocks: Any, step: int, repeats: list[Clock]) -> tuple[int, floa
     return functools.reduce(lambda a, b: (a[0] + b[0], a[1] + b[1]), (clock() for clock in repeats), own)
 
 
-def with_launches_given_to(driver: Any, take: Callable[..., None]) -> Any:
-    """A copy of a driver that calls `take(prepare, *arguments)` in place of a launch. None for any other callable."""
-    scope = driver.__globals__ if type(driver) is FunctionType else {}
-    diverted = {
-        name: functools.partial(take, load_runtime().builtin("prepare", each.__self__))
-        for name, each in scope.items()
-        if type(each) is BuiltinFunctionType and type(each.__self__) is _Owner
-    }
-    return FunctionType(driver.__code__, scope | diverted) if diverted else None
+def with_launches_given_to(function: Any, take: Callable[..., None]) -> Any:
+    """A copy of a driver, or of a generated function that calls one, with `take(prepare, *arguments)` for each launch.
+
+    None if it leads to no launch.
+    """
+    if type(function) is BuiltinFunctionType and type(function.__self__) is _Owner:
+        return functools.partial(take, load_runtime().builtin("prepare", function.__self__))
+    if type(function) is not FunctionType or not function.__code__.co_filename.startswith("<jitnb "):
+        return None
+    scope = function.__globals__
+    copies = {name: copy for name, each in scope.items() if (copy := with_launches_given_to(each, take))}
+    return FunctionType(function.__code__, scope | copies) if copies else None
 
 
 def launch_for_rows(launch: object, order: RowOrder) -> RunForMany | None:

@@ -45,8 +45,9 @@ _queue = _Queue()
 
 def postponed(graph: Graph, recording: Recording, record: GraphRecord, runtime: Runtime) -> Graph | None:
     """None unless the graph is one launch that can neither fail on its data nor change anything but its results."""
-    is_pure = not (recording.can_raise or recording.written or recording.draws_random)
-    if not is_pure or any(kernel.kind != "generated" for kernel in record.kernels):
+    if recording.written or recording.draws_random:
+        return None
+    if any(kernel.can_raise or kernel.phase != "inference" for kernel in record.kernels):
         return None
     allocate = runtime.with_launches_given_to(graph, partial(_put_off, runtime.load_launch_all()))
     if allocate is None:
