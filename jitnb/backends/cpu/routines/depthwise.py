@@ -22,7 +22,6 @@ from jitnb.backends.cpu.routines.operands import (
     each_block,
     each_task,
     even_block,
-    is_constant,
     planned_threads,
     round_up,
     share_of,
@@ -55,8 +54,9 @@ def _layout(b: StepBuilder, stencil: Stencil, source: Images, target: Images, is
     window, (rows, taps_across) = stencil.window, stencil.size
     stride, padding, dilation = window.stride[1], window.padding[1], window.dilation[1]
     multiple = stride if is_reversed else 1
-    is_whole = isinstance(source.width, int) and is_constant(target.width <= tuning.WHOLE_LINE, True)
-    span = target.width if is_whole else even_block(target.width if isinstance(target.width, int) else 8, 8, multiple)
+    width = target.width if isinstance(target.width, int) else 8
+    is_whole = isinstance(source.width, int) and isinstance(target.width, int) and width <= tuning.WHOLE_LINE
+    span = width if is_whole else even_block(width, 8, multiple)
     pairs = [(tap * dilation - padding, tap, x) for tap in range(taps_across) for x in range(span)]
     if is_reversed:
         links = [((x - shift) // stride, tap, x) for shift, tap, x in pairs if (x - shift) % stride == 0]

@@ -99,9 +99,9 @@ def _multiply_nonzeros(
     with (
         b.when(sees_nothing_yet),
         b.loop(0, pixels) as pixel,
-        b.loop(0, panels.number * columns, vector.lanes) as start,
+        b.loop(0, panels.number * columns, vector.lanes) as column,
     ):
-        b.store(b.constant(0, vector), row(panels.target, pixel, 1), start)
+        b.store(b.constant(0, vector), row(panels.target, pixel, 1), column)
     with b.loop(0, words, RUN_WORDS) as run, b.loop(0, panels.number) as panel:
         along, weight = (b.load(I64, panels.runs, run + word) for word in range(2))
         source, target = b.offset(panels.source, element, along), b.offset(panels.target, element, panel * columns)
@@ -135,5 +135,5 @@ def _are_finite(b: StepBuilder, vector: Type, weights: Register, stride: Registe
     with b.loop(0, LONGEST_RUN) as channel:
         for part, total in enumerate(sums):
             total.value += b.load(vector, b.offset(weights, vector, channel * stride), part * vector.lanes)
-    total = sum(each.value for each in sums)
-    return ~b.any(b.compare("ne", total - total, 0))
+    whole = sum((total.value for total in sums[1:]), sums[0].value)
+    return ~b.any(b.compare("ne", whole - whole, 0))

@@ -43,7 +43,7 @@ def test_a_matmul_with_a_symbolic_number_of_rows(rows, layout, dtype, skipping):
 
 @pytest.mark.parametrize("value", [torch.inf, -torch.inf, torch.nan])
 def test_zero_times_what_is_not_finite_is_nan(value, skipping):
-    case = with_zeros(matmul(new_case(), 1, 40, 128, 128))
+    case = with_zeros(matmul(new_case(), 1, 50, 128, 128))
     left, right = (case.tensors[view.buffer][0] for view in case.step.operands)
     left[:, 70], left[3], left[9, 5], right[70, 100] = 0, 0, value, value
     check(case, narrower_machine("avx2"))
@@ -58,7 +58,7 @@ def test_zeros_are_expected_from_a_relu_and_its_gradient(activation, count, skip
         return activation(F.conv2d(x, second, stride=2).movedim(1, 3).contiguous() @ third) @ third
 
     jitnb.reset()
-    shapes = (1, 64, 13, 13), (64, 64, 3, 3), (64, 64, 2, 2), (64, 64)
+    shapes = (1, 64, 15, 15), (64, 64, 3, 3), (64, 64, 2, 2), (64, 64)
     x, *weights = (torch.randint(-1, 2, shape).double() for shape in shapes)
     results = [function(x.requires_grad_(), *weights) for function in (jitnb.compile(layers), layers)]
     torch.testing.assert_close(*([result, *torch.autograd.grad(result.sum(), x)] for result in results))
