@@ -54,7 +54,7 @@ class CpuTarget(Target):
             return getattr(layers, call.function.__name__.removesuffix(".default"))
         if not isinstance(call.function, Draw):
             return call.function
-        return load("jitnb.backends.cpu.twister").faster_draw(call.function)
+        return load("jitnb.backends.cpu.twister").faster_draw(call.function, call.args[0])
 
     def finish(self, call: Callable[..., Any], graph: fx.GraphModule, record: GraphRecord) -> Callable[..., Any]:
         note = f"kernels run on one thread, and big products are left to ATen: {NO_POOL}"

@@ -11,7 +11,7 @@ import ctypes
 import functools
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ from jitnb.backends.cpu.machine import Processor, host_machine
 from jitnb.backends.cpu.native import Compilation
 from jitnb.backends.cpu.step import STORED_TYPES
 from jitnb.graphs.operators import Draw
+from jitnb.loops.ir import Size
 from jitnb.loops.values import HALVES
 from jitnb.torch_private import OpOverload
 
@@ -147,8 +148,10 @@ def _checked_twister(distribution: Distribution) -> _Twister | None:
     return twister if twister.agrees_with_torch() else None
 
 
-def faster_draw(draw: Draw) -> Callable[..., torch.Tensor]:
-    """A function that gives what `draw` does."""
+def faster_draw(draw: Draw, shape: Sequence[Size]) -> Callable[..., torch.Tensor]:
+    """A function that gives what `draw` does. Nothing is compiled for a shape that is known to be small."""
+    if all(isinstance(size, int) for size in shape) and math.prod(shape) < _FEWEST_ELEMENTS:
+        return draw
     distribution = next((each for each in (BERNOULLI, EXPONENTIAL) if each.op is draw.op), None)
     if distribution is None or (twister := _checked_twister(distribution)) is None:
         return draw
