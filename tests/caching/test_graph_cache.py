@@ -4,6 +4,7 @@ import errno
 import json
 import random
 import zlib
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from jitnb.backends import host
 from jitnb.caching import keys
 from jitnb.disk import DiskCache
 from jitnb.loops.rules.table import RULES, Rule
+from jitnb.recording import trials
 from tests.caching.__main__ import in_a_new_process
 from tests.caching.variations import CHOICES, PLAIN, PROGRAMS, check, neighbour, random_case
 
@@ -90,6 +92,19 @@ def test_a_patch_of_a_name_that_torch_itself_calls_is_a_miss(work, monkeypatch):
     assert [work(function), work(function)] == [EVERYTHING, []]
     monkeypatch.setattr(torch, "relu", torch.abs)
     assert work(function) == EVERYTHING
+
+
+def test_a_switch_that_the_key_does_not_list_cannot_change_a_layout(request):
+    """Without oneDNN, NNPACK's convolution gives a contiguous result, and ATen's own gives a channels-last one."""
+    request.addfinalizer(partial(torch._C._set_mkldnn_enabled, torch.backends.mkldnn.enabled))
+    torch._C._set_mkldnn_enabled(False)
+    x, weight = torch.ones(16, 2, 4, 4).contiguous(memory_format=torch.channels_last), torch.ones(2, 2, 2, 2)
+    function = lambda x: F.conv2d(x, weight).sin()
+    for is_enabled in (True, False):
+        jitnb.reset()
+        trials.try_call.cache_clear()  # as in a new process
+        with torch.backends.nnpack.flags(is_enabled):
+            assert jitnb.compile(function, fullgraph=True)(x).stride() == function(x).stride()
 
 
 def test_numbers_that_python_finds_equal_are_told_apart(work):
