@@ -81,9 +81,9 @@ def catch_up() -> BaseException | None:
 
     Their results have been handed out already, so after an interrupt they all start again.
     """
-    queue, first, empty = _queue, None, (bytearray(), [], 0)
+    queue, first, no_records = _queue, None, bytearray()
     records, launches = queue.records, queue.launches
-    queue.records, queue.launches, queue.bytes = empty  # a signal's handler may call compiled code
+    queue.records, queue.launches, queue.bytes = no_records, [], 0  # a signal's handler may call compiled code
     while records:  # Python handles no signal between the line above and the call below
         try:
             queue.launch_all(records)
