@@ -96,6 +96,7 @@ def case_attention_kernels_are_switched_off(compile):
         return before, outcome(f, x)
 
 
+@pytest.mark.breaks("shared_memory")
 def case_cat_comes_to_write_over_its_operand(compile):
     f, x = compile(lambda x, out: torch.cat([x, x + 1], out=out)), torch.zeros(4)
     return f(X, torch.zeros(4)), outcome(f, x[:2], x)
