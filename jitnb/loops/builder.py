@@ -49,6 +49,7 @@ class Builder:
         # Of all its results. A routine has one type, and torch 2.11 records float32 sums for float64 attention.
         self.result_dtypes: set[torch.dtype] = set()
         self.sources: dict[str, Origin | None] = {}  # the graph nodes that the next step will compute
+        self.piece_sources: list[dict[str, Origin | None]] = []  # the same for each piece, if the node joins some
         self._stored: dict[tuple[object, ...], Formula] = {}
         self.products: set[ir.Buffer] = set()  # the results of routines
         self._buffer_count = 0

@@ -34,6 +34,7 @@ from jitnb.loops.target import Target
 from jitnb.torch_private import SYMBOLIC, OpOverload, schema_of, unset_fake_temporarily
 
 _LARGEST_FORMULA = 200  # values. Past this a formula is stored, which bounds the time that a kernel takes to build.
+_JOINS = (torch.ops.aten.cat.default, torch.ops.aten.stack.default)
 _OUR_NAMES = re.compile(r"_.*|(buf|[a-z]{1,2})\d+")  # of buffers, symbols and axes: an input must not shadow one
 
 
@@ -174,7 +175,10 @@ class _Translator:
         builder.device, builder.dtype, builder.shape = first.device, first.dtype.to_real(), self._shape(first)
         builder.result_dtypes = {result.dtype.to_real() for result in results}
         builder.node, builder.will_be_stored = node, self.demands[node].memory
-        args, kwargs = fx.node.map_aggregate(self._with_defaults(node), self._operand)
+        given = self._with_defaults(node)
+        pieces = given[0][0] if node.target in _JOINS else ()
+        builder.piece_sources = [self.sources.get(piece, {}) | {node.name: origin_of(node)} for piece in pieces]
+        args, kwargs = fx.node.map_aggregate(given, self._operand)
         lowered = rule.lower(builder, *args, **kwargs)
         if isinstance(recorded, list | tuple):
             return [self._conformed(formula, value) for formula, value in zip(lowered, recorded, strict=True)]

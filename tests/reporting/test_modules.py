@@ -85,3 +85,11 @@ def test_saved_bytes_are_those_of_the_largest_call_and_say_so():
 )
 def test_only_layers_that_are_alike_are_folded(classes, folded):
     assert list(map(Folding(classes).fold, classes)) == folded
+
+
+def test_the_kernel_of_one_piece_of_a_cat_names_only_that_pieces_nodes():
+    x = torch.ones(300)
+    compiled = jitnb.compile(lambda x: torch.cat([x.sin(), x[1:].cos(), x[2:].exp(), x[3:].tanh(), x[4:].neg()]))
+    compiled(x)
+    kernels = jitnb.report(compiled).to_dict()["kernels"]
+    assert [len({"sin", "cos", "exp", "tanh", "neg"} & set(each["nodes"])) for each in kernels] == [1] * 5

@@ -37,7 +37,7 @@ class Effect:
     template: str
     operands: tuple[Any, ...]
     is_inert: bool = False  # it runs no code that could look at what other effects have stored
-    variable: tuple[Table, str] | None = None  # if it assigns to one, or to an attribute or entry that is as plain
+    variable: tuple[Table, Traced] | None = None  # if it assigns to one, or to an attribute or entry that is as plain
 
 
 def without_dead_stores(effects: list[Effect]) -> list[Effect]:
@@ -46,7 +46,7 @@ def without_dead_stores(effects: list[Effect]) -> list[Effect]:
     That value takes the place of the first store, which is what decides the order of a dictionary's keys.
     """
     kept: list[Effect] = []
-    places: dict[tuple[Table, str] | None, int] = {}
+    places: dict[tuple[Table, Traced] | None, int] = {}
     for effect in effects:
         if effect.variable and effect.variable in places:
             kept[places[effect.variable]] = effect
