@@ -85,7 +85,7 @@ def concatenate(b: Builder, pieces: Sequence[Formula], dim: int) -> Formula:
     whole = b.allocate(b.shape, b.dtype, dense_strides(b.shape, order))
     b.pieced.add(whole.buffer)
     of_all = b.sources
-    for piece, start, sources in zip(pieces, starts, b.piece_sources or [of_all] * len(pieces), strict=True):
+    for piece, start, sources in zip(pieces, starts[:-1], b.piece_sources or [of_all] * len(pieces), strict=True):
         b.sources = sources  # or the report would name every piece's nodes for each piece's kernel
         b.write(_region(whole, piece.shape, dim, start), piece)
     b.sources = of_all
