@@ -36,6 +36,7 @@ from torch._C import _fft as fft_functions
 from torch._C import _functions as autograd_nodes
 from torch._C import _get_cudnn_enabled as is_cudnn_enabled
 from torch._C import _get_mkldnn_enabled as is_onednn_enabled
+from torch._C import _get_nnpack_enabled as is_nnpack_enabled
 from torch._C import _get_privateuse1_backend_name as custom_backend_name
 from torch._C import _get_tracing_state as get_tracing_state
 from torch._C import _has_storage as has_storage

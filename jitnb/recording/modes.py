@@ -87,6 +87,12 @@ ATTENTION_KERNELS = [
     Setting(f"the {name} attention kernel", getattr(torch.backends.cuda, f"{name}_sdp_enabled"))
     for name in ("flash", "math", "mem_efficient", "cudnn")
 ]
+# Each library lays out the result of a convolution in its own way.
+CONVOLUTION_KERNELS = [
+    Setting("oneDNN", private.is_onednn_enabled),
+    Setting("NNPACK", private.is_nnpack_enabled),
+    Setting("cuDNN", private.is_cudnn_enabled),
+]
 
 # A function that reads or changes a mode -> the setting, given the arguments that select it.
 GETTERS: dict[Any, Callable[..., Setting]] = {

@@ -45,6 +45,7 @@ from jitnb.torch_private import (
 )
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_KERNEL_SWITCHES = (rules.ATTENTION, modes.ATTENTION_KERNELS), (rules.CONVOLUTIONS, modes.CONVOLUTION_KERNELS)
 _TAKE_A_TENSOR = (torch.Tensor.requires_grad_, torch.Tensor.type)
 
 
@@ -237,8 +238,8 @@ class Recorder:
         if self.is_transformed and function in rules.HIDDEN_BY_TRANSFORMS:
             raise Refusal("tensor_identity", rules.display_name(function))
         self.patches.check_call(function, [self.type_of(x) if type(x) is FakeTensor else type(x) for x in args[:2]])
-        if function in rules.ATTENTION:
-            for setting in modes.ATTENTION_KERNELS:
+        for functions, settings in _KERNEL_SWITCHES:
+            for setting in settings if function in functions else ():
                 self._modes.get(setting)
         if function in _TAKE_A_TENSOR and not (args and isinstance(args[0], FakeTensor)):
             raise Refusal("raises", f"{rules.display_name(function)} is given no tensor")

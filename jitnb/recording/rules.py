@@ -116,6 +116,9 @@ NATIVE_COMPOSITES = {
     rewrites.interpolate,
 }
 
+CONVOLUTIONS = {
+    *_named(torch, "convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"),
+}
 # Which kernel they use, and whether they raise, is up to `torch.nn.attention.sdpa_kernel`.
 ATTENTION = {F.scaled_dot_product_attention, F.multi_head_attention_forward}
 

@@ -16,6 +16,7 @@ import torch
 
 from jitnb.graphs.operators import is_random
 from jitnb.recording import operator_warnings
+from jitnb.recording.modes import CONVOLUTION_KERNELS
 from jitnb.recording.symbols import example
 from jitnb.strides import span
 from jitnb.torch_private import Arguments, Keywords, OpOverload, no_dispatch, schema_of
@@ -93,10 +94,12 @@ class TrialCall:
     values: tuple[Any, ...]
     keywords: tuple[str, ...]  # the names of the last values
     default_dtype: torch.dtype
+    switches: tuple[bool, ...]  # by which ATen chooses a kernel
 
     @staticmethod
     def of(op: OpOverload, args: Arguments, kwargs: Keywords) -> TrialCall:
-        return TrialCall(op, _freeze((*args, *kwargs.values())), tuple(kwargs), torch.get_default_dtype())
+        switches = tuple(setting.read() for setting in CONVOLUTION_KERNELS)
+        return TrialCall(op, _freeze((*args, *kwargs.values())), tuple(kwargs), torch.get_default_dtype(), switches)
 
     @property
     def layouts(self) -> list[Layout]:

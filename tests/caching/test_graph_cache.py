@@ -19,7 +19,6 @@ from jitnb.backends import host
 from jitnb.caching import keys
 from jitnb.disk import DiskCache
 from jitnb.loops.rules.table import RULES, Rule
-from jitnb.recording import trials
 from tests.caching.__main__ import in_a_new_process
 from tests.caching.variations import CHOICES, PLAIN, PROGRAMS, check, neighbour, random_case
 
@@ -100,11 +99,10 @@ def test_a_switch_that_the_key_does_not_list_cannot_change_a_layout(request):
     torch._C._set_mkldnn_enabled(False)
     x, weight = torch.ones(16, 2, 4, 4).contiguous(memory_format=torch.channels_last), torch.ones(2, 2, 2, 2)
     function = lambda x: F.conv2d(x, weight).sin()
+    compiled = jitnb.compile(function, fullgraph=True)
     for is_enabled in (True, False):
-        jitnb.reset()
-        trials.try_call.cache_clear()  # as in a new process
         with torch.backends.nnpack.flags(is_enabled):
-            assert jitnb.compile(function, fullgraph=True)(x).stride() == function(x).stride()
+            assert compiled(x).stride() == function(x).stride()
 
 
 def test_numbers_that_python_finds_equal_are_told_apart(work):
