@@ -97,6 +97,30 @@ def test_growing_what_a_loop_walks_raises_eagers_error(capture, add):
     assert "outside_iterator" in capture.kinds and capture.graphs
 
 
+def test_a_loop_over_the_traces_own_container_sees_changes_to_it(capture):
+    def f(x):
+        items, table, seen = [1, 2, 3], {"a": 1, "b": 2}, []
+        walk = iter(items)
+        for item in walk:
+            items += [item * 10] * (item < 3)
+            x = x * 2 + item
+        items.append(7)
+        for key, value in table.items():
+            table["b"] = 5
+            seen.append((key, value))
+        backwards = reversed(items)
+        del items[2:]
+        try:
+            for key in table:
+                table[key + "c"] = 0
+        except RuntimeError as error:
+            seen.append(str(error))
+        return x, seen, next(walk, "ended"), next(backwards, "ended"), next(iter(range(1 << 70)))
+
+    assert_same(capture(f, fullgraph=True)(X), f(X))
+    assert len(capture.graphs) == 1
+
+
 def test_a_deque_that_is_changed_after_its_loop_needs_no_break(capture):
     def f(x, queue):
         for item in queue:
