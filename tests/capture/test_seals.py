@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from types import MappingProxyType
 
 import pytest
 import torch
@@ -122,6 +123,41 @@ def test_a_dictionary_that_changes_between_all_calls_is_left_out(unsealed_runs):
         compiled(X)
     assert not unsealed_runs
     model[0].table["a"] = -6
+    torch.testing.assert_close(compiled(X), model(X))
+
+
+def test_a_change_by_another_thread_between_the_guards_and_the_seal_is_noticed(unsealed_runs, monkeypatch):
+    model, make_seal = make_model(), seals.Sealer._seal
+    old = model[0].bias
+
+    def after_a_change(self, variables):
+        if model[0].bias is old:
+            model[0].bias = nn.Parameter(torch.full((4,), -3.0), False)
+        return make_seal(self, variables)
+
+    monkeypatch.setattr(seals.Sealer, "_seal", after_a_change)
+    seal(compiled := jitnb.compile(model), unsealed_runs)
+    assert model[0].bias is not old
+    torch.testing.assert_close(compiled(X), model(X))
+
+
+def test_a_proxy_at_the_address_of_another_is_noticed(unsealed_runs):
+    model, tables = make_model(), ({"a": 0.0}, {"a": -9.0})
+    proxy = MappingProxyType(tables[0])
+    model[0].scale = lambda x: x * proxy["a"] - 2
+    seal(compiled := jitnb.compile(model), unsealed_runs)
+    gc.collect()
+    address, others = id(proxy), map(MappingProxyType, [tables[1]] * 10_000)
+    proxy = None
+    proxy = min(list(others), key=lambda each: id(each) != address)
+    torch.testing.assert_close(compiled(X), model(X))
+
+
+def test_a_field_that_was_unset_is_noticed(unsealed_runs):
+    model, identity = make_model(), lambda x: x
+    model[0].scale = lambda x: x if identity.__defaults__ else x - 9
+    seal(compiled := jitnb.compile(model), unsealed_runs)
+    identity.__defaults__ = (1,)
     torch.testing.assert_close(compiled(X), model(X))
 
 

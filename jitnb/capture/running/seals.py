@@ -53,7 +53,7 @@ class Check:
 @dataclass(frozen=True)
 class _Seal:
     table: bytes  # the number of words and of objects, the address and content of each word, and the objects' addresses
-    constants: list[object]  # that were compared by value, and whose addresses must therefore not be used again
+    found: list[object]  # from `Sealer._found`. It keeps the literals alive, so that no other value gets their address
 
 
 class Sealer:
@@ -89,14 +89,14 @@ class Sealer:
     def _renew_seal(self, variables: dict[str, object]) -> None:
         """Another thread may have changed something since the guards ran.
 
-        So a new seal is on trial until it has stayed whole through one more run of them. That also shows which words
-        change all the time.
+        So a new seal is on trial until it has stayed whole through one more run of them, which has found the same
+        objects. That also shows which words change all the time.
         """
         if not self._sealed and not self._divide(variables):
             return
         key = tuple(id(variables[each]) for each in self._modules)
         trial = None if self._tables.pop(key, None) else self._seals.get(key)
-        if trial and self._namespace["recall"](trial.table) is not None:
+        if trial and trial.found == self._found(variables) and self._namespace["recall"](trial.table) is not None:
             self._tables[key] = trial.table
             return
         self._seals.pop(key, None)
@@ -173,8 +173,12 @@ class Sealer:
         table = array("Q", [len(distinct), len(self._recalled)])
         table.extend(word for address in distinct for word in (address, words.read(address)))
         table.extend(id(variables[each]) for each in self._recalled)
+        return _Seal(table.tobytes(), self._found(variables))
+
+    def _found(self, variables: Mapping[str, object]) -> list[object]:
+        """The results of the sealed checks: each literal, and the id of anything else that is not new on every run."""
         results = map(variables.__getitem__, self._results)
-        return _Seal(table.tobytes(), list(filter(is_literal, results)))
+        return [each if is_literal(each) else id(each) for each in results if type(each) is not MappingProxyType]
 
     def _find_restless(self, broken: _Seal, variables: Mapping[str, object]) -> bool:
         count, _, *rest = array("Q", broken.table)

@@ -62,14 +62,21 @@ def of_dictionary(table: object) -> Addresses:
     return [id(table) + _CLASS, id(table) + _VERSION] if type(table) in (dict, OrderedDict) else None
 
 
-def _of_pointer(owner: object, offsets: range, address: int) -> Addresses:
-    found = [id(owner) + offset for offset in offsets if read(id(owner) + offset) == address]
+def _of_pointer(owner: object, offsets: range, *targets: int) -> Addresses:
+    found = [id(owner) + offset for offset in offsets if read(id(owner) + offset) in targets]
     return [*_of_class(owner), *found] if found else None
 
 
 def _of_field(result: object, owner: object, *name: str) -> Addresses:
-    kind = type(owner)
-    return _of_pointer(owner, range(2 * WORD, kind.__basicsize__, WORD), id(result)) if kind in _RECORDS else None
+    if type(owner) not in _RECORDS or _is_unwatched(result):
+        return None
+    unset = [0] if result is None else []  # a null field reads as None too
+    return _of_pointer(owner, range(2 * WORD, type(owner).__basicsize__, WORD), id(result), *unset)
+
+
+def _is_unwatched(result: object) -> bool:
+    """No rule reads a proxy's own words, so a pointer to one would not show that another has taken its address."""
+    return type(result) is types.MappingProxyType
 
 
 def _of_attributes(result: object, owner: object) -> Addresses:
@@ -90,8 +97,9 @@ def _of_length(result: object, values: object) -> Addresses:
 
 
 def _of_item(index: int, result: object, values: object) -> Addresses:
-    item = id(values) + tuple.__basicsize__ + index * WORD
-    return [id(values) + _CLASS, id(values) + _LENGTH, item] if type(values) is tuple else None
+    if type(values) is not tuple or _is_unwatched(result):
+        return None
+    return [id(values) + _CLASS, id(values) + _LENGTH, id(values) + tuple.__basicsize__ + index * WORD]
 
 
 def _of_hooks(prefix: str, result: object, attributes: Any) -> Addresses:
