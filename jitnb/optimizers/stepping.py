@@ -132,7 +132,7 @@ def _survey(optimizer: Optimizer) -> tuple[list[torch.Tensor], list[_Head], obje
 
 def _batches(tensors: Sequence[torch.Tensor], heads: Sequence[_Head]) -> list[_Batch]:
     batches: dict[object, _Batch] = {}
-    if len({id(tensors[head[1]]) for head in heads}) < len(heads):
+    if len({each.data_ptr() or id(each) for each in tensors}) < len(tensors):  # torch's order of writes then shows
         return []
     for group, start, *names in heads:
         param, places = tensors[start], dict(zip(("param", "grad", *names), itertools.count(start)))

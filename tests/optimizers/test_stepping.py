@@ -176,3 +176,19 @@ def test_changes_between_steady_steps_are_followed(make_optimizer):
         return params, [each._version > 20 for each in params], optimizer.state_dict()["state"]
 
     assert fused(agree(scenario, "cpu", fullgraph=False))
+
+
+def test_parameters_that_come_to_share_their_state_are_stepped_in_turn():
+    def scenario(compile):
+        params = [nn.Parameter(torch.randn(2, 3)) for _ in range(2)]
+        optimizer = optim.Adam(params, lr=0.1)
+        step = compile(lambda: optimizer.step())
+        for turn in range(4):
+            for param in params:
+                param.grad = torch.randn(2, 3)
+            if turn == 2:
+                optimizer.state[params[1]] = optimizer.state[params[0]]
+            step()
+        return params, optimizer.state_dict()["state"]
+
+    assert fused(agree(scenario, "cpu", fullgraph=False))
