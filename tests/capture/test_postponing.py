@@ -90,6 +90,24 @@ def test_python_sees_finished_values(is_inside, batches):
     assert check(model, batches)
 
 
+def test_a_finalizer_sees_finished_values(batches):
+    class Recorder:
+        def __del__(self):
+            seen.append(self.value.clone())
+
+    def between(x):
+        model.recorders[-1].value = x
+        model.recorders.pop()
+        return x
+
+    model, seen = Model([Block(), Block()], between), []
+    for function in (compiled := jitnb.compile(model), compiled, model):
+        model.recorders = [Recorder(), Recorder()]
+        function(X * 7 if seen else X, [])
+    torch.testing.assert_close(seen[2:4], seen[4:])
+    assert batches
+
+
 def test_an_interrupt_leaves_no_result_unwritten(monkeypatch):
     def interrupted_once(records):
         monkeypatch.undo()

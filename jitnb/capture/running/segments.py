@@ -48,7 +48,9 @@ class Segment:
         self.run: Callable[..., Any] = namespace["segment"]
         # The further arguments with which `run` reads no tensor's values, if there are any. See `postponing.py`.
         graph = namespace.get("postponed")
-        self.postponing = (graph,) if graph else None if record.graph else ()
+        self.postponing: tuple[object, ...] | None = None
+        if not draft.may_run_a_finalizer and (graph or not record.graph):
+            self.postponing = (graph,) if graph else ()
 
     def _adopt(self, name: str, code: CodeType) -> bool:
         """Accept a function that has been defined again with the same content, and expect it from now on."""
@@ -104,6 +106,7 @@ class Draft:
         ending = self._spell_jump(stop) if tracer.frames else self.rebuilder.spell(stop.result)
         survivors = [*stop.values, *values_of(tracer.frames, self.shape)]
         lifetimes.guard_dropped(tracer.live_values, survivors)
+        self.may_run_a_finalizer = lifetimes.may_release_one(survivors)
         if len(dying := lifetimes.dying(survivors)) > 1:
             in_order = ", ".join(map(self.names.of, reversed(dying)))
             ending = f"Jump({self.names.bind(RELEASE, 'release')}, ({ending}, {in_order}))"

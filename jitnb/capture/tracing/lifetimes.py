@@ -111,6 +111,10 @@ class Lifetimes:
         """Whether a value that is never used again must be kept all the same, for the sake of what it holds."""
         return bool(self.held) and not self._ids_in([value]).isdisjoint(self.held)
 
+    def may_release_one(self, survivors: Iterable[Traced]) -> bool:
+        """Whether a finalizer may run during the segment's effects, or just after it."""
+        return bool(self.held) and not self._ids_in(survivors).issuperset(self.held)
+
     def dying(self, survivors: Iterable[Traced]) -> list[Source]:
         """The objects with finalizers that the segment leaves behind, in the order in which CPython releases them."""
         kept = self._ids_in(survivors) if self.held else set()
