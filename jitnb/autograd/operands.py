@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch import fx
 
 from jitnb.autograd import nodes
 from jitnb.autograd.views import copy_with_strides
@@ -58,3 +60,12 @@ def row_by_row(backward: Callable[[Gradients], Gradients], tangents: Gradients) 
         rows = [backward([None if stack is None else stack[row] for stack in stacks]) for row in range(count)]
         stacked = [None if column[0] is None else torch.stack(column) for column in zip(*rows)]
     return [None if each is None else as_batched(each) for each in stacked]
+
+
+def run_uncompiled(backward: fx.GraphModule, inputs: Sequence[Any], tangents: int) -> Gradients:
+    """The last inputs are tangents that are batched or a subclass. `vmap` has no rule for our own operators."""
+    if any(getattr(node.target, "namespace", "") == "jitnb" for node in backward.graph.nodes):
+        once = lambda row: run_uncompiled(backward, [*inputs[:-tangents], *row], tangents)
+        if (gradients := row_by_row(once, inputs[-tangents:])) is not None:
+            return gradients
+    return backward.forward(*inputs)

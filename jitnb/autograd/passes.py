@@ -20,7 +20,7 @@ from torch.autograd.function import FunctionCtx
 from jitnb.autograd import tuning
 from jitnb.autograd.checkpoints import CheckpointedCall
 from jitnb.autograd.derivatives import Derivative, FakeNode, Request, derive
-from jitnb.autograd.operands import Layout, conformer, is_plain, layout_of, restored, row_by_row
+from jitnb.autograd.operands import Layout, conformer, is_plain, layout_of, restored, row_by_row, run_uncompiled
 from jitnb.autograd.plan import Saver
 from jitnb.autograd.spent import FREED
 from jitnb.compiling import compile_in_progress
@@ -188,7 +188,7 @@ class Passes:
                 outputs = list(found.run(inputs))
             else:
                 self._setbacks.note("a backward pass whose gradients are batched or a subclass runs uncompiled")
-                outputs = list(derivative.graph.forward(*inputs))
+                outputs = list(run_uncompiled(derivative.graph, inputs, len(conformed)))
         if not create_graph:
             return outputs
         gradients = [None if each is None else each.detach() for each in outputs[:count]]

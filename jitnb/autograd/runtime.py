@@ -15,7 +15,7 @@ from jitnb.ambient import is_autocast_on
 from jitnb.autograd import nodes, tuning
 from jitnb.autograd.checkpoints import CheckpointedCall
 from jitnb.autograd.derivatives import FakeNode
-from jitnb.autograd.operands import conformer, is_plain, layout_of, restored
+from jitnb.autograd.operands import conformer, is_plain, layout_of, restored, run_uncompiled
 from jitnb.autograd.passes import CompileBackward, Held, HeldTensor, Passes, Setbacks, leaves_work
 from jitnb.autograd.plan import InputNow, Joint
 from jitnb.autograd.replay import Past, Replay
@@ -148,7 +148,7 @@ class StageRunner:
             compiled = self.compiled()
         else:
             self._runtime.setbacks.note("a backward pass whose gradients are batched or a subclass runs uncompiled")
-            compiled = CompiledGraph(lambda inputs: self._backward.graph(*inputs))
+            compiled = CompiledGraph(lambda inputs: run_uncompiled(self._backward.graph, inputs, len(self._tangents)))
         inputs = [*ctx.numbers, *saved, *tangents]
         # From here `inputs` alone holds the saved tensors, and the kernels can free each one after its last use.
         del saved, tangents, spare

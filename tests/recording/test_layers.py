@@ -72,6 +72,23 @@ def test_long_recurrent_layer_has_eagers_strides_draws_and_derivatives(hooks):
     torch.testing.assert_close(observe(jitnb.compile(function, fullgraph=True)), observe(function))
 
 
+@pytest.mark.falls_back("unsupported")
+def test_long_recurrent_layer_takes_batched_gradients():
+    layer, x, rows = nn.GRU(2, 3), leaf(50, 2), torch.eye(3)
+    function = lambda x: layer(x.sin())[1][0]
+
+    def observe(call):
+        y = call(x)
+        of_row = lambda row: torch.autograd.grad(y, x, row, retain_graph=True)[0]
+        return (
+            torch.vmap(torch.vmap(of_row))(torch.stack([rows, -rows])),
+            torch.autograd.grad(y, [x, *layer.parameters()], rows, is_grads_batched=True),
+            torch.autograd.functional.hessian(lambda k: call(x * k).sum(), torch.ones(2), vectorize=True),
+        )
+
+    torch.testing.assert_close(observe(jitnb.compile(function, fullgraph=True)), observe(function))
+
+
 def test_ctc_loss_takes_new_lengths_and_rejects_bad_ones():
     targets = torch.tensor([[1, 2, 1], [3, 3, 2]])
     function = lambda x, lengths: F.ctc_loss(x.log_softmax(-1), targets, torch.full((2,), 6), lengths)
