@@ -89,22 +89,32 @@ def _stand_in(importer: str, module: str, names: tuple[str, ...]) -> object:
     return SimpleNamespace(**_SLOW_MODULES[module]) if _SLOW_MODULES[module].keys() >= set(names) else None
 
 
-@contextmanager
-def sympy_left_unloaded() -> Iterator[None]:
-    usual: Any = builtins.__import__
-    if all(name in sys.modules for name in _SLOW_MODULES) or getattr(usual, "__module__", None) == __name__:
-        yield
-        return
+class _ImportHook:
+    def __init__(self, usual: Callable[..., Any]) -> None:
+        self.usual = usual
 
-    def import_(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+    def __call__(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
         is_avoidable = name in _SLOW_MODULES and name not in sys.modules and globals and locals is None  # in a function
         if is_avoidable and (stand_in := _stand_in(globals.get("__name__", ""), name, tuple(fromlist or ()))):
             return stand_in
-        return usual(name, globals, locals, fromlist, level)
+        return self.usual(name, globals, locals, fromlist, level)
 
+
+def unhooked(value: object) -> object:
+    """What a value that is read during a compile will be afterwards. That differs only for `__import__`."""
+    return value.usual if type(value) is _ImportHook else value
+
+
+@contextmanager
+def sympy_left_unloaded() -> Iterator[None]:
+    usual: Any = builtins.__import__
+    if all(name in sys.modules for name in _SLOW_MODULES) or type(usual) is _ImportHook:
+        yield
+        return
+    hook = _ImportHook(usual)
     try:
-        builtins.__import__ = import_
+        builtins.__import__ = hook
         yield
     finally:
-        if builtins.__import__ is import_:  # or else someone's own hook now calls ours, which does no harm
+        if builtins.__import__ is hook:  # or else someone's own hook now calls ours, which does no harm
             builtins.__import__ = usual

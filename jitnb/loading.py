@@ -69,10 +69,11 @@ def _methods_from_disk(module: str) -> Iterator[None]:
     known: dict[str, CodeType] = marshal.loads(stored) if stored else {}
     count = len(known)
 
-    def run(text: Any, globals: Any = None, *rest: Any) -> None:
-        if type(text) is str and globals and globals.get("__name__", "").startswith("jitnb."):
-            text = known.get(text) or known.setdefault(text, compile(text, "<string>", "exec", dont_inherit=True))
-        exec(text, globals, *rest)
+    def run(text: str, globals: Any = None, *rest: Any) -> None:
+        codes = known if globals and globals.get("__name__", "").startswith("jitnb.") else {}
+        if text not in codes:  # `exec` would compile it with this file's `from __future__` import
+            codes[text] = compile(text, "<string>", "exec", dont_inherit=True)
+        exec(codes[text], globals, *rest)
 
     try:
         scope["exec"] = run

@@ -1,5 +1,8 @@
 """A first result imports only what it needs, and leaves torch and Python as they were."""
 
+import builtins
+import dataclasses
+import math
 import os
 import subprocess
 import sys
@@ -94,6 +97,23 @@ def test_a_class_is_imported_only_to_be_used(tmp_path, monkeypatch):
     assert not isinstance(1, thing | None) and not issubclass(int, thing) and "slow_module" not in sys.modules
     assert isinstance(thing(), thing) and thing.LIMIT == 3 and not isinstance(1, thing)
     del sys.modules["slow_module"]
+
+
+@pytest.mark.breaks("native_call")
+@pytest.mark.parametrize("call", ["__import__('math')", "builtins.__import__('math')"])
+def test_the_users_code_does_not_see_the_import_hook(monkeypatch, call):
+    monkeypatch.setitem(fixed_sizes._SLOW_MODULES, "never_imported", {})  # so that there is a hook
+    compiled, x = jitnb.compile(eval(f"lambda x: x * {call}.pi + 1", {"builtins": builtins})), torch.ones(3)
+    compiled(x)
+    with jitnb.assert_no_recompiles():
+        assert compiled(x).equal(x * math.pi + 1)
+
+
+def test_another_librarys_dataclass_is_made_as_usual_during_an_import():
+    make = lambda: dataclasses.make_dataclass("Point", [("x", int)]).__init__.__annotations__
+    with loading._methods_from_disk("jitnb.api"):
+        during = make()
+    assert during == make()
 
 
 @pytest.mark.falls_back

@@ -17,6 +17,7 @@ from jitnb.capture.handlers.world import error, fields_of, is_class, kind_of, ne
 from jitnb.capture.tracing.sources import call_template
 from jitnb.capture.tracing.storage import Table
 from jitnb.capture.tracing.values import Lazy, Object, Traced, is_literal
+from jitnb.fixed_sizes import unhooked
 
 if TYPE_CHECKING:
     from jitnb.capture.tracing.tracer import Tracer
@@ -46,7 +47,7 @@ def _load_global(t: Tracer, function: Traced, name: str) -> Any:
     if table.real.get("__name__", "").startswith("jitnb.capture.") and name in table.real:
         return t.outside.constant(table.real[name], name)
     if not t.frames[-1].is_users and name not in table.real and name in builtins and name not in table.entries:
-        return t.outside.constant(builtins[name], name)
+        return t.outside.constant(unhooked(builtins[name]), name)
     if (found := table.get(name)) is EMPTY:
         found = t.outside.namespace(builtins, t.outside.checklist.constant(builtins, "builtins"), "{key}").get(name)
     if found is EMPTY:

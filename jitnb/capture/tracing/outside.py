@@ -35,6 +35,7 @@ from jitnb.capture.tracing.values import (
     is_literal,
     is_tensor,
 )
+from jitnb.fixed_sizes import unhooked
 from jitnb.journal.origin import Origin
 from jitnb.journal.quoting import publish
 from jitnb.recording import InputHistory, Recorder, Refusal, is_handled, is_traceable
@@ -102,7 +103,7 @@ class Outside:
 
     def lazy(self, real: builtins.object, source: Source) -> Lazy:
         if source not in self._lazies:
-            self._lazies[source] = Lazy(real, source)
+            self._lazies[source] = Lazy(unhooked(real), source)
         return self._lazies[source]
 
     def constant(self, real: builtins.object, name: str = "") -> Any:
