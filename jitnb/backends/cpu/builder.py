@@ -336,6 +336,9 @@ class IrBuilder:
             vector = combine(self.part(vector, 0, half), self.part(vector, half, half))
         return vector
 
+    def all_finite(self, vector: Register) -> Register:
+        return ~self.any(self.compare("ne", vector - vector, 0))
+
     def any(self, mask: Register) -> Register:
         if mask.type.lanes == 1:
             return mask

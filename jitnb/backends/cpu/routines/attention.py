@@ -138,7 +138,8 @@ class _Heads:
                 self.by_lanes(bias, matrix_of(b, step.bias, batch, head).at(query, key), keys, queries)
             if step.bias and skips_padding:
                 count, rows = b.stack(I64, 1), (x for m in (key_rows, value_rows) for x in (m.pointer, m.row_stride))
-                call_leaf(b, softmax.count_unpadded, (self.layout,), count, bias, keys, queries, self.features, *rows)
+                sizes = keys, queries, self.features
+                call_leaf(b, softmax.count_unpadded, (self.layout,), count, bias, *sizes, query_lanes.pointer, *rows)
                 keys = b.load(I64, count)
             multiply(b, self.dense(products), key_rows, query_lanes, (keys, self.panel, self.features), ahead=ahead)
             yield (
@@ -170,13 +171,8 @@ def emit_attention(b: StepBuilder, step: Attention) -> None:
         totals, weights = Matrix(total_memory, element, features), heads.dense(memory[0]).transposed
         place = batch, head, query, queries
         ahead = heads.aim_past(place, [step.query, step.out])
-        with heads.score_blocks(place, query_lanes, memory, ahead, skips_padding=True) as (
-            key,
-            keys,
-            _,
-            values,
-            scores,
-        ):
+        with heads.score_blocks(place, query_lanes, memory, ahead, skips_padding=True) as block:
+            key, keys, _, values, scores = block
             call_leaf(b, softmax.exponentiate, (heads.layout,), *scores, maxima, sums, factors)
             with b.when(key > 0):
                 scale_rows(b, totals, totals, queries, features, factors)

@@ -46,9 +46,9 @@ class _Scores:
 def count_unpadded(b: StepBuilder, layout: ScoreLayout, *parameters: Register) -> None:
     """How many keys are left, at least 1, without those at the end that the bias hides from every query.
 
-    One whose row or value is not finite stays, since it makes the results NaN.
+    A key stays if its value or one of its scores might not be finite, since that makes results NaN.
     """
-    result, bias, keys, queries, features, key_rows, key_stride, value_rows, value_stride = parameters
+    result, bias, keys, queries, features, query_lanes, key_rows, key_stride, value_rows, value_stride = parameters
     vector, count = layout.element.vector(b.lanes(layout.element)), b.variable(keys)
     with b.repeat() as until:
         last = count.value - 1
@@ -59,8 +59,14 @@ def count_unpadded(b: StepBuilder, layout: ScoreLayout, *parameters: Register) -
         for feature, mask in vectors_of(b, features, vector.lanes):
             key = b.load(vector, key_rows, last * key_stride + feature, mask)
             total.value += b.fma(key, key, b.load(vector, value_rows, last * value_stride + feature, mask))
-        until(b.any(b.compare("ne", total.value - total.value, 0)))
+        until(~b.all_finite(total.value))
         count.value = last
+    with b.when(count.value < keys):
+        squares = b.variable(0, vector.vector(layout.queries))
+        with b.loop(0, features) as feature:
+            lanes = b.load(squares.value.type, query_lanes, feature * layout.queries)
+            squares.value = b.fma(lanes, lanes, squares.value)
+        count.value = b.select(b.all_finite(squares.value), count.value, keys)
     b.store(count.value, result)
 
 

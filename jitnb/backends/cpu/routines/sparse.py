@@ -135,5 +135,4 @@ def _are_finite(b: StepBuilder, vector: Type, weights: Register, stride: Registe
     with b.loop(0, LONGEST_RUN) as channel:
         for part, total in enumerate(sums):
             total.value += b.load(vector, b.offset(weights, vector, channel * stride), part * vector.lanes)
-    whole = sum((total.value for total in sums[1:]), sums[0].value)
-    return ~b.any(b.compare("ne", whole - whole, 0))
+    return b.all_finite(sum((total.value for total in sums[1:]), sums[0].value))

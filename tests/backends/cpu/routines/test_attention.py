@@ -46,6 +46,15 @@ def test_padded_keys_count_only_if_they_are_not_finite(spoilt):
     check(case)
 
 
+def test_a_padded_key_counts_if_its_score_overflows():
+    bias = torch.zeros(21, 30)
+    bias[:, 9:] = -torch.inf
+    case = attention(new_case(torch.float64), "forward", 1, 2, 21, 30, 20, bias=bias)
+    case.tensors[case.step.query.buffer][0, 1, 20, 19] = 1e200
+    case.tensors[case.step.key.buffer][0, 1, 29, 19] = 1e150
+    check(case)
+
+
 def test_a_nan_spoils_only_the_queries_that_see_it():
     case = attention(new_case(), "forward", 1, 2, 40, 40, 16, is_causal=True)
     case.tensors[case.step.key.buffer][0, 1, 25, 3] = torch.nan
