@@ -51,7 +51,7 @@ _ANSWERS: dict[str, Callable[..., object]] = {
     **dict.fromkeys(("guard_int", "guarding_hint_or_throw"), lambda size: size),
     **dict.fromkeys(("is_nested_int", "is_symbolic", "has_free_symbols", "has_free_unbacked_symbols"), lambda _: False),
     **dict.fromkeys(("free_unbacked_symbols", "_iterate_exprs", "_iterate_nodes"), lambda _: ()),
-    "has_guarding_hint": lambda _: True,
+    **dict.fromkeys(("has_guarding_hint", "has_hint"), lambda _: True),
     "sym_eq": _are_equal,
     "sym_and": lambda *truths: functools.reduce(operator.and_, truths),
     "sym_or": lambda *truths: functools.reduce(operator.or_, truths),

@@ -140,6 +140,9 @@ def method_of(cls: type, name: str) -> Callable[..., Any]:
 
 
 _VALIDATOR = Unloaded("torch.fx.experimental.validator", translation_validation_enabled=lambda: False)
+_SOURCES = Unloaded(
+    "torch._dynamo.source", RandomValueSource=unloaded_class("torch._dynamo.source", "RandomValueSource")
+)
 _SETTINGS = Unloaded(
     "torch._dynamo.config",
     fake_tensor_cache_enabled=True,
@@ -155,7 +158,9 @@ def without_dynamo(function: Any, **replaced: object) -> Any:
     """A copy of a function that would import Dynamo, which takes a second, only to read its debugging settings."""
 
     def import_(name: str, *rest: Any) -> object:
-        module = {each.__name__: each for each in (_VALIDATOR, _SETTINGS)}.get(name) or __import__(name, *rest)
+        module = {each.__name__: each for each in (_VALIDATOR, _SETTINGS, _SOURCES)}.get(name) or __import__(
+            name, *rest
+        )
         return _TORCH if module is torch or (module is _SETTINGS and not rest[2]) else module
 
     scope = function.__globals__ | {"torch": _TORCH, "__builtins__": vars(builtins) | {"__import__": import_}}
@@ -245,12 +250,31 @@ class ShapeEnv:
         return getattr(self, name)
 
 
+class _Converter(fake_tensor.FakeTensorConverter):
+    """For a literal, as in `torch.tensor([1, 2])`, torch would ask Dynamo for a name."""
+
+    _convert = without_dynamo(fake_tensor.FakeTensorConverter.from_real_tensor)
+
+    def from_real_tensor(self, *args: Any, **kwargs: Any) -> Any:
+        kwargs.setdefault("source", NamedSource("literal"))
+        return self._convert(*args, **kwargs)
+
+
 class FakeTensorMode(fake_tensor.FakeTensorMode):
     """torch's, less all that would import its compilers."""
 
     # It would keep the stack that made it, with each line's text, for an error message.
-    __init__ = without_dynamo(fake_tensor.FakeTensorMode.__init__, traceback=Unloaded("traceback", extract_stack=list))
+    _start = without_dynamo(fake_tensor.FakeTensorMode.__init__, traceback=Unloaded("traceback", extract_stack=list))
     _dispatch_impl = without_dynamo(method_of(fake_tensor.FakeTensorMode, "_dispatch_impl"))
+    if hasattr(fake_tensor.FakeTensorMode, "_dispatch_impl_after_validation"):  # its second half, from 2.16 on
+        _dispatch_impl_after_validation = without_dynamo(fake_tensor.FakeTensorMode._dispatch_impl_after_validation)
+
+    def __init__(self, **options: Any) -> None:
+        self._start(**options)
+        self.fake_tensor_converter.__class__ = _Converter
+
+    def __new__(cls, *args: object, **kwargs: object) -> Any:
+        return object.__new__(cls)  # from 2.16 on, torch's asks Dynamo which class to make
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -30,7 +30,7 @@ net = torch.nn.Sequential(torch.nn.Conv2d(2, 4, 3), torch.nn.BatchNorm2d(4), tor
 
 def loss(x):
     y = net(x).flatten(2).roll(1, 2)
-    return (y[:, 0] @ y[:, 1].t() + torch.arange(len(x))).double().logsumexp(1).mean()
+    return (y[:, 0] @ y[:, 1].t() + torch.arange(len(x)) * torch.tensor([2])).double().logsumexp(1).mean()
 
 def agree(x):
     got, want = (torch.autograd.grad(f(x), net[0].weight)[0] for f in (compiled, loss))

@@ -64,7 +64,7 @@ def _as_matmul(step: AnyConvolution) -> Matmul:
 def _as_convolution(step: Matmul) -> Convolution | None:
     """Of one image that is one row of pixels. None unless that is dense, and the weight has a constant layout."""
     left, right, out = step.left, step.right, step.out
-    (batch, rows, depth), columns = left.shape, out.shape[2]
+    (batch, rows, _), (_, depth, columns) = left.shape, right.shape  # the others may have symbols for these
     is_constant = all(isinstance(size, int) for size in (*right.shape, *right.strides[1:]))
     if step.half or not step.results or not is_constant or batch != 1 or left.strides[1:] != (depth, 1):
         return None

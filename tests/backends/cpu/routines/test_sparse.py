@@ -63,3 +63,9 @@ def test_zeros_are_expected_from_a_relu_and_its_gradient(activation, count, skip
     results = [function(x.requires_grad_(), *weights) for function in (jitnb.compile(layers), layers)]
     torch.testing.assert_close(*([result, *torch.autograd.grad(result.sum(), x)] for result in results))
     assert len(skipping) == count
+
+
+def test_a_product_whose_depth_is_a_symbol_on_one_side_only():
+    layers = torch.nn.Sequential(torch.nn.Conv2d(2, 3, 2), torch.nn.Flatten(), torch.nn.Linear(27, 4))
+    x = torch.randn(3, 2, 4, 4)
+    torch.testing.assert_close(jitnb.compile(layers, dynamic=True, fullgraph=True)(x), layers(x))
