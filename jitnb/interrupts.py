@@ -17,12 +17,13 @@ import torch
 from jitnb.torch_private import OpOverload, schema_of
 
 _PACKAGE, _TORCH = (os.path.dirname(each) + os.sep for each in (__file__, torch.__file__))
+_IMPORTER = "<frozen importlib"  # a package whose import is cut short may never import again
 _CALLED_PLAINLY = ("__init__", "__post_init__", "__call__")  # other special methods may be finalisers or callbacks
 
 
 @contextmanager
 def interrupts_in_our_code_only(block: FrameType) -> Iterator[None]:
-    """Hold an interrupt that lands in torch or in a callback until it is safe to raise. A second is not held.
+    """Hold an interrupt that lands in torch, an import or a callback until it is safe to raise. A second is not held.
 
     `block` is the frame of the `with` statement.
     """
@@ -79,7 +80,7 @@ def _starts_an_operator(frame: Any) -> bool:
 
 
 def _is_safe(frame: Any, block: Any) -> bool:
-    """Whether an exception would get from `frame` to `block` without passing through torch or a callback."""
+    """Whether an exception would get from `frame` to `block` without passing through torch, an import or a callback."""
     file = frame.f_code.co_filename
     is_librarys = not file.startswith(_PACKAGE) and file.startswith((sys.prefix, sys.base_prefix, "<frozen"))
     if is_librarys or frame.f_code.co_flags & inspect.CO_GENERATOR:  # it may be the collector that is running it
@@ -87,7 +88,7 @@ def _is_safe(frame: Any, block: Any) -> bool:
     while frame is not block:
         if (
             frame is None
-            or frame.f_code.co_filename.startswith((_TORCH, __file__))
+            or frame.f_code.co_filename.startswith((_TORCH, _IMPORTER, __file__))
             or (frame.f_code.co_name.startswith("__") and frame.f_code.co_name not in _CALLED_PLAINLY)
         ):
             return False

@@ -14,7 +14,7 @@ import torch
 from torch.testing import assert_close
 
 import jitnb
-from jitnb import collector, forks
+from jitnb import collector, fixed_sizes, forks
 from jitnb.autograd.tracer import AtenTracer
 from jitnb.compiling import compile_in_progress
 from jitnb.torch_private import current_autograd_node
@@ -70,6 +70,16 @@ def test_an_interrupt_in_the_collection_that_ends_a_compile_is_not_lost(interrup
     with pytest.raises(KeyboardInterrupt), compile_in_progress():
         many = [[] for _ in range(20_000)]  # noqa: F841
         gc.callbacks.append(press)
+
+
+def test_an_interrupt_leaves_no_library_half_imported(interruptible, tmp_path, monkeypatch):
+    (tmp_path / "slow_library.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)\nimport math")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    monkeypatch.setitem(fixed_sizes._SLOW_MODULES, "never_imported", {})  # so that each import goes through our hook
+    with pytest.raises(KeyboardInterrupt), compile_in_progress():
+        import slow_library  # noqa: F401
+    assert sys.modules.pop("slow_library").math
 
 
 def test_an_interrupt_lands_before_a_backward_pass_has_been_traced_to_its_end(interruptible, monkeypatch):
