@@ -110,7 +110,12 @@ class AtenTracer(PureGraph, TorchDispatchMode):
         return result
 
     def _pure(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
-        result = op(*self._fakes(args), **kwargs)
+        try:
+            result = op(*self._fakes(args), **kwargs)
+        except RuntimeError as error:  # of an operator that torch's own derivatives call, and so capture has not seen
+            if "on tensor with symbolic sizes" not in str(error):
+                raise
+            raise Unsupported(f"torch cannot trace {op} with symbolic sizes") from error
         if isinstance(result, SYMBOLIC) or _has_unknown_size(op, result):
             raise Unsupported(f"the result of {op} depends on a tensor's data")
         if isinstance(result, (int, float, complex)):

@@ -243,3 +243,14 @@ def test_gradients_that_are_clipped_and_summed_are_never_stored():
     agree(lambda compile: compile(clipped)(data(24, 32), data(16, 24)), "cpu")
     kernels = jitnb.report().to_dict()["kernels"]
     assert max(kernel["bytes"] for kernel in kernels) < 16 * 24 * 32 * 8
+
+
+@pytest.mark.falls_back("unsupported")
+@pytest.mark.no_kernels
+def test_a_tangent_that_torch_cannot_lay_out_with_symbolic_sizes():
+    def function(x):
+        gradient = torch.func.grad(lambda v: torch.cat([v, v * 2, v], -1).square().sum())
+        return torch.func.jvp(gradient, (x,), (x * 2,))[1]
+
+    x = torch.randn(9, 1, 1, 5).transpose(0, -1)
+    torch.testing.assert_close(jitnb.compile(function, dynamic=True)(x), function(x))
