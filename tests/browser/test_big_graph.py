@@ -61,11 +61,11 @@ def test_it_starts_folded_by_layer_and_unfolds(board):
 
 
 def test_a_kernel_and_its_nodes_inside_a_folded_layer_lead_to_each_other(page, report, tmp_path):
-    """The kernel is one of several that write the parts of a concatenation, so it has no node to itself."""
+    """The kernel is one of several that write the parts of a concatenation, so it shares a node with others."""
     facts = report.to_dict()
     kernels = [row for row in facts["kernels"] if row["phase"] == "backward"]
     later = itertools.pairwise(kernels[len(kernels) // 2 :])
-    chosen = next(row for row, following in later if row["nodes"] == following["nodes"])
+    chosen = next(row for row, following in later if row["nodes"][-1] == following["nodes"][-1])
     for row in facts["kernels"]:
         row["seconds"] = 0.5 if row is chosen else 1.0  # so that it ranks behind the others, and past the first page
     board, name = page, chosen["name"]

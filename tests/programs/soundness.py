@@ -59,7 +59,7 @@ class Trial:
             return False
         if value.is_complex() and (value.dtype == torch.complex32 or not value.detach().isfinite().all()):
             return False  # eager's own kernels disagree on which part of a product with an infinity is NaN
-        storage, value, precise = storage_of(value), as_real(value), as_real(precise)
+        storage, value, precise = storage_of(value), as_real(value.detach()), as_real(precise.detach())
         if value.is_floating_point():
             tolerance, error = max(self.tolerance, TOLERANCES[value.dtype]), error_of(value, precise)
             if error > tolerance / 8 or (value.detach().nan_to_num(0, 0, 0).abs() > LARGEST).any():
@@ -80,7 +80,7 @@ def _overlaps_itself(target: torch.Tensor) -> bool:
 
 def _cast_is_undefined(statement: Statement, operands: list[torch.Tensor]) -> bool:
     casts = ".to(" in statement.text or not statement.result
-    floats = [operand.detach() for operand in map(as_real, operands) if casts and operand.is_floating_point()]
+    floats = [each for operand in operands if casts and (each := as_real(operand.detach())).is_floating_point()]
     return any(not (operand.abs() < 128).all() for operand in floats)
 
 
