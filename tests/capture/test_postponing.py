@@ -90,6 +90,21 @@ def test_python_sees_finished_values(is_inside, batches):
     assert check(model, batches)
 
 
+SEEN = []
+
+
+class Telling(Block):
+    @jitnb.region
+    def forward(self, x, kept):
+        self.after(self, y := x + nn.Linear.forward(self, x))
+        return y
+
+
+@pytest.mark.parametrize("tell", [lambda layer, y: setattr(layer, "latest", y), lambda _, y: SEEN.append(y)])
+def test_what_another_thread_could_find_in_a_module_or_a_global_has_its_values(tell, batches):
+    assert max(check(Model(Telling(tell) for _ in range(4)), batches), default=0) <= 1
+
+
 def test_a_finalizer_sees_finished_values(batches):
     class Recorder:
         def __del__(self):

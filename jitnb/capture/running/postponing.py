@@ -13,11 +13,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
+from torch import nn
+
 from jitnb.capture import limits
 from jitnb.capture.running.seals import Recall
+from jitnb.capture.tracing.lifetimes import reachable
+from jitnb.capture.tracing.outside import Outside
+from jitnb.capture.tracing.values import Traced, is_literal, is_tensor
 from jitnb.errors import is_from_signal_handler
 from jitnb.journal.graphs import GraphRecord
 from jitnb.recording import Recording
+from jitnb.recording.sources import Source
 
 Graph = Callable[..., tuple[object, ...]]
 
@@ -59,6 +65,23 @@ def postponed(graph: Graph, recording: Recording, record: GraphRecord, runtime: 
         return results
 
     return run
+
+
+def publishes(outside: Outside) -> bool:
+    """Whether a trace may store a result in a module, a closure or a global, where another thread can always look."""
+    modules = {each.source for each in outside.objects if issubclass(each.kind, nn.Module)}
+
+    def is_of_an_argument(source: object) -> bool:
+        if type(source) is not Source or source in modules or source.template.endswith(("__globals__", "__closure__")):
+            return False
+        return is_of_an_argument(source.parents[0]) if source.parents else bool(source.template)
+
+    def may_be_unwritten(value: Traced) -> bool:
+        real, source = outside.origin_of(value) or (None, None)
+        return is_of_an_argument(source) and not is_literal(real) if source else is_tensor(value)
+
+    shared = (each.operands for each in outside.effects if each.operands and not is_of_an_argument(each.operands[0]))
+    return any(map(may_be_unwritten, reachable(value for operands in shared for value in operands[1:])))
 
 
 def _put_off(launch_all: Callable[[bytearray], None], prepare: Callable[..., bytearray], *arguments: object) -> None:

@@ -15,6 +15,7 @@ from jitnb.capture import limits
 from jitnb.capture.bytecode.instructions import EMPTY, content_key
 from jitnb.capture.running import words
 from jitnb.capture.running.jumps import MISS, RELEASE, Jump
+from jitnb.capture.running.postponing import publishes
 from jitnb.capture.running.rebuilding import Names, Rebuilder
 from jitnb.capture.running.seals import Check, Recall, Sealer
 from jitnb.capture.tracing.frames import is_live, shape_of, values_of
@@ -49,7 +50,7 @@ class Segment:
         # The further arguments with which `run` reads no tensor's values, if there are any. See `postponing.py`.
         graph = namespace.get("postponed")
         self.postponing: tuple[object, ...] | None = None
-        if not draft.may_run_a_finalizer and (graph or not record.graph):
+        if not (draft.may_run_a_finalizer or publishes(draft.tracer.outside)) and (graph or not record.graph):
             self.postponing = (graph,) if graph else ()
 
     def _adopt(self, name: str, code: CodeType) -> bool:

@@ -95,7 +95,7 @@ class Lifetimes:
         """Whether the trace should end here. It cannot while a generator is half run."""
         held: dict[int, Source | None] = {}
         can_pause = True
-        for value in _reachable(_values_in(frames)):
+        for value in reachable(_values_in(frames)):
             can_pause &= type(value) is not Generator
             if (found := self.outside.origin_of(value)) and id(found[0]) in self.held:
                 held.setdefault(id(found[0]), found[1])
@@ -122,7 +122,7 @@ class Lifetimes:
 
     def guard_dropped(self, live_values: Iterable[Lazy], survivors: Iterable[Traced]) -> None:
         """A live value that was dropped unseen has no guard. In a later pass of a loop it may have a finalizer."""
-        checklist, kept = self.outside.checklist, {id(each) for each in _reachable(survivors)}
+        checklist, kept = self.outside.checklist, {id(each) for each in reachable(survivors)}
         for each in live_values if self.is_on else ():
             is_fixed = each.is_known or type(each.real) in (types.FunctionType, types.CellType)
             if not (is_fixed or id(each) in kept or id(each.real) in self.held):
@@ -133,16 +133,16 @@ class Lifetimes:
                 )
 
     def _ids_in(self, values: Iterable[Traced]) -> set[int]:
-        return {id(found[0]) for each in _reachable(values) if (found := self.outside.origin_of(each))}
+        return {id(found[0]) for each in reachable(values) if (found := self.outside.origin_of(each))}
 
 
 def is_held(value: object, frames: Sequence[Frame], others: Iterable[Traced]) -> bool:
-    return any(each is value for each in _reachable([*_values_in(frames), *others]))
+    return any(each is value for each in reachable([*_values_in(frames), *others]))
 
 
 def objects_made_in(values: Iterable[Traced]) -> list[Object]:
     """The objects among and inside these values that the trace has made."""
-    return [each for each in _reachable(values) if type(each) is Object and each.source is None]
+    return [each for each in reachable(values) if type(each) is Object and each.source is None]
 
 
 def _values_in(frames: Sequence[Frame]) -> list[Any]:
@@ -151,7 +151,7 @@ def _values_in(frames: Sequence[Frame]) -> list[Any]:
     return [value for frame in frames[1:] for value in (*frame.slots[::direction], *frame.stack)]
 
 
-def _reachable(values: Iterable[Traced]) -> Iterator[Any]:
+def reachable(values: Iterable[Traced]) -> Iterator[Any]:
     """Traced values, and all that they hold by way of objects that the trace has made.
 
     The nearest come first, and those of one container in the order in which it releases them.
