@@ -62,6 +62,16 @@ def test_what_follows_from_sizes_being_over_one_takes_no_algebra():
     assert all(each.node.expr.free_symbols for each in (n * m > 4, n != m, n + k > 0, n * k >= k))
 
 
+@pytest.mark.parametrize("first", [(7, 4, 3), (6, 5, 0)], ids=str)
+@pytest.mark.parametrize("test", [lambda n, m, k: n % 3 * (m - 4), lambda n, m, k: k * (m - 4)], ids=["size", "int"])
+def test_a_guard_is_not_divided_by_a_factor_that_may_be_zero(test, first):
+    function = lambda x, k: x * 2 + (1 if test(*x.shape, k) else 0)
+    compiled = jitnb.compile(function, dynamic=True, fullgraph=True)
+    for n, m, k in (first, (9, 7, 0), (8, 7, 2)):
+        x = torch.randn(n, m)
+        assert torch.equal(compiled(x, k), function(x, k))
+
+
 @pytest.mark.no_kernels
 def test_make_fx_in_a_back_end_sees_the_arithmetic():
     def backend(graph, inputs):
