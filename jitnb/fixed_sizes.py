@@ -48,7 +48,7 @@ def _are_equal(a: Any, b: Any) -> bool:
 
 _ANSWERS: dict[str, Callable[..., object]] = {
     **dict.fromkeys(("guard_or_false", "guard_or_true", "statically_known_true", "expect_true"), bool),
-    **dict.fromkeys(("guard_int", "guarding_hint_or_throw"), lambda size: size),
+    **dict.fromkeys(("guard_int", "guarding_hint_or_throw", "size_hint"), lambda size: size),
     **dict.fromkeys(("is_nested_int", "is_symbolic", "has_free_symbols", "has_free_unbacked_symbols"), lambda _: False),
     **dict.fromkeys(("free_unbacked_symbols", "_iterate_exprs", "_iterate_nodes"), lambda _: ()),
     **dict.fromkeys(("has_guarding_hint", "has_hint"), lambda _: True),
