@@ -1,5 +1,6 @@
 """Speed once compiled."""
 
+import contextlib
 import math
 import statistics
 from collections import defaultdict
@@ -29,6 +30,12 @@ def kernels_per_call(step, calls):
     return wall, [(b, (b["calls"] - a["calls"]) / calls, (b["seconds"] - a["seconds"]) / calls) for a, b in pairs]
 
 
+class _OneTotal(contextlib.nullcontext):
+    """In place of the counter's hooks on modules, which `autograd.grad` refuses where a module's input is a leaf."""
+
+    parents = frozenset({"Global"})
+
+
 def product_flops(step):
     """Of one eager call's matmuls, convolutions and attention, with the terms that meet padding or a ReLU's zeros."""
 
@@ -44,7 +51,9 @@ def product_flops(step):
             lambda gradient, query, key, *rest, **_: attention(4, query, key, rest[-1])
         ),
     }
-    with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+    counter = FlopCounterMode(display=False, custom_mapping=formulas)
+    counter.mod_tracker = _OneTotal()
+    with counter:
         step()
     return counter.get_total_flops()
 
