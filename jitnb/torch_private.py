@@ -85,6 +85,7 @@ from torch._subclasses.fake_tensor import (
     in_kernel_invocation_manager,
     unset_fake_temporarily,
 )
+from torch._subclasses.fake_tensor import log as fake_log
 from torch.autograd import _force_original_view_tracking as force_view_replay
 from torch.autograd import _get_sequence_nr as next_sequence_number
 from torch.autograd import _is_checkpoint_valid as is_pass_to_all_leaves

@@ -54,6 +54,7 @@ from jitnb.torch_private import (
     base_of,
     enable_python_dispatcher,
     expected_gradients,
+    fake_log,
     force_view_replay,
     has_symbolic_sizes,
     is_freed,
@@ -122,6 +123,8 @@ def tracing_state(mode: FakeTensorMode) -> Iterator[None]:
         stack.callback(pause_saved_tensor_hooks, pause_saved_tensor_hooks(True))
         stack.callback(AutocastState.save().restore)
         stack.callback(close_dual_level)
+        stack.callback(setattr, fake_log, "disabled", fake_log.disabled)
+        fake_log.disabled = True  # it would print a traceback for an error that becomes one line of the report
         yield
 
 

@@ -7,7 +7,6 @@ that is not plainly safe also gets a trial: it is run once for real, on dummy va
 from __future__ import annotations
 
 import functools
-import logging
 import math
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -36,6 +35,7 @@ from jitnb.torch_private import (
     ShapeEnv,
     UnsupportedOperatorException,
     add_guard,
+    fake_log,
     in_kernel_invocation_manager,
     pause_saved_tensor_hooks,
     pytree,
@@ -47,7 +47,6 @@ aten = torch.ops.aten
 Observer = Callable[[OpOverload, Sequence[Any], dict[str, Any]], None]  # told of each operator, and may refuse it
 _DEVICE_QUERY = torch.ops.prim.device.default
 _CPU = torch.device("cpu")
-_FAKE_LOG = logging.getLogger(FakeTensor.__module__)
 
 
 def _is_plainly_safe(op: OpOverload, layouts: list[Layout]) -> bool:
@@ -116,14 +115,14 @@ class RecordingMode(FakeTensorMode):
     @contextmanager
     def observed_by(self, observer: Observer) -> Iterator[None]:
         """Run the user's call. PyTorch would log a traceback for each of the user's mistakes, so its log is muted."""
-        was_muted, _FAKE_LOG.disabled, self.observer = _FAKE_LOG.disabled, True, observer
+        was_muted, fake_log.disabled, self.observer = fake_log.disabled, True, observer
         were_paused = pause_saved_tensor_hooks(True)  # the user's hooks must not be handed fakes
         try:
             with self:
                 yield
         finally:
             pause_saved_tensor_hooks(were_paused)
-            _FAKE_LOG.disabled, self.observer = was_muted, None
+            fake_log.disabled, self.observer = was_muted, None
             bug, self._bug = self._bug, None
             if bug:
                 raise bug

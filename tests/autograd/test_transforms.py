@@ -9,6 +9,7 @@ from torch import nn
 from torch.func import functional_call, grad, grad_and_value, hessian, jacfwd, jacrev, jvp, vjp, vmap
 
 import jitnb
+from jitnb.torch_private import fake_log
 from tests.autograd.harness import agree, graphs, leaf
 
 Pair = namedtuple("Pair", "scale shift")
@@ -247,7 +248,9 @@ def test_gradients_that_are_clipped_and_summed_are_never_stored():
 
 @pytest.mark.falls_back("unsupported")
 @pytest.mark.no_kernels
-def test_a_tangent_that_torch_cannot_lay_out_with_symbolic_sizes():
+def test_a_tangent_that_torch_cannot_lay_out_with_symbolic_sizes(monkeypatch):
+    monkeypatch.setattr(fake_log, "callHandlers", lambda record: pytest.fail(record.getMessage()))
+
     def function(x):
         gradient = torch.func.grad(lambda v: torch.cat([v, v * 2, v], -1).square().sum())
         return torch.func.jvp(gradient, (x,), (x * 2,))[1]
