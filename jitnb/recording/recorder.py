@@ -225,6 +225,15 @@ class Recorder:
             elif self.findings.sites_of(tensors) & self.findings.sites_of([reading.symbol]):
                 self.findings.note_need([reading.symbol])
 
+    def _comparison(self, function: Any, left: FakeTensor, right: FakeTensor) -> tuple[Any, Arguments]:
+        """Python turns a comparison round if its right operand is of a subclass, and that decides the result's strides.
+
+        Inside a transform a fake would be one, beside the plain tensors that torch wraps.
+        """
+        if self.type_of(right) is not self.type_of(left) and issubclass(self.type_of(right), self.type_of(left)):
+            function, left, right = rules.REFLECTED[function], right, left
+        return getattr(torch.ops.aten, function.__name__).Tensor if self.is_transformed else function, (left, right)
+
     def _call(self, function: Callable[..., object], args: Arguments, kwargs: Keywords, origin: Origin) -> Any:
         if function in rules.REFUSED:
             raise Refusal(rules.REFUSED[function], rules.display_name(function))
@@ -248,6 +257,8 @@ class Recorder:
             return args[0]
         if function in (len, torch.Tensor.__len__):  # `len` itself would turn a symbol into an int
             function, args = torch.Tensor.size, (*args, 0)
+        if function in rules.REFLECTED and all(type(each) is FakeTensor for each in args):
+            function, args = self._comparison(function, *args)
         if function is torch.Tensor.type and not kwargs:
             if len(args) == 1:
                 return torch.empty(0, dtype=args[0].dtype, device=args[0].device).type()

@@ -116,6 +116,10 @@ NATIVE_COMPOSITES = {
     rewrites.interpolate,
 }
 
+REFLECTED: dict[object, Callable[..., object]] = {
+    getattr(operator, name): getattr(operator, other)
+    for name, other in {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}.items()
+}
 CONVOLUTIONS = {
     *_named(torch, "convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"),
 }

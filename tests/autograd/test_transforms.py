@@ -257,3 +257,13 @@ def test_a_tangent_that_torch_cannot_lay_out_with_symbolic_sizes(monkeypatch):
 
     x = torch.randn(9, 1, 1, 5).transpose(0, -1)
     torch.testing.assert_close(jitnb.compile(function, dynamic=True)(x), function(x))
+
+
+def test_a_comparison_is_turned_round_only_where_python_does_so():
+    def function(x, other, weight):
+        return x <= weight, torch.func.jvp(lambda v: (v > other, v == weight), (x,), (x,))[0]
+
+    x, other = torch.randn(3, 4), torch.randn(4, 3).T
+    operands = x, other, torch.nn.Parameter(other.clone(), requires_grad=False)
+    got, want = jitnb.compile(function, fullgraph=True)(*operands), function(*operands)
+    torch.testing.assert_close(got, want, check_stride=True)
