@@ -40,6 +40,7 @@ LENGTHS_COMPILED = 3  # then a length, or a value that an operation needs exactl
 FAILURES_OF_A_CHECK = 3  # then it leaves the graph, and is a break
 SPLITS_PER_POINT = 4  # breaks that may be put in for guards that keep failing
 SPLITS_WITHOUT_A_MODEL = 3  # a function that needs more is bookkeeping, and is left to Python
+COMPILES_OVERTAKEN = 2  # by a finalizer or a thread that changes a guarded value. More are taken for our own bug
 SEGMENTS_KEPT = 64  # at one resume point, those of earlier edits included
 
 CHECKS_WORTH_A_SEAL = 60  # a segment with so many guards on things that seldom change gets seals (`running/seals.py`),

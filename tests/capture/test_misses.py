@@ -5,6 +5,7 @@ import types
 import pytest
 import torch
 
+import jitnb
 from jitnb.recording import tensor_guards
 
 
@@ -65,3 +66,15 @@ def test_a_guard_on_a_property_of_tensors_is_one_entry(capture, monkeypatch):
     compiled, x = capture(lambda x: x.sin()), torch.ones(3)
     compiled(x[:2]), compiled(x[1:])
     assert last_changes(capture) == [("x.storage_offset()", "0", "1")]
+
+
+def test_a_value_that_changes_while_its_code_is_compiled_is_traced_again():
+    settings = {"function": torch.sin}
+
+    def backend(graph, inputs):
+        settings["function"] = torch.cos  # as another thread might, or a finalizer
+        return graph.forward
+
+    compiled, x = jitnb.compile(lambda x: settings["function"](x), backend=backend), torch.ones(2)
+    assert torch.equal(compiled(x), x.cos())
+    assert not jitnb.report(compiled).to_dict()["fallbacks"]

@@ -70,6 +70,7 @@ class Point:
         self.splits = 0
         self.blamed: dict[Path, list[Hashable]] = {}  # for each value that has caused misses, what it was in each
         self.refusals = 0  # calls that have run eagerly since the budget was spent
+        self.overtaken = 0  # new segments in a row whose guards no longer held when they were first run
         self.is_broken = False
 
     def rewind(self) -> None:

@@ -235,9 +235,13 @@ class CapturedProgram:
             self.report_bug(point, error)
         if segment is not None:
             if (result := segment.run(*state)) is not MISS:
+                point.overtaken = 0
                 return result
             changes = nearest_miss([segment], state).changes
             point.drop(segment.record)
+            point.overtaken += 1
+            if point.overtaken <= limits.COMPILES_OVERTAKEN:
+                return Jump(point, state)
             self.report_bug(point, AssertionError(f"a new segment refused the values it was made for: {changes}"))
         self.unit.eager_runs += 1
         if point is self.entry:
