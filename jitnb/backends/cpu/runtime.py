@@ -144,7 +144,6 @@ def start_on_launcher() -> None:
         Compilation(host_machine()).start_early(_launcher_text())
 
 
-@functools.cache
 def _launcher_text() -> str:
     """Writing it takes longer than loading a model's code does, so the text is kept on disk too."""
     machine, interface = host_machine(), (pool := find_pool()) and pool.interface

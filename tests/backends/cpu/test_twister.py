@@ -65,7 +65,8 @@ def test_multinomial_draws_eagers_categories(dtype, dynamic, seen):
     weights = torch.rand(31, 130).square().to(dtype) * (torch.rand(130) > 0.2)
     got, want = seeded(jitnb.compile(sample, dynamic=dynamic), weights), seeded(sample, weights)
     torch.testing.assert_close(got, want, rtol=0, atol=0)
-    assert library_calls(seen) == {"draw_exponential"}
+    several_by_aten = {"multinomial"} if not sorting._eagers_ties().topk_is_gnus else set()  # as on Windows
+    assert library_calls(seen) == {"draw_exponential", *several_by_aten}
 
 
 @pytest.mark.parametrize("has_gnus_ties", [True, False])
