@@ -232,7 +232,8 @@ def _narrow(x: Register, dtype: torch.dtype) -> Register:
     if dtype == torch.bfloat16:
         return b.convert("trunc", b.select(is_nan, 0x7FC0, (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16), I16)
     if _converts_float16(b):
-        return b.convert("bitcast", b.convert("fptrunc", x, F16), I16)
+        # LLVM could join this to a rounding from float64, and would then call a library function that is not loaded.
+        return b.convert("bitcast", b.convert("fptrunc", b.intrinsic("arithmetic.fence", x), F16), I16)
     size = b.minimum(b.intrinsic("fabs", x), 65536.0)
     size_bits = b.convert("bitcast", size, I32)
     normal = (size_bits + ((size_bits >> 13) & 1) + (0xFFF - (112 << 23))) >> 13

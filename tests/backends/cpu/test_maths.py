@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+import jitnb
 from tests.backends.cpu.by_hand import HOST, apply_each, on_every_machine
 
 UNARY = ["exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "sqrt", "floor", "ceil", "trunc", "round"]
@@ -73,3 +74,11 @@ def test_results_that_programs_rely_on_are_exact(dtype):
     assert tanh[2:].tolist() == erf[2:].tolist() == [1, -1]
     base, exponent = torch.cartesian_prod(torch.arange(-9, 10), torch.arange(8)).T.contiguous()
     assert torch.equal(apply_each(HOST, [("pow", dtype)], base.to(dtype), exponent.to(dtype))[0].long(), base**exponent)
+
+
+def test_a_float64_sum_is_rounded_to_float16_by_way_of_float32():
+    def function(x):
+        return torch.nn.functional.pad(-x, (2, 2), value=1).var(0, correction=0).erf()[2].sigmoid()
+
+    x = torch.arange(12, dtype=torch.float16).view(4, 3) / 8
+    torch.testing.assert_close(jitnb.compile(function, dynamic=True)(x), function(x))
